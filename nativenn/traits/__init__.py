@@ -1,0 +1,62 @@
+"""Traits: groups of operations that a backend may have. All argument checks live here."""
+
+from nativenn.traits.activation import ReLU, Sigmoid, Softmax, Tanh
+from nativenn.traits.backend import Backend, Tensor, Unsupported
+from nativenn.traits.conv import Conv2d, Conv3d, Im2col
+from nativenn.traits.elementwise import (
+    Add,
+    Axpy,
+    Axpys,
+    Concat,
+    Copy,
+    Dropout,
+    Maximum,
+    Mul,
+    Scale,
+    Sub,
+)
+from nativenn.traits.linalg import Bias, Gemm, Linear
+from nativenn.traits.loss import CrossEntropy, Mse
+from nativenn.traits.norm import BatchNorm
+from nativenn.traits.optim import Adam, Sgd
+from nativenn.traits.pool import AvgPool2d, AvgPool3d, MaxPool2d, MaxPool3d
+from nativenn.traits.resample import Interpolate, PaddingCopy2d
+from nativenn.traits.window import Window
+
+__all__ = [
+    "Adam",
+    "Add",
+    "AvgPool2d",
+    "AvgPool3d",
+    "Axpy",
+    "Axpys",
+    "Backend",
+    "BatchNorm",
+    "Bias",
+    "Concat",
+    "Conv2d",
+    "Conv3d",
+    "Copy",
+    "CrossEntropy",
+    "Dropout",
+    "Gemm",
+    "Im2col",
+    "Interpolate",
+    "Linear",
+    "MaxPool2d",
+    "MaxPool3d",
+    "Maximum",
+    "Mse",
+    "Mul",
+    "PaddingCopy2d",
+    "ReLU",
+    "Scale",
+    "Sgd",
+    "Sigmoid",
+    "Softmax",
+    "Sub",
+    "Tanh",
+    "Tensor",
+    "Unsupported",
+    "Window",
+]

@@ -1,0 +1,156 @@
+"""Checks of the tensors of one call."""
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from nativenn.traits._values import FLOATS, INT64, Shape, check_size, describe
+
+if TYPE_CHECKING:
+    from nativenn.traits.backend import Backend, Tensor
+
+T = TypeVar("T", bound="Tensor")
+
+
+class Call:
+    """Checks a call's tensors, and readies them for its hook.
+
+    Name the float tensors when you create it, then declare every output, and take the inputs
+    last: an input that is not contiguous, or that overlaps an output, reaches the hook as a copy.
+    """
+
+    __slots__ = ("_backend", "_first", "_outputs", "dtype", "op")
+
+    def __init__(self, backend: "Backend[Any]", op: str, /, **floats: object) -> None:
+        self._backend = backend
+        self._outputs: list[tuple[str, Any]] = []
+        self._first = ""
+        self.op = op
+        self.dtype: np.dtype[Any] = FLOATS[0]
+        for name, t in floats.items():
+            self.floating(name, t)
+
+    def error(self, message: str) -> ValueError:
+        """Return the error for a wrong shape or value."""
+        return ValueError(f"{self.op}: {message}")
+
+    def tensor(self, name: str, t: object) -> None:
+        """Require one of the backend's tensors."""
+        if not self._backend._is_tensor(t):
+            raise TypeError(
+                f"{self.op}: {name} must be a tensor, not {describe(t)}; "
+                "convert it with backend.asarray"
+            )
+
+    def floating(self, name: str, t: Any) -> None:
+        """Require a float tensor, of the same type as those before it."""
+        self.tensor(name, t)
+        if not self._first:
+            if t.dtype not in FLOATS:
+                raise TypeError(f"{self.op}: {name} is {t.dtype}, but must be float32 or float64")
+            self._first, self.dtype = name, t.dtype
+        elif t.dtype != self.dtype:
+            raise TypeError(
+                f"{self.op}: {name} is {t.dtype}, but {self._first} is {self.dtype}; "
+                "all float tensors of a call must have one type"
+            )
+
+    def shaped(self, name: str, t: "Tensor", shape: Shape, because: str = "") -> None:
+        """Require a shape. ``because`` completes the message with where it comes from."""
+        if t.shape != shape:
+            raise self.error(f"{name} has shape {t.shape}, but must have {shape} {because}".strip())
+
+    def alike(self, **tensors: "Tensor") -> None:
+        """Require equal shapes."""
+        (first, model), *others = tensors.items()
+        for name, t in others:
+            if t.shape != model.shape:
+                raise self.error(
+                    f"{name} has shape {t.shape}, but {first} has {model.shape}; they must be equal"
+                )
+
+    def writable(self, name: str, t: Any) -> None:
+        """Declare a tensor that the hook writes."""
+        backend = self._backend
+        self.tensor(name, t)
+        if not backend._is_writable(t):
+            raise self.error(f"{name} is read-only, but must be writable")
+        if not backend._is_contiguous(t):
+            raise self.error(f"{name} must be C-contiguous and aligned, since it is written to")
+        for other_name, other in self._outputs:
+            if backend._overlaps(t, other):
+                raise self.error(f"{name} overlaps {other_name}, but both are written to")
+        self._outputs.append((name, t))
+
+    def output(
+        self, out: T | None, shape: Shape, name: str = "out", dtype: np.dtype[Any] | None = None
+    ) -> T:
+        """Declare an output, and allocate it if none is given."""
+        if out is None:
+            check_size(self.op, shape)
+            fresh: T = self._backend._empty(shape, self.dtype if dtype is None else dtype)
+            return fresh
+        self.writable(name, out)
+        if dtype is None:
+            self.floating(name, out)
+        elif out.dtype != dtype:
+            raise TypeError(f"{self.op}: {name} is {out.dtype}, but must be {dtype}")
+        self.shaped(name, out, shape)
+        return out
+
+    def several(self, out: object, count: int) -> tuple[Any, ...]:
+        """Unpack the ``out`` of an operation with ``count`` results."""
+        if out is None:
+            return (None,) * count
+        if not isinstance(out, (tuple, list)):
+            raise TypeError(
+                f"{self.op}: out must be a tuple of {count} tensors, not {describe(out)}"
+            )
+        if len(out) != count:
+            raise self.error(f"out has {len(out)} tensors, but the result has {count}")
+        return tuple(out)
+
+    def input(self, t: T, *, in_place: bool = False) -> T:
+        """Return an input as the hook needs it. ``in_place`` lets it be the first output."""
+        backend = self._backend
+        if backend._is_contiguous(t):
+            if in_place and self._outputs and t is self._outputs[0][1]:
+                return t
+            for _, output in self._outputs:
+                if backend._overlaps(t, output):
+                    break
+            else:
+                return t
+        copy: T = backend._clone(t)
+        return copy
+
+    def positions(self, name: str, t: T, shape: Shape, limit: int, what: str) -> T:
+        """Return labels or indices, which must lie in ``[0, limit)``, as int64."""
+        self.tensor(name, t)
+        if t.dtype.kind not in "iu":
+            raise TypeError(f"{self.op}: {name} is {t.dtype}, but must have an integer type")
+        self.shaped(name, t, shape)
+        values = self._backend._to_numpy(t)
+        wide = values.astype(INT64, copy=False)
+        # Seen as unsigned, a negative value is huge, so one pass checks both ends.
+        if wide.size and int(wide.view(np.uint64).max()) >= limit:
+            wrong = values[(wide < 0) | (wide >= limit)].flat[0]
+            raise self.error(f"{name} holds {wrong}, but {what} only allow 0 to {limit - 1}")
+        return self.input(t if t.dtype == INT64 else self._backend._asarray(wide))
+
+
+def elementwise(backend: "Backend[T]", op: str, out: T | None, /, **inputs: T) -> tuple[T, ...]:
+    """Check an element-wise operation, and return its output followed by its inputs."""
+    call = Call(backend, op, **inputs)
+    if len(inputs) > 1:
+        call.alike(**inputs)
+    out = call.output(out, next(iter(inputs.values())).shape)
+    return (out, *[call.input(t, in_place=True) for t in inputs.values()])
+
+
+def update(backend: "Backend[T]", op: str, dst: T, a: T) -> T:
+    """Check an element-wise update of ``dst`` from ``a``, and return ``a`` for the hook."""
+    call = Call(backend, op, dst=dst, a=a)
+    call.alike(dst=dst, a=a)
+    call.writable("dst", dst)
+    return call.input(a, in_place=True)

@@ -1,0 +1,143 @@
+"""Checks of the arguments that are not tensors. ``op`` names the caller in each message."""
+
+import math
+import numbers
+import operator
+import sys
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+Shape = tuple[int, ...]
+
+FLOAT32, FLOAT64, INT64 = np.dtype("float32"), np.dtype("float64"), np.dtype("int64")
+FLOATS = (FLOAT32, FLOAT64)
+
+MAX_AXES = 32
+# With eight bytes an element, every byte offset still fits a signed 64-bit integer.
+MAX_ELEMENTS = sys.maxsize // 8
+
+
+def integer(op: str, name: str, value: Any, low: int = 0, high: int = MAX_ELEMENTS) -> int:
+    """Return ``value`` as an ``int`` from ``low`` to ``high``."""
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{op}: {name} must be an integer, not {describe(value)}")
+        value = operator.index(value)
+    if not low <= value <= high:
+        rule = f"at least {low}" if value < low else f"at most {high}"
+        raise ValueError(f"{op}: {name} is {_digits(value)}, but must be {rule}")
+    return int(value)
+
+
+def real(op: str, name: str, value: Any) -> float:
+    """Return ``value`` as a Python ``float``, which never widens a float32 expression."""
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{op}: {name} must be a real number, not {describe(value)}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{op}: {name} is too large for a float") from None
+
+
+def non_negative(op: str, name: str, value: Any, below: float = math.inf) -> float:
+    """Return ``value`` as a ``float`` in ``[0, below)``."""
+    number = real(op, name, value)
+    if not 0 <= number < below:
+        rule = "finite" if below == math.inf else f"less than {below:g}"
+        raise ValueError(f"{op}: {name} is {number}, but must be at least 0 and {rule}")
+    return number
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    """Return ``value`` as a ``bool``."""
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{op}: {name} must be True or False, not {describe(value)}")
+    return bool(value)
+
+
+def choice(op: str, name: str, value: Any, options: Collection[str | None]) -> None:
+    """Refuse a ``value`` that is not among ``options``."""
+    named = value is None or isinstance(value, str)
+    if not (named and value in options):
+        raise (ValueError if named else TypeError)(
+            f"{op}: {name} is {describe(value)}, but must be one of {', '.join(map(repr, options))}"
+        )
+
+
+def is_sequence(value: Any) -> bool:
+    """Say whether ``value`` lists several things, as a tuple, a list or an array does."""
+    return isinstance(value, (tuple, list, range)) or (
+        isinstance(value, np.ndarray) and value.ndim > 0
+    )
+
+
+def sequence(op: str, name: str, value: Any, length: int) -> Sequence[Any]:
+    """Return ``value``, which must have ``length`` entries."""
+    if not is_sequence(value):
+        raise TypeError(f"{op}: {name} must be a sequence of {length}, not {describe(value)}")
+    if len(value) != length:
+        raise ValueError(f"{op}: {name} has {len(value)} entries, but needs {length}")
+    return tuple(value)
+
+
+def per_axis(
+    op: str, name: str, value: Any, axes: int, low: int, high: int = MAX_ELEMENTS
+) -> Shape:
+    """Return one ``int`` per axis, given that or one for all."""
+    if not is_sequence(value):
+        return (integer(op, name, value, low, high),) * axes
+    return tuple(integer(op, name, v, low, high) for v in sequence(op, name, value, axes))
+
+
+def shape_of(op: str, name: str, value: Any) -> Shape:
+    """Return ``value``, a length or a sequence of them, as a shape that can be addressed."""
+    lengths = value if is_sequence(value) else (value,)
+    if len(lengths) > MAX_AXES:
+        raise ValueError(f"{op}: {name} has {len(lengths)} axes, but at most {MAX_AXES} work")
+    shape = tuple(integer(op, f"a length in {name}", length) for length in lengths)
+    check_size(op, shape)
+    return shape
+
+
+def check_size(op: str, shape: Shape) -> None:
+    """Refuse a shape whose offsets would overflow, even if an axis of length 0 hides that."""
+    if (math.prod(shape) or math.prod(filter(None, shape))) > MAX_ELEMENTS:
+        raise ValueError(f"{op}: shape {shape} is too large: its size overflows 64 bits")
+
+
+def axis_of(op: str, axis: Any, shape: Shape) -> int:
+    """Return ``axis`` counted from the front of ``shape``."""
+    index = integer(op, "axis", axis, -MAX_ELEMENTS)
+    if not -len(shape) <= index < len(shape):
+        raise ValueError(f"{op}: axis {index} does not exist in shape {shape}")
+    return index % len(shape)
+
+
+def storage_type(op: str, dtype: DTypeLike) -> np.dtype[Any]:
+    """Return ``dtype`` as one that a backend stores: a float type, or an integer one."""
+    try:
+        resolved = None if dtype is None else np.dtype(dtype)
+    except (TypeError, ValueError):
+        resolved = None
+    if resolved is None or not (resolved in FLOATS or resolved.kind in "iu"):
+        raise TypeError(
+            f"{op}: dtype is {dtype!r}, but must be float32, float64 or, for labels and indices, "
+            "an integer type"
+        )
+    return resolved
+
+
+def describe(value: object) -> str:
+    """Name a wrong argument briefly."""
+    if value is None or isinstance(value, (bool, float, str)):
+        return repr(value)[:60]
+    return f"an object of type {type(value).__name__}"
+
+
+def _digits(value: int) -> str:
+    return str(value) if value.bit_length() <= 128 else f"a {value.bit_length()}-bit integer"

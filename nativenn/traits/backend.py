@@ -1,0 +1,209 @@
+"""`Backend`, the base of every trait: storage, and the queries that argument checks need."""
+
+import math
+from abc import ABC
+from typing import Any, Generic, Protocol, TypeVar, cast
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from nativenn.traits._call import Call
+from nativenn.traits._values import (
+    FLOAT64,
+    FLOATS,
+    Shape,
+    describe,
+    non_negative,
+    real,
+    shape_of,
+    storage_type,
+)
+
+__all__ = ["Backend", "Tensor", "Unsupported"]
+
+
+class Unsupported(NotImplementedError):
+    """Raised by a hook, before it writes anything, for a valid call that its kernel lacks."""
+
+
+class Tensor(Protocol):
+    """All that code above the traits asks of a backend's tensors."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def reshape(self, shape: tuple[int, ...], /) -> Any:
+        """Return a contiguous tensor's own memory under another shape."""
+
+
+T = TypeVar("T", bound=Tensor)
+
+
+class Backend(ABC, Generic[T]):
+    """Storage for tensors of type ``T``, which is `numpy.ndarray` unless its hooks are overridden.
+
+    A public method checks its arguments and calls the hook of the same name, which has a leading
+    underscore. Backends implement hooks only. A hook takes its outputs first and gets contiguous,
+    aligned tensors, possibly empty, that overlap no output unless its docstring says so.
+    """
+
+    name: str = "Backend"
+    """What reports call this backend: the name of its class, unless the class sets another."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
+
+    def __repr__(self) -> str:
+        return f"<{self.name} backend>"
+
+    def info(self) -> dict[str, str]:
+        """Describe how the backend runs here, such as its instruction set and threads."""
+        return {}
+
+    def synchronize(self) -> None:
+        """Wait for queued work. A backend that computes at once has none."""
+
+    def empty(self, shape: int | Shape, dtype: DTypeLike = "float32") -> T:
+        """Return a new tensor whose elements are not set."""
+        return self._empty(shape_of("empty", "shape", shape), storage_type("empty", dtype))
+
+    def zeros(self, shape: int | Shape, dtype: DTypeLike = "float32") -> T:
+        """Return a new tensor of zeros."""
+        t = self._empty(shape_of("zeros", "shape", shape), storage_type("zeros", dtype))
+        self._fill_scalar(t, 0.0)
+        return t
+
+    def asarray(self, data: Any, dtype: DTypeLike | None = None) -> T:
+        """Return an array-like or a DLPack object as a tensor, without a copy where possible.
+
+        Without ``dtype``, the type is the one that NumPy finds.
+        """
+        wanted = None if dtype is None else storage_type("asarray", dtype)
+        if self._is_tensor(data):
+            if data.dtype.kind in "biuf" and (wanted is None or data.dtype == wanted):
+                return cast(T, data)
+            data = self._to_numpy(data)
+        array = _real_array("asarray", data)
+        return self._asarray(array if wanted is None else array.astype(wanted, copy=False))
+
+    def to_numpy(self, t: T) -> NDArray[Any]:
+        """Return a tensor's values as a NumPy array, which may share its memory."""
+        Call(self, "to_numpy").tensor("t", t)
+        return self._to_numpy(t)
+
+    def load(self, dst: T, data: ArrayLike) -> None:
+        """Overwrite ``dst`` with ``data`` of the same shape, converted from any real type."""
+        Call(self, "load").writable("dst", dst)
+        array = _real_array("load", data)
+        if array.shape != dst.shape:
+            raise ValueError(f"load: data has shape {array.shape}, but dst has {dst.shape}")
+        if dst.dtype not in FLOATS and not np.can_cast(array.dtype, dst.dtype):
+            raise TypeError(f"load: {array.dtype} data does not fit dst of type {dst.dtype}")
+        self._load(dst, array)
+
+    def fill_scalar(self, dst: T, value: float) -> None:
+        """Set every element of ``dst`` to ``value``."""
+        Call(self, "fill_scalar", dst=dst).writable("dst", dst)
+        self._fill_scalar(dst, real("fill_scalar", "value", value))
+
+    def fill_random(self, dst: T, mean: float, std: float, rng: "np.random.Generator") -> None:
+        """Fill ``dst`` with normal draws. They are made in float64, so all backends agree."""
+        op = "fill_random"
+        Call(self, op, dst=dst).writable("dst", dst)
+        mean, std = real(op, "mean", mean), non_negative(op, "std", std)
+        if not isinstance(rng, np.random.Generator):
+            raise TypeError(f"{op}: rng must be a numpy.random.Generator, not {describe(rng)}")
+        self._load(dst, np.asarray(rng.normal(mean, std, dst.shape), FLOAT64))
+
+    def resize_buffer(self, t: T, shape: int | Shape) -> T:
+        """Return a new tensor that starts with the elements of ``t``, and is zero after them."""
+        Call(self, "resize_buffer").tensor("t", t)
+        shape = shape_of("resize_buffer", "shape", shape)
+        values = np.zeros(math.prod(shape), t.dtype)
+        kept = self._to_numpy(t).flat[: values.size]
+        values[: kept.size] = kept
+        return self._asarray(values.reshape(shape))
+
+    # Storage hooks. A backend with another tensor type overrides all of them.
+
+    def _empty(self, shape: Shape, dtype: np.dtype[Any]) -> T:
+        """Allocate a contiguous tensor."""
+        return cast(T, np.empty(shape, dtype))
+
+    def _asarray(self, array: NDArray[Any]) -> T:
+        """Turn an array, of any layout, into a tensor of the same type."""
+        return cast(T, array)
+
+    def _to_numpy(self, t: T) -> NDArray[Any]:
+        """Turn a tensor, of any layout, into an array of the same type."""
+        return np.asarray(t)
+
+    def _load(self, dst: T, data: NDArray[Any]) -> None:
+        """Convert an array, of any layout and real type, into ``dst``."""
+        if data.dtype.itemsize <= dst.dtype.itemsize:
+            _array(dst)[...] = data
+            return
+        with np.errstate(over="ignore"):
+            _array(dst)[...] = data
+
+    def _fill_scalar(self, dst: T, value: float) -> None:
+        with np.errstate(over="ignore"):
+            _array(dst).fill(value)
+
+    def _clone(self, t: T) -> T:
+        """Return a contiguous, aligned copy of a tensor of any layout."""
+        return cast(T, np.array(t, order="C"))
+
+    def _is_tensor(self, value: object) -> bool:
+        # A matrix cannot be flattened, and a kernel would silently ignore a mask.
+        return type(value) is np.ndarray or (
+            isinstance(value, np.ndarray)
+            and not isinstance(value, np.matrix)
+            and not hasattr(value, "mask")
+        )
+
+    def _is_contiguous(self, t: Any) -> bool:
+        """Say whether a tensor is C-contiguous and aligned."""
+        flags = t.flags
+        return flags.c_contiguous and flags.aligned  # type: ignore[no-any-return]
+
+    def _is_writable(self, t: Any) -> bool:
+        return t.flags.writeable  # type: ignore[no-any-return]
+
+    def _overlaps(self, a: Any, b: Any) -> bool:
+        """Say whether two contiguous tensors share memory."""
+        if a.base is None and b.base is None:
+            return a is b
+        return np.may_share_memory(a, b)
+
+    def _variants(self) -> "dict[str, Backend[T] | str]":
+        """Name the ways that this backend can run, so that the checker covers each of them.
+
+        A value is the backend set up that way, or the reason why this machine cannot run it.
+        """
+        return {self.name: self}
+
+
+def _array(t: Tensor) -> NDArray[Any]:
+    return cast("NDArray[Any]", t)
+
+
+def _real_array(op: str, data: Any) -> NDArray[Any]:
+    """Return ``data`` as a NumPy array of real numbers."""
+    if type(data) is np.ndarray:
+        array = data
+    elif hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
+        array = np.from_dlpack(data)
+    else:
+        try:
+            array = np.asarray(data)
+        except ValueError as error:
+            raise ValueError(f"{op}: data is not a regular array: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{op}: data has type {array.dtype}, but must hold real numbers")
+    return array

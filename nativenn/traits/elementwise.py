@@ -1,0 +1,191 @@
+"""Element-wise arithmetic and copies. Shapes must be equal: nothing is broadcast.
+
+In the hooks of the arithmetic traits and of `Dropout`, the output may be any of the inputs.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from nativenn.traits._call import Call, elementwise, update
+from nativenn.traits._values import axis_of, describe, integer, is_sequence, real
+from nativenn.traits.backend import Backend, T, Unsupported
+
+__all__ = ["Add", "Axpy", "Axpys", "Concat", "Copy", "Dropout", "Maximum", "Mul", "Scale", "Sub"]
+
+
+class Axpy(Backend[T]):
+    """Adding a multiple of a tensor."""
+
+    def axpy(self, dst: T, scale: float, a: T) -> None:
+        """``dst += scale * a``."""
+        self._axpy(dst, real("axpy", "scale", scale), update(self, "axpy", dst, a))
+
+    @abstractmethod
+    def _axpy(self, dst: T, scale: float, a: T) -> None: ...
+
+
+class Axpys(Backend[T]):
+    """Adding a multiple of a tensor's square."""
+
+    def axpys(self, dst: T, scale: float, a: T) -> None:
+        """``dst += scale * a * a``."""
+        self._axpys(dst, real("axpys", "scale", scale), update(self, "axpys", dst, a))
+
+    @abstractmethod
+    def _axpys(self, dst: T, scale: float, a: T) -> None: ...
+
+
+class Scale(Backend[T]):
+    """Multiplying by a number."""
+
+    def scale(self, dst: T, factor: float) -> None:
+        """``dst *= factor``."""
+        Call(self, "scale", dst=dst).writable("dst", dst)
+        self._scale(dst, real("scale", "factor", factor))
+
+    @abstractmethod
+    def _scale(self, dst: T, factor: float) -> None: ...
+
+
+class Add(Backend[T]):
+    """Addition in place."""
+
+    def add(self, dst: T, a: T) -> None:
+        """``dst += a``."""
+        self._add(dst, update(self, "add", dst, a))
+
+    @abstractmethod
+    def _add(self, dst: T, a: T) -> None: ...
+
+
+class Sub(Backend[T]):
+    """Subtraction."""
+
+    def sub(self, a: T, b: T, *, out: T | None = None) -> T:
+        """Return ``a - b``."""
+        out, a, b = elementwise(self, "sub", out, a=a, b=b)
+        self._sub(out, a, b)
+        return out
+
+    @abstractmethod
+    def _sub(self, out: T, a: T, b: T) -> None: ...
+
+
+class Mul(Backend[T]):
+    """Multiplication in place."""
+
+    def mul(self, dst: T, a: T) -> None:
+        """``dst *= a``."""
+        self._mul(dst, update(self, "mul", dst, a))
+
+    @abstractmethod
+    def _mul(self, dst: T, a: T) -> None: ...
+
+
+class Maximum(Backend[T]):
+    """The larger of two elements, in place."""
+
+    def maximum(self, dst: T, a: T) -> None:
+        """``dst = max(dst, a)``, which is NaN if either is."""
+        self._maximum(dst, update(self, "maximum", dst, a))
+
+    @abstractmethod
+    def _maximum(self, dst: T, a: T) -> None: ...
+
+
+class Copy(Backend[T]):
+    """Copying between tensors of one size."""
+
+    def copy(self, dst: T, a: T) -> None:
+        """Overwrite ``dst`` with the elements of ``a``, in C order. Their shapes may differ."""
+        call = Call(self, "copy", dst=dst, a=a)
+        if math.prod(dst.shape) != math.prod(a.shape):
+            raise call.error(
+                f"a has shape {a.shape} and dst has {dst.shape}, but their sizes must be equal"
+            )
+        call.writable("dst", dst)
+        self._copy(dst, call.input(a, in_place=True).reshape(dst.shape))
+
+    @abstractmethod
+    def _copy(self, dst: T, a: T) -> None:
+        """``a`` comes in the shape of ``dst``."""
+
+
+class Concat(Backend[T]):
+    """Joining tensors along an axis, and parting them. Its hooks count ``axis`` from 0."""
+
+    def concat(self, tensors: Sequence[T], *, axis: int = 1, out: T | None = None) -> T:
+        """Return ``tensors`` side by side along ``axis``; their other lengths must be equal."""
+        if not isinstance(tensors, (tuple, list)):
+            raise TypeError(f"concat: tensors must be a list or a tuple, not {describe(tensors)}")
+        call = Call(self, "concat", **{f"tensors[{i}]": t for i, t in enumerate(tensors)})
+        if not tensors:
+            raise call.error("tensors is empty, but needs at least one")
+        first = tensors[0].shape
+        axis = axis_of(call.op, axis, first)
+        before, after = first[:axis], first[axis + 1 :]
+        for i, shape in enumerate(t.shape for t in tensors):
+            if len(shape) != len(first) or (shape[:axis], shape[axis + 1 :]) != (before, after):
+                raise call.error(
+                    f"tensors[{i}] has shape {shape} and tensors[0] has {first}, "
+                    f"but they may differ only along axis {axis}"
+                )
+        out = call.output(out, (*before, sum(t.shape[axis] for t in tensors), *after))
+        self._concat(out, tuple(call.input(t) for t in tensors), axis)
+        return out
+
+    def split(
+        self, x: T, sizes: Sequence[int], *, axis: int = 1, out: Sequence[T] | None = None
+    ) -> tuple[T, ...]:
+        """Return copies of the consecutive parts of ``x`` that have ``sizes`` along ``axis``."""
+        call = Call(self, "split", x=x)
+        axis = axis_of(call.op, axis, x.shape)
+        if not is_sequence(sizes):
+            raise TypeError(f"split: sizes must be a sequence of integers, not {describe(sizes)}")
+        sizes = [integer(call.op, "a size", size) for size in sizes]
+        if not sizes or sum(sizes) != x.shape[axis]:
+            raise call.error(
+                f"sizes is {sizes}, but must list parts that add up to {x.shape[axis]}, "
+                f"the length of axis {axis} in shape {x.shape}"
+            )
+        parts = tuple(
+            call.output(part, (*x.shape[:axis], sizes[i], *x.shape[axis + 1 :]), f"out[{i}]")
+            for i, part in enumerate(call.several(out, len(sizes)))
+        )
+        self._split(parts, call.input(x), axis)
+        return parts
+
+    @abstractmethod
+    def _concat(self, out: T, tensors: tuple[T, ...], axis: int) -> None: ...
+
+    def _split(self, out: tuple[T, ...], x: T, axis: int) -> None:
+        raise Unsupported(f"{self.name} has no split")
+
+
+class Dropout(Backend[T]):
+    """Dropout with a mask that is the same on every backend.
+
+    The element at flat position ``i`` is kept if ``(h >> 11) / 2**53 >= rate``, where
+    ``h = mix(mix(seed) + (i + 1) * 0x9E3779B97F4A7C15)``, and ``mix`` is SplitMix64's finaliser.
+    All of it is modulo ``2**64``::
+
+        z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+        z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+        return z ^ (z >> 31)
+    """
+
+    def dropout(self, x: T, rate: float, seed: int, *, out: T | None = None) -> T:
+        """Return ``x`` times ``1 / (1 - rate)`` where it is kept, and times 0 elsewhere.
+
+        The same call on the gradient from above is the backward pass.
+        """
+        rate, seed = real("dropout", "rate", rate), integer("dropout", "seed", seed, 0, 2**64 - 1)
+        if not 0 <= rate <= 1:
+            raise ValueError(f"dropout: rate is {rate}, but must be from 0 to 1")
+        out, x = elementwise(self, "dropout", out, x=x)
+        self._dropout(out, x, rate, seed)
+        return out
+
+    @abstractmethod
+    def _dropout(self, out: T, x: T, rate: float, seed: int) -> None: ...

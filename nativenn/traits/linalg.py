@@ -1,0 +1,172 @@
+"""Matrix products, biases, and the dense layer that fuses them."""
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+from nativenn.traits._call import Call
+from nativenn.traits._values import axis_of, choice, flag, real
+from nativenn.traits.activation import ReLU
+from nativenn.traits.backend import Backend, T, Unsupported
+
+__all__ = ["Bias", "Gemm", "Linear"]
+
+ACTIVATIONS = (None, "relu")
+
+
+class Gemm(Backend[T]):
+    """Products of two matrices, or of two equally long stacks of matrices."""
+
+    def matmul(self, a: T, b: T, *, out: T | None = None) -> T:
+        """Return ``a @ b``."""
+        return _product(self, "matmul", out, a, b, False, False)
+
+    def matmul_nt(self, a: T, b: T, *, out: T | None = None) -> T:
+        """Return ``a @ b.T``."""
+        return _product(self, "matmul_nt", out, a, b, False, True)
+
+    def matmul_tn(self, a: T, b: T, *, out: T | None = None) -> T:
+        """Return ``a.T @ b``."""
+        return _product(self, "matmul_tn", out, a, b, True, False)
+
+    def matmul_tt(self, a: T, b: T, *, out: T | None = None) -> T:
+        """Return ``a.T @ b.T``."""
+        return _product(self, "matmul_tt", out, a, b, True, True)
+
+    def gemm(
+        self,
+        a: T,
+        b: T,
+        *,
+        trans_a: bool = False,
+        trans_b: bool = False,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        out: T | None = None,
+    ) -> T:
+        """Return ``alpha * (a @ b) + beta * out``, with either factor transposed on request.
+
+        ``out`` is read only if ``beta`` is not 0, and must then be given.
+        """
+        op = "gemm"
+        trans_a, trans_b = flag(op, "trans_a", trans_a), flag(op, "trans_b", trans_b)
+        alpha, beta = real(op, "alpha", alpha), real(op, "beta", beta)
+        if beta != 0 and out is None:
+            raise ValueError(f"gemm: beta is {beta}, so it needs an out to add to")
+        return _product(self, op, out, a, b, trans_a, trans_b, alpha, beta)
+
+    @abstractmethod
+    def _gemm(
+        self, out: T, a: T, b: T, trans_a: bool, trans_b: bool, alpha: float, beta: float
+    ) -> None:
+        """All three tensors have two axes, or all have three."""
+
+
+class Bias(Backend[T]):
+    """A vector added along one axis. Its hooks count ``axis`` from 0."""
+
+    def bias_add(self, dst: T, bias: T, *, axis: int = -1) -> None:
+        """Add ``bias[i]`` to every element of ``dst`` whose index along ``axis`` is ``i``."""
+        call = Call(self, "bias_add", dst=dst, bias=bias)
+        axis = axis_of(call.op, axis, dst.shape)
+        call.shaped("bias", bias, (dst.shape[axis],), "to match that axis of dst")
+        call.writable("dst", dst)
+        self._bias_add(dst, call.input(bias), axis)
+
+    def bias_grad(self, d: T, *, axis: int = -1, out: T | None = None) -> T:
+        """Return the sum of ``d`` over every axis but ``axis``, the batch included."""
+        call = Call(self, "bias_grad", d=d)
+        axis = axis_of(call.op, axis, d.shape)
+        out = call.output(out, (d.shape[axis],))
+        self._bias_grad(out, call.input(d), axis)
+        return out
+
+    @abstractmethod
+    def _bias_add(self, dst: T, bias: T, axis: int) -> None: ...
+
+    def _bias_grad(self, out: T, d: T, axis: int) -> None:
+        raise Unsupported(f"{self.name} has no bias_grad")
+
+
+class Linear(Gemm[T], Bias[T], ReLU[T]):
+    """A dense layer in one call."""
+
+    def linear(
+        self,
+        x: T,
+        w: T,
+        *,
+        bias: T | None = None,
+        activation: str | None = None,
+        out: T | None = None,
+    ) -> T:
+        """Return ``x @ w.T + bias``, after ReLU if ``activation`` is ``"relu"``.
+
+        ``x`` is ``(*, in)``, ``w`` is ``(out, in)`` and ``bias`` is ``(out,)``.
+        """
+        call = Call(self, "linear", x=x, w=w)
+        if len(w.shape) != 2 or x.shape[-1:] != w.shape[1:]:
+            raise call.error(
+                f"x has shape {x.shape} and w has {w.shape}, but they must be (*, in) and (out, in)"
+            )
+        check_epilogue(call, bias, activation, w.shape[0])
+        out = call.output(out, (*x.shape[:-1], w.shape[0]))
+        rows = math.prod(x.shape[:-1])
+        self._linear(
+            out.reshape((rows, w.shape[0])),
+            call.input(x).reshape((rows, w.shape[1])),
+            call.input(w),
+            None if bias is None else call.input(bias),
+            activation,
+        )
+        return out
+
+    def _linear(self, out: T, x: T, w: T, bias: T | None, activation: str | None) -> None:
+        """``out`` and ``x`` are matrices. The default body calls the simpler hooks."""
+        self._gemm(out, x, w, False, True, 1.0, 0.0)
+        apply_epilogue(self, out, bias, activation)
+
+
+def check_epilogue(call: Call, bias: T | None, activation: str | None, channels: int) -> None:
+    """Check what a fused operation applies to its result."""
+    choice(call.op, "activation", activation, ACTIVATIONS)
+    if bias is not None:
+        call.floating("bias", bias)
+        call.shaped("bias", bias, (channels,), "to match the first axis of w")
+
+
+def apply_epilogue(backend: Any, out: T, bias: T | None, activation: str | None) -> None:
+    """Finish a fused operation on a backend that has `Bias` and `ReLU`."""
+    if bias is not None:
+        backend._bias_add(out, bias, 1)
+    if activation:
+        backend._relu(out, out)
+
+
+def _product(
+    backend: Gemm[T],
+    op: str,
+    out: T | None,
+    a: T,
+    b: T,
+    trans_a: bool,
+    trans_b: bool,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+) -> T:
+    call = Call(backend, op, a=a, b=b)
+    if len(a.shape) not in (2, 3) or len(b.shape) != len(a.shape) or a.shape[:-2] != b.shape[:-2]:
+        raise call.error(
+            f"a has shape {a.shape} and b has {b.shape}, but they must be two matrices, "
+            "or two equally long stacks of them"
+        )
+    m, k = a.shape[:-3:-1] if trans_a else a.shape[-2:]
+    depth, n = b.shape[:-3:-1] if trans_b else b.shape[-2:]
+    if k != depth:
+        raise call.error(
+            f"a of shape {a.shape}{', transposed,' * trans_a} has {k} columns, but b of shape "
+            f"{b.shape}{', transposed,' * trans_b} has {depth} rows; they must be equal"
+        )
+    out = call.output(out, (*a.shape[:-2], m, n))
+    backend._gemm(out, call.input(a), call.input(b), trans_a, trans_b, alpha, beta)
+    return out

@@ -1,0 +1,120 @@
+"""Changing the spatial size of a tensor: by interpolation, or by padding and cropping."""
+
+from abc import abstractmethod
+
+from nativenn.traits._call import Call
+from nativenn.traits._values import FLOATS, Shape, choice, flag, per_axis, shape_of
+from nativenn.traits.backend import Backend, T, Unsupported
+from nativenn.traits.window import PerAxis
+
+__all__ = ["Interpolate", "PaddingCopy2d"]
+
+MODES = ("nearest", "linear", "cubic", "lanczos3")
+
+
+class Interpolate(Backend[T]):
+    """Resampling of lines, images and volumes, axis by axis and without antialiasing.
+
+    From length ``n`` to length ``m``, output ``o`` sits at ``c = o * (n - 1) / max(m - 1, 1)``
+    with aligned corners, and otherwise at ``c = (o + 0.5) * n / m - 0.5``.
+
+    - ``nearest`` takes index ``(o * n) // m``, whatever the alignment.
+    - ``linear`` clamps ``c`` to ``[0, n - 1]`` and blends its two neighbours.
+    - ``cubic`` weighs four taps by Keys' kernel with ``A = -0.75``, and clamps their indices.
+    - ``lanczos3`` weighs six taps from ``floor(c) - 2`` by ``sinc(t) * sinc(t / 3)``, drops those
+      outside the input, and divides by the sum of the remaining weights.
+    """
+
+    def interpolate(
+        self,
+        x: T,
+        size: PerAxis,
+        *,
+        mode: str = "nearest",
+        align_corners: bool = False,
+        out: T | None = None,
+    ) -> T:
+        """Return ``x``, of shape ``(N, C, *spatial)``, resampled to ``(N, C, *size)``."""
+        call = Call(self, "interpolate", x=x)
+        _check_spatial(call, "x", x.shape)
+        choice(call.op, "mode", mode, MODES)
+        align_corners = flag(call.op, "align_corners", align_corners)
+        size = per_axis(call.op, "size", size, len(x.shape) - 2, 1)
+        out = call.output(out, x.shape[:2] + size)
+        self._interpolate(out, call.input(x), mode, align_corners)
+        return out
+
+    def interpolate_backward(
+        self,
+        dy: T,
+        input_shape: Shape,
+        *,
+        mode: str = "nearest",
+        align_corners: bool = False,
+        out: T | None = None,
+    ) -> T:
+        """Apply the exact adjoint of `interpolate`. ``out`` may have the other float type."""
+        call = Call(self, "interpolate_backward", dy=dy)
+        shape = shape_of(call.op, "input_shape", input_shape)
+        _check_spatial(call, "dy", dy.shape)
+        _check_spatial(call, "the input", shape)
+        if len(shape) != len(dy.shape) or shape[:2] != dy.shape[:2]:
+            raise call.error(
+                f"input_shape is {shape} and dy has shape {dy.shape}, "
+                "but they may differ only in their spatial lengths"
+            )
+        choice(call.op, "mode", mode, MODES)
+        align_corners = flag(call.op, "align_corners", align_corners)
+        dtype = None
+        if out is not None:
+            call.tensor("out", out)
+            dtype = out.dtype if out.dtype in FLOATS else None
+        out = call.output(out, shape, dtype=dtype)
+        self._interpolate_backward(out, call.input(dy), mode, align_corners)
+        return out
+
+    @abstractmethod
+    def _interpolate(self, out: T, x: T, mode: str, align_corners: bool) -> None: ...
+
+    def _interpolate_backward(self, out: T, dy: T, mode: str, align_corners: bool) -> None:
+        """If ``out`` and ``dy`` differ in type, the work is done in float64."""
+        raise Unsupported(f"{self.name} has no interpolate_backward")
+
+
+class PaddingCopy2d(Backend[T]):
+    """Copying a block between images of different sizes."""
+
+    def copy_with_padding2d(
+        self, dst: T, src: T, dst_offset: PerAxis = (0, 0), src_offset: PerAxis = (0, 0)
+    ) -> None:
+        """Copy the largest block that fits both tensors from those corners of their last two axes.
+
+        The rest of ``dst`` is left alone, so this pads or crops. Leading axes must be equal.
+        """
+        call = Call(self, "copy_with_padding2d", dst=dst, src=src)
+        if min(len(dst.shape), len(src.shape)) < 2 or dst.shape[:-2] != src.shape[:-2]:
+            raise call.error(
+                f"dst has shape {dst.shape} and src has {src.shape}, but both must be (*, H, W) "
+                "with equal leading axes"
+            )
+        to = per_axis(call.op, "dst_offset", dst_offset, 2, 0)
+        start = per_axis(call.op, "src_offset", src_offset, 2, 0)
+        size: Shape = tuple(min(dst.shape[i] - to[i], src.shape[i] - start[i]) for i in (-2, -1))
+        if min(size) <= 0:
+            to = start = size = (0, 0)
+        call.writable("dst", dst)
+        self._copy_with_padding2d(dst, call.input(src), to, start, size)
+
+    @abstractmethod
+    def _copy_with_padding2d(
+        self, dst: T, src: T, dst_offset: Shape, src_offset: Shape, size: Shape
+    ) -> None:
+        """``size`` is the block's height and width; it lies inside both tensors."""
+
+
+def _check_spatial(call: Call, name: str, shape: Shape) -> None:
+    if not 3 <= len(shape) <= 5 or 0 in shape[2:]:
+        raise call.error(
+            f"{name} has shape {shape}, but must be (N, C, *spatial) with 1, 2 or 3 spatial axes, "
+            "none of length 0"
+        )

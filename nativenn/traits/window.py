@@ -1,0 +1,137 @@
+"""The geometry of a window that slides over the spatial axes of a tensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from nativenn.traits._values import Shape, choice, is_sequence, per_axis, sequence
+
+__all__ = ["Window"]
+
+PerAxis = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+Pairs = tuple[tuple[int, int], ...]
+
+# A stride, dilation or padding this large, times any length that fits in memory, fits in 64 bits.
+MAX_STEP = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window, with one entry per spatial axis in each field.
+
+    Along an axis, tap ``t`` of output ``o`` reads input ``o * stride + t * dilation - before``,
+    where ``padding`` holds ``(before, after)``. The output's shape gives the number of windows:
+    under ``ceil_mode``, the last one may hang over the padding.
+    """
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+
+
+def resolve_window(
+    op: str,
+    spatial: Shape,
+    kernel: PerAxis,
+    stride: PerAxis | None,
+    padding: Padding,
+    dilation: PerAxis,
+    *,
+    ceil_mode: bool = False,
+    pooling: bool = False,
+) -> tuple[Window, Shape]:
+    """Return the window over an input of lengths ``spatial``, and the output's lengths.
+
+    In ``pooling``, the stride defaults to the kernel, and every window must hold some input.
+    """
+    axes = len(spatial)
+    kernel = per_axis(op, "the kernel size", kernel, axes, 1)
+    if pooling and stride is None:
+        stride = tuple(min(k, MAX_STEP) for k in kernel)
+    return _resolve(
+        op,
+        spatial,
+        kernel,
+        per_axis(op, "stride", stride, axes, 1, MAX_STEP),
+        padding_pairs(op, padding, axes),
+        per_axis(op, "dilation", dilation, axes, 1, MAX_STEP),
+        ceil_mode,
+        pooling,
+    )
+
+
+def padding_pairs(op: str, padding: Any, axes: int) -> Pairs | None:
+    """Return one ``(before, after)`` pair per axis, or ``None`` for ``"same"``."""
+    if isinstance(padding, str):
+        choice(op, "padding", padding, ("valid", "same"))
+        return None if padding == "same" else ((0, 0),) * axes
+    if not is_sequence(padding):
+        return (_pair(op, padding),) * axes
+    return tuple(_pair(op, entry) for entry in sequence(op, "padding", padding, axes))
+
+
+def _pair(op: str, entry: Any) -> tuple[int, int]:
+    before, after = per_axis(op, "padding", entry, 2, 0, MAX_STEP)
+    return before, after
+
+
+@lru_cache(maxsize=512)
+def _resolve(
+    op: str,
+    spatial: Shape,
+    kernel: Shape,
+    stride: Shape,
+    padding: Pairs | None,
+    dilation: Shape,
+    ceil_mode: bool,
+    pooling: bool,
+) -> tuple[Window, Shape]:
+    if 0 in spatial:
+        raise ValueError(f"{op}: the input's spatial size is {spatial}, but no length may be 0")
+    pairs, lengths = [], []
+    for axis, (n, k, s, d) in enumerate(zip(spatial, kernel, stride, dilation, strict=True)):
+        extent = d * (k - 1) + 1
+        before, after = _pair(op, _same(n, s, extent)) if padding is None else padding[axis]
+        count = (before + n + after - extent + (s - 1 if ceil_mode else 0)) // s + 1
+        if ceil_mode and (count - 1) * s >= before + n:
+            count -= 1
+        if count < 1:
+            raise ValueError(
+                f"{op}: kernel {kernel} with dilation {dilation} spans {extent} along spatial "
+                f"axis {axis}, but the input of size {spatial} has only {before + n + after} "
+                "there, padding included"
+            )
+        if pooling and not _always_meets_input(n, count, s, d, extent, before):
+            raise ValueError(
+                f"{op}: along spatial axis {axis}, a window holds only padding (length {n}, "
+                f"kernel {k}, stride {s}, padding {(before, after)}, dilation {d}); "
+                "every window must hold some of the input"
+            )
+        pairs.append((before, after))
+        lengths.append(count)
+    return Window(kernel, stride, tuple(pairs), dilation), tuple(lengths)
+
+
+def _same(n: int, stride: int, extent: int) -> tuple[int, int]:
+    total = max(0, (n - 1) // stride * stride + extent - n)
+    return total // 2, total - total // 2
+
+
+def _always_meets_input(n: int, count: int, s: int, d: int, extent: int, before: int) -> bool:
+    if before >= extent or (count - 1) * s - before >= n:
+        return False
+    if d <= n:
+        return True
+    # Taps further apart than the input is long can step over it. Where the first tap past the
+    # padding lands repeats with the window's number, so n + 1 windows show every case.
+    return all((o * s - before) % d < n for o in range(min(count, n + 1)))
+
+
+def check_layout(op: str, name: str, shape: Shape, axes: int) -> None:
+    """Require a batch of images (``axes`` is 2) or of volumes (3)."""
+    if len(shape) != axes + 2:
+        layout = "(N, C, H, W)" if axes == 2 else "(N, C, D, H, W)"
+        raise ValueError(f"{op}: {name} has shape {shape}, but must be {layout}")

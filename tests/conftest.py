@@ -1,0 +1,38 @@
+"""Fixtures that run a test on every backend and in both float types."""
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import nativenn
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["reference", "numpy", "native"])
+def backend(request):
+    return nativenn.get_backend(request.param)
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    return np.dtype(request.param)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def torch():
+    """PyTorch, as an independent oracle. Tests that ask for it are skipped where it is absent."""
+    return pytest.importorskip("torch")
