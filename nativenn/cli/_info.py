@@ -1,0 +1,56 @@
+"""Show versions, the backends, and how each one runs on this machine."""
+
+import argparse
+import platform
+from collections.abc import Mapping
+
+import nativenn
+
+_PACKAGES = ("numpy", "safetensors", "tqdm", "matplotlib", "mpi4py")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The command has no options."""
+
+
+def run(args: argparse.Namespace) -> int:
+    _section(
+        f"nativenn {nativenn.__version__}",
+        {
+            "Python": f"{platform.python_version()} ({platform.python_implementation()})",
+            "system": f"{platform.system()} {platform.machine()}",
+            **{package: _version(package) for package in _PACKAGES},
+        },
+    )
+    for name in nativenn.list_backends():
+        print()
+        _section(f"backend {name}", _describe(name))
+    return 0
+
+
+def _version(package: str) -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _describe(name: str) -> Mapping[str, str]:
+    from nativenn.traits._catalog import TRAITS
+
+    try:
+        backend = nativenn.get_backend(name)
+        facts = dict(backend.info())
+    except (Exception, SystemExit) as error:  # Someone else's code, which may raise anything.
+        return {"unavailable": " ".join(f"{type(error).__name__}: {error}".split())}
+    present = [trait.__name__ for trait in TRAITS if isinstance(backend, trait)]
+    complete = len(present) == len(TRAITS)
+    return {**facts, "traits": f"all {len(TRAITS)}" if complete else ", ".join(present) or "none"}
+
+
+def _section(title: str, facts: Mapping[str, str]) -> None:
+    print(title)
+    for key, value in facts.items():
+        print(f"  {key!s:<17} {value}")
