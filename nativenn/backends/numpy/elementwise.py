@@ -1,0 +1,78 @@
+"""Element-wise arithmetic and copies."""
+
+from itertools import accumulate
+
+import numpy as np
+
+from nativenn.backends.numpy._arrays import Array, at, quiet
+from nativenn.traits import Add, Axpy, Axpys, Concat, Copy, Dropout, Maximum, Mul, Scale, Sub
+
+__all__: list[str] = []
+
+
+class Elementwise(
+    Axpy[Array],
+    Axpys[Array],
+    Maximum[Array],
+    Scale[Array],
+    Add[Array],
+    Sub[Array],
+    Mul[Array],
+    Copy[Array],
+    Concat[Array],
+    Dropout[Array],
+):
+    @quiet
+    def _axpy(self, dst: Array, scale: float, a: Array) -> None:
+        dst += scale * a
+
+    @quiet
+    def _axpys(self, dst: Array, scale: float, a: Array) -> None:
+        dst += scale * a * a
+
+    @quiet
+    def _scale(self, dst: Array, factor: float) -> None:
+        dst *= factor
+
+    @quiet
+    def _add(self, dst: Array, a: Array) -> None:
+        dst += a
+
+    @quiet
+    def _sub(self, out: Array, a: Array, b: Array) -> None:
+        np.subtract(a, b, out=out)
+
+    @quiet
+    def _mul(self, dst: Array, a: Array) -> None:
+        dst *= a
+
+    @quiet
+    def _maximum(self, dst: Array, a: Array) -> None:
+        np.maximum(dst, a, out=dst)
+
+    def _copy(self, dst: Array, a: Array) -> None:
+        dst[...] = a
+
+    def _concat(self, out: Array, tensors: tuple[Array, ...], axis: int) -> None:
+        np.concatenate(tensors, axis, out=out)
+
+    def _split(self, out: tuple[Array, ...], x: Array, axis: int) -> None:
+        for part, end in zip(out, accumulate(part.shape[axis] for part in out), strict=True):
+            part[...] = x[at(axis, slice(end - part.shape[axis], end))]
+
+    @quiet
+    def _dropout(self, out: Array, x: Array, rate: float, seed: int) -> None:
+        counters = np.arange(1, x.size + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        hashes = _mix(counters + _mix(np.array([seed], np.uint64)))
+        kept = (hashes >> np.uint64(11)) * 2.0**-53 >= rate
+        factor = x.dtype.type(1 / (1 - rate) if rate < 1 else 0)
+        np.multiply(x, (kept * factor).reshape(x.shape), out=out)
+
+
+def _mix(z: Array) -> Array:
+    """Apply SplitMix64's finaliser, in place."""
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        z ^= z >> np.uint64(shift)
+        z *= np.uint64(multiplier)
+    z ^= z >> np.uint64(31)
+    return z
