@@ -1,0 +1,60 @@
+"""NumPy's ``.npz`` archives. `numpy.load` would allocate whatever a header claims."""
+
+import io
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from nativenn.datasets._stream import read_array
+
+_MAX_HEADER = 1 << 14
+
+
+def read_npz(path: Path, keys: Sequence[str]) -> list[NDArray[Any]]:
+    """Return the arrays of real numbers that ``keys`` name, in upper or lower case."""
+    with open(path, "rb") as file:
+        if not file.peek().startswith(b"PK"):
+            raise ValueError(
+                f"{path} is not an .npz archive; give one with {', '.join(keys)}, or a folder of "
+                "IDX files named like train-images-idx3-ubyte"
+            )
+        with _decoding(str(path)):
+            archive = zipfile.ZipFile(file)
+        exact = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+        members = {name.lower(): info for name, info in exact.items()} | exact
+        if missing := [key for key in keys if key not in members]:
+            held = ", ".join(map(repr, list(exact)[:8])) or "nothing"
+            raise ValueError(f"{path} lacks {', '.join(missing)}; it holds {held}")
+        return [_member(f"{key} in {path}", archive, members[key]) for key in keys]
+
+
+def _member(source: str, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> NDArray[Any]:
+    with _decoding(source), archive.open(info) as stream:
+        head = io.BytesIO(stream.read(_MAX_HEADER))
+        short = npy.read_magic(head) == (1, 0)
+        read_header = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(head)
+    if dtype.kind not in "biuf":
+        raise ValueError(f"{source} has type {dtype}, but must be a regular array of real numbers")
+    stored = shape[::-1] if fortran else shape
+    with _decoding(source, keep=ValueError), archive.open(info) as stream:
+        stream.read(head.tell())
+        array = read_array(source, stream, stored, dtype, info.file_size - head.tell())
+    return array.T if fortran else array
+
+
+@contextmanager
+def _decoding(source: str, keep: type[Exception] = MemoryError) -> Iterator[None]:
+    """Name ``source`` in whichever of a dozen exceptions zipfile and NumPy raise for bad bytes."""
+    try:
+        yield
+    except (keep, MemoryError):
+        raise
+    except Exception as error:
+        reason = str(error)[:200] or "its data ends too early"
+        raise ValueError(f"{source} is cut off or damaged: {reason}") from None
