@@ -1,0 +1,23 @@
+"""The reference backend: the definition of every operation, in plain Python.
+
+NumPy only stores the tensors. Arithmetic is on Python floats, sums are exact until they are
+rounded, and a float32 result is rounded once, when it is stored.
+"""
+
+from nativenn.backends.reference.activation import Activation
+from nativenn.backends.reference.conv import Conv
+from nativenn.backends.reference.elementwise import Elementwise
+from nativenn.backends.reference.linalg import Linalg
+from nativenn.backends.reference.loss import Loss
+from nativenn.backends.reference.norm import Norm
+from nativenn.backends.reference.optim import Optim
+from nativenn.backends.reference.pool import Pool
+from nativenn.backends.reference.resample import Resample
+
+__all__ = ["ReferenceBackend"]
+
+
+class ReferenceBackend(Linalg, Conv, Pool, Resample, Norm, Activation, Loss, Optim, Elementwise):
+    """Every trait, written to be read and not to be fast."""
+
+    name = "reference"

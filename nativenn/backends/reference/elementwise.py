@@ -1,0 +1,70 @@
+"""Element-wise arithmetic and copies."""
+
+import operator
+from itertools import chain, islice
+
+from nativenn import traits
+from nativenn.backends.reference._ieee import maximum
+from nativenn.backends.reference._storage import Array, apply, chunks, store, values
+
+__all__: list[str] = []
+
+
+class Elementwise(
+    traits.Axpy[Array],
+    traits.Axpys[Array],
+    traits.Maximum[Array],
+    traits.Scale[Array],
+    traits.Add[Array],
+    traits.Sub[Array],
+    traits.Mul[Array],
+    traits.Copy[Array],
+    traits.Concat[Array],
+    traits.Dropout[Array],
+):
+    def _axpy(self, dst: Array, scale: float, a: Array) -> None:
+        apply(dst, lambda dst, a: dst + scale * a, dst, a)
+
+    def _axpys(self, dst: Array, scale: float, a: Array) -> None:
+        apply(dst, lambda dst, a: dst + scale * a * a, dst, a)
+
+    def _scale(self, dst: Array, factor: float) -> None:
+        apply(dst, lambda dst: dst * factor, dst)
+
+    def _add(self, dst: Array, a: Array) -> None:
+        apply(dst, operator.add, dst, a)
+
+    def _sub(self, out: Array, a: Array, b: Array) -> None:
+        apply(out, operator.sub, a, b)
+
+    def _mul(self, dst: Array, a: Array) -> None:
+        apply(dst, operator.mul, dst, a)
+
+    def _maximum(self, dst: Array, a: Array) -> None:
+        apply(dst, maximum, dst, a)
+
+    def _copy(self, dst: Array, a: Array) -> None:
+        store(dst, values(a))
+
+    def _concat(self, out: Array, tensors: tuple[Array, ...], axis: int) -> None:
+        rows = zip(*(chunks(t, axis) for t in tensors if t.size), strict=True)
+        store(out, (v for row in rows for v in chain(*row)))
+
+    def _split(self, out: tuple[Array, ...], x: Array, axis: int) -> None:
+        rows = [iter(row) for row in chunks(x, axis)]
+        for part in out:
+            store(part, (v for row in rows for v in islice(row, part.size // len(rows))))
+
+    def _dropout(self, out: Array, x: Array, rate: float, seed: int) -> None:
+        def factor(i: int) -> float:
+            h = mix((mix(seed) + (i + 1) * 0x9E3779B97F4A7C15) % 2**64)
+            return 1 / (1 - rate) if (h >> 11) / 2**53 >= rate else 0.0
+
+        store(out, (v * factor(i) for i, v in enumerate(values(x))))
+
+
+def mix(z: int) -> int:
+    """SplitMix64's finaliser."""
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB % 2**64
+    return z ^ (z >> 31)
