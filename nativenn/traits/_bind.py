@@ -45,11 +45,10 @@ def bind(backend: Backend[Any], op: str, /, *args: Any, **kwargs: Any) -> Callab
     the backend overrides that method, or if the checks allocate, copy or read a tensor.
     """
     method = getattr(backend, op)
-    public: Any = getattr(OPERATIONS.get(op), op, None)
-    if public is not None and getattr(method, "__func__", None) is public:
+    if op in OPERATIONS and getattr(method, "__func__", None) is getattr(OPERATIONS[op], op):
         listener = _Listener(backend)
         try:
-            public(listener, *args, **kwargs)
+            method.__func__(listener, *args, **kwargs)
         except _NotRepeatable:
             pass
         else:
