@@ -1,0 +1,123 @@
+"""A model's tensors, and the counters that its randomness comes from."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nativenn.nn._data import real_array
+from nativenn.nn._graph import Node
+from nativenn.traits._values import describe
+
+
+class Store:
+    """Everything about a model that changes. Tensors are updated in place, never replaced."""
+
+    def __init__(self, backend: Any, dtype: np.dtype[Any], seed: int) -> None:
+        self.backend = backend
+        self.dtype = dtype
+        self.tensors: dict[str, Any] = {}
+        self.params: dict[str, Any] = {}
+        self.state: dict[str, Any] = {}
+        self.frozen: frozenset[str] = frozenset()
+        self._grads: dict[str, Any] = {}
+        # Random draws are a function of these, so a resumed run needs nothing more.
+        self.seed = seed
+        self.passes = 0
+        self.rank = 0
+
+    def allocate(self, root: Node, read: Callable[[str], NDArray[Any]] | None) -> None:
+        """Create the tensors of ``root``, with the values of ``read`` or else initial ones."""
+        trained = {node.qualify(name) for node in root.walk() for name in node.params}
+        for name, declared in root.tensors().items():
+            tensor = self.backend.empty(declared.shape, declared.dtype)
+            self.backend.load(tensor, declared.values() if read is None else read(name))
+            self.tensors[name] = (self.params if name in trained else self.state)[name] = tensor
+
+    def grad(self, name: str) -> Any:
+        """Return a parameter's gradient. A model that only predicts never allocates one."""
+        if name not in self._grads:
+            self._grads[name] = self.backend.zeros(self.params[name].shape, self.dtype)
+        return self._grads[name]
+
+    def trainable(self) -> list[tuple[str, Any, Any]]:
+        """List the name, the tensor and the gradient of each parameter that is not frozen."""
+        return [
+            (name, param, self.grad(name))
+            for name, param in self.params.items()
+            if name not in self.frozen
+        ]
+
+    def set_frozen(self, names: Iterable[str]) -> None:
+        """Freeze exactly these tensors, and clear their gradients."""
+        self.frozen = frozenset(names)
+        for name in self.frozen & self._grads.keys():
+            self.backend.fill_scalar(self._grads[name], 0.0)
+
+    def matching(self, op: str, prefixes: tuple[str, ...]) -> set[str]:
+        """Return the names that start with one of ``prefixes``, or all if there is none."""
+        found = set() if prefixes else set(self.tensors)
+        for prefix in prefixes:
+            if not isinstance(prefix, str):
+                raise TypeError(f"{op}: a prefix must be a string, not {describe(prefix)}")
+            start = prefix.removesuffix(".") + "." if prefix else ""
+            names = {name for name in self.tensors if f"{name}.".startswith(start)}
+            if not names:
+                tops = dict.fromkeys(name.partition(".")[0] for name in self.tensors)
+                raise ValueError(
+                    f"{op}: no parameter is named {prefix!r} or lies under it; "
+                    f"the layers with parameters are {listed(tops)}"
+                )
+            found |= names
+        return found
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """Return every tensor's values, which may share its memory."""
+        return {name: self.backend.to_numpy(t) for name, t in self.tensors.items()}
+
+    def assign(self, values: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
+        """Load a state dict whole or not at all. Return its missing and its unexpected names."""
+        op = "load_state_dict"
+        if not isinstance(values, Mapping):
+            raise TypeError(f"{op}: expected a dict of arrays by name, not {describe(values)}")
+        # PyTorch excuses a missing counter too: older weights, torchvision's among them, have none.
+        missing = [
+            name
+            for name in self.tensors
+            if name not in values and not name.endswith(".num_batches_tracked")
+        ]
+        unexpected = [name for name in values if name not in self.tensors]
+        if strict and (missing or unexpected):
+            raise ValueError(f"{op}: {mismatch(missing, unexpected)}; strict=False skips those")
+        arrays = {}
+        for name, tensor in self.tensors.items():
+            if name not in values:
+                continue
+            array = real_array(f"{op}: {name!r}", values[name])
+            if array.shape != tensor.shape:
+                raise ValueError(
+                    f"{op}: {name!r} has shape {array.shape}, but the model needs {tensor.shape}"
+                )
+            if tensor.dtype.kind != "f" and not np.all(
+                np.isfinite(array) & (array == array.round())
+            ):
+                raise ValueError(f"{op}: {name!r} must hold whole numbers")
+            with np.errstate(over="ignore"):
+                arrays[name] = array.astype(tensor.dtype)
+        for name, array in arrays.items():
+            self.backend.load(self.tensors[name], array)
+        return missing, unexpected
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """Quote the first few of ``names``."""
+    quoted = [repr(name)[:80] for name in names]
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest or "none"
+
+
+def mismatch(missing: list[str], unexpected: list[str]) -> str:
+    """Say how one set of tensors differs from another."""
+    kinds = {"missing": missing, "unexpected": unexpected}
+    return "; ".join(f"{kind} tensors {listed(names)}" for kind, names in kinds.items() if names)
