@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from nativenn import traits
+from nativenn._chain import Chain
 from nativenn._registry import get_backend, list_backends
 from nativenn._threads import get_num_threads, set_num_threads
 from nativenn.traits import Unsupported
@@ -12,6 +13,7 @@ from nativenn.traits import Unsupported
 __version__ = "0.1.0"
 
 __all__ = [
+    "Chain",
     "Unsupported",
     "get_backend",
     "get_num_threads",

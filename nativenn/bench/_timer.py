@@ -1,0 +1,83 @@
+"""Timing several functions fairly against each other."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from nativenn.traits._values import describe, integer, non_negative
+
+# A batch of calls lasts at least this long, so that reading the clock costs next to nothing.
+_BATCH_SECONDS = 1e-4
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The time of one call, as measured in several rounds."""
+
+    rounds: tuple[float, ...]
+    """Each round's median, in seconds."""
+
+    @property
+    def median(self) -> float:
+        """The median over the rounds, in seconds."""
+        return statistics.median(self.rounds)
+
+    @property
+    def spread(self) -> float:
+        """Half the distance from the fastest round to the slowest, as a share of the median."""
+        return (max(self.rounds) - min(self.rounds)) / 2 / self.median
+
+    def __str__(self) -> str:
+        scale, unit = next(u for u in _UNITS if self.median * u[0] >= 1 or u[1] == "ns")
+        value = self.median * scale
+        return f"{value:.{2 - (value >= 10) - (value >= 100)}f} {unit} +-{self.spread:.0%}"
+
+
+_UNITS = ((1.0, "s"), (1e3, "ms"), (1e6, "us"), (1e9, "ns"))
+
+
+def measure(
+    functions: Mapping[str, Callable[[], object]],
+    *,
+    rounds: int = 5,
+    seconds: float = 0.1,
+    pause: float = 0.15,
+) -> dict[str, Timing]:
+    """Time functions that take no argument, and return the `Timing` of each by name.
+
+    In each of ``rounds`` rounds, every function gets a turn of about ``seconds``, so that a change
+    in the machine's load falls on all alike. Idle OpenMP and BLAS threads spin for a while and slow
+    whoever comes next, so a turn that follows another function's starts with ``pause`` seconds of
+    sleep. Calls for a quarter of ``seconds`` then warm up the threads and caches, and do not count.
+    """
+    op = "measure"
+    if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
+        raise TypeError(f"{op}: functions must map names to callables; got {describe(functions)}")
+    rounds = integer(op, "rounds", rounds, 1)
+    seconds, pause = non_negative(op, "seconds", seconds), non_negative(op, "pause", pause)
+    medians: dict[str, list[float]] = {name: [] for name in functions}
+    previous = None
+    for _ in range(rounds):
+        for name, function in functions.items():
+            if name != previous:
+                time.sleep(pause)
+            previous = name
+            quickest = min(_samples(function, 1, seconds / 4))
+            batch = max(1, int(_BATCH_SECONDS / max(quickest, 1e-8)))
+            medians[name].append(statistics.median(_samples(function, batch, seconds)))
+    return {name: Timing(tuple(times)) for name, times in medians.items()}
+
+
+def _samples(function: Callable[[], object], batch: int, seconds: float) -> list[float]:
+    """Run batches of calls for ``seconds``, at least once; return each batch's time per call."""
+    samples: list[float] = []
+    start = time.perf_counter()
+    deadline = start + seconds
+    while not samples or start < deadline:
+        for _ in range(batch):
+            function()
+        end = time.perf_counter()
+        samples.append((end - start) / batch)
+        start = end
+    return samples

@@ -1,0 +1,19 @@
+"""Every operation's cases and bounds, one file per family."""
+
+from nativenn.check._cases import (
+    activation,
+    conv,
+    elementwise,
+    linalg,
+    loss,
+    norm,
+    optim,
+    pool,
+    resample,
+    storage,
+)
+from nativenn.check._operation import Operation
+
+_FAMILIES = (storage, linalg, elementwise, activation, loss, optim, conv, pool, resample, norm)
+
+CATALOG: dict[str, Operation] = {op.name: op for family in _FAMILIES for op in family.OPERATIONS}

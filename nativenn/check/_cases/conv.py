@@ -1,0 +1,234 @@
+"""Cases for convolution and for its windows as columns."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nativenn._calls import Arguments
+from nativenn.check._cases._windows import geometry, random_window, resolve, taps
+from nativenn.check._cases.linalg import EPILOGUES
+from nativenn.check._draw import Draw, pick
+from nativenn.check._operation import (
+    POINTWISE_VALUES,
+    Derivative,
+    Operation,
+    Params,
+    Results,
+    crossed,
+    deal,
+    given,
+    vectorised,
+)
+from nativenn.check._rounding import Array, Rounding, size
+from nativenn.traits._values import Shape
+
+__all__: list[str] = []
+
+
+def _layer(
+    batch: int, channels: int, size: Shape, filters: int, kernel: Any, **rest: Any
+) -> Params:
+    """Name a convolution's sizes. ``channels`` and ``filters`` count those of one group."""
+    sizes = {"batch": batch, "channels": channels, "size": size, "filters": filters}
+    return sizes | {"kernel": kernel} | rest
+
+
+_DRIFT = {"values": "constant", "dtype": "float32"}
+_LAYERS = {
+    2: (
+        _layer(0, 2, (3, 5), 3, 2),
+        _layer(2, 0, (3, 5), 3, 2),
+        _layer(2, 2, (3, 5), 0, 2),
+        _layer(1, 1, (1, 1), 1, 1),
+        _layer(2, 3, (4, 4), 3, 4),
+        _layer(1, 2, (2, 3), 2, 1, padding=3),
+        _layer(1, 2, (13, 14), 3, 11, padding=2),
+        _layer(67, 1, (12, 12), 8, 3),  # many small images
+        _layer(9, 8, (13, 13), 8, 3),
+        _layer(3, 1, (28, 28), 32, 5, padding=2),
+        _layer(3, 32, (14, 14), 64, 3, padding=1),
+        _layer(1, 3, (131, 127), 18, 3, padding=1),  # one large image
+        _layer(1, 3, (67, 70), 33, 7, stride=2, padding=3),
+        _layer(1, 2, (260, 259), 2, 3, padding="same"),
+        _layer(1, 5, (2, 9001), 7, (2, 5), padding=(0, 2)),  # very long rows
+        _layer(1, 17, (1, 5003), 17, (1, 3), stride=(1, 2), dilation=(1, 3)),
+        _layer(2, 270, (5, 6), 19, 3, padding=1),  # many channels
+        _layer(2, 21, (7, 7), 261, 3, padding=1),
+        _layer(1, 530, (6, 7), 133, 1),
+        _layer(3, 67, (15, 17), 35, 1, stride=2),
+        _layer(2, 33, (21, 23), 3, 3, padding=1),  # few filters
+        _layer(2, 19, (23, 25), 37, 3, stride=2, padding=1),
+        _layer(2, 9, (25, 29), 20, 4, stride=3, padding=((1, 2), (0, 3)), dilation=2),
+        _layer(3, 1, (29, 35), 1, 3, padding=1, groups=35),  # depthwise
+        _layer(2, 1, (33, 37), 2, 5, stride=2, padding="same", groups=17),
+        _layer(2, 9, (15, 18), 17, 3, padding=2, dilation=2, groups=3),
+        _layer(64, 1, (64, 64), 2, 1, **_DRIFT),
+        _layer(2**15, 2, (1, 2), 2, 1, **_DRIFT),
+        _layer(1, 2, (400, 400), 2, 2, **_DRIFT),
+    ),
+    3: (
+        _layer(0, 2, (2, 3, 5), 3, 2),
+        _layer(1, 0, (2, 3, 5), 3, 2),
+        _layer(1, 1, (1, 1, 1), 1, 1),
+        _layer(35, 1, (5, 6, 7), 8, 3),
+        _layer(2, 8, (9, 10, 17), 18, 3, padding=1),
+        _layer(1, 2, (33, 35, 37), 3, 3, padding="same"),
+        _layer(1, 3, (17, 19, 21), 33, (3, 5, 3), stride=2, padding=(1, 2, 1)),
+        _layer(1, 2, (2, 2, 4099), 5, (2, 1, 3)),
+        _layer(1, 131, (3, 4, 5), 19, 3, padding=1),
+        _layer(2, 35, (5, 6, 7), 133, 1),
+        _layer(2, 1, (9, 11, 19), 1, 3, padding=1, groups=17),
+        _layer(1, 5, (11, 12, 13), 9, 2, stride=(3, 1, 2), dilation=(1, 3, 2), groups=2),
+        _layer(8, 1, (32, 32, 32), 2, 1, **_DRIFT),
+    ),
+}
+_TIMED = {
+    2: (
+        _layer(64, 1, (28, 28), 8, 3),
+        _layer(64, 32, (14, 14), 64, 5, padding=2),
+        _layer(8, 64, (56, 56), 64, 3, padding=1),
+        _layer(8, 256, (56, 56), 64, 1),
+        _layer(8, 1, (56, 56), 1, 3, padding=1, groups=96),
+    ),
+    3: (_layer(2, 16, (24, 24, 24), 16, 3, padding=1),),
+}
+
+
+def _layers(axes: int, rng: np.random.Generator) -> Iterator[Params]:
+    yield from _LAYERS[axes]
+    few, many = (1, 1, 2, 3, 4), (5, 7, 8, 9, 15, 16, 17, 31, 33, 65)
+    kinds = deal(rng, ((few, few), (few, few), (few, many), (many, few), ((1,), (1, 1, 2))))
+    for _ in range(60 if axes == 2 else 40):
+        channels, filters = (pick(rng, options) for options in next(kinds))
+        groups = pick(rng, (None, None, 2, 3) if channels > 1 else (None, 2, 5))
+        sizes = given(batch=pick(rng, (1, 2, 3)), channels=channels, filters=filters, groups=groups)
+        yield sizes | random_window(rng, axes, pooling=False)
+
+
+def _convolution(
+    which: str,
+    draw: Draw,
+    batch: int,
+    channels: int,
+    size: Shape,
+    filters: int,
+    kernel: Any,
+    bias: bool = False,
+    **options: Any,
+) -> Arguments:
+    groups = options.get("groups", 1)
+    window, lengths = resolve(size, kernel, options)
+    x, w = (batch, channels * groups, *size), (filters * groups, channels, *window.kernel)
+    dy = (batch, filters * groups, *lengths)
+    if which == "forward":
+        return {"x": draw(x), "w": draw(w)} | given(bias=draw(w[:1]) if bias else None) | options
+    if which == "backward_input":
+        return {"dy": draw(dy), "w": draw(w), "input_shape": x} | options
+    return {"x": draw(x), "dy": draw(dy), "filter_shape": w} | options
+
+
+def _bound(which: str, axes: int, r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+    """Bound one pass, which multiplies a tensor that is padded with zeros by one that is not."""
+    operation = partial(getattr(vectorised(), f"conv{axes}d_{which}"), **geometry(call))
+    total, spatial = want["out"], (1,) * axes
+    if which == "forward":
+        padded, other, shape, terms = call.x, call.w, (), math.prod(call.w.shape[1:]) + 1
+    elif which == "backward_input":
+        padded, other, shape = call.dy, call.w, (call.input_shape,)
+        terms = call.w.shape[0] // call.groups * math.prod(call.w.shape[2:])
+    else:
+        padded, other, shape = call.x, call.dy, (call.filter_shape,)
+        terms = call.dy.shape[0] * math.prod(call.dy.shape[2:])
+    magnitude = operation(size(padded), size(other), *shape)
+    if which == "forward" and call.bias is not None:
+        magnitude += size(call.bias).reshape(call.bias.shape + spatial)
+    bound = r.dot(terms, magnitude, magnitude if getattr(call, "activation", None) else total)
+    special = (~np.isfinite(other)).astype(np.float64)
+    if not special.any():
+        return bound
+    # Zero times infinity is left open, so a result is too if such a value misses the real input.
+    met = operation(np.ones_like(padded), special, *shape)
+    if which == "forward":
+        held = special.sum(tuple(range(1, axes + 2))).reshape((-1, *spatial))
+    elif which == "backward_input":
+        by_group = special.reshape(call.groups, -1, special.shape[1], math.prod(special.shape[2:]))
+        held = by_group.sum((1, 3)).reshape((-1, *spatial))
+    else:
+        held = special.sum((0, *range(2, axes + 2))).reshape((-1, 1, *spatial))
+    return np.where(met < held, np.inf, bound)
+
+
+def _passes(axes: int) -> Iterator[Operation]:
+    forward = f"conv{axes}d_forward"
+    derivatives = {
+        "forward": None,
+        "backward_input": Derivative(lambda run, c, x: run(forward, x, c.w, **geometry(c)), "dy"),
+        "backward_filter": Derivative(lambda run, c, w: run(forward, c.x, w, **geometry(c)), "dy"),
+    }
+    for which, derivative in derivatives.items():
+        grid = partial(_layers, axes)
+        yield Operation(
+            f"conv{axes}d_{which}",
+            partial(_convolution, which),
+            grid if derivative else crossed(grid, {}, *EPILOGUES),
+            partial(_bound, which, axes),
+            _TIMED[axes],
+            lambda p: taps(p) * p["channels"] * p["filters"] * p.get("groups", 1),
+            multiplies=True,
+            derivative=derivative,
+        )
+
+
+def _images(rng: np.random.Generator) -> Iterator[Params]:
+    for _ in range(60):
+        sizes = {"batch": pick(rng, (1, 2, 3)), "channels": pick(rng, (1, 2, 3, 9))}
+        yield sizes | random_window(rng, 2, pooling=False)
+    yield {"batch": 0, "channels": 2, "size": (3, 4), "kernel": 2}
+    yield {"batch": 5, "channels": 17, "size": (19, 21), "kernel": 3, "padding": 1}
+    yield {"batch": 1, "channels": 2, "size": (259, 263), "kernel": 3, "stride": 2, "padding": 1}
+    yield {"batch": 1, "channels": 1, "size": (3, 4099), "kernel": (2, 5), "dilation": 2}
+
+
+def _columns(
+    back: bool, draw: Draw, batch: int, channels: int, size: Shape, kernel: Any, **options: Any
+) -> Arguments:
+    window, lengths = resolve(size, kernel, options)
+    shape, options = (batch, channels, *size), {"kernel_size": kernel} | options
+    if not back:
+        return {"x": draw(shape)} | options
+    cols = draw((batch, channels * math.prod(window.kernel), math.prod(lengths)))
+    return {"cols": cols, "input_shape": shape} | options
+
+
+def _col2im_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+    shape = call.input_shape
+    magnitude = vectorised().col2im(size(call.cols), shape, call.kernel_size, **geometry(call))
+    return r.dot(call.cols.shape[1] // max(shape[1], 1), magnitude, want["out"])
+
+
+_of_columns = partial(
+    Operation,
+    grid=_images,
+    timed=({"batch": 8, "channels": 16, "size": (56, 56), "kernel": 3, "padding": 1},),
+    work=lambda params: taps(params) * params["channels"],
+)
+
+OPERATIONS = (
+    *_passes(2),
+    *_passes(3),
+    _of_columns(
+        "im2col", partial(_columns, False), bound=None, values=POINTWISE_VALUES, mixes=False
+    ),
+    _of_columns(
+        "col2im",
+        partial(_columns, True),
+        bound=_col2im_bound,
+        derivative=Derivative(
+            lambda run, call, x: run("im2col", x, call.kernel_size, **geometry(call)), "cols"
+        ),
+    ),
+)

@@ -1,0 +1,150 @@
+"""Cases for batch normalisation."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nativenn._calls import Arguments
+from nativenn.check._draw import Draw
+from nativenn.check._operation import (
+    Derivative,
+    Operation,
+    Params,
+    Results,
+    Run,
+    around,
+    crossed,
+    deal,
+)
+from nativenn.check._rounding import Array, Rounding, size
+from nativenn.traits._values import Shape
+
+__all__: list[str] = []
+
+
+def _batches(rng: np.random.Generator) -> Iterator[Params]:
+    few = deal(rng, (1, 2, 3, 5))
+    shapes: list[Shape] = [(next(few) + 1, c) for c in (*around(2, 8, 16), 33, 67)]
+    shapes += [(next(few), next(few), n) for n in (*around(2, 8, 16, 32), 67, 130)]
+    shapes += [(0, 3), (2, 0, 3), (2, 3, 0), (1, 3), (3, 3, 3), (2, 3, 4, 5), (2, 2, 3, 4, 5)]
+    shapes += [(1031, 3), (2, 3, 1031), (131, 530), (5, 19, 27, 29), (2, 2, 35_003), (67, 33, 7, 7)]
+    yield from ({"shape": shape} for shape in shapes)
+    yield {"shape": (9, 35, 57, 59), "values": "offset", "dtype": "float32"}
+    for shape in ((2**17, 2), (1, 2, 2**18)):
+        yield {"shape": shape, "values": "constant", "dtype": "float32"}
+
+
+def _others(x: Array) -> Shape:
+    return (0, *range(2, x.ndim))
+
+
+def _count(x: Array) -> int:
+    return max(math.prod(x.shape[i] for i in _others(x)), 1)
+
+
+def _per_channel(vector: Array, x: Array) -> Array:
+    return vector.reshape(vector.shape + (1,) * (x.ndim - 2))
+
+
+def _batch(draw: Draw, shape: Shape) -> Array:
+    x = draw(shape)
+    if draw.values == "constant":
+        # Two values in turn give equal squared deviations, whose sum can drift too.
+        np.moveaxis(x, 0 if len(shape) == 2 else -1, 0)[::2] += 0.7
+    return x
+
+
+def _statistics(draw: Draw, shape: Shape, own: bool) -> Arguments:
+    """Return a batch and statistics: its ``own``, or others close by, as running ones are."""
+    x = _batch(draw, shape)
+    finite = np.where(np.isfinite(x), x, 0).astype(np.float64)
+    mean = finite.sum(_others(x)) / _count(x)
+    var = ((finite - _per_channel(mean, x)) ** 2).sum(_others(x)) / _count(x)
+    if not own:
+        mean += draw(mean.shape, "normal") * np.sqrt(var) / 2
+        var *= draw.rng.uniform(0.5, 2, var.shape)
+    return {"x": x, "mean": draw.cast(mean), "var": draw.cast(var), "weight": draw.tame(var.shape)}
+
+
+def _norm(draw: Draw, shape: Shape, **options: Any) -> Arguments:
+    return _statistics(draw, shape, own=False) | {"bias": draw.tame(shape[1:2])} | options
+
+
+def _backward(draw: Draw, shape: Shape, **options: Any) -> Arguments:
+    own = options.get("training", True)
+    return {"dy": draw.tame(shape)} | _statistics(draw, shape, own) | options
+
+
+def _moments_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+    x, n, mean, var = call.x, _count(call.x), size(want["out[0]"]), size(want["out[1]"])
+    magnitude = size(x).sum(_others(x))
+    # Deviations are taken from a rounded mean. That adds the square of its error to a two-pass
+    # variance, and a few times the product with the deviation to a running one.
+    shift = r.sum(n, magnitude, mean * n, extra=4) / n
+    centring = shift**2 + 8 * r.unit * mean * np.sqrt(var)
+    return {"out[0]": shift, "out[1]": r.sum(n, var * n, var * n, extra=8) / n + centring}
+
+
+def _normalised(call: SimpleNamespace) -> tuple[Array, Array]:
+    """Return ``1 / sqrt(var + eps)``, and the size of the terms of the normalised input.
+
+    A kernel may scale ``x`` and the mean before it subtracts them, as long as the mean is within a
+    few deviations of zero. Beyond that it must keep the digits of their difference.
+    """
+    inverse, mean = (_per_channel(v, call.x) for v in (1 / np.sqrt(call.var + call.eps), call.mean))
+    terms = size((call.x - mean) * inverse) + 2 * np.minimum(size(mean * inverse), 8)
+    return size(inverse), terms
+
+
+def _norm_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+    weight, bias = (_per_channel(size(v), call.x) for v in (call.weight, call.bias))
+    return r.steps(10, _normalised(call)[1] * weight + bias)
+
+
+def _backward_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+    x, dy, n = call.x, size(call.dy), _count(call.x)
+    inverse, xhat = _normalised(call)
+    dweight = r.sum(n, (dy * xhat).sum(_others(x)), want["out[1]"], extra=10)
+    dbias = r.sum(n, dy.sum(_others(x)), want["out[2]"])
+    inner = r.steps(12, dy)
+    if call.training:
+        slope = _per_channel(dweight + r.steps(20, size(want["out[1]"])), x)
+        inner = (
+            inner + (_per_channel(dbias + r.steps(12, size(want["out[2]"])), x) + xhat * slope) / n
+        )
+    dx = inner * inverse * _per_channel(size(call.weight), x) + r.tiny
+    return {"out[0]": dx, "out[1]": dweight, "out[2]": dbias}
+
+
+def _forward(run: Run, call: SimpleNamespace, x: Array) -> object:
+    mean, var = run("batch_moments", x) if call.training else (call.mean, call.var)
+    return run("batch_norm", x, mean, var, call.weight, np.ones_like(call.weight), eps=call.eps)
+
+
+_EPSILONS: tuple[Params, ...] = ({}, {}, {"eps": 1e-3}, {"eps": 0.5})
+_norm_operation = partial(
+    Operation,
+    timed=({"shape": (8, 64, 56, 56)}, {"shape": (256, 1024)}),
+    values=("offset", "special", "offset", "sparse", "extreme"),
+    rearranges=True,
+)
+
+OPERATIONS = (
+    _norm_operation(
+        "batch_moments", lambda draw, shape: {"x": _batch(draw, shape)}, _batches, _moments_bound
+    ),
+    _norm_operation(
+        "batch_norm", _norm, crossed(_batches, *_EPSILONS), _norm_bound, in_place=("x",)
+    ),
+    _norm_operation(
+        "batch_norm_backward",
+        _backward,
+        crossed(crossed(_batches, *_EPSILONS), {}, {}, {"training": False}),
+        _backward_bound,
+        derivative=Derivative(_forward, "dy", lambda call: call.x, "out[0]"),
+    ),
+)
