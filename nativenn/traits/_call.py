@@ -130,13 +130,15 @@ class Call:
         if t.dtype.kind not in "iu":
             raise TypeError(f"{self.op}: {name} is {t.dtype}, but must have an integer type")
         self.shaped(name, t, shape)
+        # Copied first, an absurdly long broadcast fails at once and is not scanned for hours.
+        t = self.input(t)
         values = self._backend._to_numpy(t)
         wide = values.astype(INT64, copy=False)
         # Seen as unsigned, a negative value is huge, so one pass checks both ends.
         if wide.size and int(wide.view(np.uint64).max()) >= limit:
             wrong = values[(wide < 0) | (wide >= limit)].flat[0]
             raise self.error(f"{name} holds {wrong}, but {what} only allow 0 to {limit - 1}")
-        return self.input(t if t.dtype == INT64 else self._backend._asarray(wide))
+        return t if t.dtype == INT64 else self.input(self._backend._asarray(wide))
 
 
 def elementwise(backend: "Backend[T]", op: str, out: T | None, /, **inputs: T) -> tuple[T, ...]:

@@ -16,6 +16,7 @@ FLOAT32, FLOAT64, INT64 = np.dtype("float32"), np.dtype("float64"), np.dtype("in
 FLOATS = (FLOAT32, FLOAT64)
 
 MAX_AXES = 32
+MAX_ENTRIES = 2**20
 # With eight bytes an element, every byte offset still fits a signed 64-bit integer.
 MAX_ELEMENTS = sys.maxsize // 8
 
@@ -71,9 +72,11 @@ def choice(op: str, name: str, value: Any, options: Collection[str | None]) -> N
 
 def is_sequence(value: Any) -> bool:
     """Say whether ``value`` lists several things, as a tuple, a list or an array does."""
-    return isinstance(value, (tuple, list, range)) or (
-        isinstance(value, np.ndarray) and value.ndim > 0
-    )
+    if isinstance(value, (tuple, list)):
+        return True
+    # A range or a broadcast array can claim more entries than could ever be walked through.
+    lazy = isinstance(value, range) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return lazy and len(value[: MAX_ENTRIES + 1]) <= MAX_ENTRIES
 
 
 def sequence(op: str, name: str, value: Any, length: int) -> Sequence[Any]:
@@ -122,11 +125,12 @@ def storage_type(op: str, dtype: DTypeLike) -> np.dtype[Any]:
     """Return ``dtype`` as one that a backend stores: a float type, or an integer one."""
     try:
         resolved = None if dtype is None else np.dtype(dtype)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError, OverflowError):
         resolved = None
     if resolved is None or not (resolved in FLOATS or resolved.kind in "iu"):
+        given = describe(dtype) if resolved is None else resolved
         raise TypeError(
-            f"{op}: dtype is {dtype!r}, but must be float32, float64 or, for labels and indices, "
+            f"{op}: dtype is {given}, but must be float32, float64 or, for labels and indices, "
             "an integer type"
         )
     return resolved
