@@ -1,0 +1,29 @@
+"""The default backend: typed-memoryview Cython around vector micro-kernels, with OpenMP threads."""
+
+from nativenn.backends.native.activation import NativeActivation
+from nativenn.backends.native.conv import NativeConv
+from nativenn.backends.native.elementwise import NativeElementwise
+from nativenn.backends.native.linalg import NativeLinalg
+from nativenn.backends.native.loss import NativeLoss
+from nativenn.backends.native.norm import NativeNorm
+from nativenn.backends.native.optim import NativeOptim
+from nativenn.backends.native.pool import NativePool
+from nativenn.backends.native.resample import NativeResample
+
+__all__ = ["NativeBackend"]
+
+
+class NativeBackend(
+    NativeConv,
+    NativeLinalg,
+    NativeOptim,
+    NativeActivation,
+    NativeElementwise,
+    NativeLoss,
+    NativeNorm,
+    NativePool,
+    NativeResample,
+):
+    """Every trait, vectorised for this CPU and threaded."""
+
+    name = "native"

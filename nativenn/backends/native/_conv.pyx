@@ -1,0 +1,244 @@
+"""Convolution as matrix products, one patch of the output and one block of channels at a time.
+
+With `cols` the im2col matrix of a patch (see _patches.pyx), the three passes are the three forms
+of GEMM: y = w @ cols, cols = w.T @ dy, and dw += dy @ cols.T. Filters are read in place.
+"""
+
+from cython cimport floating
+from cython.parallel cimport prange
+from libc.string cimport memset
+
+from ._engine cimport PRODUCT_GRAIN, Engine, Scratch, borrow
+from ._geometry cimport Geometry, geometry_of
+from ._kernels cimport Epilogue, Kernels, Matrix
+from ._patches cimport (
+    Patch, Tiling, blank_strips, fold, lower, outputs, patch_at, stage, tiling_for
+)
+from ._product cimport Product, Workspace, multiply
+from ._ranges cimport Range, address, even_step, gcd, reserve, share
+
+cdef enum:
+    FORWARD_DEPTH = 288  # taps in a block of channels
+    BACKWARD_DEPTH = 576
+    PARTIAL_BYTES = 256 << 10  # up to this size, each thread may sum a filter gradient of its own
+
+cdef struct Job:
+    Tiling tiling
+    Py_ssize_t groups, channels, filters  # the last two per group
+    char* x
+    char* w
+    char* y
+    const char* bias
+    bint relu
+    int threads
+    # A task is one of `batches` ranges of patches, one group, and one of `parts` ranges of the
+    # group's filters (forward) or channels (backward).
+    Py_ssize_t batches, parts
+    Py_ssize_t workspace, partial, scratch_bytes
+
+ctypedef void (*Task)(const Job*, Py_ssize_t, Py_ssize_t, Py_ssize_t, char*) noexcept nogil
+
+
+def forward(
+    Engine engine not None,
+    floating[::1] out,
+    const floating[::1] x,
+    const floating[::1] w,
+    const floating[::1] bias,
+    bint relu,
+    tuple x_shape,
+    tuple y_shape,
+    window,
+    Py_ssize_t groups,
+):
+    if out.shape[0] == 0:
+        return
+    cdef Geometry g = geometry_of(x_shape, y_shape, window)
+    cdef Job job = job_for(engine, address(x), address(w), address(out), &g, groups, FORWARD_DEPTH)
+    job.bias, job.relu = <char*>address(bias), relu
+    run(&job, forward_task, job.tiling.patches, job.filters)
+
+
+def backward_input(
+    Engine engine not None,
+    floating[::1] out,
+    const floating[::1] dy,
+    const floating[::1] w,
+    tuple x_shape,
+    tuple y_shape,
+    window,
+    Py_ssize_t groups,
+):
+    if out.shape[0] == 0:
+        return
+    cdef Geometry g = geometry_of(x_shape, y_shape, window)
+    cdef Job job = job_for(engine, address(out), address(w), address(dy), &g, groups, BACKWARD_DEPTH)
+    # The patches of one image add to the same inputs, so one task has them all.
+    run(&job, input_task, job.tiling.image_parts, job.channels)
+
+
+def backward_filter(
+    Engine engine not None,
+    floating[::1] out,
+    const floating[::1] x,
+    const floating[::1] dy,
+    tuple x_shape,
+    tuple y_shape,
+    window,
+    Py_ssize_t groups,
+):
+    cdef Py_ssize_t n = out.shape[0], batches = 1, batch, i
+    if n == 0 or dy.shape[0] == 0:
+        out[:] = 0
+        return
+    cdef Geometry g = geometry_of(x_shape, y_shape, window)
+    cdef Job job = job_for(engine, address(x), address(out), address(dy), &g, groups, BACKWARD_DEPTH)
+    if n * sizeof(floating) <= PARTIAL_BYTES:
+        job.partial = reserve(&job.scratch_bytes, n * sizeof(floating))
+        if job.tiling.patches >= 4 * job.threads:
+            batches = job.threads
+    cdef Scratch scratch = run(&job, filter_task, batches, job.channels)
+    cdef const floating* partial
+    for batch in range(1, batches):
+        partial = <floating*>(scratch.part(batch) + job.partial)
+        for i in range(n):
+            out[i] += partial[i]
+
+
+cdef Job job_for(
+    Engine engine,
+    floating* x,
+    floating* w,
+    floating* y,
+    const Geometry* g,
+    Py_ssize_t groups,
+    Py_ssize_t depth,
+) except *:
+    cdef Job job
+    job.tiling = tiling_for(engine.kernels(sizeof(floating)), g, groups, depth)
+    job.groups, job.channels, job.filters = groups, g.channels // groups, g.out_channels // groups
+    job.x, job.w, job.y = <char*>x, <char*>w, <char*>y
+    cdef double work = <double>g.batch * g.out_volume * g.channels * g.taps * max(job.filters, 4)
+    job.threads = engine.threads_for(work, PRODUCT_GRAIN)
+    job.scratch_bytes = job.tiling.scratch_bytes
+    job.workspace = reserve(&job.scratch_bytes, sizeof(Workspace))
+    return job
+
+
+cdef Scratch run(Job* job, Task task, Py_ssize_t batches, Py_ssize_t divisible):
+    """Run all tasks. If they are few, each is cut further so that the threads get equal shares."""
+    cdef int threads = job.threads
+    cdef Py_ssize_t whole = batches * job.groups, parts = 1, worker, i
+    if whole < 12 * threads:
+        parts = max(min(threads // gcd(whole, threads), divisible), 1)
+    job.batches, job.parts = batches, parts
+    cdef Scratch scratch = borrow(threads, job.scratch_bytes)
+    cdef Range tasks
+    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
+        tasks = share(whole * parts, threads, worker)
+        for i in range(tasks.start, tasks.start + tasks.size):
+            task(job, i // parts // job.groups, i // parts % job.groups, i % parts, scratch.part(worker))
+    return scratch
+
+
+cdef inline Range channel_block(const Job* job, Range channels, Py_ssize_t done) noexcept nogil:
+    """The next block of `channels`, which are cut into nearly equal blocks."""
+    cdef Py_ssize_t left = channels.size - done
+    return Range(channels.start + done, min(even_step(left, job.tiling.channel_step, 1), left))
+
+
+cdef inline Matrix weights(
+    const Job* job, char* w, Py_ssize_t group, Range filters, Range channels
+) noexcept nogil:
+    cdef Py_ssize_t taps = job.tiling.g.taps, stride = job.channels * taps
+    cdef Py_ssize_t start = filters.start * stride + (channels.start - group * job.channels) * taps
+    return Matrix(w + start * job.tiling.kernels.itemsize, stride, NULL)
+
+
+cdef inline Range part_in_group(
+    const Job* job, Py_ssize_t size, Py_ssize_t group, Py_ssize_t part
+) noexcept nogil:
+    cdef Range within = share(size, job.parts, part)
+    return Range(group * size + within.start, within.size)
+
+
+cdef void forward_task(
+    const Job* job, Py_ssize_t batch, Py_ssize_t group, Py_ssize_t part, char* scratch
+) noexcept nogil:
+    cdef const Tiling* t = &job.tiling
+    cdef Patch patch = patch_at(t, batch)
+    cdef Range filters = part_in_group(job, job.filters, group, part)
+    cdef Range channels = Range(group * job.channels, job.channels), block
+    cdef Py_ssize_t done = 0
+    cdef Product p
+    p.kernels, p.trans_a, p.trans_b, p.m, p.n = t.kernels, False, False, filters.size, patch.pixels
+    p.c = outputs(t, &patch, job.y, filters, scratch)
+    while True:
+        block = channel_block(job, channels, done)
+        p.a, p.k = weights(job, job.w, group, filters, block), block.size * t.g.taps
+        p.b = lower(t, &patch, job.x, block, scratch)
+        p.epilogue = Epilogue(1, done > 0, NULL, NULL, False)
+        done += block.size
+        if done == channels.size:
+            p.epilogue.relu = job.relu
+            if job.bias:
+                p.epilogue.row_bias = job.bias + filters.start * t.kernels.itemsize
+        multiply(&p, <Workspace*>(scratch + job.workspace))
+        if done == channels.size:
+            break
+    stage(t, &patch, job.y, filters, scratch, False)
+
+
+cdef void input_task(
+    const Job* job, Py_ssize_t batch, Py_ssize_t group, Py_ssize_t part, char* scratch
+) noexcept nogil:
+    cdef const Tiling* t = &job.tiling
+    cdef Range patches = share(t.patches, job.batches, batch)
+    cdef Range filters = Range(group * job.filters, job.filters)
+    cdef Range channels = part_in_group(job, job.channels, group, part), block
+    cdef Py_ssize_t channel_bytes = t.g.volume * t.kernels.itemsize, index, image, done
+    cdef Patch patch = patch_at(t, patches.start)
+    for image in range(patch.images.start, patch.images.start + patch.images.size):
+        index = image * t.g.channels + channels.start
+        memset(job.x + index * channel_bytes, 0, channels.size * channel_bytes)
+
+    cdef Product p
+    p.kernels, p.trans_a, p.trans_b, p.k = t.kernels, True, False, filters.size
+    p.epilogue = Epilogue(1, 1, NULL, NULL, False)
+    for index in range(patches.start, patches.start + patches.size):
+        patch, done = patch_at(t, index), 0
+        stage(t, &patch, job.y, filters, scratch, True)
+        p.b, p.n = outputs(t, &patch, job.y, filters, scratch), patch.pixels
+        while done < channels.size:
+            block = channel_block(job, channels, done)
+            p.a, p.m = weights(job, job.w, group, filters, block), block.size * t.g.taps
+            p.c = blank_strips(t, &patch, block, scratch)
+            multiply(&p, <Workspace*>(scratch + job.workspace))
+            fold(t, &patch, job.x, block, scratch)
+            done += block.size
+
+
+cdef void filter_task(
+    const Job* job, Py_ssize_t batch, Py_ssize_t group, Py_ssize_t part, char* scratch
+) noexcept nogil:
+    cdef const Tiling* t = &job.tiling
+    cdef Range patches = share(t.patches, job.batches, batch)
+    cdef Range filters = Range(group * job.filters, job.filters)
+    cdef Range channels = part_in_group(job, job.channels, group, part), block
+    # With several batches there is one for each worker, so its scratch memory holds the sum.
+    cdef char* dw = scratch + job.partial if batch else job.w
+    cdef Py_ssize_t index, done
+    cdef Patch patch
+    cdef Product p
+    p.kernels, p.trans_a, p.trans_b, p.m = t.kernels, False, True, filters.size
+    for index in range(patches.start, patches.start + patches.size):
+        patch, done = patch_at(t, index), 0
+        stage(t, &patch, job.y, filters, scratch, True)
+        p.a, p.k = outputs(t, &patch, job.y, filters, scratch), patch.pixels
+        p.epilogue = Epilogue(1, index > patches.start, NULL, NULL, False)
+        while done < channels.size:
+            block = channel_block(job, channels, done)
+            p.b, p.n = lower(t, &patch, job.x, block, scratch), block.size * t.g.taps
+            p.c = weights(job, dw, group, filters, block)
+            multiply(&p, <Workspace*>(scratch + job.workspace))
+            done += block.size

@@ -1,0 +1,65 @@
+# The C micro-kernels. simd/kernels.h says what each one does.
+
+cdef extern from "kernels.h" nogil:
+    enum:
+        TILE_ROWS
+        DOT_ROWS
+        MAX_POOL_TAPS
+
+    ctypedef struct Matrix:
+        char* data
+        Py_ssize_t stride
+        const ptrdiff_t* offsets
+
+    ctypedef struct Epilogue:
+        double alpha, beta
+        const char* row_bias
+        const char* column_bias
+        bint relu
+
+    ctypedef struct Strip:
+        Matrix a, b, c
+        Py_ssize_t rows, columns, depth, panel_stride
+        Epilogue epilogue
+
+    ctypedef struct Spacing:
+        char* dense
+        char* spaced
+        Py_ssize_t dense_stride, spaced_stride, step, rows, columns
+
+    ctypedef struct Taps:
+        const ptrdiff_t* starts
+        const ptrdiff_t* indices
+        const char* weights
+
+    ctypedef struct AdamSettings:
+        double beta1, beta2, eps, step_size, vel_scale, decay, shrink
+
+    ctypedef struct Kernels:
+        Py_ssize_t itemsize, tile_columns
+        void (*strip)(const Strip*) noexcept nogil
+        void (*dots)(const Strip*) noexcept nogil
+        void (*transpose)(const Matrix*, const Matrix*, ptrdiff_t, ptrdiff_t, double) noexcept nogil
+        void (*gather)(const Spacing*) noexcept nogil
+        void (*scatter_add)(const Spacing*) noexcept nogil
+        void (*blend)(
+            const Matrix*, const Matrix*, const Taps*, ptrdiff_t, ptrdiff_t, ptrdiff_t
+        ) noexcept nogil
+        void (*window_max)(const Spacing*, const ptrdiff_t*, ptrdiff_t) noexcept nogil
+        void (*window_argmax)(const Spacing*, const ptrdiff_t*, ptrdiff_t) noexcept nogil
+        void (*window_mean)(const Spacing*, const ptrdiff_t*, ptrdiff_t, double) noexcept nogil
+        double (*sum)(const void*, ptrdiff_t) noexcept nogil
+        double (*dot)(const void*, double, const void*, double, ptrdiff_t) noexcept nogil
+        double (*distance)(const void*, const void*, ptrdiff_t) noexcept nogil
+        double (*largest)(const void*, ptrdiff_t) noexcept nogil
+        void (*exp)(void*, const void*, ptrdiff_t) noexcept nogil
+        double (*exp_below)(void*, const void*, double, ptrdiff_t) noexcept nogil
+        void (*sigmoid)(void*, const void*, ptrdiff_t) noexcept nogil
+        void (*tanh)(void*, const void*, ptrdiff_t) noexcept nogil
+        void (*adam)(
+            void*, const void*, void*, void*, void*, ptrdiff_t, const AdamSettings*
+        ) noexcept nogil
+
+    Py_ssize_t row_offset(const Matrix*, Py_ssize_t) noexcept
+    unsigned flush_subnormals() noexcept
+    void restore_subnormals(unsigned) noexcept

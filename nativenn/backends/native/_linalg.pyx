@@ -1,0 +1,125 @@
+"""Matrix products, shared out among threads, and biases."""
+
+from cython cimport floating
+from cython.parallel cimport prange
+
+from ._engine cimport CHEAP_GRAIN, PRODUCT_GRAIN, Engine, Scratch, borrow
+from ._kernels cimport Epilogue, Kernels, Matrix
+from ._product cimport Product, Workspace, multiply, part_of, transposed
+from ._ranges cimport Range, address, aligned_share, ceil_div, gcd, share
+from ._sums cimport MAX_CHANNELS, Layout, channel_step, layout_of, sum_channels
+
+
+def gemm(
+    Engine engine not None,
+    floating[::1] out,
+    const floating[::1] a,
+    const floating[::1] b,
+    tuple shape,
+    Py_ssize_t k,
+    bint trans_a,
+    bint trans_b,
+    double alpha,
+    double beta,
+    const floating[::1] bias=None,
+    bint relu=False,
+):
+    """`shape` is that of out: (m, n), or (stack, m, n)."""
+    if out.shape[0] == 0:
+        return
+    cdef Product p
+    p.kernels = engine.kernels(sizeof(floating))
+    p.m, p.n, p.k = shape[len(shape) - 2], shape[len(shape) - 1], k
+    p.trans_a, p.trans_b = trans_a, trans_b
+    p.a.data, p.b.data = <char*>address(a), <char*>address(b)
+    p.epilogue = Epilogue(alpha, beta, NULL, <char*>address(bias), relu)
+    # A column is laid out like a row, and the tiles are better at rows.
+    if p.n == 1:
+        p = transposed(&p)
+    if p.m == 1:
+        p.trans_a = False
+    p.a = Matrix(p.a.data, p.m if p.trans_a else k, NULL)
+    p.b = Matrix(p.b.data, k if p.trans_b else p.n, NULL)
+    p.c = Matrix(<char*>address(out), p.n, NULL)
+    multiply_stack(engine, &p, out.shape[0] // (p.m * p.n))
+
+
+cdef int multiply_stack(Engine engine, const Product* p, Py_ssize_t stack) except -1:
+    # Under a few rows, reading b takes longer than the arithmetic.
+    cdef int threads = engine.threads_for(<double>stack * max(p.m, 4) * p.n * p.k, PRODUCT_GRAIN)
+    cdef Py_ssize_t parts = 1 if stack >= 8 * threads else threads // gcd(stack, threads)
+    cdef Py_ssize_t row_parts = best_row_parts(p, parts), worker, task
+    cdef Scratch scratch = borrow(threads, sizeof(Workspace))
+    cdef Range tasks
+    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
+        tasks = share(stack * parts, threads, worker)
+        for task in range(tasks.start, tasks.start + tasks.size):
+            multiply_part(p, task, parts, row_parts, <Workspace*>scratch.part(worker))
+    return 0
+
+
+cdef Py_ssize_t best_row_parts(const Product* p, Py_ssize_t parts) noexcept:
+    """Cut c into a grid whose cells are nearly square, since those read the least of a and b."""
+    cdef Py_ssize_t rows, best = 1
+    for rows in range(2, parts + 1):
+        if parts % rows == 0 and p.m // rows + p.n * rows // parts < p.m // best + p.n * best // parts:
+            best = rows
+    return best
+
+
+cdef void multiply_part(
+    const Product* p, Py_ssize_t task, Py_ssize_t parts, Py_ssize_t row_parts, Workspace* space
+) noexcept nogil:
+    cdef Py_ssize_t skipped = task // parts * p.kernels.itemsize, cell = task % parts
+    cdef Product part = part_of(
+        p,
+        share(p.m, row_parts, cell % row_parts),
+        aligned_share(p.n, parts // row_parts, cell // row_parts, 16),
+    )
+    part.a.data += skipped * p.m * p.k
+    part.b.data += skipped * p.k * p.n
+    part.c.data += skipped * p.m * p.n
+    multiply(&part, space)
+
+
+def bias_add(
+    Engine engine not None, floating[::1] dst, const floating[::1] bias, tuple shape, Py_ssize_t axis
+):
+    if dst.shape[0] == 0:
+        return
+    cdef Layout layout = layout_of(shape, axis)
+    cdef Py_ssize_t channels = layout.channels, inner = layout.inner, row, i
+    cdef int threads = engine.threads_for(dst.shape[0], CHEAP_GRAIN)
+    cdef floating value
+    if inner == 1:
+        for row in prange(layout.outer, nogil=True, schedule="static", num_threads=threads):
+            for i in range(channels):
+                dst[row * channels + i] += bias[i]
+        return
+    for row in prange(layout.outer * channels, nogil=True, schedule="static", num_threads=threads):
+        value = bias[row % channels]
+        for i in range(inner):
+            dst[row * inner + i] += value
+
+
+def bias_grad(
+    Engine engine not None, floating[::1] out, const floating[::1] d, tuple shape, Py_ssize_t axis
+):
+    cdef const Kernels* kernels = engine.kernels(sizeof(floating))
+    cdef Layout layout = layout_of(shape, axis)
+    cdef int threads = engine.threads_for(d.shape[0], CHEAP_GRAIN)
+    cdef Py_ssize_t step = channel_step(layout, threads), n = layout.channels, task
+    cdef floating* to = address(out)
+    cdef const floating* terms = address(d)
+    for task in prange(ceil_div(n, step), nogil=True, schedule="static", num_threads=threads):
+        store_sums(kernels, to, terms, layout, Range(task * step, min(step, n - task * step)))
+
+
+cdef void store_sums(
+    const Kernels* kernels, floating* out, const floating* d, Layout layout, Range channels
+) noexcept nogil:
+    cdef double totals[MAX_CHANNELS]
+    cdef Py_ssize_t c
+    sum_channels(kernels, totals, d, NULL, <floating*>NULL, NULL, layout, channels)
+    for c in range(channels.size):
+        out[channels.start + c] = <floating>totals[c]

@@ -1,0 +1,79 @@
+# Long sums, in float64 and in blocks, and the layout of tensors that have one special axis.
+
+from cython cimport floating
+
+from ._kernels cimport Kernels
+from ._ranges cimport Range
+
+cdef enum:
+    SUM_BLOCK = 4096
+    MAX_CHANNELS = 256  # that `sum_channels` takes at once
+
+cdef struct Layout:  # a tensor as (outer, channels, inner)
+    Py_ssize_t outer, channels, inner
+
+
+cdef inline Layout layout_of(tuple shape, Py_ssize_t axis) except *:
+    cdef Layout layout = Layout(1, shape[axis], 1)
+    cdef Py_ssize_t i
+    for i in range(axis):
+        layout.outer *= <Py_ssize_t>shape[i]
+    for i in range(axis + 1, len(shape)):
+        layout.inner *= <Py_ssize_t>shape[i]
+    return layout
+
+
+cdef inline Py_ssize_t channel_step(Layout layout, int threads) noexcept nogil:
+    """How many channels make a task: one, unless they are neighbours in memory."""
+    if layout.inner != 1:
+        return 1
+    return min((layout.channels // threads) // 16 * 16 + 16, MAX_CHANNELS)
+
+
+cdef inline double sum_line(
+    const Kernels* kernels, const floating* x, double x0, const floating* y, double y0, Py_ssize_t n
+) noexcept nogil:
+    """The sum of (x - x0) * (y - y0), or of x alone if y is NULL."""
+    cdef double total = 0
+    cdef Py_ssize_t i = 0, size
+    while i < n:
+        size = min(n - i, SUM_BLOCK)
+        total += kernels.dot(x + i, x0, y + i, y0, size) if y else kernels.sum(x + i, size)
+        i += size
+    return total
+
+
+cdef inline void sum_channels(
+    const Kernels* kernels,
+    double* totals,
+    const floating* x,
+    const double* x0,
+    const floating* y,
+    const double* y0,
+    Layout layout,
+    Range channels,
+) noexcept nogil:
+    """`sum_line` over all the elements of each channel. x0 and y0 have an entry for each."""
+    cdef double block[MAX_CHANNELS]
+    cdef Py_ssize_t o, c, at
+    for c in range(channels.size):
+        totals[c] = block[c] = 0
+    for o in range(layout.outer if layout.inner else 0):
+        at = (o * layout.channels + channels.start) * layout.inner
+        if layout.inner > 1:
+            for c in range(channels.size):
+                if y:
+                    block[c] += sum_line(kernels, x + at, x0[c], y + at, y0[c], layout.inner)
+                else:
+                    block[c] += sum_line(kernels, x + at, 0, y, 0, layout.inner)
+                at += layout.inner
+        elif y:
+            for c in range(channels.size):
+                block[c] += (x[at + c] - x0[c]) * (y[at + c] - y0[c])
+        else:
+            for c in range(channels.size):
+                block[c] += x[at + c]
+        if o % 256 == 255 or o == layout.outer - 1:
+            for c in range(channels.size):
+                totals[c] += block[c]
+                block[c] = 0

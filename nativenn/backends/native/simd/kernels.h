@@ -1,0 +1,108 @@
+/* The micro-kernels, as Cython sees them: one table per instruction set and float type.
+ * Every length, stride and offset counts elements of the table's type. */
+#ifndef NATIVENN_KERNELS_H
+#define NATIVENN_KERNELS_H
+
+#include <stddef.h>
+
+enum { TILE_ROWS = 6, DOT_ROWS = 3, MAX_POOL_TAPS = 256 };
+
+/* Contiguous rows: row i starts at offsets[i], or at i * stride if there is no such table. */
+typedef struct {
+    char *data;
+    ptrdiff_t stride;
+    const ptrdiff_t *offsets;
+} Matrix;
+
+static inline ptrdiff_t row_offset(const Matrix *m, ptrdiff_t i) {
+    return m->offsets ? m->offsets[i] : i * m->stride;
+}
+
+/* What becomes of a product p: c = relu(alpha * p + biases + beta * c). */
+typedef struct {
+    double alpha, beta;                 /* c is not read if beta is 0 */
+    const char *row_bias, *column_bias; /* either may be null */
+    int relu;
+} Epilogue;
+
+/* A few rows of a product. */
+typedef struct {
+    Matrix a, b, c;
+    ptrdiff_t rows, columns, depth;
+    ptrdiff_t panel_stride; /* from one panel of tile_columns columns of b to the next */
+    Epilogue epilogue;
+} Strip;
+
+/* A block of contiguous rows, and one whose elements lie `step` apart along its rows. */
+typedef struct {
+    char *dense, *spaced;
+    ptrdiff_t dense_stride, spaced_stride, step, rows, columns;
+} Spacing;
+
+/* A sparse matrix in compressed rows: row i has the entries from starts[i] to starts[i + 1]. */
+typedef struct {
+    const ptrdiff_t *starts, *indices;
+    const char *weights;
+} Taps;
+
+typedef struct {
+    double beta1, beta2, eps, step_size;
+    double vel_scale;      /* undoes the bias of sqrt(vels) */
+    double decay, shrink;  /* weight decay: added to the gradient, and as a factor of dst */
+} AdamSettings;
+
+typedef struct {
+    ptrdiff_t itemsize, tile_columns;
+
+    /* c = a @ b for up to TILE_ROWS rows. b must have offsets. Rows of c may overlap. */
+    void (*strip)(const Strip *);
+    /* c = a @ b.T for up to DOT_ROWS rows. */
+    void (*dots)(const Strip *);
+
+    /* dst = src.T + beta * dst, where src has that many rows and columns. */
+    void (*transpose)(const Matrix *dst, const Matrix *src, ptrdiff_t rows, ptrdiff_t columns,
+                      double beta);
+    void (*gather)(const Spacing *);      /* dense = spaced */
+    void (*scatter_add)(const Spacing *); /* spaced += dense */
+    /* dst = taps @ src, where the first row of src has the index `first`. */
+    void (*blend)(const Matrix *dst, const Matrix *src, const Taps *, ptrdiff_t first,
+                  ptrdiff_t rows, ptrdiff_t columns);
+
+    /* Each element of dense sums up the elements of spaced at `taps` offsets from its own:
+     * by their maximum, the number of the tap that has it, or their sum over `divisor`. */
+    void (*window_max)(const Spacing *, const ptrdiff_t *offsets, ptrdiff_t taps);
+    void (*window_argmax)(const Spacing *, const ptrdiff_t *offsets, ptrdiff_t taps);
+    void (*window_mean)(const Spacing *, const ptrdiff_t *offsets, ptrdiff_t taps, double divisor);
+
+    /* Sums in float64: of x, of (x - x0) * (y - y0), and of (x - y)^2. */
+    double (*sum)(const void *x, ptrdiff_t n);
+    double (*dot)(const void *x, double x0, const void *y, double y0, ptrdiff_t n);
+    double (*distance)(const void *x, const void *y, ptrdiff_t n);
+    double (*largest)(const void *x, ptrdiff_t n); /* passes over NaN */
+
+    void (*exp)(void *out, const void *x, ptrdiff_t n);
+    /* Returns the sum of exp(x - top), for x <= top, and stores its terms unless out is null. */
+    double (*exp_below)(void *out, const void *x, double top, ptrdiff_t n);
+    void (*sigmoid)(void *out, const void *x, ptrdiff_t n);
+    void (*tanh)(void *out, const void *x, ptrdiff_t n);
+
+    void (*adam)(void *dst, const void *grad, void *moms, void *vels, void *max_vels, ptrdiff_t n,
+                 const AdamSettings *);
+} Kernels;
+
+/* Subnormal numbers are very slow on some x86 CPUs, and optimizer state decays into them. The
+ * first function makes this thread flush them to zero; the second takes its result and undoes it. */
+#ifdef __SSE2__
+#include <xmmintrin.h>
+static inline unsigned flush_subnormals(void) {
+    unsigned mode = _mm_getcsr();
+    _mm_setcsr(mode | _MM_FLUSH_ZERO_ON);
+    return mode;
+}
+static inline void restore_subnormals(unsigned mode) { _mm_setcsr(mode); }
+#else
+static inline unsigned flush_subnormals(void) { return 0; }
+static inline void restore_subnormals(unsigned mode) { (void)mode; }
+#endif
+
+#endif

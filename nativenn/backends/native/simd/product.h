@@ -1,0 +1,152 @@
+/* The register tiles of matrix products. Their shapes are constants after inlining, so the
+ * compiler unrolls the loops over them and keeps every sum in a register. */
+
+enum { TILE_COLUMNS = TILE_VECTORS * LANES, MOST_VECTORS = 8, DOT_COLUMNS = 4 };
+
+/* A Strip, with its rows looked up. */
+typedef struct {
+    const real *a[TILE_ROWS];
+    real *c[TILE_ROWS];
+    real alpha, beta, floor;
+} Rows;
+
+INLINE Rows rows_of(const Strip *s, int rows) {
+    Rows found;
+    UNROLLED for (int r = 0; r < rows; r++) {
+        found.a[r] = row_of(&s->a, r);
+        found.c[r] = row_of(&s->c, r);
+    }
+    found.alpha = s->epilogue.alpha;
+    found.beta = s->epilogue.beta;
+    found.floor = s->epilogue.relu ? 0 : -INFINITY;
+    return found;
+}
+
+#define EACH_SUM                                                                                   \
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
+#define LANES_OF(v) ((v) == vectors - 1 ? last : LANES)
+
+/* One tile of `rows` by `vectors`, whose last vector has `last` lanes. */
+INLINE void tile(const Strip *s, const Rows *at, const real *b, ptrdiff_t column, int rows,
+                 int vectors, ptrdiff_t last) {
+    const ptrdiff_t *offsets = s->b.offsets, depth = s->depth;
+    vec sum[TILE_ROWS][MOST_VECTORS];
+    EACH_SUM sum[r][v] = splat(0);
+    _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; k < depth; k++) {
+        const real *row = b + offsets[k];
+        vec part[MOST_VECTORS];
+        UNROLLED for (int v = 0; v < vectors; v++) part[v] = load_n(row + v * LANES, LANES_OF(v));
+        EACH_SUM sum[r][v] += splat(at->a[r][k]) * part[v];
+    }
+
+    const real *row_bias = (const real *)s->epilogue.row_bias;
+    const real *column_bias = (const real *)s->epilogue.column_bias;
+    if (at->alpha != 1) EACH_SUM sum[r][v] *= at->alpha;
+    if (row_bias) EACH_SUM sum[r][v] += row_bias[r];
+    if (column_bias) EACH_SUM sum[r][v] += load_n(column_bias + column + v * LANES, LANES_OF(v));
+    if (s->epilogue.beta == 0) {
+        EACH_SUM
+        store_n(at->c[r] + column + v * LANES, greater(splat(at->floor), sum[r][v]), LANES_OF(v));
+        return;
+    }
+    /* Each vector is stored before the next is loaded, since rows may overlap. */
+    EACH_SUM {
+        real *c = at->c[r] + column + v * LANES;
+        vec total = sum[r][v] + at->beta * load_n(c, LANES_OF(v));
+        store_n(c, greater(splat(at->floor), total), LANES_OF(v));
+    }
+}
+
+INLINE void sweep(const Strip *s, int rows) {
+    const Rows at = rows_of(s, rows);
+    const real *b = (const real *)s->b.data;
+    const ptrdiff_t columns = s->columns;
+    ptrdiff_t j = 0;
+
+    /* With one or two rows, only a wider tile has enough sums to hide the latency of adding. */
+    const int wide = MOST_VECTORS / rows;
+    if (wide > TILE_VECTORS && wide % TILE_VECTORS == 0 && s->panel_stride == TILE_COLUMNS)
+        for (; j + wide * LANES <= columns; j += wide * LANES, b += wide * LANES)
+            tile(s, &at, b, j, rows, wide, LANES);
+
+    for (; j + TILE_COLUMNS <= columns; j += TILE_COLUMNS, b += s->panel_stride)
+        tile(s, &at, b, j, rows, TILE_VECTORS, LANES);
+
+    const ptrdiff_t left = columns - j;
+#define RAGGED(vectors)                                                                            \
+    if (vectors <= TILE_VECTORS && (left + LANES - 1) / LANES == vectors)                          \
+    tile(s, &at, b, j, rows, vectors, left - (vectors - 1) * LANES)
+    RAGGED(1);
+    RAGGED(2);
+    RAGGED(3);
+    RAGGED(4);
+}
+
+/* Each height is a function of its own, which keeps register allocation simple. */
+#define SWEEP(rows)                                                                                \
+    static void sweep_##rows(const Strip *s) { sweep(s, rows); }
+SWEEP(1) SWEEP(2) SWEEP(3) SWEEP(4) SWEEP(5) SWEEP(6)
+
+static void strip(const Strip *s) {
+    static void (*const sweeps[])(const Strip *) = {sweep_1, sweep_2, sweep_3,
+                                                    sweep_4, sweep_5, sweep_6};
+    sweeps[s->rows - 1](s);
+}
+
+typedef vec DotSums[DOT_ROWS][DOT_COLUMNS];
+
+INLINE void dot_step(DotSums sum, const Rows *at, const real **b, ptrdiff_t k, int rows,
+                     int vectors, ptrdiff_t n) {
+    vec a[DOT_ROWS];
+    UNROLLED for (int r = 0; r < rows; r++) a[r] = load_n(at->a[r] + k, n);
+    UNROLLED for (int v = 0; v < vectors; v++) {
+        vec part = load_n(b[v] + k, n);
+        UNROLLED for (int r = 0; r < rows; r++) sum[r][v] += a[r] * part;
+    }
+}
+
+/* The dot products of `rows` rows of a with `vectors` rows of b, a vector of terms at a time. */
+INLINE void dot_tile(const Strip *s, const Rows *at, ptrdiff_t column, int rows, int vectors) {
+    const real *b[DOT_COLUMNS];
+    UNROLLED for (int v = 0; v < vectors; v++) b[v] = row_of(&s->b, column + v);
+    DotSums sum, second;
+    EACH_SUM sum[r][v] = second[r][v] = splat(0);
+    ptrdiff_t k = 0;
+    if (rows * vectors <= 4) {
+        for (; k + 2 * LANES <= s->depth; k += 2 * LANES) {
+            dot_step(sum, at, b, k, rows, vectors, LANES);
+            dot_step(second, at, b, k + LANES, rows, vectors, LANES);
+        }
+        EACH_SUM sum[r][v] += second[r][v];
+    }
+    for (; k + LANES <= s->depth; k += LANES) dot_step(sum, at, b, k, rows, vectors, LANES);
+    if (k < s->depth) dot_step(sum, at, b, k, rows, vectors, s->depth - k);
+
+    real totals[DOT_ROWS][DOT_COLUMNS];
+    EACH_SUM totals[r][v] = at->alpha * lane_sum(sum[r][v]);
+    const real *row_bias = (const real *)s->epilogue.row_bias;
+    const real *column_bias = (const real *)s->epilogue.column_bias;
+    if (row_bias) EACH_SUM totals[r][v] += row_bias[r];
+    if (column_bias) EACH_SUM totals[r][v] += column_bias[column + v];
+    if (s->epilogue.beta != 0) EACH_SUM totals[r][v] += at->beta * at->c[r][column + v];
+    EACH_SUM at->c[r][column + v] = at->floor > totals[r][v] ? at->floor : totals[r][v];
+}
+
+INLINE void dot_sweep(const Strip *s, int rows) {
+    const Rows at = rows_of(s, rows);
+    for (ptrdiff_t j = 0, left; (left = s->columns - j) > 0;) {
+        /* Ending in tiles of three is quicker than ending in a tile of one or two. */
+        const int vectors = left == 5 || left == 6 || left == 9 ? 3 : MIN(left, DOT_COLUMNS);
+        if (vectors == 4) dot_tile(s, &at, j, rows, 4);
+        else if (vectors == 3) dot_tile(s, &at, j, rows, 3);
+        else if (vectors == 2) dot_tile(s, &at, j, rows, 2);
+        else dot_tile(s, &at, j, rows, 1);
+        j += vectors;
+    }
+}
+
+static void dots(const Strip *s) {
+    if (s->rows == 3) dot_sweep(s, 3);
+    else if (s->rows == 2) dot_sweep(s, 2);
+    else dot_sweep(s, 1);
+}

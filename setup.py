@@ -1,0 +1,141 @@
+"""Builds the ``native`` backend. Everything else about the package is in pyproject.toml.
+
+``NATIVENN_OPENMP=0`` builds without threads, as a compiler that lacks OpenMP does.
+``NATIVENN_CHECKED=1`` builds for finding memory faults: with bounds checks, AddressSanitizer,
+UBSan, and AVX-512's tiles as one more instruction set that runs on any CPU.
+"""
+
+import os
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+PACKAGE = "nativenn.backends.native"
+NATIVE = Path(*PACKAGE.split("."))
+SIMD = NATIVE / "simd"
+CHECKED = os.environ.get("NATIVENN_CHECKED") == "1"
+BUILD = Path("build", "checked" if CHECKED else "release")
+X86 = sysconfig.get_platform().endswith("x86_64")
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    vector_bytes: int
+    tile_vectors: int  # a tile is six rows of these: 2 fit 16 registers, and 4 fit 32
+    features: tuple[str, ...] = ()  # as both -m and __builtin_cpu_supports name them
+
+
+# The last one that the CPU supports is the default.
+INSTRUCTION_SETS = [
+    *[InstructionSet("avx512_tiles", 64, 4)] * CHECKED,
+    InstructionSet("baseline", 16, 2 if X86 else 4),
+    *[InstructionSet("avx2", 32, 2, ("avx2", "fma"))] * X86,
+    *[InstructionSet("avx512", 64, 4, ("avx512f", "fma"))] * X86,
+]
+
+# None of these changes a result. They free the compiler to vectorise comparisons and sqrt.
+FLAGS = ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-fstrict-aliasing", "-fno-wrapv"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if CHECKED else []
+if CHECKED:
+    FLAGS += ["-O1", "-g1", "-DNATIVENN_CHECKED", *SANITIZERS]
+
+
+class BuildNative(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or os.cpu_count()
+
+    def build_extensions(self) -> None:
+        work = Path(self.build_temp)
+        work.mkdir(parents=True, exist_ok=True)
+        openmp = self.openmp_flags(work)
+        self.write_instruction_sets(work / "instruction_sets.h")
+        jobs = [(work, isa, bits) for isa in INSTRUCTION_SETS for bits in (32, 64)]
+        with ThreadPoolExecutor(self.parallel) as pool:
+            kernels = list(pool.map(lambda job: self.compile_kernels(*job), jobs))
+        for extension in self.extensions:
+            extension.extra_compile_args = [*FLAGS, *openmp]
+            extension.extra_link_args = [*SANITIZERS, *openmp]
+            if extension.name.endswith("._engine"):
+                extension.include_dirs = [*extension.include_dirs, str(work)]
+                extension.extra_objects = kernels
+                extension.depends = [*extension.depends, *kernels]
+        super().build_extensions()
+
+    def openmp_flags(self, work: Path) -> list[str]:
+        if os.environ.get("NATIVENN_OPENMP") == "0":
+            return []
+        probe, flags = work / "openmp.c", ["-fopenmp"]
+        probe.write_text(
+            "#include <omp.h>\nint main(void) { return omp_pause_resource_all(omp_pause_soft); }\n"
+        )
+        try:
+            objects = self.compiler.compile([str(probe)], str(work), extra_postargs=flags)
+            self.compiler.link_executable(objects, "openmp", str(work), extra_postargs=flags)
+        except (CompileError, LinkError):
+            self.warn("the compiler lacks OpenMP 5, so the native backend will use one thread")
+            return []
+        return flags
+
+    def write_instruction_sets(self, header: Path) -> None:
+        """List each instruction set as X(name, whether this CPU and its OS support it)."""
+        rows = []
+        for isa in INSTRUCTION_SETS:
+            tests = [f'__builtin_cpu_supports("{feature}")' for feature in isa.features]
+            rows.append(f"X({isa.name}, {' && '.join(tests) or 1})")
+        header.write_text(f"#define EACH_INSTRUCTION_SET(X) {' '.join(rows)}\n")
+
+    def compile_kernels(self, work: Path, isa: InstructionSet, bits: int) -> str:
+        table = f"nativenn_{isa.name}_{bits}"
+        source, folder = str(SIMD / "kernels.c"), str(work / table)
+        (target,) = self.compiler.object_filenames([source], output_dir=folder)
+        changed = max(path.stat().st_mtime for path in [Path(__file__), *SIMD.iterdir()])
+        if self.force or not os.path.exists(target) or os.path.getmtime(target) < changed:
+            macros = {
+                "TABLE": table,
+                "REAL_BITS": bits,
+                "VECTOR_BYTES": isa.vector_bytes,
+                "TILE_VECTORS": isa.tile_vectors,
+            }
+            flags = [*FLAGS, "-ffp-contract=fast", "-Wno-psabi"]
+            flags += [] if CHECKED else ["-O2"]  # the kernels are unrolled and vectorised by hand
+            flags += [f"-m{feature}" for feature in isa.features]
+            flags += ["-mtune=haswell"] if isa.features else []  # keeps unaligned loads whole
+            self.compiler.compile([source], folder, list(macros.items()), extra_postargs=flags)
+        return target
+
+
+def extensions() -> list[Extension]:
+    headers = [str(SIMD / "kernels.h"), str(SIMD / "runtime.h")]
+    modules = [
+        Extension(f"{PACKAGE}.{path.stem}", [str(path)], [str(SIMD)], depends=headers)
+        for path in sorted(NATIVE.glob("*.pyx"))
+    ]
+    # One copy of Cython's memoryview support serves all the modules.
+    shared = Extension(f"{PACKAGE}._memoryviews", [str(NATIVE / "_memoryviews.c")])
+    return cythonize(
+        [*modules, shared],
+        build_dir=str(BUILD / "cython"),
+        shared_utility_qualified_name=shared.name,
+        compiler_directives={
+            "language_level": 3,
+            "boundscheck": CHECKED,
+            "initializedcheck": CHECKED,
+            "wraparound": False,
+            "cdivision": True,
+            "auto_pickle": False,
+        },
+    )
+
+
+setup(
+    ext_modules=extensions(),
+    cmdclass={"build_ext": BuildNative},
+    options={"build": {"build_base": str(BUILD)}},
+)

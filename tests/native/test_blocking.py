@@ -1,0 +1,115 @@
+"""Random shapes, large enough to be cut into blocks, patches and tasks, on every instruction set.
+
+The inputs are small integers, so every sum is exact and the comparison can be too.
+"""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import nativenn
+from nativenn.backends.native import NativeBackend
+
+USABLE = NativeBackend().info()["usable instruction sets"].split(", ")
+ORACLE = nativenn.get_backend("numpy")
+
+pytestmark = pytest.mark.parametrize("seed", range(12))
+
+
+@pytest.fixture
+def agree(seed):
+    """Assert that a call gives the oracle's result, whatever the instruction set and threads."""
+
+    def compare(op, *args, **kwargs):
+        expected = getattr(ORACLE, op)(*args, **kwargs)
+        for i, isa in enumerate(USABLE):
+            backend = NativeBackend(isa=isa, threads=(1, 2, 3, 5)[(seed + i) % 4])
+            several = isinstance(expected, tuple)
+            out = tuple(np.full_like(t, 99) for t in (expected if several else [expected]))
+            result = getattr(backend, op)(*args, **kwargs, out=out if several else out[0])
+            shapes = [getattr(a, "shape", a) for a in args]
+            assert_array_equal(result, expected, f"{op} on {isa}: {shapes} {kwargs}")
+        return expected
+
+    return compare
+
+
+def integers(rng, dtype, *shape):
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+def length(rng, most):
+    """A length whose order of magnitude is uniform."""
+    return int(np.exp(rng.uniform(0, np.log(most + 1))))
+
+
+def window(rng, axes):
+    """Return a spatial size, a kernel, and geometry that fits them."""
+    kernel, stride = (tuple(length(rng, most) for _ in range(axes)) for most in (5, 3))
+    dilation = tuple(length(rng, 3) if rng.random() < 0.3 else 1 for _ in range(axes))
+    extent = [d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True)]
+    limits = [(6, 12, 40), (2, 3, 2000)][rng.random() < 0.1] if axes == 3 else (60, 90)
+    size = tuple(e + length(rng, most) - 1 for e, most in zip(extent, limits, strict=True))
+    padding = [tuple(rng.integers(0, k, 2)) for k in kernel] if rng.random() < 0.7 else 0
+    return size, kernel, {"stride": stride, "padding": padding, "dilation": dilation}
+
+
+def test_gemm(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(12):
+        m, k, n = (length(rng, 1200) for _ in range(3))
+        stack = (length(rng, 20),) if m * k * n < 1e5 else ()
+        trans_a, trans_b = rng.random(2) < (0.3, 0.6)
+        a = integers(rng, dtype, *stack, *((k, m) if trans_a else (m, k)))
+        b = integers(rng, dtype, *stack, *((n, k) if trans_b else (k, n)))
+        agree("gemm", a, b, trans_a=trans_a, trans_b=trans_b, alpha=0.5)
+        x, w, bias = (integers(rng, dtype, *shape) for shape in [(m, k), (n, k), (n,)])
+        agree("linear", x, w, bias=bias, activation="relu")
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_convolution(agree, dtype, seed, axes):
+    rng = np.random.default_rng(seed)
+    for _ in range(8):
+        size, kernel, geometry = window(rng, axes)
+        groups = length(rng, 24) if rng.random() < 0.3 else 1
+        room = max(int(4e6 / (np.prod(size) * np.prod(kernel) * groups)), 1)
+        channels = length(rng, min(room, 150))
+        batch = length(rng, min(room // channels, 24))
+        x = integers(rng, dtype, batch, groups * channels, *size)
+        w = integers(rng, dtype, groups * length(rng, 80 // groups), channels, *kernel)
+        bias = integers(rng, dtype, len(w))
+        geometry["groups"] = groups
+        y = agree(f"conv{axes}d_forward", x, w, bias=bias, activation="relu", **geometry)
+        dy = integers(rng, dtype, *y.shape)
+        agree(f"conv{axes}d_backward_input", dy, w, x.shape, **geometry)
+        agree(f"conv{axes}d_backward_filter", x, dy, w.shape, **geometry)
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_max_pooling(agree, dtype, seed, axes):
+    rng = np.random.default_rng(seed)
+    for _ in range(8):
+        size, kernel, geometry = window(rng, axes)
+        if rng.random() < 0.2:
+            kernel, geometry = tuple(max(n - rng.integers(2), 1) for n in size), {"stride": 1}
+        x = integers(rng, dtype, length(rng, 4), length(rng, 9), *size)
+        x[rng.random(x.shape) < 0.01] = np.nan
+        y = agree(f"max_pool{axes}d", x, kernel, **geometry)
+        _, indices = agree(f"max_pool{axes}d_with_indices", x, kernel, **geometry)
+        dy = integers(rng, dtype, *y.shape)
+        agree(f"max_pool{axes}d_backprop", dy, x, kernel, **geometry)
+        agree(f"max_pool{axes}d_backprop", dy, x, kernel, indices=indices, **geometry)
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_interpolation(agree, dtype, seed, axes):
+    rng = np.random.default_rng(seed)
+    for _ in range(4):
+        small = [length(rng, (3000, 130, 24)[axes - 1]) for _ in range(axes)]
+        # Doubling or halving has linear weights that are powers of two, or three times one.
+        size, target = zip(*[rng.choice([n, 2 * n], 2) for n in small], strict=True)
+        x = integers(rng, dtype, length(rng, 3), length(rng, 12), *size)
+        for mode in ("nearest", "linear"):
+            y = agree("interpolate", x, target, mode=mode)
+            agree("interpolate_backward", integers(rng, dtype, *y.shape), x.shape, mode=mode)
