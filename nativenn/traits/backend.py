@@ -89,7 +89,7 @@ class Backend(ABC, Generic[T]):
                 return cast(T, data)
             data = self._to_numpy(data)
         array = _real_array("asarray", data)
-        return self._asarray(array if wanted is None else array.astype(wanted, copy=False))
+        return self._asarray(array if wanted is None else _converted(array, wanted))
 
     def to_numpy(self, t: T) -> NDArray[Any]:
         """Return a tensor's values as a NumPy array, which may share its memory."""
@@ -191,6 +191,15 @@ class Backend(ABC, Generic[T]):
 
 def _array(t: Tensor) -> NDArray[Any]:
     return cast("NDArray[Any]", t)
+
+
+def _converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Round to a float type, or convert exactly to an integer one."""
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype, copy=False)
+    if dtype not in FLOATS and result is not array and (changed := result != array).any():
+        raise ValueError(f"asarray: data holds {array[changed].flat[0]}, which {dtype} cannot hold")
+    return result
 
 
 def _real_array(op: str, data: Any) -> NDArray[Any]:
