@@ -9,10 +9,10 @@ Each step loses at most half a unit and the losses mostly cancel; ``exp`` and it
 """
 
 LONG_SUM = 256
-"""Rounding units for a sum of up to a million equal terms, whose errors do not cancel.
+"""Rounding units for a sum of up to 2**17 equal terms, whose errors do not cancel.
 
 A block of ``b`` terms loses up to ``b / 4`` units, and blocks hold up to about a thousand. A plain
-running sum in float32 loses tens of thousands.
+running sum in float32 loses thousands.
 """
 
 PRINTED = 1e-6

@@ -67,8 +67,8 @@ def transpose(rows: list[Taps], n: int) -> list[Taps]:
 
 
 def linear(c: Fraction, n: int) -> Taps:
-    left, t = divmod(min(max(c, 0), n - 1), 1)
-    return [(int(left), float(1 - t)), (min(int(left) + 1, n - 1), float(t))]
+    left, t = divmod(min(max(c, Fraction(0)), Fraction(n - 1)), 1)
+    return [(left, float(1 - t)), (min(left + 1, n - 1), float(t))]
 
 
 def cubic(c: Fraction, n: int) -> Taps:

@@ -1,0 +1,189 @@
+"""One small valid call of every operation, for the tests of rules that hold for them all."""
+
+import inspect
+from functools import cache
+
+import numpy as np
+import pytest
+
+import nativenn
+from nativenn.traits._catalog import OPERATIONS, TRAITS
+
+REFERENCE = nativenn.get_backend("reference")
+NAMES = sorted(OPERATIONS)
+HOOKS = {
+    name: trait
+    for trait in TRAITS
+    for name, member in vars(trait).items()
+    if inspect.isfunction(member) and name.startswith("_")
+}
+
+# The arguments that an operation writes to. `adam_p` only reads its state.
+_WRITTEN = ("dst", "moms", "vels", "max_vels", "velocity", "out")
+
+
+def example(op, dtype="float64", n=2, c=3):
+    """Return the arguments of ``op`` by name, for ``n`` samples of ``c`` channels.
+
+    Every call with the same arguments returns new tensors with the same values.
+    """
+    return mapped(_example(op, np.dtype(dtype), n, c), np.copy)
+
+
+@cache
+def _example(op, dtype, n, c):
+    rng = np.random.default_rng(NAMES.index(op))
+
+    def t(*shape):
+        return rng.uniform(-1, 1, shape).astype(dtype)
+
+    def positive(*shape):
+        return rng.uniform(0.5, 1, shape).astype(dtype)
+
+    def like(*names):
+        return {name: t(n, c, 5) for name in names}
+
+    if op.startswith(("conv", "max_pool", "avg_pool")):
+        return _windowed(op, t, rng, n, c)
+    unfold = {"kernel_size": (2, 3), "padding": (1, 0)}
+    # No output falls on an input, so no weight is zero.
+    cubic = {"mode": "cubic", "align_corners": False}
+    stats = {"mean": t(c), "var": positive(c), "weight": t(c)}
+    state = {**like("dst", "moms"), "vels": positive(n, c, 5)}
+    return {
+        "matmul": {"a": t(n, c), "b": t(c, 4)},
+        "matmul_nt": {"a": t(n, c), "b": t(4, c)},
+        "matmul_tn": {"a": t(c, n), "b": t(c, 4)},
+        "matmul_tt": {"a": t(c, n), "b": t(4, c)},
+        "gemm": {"a": t(n, c, 5), "b": t(n, c, 4), "trans_a": True, "alpha": 0.5},
+        "bias_add": {**like("dst"), "bias": t(c), "axis": 1},
+        "bias_grad": {**like("d"), "axis": 1},
+        "linear": {"x": t(n, c), "w": t(4, c), "bias": t(4), "activation": "relu"},
+        **{f: like("x") for f in ("sigmoid", "relu", "tanh", "batch_moments")},
+        **{f"{f}_grad": like("z", "d") for f in ("sigmoid", "relu", "tanh")},
+        **{f: {**like("x"), "axis": 1} for f in ("softmax", "log_softmax")},
+        **{f"{f}_grad": {**like("z", "d"), "axis": 1} for f in ("softmax", "log_softmax")},
+        **{f: {**like("a", "b"), "scale": 0.3} for f in ("scaled_diff", "scaled_square_diff")},
+        **{f: like("a", "b") for f in ("mse", "sub")},
+        **{f: {**like("dst", "a"), "scale": 0.3} for f in ("axpy", "axpys")},
+        **{f: like("dst", "a") for f in ("add", "mul", "maximum", "copy")},
+        "scale": {**like("dst"), "factor": 0.3},
+        "cross_entropy": {**like("logits", "grad"), "labels": rng.integers(c or 1, size=(n, 5))},
+        "concat": {"tensors": [t(n, c, 5), t(n, 2, 5)]},
+        "split": {"x": t(n, c + 2, 5), "sizes": (c, 2)},
+        "dropout": {**like("x"), "rate": 0.3, "seed": 7},
+        "adam_p": {**state, "lr": 0.1, "eps": 1e-8},
+        "adam_step": {
+            **state,
+            **like("grad"),
+            "max_vels": positive(n, c, 5),
+            "step": 3,
+            "lr": 0.1,
+            "weight_decay": 0.2,
+        },
+        "sgd_step": {**like("dst", "grad", "velocity"), "lr": 0.1, "momentum": 0.9},
+        "im2col": {"x": t(n, c, 3, 4), **unfold},
+        "col2im": {"cols": t(n, c * 6, 8), "input_shape": (n, c, 3, 4), **unfold},
+        "interpolate": {"x": t(n, c, 3, 5), "size": (6, 4), **cubic},
+        "interpolate_backward": {"dy": t(n, c, 6, 4), "input_shape": (n, c, 3, 5), **cubic},
+        "copy_with_padding2d": {"dst": t(n, c, 5, 6), "src": t(n, c, 3, 4), "dst_offset": (1, 2)},
+        "batch_norm": {**like("x"), **stats, "bias": t(c)},
+        "batch_norm_backward": {**like("dy", "x"), **stats},
+    }[op]
+
+
+def _windowed(op, t, rng, n, c):
+    family, rest = op.replace("3d", "2d").split("2d")
+    last = slice(-3 if "3d" in op else -2, None)
+    x, kernel, windows = (n, c, *(3, 4, 5)[last]), (2, 2, 3)[last], (2, 3, 3)[last]
+    geometry = {"stride": 2, "padding": 1}
+    if family == "conv":
+        w, dy = (4, c, *kernel), (n, 4, *windows)
+        return (
+            geometry
+            | {
+                "_forward": {"x": t(*x), "w": t(*w), "bias": t(4), "activation": "relu"},
+                "_backward_input": {"dy": t(*dy), "w": t(*w), "input_shape": x},
+                "_backward_filter": {"x": t(*x), "dy": t(*dy), "filter_shape": w},
+            }[rest]
+        )
+    geometry["kernel_size"], dy = kernel, (n, c, *windows)
+    if rest != "_backprop":
+        return {"x": t(*x), **geometry}
+    if family == "avg_pool":
+        return {"dy": t(*dy), "input_shape": x, **geometry}
+    return {"dy": t(*dy), "x": t(*x), "indices": rng.integers(20, size=dy), **geometry}
+
+
+def parameters(op):
+    """Return the names of all the parameters of ``op``."""
+    return list(inspect.signature(getattr(REFERENCE, op)).parameters)
+
+
+def with_out(op, dtype="float64", **sizes):
+    """Return the example with an ``out`` of stale values, if the operation takes one."""
+    args = example(op, dtype, **sizes)
+    if "out" in parameters(op):
+        result = _result(op, dtype, **sizes)
+        args["out"] = mapped(result, lambda t: np.full_like(t, -7 if t.dtype == "i8" else np.nan))
+    return args
+
+
+@cache
+def _result(op, dtype, **sizes):
+    return getattr(REFERENCE, op)(**example(op, dtype, **sizes))
+
+
+def mapped(value, change, kind=np.ndarray):
+    """Return an argument, or a dict of them, with ``change`` applied to each tensor in it."""
+    if isinstance(value, dict):
+        return {name: mapped(v, change, kind) for name, v in value.items()}
+    if isinstance(value, (tuple, list)):
+        return type(value)(mapped(v, change, kind) for v in value)
+    return change(value) if isinstance(value, kind) else value
+
+
+def tensors(args):
+    """Return the tensors among ``args``, named as error messages name them: ``x``, ``out[1]``."""
+    found = {}
+    for name, value in args.items():
+        if isinstance(value, np.ndarray):
+            found[name] = value
+        elif isinstance(value, (tuple, list)):
+            found |= tensors({f"{name}[{i}]": v for i, v in enumerate(value)})
+    return found
+
+
+def replaced(args, name, value):
+    """Return ``args`` with the tensor that `tensors` calls ``name`` replaced."""
+    name, _, index = name.partition("[")
+    if index:
+        i = int(index[:-1])
+        value = (*args[name][:i], value, *args[name][i + 1 :])
+    return {**args, name: value}
+
+
+def outputs(op, args):
+    """Return the tensors that the call writes."""
+    names = {"adam_p": ("dst",), "cross_entropy": ("grad",)}.get(op, _WRITTEN)
+    return tensors({name: args[name] for name in names if name in args})
+
+
+def inputs(op, args):
+    """Return the tensors that the call only reads."""
+    return {name: t for name, t in tensors(args).items() if name not in outputs(op, args)}
+
+
+def operations(applies=lambda op, args: True):
+    """Run a test for each ``op`` that it ``applies`` to, judging by the example with its out."""
+    return pytest.mark.parametrize("op", [op for op in NAMES if applies(op, with_out(op))])
+
+
+def run(backend, op, args):
+    """Make the call, and return all that it produced: results first, then updated tensors."""
+    return results_of(op, args, getattr(backend, op)(**args))
+
+
+def results_of(op, args, result):
+    results = result if isinstance(result, tuple) else () if result is None else (result,)
+    return [*results, *outputs(op, {**args, "out": None}).values()]

@@ -1,0 +1,115 @@
+"""What the built-in backends have in common, and what a backend of one's own can rely on."""
+
+import inspect
+import sys
+
+import numpy as np
+import pytest
+
+import nativenn
+from nativenn import traits
+from nativenn.traits._catalog import TRAITS
+from tests.bounds import assert_exact
+from tests.ops.boxed import Box, Boxed
+from tests.ops.examples import (
+    HOOKS,
+    NAMES,
+    REFERENCE,
+    example,
+    inputs,
+    mapped,
+    operations,
+    replaced,
+    results_of,
+    run,
+    tensors,
+    with_out,
+)
+from tests.ops.helpers import assert_all_exact, assert_all_rounded
+from tests.ops.layouts import backwards, read_only
+from tests.ops.support import default_of
+
+
+def test_backend_has_every_trait_and_leaves_no_hook_unsupported(backend):
+    for trait in TRAITS:
+        assert isinstance(backend, trait)
+    for hook, trait in HOOKS.items():
+        if getattr(type(backend), hook) is getattr(trait, hook):
+            assert default_of(hook) == "fused", hook
+
+
+def test_hooks_have_the_signatures_of_their_traits(backend):
+    def signature(function):
+        found = inspect.signature(function).parameters.values()
+        return [(p.name, p.kind, p.default) for p in found]
+
+    for hook, trait in HOOKS.items():
+        assert signature(getattr(type(backend), hook)) == signature(getattr(trait, hook)), hook
+
+
+@operations()
+def test_backend_implements_hooks_only(backend, op):
+    assert getattr(type(backend), op) is getattr(type(REFERENCE), op)
+
+
+def test_reference_defines_the_fused_operations_itself():
+    for hook, trait in HOOKS.items():
+        assert getattr(type(REFERENCE), hook) is not getattr(trait, hook), hook
+
+
+def test_no_backend_runs_the_code_of_another(backend):
+    packages = set()
+
+    def note(frame, event, arg):
+        packages.add(tuple(frame.f_globals.get("__name__", "").split(".")[:3]))
+
+    calls = [(op, example(op)) for op in NAMES]
+    sys.setprofile(note)
+    try:
+        for op, args in calls:
+            run(backend, op, args)
+    finally:
+        sys.setprofile(None)
+    assert {p[2] for p in packages if p[:2] == ("nativenn", "backends")} == {backend.name}
+
+
+def test_partial_backend_has_only_its_traits():
+    class OnlyReLU(traits.ReLU):
+        def _relu(self, out, x):
+            np.maximum(x, 0, out=out)
+
+    backend, x = OnlyReLU(), np.array([-1.0, 2.0])
+    assert_exact(backend.relu(x), [0, 2])
+    assert (backend.name, repr(backend)) == ("OnlyReLU", "<OnlyReLU backend>")
+    assert [trait for trait in TRAITS if isinstance(backend, trait)] == [traits.ReLU]
+    with pytest.raises(nativenn.Unsupported, match="OnlyReLU has no relu_grad"):
+        backend.relu_grad(x, x)
+    with pytest.raises(TypeError, match="abstract"):
+        type("Lacking", (traits.Gemm,), {})()
+
+
+@operations()
+def test_backend_with_its_own_tensor_type(op):
+    backend, expected = Boxed(), run(REFERENCE, op, example(op))
+    for args in (example(op), with_out(op)):
+        for name, t in inputs(op, args).items():
+            args = replaced(args, name, backwards(t))
+        boxes = mapped(args, Box)
+        result = mapped(getattr(backend, op)(**boxes), backend.to_numpy, Box)
+        assert_all_rounded(results_of(op, args, result), expected, "float64")
+    name, t = next(iter(tensors(args).items()))
+    with pytest.raises(TypeError, match="must be a tensor"):
+        getattr(backend, op)(**replaced(boxes, name, t))
+
+
+def test_storage_and_refusals_with_its_own_tensor_type():
+    backend = Boxed()
+    t = backend.zeros((2, 2))
+    backend.load(t, [[1, 2], [3, 4]])
+    made = [backend.resize_buffer(t, 5), backend.asarray([1, 2], "float64"), backend.asarray(t)]
+    assert all(type(box) is Box for box in made)
+    assert_all_exact(map(backend.to_numpy, made), [[1, 2, 3, 4, 0], [1, 2], [[1, 2], [3, 4]]])
+    assert_exact(backend.to_numpy(backend.matmul(t, t, out=t)), [[7, 10], [15, 22]])
+    for layout, rule in [(read_only, "writable"), (backwards, "contiguous")]:
+        with pytest.raises(ValueError, match=rule):
+            backend.relu(t, out=Box(layout(np.ones((2, 2), "float32"))))
