@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any, get_args
 
 from nativenn.traits._catalog import OPERATIONS
@@ -52,11 +52,16 @@ def with_defaults(op: str, arguments: Arguments) -> Arguments:
     return {name: arguments.get(name, p.default) for name, p in parameters.items()}
 
 
-def invoke(backend: Backend[Any], op: str, arguments: Arguments) -> Any:
-    """Make the call, passing by position what has no default, as its callers do."""
+def call_of(backend: Backend[Any], op: str, arguments: Arguments) -> Callable[[], Any]:
+    """Return a function that makes the call, passing by position what has no default."""
     keywords = dict(arguments)
     positional = [keywords.pop(name) for name in _required(op)]
-    return getattr(backend, op)(*positional, **keywords)
+    return partial(getattr(backend, op), *positional, **keywords)
+
+
+def invoke(backend: Backend[Any], op: str, arguments: Arguments) -> Any:
+    """Make the call."""
+    return call_of(backend, op, arguments)()
 
 
 def map_tensors(op: str, arguments: Arguments, change: Callable[[str, Any], Any]) -> Arguments:

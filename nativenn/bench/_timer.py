@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nativenn.traits._values import describe, integer, non_negative
@@ -51,22 +51,44 @@ def measure(
     whoever comes next, so a turn that follows another function's starts with ``pause`` seconds of
     sleep. Calls for a quarter of ``seconds`` then warm up the threads and caches, and do not count.
     """
-    op = "measure"
     if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
-        raise TypeError(f"{op}: functions must map names to callables; got {describe(functions)}")
-    rounds = integer(op, "rounds", rounds, 1)
-    seconds, pause = non_negative(op, "seconds", seconds), non_negative(op, "pause", pause)
-    medians: dict[str, list[float]] = {name: [] for name in functions}
-    previous = None
-    for _ in range(rounds):
-        for name, function in functions.items():
-            if name != previous:
-                time.sleep(pause)
-            previous = name
-            quickest = min(_samples(function, 1, seconds / 4))
-            batch = max(1, int(_BATCH_SECONDS / max(quickest, 1e-8)))
-            medians[name].append(statistics.median(_samples(function, batch, seconds)))
-    return {name: Timing(tuple(times)) for name, times in medians.items()}
+        raise TypeError(f"measure: functions must map names to callables: {describe(functions)}")
+    sides = {name: [function] for name, function in functions.items()}
+    timings = Schedule(rounds, seconds, pause).alternate(sides)
+    return {name: timing for name, (timing,) in timings.items()}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How long and how often to time each function, as `measure` describes."""
+
+    rounds: int
+    seconds: float
+    pause: float
+
+    def __post_init__(self) -> None:
+        integer("bench", "rounds", self.rounds, 1)
+        non_negative("bench", "seconds", self.seconds)
+        non_negative("bench", "pause", self.pause)
+
+    def alternate(
+        self, sides: Mapping[str, Sequence[Callable[[], object]]]
+    ) -> dict[str, list[Timing]]:
+        """Time each side's functions. They share a thread pool, so they share one pause."""
+        rounds: dict[str, list[list[float]]] = {name: [] for name in sides}
+        previous = None
+        for _ in range(self.rounds):
+            for name, functions in sides.items():
+                if functions and name != previous:
+                    time.sleep(self.pause)
+                    previous = name
+                rounds[name].append([self._turn(function) for function in functions])
+        return {name: list(map(Timing, zip(*r, strict=True))) for name, r in rounds.items()}
+
+    def _turn(self, function: Callable[[], object]) -> float:
+        quickest = min(_samples(function, 1, self.seconds / 4))
+        batch = max(1, int(_BATCH_SECONDS / max(quickest, 1e-8)))
+        return statistics.median(_samples(function, batch, self.seconds))
 
 
 def _samples(function: Callable[[], object], batch: int, seconds: float) -> list[float]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nativenn._calls import (
+    STORAGE,
     Arguments,
     invoke,
     is_written,
@@ -86,12 +87,15 @@ class Expectation:
         self._operation = operation = CATALOG[op]
         self.want, self._bounds = want, dict.fromkeys(want, np.zeros(()))
         self.types = {label: array.dtype for label, array in want.items()}
-        if operation.bound is None:
+        if op in STORAGE:
             return
         given = tensors(op, arguments)
         floats = [array.dtype for array in given.values() if array.dtype.kind == "f"]
         for label in want.keys() - {"loss"}:
-            self.types[label] = given[label].dtype if label in given else floats[0]
+            if want[label].dtype.kind == "f":
+                self.types[label] = given[label].dtype if label in given else floats[0]
+        if operation.bound is None:
+            return
         dtype = min(floats, key=lambda kind: kind.itemsize)
         inputs = [a for label, a in given.items() if not overwrites(op, label, arguments)]
         inputs += [np.asarray(value) for value in arguments.values() if isinstance(value, float)]

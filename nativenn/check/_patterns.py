@@ -11,7 +11,7 @@ _EVIDENCE = 3
 
 
 def find_pattern(got: Array, want: Array, wrong: Array) -> str | None:
-    """Describe where the elements marked ``wrong`` lie and how they are wrong, if either is plain."""
+    """Say where the ``wrong`` elements lie and how they are wrong, if either is plain."""
     got, want = got[wrong].astype(np.float64), want[wrong].astype(np.float64)
     found = (next(_places(wrong), None), next(_likenesses(got, want), None))
     return "; ".join(filter(None, found)) or None

@@ -88,13 +88,17 @@ _LAYERS = {
 }
 _TIMED = {
     2: (
+        _layer(1, 1, (28, 28), 8, 3),
         _layer(64, 1, (28, 28), 8, 3),
         _layer(64, 32, (14, 14), 64, 5, padding=2),
         _layer(8, 64, (56, 56), 64, 3, padding=1),
         _layer(8, 256, (56, 56), 64, 1),
         _layer(8, 1, (56, 56), 1, 3, padding=1, groups=96),
     ),
-    3: (_layer(2, 16, (24, 24, 24), 16, 3, padding=1),),
+    3: (
+        _layer(1, 1, (8, 8, 8), 8, 3),
+        _layer(2, 16, (24, 24, 24), 16, 3, padding=1),
+    ),
 }
 
 
@@ -213,7 +217,7 @@ def _col2im_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
 _of_columns = partial(
     Operation,
     grid=_images,
-    timed=({"batch": 8, "channels": 16, "size": (56, 56), "kernel": 3, "padding": 1},),
+    timed=[{"batch": n, "channels": 2 * n, "size": (28, 28), "kernel": 3} for n in (1, 8)],
     work=lambda params: taps(params) * params["channels"],
 )
 

@@ -86,7 +86,7 @@ _joining = partial(
     pointwise,
     grid=_parts,
     bound=None,
-    timed=({"shape": (8, 1, 56, 56), "sizes": (32, 64)},),
+    timed=[{"shape": shape, "sizes": (32, 64)} for shape in ((64, 1), (8, 1, 56, 56))],
     work=lambda p: math.prod(_with_length(p["shape"], p.get("axis"), sum(p["sizes"]))),
 )
 _updating = partial(pointwise, in_place=("a",))
@@ -116,7 +116,12 @@ OPERATIONS = (
         in_place=("a", "b"),
     ),
     _updating(
-        "mul", _pair, lengths, lambda r, call, _: r.polynomial(2, size(call.dst) * size(call.a))
+        "mul",
+        _pair,
+        lengths,
+        lambda r, call, _: r.polynomial(2, size(call.dst) * size(call.a)),
+        # Repeated products of other values end as subnormals, which are slow.
+        timed=[params | {"values": "integers"} for params in TIMED_LENGTHS],
     ),
     _updating("maximum", _pair, lengths, None),
     _updating(

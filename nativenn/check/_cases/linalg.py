@@ -196,7 +196,7 @@ def _broadcast_bias(run: Run, call: SimpleNamespace, bias: Array) -> object:
 
 
 _TIMED_PRODUCTS = tuple(itertools.starmap(_sizes, _TIMED))
-_TIMED_BIASES: tuple[Params, ...] = ({"shape": (64, 1024)}, {"shape": (8, 64, 56, 56), "axis": 1})
+_TIMED_BIASES: tuple[Params, ...] = ({"shape": (64, 256)}, {"shape": (8, 64, 56, 56), "axis": 1})
 _product = partial(Operation, work=_multiply_adds, multiplies=True)
 _FORMS = {"": (False, False), "_nt": (False, True), "_tn": (True, False), "_tt": (True, True)}
 

@@ -128,7 +128,7 @@ def _forward(run: Run, call: SimpleNamespace, x: Array) -> object:
 _EPSILONS: tuple[Params, ...] = ({}, {}, {"eps": 1e-3}, {"eps": 0.5})
 _norm_operation = partial(
     Operation,
-    timed=({"shape": (8, 64, 56, 56)}, {"shape": (256, 1024)}),
+    timed=({"shape": (64, 256)}, {"shape": (8, 64, 56, 56)}),
     values=("offset", "special", "offset", "sparse", "extreme"),
     rearranges=True,
 )

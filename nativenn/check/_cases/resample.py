@@ -145,7 +145,10 @@ def _taps(params: Params) -> int:
 
 _resampling = partial(
     Operation,
-    timed=[{"shape": (4, 16, 64, 64), "size": (128, 128), "mode": mode} for mode in MODES],
+    timed=[
+        {"shape": (1, 3, 16, 16), "size": (32, 32), "mode": "linear"},
+        *({"shape": (4, 16, 64, 64), "size": (128, 128), "mode": mode} for mode in MODES),
+    ],
     work=_taps,
     rearranges=True,
 )
@@ -169,7 +172,10 @@ OPERATIONS = (
         _padding_copy,
         _blocks,
         None,
-        timed=({"lead": (8, 64), "dst": (58, 58), "src": (56, 56), "dst_offset": (1, 1)},),
+        timed=[
+            {"lead": lead, "dst": (58, 58), "src": (56, 56), "dst_offset": (1, 1)}
+            for lead in ((1, 3), (8, 64))
+        ],
         work=lambda params: math.prod(params["lead"] + params["dst"]),
     ),
 )

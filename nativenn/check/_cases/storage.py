@@ -8,6 +8,7 @@ from nativenn._calls import Arguments
 from nativenn.check._draw import Draw, pick
 from nativenn.check._operation import (
     POINTWISE_VALUES,
+    TIMED_LENGTHS,
     Grid,
     Operation,
     Params,
@@ -72,7 +73,7 @@ def _conversions(*others: Params) -> Grid:
 
 
 def _operation(name: str, build: Callable[..., Arguments], grid: Grid) -> Operation:
-    return Operation(name, build, grid, None, values=POINTWISE_VALUES, mixes=False)
+    return Operation(name, build, grid, None, TIMED_LENGTHS, values=POINTWISE_VALUES, mixes=False)
 
 
 _KINDS = crossed(lengths, {}, {}, {}, {"kind": "int64"}, {"kind": "uint8"})
@@ -106,7 +107,10 @@ OPERATIONS = (
     ),
     _operation(
         "resize_buffer",
-        lambda draw, shape, to, source=None: {"t": _typed(draw, shape, source), "shape": to},
+        lambda draw, shape, to=(2**14,), source=None: {
+            "t": _typed(draw, shape, source),
+            "shape": to,
+        },
         _resizes,
     ),
 )

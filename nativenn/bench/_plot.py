@@ -1,0 +1,73 @@
+"""A chart of a benchmark's results."""
+
+import os
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from nativenn.bench._results import Result, Results
+
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
+_INCHES_PER_BAR = 0.2
+
+
+def check_target(path: str | os.PathLike[str]) -> None:
+    """Refuse now what `plot` would refuse only after the timing."""
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError as error:
+        raise ValueError("a chart needs matplotlib: pip install 'nativenn[plot]'") from error
+    target, formats = Path(path), FigureCanvasBase.get_supported_filetypes()
+    if target.suffix[1:].lower() not in formats:
+        raise ValueError(f"{target}: a chart's name must end in .png, .svg or .pdf")
+    if target.is_dir() or not target.parent.is_dir():
+        raise ValueError(f"{target}: a chart needs the name of a file in a folder that exists")
+
+
+def plot(results: Results, path: str | os.PathLike[str]) -> None:
+    """Draw one bar for each case and backend, with a panel for GFLOP/s and one for GB/s."""
+    check_target(path)
+    from matplotlib.figure import Figure
+
+    timed = [result for result in results.results if result.timing]
+    if not timed:
+        raise ValueError("plot: no case was timed, so there is nothing to draw")
+    backends = list(dict.fromkeys(result.backend for result in timed))
+    panels = {unit: [r for r in timed if r.unit == unit] for unit in ("GFLOP/s", "GB/s")}
+    panels = {unit: rows for unit, rows in panels.items() if rows}
+    step = max(_INCHES_PER_BAR * (len(backends) + 1), 0.5)
+    heights = [step * len({(r.operation, r.case) for r in rows}) + 0.7 for rows in panels.values()]
+    figure = Figure(figsize=(10, sum(heights) + 0.8), layout="constrained")
+    grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
+    bars: dict[str, Any] = {}
+    for axes, (unit, rows) in zip(grid[:, 0], panels.items(), strict=True):
+        bars |= _panel(axes, rows, backends)
+        axes.set_xlabel(f"{unit}: longer is faster, and whiskers span the rounds")
+    figure.suptitle(f"{results.machine.get('processor')}, {results.machine.get('cpus')} CPUs")
+    grid[0, 0].legend(
+        bars.values(), bars, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False
+    )
+    figure.savefig(path, dpi=110)
+
+
+def _panel(axes: Any, rows: list[Result], backends: list[str]) -> dict[str, Any]:
+    """Draw the bars of one unit, and return one of each backend's for the legend."""
+    cases = list(dict.fromkeys((row.operation, row.case) for row in rows))
+    thickness, bars = 1 / (len(backends) + 1), {}
+    for row in rows:
+        assert row.timing is not None
+        rates = [row.amount / seconds / 1e9 for seconds in row.timing.rounds]
+        side, rate = backends.index(row.backend), row.rate or 0.0
+        y = cases.index((row.operation, row.case)) + (side - (len(backends) - 1) / 2) * thickness
+        bars[row.backend] = axes.barh(y, rate, thickness, color=_COLOURS[side % len(_COLOURS)])
+        axes.plot([min(rates), max(rates)], [y, y], color="0.2", linewidth=1)
+        label = f"{rate:.3g}" if rate < 999 else f"{rate:.0f}"
+        axes.text(max(rates), y, f"  {label}", va="center", fontsize=8)
+    names = [textwrap.fill(f"{op}  {case}", 58) for op, case in cases]
+    axes.set_yticks(range(len(cases)), names, fontsize=8)
+    axes.set_ylim(len(cases) - 0.5, -0.5)
+    axes.margins(x=0.1)
+    axes.grid(axis="x", alpha=0.25)
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+    return bars

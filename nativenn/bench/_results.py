@@ -1,0 +1,138 @@
+"""The results of a benchmark: as data, as a table, and beside an earlier run."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nativenn.bench._timer import Timing
+
+_FORMAT = 1
+# Two runs differ by this much in ways that the rounds of neither show, such as where pages lie.
+_NOISE_FLOOR = 0.1
+
+HEADING = f"  {'backend':22}{'time':>16}{'rate':>17}{'ratio':>9}"
+
+
+@dataclass(frozen=True)
+class Result:
+    """One case on one backend."""
+
+    operation: str
+    case: str
+    """Its type, sizes and options."""
+    backend: str
+    timing: Timing | None = None
+    amount: int = 0
+    """The floating-point operations of one call, or the bytes of its tensors."""
+    unit: str = "GB/s"
+    ratio: float | None = None
+    """Its time over that of the first backend that was timed on this case."""
+    skipped: str | None = None
+    failure: str | None = None
+    """What the checker found. A case that fails is not timed."""
+
+    @property
+    def rate(self) -> float | None:
+        """Its speed, in `unit`."""
+        return None if self.timing is None else self.amount / self.timing.median / 1e9
+
+    def change(self, old: "Result") -> float | None:
+        """Return this time over the old one, if they differ by more than the noise of both."""
+        if self.timing is None or old.timing is None:
+            return None
+        factor = self.timing.median / old.timing.median
+        noise = _NOISE_FLOOR + 2 * (self.timing.spread + old.timing.spread)
+        return factor if max(factor, 1 / factor) > 1 + noise else None
+
+
+@dataclass
+class Results:
+    """What `bench_backends` measured. Print it for a table."""
+
+    machine: dict[str, Any]
+    """The processor, the system, the versions, and how each backend runs."""
+    results: list[Result] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """Whether something was timed, and no case failed its check."""
+        return any(r.timing for r in self.results) and not any(r.failure for r in self.results)
+
+    def find(self, like: Result) -> Result | None:
+        """Return the result for the same operation, case and backend."""
+        key = (like.operation, like.case, like.backend)
+        return next((r for r in self.results if (r.operation, r.case, r.backend) == key), None)
+
+    def to_dict(self, old: "Results | None" = None) -> dict[str, Any]:
+        """Return the results in types that JSON has, with each change since ``old``."""
+        rows = []
+        for result in self.results:
+            row = {name: value for name, value in vars(result).items() if name != "timing"}
+            if (timing := result.timing) is not None:
+                row |= {"seconds": timing.median, "spread": timing.spread, "rate": result.rate}
+                row["rounds"] = list(timing.rounds)
+            if old is not None and (earlier := old.find(result)) is not None:
+                row["change"] = result.change(earlier)
+            rows.append(row)
+        return {"format": _FORMAT, "ok": self.ok, "machine": self.machine, "results": rows}
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Results":
+        """Read a file that ``nativenn bench --json`` wrote."""
+        with open(path, "rb") as file:
+            try:
+                data = json.load(file)
+                if data["format"] != _FORMAT:
+                    raise ValueError(f"its format is {data['format']}, not {_FORMAT}")
+                return cls(dict(data["machine"]), list(map(_parse, data["results"])))
+            except (ValueError, KeyError, TypeError, RecursionError) as error:
+                cause = f"it has no {error}" if isinstance(error, KeyError) else error
+                message = f"{os.fspath(path)} is not the output of nativenn bench --json: {cause}"
+                raise ValueError(message) from None
+
+    def __str__(self) -> str:
+        return f"{HEADING}\n{table(self.results)}"
+
+
+def table(results: Iterable[Result], old: Results | None = None) -> str:
+    """Return one line for each case, with one under it for each backend."""
+    lines, title = [], None
+    for result in results:
+        if title != (title := f"{result.operation}  {result.case}"):
+            lines.append(title)
+        if result.failure:
+            text = f"FAILED its check, so not timed: {result.failure}"
+        elif result.timing is None:
+            text = f"skipped: {result.skipped}"
+        else:
+            rate = f"{result.rate:.1f}" if (result.rate or 0) >= 1 else f"{result.rate:.2g}"
+            text = f"{result.timing!s:>16}{rate:>9} {result.unit:7}{result.ratio or 1:8.2f}x"
+            text += "" if old is None else _verdict(result, old.find(result))
+        lines.append(f"  {result.backend:21} {text}")
+    return "\n".join(lines)
+
+
+def _verdict(result: Result, earlier: Result | None) -> str:
+    if earlier is None or earlier.timing is None:
+        return "  new"
+    if (factor := result.change(earlier)) is None:
+        return ""
+    word = f"{factor:.2f}x SLOWER" if factor > 1 else f"{1 / factor:.2f}x faster"
+    return f"  {word} than {earlier.timing}"
+
+
+def _parse(row: dict[str, Any]) -> Result:
+    rounds = tuple(map(float, row["rounds"])) if "rounds" in row else ()
+    if not all(0 < seconds < float("inf") for seconds in rounds):
+        raise ValueError(f"it holds the times {rounds}, but each must be positive")
+    timing = None
+    if rounds:
+        # The rounds give the spread. The time itself is the one that the file states.
+        scale = float(row["seconds"]) / Timing(rounds).median
+        if not 0 < scale < float("inf"):
+            raise ValueError(f"it holds the time {row['seconds']}, but that must be positive")
+        timing = Timing(tuple(seconds * scale for seconds in rounds))
+    names = ("operation", "case", "backend", "amount", "unit", "ratio", "skipped", "failure")
+    return Result(timing=timing, **{name: row[name] for name in names})

@@ -1,0 +1,94 @@
+"""Choosing an oracle for each case, and putting the case to every variant of a backend."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nativenn._calls import METHODS, STORAGE, describe
+from nativenn._registry import get_backend
+from nativenn.check._case import SMALL, Case
+from nativenn.check._cases import CATALOG
+from nativenn.check._compare import Expectation, Verdict, evaluate, widened
+from nativenn.check._trial import Trial
+from nativenn.traits import Backend, Unsupported
+
+# The largest `Case.effort` for code that has been added to the reference's pure Python.
+_SUBCLASS_LIMIT = 300_000
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What is known about a case before the backend runs it."""
+
+    oracle: str = ""
+    call: str = ""
+    skipped: str | None = None
+    error: str | None = None
+    """Why the case cannot be built, or why the oracle refuses it."""
+
+
+class Examiner:
+    """Runs cases in the current process."""
+
+    def __init__(self, backend: Backend[Any], against: Backend[Any], vary: bool = True) -> None:
+        """Without ``vary``, the backend is examined only as it is."""
+        self.backend = backend
+        variants = backend._variants() if vary else {backend.name: backend}
+        self.variants = {label: v for label, v in variants.items() if not isinstance(v, str)}
+        self.unavailable = {label: v for label, v in variants.items() if isinstance(v, str)}
+        reference = get_backend("reference")
+        self._slow = type(reference)
+        # An oracle that the backend inherits from shares its faults, and is the last resort.
+        oracles = (against, reference, get_backend("numpy"))
+        self._oracles = sorted(oracles, key=lambda oracle: isinstance(backend, type(oracle)))
+
+    def examine(self, case: Case, labels: Sequence[str]) -> Iterator[Briefing | Verdict]:
+        """Yield a briefing and then, if the case can be run, one verdict for each variant."""
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")
+            try:
+                briefing, trial = self._prepare(case)
+            except Exception as error:
+                briefing, trial = Briefing(error=f"{type(error).__name__}: {error}"), None
+            yield briefing
+            if trial is not None:
+                yield from (trial.run(self.variants[label]) for label in labels)
+
+    def _prepare(self, case: Case) -> tuple[Briefing, Trial | None]:
+        op = case.operation
+        if isinstance(self.backend, self._slow) and case.effort > self._limit(op):
+            return Briefing(skipped="too large for the reference's pure Python"), None
+        oracles = [oracle for oracle in self._oracles if self._can_judge(oracle, case)]
+        arguments = case.arguments() if oracles else {}
+        for oracle in oracles:
+            try:
+                want = evaluate(oracle, op, arguments if op in STORAGE else widened(op, arguments))
+            except Unsupported:
+                continue
+            trial = Trial(case, arguments, Expectation(op, arguments, want, precise=True))
+            return Briefing(oracle.name, describe(op, arguments)), trial
+        return Briefing(skipped="the only oracle fast enough is this backend itself"), None
+
+    def _can_judge(self, oracle: Backend[Any], case: Case) -> bool:
+        # Storage is NumPy's in every built-in backend, so it is never slow.
+        slow = isinstance(oracle, self._slow) and case.operation not in STORAGE
+        itself = type(oracle) is type(self.backend) and vars(oracle) == vars(self.backend)
+        return (
+            isinstance(oracle, METHODS[case.operation])
+            and not (
+                slow and case.effort > SMALL // (3 if CATALOG[case.operation].multiplies else 1)
+            )
+            and not (itself and (case.operation in STORAGE or case.dtype == "float64"))
+        )
+
+    def _limit(self, op: str) -> float:
+        """Return the largest effort for the reference, or for a subclass that has changed ``op``."""
+        if op in STORAGE:
+            return np.inf
+        own = [vars(c) for c in type(self.backend).__mro__ if c not in self._slow.__mro__]
+        names = {name for members in (vars(self.backend), *own) for name in members}
+        changed = names & (set(dir(METHODS[op])) - set(dir(Backend)))
+        return _SUBCLASS_LIMIT if changed else 4 * SMALL

@@ -1,0 +1,145 @@
+"""What the checker found, as data and as text."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from nativenn._calls import STORAGE
+from nativenn.check._case import LAYOUTS, Case
+from nativenn.check._draw import VALUES
+
+HEADING = f"{'operation':24}{'result':9}{'cases':>6}{'bound used':>12}  oracle"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One way in which an operation fails, shown on the smallest case that was found to."""
+
+    operation: str
+    problem: str
+    """The kind of failure, such as ``"wrong values"`` or ``"crashed"``."""
+    detail: str
+    """What exactly went wrong, such as the worst element."""
+    case: Case
+    call: str
+    """The case's call, with shapes in place of tensors."""
+    variants: tuple[str, ...]
+    """The variants of the backend that fail so, the one shown first."""
+    count: int
+    """How many of the operation's cases fail so."""
+    pattern: str | None
+    """What the wrong elements have in common."""
+    conditions: tuple[str, ...]
+    """What the failing cases have in common."""
+    reproducer: str
+    """Python that makes the failure happen again."""
+
+    def __str__(self) -> str:
+        case = self.case
+        rows = {
+            "smallest case": self.call,
+            "values": VALUES[case.values],
+            "layout": LAYOUTS.get(case.layout, case.layout),
+            "worst element" if self.problem == "wrong values" else "what happened": self.detail,
+            "pattern": self.pattern,
+            "fails only": ", ".join(self.conditions),
+            "fails on": "; ".join(self.variants),
+        }
+        lines = [f"FAILED {self.operation}: {self.problem}, in {_count(self.count, 'case')}"]
+        lines += [f"  {name + ':':15}{text}" for name, text in rows.items() if text]
+        lines += ["  to reproduce:", *(f"    {line}" for line in self.reproducer.splitlines())]
+        return "\n".join(lines)
+
+
+@dataclass
+class Outcome:
+    """How one operation did. A case counts once for each variant of the backend."""
+
+    operation: str
+    passed: int = 0
+    failed: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    """How many cases were not run, by reason."""
+    share: float = 0.0
+    """The largest share of its bound that an element of a passing case used."""
+    oracles: Counter[str] = field(default_factory=Counter)
+    """How many cases each oracle judged."""
+    failures: list[Failure] = field(default_factory=list)
+
+    @property
+    def status(self) -> str:
+        """``"failed"``, ``"passed"``, or ``"skipped"`` if no case ran."""
+        return "failed" if self.failed else "passed" if self.passed else "skipped"
+
+    def __str__(self) -> str:
+        if self.status == "skipped":
+            return f"{self.operation:24}{'skipped':9}{next(iter(self.skipped), '')}"
+        used = "" if self.failed else f"{self.share:.0%}" if self.share else "exact"
+        notes = [", ".join(f"{name} {count}" for name, count in self.oracles.items())]
+        notes += [f"{self.failed} failed"] * bool(self.failed)
+        notes += [f"{self.skipped.total()} skipped"] * bool(self.skipped)
+        word = "FAILED" if self.failed else "ok"
+        cases = self.passed + self.failed
+        return f"{self.operation:24}{word:9}{cases:6}{used:>12}  {'; '.join(notes)}"
+
+
+@dataclass
+class Report:
+    """The result of `check_backend`. Print it for a table, followed by each failure."""
+
+    backend: str
+    seed: int
+    variants: list[str]
+    """The ways of running the backend that were checked, such as its instruction sets."""
+    unavailable: dict[str, str]
+    """The ways that this machine cannot run, each with its reason."""
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing failed and something ran. Storage alone counts only if asked for."""
+        kernels = [o for name, o in self.outcomes.items() if name not in STORAGE]
+        return not self.failures and any(o.passed for o in kernels or self.outcomes.values())
+
+    @property
+    def failures(self) -> list[Failure]:
+        """Every way in which an operation fails."""
+        return [failure for outcome in self.outcomes.values() for failure in outcome.failures]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the report in types that JSON has."""
+        operations = {
+            name: vars(outcome)
+            | {"status": outcome.status, "failures": list(map(asdict, outcome.failures))}
+            for name, outcome in self.outcomes.items()
+        }
+        summary = {name: value for name, value in vars(self).items() if name != "outcomes"}
+        return {"ok": self.ok} | summary | {"operations": operations}
+
+    def summary(self) -> str:
+        """Return what follows the table: the failures, all that was left out, and the totals."""
+        outcomes = self.outcomes.values()
+        notes = [f"Checked: {'; '.join(self.variants) or 'nothing'} (seed {self.seed})."]
+        notes += [f"Not checked: {label}: {why}." for label, why in self.unavailable.items()]
+        if any("numpy" in outcome.oracles for outcome in outcomes):
+            notes.append(
+                "The oracle is numpy, in float64, where reference is too slow or is under test."
+            )
+        partly = sum((o.skipped for o in outcomes if o.status != "skipped"), Counter[str]())
+        notes += [f"Skipped {_count(count, 'case')}: {why}." for why, count in partly.items()]
+        totals = Counter(outcome.status for outcome in outcomes)
+        word = "OK" if self.ok else "FAILED" if self.failures else "FAILED, as no operation ran"
+        tally = ", ".join(f"{count} {status}" for status, count in totals.items())
+        cases = _count(sum(outcome.passed + outcome.failed for outcome in outcomes), "case")
+        notes.append(f"{self.backend}: {word}. Operations: {tally}; {cases} run.")
+        return "\n\n".join([*map(str, self.failures), "\n".join(notes)])
+
+    def __str__(self) -> str:
+        return "\n".join([HEADING, *map(str, self.outcomes.values()), "", self.summary()])
+
+    def __repr__(self) -> str:
+        return f"<Report: {self.summary().splitlines()[-1]}>"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,217 @@
+"""Checking a backend: the public entry points."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from nativenn._calls import METHODS
+from nativenn._registry import get_backend
+from nativenn.check._case import Case, list_cases, select_operations
+from nativenn.check._compare import Mismatch, Verdict
+from nativenn.check._examiner import Examiner
+from nativenn.check._report import Failure, Outcome, Report
+from nativenn.check._shrink import common_conditions, shrink
+from nativenn.check._worker import CRASHED, HUNG, ISOLATIONS, Worker
+from nativenn.traits import Backend, Unsupported
+from nativenn.traits._values import choice, flag, non_negative
+
+BackendLike = str | Backend[Any] | type[Backend[Any]]
+
+TIMEOUT = 10.0
+# After this many crashes, the rest of an operation's cases would add nothing.
+_CRASHES = 12
+
+
+class _Run(NamedTuple):
+    """One case on one variant."""
+
+    case: Case
+    call: str
+    variant: str
+    verdict: Verdict
+
+
+def check_backend(
+    backend: BackendLike = "native",
+    *,
+    against: BackendLike = "reference",
+    ops: str | Iterable[str] | None = None,
+    seed: int = 0,
+    quick: bool = False,
+    timeout: float = TIMEOUT,
+    isolation: str = "fork",
+    progress: Callable[[Outcome], object] | None = None,
+) -> Report:
+    """Run the cases of the public methods ``ops``, or of all, on each variant of ``backend``.
+
+    The oracle is ``against``, or ``numpy`` where ``reference`` would be too slow; both work in
+    float64. ``quick`` runs about a quarter of the cases, and none of the largest. ``progress`` is
+    called with each operation's outcome as soon as that is known.
+
+    Cases run in a child process. One that takes more than ``timeout`` seconds, or proportionally
+    more if it is large, has hung. ``isolation`` is ``"fork"``, which works for any object;
+    ``"spawn"``, for a backend that cannot be used after a fork; or ``"none"``, for a debugger.
+    """
+    names = select_operations(ops)
+    flag("check", "quick", quick)
+    with start_worker(backend, against, timeout, isolation) as worker:
+        examiner = worker.examiner
+        report = Report(examiner.backend.name, seed, list(examiner.variants), examiner.unavailable)
+        for name in names:
+            cases = list_cases(name, seed=seed, quick=quick)
+            report.outcomes[name] = outcome = run_cases(worker, name, cases, source_of(backend))
+            if progress is not None:
+                progress(outcome)
+    return report
+
+
+def check_case(
+    backend: BackendLike,
+    case: Case,
+    *,
+    variant: str | None = None,
+    against: BackendLike = "reference",
+    timeout: float = TIMEOUT,
+    isolation: str = "fork",
+) -> float:
+    """Run one case, on one ``variant`` or on all, and return the share of its bound that it used.
+
+    Raise `Mismatch` if it fails, and `Unsupported` if it cannot be run.
+    """
+    if not isinstance(case, Case):
+        raise TypeError(f"check_case: case must be a Case, not {type(case).__name__}")
+    with start_worker(backend, against, timeout, isolation) as worker:
+        choice("check_case", "variant", variant, [None, *worker.examiner.variants])
+        outcome = run_cases(
+            worker, case.operation, [case], source_of(backend), variant, small=False
+        )
+    if outcome.failures:
+        raise Mismatch("\n\n".join(map(str, outcome.failures)))
+    if not outcome.passed:
+        raise Unsupported("; ".join(outcome.skipped))
+    return outcome.share
+
+
+@contextmanager
+def start_worker(
+    backend: BackendLike, against: BackendLike, timeout: float, isolation: str, vary: bool = True
+) -> Iterator[Worker]:
+    """Provide a worker whose process is gone afterwards, also after Ctrl-C."""
+    choice("check", "isolation", isolation, ISOLATIONS)
+    if not non_negative("check", "timeout", timeout, 1e5):
+        raise ValueError("check: timeout is 0, but must be a positive number of seconds")
+    worker = Worker(Examiner(get_backend(backend), get_backend(against), vary), isolation, timeout)
+    try:
+        yield worker
+    finally:
+        worker.stop()
+
+
+def run_cases(
+    worker: Worker,
+    op: str,
+    cases: list[Case],
+    source: str,
+    variant: str | None = None,
+    small: bool = True,
+) -> Outcome:
+    """Run cases of one operation. ``small`` asks for each kind of failure to be shrunk."""
+    outcome = Outcome(op)
+    labels = list(worker.examiner.variants) if variant is None else [variant]
+    if not (labels and isinstance(worker.examiner.backend, METHODS[op])):
+        reason = f"no {METHODS[op].__name__} trait" if labels else "no variant can run here"
+        outcome.skipped[reason] = len(cases) * max(len(labels), 1)
+        return outcome
+    failed: dict[str, list[_Run]] = defaultdict(list)
+    passed = []
+    for i, case in enumerate(cases):
+        briefing, verdicts = worker.run(case, labels)
+        if briefing.error:
+            raise ValueError(f"check: the oracle cannot run {case}: {briefing.error}")
+        for label in labels:
+            verdict = verdicts.get(label, Verdict(skipped=briefing.skipped or "after a hang"))
+            if verdict.skipped:
+                outcome.skipped[verdict.skipped] += 1
+                continue
+            outcome.oracles[briefing.oracle] += 1
+            if verdict.problem:
+                outcome.failed += 1
+                failed[verdict.problem].append(_Run(case, briefing.call, label, verdict))
+            else:
+                outcome.passed += 1
+                outcome.share = max(outcome.share, verdict.share)
+        if verdicts and not any(v.problem or v.skipped for v in verdicts.values()):
+            passed.append(case)
+        if HUNG in failed or len(failed.get(CRASHED, ())) >= _CRASHES:
+            reason = "after a hang" if HUNG in failed else f"after {_CRASHES} crashes"
+            outcome.skipped += Counter({reason: (len(cases) - i - 1) * len(labels)})
+            break
+    for runs in failed.values():
+        outcome.failures.append(_failure(worker, runs, passed, source, small))
+        worker.stop()
+    return outcome
+
+
+def _failure(
+    worker: Worker, runs: list[_Run], passed: list[Case], source: str, small: bool
+) -> Failure:
+    """Sum up the runs that failed in one way."""
+    # One element says little about a fault, but an empty tensor says less.
+    shown = next((run for run in runs if run.case.effort), runs[0])
+    problem = shown.verdict.problem or ""
+    hung = problem == HUNG
+
+    def fails(case: Case) -> bool:
+        nonlocal shown, hung
+        if hung:
+            return False
+        briefing, verdicts = worker.run(case, [shown.variant])
+        verdict = verdicts.get(shown.variant, Verdict())
+        hung = verdict.problem == HUNG
+        if verdict.problem == problem:
+            shown = _Run(case, briefing.call, shown.variant, verdict)
+        return verdict.problem == problem
+
+    if small:
+        shrink(shown.case, fails)
+    variant = f", variant={shown.variant!r}" * (len(worker.examiner.variants) > 1)
+    reproducer = (
+        "from nativenn.check import Case, check_case\n"
+        f"case = {shown.case!r}\n"
+        f"check_case({source}, case{variant})  # case.arguments() has the inputs"
+    )
+    return Failure(
+        shown.case.operation,
+        problem,
+        shown.verdict.detail,
+        shown.case,
+        shown.call,
+        tuple(dict.fromkeys([shown.variant, *(run.variant for run in runs)])),
+        len(runs),
+        _typical_pattern([shown, *runs]),
+        tuple(common_conditions([run.case for run in runs], passed)),
+        reproducer,
+    )
+
+
+def _typical_pattern(runs: list[_Run]) -> str | None:
+    """Return the most common kind of pattern, since the smallest case may be too small for one."""
+    kinds: dict[str, list[_Run]] = defaultdict(list)
+    for run in runs:
+        if run.verdict.pattern:
+            kinds["".join(filter(str.isalpha, run.verdict.pattern)).replace("s", "")].append(run)
+    if not kinds:
+        return None
+    example = max(kinds.values(), key=len)[0]
+    return f"{example.verdict.pattern}{f', as in {example.call}' * (example is not runs[0])}"
+
+
+def source_of(backend: BackendLike) -> str:
+    """Return Python that names a backend, as far as it can be named."""
+    if isinstance(backend, str):
+        return repr(backend)
+    cls = backend if isinstance(backend, type) else type(backend)
+    if "<locals>" in cls.__qualname__ or (backend is not cls and vars(backend)):
+        return "backend"
+    return repr(f"{cls.__module__}:{cls.__qualname__}")

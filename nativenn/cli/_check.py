@@ -1,0 +1,79 @@
+"""Check a backend's results, case by case, against an oracle."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's options."""
+    add = parser.add_argument
+    add("backend", nargs="?", default="native", help="a name or pkg.module:Class (default: native)")
+    add("--against", default="reference", metavar="BACKEND", help="the oracle (default: reference)")
+    add_shared_arguments(parser)
+    add("--seed", type=int, default=0, metavar="N", help="draw other sizes and values")
+    add("--quick", action="store_true", help="run a quarter of the cases, and none of the largest")
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options that ``check`` and ``bench`` share."""
+    add = parser.add_argument
+    add(
+        "--op",
+        action="extend",
+        type=lambda names: names.split(","),
+        metavar="NAME",
+        help="only this public method, such as conv2d_forward; may be repeated",
+    )
+    add("--json", action="store_true", help="print the report as JSON")
+    add(
+        "--timeout",
+        type=float,
+        default=10.0,
+        metavar="S",
+        help="the seconds after which a small case has hung; large ones get more (default: 10)",
+    )
+    add(
+        "--isolation",
+        choices=("fork", "spawn", "none"),
+        default="fork",
+        help="how to start the process that checks the cases (default: fork)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """Print the report, each operation's row as soon as it is known."""
+    from nativenn.check import check_backend
+    from nativenn.check._report import HEADING
+
+    with kernel_output(args.json):
+        report = check_backend(
+            args.backend,
+            against=args.against,
+            ops=args.op,
+            seed=args.seed,
+            quick=args.quick,
+            timeout=args.timeout,
+            isolation=args.isolation,
+            progress=None if args.json else rows_under(HEADING),
+        )
+    print(json.dumps(report.to_dict(), indent=2) if args.json else f"\n{report.summary()}")
+    return 0 if report.ok else 1
+
+
+def rows_under(heading: str) -> Callable[[object], None]:
+    """Return a function that prints rows. The heading waits for the first, in case of an error."""
+    waiting = [heading]
+
+    def show(row: object) -> None:
+        print(*waiting, row, sep="\n", flush=True)
+        waiting.clear()
+
+    return show
+
+
+def kernel_output(as_json: bool) -> AbstractContextManager[object]:
+    """Keep what a backend prints out of the JSON."""
+    return redirect_stdout(sys.stderr) if as_json else nullcontext()
