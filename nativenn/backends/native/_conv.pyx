@@ -15,11 +15,12 @@ from ._patches cimport (
     Patch, Tiling, blank_strips, fold, lower, outputs, patch_at, stage, tiling_for
 )
 from ._product cimport Product, Workspace, multiply
-from ._ranges cimport Range, address, even_step, gcd, reserve, share
+from ._ranges cimport Range, address, ceil_div, even_step, gcd, reserve, share
 
 cdef enum:
     FORWARD_DEPTH = 288  # taps in a block of channels
     BACKWARD_DEPTH = 576
+    SUMMED_PATCHES = 256  # that go into one sum, so that a filter gradient does not drift
     PARTIAL_BYTES = 256 << 10  # up to this size, each thread may sum a filter gradient of its own
 
 cdef struct Job:
@@ -33,8 +34,10 @@ cdef struct Job:
     int threads
     # A task is one of `batches` ranges of patches, one group, and one of `parts` ranges of the
     # group's filters (forward) or channels (backward).
+    Range patches
     Py_ssize_t batches, parts
-    Py_ssize_t workspace, partial, scratch_bytes
+    Py_ssize_t workspace, partial, scratch_bytes, scratch_stride
+    char* first_scratch
 
 ctypedef void (*Task)(const Job*, Py_ssize_t, Py_ssize_t, Py_ssize_t, char*) noexcept nogil
 
@@ -56,7 +59,7 @@ def forward(
     cdef Geometry g = geometry_of(x_shape, y_shape, window)
     cdef Job job = job_for(engine, address(x), address(w), address(out), &g, groups, FORWARD_DEPTH)
     job.bias, job.relu = <char*>address(bias), relu
-    run(&job, forward_task, job.tiling.patches, job.filters)
+    run(&job, forward_task, job.patches.size, job.filters, borrow(job.threads, job.scratch_bytes))
 
 
 def backward_input(
@@ -74,7 +77,8 @@ def backward_input(
     cdef Geometry g = geometry_of(x_shape, y_shape, window)
     cdef Job job = job_for(engine, address(out), address(w), address(dy), &g, groups, BACKWARD_DEPTH)
     # The patches of one image add to the same inputs, so one task has them all.
-    run(&job, input_task, job.tiling.image_parts, job.channels)
+    cdef Scratch scratch = borrow(job.threads, job.scratch_bytes)
+    run(&job, input_task, job.tiling.image_parts, job.channels, scratch)
 
 
 def backward_filter(
@@ -87,22 +91,28 @@ def backward_filter(
     window,
     Py_ssize_t groups,
 ):
-    cdef Py_ssize_t n = out.shape[0], batches = 1, batch, i
+    cdef Py_ssize_t n = out.shape[0], batches = 1, turn, batch, i
     if n == 0 or dy.shape[0] == 0:
         out[:] = 0
         return
     cdef Geometry g = geometry_of(x_shape, y_shape, window)
     cdef Job job = job_for(engine, address(x), address(out), address(dy), &g, groups, BACKWARD_DEPTH)
-    if n * sizeof(floating) <= PARTIAL_BYTES:
-        job.partial = reserve(&job.scratch_bytes, n * sizeof(floating))
-        if job.tiling.patches >= 4 * job.threads:
-            batches = job.threads
-    cdef Scratch scratch = run(&job, filter_task, batches, job.channels)
+    cdef bint small = n * sizeof(floating) <= PARTIAL_BYTES
+    if small and job.patches.size >= 4 * job.threads:
+        batches = job.threads
+    # The first batch sums into out. Each other one has a sum of its own, added in a fixed order.
+    cdef Py_ssize_t turns = ceil_div(job.patches.size, batches * SUMMED_PATCHES)
+    job.partial = reserve(&job.scratch_bytes, n * sizeof(floating) if small or turns > 1 else 0)
+    cdef Scratch scratch = borrow(job.threads, job.scratch_bytes)
     cdef const floating* partial
-    for batch in range(1, batches):
-        partial = <floating*>(scratch.part(batch) + job.partial)
-        for i in range(n):
-            out[i] += partial[i]
+    job.first_scratch, job.scratch_stride = scratch.part(0), scratch.stride
+    for turn in range(turns):
+        job.patches = share(job.tiling.patches, turns, turn)
+        run(&job, filter_task, batches, job.channels, scratch)
+        for batch in range(turn == 0, batches):
+            partial = <floating*>(scratch.part(batch) + job.partial)
+            for i in range(n):
+                out[i] += partial[i]
 
 
 cdef Job job_for(
@@ -120,25 +130,25 @@ cdef Job job_for(
     job.x, job.w, job.y = <char*>x, <char*>w, <char*>y
     cdef double work = <double>g.batch * g.out_volume * g.channels * g.taps * max(job.filters, 4)
     job.threads = engine.threads_for(work, PRODUCT_GRAIN)
-    job.scratch_bytes = job.tiling.scratch_bytes
+    job.patches, job.scratch_bytes = Range(0, job.tiling.patches), job.tiling.scratch_bytes
     job.workspace = reserve(&job.scratch_bytes, sizeof(Workspace))
     return job
 
 
-cdef Scratch run(Job* job, Task task, Py_ssize_t batches, Py_ssize_t divisible):
+cdef void run(
+    Job* job, Task task, Py_ssize_t batches, Py_ssize_t divisible, Scratch scratch
+) noexcept:
     """Run all tasks. If they are few, each is cut further so that the threads get equal shares."""
     cdef int threads = job.threads
     cdef Py_ssize_t whole = batches * job.groups, parts = 1, worker, i
     if whole < 12 * threads:
         parts = max(min(threads // gcd(whole, threads), divisible), 1)
     job.batches, job.parts = batches, parts
-    cdef Scratch scratch = borrow(threads, job.scratch_bytes)
     cdef Range tasks
     for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
         tasks = share(whole * parts, threads, worker)
         for i in range(tasks.start, tasks.start + tasks.size):
             task(job, i // parts // job.groups, i // parts % job.groups, i % parts, scratch.part(worker))
-    return scratch
 
 
 cdef inline Range channel_block(const Job* job, Range channels, Py_ssize_t done) noexcept nogil:
@@ -222,11 +232,12 @@ cdef void filter_task(
     const Job* job, Py_ssize_t batch, Py_ssize_t group, Py_ssize_t part, char* scratch
 ) noexcept nogil:
     cdef const Tiling* t = &job.tiling
-    cdef Range patches = share(t.patches, job.batches, batch)
+    cdef Range patches = share(job.patches.size, job.batches, batch)
     cdef Range filters = Range(group * job.filters, job.filters)
     cdef Range channels = part_in_group(job, job.channels, group, part), block
-    # With several batches there is one for each worker, so its scratch memory holds the sum.
-    cdef char* dw = scratch + job.partial if batch else job.w
+    patches.start += job.patches.start
+    cdef char* partial = job.first_scratch + batch * job.scratch_stride + job.partial
+    cdef char* dw = partial if patches.start else job.w
     cdef Py_ssize_t index, done
     cdef Patch patch
     cdef Product p

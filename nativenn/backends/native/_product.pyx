@@ -94,7 +94,7 @@ cdef void by_tiles(const Product* p, Workspace* space) noexcept nogil:
         depth = even_step(p.k, min(depth, MAX_DEPTH), 16)
         columns = even_step(p.n, PANEL_BYTES // (max(depth, 16) * size * width) * width, width)
     else:
-        depth = STREAM_DEPTH if p.b.stride * size > 512 else DEPTH
+        depth = STREAM_DEPTH if p.b.stride * size > 512 and p.k <= 8192 else DEPTH  # else it drifts
         columns = 8192 // size
 
     while j < p.n:
