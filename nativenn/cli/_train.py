@@ -1,0 +1,73 @@
+"""Train an image classifier, by default on the included sample of Fashion-MNIST."""
+
+import argparse
+import math
+from collections.abc import Callable
+
+from nativenn._threads import MAX_THREADS
+
+_MODELS = ("mlp", "small_cnn", "convnet", "resnet18")
+# Options that a resumed run takes from its checkpoint, so the parser leaves them unset.
+_DEFAULTS = {"model": "small_cnn", "batch_size": 64, "lr": 1e-3, "seed": 0}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add(flag: str, metavar: str, text: str, kind: Callable[[str], object] = _text) -> None:
+        default = _DEFAULTS.get(flag[2:].replace("-", "_"), parser.get_default(flag[2:]))
+        text += "" if default is None else f" (default: {default})"
+        parser.add_argument(flag, metavar=metavar, type=kind, help=text)
+
+    parser.set_defaults(backend="native", epochs=10)
+    parser.add_argument(
+        "--model", choices=_MODELS, help=f"the network (default: {_DEFAULTS['model']})"
+    )
+    add("--data", "PATH", "a folder of MNIST-style IDX files, or an .npz file")
+    add("--backend", "NAME", "a backend's name, or pkg.module:Class")
+    add("--epochs", "N", "passes over the data; with --resume, that many more", _whole(1))
+    add("--batch-size", "N", "images per step, over all ranks", _whole(1))
+    add("--lr", "RATE", "Adam's learning rate", _rate)
+    add("--seed", "N", "decides the first weights, shuffling and dropout", _whole(0))
+    add("--threads", "N", "threads of the native backend", _whole(1, MAX_THREADS))
+    add("--save", "FILE", "write a checkpoint after every epoch")
+    add("--resume", "FILE", "continue from a checkpoint, with its model and settings")
+    add("--plot", "FILE", "draw the learning curves, as .png, .svg or .pdf")
+    add("--cross-check", "BACKEND", "first compare one small training step with this backend")
+    parser.add_argument("--mpi", action="store_true", help="share each batch among MPI ranks")
+    parser.add_argument(
+        "--progress",
+        action=argparse.BooleanOptionalAction,
+        help="show a progress bar (default: on a terminal)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from nativenn.cli._training import train
+
+    return train(args, _DEFAULTS)
+
+
+def _text(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text
+
+
+def _whole(low: int, high: int = 2**63 - 1) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not low <= (number := int(text)) <= high:
+            rule = f"at least {low}" if number < low else f"at most {high}"
+            raise argparse.ArgumentTypeError(f"{text} must be {rule}")
+        return number
+
+    whole_number.__name__ = "whole number"  # argparse names the function when `int` fails.
+    return whole_number
+
+
+def _rate(text: str) -> float:
+    try:
+        rate = float(text)
+    except ValueError:
+        rate = math.nan
+    if not 0 < rate < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number such as 0.001")
+    return rate

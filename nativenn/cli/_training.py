@@ -1,0 +1,249 @@
+"""What ``nativenn train`` does. It is apart from the options, which every command imports."""
+
+import math
+import os
+import sys
+import tempfile
+import time
+import zlib
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import nativenn
+from nativenn import datasets, models, nn, optim
+from nativenn.check import CrossCheck, Mismatch
+from nativenn.cli import _curves
+from nativenn.cli._team import FailedElsewhere, Team
+
+_METADATA_KEY = "nativenn train"
+# The reference backend is plain Python. Two images still reveal a wrong sum over the batch.
+_CHECKED_IMAGES = 2
+_SLOW_PARAMETERS = 1_000_000
+_ERASE_LINE_ABOVE = "\x1b[A\x1b[2K"
+
+
+def train(args: Namespace, defaults: Mapping[str, Any]) -> int:
+    """Run the command and return its exit status. ``defaults`` fill the options left unset."""
+    try:
+        with Team(args.mpi) as team:
+            with team.together():
+                run = _Run(args, defaults, team)
+            run.join_ranks()
+            with team.together():
+                if team.leads:
+                    run.introduce()
+            run.train()
+    except Mismatch as mismatch:
+        print(f"nativenn train: cross-check failed: {mismatch}", file=sys.stderr)
+        return 1
+    except FailedElsewhere:
+        return 0  # mpiexec then reports the status of rank 0.
+    return 0
+
+
+class _Run:
+    """One training run. Creating it finds everything that can be wrong with the options."""
+
+    def __init__(self, args: Namespace, defaults: Mapping[str, Any], team: Team) -> None:
+        self.args, self.team = args, team
+        if team.leads:
+            _check_outputs(args)
+        if args.threads:
+            nativenn.set_num_threads(args.threads)
+        backend = nativenn.get_backend(args.backend)
+        self.oracle = args.cross_check and nativenn.get_backend(args.cross_check)
+        if type(self.oracle) is type(backend):
+            raise ValueError(f"--cross-check: comparing {backend.name} with itself shows nothing")
+
+        self.metadata = nn.read_metadata(args.resume) if args.resume else {}
+        given = {
+            key: value for key in (*defaults, "data") if (value := vars(args)[key]) is not None
+        }
+        if args.resume:
+            self.settings = _resumed_settings(args.resume, self.metadata, given, defaults)
+        else:
+            self.settings = {**defaults, **given}
+        self.metadata[_METADATA_KEY] = self.settings
+        self.data = datasets.load(args.data) if args.data else datasets.load_sample()
+        self.trainer = self._resume(backend) if args.resume else self._start(backend)
+        self.name = self.settings["model"] or "model"
+
+    def _start(self, backend: Any) -> nn.Trainer:
+        name, shape = self.settings["model"], self.data.input_shape
+        try:
+            model = getattr(models, name)(
+                self.data.num_classes,
+                input_shape=shape,
+                backend=backend,
+                seed=self.settings["seed"],
+            )
+        except ValueError as error:
+            raise ValueError(
+                f"{name} cannot take images of shape {shape}, though --model mlp takes any: {error}"
+            ) from error
+        return nn.Trainer(model, nn.CrossEntropyLoss(), optim.Adam(lr=self.settings["lr"]))
+
+    def _resume(self, backend: Any) -> nn.Trainer:
+        path, data = self.args.resume, self.data
+        trainer = nn.Trainer.load(path, backend=backend, lr=self.args.lr)
+        model = trainer.model
+        if not isinstance(trainer.loss, nn.CrossEntropyLoss) or len(model.output_shape) != 1:
+            raise ValueError(f"{path} does not hold a classifier trained with CrossEntropyLoss")
+        if data.input_shape != model.input_shape or data.num_classes > model.output_shape[0]:
+            raise ValueError(
+                f"{path} is for images of shape {model.input_shape} in {model.output_shape[0]} "
+                f"classes, but the data has shape {data.input_shape} and {data.num_classes} classes"
+            )
+        self.settings["lr"] = trainer.optimizer.lr
+        return trainer
+
+    def join_ranks(self) -> None:
+        """Connect the trainers, now that every rank is known to have one."""
+        if self.team.comm is None:
+            return
+        alone, data = self.trainer, self.data
+        schedule = alone.epoch, self.args.epochs, self.settings["batch_size"], self.settings["lr"]
+        mine = data.x_train.shape, zlib.crc32(data.y_train.tobytes()), schedule
+        everyone = self.team.gather(mine)
+        with self.team.together():
+            if any(other != mine for other in everyone):
+                raise ValueError("the ranks have different data or settings, but need the same")
+            self.trainer = nn.Trainer(alone.model, alone.loss, alone.optimizer, comm=self.team.comm)
+        self.trainer.epoch, self.trainer.history = alone.epoch, alone.history
+
+    def introduce(self) -> None:
+        """Say what is about to run, and cross-check it."""
+        data, model, optimizer = self.data, self.trainer.model, self.trainer.optimizer
+        parameters = sum(math.prod(t.shape) for t in model.parameters().values())
+        facts = "".join(f", {key}: {value}" for key, value in model.backend.info().items())
+        resumed = f", resumed after epoch {self.trainer.epoch}" if self.args.resume else ""
+        ranks = f" over {self.team.size} MPI rank(s)" if self.args.mpi else ""
+        _say(
+            "data",
+            f"{self.args.data or 'Fashion-MNIST sample'}, {len(data.x_train):,} training and "
+            f"{len(data.x_test):,} test images of {'x'.join(map(str, data.input_shape))}, "
+            f"{data.num_classes} classes",
+        )
+        for note in _notes(data):
+            _say("note", note)
+        _say("model", f"{self.name}, {parameters:,} parameters{resumed}")
+        _say(
+            "optimizer",
+            f"{type(optimizer).__name__}, learning rate {optimizer.lr}, "
+            f"batch size {self.settings['batch_size']}{ranks}",
+        )
+        _say("backend", model.backend.name + facts)
+        if self.oracle:
+            if self.oracle.name == "reference" and parameters > _SLOW_PARAMETERS:
+                _say("note", "reference needs minutes for this model; --cross-check numpy is quick")
+            _say("cross-check", f"in one training step, {self._cross_check()}")
+        print("\nepoch      loss  test loss  test accuracy    images/s", flush=True)
+
+    def _cross_check(self) -> str:
+        """Take one step with a copy of the model, which leaves the run itself as it was."""
+        model, both = self.trainer.model, CrossCheck(self.trainer.model.backend, self.oracle)
+        copy = nn.Model(model.layers, model.input_shape, backend=both, dtype=model.dtype)
+        copy.load_state_dict(model.state_dict())
+        batch = self.data.x_train[:_CHECKED_IMAGES], self.data.y_train[:_CHECKED_IMAGES]
+        nn.Trainer(copy, nn.CrossEntropyLoss(), optim.Adam(lr=self.settings["lr"])).step(*batch)
+        return both.report()
+
+    def train(self) -> None:
+        """Run the epochs. However they end, the files show the last one that finished."""
+        args, trainer, data = self.args, self.trainer, self.data
+        terminal = sys.stderr.isatty()
+        progress = self.team.leads and (terminal if args.progress is None else args.progress)
+        finished = None
+        try:
+            for _ in range(args.epochs):
+                started = time.perf_counter()
+                with self.team.together(nn.NonFiniteLoss):
+                    size = self.settings["batch_size"]
+                    trainer.fit(data.x_train, data.y_train, batch_size=size, progress=progress)
+                speed = len(data.x_train) / (time.perf_counter() - started)
+                with self.team.together():
+                    if self.team.leads:
+                        row = self._finish_epoch()
+                        finished = {k: v[:] for k, v in trainer.history.items()}, trainer.epoch
+                        if progress and terminal:
+                            print(_ERASE_LINE_ABOVE, end="", file=sys.stderr, flush=True)
+                        print(f"{row}{speed:12,.0f}", flush=True)
+        finally:
+            if finished and args.plot:
+                _curves.draw(args.plot, f"{self.name} on {trainer.model.backend.name}", *finished)
+                print(f"drew the learning curves in {args.plot}")
+            if finished and args.save:
+                print(f"saved the last finished epoch in {args.save}; continue it with --resume")
+
+    def _finish_epoch(self) -> str:
+        """Test and save the model, and return the start of its row in the table."""
+        trainer = self.trainer
+        test = trainer.evaluate(self.data.x_test, self.data.y_test)
+        if not math.isfinite(test["loss"]):
+            raise nn.NonFiniteLoss(
+                f"the test loss is {test['loss']} after epoch {trainer.epoch}, so training "
+                "stopped without saving it; scale the inputs, or lower --lr"
+            )
+        for key, value in test.items():
+            trainer.history.setdefault(f"val_{key}", []).append(value)
+        if self.args.save:
+            trainer.save(self.args.save, metadata=self.metadata)
+        loss = trainer.history["loss"][-1]
+        return f"{trainer.epoch:5} {loss:9.4f} {test['loss']:10.4f} {test['accuracy']:14.4f}"
+
+
+def _resumed_settings(
+    path: str, metadata: Mapping[str, Any], given: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return a checkpoint's settings, with the changes that a run under way can take."""
+    saved = metadata.get(_METADATA_KEY)
+    settings = {**defaults, "model": None, "seed": None, **(saved if type(saved) is dict else {})}
+    for key in ("model", "seed"):
+        if given.get(key, settings[key]) != settings[key]:
+            raise ValueError(f"--{key} {given[key]} differs from the {key} of {path}; leave it out")
+    if settings.get("data") and "data" not in given:
+        raise ValueError(f"{path} was trained with --data {settings['data']}; give --data again")
+    return {**settings, **given}
+
+
+def _check_outputs(args: Namespace) -> None:
+    """Refuse a file that could not be written, or whose writing would destroy another."""
+    if args.plot:
+        _curves.check_drawable(args.plot)
+    for option, others in {"save": ("data", "plot"), "plot": ("data", "resume")}.items():
+        if (path := vars(args)[option]) is None:
+            continue
+        target = os.path.realpath(path)
+        if not os.path.basename(path) or (os.path.exists(target) and not os.path.isfile(target)):
+            raise ValueError(f"--{option} {path}: it must name a regular file, not a folder")
+        for other in others:
+            if vars(args)[other] and os.path.realpath(vars(args)[other]) == target:
+                raise ValueError(f"--{option} {path} would overwrite the file of --{other}")
+        folder, name = os.path.split(target)
+        try:
+            with tempfile.TemporaryDirectory(dir=folder) as trial:
+                open(os.path.join(trial, name), "xb").close()
+        except OSError as error:
+            raise ValueError(f"--{option} {path}: cannot write there: {error.strerror}") from error
+
+
+def _notes(data: datasets.Dataset) -> list[str]:
+    """Point out data that trains, but probably not as its owner means."""
+    notes = []
+    unseen = np.flatnonzero(np.bincount(data.y_train, minlength=data.num_classes) == 0)
+    if unseen.size:
+        notes.append(
+            f"no training image has the label {unseen[0]}"
+            + (f", nor {unseen.size - 1:,} others" if unseen.size > 1 else "")
+            + "; classes count from 0"
+        )
+    if isinstance(data.x_train, np.ndarray) and (top := float(data.x_train.max())) > 100:
+        notes.append(f"float images are not scaled, and these reach {top:g}; 0 to 1 trains better")
+    return notes
+
+
+def _say(topic: str, text: str) -> None:
+    print(f"{topic:<12} {text}", flush=True)

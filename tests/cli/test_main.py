@@ -1,0 +1,72 @@
+"""The program as a whole, and ``nativenn info``."""
+
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+import nativenn
+from tests.cli.helpers import PROGRAM
+
+
+def test_python_dash_m_is_the_program():
+    done = subprocess.run([*PROGRAM, "--version"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, f"nativenn {nativenn.__version__}\n")
+
+
+@pytest.mark.parametrize("command", ["info", "check", "bench", "train"])
+def test_help(cli, command):
+    assert command in cli("--help").out
+    done = cli(f"{command} --help")
+    assert done.status == 0
+    assert done.out.startswith(f"usage: nativenn {command}")
+
+
+@pytest.mark.parametrize("command", ["", "fly", "info --loud"])
+def test_bad_usage_has_status_2(cli, command):
+    done = cli(command)
+    assert (done.status, done.out) == (2, "")
+    assert "usage:" in done.err
+
+
+@pytest.mark.skipif(os.name != "posix", reason="pipes break differently elsewhere")
+def test_a_closed_pipe_ends_it_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*PROGRAM, "info"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def sections(out):
+    blocks = [block.splitlines() for block in out.split("\n\n")]
+    return {title: [" ".join(line.split()) for line in lines] for title, *lines in blocks}
+
+
+def test_info_shows_versions_and_how_native_runs(cli):
+    done = cli("info")
+    found, facts = sections(done.out), nativenn.get_backend("native").info()
+    assert done.status == 0
+    assert f"numpy {np.__version__}" in found[f"nativenn {nativenn.__version__}"]
+    assert {"backend numpy", "backend reference"} <= found.keys()
+    for key in ("instruction set", "threads", "OpenMP"):
+        assert f"{key} {facts[key]}" in found["backend native"]
+
+
+def test_info_outlives_broken_third_party_backends(cli, folder, monkeypatch):
+    package = folder / "plugins-1.0.dist-info"
+    package.mkdir()
+    (package / "METADATA").write_text("Name: plugins\nVersion: 1.0\n")
+    (package / "entry_points.txt").write_text(
+        "[nativenn.backends]\na = no_such_module:Backend\nb = tests.cli.helpers:NoDevice\n"
+        "c = tests.cli.helpers:Quits\nd = tests.cli.helpers:OnlyReLU\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    done = cli("info")
+    found = sections(done.out)
+    assert done.status == 0
+    assert "No module named 'no_such_module'" in found["backend a"][0]
+    assert found["backend b"] == ["unavailable RuntimeError: no device found"]
+    assert found["backend c"] == ["unavailable SystemExit: no driver"]
+    assert found["backend d"] == ["device abacus", "traits ReLU"]
