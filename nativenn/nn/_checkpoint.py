@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 import shutil
 import stat
 import zlib
@@ -71,7 +70,7 @@ def _replace(path: str, data: bytes) -> None:
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise OSError(f"cannot save to {path!r}: it exists, and is not a regular file")
-    temporary = os.path.join(os.path.dirname(target), f".nativenn-{secrets.token_hex(8)}.tmp")
+    temporary = os.path.join(os.path.dirname(target), f".nativenn-{os.urandom(8).hex()}.tmp")
     try:
         with open(temporary, "xb") as file:
             with suppress(OSError):

@@ -66,10 +66,10 @@ class Context:
     def rng(self) -> np.random.Generator:
         """A generator for this layer and this training pass. A resumed run draws the same."""
         store = self._store
-        if self._rng is None or self._rng_pass != store.passes:
+        if self._rng is None or self._rng_pass != store.attempts:
             key = (store.rank, self._node.index, store.passes)
             self._rng = np.random.default_rng(np.random.SeedSequence(store.seed, spawn_key=key))
-            self._rng_pass = store.passes
+            self._rng_pass = store.attempts
         return self._rng
 
     def empty(self, shape: Shape) -> Any:
@@ -119,7 +119,7 @@ class Context:
             return None
         if not is_built_in(layer):
             dx = self._result(self._x.shape) if input_grad else None
-            # Naming the input keeps its buffer from being reused, since the layer may have saved it.
+            # Naming the input keeps its buffer from reuse, since the layer may have saved it.
             self._call(self._custom_backward, dx, self._lend(dy), param_grads, self._x)
             return dx
         if isinstance(layer, JointLayer):

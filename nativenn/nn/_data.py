@@ -13,7 +13,7 @@ from nativenn.traits.backend import _real_array
 def real_array(name: str, data: Any) -> NDArray[Any]:
     """Return an array-like as an array of real numbers, without a copy where possible."""
     if type(data) is not np.ndarray:
-        if hasattr(data, "mask") and isinstance(data, np.ndarray) and np.any(data.mask):
+        if isinstance(data, np.ndarray) and np.any(getattr(data, "mask", False)):
             raise ValueError(f"{name} has masked values; fill or drop them first")
         if hasattr(data, "iloc") and np.asarray(data).dtype.kind == "O":
             data = _numeric_frame(name, data)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from nativenn import traits
 from nativenn.nn._plan import Plan
+from nativenn.optim._hooks import hook
 from nativenn.traits._values import INT64, Shape, describe
 
 Loss = Callable[[Any, Any, Any], tuple[float, Any]]
@@ -36,6 +37,10 @@ class BuiltInLoss:
 
     def _compute(self, backend: Any, output: Any, target: Any, grad: Any) -> float:
         raise NotImplementedError
+
+    def _compute_in_plan(self, backend: Any, output: Any, target: Any, grad: Any) -> float:
+        """`_compute` on a plan's buffers and checked targets, which need no further checks."""
+        return self._compute(backend, output, target, grad)
 
 
 class MseLoss(BuiltInLoss):
@@ -100,6 +105,12 @@ class CrossEntropyLoss(BuiltInLoss):
     def _compute(self, backend: Any, output: Any, target: Any, grad: Any) -> float:
         return float(backend.cross_entropy(output, target, grad=grad))
 
+    def _compute_in_plan(self, backend: Any, output: Any, target: Any, grad: Any) -> float:
+        direct = hook(backend, traits.CrossEntropy.cross_entropy)
+        if direct is None:
+            return self._compute(backend, output, target, grad)
+        return float(direct(grad, output, target))
+
 
 LOSSES: dict[str, type[BuiltInLoss]] = {cls.__name__: cls for cls in (CrossEntropyLoss, MseLoss)}
 
@@ -118,7 +129,7 @@ def apply_loss(loss: Loss, backend: Any, plan: Plan, y: NDArray[Any]) -> float:
         plan.target = backend.empty(y.shape, dtype)
     plan.load(plan.target, y.astype(INT64, copy=False) if labels else y)
     if isinstance(loss, BuiltInLoss) and type(loss).__call__ is BuiltInLoss.__call__:
-        return loss._compute(backend, output, plan.target, grad)
+        return loss._compute_in_plan(backend, output, plan.target, grad)
 
     result = loss(backend, output, plan.target)
     if not (isinstance(result, (tuple, list)) and len(result) == 2):

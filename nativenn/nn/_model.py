@@ -1,7 +1,7 @@
 """`Model`: layers with their tensors, on one backend."""
 
 import math
-import secrets
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,7 +18,7 @@ from nativenn.nn._layer import Layer
 from nativenn.nn._plan import Plan, Plans, Purpose
 from nativenn.nn._store import Store
 from nativenn.nn._summary import summary
-from nativenn.traits._values import FLOATS, Shape, flag, integer, storage_type
+from nativenn.traits._values import FLOATS, Shape, choice, flag, integer, storage_type
 
 # `predict` takes as many samples at a time as keep its widest activation within this many elements.
 _BATCH_ELEMENTS = 2**22
@@ -53,7 +53,9 @@ class Model:
         dtype = storage_type(op, dtype)
         if dtype not in FLOATS:
             raise TypeError(f"{op}: dtype is {dtype}, but must be float32 or float64")
-        seed = secrets.randbits(64) if seed is None else integer(op, "seed", seed, 0, 2**64 - 1)
+        if seed is None:
+            seed = int.from_bytes(os.urandom(8), "little")
+        seed = integer(op, "seed", seed, 0, 2**64 - 1)
         self._input_shape = sample_shape(op, "input_shape", input_shape)
         self._store = Store(get_backend(backend), dtype, seed)
         self._root = build(top, self._input_shape, self.backend, dtype, seed)
@@ -158,7 +160,8 @@ class Model:
         self._pending = None
         x, training = batch_array("forward: x", x), flag("forward", "training", training)
         plan = self._plan(x.shape, "forward", training)
-        self._store.passes += training
+        if training:
+            self._store.begin_pass()
         result: NDArray[Any] = plan.to_numpy(plan.forward(x)).copy()
         self._pending = plan
         return result
@@ -261,13 +264,11 @@ class Model:
             "frozen": sorted(store.frozen),
         }
 
-    def _restore(
-        self, saved: dict[str, Any], read: Callable[[str], NDArray[Any]], frozen: Any
-    ) -> None:
+    def _restore(self, saved: dict[str, Any], read: Callable[[str], NDArray[Any]]) -> None:
         """Create the tensors and counters of a model that is built."""
         self._store.allocate(self._root, read)
         self._store.passes = integer("model", "passes", saved["passes"])
-        self._store.set_frozen(self._store.matching("frozen", tuple(frozen)) if frozen else ())
+        self._store.set_frozen(saved["frozen"])
 
     def __getstate__(self) -> dict[str, Any]:
         saved = self._describe(lambda layer: layer)
@@ -275,7 +276,7 @@ class Model:
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._build(*(saved[key] for key in ("layers", "input_shape", "backend", "dtype", "seed")))
-        self._restore(saved, saved["tensors"].__getitem__, saved["frozen"])
+        self._restore(saved, saved["tensors"].__getitem__)
 
 
 def load(
@@ -304,7 +305,9 @@ def read_model(
     layers = _settings.decode(saved["layers"], classes)
     model = Model.__new__(Model)
     seed = integer("model", "seed", saved["seed"], 0, 2**64 - 1)
-    model._build(layers, saved["input_shape"], backend, dtype or saved["dtype"], seed)
+    choice("model", "dtype", saved["dtype"], ("float32", "float64"))
+    dtype = saved["dtype"] if dtype is None else dtype
+    model._build(layers, saved["input_shape"], backend, dtype, seed)
     file.expect("", {name: (t.shape, t.dtype) for name, t in model._root.tensors().items()})
-    model._restore(saved, file.tensor, saved["frozen"])
+    model._restore(saved, file.tensor)
     return model

@@ -9,6 +9,7 @@ from nativenn.nn._context import Context
 from nativenn.nn._graph import Node
 from nativenn.nn._store import Store
 from nativenn.nn._tape import Calls, Tape
+from nativenn.optim._hooks import hook
 from nativenn.traits import Backend
 from nativenn.traits._values import Shape
 
@@ -52,8 +53,9 @@ class Plan:
         self.target: Any = None
         """A buffer that the loss may keep here."""
         self.bytes = sum(buffers.sizes) * store.dtype.itemsize
-        self.to_numpy = _unchecked(store.backend, "to_numpy")
-        self.load = _unchecked(store.backend, "load")
+        self.to_numpy: Callable[[Any], NDArray[Any]]
+        self.to_numpy = hook(store.backend, Backend.to_numpy) or store.backend.to_numpy
+        self.load = hook(store.backend, Backend.load) or store.backend.load
         self._input = buffers.tensor(x)
 
     def forward(self, x: NDArray[Any]) -> Any:
@@ -81,10 +83,3 @@ class Plans(dict[Any, Plan]):
             del self[next(iter(self))]
         self[key] = plan = make()
         return plan
-
-
-def _unchecked(backend: Any, name: str) -> Callable[..., Any]:
-    """Return a storage method's hook, or the method itself if the backend overrides it."""
-    method: Callable[..., Any] = getattr(backend, name)
-    inherited = getattr(method, "__func__", None) is getattr(Backend, name)
-    return getattr(backend, f"_{name}") if inherited else method

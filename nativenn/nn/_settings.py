@@ -37,7 +37,7 @@ def encode(value: Any) -> Any:
 
 def _fields(layer: Layer) -> dict[str, Any]:
     cls = type(layer)
-    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    fields: Any = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     # The settings go back through __init__, which only matches the fields if dataclass wrote it.
     maker = next(base for base in cls.__mro__ if "__init__" in vars(base))
     if maker is not object and "__dataclass_fields__" not in vars(maker):

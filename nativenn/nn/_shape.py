@@ -140,7 +140,7 @@ class Interpolate(_Resizing):
 @built_in
 @dataclass(frozen=True)
 class ZeroPadding2d(_Resizing, WindowLayer):
-    """Surround images with zeros: an int, one int per axis, or ``((top, bottom), (left, right))``."""
+    """Pad images with zeros: an int, one int per axis, or ``((top, bottom), (left, right))``."""
 
     padding: Padding = field()
 

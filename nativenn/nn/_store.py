@@ -26,6 +26,13 @@ class Store:
         self.seed = seed
         self.passes = 0
         self.rank = 0
+        self.attempts = 0
+        """Like ``passes``, but it also counts those that were undone."""
+
+    def begin_pass(self) -> None:
+        """Move on to the next training pass's random draws."""
+        self.passes += 1
+        self.attempts += 1
 
     def allocate(self, root: Node, read: Callable[[str], NDArray[Any]] | None) -> None:
         """Create the tensors of ``root``, with the values of ``read`` or else initial ones."""
@@ -50,8 +57,14 @@ class Store:
         ]
 
     def set_frozen(self, names: Iterable[str]) -> None:
-        """Freeze exactly these tensors, and clear their gradients."""
-        self.frozen = frozenset(names)
+        """Freeze these tensors, and clear their gradients. State follows its layer's parameters."""
+        frozen = set(names)
+        if unknown := frozen - self.tensors.keys():
+            raise ValueError(f"there are no tensors named {listed(unknown)} to freeze")
+        owners = {_owner(name) for name in self.params}
+        learning = {_owner(name) for name in self.params.keys() - frozen}
+        frozen |= {name for name in self.state if _owner(name) in owners}
+        self.frozen = frozenset(frozen - {n for n in self.state if _owner(n) in learning})
         for name in self.frozen & self._grads.keys():
             self.backend.fill_scalar(self._grads[name], 0.0)
 
@@ -108,6 +121,10 @@ class Store:
         for name, array in arrays.items():
             self.backend.load(self.tensors[name], array)
         return missing, unexpected
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:

@@ -31,7 +31,7 @@ class NonFiniteLoss(FloatingPointError, ValueError):
 
 
 class Trainer:
-    """Trains ``model`` to lower ``loss``, a callable ``(backend, output, target) -> (float, grad)``.
+    """Trains ``model`` to lower ``loss``, any ``(backend, output, target) -> (float, grad)``.
 
     ``epoch`` counts the finished epochs, and ``history`` lists each one's results by name.
     With ``comm``, an mpi4py communicator, every rank takes rank 0's weights and seed, and each
@@ -79,8 +79,8 @@ class Trainer:
         keep, restore = self._backup or self._make_backup()
         for call in keep:
             call()
-        store.passes += 1
-        updating = False
+        store.begin_pass()
+        updated = False
         try:
             loss, samples = self._gradients(x, y) if self._ranks is None else self._joined(x, y)
             if samples and not math.isfinite(loss):
@@ -91,9 +91,9 @@ class Trainer:
                 )
             if samples:
                 self.optimizer.step(self._model)
-                updating = True
+                updated = True
         finally:
-            if not updating:
+            if not updated:
                 store.passes -= 1
                 for call in restore:
                     call()
@@ -175,7 +175,7 @@ class Trainer:
         return {name: list(values) for name, values in self.history.items()}
 
     def _checked(self, op: str, x: Any, y: Any, epochs: int) -> tuple[Any, Any] | None:
-        """Find what is wrong with a data set before any training. Return its rows, if it has any."""
+        """Find what is wrong with a data set before any training. Return any rows it has."""
         if y is None:
             check_stream(op, x, epochs)
             return None

@@ -36,7 +36,7 @@ class State(dict[str, Any]):
 
 
 def _rate(op: str, name: str, value: Any) -> Rate:
-    return value if callable(value) else non_negative(op, name, value)  # type: ignore[no-any-return]
+    return value if callable(value) else non_negative(op, name, value)
 
 
 def _betas(op: str, name: str, value: Any) -> tuple[float, ...]:

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from nativenn import traits
+from nativenn.optim._hooks import hook
 from nativenn.optim._optimizer import Optimizer, Rate, State
 
 
@@ -28,8 +29,8 @@ class Sgd(Optimizer):
     def _update(self, backend: Any, param: Any, grad: Any, state: State, lr: float) -> None:
         momentum, nesterov, decay = self.momentum, self.nesterov, self.weight_decay
         velocity = state["momentum_buffer"] if momentum else None
-        if getattr(backend.sgd_step, "__func__", None) is traits.Sgd.sgd_step:
-            backend._sgd_step(param, grad, velocity, lr, momentum, nesterov, decay)
+        if direct := hook(backend, traits.Sgd.sgd_step):
+            direct(param, grad, velocity, lr, momentum, nesterov, decay)
         else:
             backend.sgd_step(
                 param,
@@ -58,10 +59,8 @@ class Adam(Optimizer):
         tensors = param, grad, state["exp_avg"], state["exp_avg_sq"]
         peaks = state["max_exp_avg_sq"] if self.amsgrad else None
         step, decay = state.steps + 1, self.weight_decay
-        if getattr(backend.adam_step, "__func__", None) is traits.Adam.adam_step:
-            backend._adam_step(
-                *tensors, peaks, step, lr, *self.betas, self.eps, decay, self._decoupled
-            )
+        if direct := hook(backend, traits.Adam.adam_step):
+            direct(*tensors, peaks, step, lr, *self.betas, self.eps, decay, self._decoupled)
         else:
             backend.adam_step(
                 *tensors,
