@@ -125,9 +125,17 @@ def _always_meets_input(n: int, count: int, s: int, d: int, extent: int, before:
         return False
     if d <= n:
         return True
-    # Taps further apart than the input is long can step over it. Where the first tap past the
-    # padding lands repeats with the window's number, so n + 1 windows show every case.
-    return all((o * s - before) % d < n for o in range(min(count, n + 1)))
+    # Taps further apart than the input is long can step over it. Window o does so when
+    # (o * s - before) % d >= n, which is when adding d - n carries into the quotient by d.
+    first = -before % d
+    return _floor_sum(count, s, first + d - n, d) == _floor_sum(count, s, first, d)
+
+
+def _floor_sum(count: int, a: int, b: int, m: int) -> int:
+    """Return the sum of ``(a * i + b) // m`` over ``range(count)``, in as few steps as a gcd."""
+    whole = a // m * (count * (count - 1) // 2) + b // m * count
+    top = a % m * count + b % m
+    return whole if top < m else whole + _floor_sum(top // m, m, top % m, a % m)
 
 
 def check_layout(op: str, name: str, shape: Shape, axes: int) -> None:
