@@ -8,8 +8,9 @@ from nativenn.nn._conv import Conv1d, Conv2d, Conv3d, ConvTranspose2d, ConvTrans
 from nativenn.nn._graph import InitContext
 from nativenn.nn._layer import Layer
 from nativenn.nn._linear import Linear
+from nativenn.nn._load import load
 from nativenn.nn._loss import CrossEntropyLoss, MseLoss
-from nativenn.nn._model import Model, load
+from nativenn.nn._model import Model
 from nativenn.nn._norm import BatchNorm
 from nativenn.nn._pool import (
     AvgPool1d,

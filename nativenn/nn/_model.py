@@ -10,15 +10,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from nativenn._registry import get_backend
 from nativenn.nn import _checkpoint, _settings
-from nativenn.nn._checkpoint import Checkpoint, Path
+from nativenn.nn._checkpoint import Path
 from nativenn.nn._containers import LayerLike, Sequential, as_layer
 from nativenn.nn._data import Rows, batch_array, real_array
 from nativenn.nn._graph import Node, build, sample_shape
-from nativenn.nn._layer import Layer
 from nativenn.nn._plan import Plan, Plans, Purpose
 from nativenn.nn._store import Store
 from nativenn.nn._summary import summary
-from nativenn.traits._values import FLOATS, Shape, choice, flag, integer, storage_type
+from nativenn.traits._values import FLOATS, Shape, flag, integer, storage_type
 
 # `predict` takes as many samples at a time as keep its widest activation within this many elements.
 _BATCH_ELEMENTS = 2**22
@@ -277,37 +276,3 @@ class Model:
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._build(*(saved[key] for key in ("layers", "input_shape", "backend", "dtype", "seed")))
         self._restore(saved, saved["tensors"].__getitem__)
-
-
-def load(
-    path: Path,
-    *,
-    backend: Any = "native",
-    dtype: DTypeLike | None = None,
-    custom: Iterable[type[Layer]] = (),
-) -> Model:
-    """Return the model in a file that `Model.save` or `Trainer.save` wrote.
-
-    ``custom`` lists the classes of its custom layers: nothing that a file names is imported or
-    run. ``dtype`` converts the parameters. A file that is not whole raises `ValueError`.
-    """
-    backend, classes = get_backend(backend), _settings.custom_classes(custom)
-    dtype = None if dtype is None else storage_type("load", dtype)
-    with _checkpoint.read(path) as file:
-        return read_model(file, backend, classes, dtype)
-
-
-def read_model(
-    file: Checkpoint, backend: Any, classes: dict[str, type[Layer]], dtype: Any = None
-) -> Model:
-    """Return a checkpoint's model. Nothing is allocated until its tensors are known to fit."""
-    saved = file.section("model")
-    layers = _settings.decode(saved["layers"], classes)
-    model = Model.__new__(Model)
-    seed = integer("model", "seed", saved["seed"], 0, 2**64 - 1)
-    choice("model", "dtype", saved["dtype"], ("float32", "float64"))
-    dtype = saved["dtype"] if dtype is None else dtype
-    model._build(layers, saved["input_shape"], backend, dtype, seed)
-    file.expect("", {name: (t.shape, t.dtype) for name, t in model._root.tensors().items()})
-    model._restore(saved, file.tensor)
-    return model

@@ -142,7 +142,7 @@ class Interpolate(_Resizing):
 class ZeroPadding2d(_Resizing, WindowLayer):
     """Pad images with zeros: an int, one int per axis, or ``((top, bottom), (left, right))``."""
 
-    padding: Padding = field()
+    padding: Padding
 
     _axes = 2
     requires = (traits.PaddingCopy2d,)

@@ -13,8 +13,9 @@ from nativenn.nn import _checkpoint, _resume, _settings
 from nativenn.nn._checkpoint import Path
 from nativenn.nn._data import batch_array, check_lengths, check_stream, paired_rows, pairs
 from nativenn.nn._layer import Layer
+from nativenn.nn._load import read_model
 from nativenn.nn._loss import BuiltInLoss, CrossEntropyLoss, Loss, apply_loss, targets_for
-from nativenn.nn._model import Model, read_model
+from nativenn.nn._model import Model
 from nativenn.nn._progress import Progress
 from nativenn.nn._ranks import Ranks
 from nativenn.nn._tape import Calls, copier

@@ -273,3 +273,11 @@ def test_wrong_settings_are_refused(make, error, message):
 def test_a_misfit_is_reported_with_the_layers_name(layer, shape, message):
     with pytest.raises(ValueError, match=f"layer 'body.1' .{type(layer).__name__}.*{message}"):
         nn.Model({"body": [nn.ReLU(), layer]}, shape, backend="numpy")
+
+
+def test_a_window_with_huge_gaps_is_judged_at_once():
+    n = 2**30
+    fits, misses = (nn.MaxPool1d(3, 1, ((n + 1, n + extra),), dilation=n + 1) for extra in (1, 2))
+    assert nn.Model([fits], (1, n), backend="numpy").output_shape == (1, n)
+    with pytest.raises(ValueError, match="only padding"):
+        nn.Model([misses], (1, n), backend="numpy")

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import sys
 import tracemalloc
 
 import numpy as np
@@ -240,3 +241,28 @@ def test_a_text_column_is_named():
     frame = _pandas(X).assign(city="Oslo")
     with pytest.raises(TypeError, match="column 'city'"):
         classifier().model.predict(frame)
+
+
+def test_ctrl_c_within_a_pass_keeps_the_last_finished_step():
+    def interrupted(backend, output, target):
+        raise KeyboardInterrupt
+
+    stopped, clean = classifier(), classifier()
+    stopped.fit(X, Y), clean.fit(X, Y)
+    stopped.loss = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        stopped.fit(X, Y)
+    stopped.loss = clean.loss
+    assert stopped.fit(X, Y) == clean.fit(X, Y)
+    assert_same_state(stopped.model, clean.model)
+
+
+def test_memory_stays_flat_over_ten_thousand_steps():
+    model = nn.Model([nn.Linear(4), nn.BatchNorm(), nn.ReLU(), nn.Dropout(), nn.Linear(3)], 4)
+    trainer, steps = nn.Trainer(model, nn.CrossEntropyLoss(), optim.Adam()), 10_000
+    trainer.step(X, Y)
+    before = sys.getallocatedblocks()
+    for _ in range(steps):
+        trainer.step(X, Y)
+    # The interpreter's free lists fill a little; one object kept by each step would add `steps`.
+    assert sys.getallocatedblocks() - before < steps / 10

@@ -1,0 +1,47 @@
+"""Turning a checkpoint back into a model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from nativenn._registry import get_backend
+from nativenn.nn import _checkpoint, _settings
+from nativenn.nn._checkpoint import Checkpoint, Path
+from nativenn.nn._layer import Layer
+from nativenn.nn._model import Model
+from nativenn.traits._values import choice, integer, storage_type
+
+
+def load(
+    path: Path,
+    *,
+    backend: Any = "native",
+    dtype: DTypeLike | None = None,
+    custom: Iterable[type[Layer]] = (),
+) -> Model:
+    """Return the model in a file that `Model.save` or `Trainer.save` wrote.
+
+    ``custom`` lists the classes of its custom layers: nothing that a file names is imported or
+    run. ``dtype`` converts the parameters. A file that is not whole raises `ValueError`.
+    """
+    backend, classes = get_backend(backend), _settings.custom_classes(custom)
+    dtype = None if dtype is None else storage_type("load", dtype)
+    with _checkpoint.read(path) as file:
+        return read_model(file, backend, classes, dtype)
+
+
+def read_model(
+    file: Checkpoint, backend: Any, classes: dict[str, type[Layer]], dtype: Any = None
+) -> Model:
+    """Return a checkpoint's model. Nothing is allocated until its tensors are known to fit."""
+    saved = file.section("model")
+    layers = _settings.decode(saved["layers"], classes)
+    model = Model.__new__(Model)
+    seed = integer("model", "seed", saved["seed"], 0, 2**64 - 1)
+    choice("model", "dtype", saved["dtype"], ("float32", "float64"))
+    dtype = saved["dtype"] if dtype is None else dtype
+    model._build(layers, saved["input_shape"], backend, dtype, seed)
+    file.expect("", {name: (t.shape, t.dtype) for name, t in model._root.tensors().items()})
+    model._restore(saved, file.tensor)
+    return model
