@@ -8,7 +8,13 @@ from tests.ops.layouts import LAYOUTS, backwards, read_only, unaligned
 
 class OnlyDLPack:
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 3), (2, 0, 3)])
