@@ -5,6 +5,8 @@ import platform
 from collections.abc import Mapping
 
 import nativenn
+from nativenn._registry import _BUILT_IN
+from nativenn.traits._catalog import TRAITS
 
 _PACKAGES = ("numpy", "safetensors", "tqdm", "matplotlib", "mpi4py")
 
@@ -22,7 +24,13 @@ def run(args: argparse.Namespace) -> int:
             **{package: _version(package) for package in _PACKAGES},
         },
     )
-    for name in nativenn.list_backends():
+    try:
+        names = nativenn.list_backends()
+    except Exception as error:  # Some package has a malformed entry point.
+        names = list(_BUILT_IN)
+        print()
+        _section("installed backends", _unavailable(error))
+    for name in names:
         print()
         _section(f"backend {name}", _describe(name))
     return 0
@@ -38,16 +46,18 @@ def _version(package: str) -> str:
 
 
 def _describe(name: str) -> Mapping[str, str]:
-    from nativenn.traits._catalog import TRAITS
-
     try:
         backend = nativenn.get_backend(name)
         facts = dict(backend.info())
     except (Exception, SystemExit) as error:  # Someone else's code, which may raise anything.
-        return {"unavailable": " ".join(f"{type(error).__name__}: {error}".split())}
+        return _unavailable(error)
     present = [trait.__name__ for trait in TRAITS if isinstance(backend, trait)]
     complete = len(present) == len(TRAITS)
     return {**facts, "traits": f"all {len(TRAITS)}" if complete else ", ".join(present) or "none"}
+
+
+def _unavailable(error: BaseException) -> Mapping[str, str]:
+    return {"unavailable": " ".join(f"{type(error).__name__}: {error}".split())}
 
 
 def _section(title: str, facts: Mapping[str, str]) -> None:

@@ -14,8 +14,8 @@ class Team:
 
     def __init__(self, mpi: bool) -> None:
         self.comm: Any = _world() if mpi else None
-        self.size: int = self.comm.Get_size() if mpi else 1
-        self.leads: bool = not mpi or self.comm.Get_rank() == 0
+        self.size: int = 1 if self.comm is None else self.comm.Get_size()
+        self.leads: bool = self.comm is None or self.comm.Get_rank() == 0
         self._all_stop = False
 
     def gather(self, value: Any) -> list[Any]:

@@ -138,7 +138,7 @@ class _Run:
         _say("backend", model.backend.name + facts)
         if self.oracle:
             if self.oracle.name == "reference" and parameters > _SLOW_PARAMETERS:
-                _say("note", "reference needs minutes for this model; --cross-check numpy is quick")
+                _say("note", "reference is slow on a model this large; try --cross-check numpy")
             _say("cross-check", f"in one training step, {self._cross_check()}")
         print("\nepoch      loss  test loss  test accuracy    images/s", flush=True)
 
@@ -148,7 +148,10 @@ class _Run:
         copy = nn.Model(model.layers, model.input_shape, backend=both, dtype=model.dtype)
         copy.load_state_dict(model.state_dict())
         batch = self.data.x_train[:_CHECKED_IMAGES], self.data.y_train[:_CHECKED_IMAGES]
-        nn.Trainer(copy, nn.CrossEntropyLoss(), optim.Adam(lr=self.settings["lr"])).step(*batch)
+        trainer = nn.Trainer(copy, nn.CrossEntropyLoss(), optim.Adam(lr=self.settings["lr"]))
+        # The comparison also converts buffers that are still unwritten, and may hold any bits.
+        with np.errstate(invalid="ignore"):
+            trainer.step(*batch)
         return both.report()
 
     def train(self) -> None:
@@ -211,8 +214,6 @@ def _resumed_settings(
 
 def _check_outputs(args: Namespace) -> None:
     """Refuse a file that could not be written, or whose writing would destroy another."""
-    if args.plot:
-        _curves.check_drawable(args.plot)
     for option, others in {"save": ("data", "plot"), "plot": ("data", "resume")}.items():
         if (path := vars(args)[option]) is None:
             continue
@@ -228,6 +229,8 @@ def _check_outputs(args: Namespace) -> None:
                 open(os.path.join(trial, name), "xb").close()
         except OSError as error:
             raise ValueError(f"--{option} {path}: cannot write there: {error.strerror}") from error
+    if args.plot:
+        _curves.check_drawable(args.plot)
 
 
 def _notes(data: datasets.Dataset) -> list[str]:

@@ -54,15 +54,36 @@ def test_info_shows_versions_and_how_native_runs(cli):
         assert f"{key} {facts[key]}" in found["backend native"]
 
 
-def test_info_outlives_broken_third_party_backends(cli, folder, monkeypatch):
-    package = folder / "plugins-1.0.dist-info"
-    package.mkdir()
-    (package / "METADATA").write_text("Name: plugins\nVersion: 1.0\n")
-    (package / "entry_points.txt").write_text(
-        "[nativenn.backends]\na = no_such_module:Backend\nb = tests.cli.helpers:NoDevice\n"
+@pytest.fixture
+def install(folder, monkeypatch):
+    def install(entry_points):
+        package = folder / "plugins-1.0.dist-info"
+        package.mkdir()
+        (package / "METADATA").write_text("Name: plugins\nVersion: 1.0\n")
+        (package / "entry_points.txt").write_text(f"[nativenn.backends]\n{entry_points}")
+        monkeypatch.syspath_prepend(folder)
+
+    return install
+
+
+def test_info_outlives_a_malformed_entry_point(cli, install):
+    install("a = not a/module\n")
+    done = cli("info")
+    assert done.status == 0
+    assert "unavailable" in done.out
+    assert sections(done.out)["backend numpy"][-1].startswith("traits all")
+
+
+def test_info_says_when_openmp_is_missing(cli, monkeypatch):
+    monkeypatch.setattr("nativenn.backends.native._base.OPENMP", False)
+    assert any(line.startswith("OpenMP no") for line in sections(cli("info").out)["backend native"])
+
+
+def test_info_outlives_broken_third_party_backends(cli, install):
+    install(
+        "a = no_such_module:Backend\nb = tests.cli.helpers:NoDevice\n"
         "c = tests.cli.helpers:Quits\nd = tests.cli.helpers:OnlyReLU\n"
     )
-    monkeypatch.syspath_prepend(folder)
     done = cli("info")
     found = sections(done.out)
     assert done.status == 0
