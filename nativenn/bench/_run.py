@@ -16,7 +16,7 @@ from nativenn._threads import usable_cpus
 from nativenn.bench._results import Result, Results
 from nativenn.bench._timer import Schedule
 from nativenn.check._case import Case, find_operation, select_operations
-from nativenn.check._run import TIMEOUT, BackendLike, run_cases, source_of, start_worker
+from nativenn.check._run import TIMEOUT, BackendLike, run_cases, source_of, start_workers
 from nativenn.traits import Backend
 
 
@@ -83,9 +83,9 @@ def _check(
     alone = type(backend) is type(get_backend("numpy")) and any(c.dtype == "float64" for c in cases)
     rows = []
     oracle = "native" if alone else "reference"
-    with start_worker(backend, oracle, timeout, isolation, vary=False) as worker:
+    with start_workers(backend, oracle, timeout, isolation, vary=False) as workers:
         for case in cases:
-            outcome = run_cases(worker, case.operation, [case], source_of(backend), small=False)
+            outcome = run_cases(workers, case.operation, [case], source_of(backend), small=False)
             title = " ".join([case.dtype, *(f"{k}={v}" for k, v in case.params.items())])
             failure = next((f"{f.problem}: {f.detail}" for f in outcome.failures), None)
             skipped = next(iter(outcome.skipped), None)

@@ -85,7 +85,7 @@ class Examiner:
         )
 
     def _limit(self, op: str) -> float:
-        """Return the largest effort for the reference, or for a subclass that has changed ``op``."""
+        """Return the largest effort for the reference: more if a subclass has changed ``op``."""
         if op in STORAGE:
             return np.inf
         own = [vars(c) for c in type(self.backend).__mro__ if c not in self._slow.__mro__]

@@ -1,20 +1,20 @@
 """Checking a backend: the public entry points."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from nativenn._calls import METHODS
 from nativenn._registry import get_backend
+from nativenn._threads import usable_cpus
 from nativenn.check._case import Case, list_cases, select_operations
 from nativenn.check._compare import Mismatch, Verdict
 from nativenn.check._examiner import Examiner
 from nativenn.check._report import Failure, Outcome, Report
 from nativenn.check._shrink import common_conditions, shrink
-from nativenn.check._worker import CRASHED, HUNG, ISOLATIONS, Worker
+from nativenn.check._worker import CRASHED, HUNG, ISOLATIONS, Workers
 from nativenn.traits import Backend, Unsupported
-from nativenn.traits._values import choice, flag, non_negative
+from nativenn.traits._values import choice, flag, integer, non_negative
 
 BackendLike = str | Backend[Any] | type[Backend[Any]]
 
@@ -41,6 +41,7 @@ def check_backend(
     quick: bool = False,
     timeout: float = TIMEOUT,
     isolation: str = "fork",
+    jobs: int | None = None,
     progress: Callable[[Outcome], object] | None = None,
 ) -> Report:
     """Run the cases of the public methods ``ops``, or of all, on each variant of ``backend``.
@@ -49,18 +50,20 @@ def check_backend(
     float64. ``quick`` runs about a quarter of the cases, and none of the largest. ``progress`` is
     called with each operation's outcome as soon as that is known.
 
-    Cases run in a child process. One that takes more than ``timeout`` seconds, or proportionally
-    more if it is large, has hung. ``isolation`` is ``"fork"``, which works for any object;
-    ``"spawn"``, for a backend that cannot be used after a fork; or ``"none"``, for a debugger.
+    Cases run in ``jobs`` child processes, by default two. One that takes more than ``timeout``
+    seconds, or proportionally more if it is large, has hung. ``isolation`` is ``"fork"``, which
+    works for any object; ``"spawn"``, for a backend that cannot be used after a fork; or
+    ``"none"``, which runs the cases in this process, for a debugger.
     """
     names = select_operations(ops)
     flag("check", "quick", quick)
-    with start_worker(backend, against, timeout, isolation) as worker:
-        examiner = worker.examiner
+    jobs = min(usable_cpus(), 2) if jobs is None else jobs
+    with start_workers(backend, against, timeout, isolation, jobs=jobs) as workers:
+        examiner = workers.examiner
         report = Report(examiner.backend.name, seed, list(examiner.variants), examiner.unavailable)
         for name in names:
             cases = list_cases(name, seed=seed, quick=quick)
-            report.outcomes[name] = outcome = run_cases(worker, name, cases, source_of(backend))
+            report.outcomes[name] = outcome = run_cases(workers, name, cases, source_of(backend))
             if progress is not None:
                 progress(outcome)
     return report
@@ -81,10 +84,10 @@ def check_case(
     """
     if not isinstance(case, Case):
         raise TypeError(f"check_case: case must be a Case, not {type(case).__name__}")
-    with start_worker(backend, against, timeout, isolation) as worker:
-        choice("check_case", "variant", variant, [None, *worker.examiner.variants])
+    with start_workers(backend, against, timeout, isolation) as workers:
+        choice("check_case", "variant", variant, [None, *workers.examiner.variants])
         outcome = run_cases(
-            worker, case.operation, [case], source_of(backend), variant, small=False
+            workers, case.operation, [case], source_of(backend), variant, small=False
         )
     if outcome.failures:
         raise Mismatch("\n\n".join(map(str, outcome.failures)))
@@ -93,23 +96,25 @@ def check_case(
     return outcome.share
 
 
-@contextmanager
-def start_worker(
-    backend: BackendLike, against: BackendLike, timeout: float, isolation: str, vary: bool = True
-) -> Iterator[Worker]:
-    """Provide a worker whose process is gone afterwards, also after Ctrl-C."""
+def start_workers(
+    backend: BackendLike,
+    against: BackendLike,
+    timeout: float,
+    isolation: str,
+    *,
+    jobs: int = 1,
+    vary: bool = True,
+) -> Workers:
+    """Return workers for a ``with`` block, which leaves no process behind, even after Ctrl-C."""
     choice("check", "isolation", isolation, ISOLATIONS)
     if not non_negative("check", "timeout", timeout, 1e5):
         raise ValueError("check: timeout is 0, but must be a positive number of seconds")
-    worker = Worker(Examiner(get_backend(backend), get_backend(against), vary), isolation, timeout)
-    try:
-        yield worker
-    finally:
-        worker.stop()
+    examiner = Examiner(get_backend(backend), get_backend(against), vary)
+    return Workers(examiner, isolation, timeout, integer("check", "jobs", jobs, 1, 64))
 
 
 def run_cases(
-    worker: Worker,
+    workers: Workers,
     op: str,
     cases: list[Case],
     source: str,
@@ -118,15 +123,15 @@ def run_cases(
 ) -> Outcome:
     """Run cases of one operation. ``small`` asks for each kind of failure to be shrunk."""
     outcome = Outcome(op)
-    labels = list(worker.examiner.variants) if variant is None else [variant]
-    if not (labels and isinstance(worker.examiner.backend, METHODS[op])):
+    labels = list(workers.examiner.variants) if variant is None else [variant]
+    if not (labels and isinstance(workers.examiner.backend, METHODS[op])):
         reason = f"no {METHODS[op].__name__} trait" if labels else "no variant can run here"
         outcome.skipped[reason] = len(cases) * max(len(labels), 1)
         return outcome
     failed: dict[str, list[_Run]] = defaultdict(list)
     passed = []
-    for i, case in enumerate(cases):
-        briefing, verdicts = worker.run(case, labels)
+    for i, (briefing, verdicts) in enumerate(workers.run(cases, labels)):
+        case = cases[i]
         if briefing.error:
             raise ValueError(f"check: the oracle cannot run {case}: {briefing.error}")
         for label in labels:
@@ -146,15 +151,16 @@ def run_cases(
         if HUNG in failed or len(failed.get(CRASHED, ())) >= _CRASHES:
             reason = "after a hang" if HUNG in failed else f"after {_CRASHES} crashes"
             outcome.skipped += Counter({reason: (len(cases) - i - 1) * len(labels)})
+            workers.stop()
             break
     for runs in failed.values():
-        outcome.failures.append(_failure(worker, runs, passed, source, small))
-        worker.stop()
+        outcome.failures.append(_failure(workers, runs, passed, source, small))
+        workers.stop()
     return outcome
 
 
 def _failure(
-    worker: Worker, runs: list[_Run], passed: list[Case], source: str, small: bool
+    workers: Workers, runs: list[_Run], passed: list[Case], source: str, small: bool
 ) -> Failure:
     """Sum up the runs that failed in one way."""
     # One element says little about a fault, but an empty tensor says less.
@@ -166,7 +172,7 @@ def _failure(
         nonlocal shown, hung
         if hung:
             return False
-        briefing, verdicts = worker.run(case, [shown.variant])
+        ((briefing, verdicts),) = workers.run([case], [shown.variant])
         verdict = verdicts.get(shown.variant, Verdict())
         hung = verdict.problem == HUNG
         if verdict.problem == problem:
@@ -175,7 +181,7 @@ def _failure(
 
     if small:
         shrink(shown.case, fails)
-    variant = f", variant={shown.variant!r}" * (len(worker.examiner.variants) > 1)
+    variant = f", variant={shown.variant!r}" * (len(workers.examiner.variants) > 1)
     reproducer = (
         "from nativenn.check import Case, check_case\n"
         f"case = {shown.case!r}\n"

@@ -26,7 +26,8 @@ class BackendTests:
         """Run every case of one operation."""
         import pytest
 
-        report = check_backend(self.backend, **self.options | {"ops": operation})
+        options: dict[str, Any] = self.options | {"ops": operation}
+        report = check_backend(self.backend, **options)
         if report.failures:
             pytest.fail(report.summary(), pytrace=False)
         if not report.ok:

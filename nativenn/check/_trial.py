@@ -161,7 +161,7 @@ class Trial:
                     raise _Fault("result shares memory", f"{label} is a view of {name}")
             if np.may_share_memory(live[label], self._earlier.get(label, np.empty(0))):
                 raise _Fault("result shares memory", f"{label} is the previous call's result too")
-            # The allocator hands this memory out again, and a kernel must not find the answer there.
+            # This memory is handed out again, and a kernel must not find the answer in it.
             if live[label].flags.writeable:
                 bits(live[label])[...] = STALE[1]
         self._earlier = live

@@ -1,24 +1,29 @@
 """Running cases in another process, so that a kernel's crash or hang is just a failing case."""
 
 import contextlib
-import faulthandler
 import multiprocessing
 import os
 import pickle
 import signal
-import sys
-import threading
 import warnings
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
 from nativenn.check._case import Case
+from nativenn.check._child import flush, serve
 from nativenn.check._compare import Verdict
 from nativenn.check._examiner import Briefing, Examiner
 
 ISOLATIONS = ("fork", "spawn", "none")
 CRASHED, HUNG = "crashed", "hung"
+
+# The cases that wait in a child's pipe, so that it is never idle.
+_AHEAD = 8
+
+Answer = tuple[Briefing, dict[str, Verdict]]
+"""A case's briefing, and the verdict of each variant."""
 
 
 class _Lost(Exception):
@@ -28,63 +33,104 @@ class _Lost(Exception):
         self.verdict = Verdict(problem=problem, detail=detail)
 
 
-class Worker:
-    """Hands cases to an `Examiner` in a child process, which it starts again as needed."""
+class Workers:
+    """Runs cases in ``jobs`` child processes, which are started again as needed."""
 
-    def __init__(self, examiner: Examiner, isolation: str, timeout: float) -> None:
-        self.examiner, self._timeout = examiner, timeout
-        self._isolation = "spawn" if isolation == "fork" and not hasattr(os, "fork") else isolation
+    def __init__(self, examiner: Examiner, isolation: str, timeout: float, jobs: int) -> None:
+        self.examiner = examiner
+        spawn = isolation == "spawn" or not hasattr(os, "fork")
+        self._workers = [_Worker(examiner, spawn, timeout) for _ in range(jobs)]
+        self._isolated = isolation != "none"
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def run(self, cases: Sequence[Case], labels: Sequence[str]) -> Iterator[Answer]:
+        """Yield the answer to each case in turn. After leaving early, call `stop`."""
+        if not self._isolated:
+            for case in cases:
+                replies: list[Any] = list(self.examiner.examine(case, labels))
+                yield replies[0], dict(zip(labels, replies[1:], strict=False))
+            return
+        jobs, submitted = len(self._workers), 0
+        for i in range(len(cases)):
+            while submitted < min(len(cases), i + jobs * _AHEAD):
+                self._workers[submitted % jobs].submit(cases[submitted], labels)
+                submitted += 1
+            yield self._workers[i % jobs].collect()
+
+    def stop(self) -> None:
+        """End the children, with whatever state a faulty kernel has left in them."""
+        for worker in self._workers:
+            worker.queue.clear()
+            worker.kill()
+
+
+class _Worker:
+    """One child process, and the cases that it has yet to answer."""
+
+    def __init__(self, examiner: Examiner, spawn: bool, timeout: float) -> None:
+        self._examiner, self._spawn, self._timeout = examiner, spawn, timeout
+        self.queue: deque[tuple[Case, Sequence[str]]] = deque()
         self._child: Any = None
         self._pipe: Any = None
 
-    def run(self, case: Case, labels: Sequence[str]) -> tuple[Briefing, dict[str, Verdict]]:
-        """Return the verdict of each variant. Those after one that hangs get none."""
-        if self._isolation == "none":
-            replies: list[Any] = list(self.examiner.examine(case, labels))
-            return replies[0], dict(zip(labels, replies[1:], strict=False))
+    def submit(self, case: Case, labels: Sequence[str]) -> None:
+        self.queue.append((case, labels))
+        self._dispatch(1)
+
+    def collect(self) -> Answer:
+        """Wait for the oldest case. The variants after one that hangs get no verdict."""
+        case, labels = self.queue[0]
         seconds = self._timeout * (1 + case.effort / 500_000)
         verdicts: dict[str, Verdict] = {}
         try:
-            briefing = self._brief(case, labels, seconds)
-        except _Lost as lost:
+            briefing = self._briefing(seconds)
+        except ChildProcessError:
             # An oracle that manages in a new process was undone by what ran before it.
-            briefing = self._brief_or_refuse(case, labels, seconds)
-            detail = f"{lost.verdict.detail} between calls: an earlier case has corrupted memory"
-            verdicts[labels[0]] = Verdict(problem=lost.verdict.problem, detail=detail)
-        if briefing.skipped or briefing.error:
-            return briefing, {}
-        for i, label in enumerate(labels):
+            briefing = self._briefing(seconds)
+            detail = "the process died between calls, so an earlier case has corrupted memory"
+            verdicts[labels[0]] = Verdict(problem=CRASHED, detail=detail)
+        for i, label in enumerate(() if briefing.skipped or briefing.error else labels):
             try:
                 verdicts.setdefault(label, self._receive(seconds))
             except _Lost as lost:
                 verdicts[label] = lost.verdict
                 if lost.verdict.problem == HUNG or i + 1 == len(labels):
                     break
-                self._brief_or_refuse(case, labels[i + 1 :], seconds)
+                self.queue[0] = case, labels[i + 1 :]
+                self._briefing(seconds)
+        self.queue.popleft()
         return briefing, verdicts
 
-    def stop(self) -> None:
-        """End the child, with whatever state a faulty kernel has left in it."""
+    def kill(self) -> None:
         child, self._child = self._child, None
         if child is not None:
             child.kill()
             child.join()
             self._pipe.close()
 
-    def _brief(self, case: Case, labels: Sequence[str], seconds: float) -> Briefing:
+    def _dispatch(self, count: int) -> None:
+        """Send the newest ``count`` cases, or all of them to a new child."""
         if self._child is None:
             self._start()
+            count = len(self.queue)
         with contextlib.suppress(ConnectionError):  # The wait for a reply says why it has gone.
-            self._pipe.send((case, labels))
-        briefing: Briefing = self._receive(max(10 * seconds, 60))
-        return briefing
+            for i in range(-count, 0):
+                self._pipe.send(self.queue[i])
 
-    def _brief_or_refuse(self, case: Case, labels: Sequence[str], seconds: float) -> Briefing:
+    def _briefing(self, seconds: float) -> Briefing:
+        self._dispatch(0)
         try:
-            return self._brief(case, labels, seconds)
+            briefing: Briefing = self._receive(max(3 * seconds, 30))
         except _Lost as lost:
-            message = f"check: the oracle {lost.verdict.problem} on {case}: {lost.verdict.detail}"
+            problem, detail = lost.verdict.problem, lost.verdict.detail
+            message = f"check: the oracle {problem} on {self.queue[0][0]}: {detail}"
             raise ChildProcessError(message) from None
+        return briefing
 
     def _receive(self, seconds: float) -> Any:
         try:
@@ -92,25 +138,25 @@ class Worker:
                 return self._pipe.recv()
         except (EOFError, ConnectionError):
             child = self._child
-            self.stop()
+            self.kill()
             raise _Lost(CRASHED, _cause_of_death(child.exitcode)) from None
-        self.stop()
+        self.kill()
         raise _Lost(HUNG, f"no answer within {seconds:.3g} s")
 
     def _start(self) -> None:
-        if self._isolation == "spawn":
+        if self._spawn:
             try:
-                pickle.dumps(self.examiner)
+                pickle.dumps(self._examiner)
             except (pickle.PicklingError, AttributeError, TypeError) as error:
                 message = f"check: isolation='spawn' needs a backend that can be pickled: {error}"
                 raise TypeError(message) from error
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
-            if self._isolation == "fork":
-                self._child = _Fork(self.examiner, theirs)
+            if not self._spawn:
+                self._child = _Fork(self._examiner, theirs)
                 return
             spawn = multiprocessing.get_context("spawn")
-            child = spawn.Process(target=_serve, args=(self.examiner, theirs), daemon=True)
+            child = spawn.Process(target=serve, args=(self._examiner, theirs), daemon=True)
             child.start()
             self._child = child
 
@@ -120,14 +166,14 @@ class _Fork:
 
     def __init__(self, examiner: Examiner, pipe: Connection) -> None:
         self.exitcode: int | None = None
-        _flush()
+        flush()
         with warnings.catch_warnings():
             # Python warns of forking with threads, which the contract requires kernels to survive.
             warnings.simplefilter("ignore", DeprecationWarning)
             self._pid = os.fork()
         if self._pid == 0:
             try:
-                _serve(examiner, pipe)
+                serve(examiner, pipe)
             finally:
                 os._exit(1)
 
@@ -136,36 +182,6 @@ class _Fork:
 
     def join(self) -> None:
         self.exitcode = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-
-
-def _serve(examiner: Examiner, pipe: Connection) -> None:
-    """Answer requests for as long as the parent lives. The parent handles Ctrl-C, and crashes."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    faulthandler.disable()
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-
-    def answer() -> None:
-        with contextlib.suppress(EOFError, ConnectionError):
-            while True:
-                for reply in examiner.examine(*pipe.recv()):
-                    _flush()
-                    pipe.send(reply)
-
-    # GNU OpenMP keeps a team per thread. The forking thread's has not survived, and it would wait
-    # for that team for ever, whereas a new thread starts its own.
-    parent, thread = os.getppid(), threading.Thread(target=answer, daemon=True)
-    thread.start()
-    while thread.is_alive() and os.getppid() == parent:
-        thread.join(0.5)
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, ValueError, OSError):
-            stream.flush()
 
 
 def _cause_of_death(status: int) -> str:

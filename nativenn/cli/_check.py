@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--against", default="reference", metavar="BACKEND", help="the oracle (default: reference)")
     add_shared_arguments(parser)
     add("--seed", type=int, default=0, metavar="N", help="draw other sizes and values")
+    add("--jobs", type=int, metavar="N", help="the processes that run cases at once (default: 2)")
     add("--quick", action="store_true", help="run a quarter of the cases, and none of the largest")
 
 
@@ -55,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
             ops=args.op,
             seed=args.seed,
             quick=args.quick,
+            jobs=args.jobs,
             timeout=args.timeout,
             isolation=args.isolation,
             progress=None if args.json else rows_under(HEADING),

@@ -139,6 +139,7 @@ def _bound(which: str, axes: int, r: Rounding, call: SimpleNamespace, want: Resu
     """Bound one pass, which multiplies a tensor that is padded with zeros by one that is not."""
     operation = partial(getattr(vectorised(), f"conv{axes}d_{which}"), **geometry(call))
     total, spatial = want["out"], (1,) * axes
+    shape: tuple[Shape, ...]
     if which == "forward":
         padded, other, shape, terms = call.x, call.w, (), math.prod(call.w.shape[1:]) + 1
     elif which == "backward_input":

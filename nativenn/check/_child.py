@@ -1,0 +1,68 @@
+"""What a child process does: set itself up to run kernels that may fail badly, and run them."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+
+from nativenn.check._examiner import Examiner
+
+# glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. With these, large blocks are reused,
+# so they hold leftovers as they would in a long run, and cost no page faults.
+_MALLOC_OPTIONS = {-1: 2**28, -2: 2**26, -3: 2**25}
+
+
+def serve(examiner: Examiner, pipe: Connection) -> None:
+    """Answer requests for as long as the parent lives. The parent handles Ctrl-C, and crashes."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    faulthandler.disable()
+    if sys.platform == "linux":
+        _tune_linux()
+
+    def answer() -> None:
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                for reply in examiner.examine(*pipe.recv()):
+                    flush()
+                    pipe.send(reply)
+
+    # GNU OpenMP keeps a team per thread. The forking thread's has not survived, and it would wait
+    # for that team for ever, whereas a new thread starts its own.
+    parent, thread = os.getppid(), threading.Thread(target=answer, daemon=True)
+    thread.start()
+    while thread.is_alive() and os.getppid() == parent:
+        thread.join(0.5)
+
+
+def flush() -> None:
+    """Write out what has been printed, so that it is neither lost nor printed twice."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, ValueError, OSError):
+            stream.flush()
+
+
+def _tune_linux() -> None:
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        for option, value in _MALLOC_OPTIONS.items():
+            libc.mallopt(option, value)
+    with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
+        for path in {line[line.find("/") :].strip() for line in maps if "/libgomp" in line}:
+            threading.Thread(target=_park_team, args=(ctypes.CDLL(path), libc), daemon=True).start()
+
+
+def _park_team(openmp: ctypes.CDLL, libc: ctypes.CDLL) -> None:
+    """Keep a team of idle threads, since GNU OpenMP stops spinning once threads outnumber CPUs.
+
+    Threads that spin between calls would take the CPUs from the oracle and from the other
+    children, and it is too late for ``OMP_WAIT_POLICY``, which is read when the library loads.
+    """
+    openmp.GOMP_parallel(libc.getpid, None, len(os.sched_getaffinity(0)) + 1, 0)
+    threading.Event().wait()
