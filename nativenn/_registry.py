@@ -39,7 +39,7 @@ def _installed() -> dict[str, str]:
     from importlib.metadata import entry_points  # slow to import, and seldom needed
 
     points = entry_points(group=_ENTRY_POINT_GROUP)
-    return {point.name: f"{point.module}:{point.attr}" for point in points}
+    return {point.name: "".join(point.value.partition("[")[0].split()) for point in points}
 
 
 def _load(name: str) -> object:

@@ -5,7 +5,6 @@ import platform
 from collections.abc import Mapping
 
 import nativenn
-from nativenn._registry import _BUILT_IN
 from nativenn.traits._catalog import TRAITS
 
 _PACKAGES = ("numpy", "safetensors", "tqdm", "matplotlib", "mpi4py")
@@ -24,13 +23,7 @@ def run(args: argparse.Namespace) -> int:
             **{package: _version(package) for package in _PACKAGES},
         },
     )
-    try:
-        names = nativenn.list_backends()
-    except Exception as error:  # Some package has a malformed entry point.
-        names = list(_BUILT_IN)
-        print()
-        _section("installed backends", _unavailable(error))
-    for name in names:
+    for name in nativenn.list_backends():
         print()
         _section(f"backend {name}", _describe(name))
     return 0

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from nativenn.nn._context import Context
     from nativenn.nn._graph import InitContext
 
+Made = TypeVar("Made", bound="Layer")
+
 
 class Layer:
     """A step of a model: a frozen dataclass of settings that owns no tensors.
@@ -23,6 +25,16 @@ class Layer:
 
     requires: ClassVar[tuple[type, ...]] = ()
     """The traits that the layer needs. A model checks them when it is built."""
+
+    def __new__(cls: "type[Made]", *args: Any, **kwargs: Any) -> "Made":
+        allowed = getattr(cls, "__match_args__", ())
+        if BUILT_IN.get(cls.__name__) is cls and len(args) > len(allowed):
+            raise TypeError(
+                f"{cls.__name__} got {len(args)} positional arguments, but takes only "
+                f"({', '.join(allowed)}); the model infers input sizes, and other settings go by "
+                "keyword"
+            )
+        return super().__new__(cls)
 
     def output_shape(self, input_shape: Shape) -> Shape:
         """Return one sample's shape after this layer, or raise `ValueError` if it does not fit."""

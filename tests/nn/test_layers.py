@@ -222,8 +222,8 @@ def test_layers_are_frozen_values_with_a_one_line_repr():
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda: nn.Linear(784, 10), TypeError, "positional"),
-        (lambda: nn.Conv2d(1, 8, 3), TypeError, "positional"),
+        (lambda: nn.Linear(784, 10), TypeError, "out_features.; the model infers input sizes"),
+        (lambda: nn.Conv2d(1, 8, 3), TypeError, "^Conv2d got 3 positional"),
         (lambda: nn.ConvTranspose2d(1, 8, 3), TypeError, "positional"),
         (lambda: nn.BatchNorm(64), TypeError, "positional"),
         (lambda: nn.Linear(0), ValueError, "Linear: out_features is 0"),
