@@ -1,0 +1,84 @@
+"""Time nativenn beside its peers, and print the results as Markdown."""
+
+import argparse
+import os
+from importlib.metadata import version
+
+import torch
+from threadpoolctl import threadpool_limits
+
+import nativenn
+from benchmarks import networks, operations, process, report
+from benchmarks.peers import ONNX
+from benchmarks.race import race
+from benchmarks.report import Figure, spread_of
+from nativenn.bench._run import _processor
+
+
+def training_targets(title, rows):
+    for row, target in zip(rows, (2, 3, 1.4), strict=True):
+        yield Figure(f"`{row.name}` against PyTorch", row.ratio(), least=target)
+
+
+def prediction_targets(title, rows):
+    resnet, small = rows
+    for row, peer, target in (resnet, ONNX, 0.85), (resnet, "PyTorch", 1.3), (small, "PyTorch", 3):
+        yield Figure(f"`{row.name}` against {peer}", row.ratio(peer), least=target)
+
+
+def spread(mean=None, lowest=None):
+    return lambda title, rows: spread_of(title, rows, mean, lowest)
+
+
+GROUPS = {
+    "training": ("Training at batch 64", networks.training, training_targets),
+    "prediction": ("Prediction at batch 1", networks.prediction, prediction_targets),
+    "gemm": ("GEMM", operations.gemms, spread(1.0, 0.85)),
+    "conv": ("Convolution", operations.convolutions, spread(1.3, 0.8)),
+    "streaming": (
+        "Activations, pooling and interpolation",
+        operations.activations_and_windows,
+        spread(1.3, 0.75),
+    ),
+    "float64": ("float64", operations.doubles, spread()),
+    "conv3d": ("3-D convolution", operations.volumes, spread()),
+}
+
+
+def main():
+    names = [*GROUPS, "process"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="groups to run")
+    parser.add_argument("--threads", type=int, default=2, help="for every side (default: 2)")
+    parser.add_argument("--rounds", type=int, default=5, help="turns of each side (default: 5)")
+    parser.add_argument("--chart", metavar="FILE", help="also draw the ratios")
+    args = parser.parse_args()
+
+    nativenn.set_num_threads(args.threads)
+    torch.set_num_threads(args.threads)
+    threadpool_limits(args.threads, "blas")
+    os.environ["OMP_NUM_THREADS"] = str(args.threads)  # for the processes that are started
+    isa = operations.NATIVE.info()["instruction set"]
+    hardware = f"{_processor()}, {isa}, {args.threads} threads"
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "numpy", "onnxruntime"))
+    print(f"{hardware}; {versions}.")
+
+    groups, figures = {}, []
+    for title, workloads, targets in (GROUPS[name] for name in GROUPS if name in args.only):
+        print(report.heading(title, *report.ROW_COLUMNS))
+        groups[title] = rows = []
+        for workload in workloads():
+            rows.append(race(workload, args.rounds))
+            print(report.row_line(rows[-1]), flush=True)
+        figures += targets(title, rows)
+    if "process" in args.only:
+        figures += process.figures(args.rounds)
+    print(report.heading("Summary", "Measure", "Ratio", "Target", ""))
+    for figure in figures:
+        print(report.line(*figure.cells()))
+    if args.chart:
+        report.chart(groups, hardware, args.chart)
+
+
+if __name__ == "__main__":
+    main()
