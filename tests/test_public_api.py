@@ -1,0 +1,12 @@
+"""Public names are permanent: programs written against one release work in every later one."""
+
+from tests.public_api import PINNED, lines, public_modules
+
+
+def test_every_public_module_lists_its_names():
+    assert [module.__name__ for module in public_modules() if "__all__" not in vars(module)] == []
+
+
+def test_the_public_interface_is_the_pinned_one():
+    """If a change only adds, accept it with ``python -m tests.public_api``."""
+    assert list(lines()) == PINNED.read_text().splitlines()
