@@ -1,0 +1,47 @@
+# Each target sets up .venv by itself. They need only Python, make and a C compiler.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+NATIVE := nativenn/backends/native
+SOURCES := setup.py pyproject.toml $(wildcard $(NATIVE)/*.pyx $(NATIVE)/*.pxd $(NATIVE)/simd/*)
+
+.PHONY: demo test lint bench build clean
+
+demo: build
+	$(BIN)/nativenn train --cross-check reference
+
+test: build $(VENV)/.test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: build $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	PATH=$(BIN):$$PATH cython-lint $(NATIVE)/*.pyx $(NATIVE)/*.pxd
+	$(BIN)/mypy
+
+bench: build $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+build: $(VENV)/.built
+
+clean:
+	rm -rf build dist *.egg-info $(NATIVE)/*.so $(VENV)/.built
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.built: $(SOURCES) | $(BIN)/python
+	@echo "Building nativenn, which takes about a minute"
+	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/.lint: .ci/lint.txt | $(VENV)/.built
+	$(PIP) --requirement $<
+	@touch $@
+
+# An extra's packages are installed without building nativenn again.
+$(VENV)/.%: pyproject.toml | $(VENV)/.built
+	$(BIN)/python scripts/extra_requirements.py $* > $@.txt
+	$(PIP) --requirement $@.txt
+	@touch $@
