@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from multiprocessing.connection import Connection
 
 from nativenn.check._examiner import Examiner
@@ -22,20 +23,12 @@ def serve(examiner: Examiner, pipe: Connection) -> None:
     faulthandler.disable()
     if sys.platform == "linux":
         _tune_linux()
-
-    def answer() -> None:
-        with contextlib.suppress(EOFError, ConnectionError):
-            while True:
-                for reply in examiner.examine(*pipe.recv()):
-                    flush()
-                    pipe.send(reply)
-
-    # GNU OpenMP keeps a team per thread. The forking thread's has not survived, and it would wait
-    # for that team for ever, whereas a new thread starts its own.
-    parent, thread = os.getppid(), threading.Thread(target=answer, daemon=True)
-    thread.start()
-    while thread.is_alive() and os.getppid() == parent:
-        thread.join(0.5)
+    threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            for reply in examiner.examine(*pipe.recv()):
+                flush()
+                pipe.send(reply)
 
 
 def flush() -> None:
@@ -43,6 +36,13 @@ def flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, ValueError, OSError):
             stream.flush()
+
+
+def _follow(parent: int) -> None:
+    """End this process once its parent has been killed, also in the middle of a kernel."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
 
 
 def _tune_linux() -> None:

@@ -13,7 +13,9 @@ _EVIDENCE = 3
 def find_pattern(got: Array, want: Array, wrong: Array) -> str | None:
     """Say where the ``wrong`` elements lie and how they are wrong, if either is plain."""
     got, want = got[wrong].astype(np.float64), want[wrong].astype(np.float64)
-    found = (next(_places(wrong), None), next(_likenesses(got, want), None))
+    with np.errstate(all="ignore"):
+        likeness = next(_likenesses(got, want, float(wrong.mean())), None)
+    found = (next(_places(wrong), None), likeness)
     return "; ".join(filter(None, found)) or None
 
 
@@ -52,7 +54,7 @@ def _slices(count: int, axis: int, axes: int) -> str:
     return f"{'slice' if count == 1 else f'{count} slices'} along axis {axis}"
 
 
-def _likenesses(got: Array, want: Array) -> Iterator[str]:
+def _likenesses(got: Array, want: Array, share: float) -> Iterator[str]:
     if not np.isfinite(want).any():
         yield "only where the answer is NaN or infinite"
     if np.isnan(got).all():
@@ -68,5 +70,5 @@ def _likenesses(got: Array, want: Array) -> Iterator[str]:
     if np.quantile(np.abs(gap - offset), 0.9) < 0.02 * abs(offset):
         yield f"a constant offset of {offset:.6g}"
     relative = np.median(np.abs(gap / want))
-    if relative < 2**-7:
+    if relative < 2**-7 and share > 0.25:
         yield f"only about {-np.log2(relative):.0f} bits are right, as if precision were lost"

@@ -24,7 +24,7 @@ class Failure:
     call: str
     """The case's call, with shapes in place of tensors."""
     variants: tuple[str, ...]
-    """The variants of the backend that fail so, the one shown first."""
+    """The variants of the backend that fail so, the one shown first, if it has several."""
     count: int
     """How many of the operation's cases fail so."""
     pattern: str | None

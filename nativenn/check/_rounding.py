@@ -36,6 +36,11 @@ class Rounding:
         info = np.finfo(dtype)
         return cls(float(info.eps) / 2, float(info.tiny), float(info.max) / 2, whole)
 
+    @property
+    def single(self) -> bool:
+        """Whether the arithmetic is in float32."""
+        return self.unit == 2.0**-24
+
     def steps(self, count: Any, magnitude: Any, peak: Any = 0.0) -> Array:
         """Bound ``count`` roundings of terms whose absolute values add up to ``magnitude``.
 
@@ -70,10 +75,12 @@ class Rounding:
         return self._unless_exact(self.sum(terms, magnitude, total, extra), magnitude)
 
     def _scattered(self, terms: int) -> float:
-        return 4 * math.sqrt(terms) if self.unit > 1e-10 else terms
+        return 4 * math.sqrt(terms) if self.single else terms
 
     def _unless_exact(self, bound: Array, magnitude: Any) -> Array:
-        return np.where(magnitude * self.unit < 1, 0.0, bound) if self.whole else bound
+        if not self.whole:
+            return bound
+        return np.where((magnitude * self.unit < 1) & np.isfinite(bound), 0.0, bound)
 
 
 def size(values: Any) -> Array:

@@ -12,6 +12,7 @@ from nativenn.check._compare import Mismatch, Verdict
 from nativenn.check._examiner import Examiner
 from nativenn.check._report import Failure, Outcome, Report
 from nativenn.check._shrink import common_conditions, shrink
+from nativenn.check._trial import STALE_READ, UNWRITTEN
 from nativenn.check._worker import CRASHED, HUNG, ISOLATIONS, Workers
 from nativenn.traits import Backend, Unsupported
 from nativenn.traits._values import choice, flag, integer, non_negative
@@ -153,7 +154,12 @@ def run_cases(
             outcome.skipped += Counter({reason: (len(cases) - i - 1) * len(labels)})
             workers.stop()
             break
-    for runs in failed.values():
+    leftovers = UNWRITTEN in failed or STALE_READ in failed
+    for problem, runs in failed.items():
+        # Where the checker does not choose what out holds, those two faults look like others.
+        echo = leftovers and problem not in (UNWRITTEN, STALE_READ, CRASHED, HUNG)
+        if echo and all(run.case.layout in ("no out", "overlapping") for run in runs):
+            continue
         outcome.failures.append(_failure(workers, runs, passed, source, small))
         workers.stop()
     return outcome
@@ -175,9 +181,11 @@ def _failure(
         ((briefing, verdicts),) = workers.run([case], [shown.variant])
         verdict = verdicts.get(shown.variant, Verdict())
         hung = verdict.problem == HUNG
-        if verdict.problem == problem:
+        # A case that only just exceeds its bound would make a poor example.
+        alike = verdict.problem == problem and verdict.share >= min(shown.verdict.share, 3)
+        if alike:
             shown = _Run(case, briefing.call, shown.variant, verdict)
-        return verdict.problem == problem
+        return alike
 
     if small:
         shrink(shown.case, fails)
@@ -193,7 +201,7 @@ def _failure(
         shown.verdict.detail,
         shown.case,
         shown.call,
-        tuple(dict.fromkeys([shown.variant, *(run.variant for run in runs)])),
+        tuple(dict.fromkeys([shown.variant, *(run.variant for run in runs)])) if variant else (),
         len(runs),
         _typical_pattern([shown, *runs]),
         tuple(common_conditions([run.case for run in runs], passed)),
@@ -209,7 +217,8 @@ def _typical_pattern(runs: list[_Run]) -> str | None:
             kinds["".join(filter(str.isalpha, run.verdict.pattern)).replace("s", "")].append(run)
     if not kinds:
         return None
-    example = max(kinds.values(), key=len)[0]
+    typical = max(kinds.values(), key=len)
+    example = next((run for run in typical if run.case.effort), typical[0])
     return f"{example.verdict.pattern}{f', as in {example.call}' * (example is not runs[0])}"
 
 

@@ -29,6 +29,7 @@ from nativenn.traits import Backend, Unsupported
 
 _THREADS = 3
 _UNSTEADY = "results differ between runs"
+UNWRITTEN, STALE_READ = "left output unwritten", "read stale memory"
 
 
 class _Fault(Exception):
@@ -175,13 +176,13 @@ class Trial:
                 count = f"{int(unwritten.sum())} of {unwritten.size} elements of {label}"
                 blank = np.zeros(unwritten.shape)
                 pattern = find_pattern(blank, blank, unwritten)
-                raise _Fault("left output unwritten", f"{count}, first at {index}", pattern)
+                raise _Fault(UNWRITTEN, f"{count}, first at {index}", pattern)
         detail = _difference(second, first) or ""
         for turn, earlier in ((1, second), (0, first), (0, first)):
             if change := _difference(earlier, self._call(backend, turn)):
                 raise _Fault(_UNSTEADY, change)
         raise _Fault(
-            "read stale memory",
+            STALE_READ,
             f"{detail} with NaN, not numbers, left in out and round the inputs",
             self._expectation.judge(first).pattern,
         )

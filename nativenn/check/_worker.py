@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import threading
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -167,21 +168,38 @@ class _Fork:
     def __init__(self, examiner: Examiner, pipe: Connection) -> None:
         self.exitcode: int | None = None
         flush()
+        # GNU OpenMP keeps a team per thread, and in a child it would wait for ever for one that
+        # the forking thread has used. A new thread has none.
+        outcome: list[int | OSError] = []
+        thread = threading.Thread(target=lambda: outcome.append(_fork(examiner, pipe)))
         with warnings.catch_warnings():
             # Python warns of forking with threads, which the contract requires kernels to survive.
             warnings.simplefilter("ignore", DeprecationWarning)
-            self._pid = os.fork()
-        if self._pid == 0:
-            try:
-                serve(examiner, pipe)
-            finally:
-                os._exit(1)
+            thread.start()
+            thread.join()
+        if isinstance(outcome[0], OSError):
+            raise outcome[0]
+        self._pid = outcome[0]
 
     def kill(self) -> None:
         os.kill(self._pid, signal.SIGKILL)
 
     def join(self) -> None:
         self.exitcode = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+
+
+def _fork(examiner: Examiner, pipe: Connection) -> int | OSError:
+    """Start a child that serves ``pipe``, and return its id, or else what stood in the way."""
+    try:
+        pid = os.fork()
+    except OSError as error:
+        return error
+    if pid == 0:
+        try:
+            serve(examiner, pipe)
+        finally:
+            os._exit(1)
+    return pid
 
 
 def _cause_of_death(status: int) -> str:

@@ -79,15 +79,14 @@ def _log_softmax_grad_bound(r: Rounding, call: SimpleNamespace, want: Results) -
 
 def _lines(rng: np.random.Generator) -> Iterator[Params]:
     yield from axes(rng)
-    for shape, axis in (((1, 2**18), 1), ((2**17, 2), 0)):
-        yield {"shape": shape, "axis": axis, "values": "constant", "dtype": "float32"}
+    yield {"shape": (2, 2**18), "values": "constant", "dtype": "float32"}
 
 
 def _logits(draw: Draw, shape: Shape, axis: int | None = None) -> Arguments:
     arguments = _input(draw, shape, axis)
     if draw.values == "constant":
         # Equal logits would make every exponential exactly 1, whose sum cannot drift.
-        arguments["x"].flat[:2] += 1
+        arguments["x"].flat[0] += 1
     return arguments
 
 

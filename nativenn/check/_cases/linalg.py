@@ -73,7 +73,7 @@ def _products(rng: np.random.Generator) -> Iterator[Params]:
     yield _sizes(2, 0, 3) | {"stack": 2}
     yield _sizes(9, 11, 19) | {"stack": 70}
     yield _sizes(37, 270, 41) | {"stack": 3}
-    yield _sizes(8, 2**16 + 3, 9) | {"values": "constant", "dtype": "float32"}
+    yield _sizes(16, 2**16 + 3, 16) | {"values": "constant", "dtype": "float32"}
 
 
 def _scaled_products(rng: np.random.Generator) -> Iterator[Params]:

@@ -89,25 +89,26 @@ def _moments_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results
     return {"out[0]": shift, "out[1]": r.sum(n, var * n, var * n, extra=8) / n + centring}
 
 
-def _normalised(call: SimpleNamespace) -> tuple[Array, Array]:
+def _normalised(r: Rounding, call: SimpleNamespace) -> tuple[Array, Array]:
     """Return ``1 / sqrt(var + eps)``, and the size of the terms of the normalised input.
 
     A kernel may scale ``x`` and the mean before it subtracts them, as long as the mean is within a
-    few deviations of zero. Beyond that it must keep the digits of their difference.
+    few deviations of zero. Beyond that, only float64 has the digits to spare.
     """
     inverse, mean = (_per_channel(v, call.x) for v in (1 / np.sqrt(call.var + call.eps), call.mean))
-    terms = size((call.x - mean) * inverse) + 2 * np.minimum(size(mean * inverse), 8)
+    spare = 8 if r.single else np.inf
+    terms = size((call.x - mean) * inverse) + 2 * np.minimum(size(mean * inverse), spare)
     return size(inverse), terms
 
 
 def _norm_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
     weight, bias = (_per_channel(size(v), call.x) for v in (call.weight, call.bias))
-    return r.steps(10, _normalised(call)[1] * weight + bias)
+    return r.steps(10, _normalised(r, call)[1] * weight + bias)
 
 
 def _backward_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
     x, dy, n = call.x, size(call.dy), _count(call.x)
-    inverse, xhat = _normalised(call)
+    inverse, xhat = _normalised(r, call)
     dweight = r.sum(n, (dy * xhat).sum(_others(x)), want["out[1]"], extra=10)
     dbias = r.sum(n, dy.sum(_others(x)), want["out[2]"])
     inner = r.steps(12, dy)

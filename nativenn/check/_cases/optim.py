@@ -80,6 +80,8 @@ def _adam_step_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Resul
     moved = gain * moms + update * root_error / (root + call.eps)
     units = 12 + 1 / (1 - beta1) + 1 / (1 - beta2)
     total = moved + r.steps(units, update) + r.steps(4, dst * (1 + call.lr * call.weight_decay))
+    # An average that is infinite already stays so, or turns NaN if it is updated by a difference.
+    total = np.where(np.isinf(call.vels), np.inf, total)
     return {"dst": total, "moms": moms, "vels": vels, "max_vels": vels}
 
 
