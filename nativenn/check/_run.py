@@ -22,6 +22,8 @@ BackendLike = str | Backend[Any] | type[Backend[Any]]
 TIMEOUT = 10.0
 # After this many crashes, the rest of an operation's cases would add nothing.
 _CRASHES = 12
+# No kernel starts threads for this little `Case.effort`.
+_TINY = 1100
 
 
 class _Run(NamedTuple):
@@ -131,8 +133,9 @@ def run_cases(
         return outcome
     failed: dict[str, list[_Run]] = defaultdict(list)
     passed = []
-    for i, (briefing, verdicts) in enumerate(workers.run(cases, labels)):
-        case = cases[i]
+    requests = _requests(cases, labels)
+    for i, (briefing, verdicts) in enumerate(workers.run(requests)):
+        case, labels = requests[i]
         if briefing.error:
             raise ValueError(f"check: the oracle cannot run {case}: {briefing.error}")
         for label in labels:
@@ -151,7 +154,7 @@ def run_cases(
             passed.append(case)
         if HUNG in failed or len(failed.get(CRASHED, ())) >= _CRASHES:
             reason = "after a hang" if HUNG in failed else f"after {_CRASHES} crashes"
-            outcome.skipped += Counter({reason: (len(cases) - i - 1) * len(labels)})
+            outcome.skipped += Counter({reason: sum(len(rest) for _, rest in requests[i + 1 :])})
             workers.stop()
             break
     leftovers = UNWRITTEN in failed or STALE_READ in failed
@@ -163,6 +166,19 @@ def run_cases(
         outcome.failures.append(_failure(workers, runs, passed, source, small))
         workers.stop()
     return outcome
+
+
+def _requests(cases: list[Case], labels: list[str]) -> list[tuple[Case, list[str]]]:
+    """Pair each case with the variants to run it on.
+
+    Many variants come in pairs, of one thread and of several, which a tiny case cannot tell apart.
+    So tiny cases take the even and the odd ones in turn.
+    """
+    halve = len(labels) >= 4 and len(cases) > 1
+    return [
+        (case, labels[i % 2 :: 2] if halve and case.effort <= _TINY else labels)
+        for i, case in enumerate(cases)
+    ]
 
 
 def _failure(
@@ -178,7 +194,7 @@ def _failure(
         nonlocal shown, hung
         if hung:
             return False
-        ((briefing, verdicts),) = workers.run([case], [shown.variant])
+        ((briefing, verdicts),) = workers.run([(case, [shown.variant])])
         verdict = verdicts.get(shown.variant, Verdict())
         hung = verdict.problem == HUNG
         # A case that only just exceeds its bound would make a poor example.
@@ -227,6 +243,9 @@ def source_of(backend: BackendLike) -> str:
     if isinstance(backend, str):
         return repr(backend)
     cls = backend if isinstance(backend, type) else type(backend)
-    if "<locals>" in cls.__qualname__ or (backend is not cls and vars(backend)):
+    # An instance's class stands for it unless something may have set it up in a way of its own.
+    built_in = getattr(cls.__init__, "__module__", "").startswith("nativenn.backends")
+    plain = not vars(backend) or (built_in and not any(map(callable, vars(backend).values())))
+    if "<locals>" in cls.__qualname__ or not (backend is cls or plain):
         return "backend"
     return repr(f"{cls.__module__}:{cls.__qualname__}")

@@ -23,6 +23,8 @@ CRASHED, HUNG = "crashed", "hung"
 # The cases that wait in a child's pipe, so that it is never idle.
 _AHEAD = 8
 
+Request = tuple[Case, Sequence[str]]
+"""A case, and the variants to run it on."""
 Answer = tuple[Briefing, dict[str, Verdict]]
 """A case's briefing, and the verdict of each variant."""
 
@@ -49,17 +51,17 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def run(self, cases: Sequence[Case], labels: Sequence[str]) -> Iterator[Answer]:
+    def run(self, cases: Sequence[Request]) -> Iterator[Answer]:
         """Yield the answer to each case in turn. After leaving early, call `stop`."""
         if not self._isolated:
-            for case in cases:
+            for case, labels in cases:
                 replies: list[Any] = list(self.examiner.examine(case, labels))
                 yield replies[0], dict(zip(labels, replies[1:], strict=False))
             return
         jobs, submitted = len(self._workers), 0
         for i in range(len(cases)):
             while submitted < min(len(cases), i + jobs * _AHEAD):
-                self._workers[submitted % jobs].submit(cases[submitted], labels)
+                self._workers[submitted % jobs].submit(*cases[submitted])
                 submitted += 1
             yield self._workers[i % jobs].collect()
 
@@ -75,7 +77,7 @@ class _Worker:
 
     def __init__(self, examiner: Examiner, spawn: bool, timeout: float) -> None:
         self._examiner, self._spawn, self._timeout = examiner, spawn, timeout
-        self.queue: deque[tuple[Case, Sequence[str]]] = deque()
+        self.queue: deque[Request] = deque()
         self._child: Any = None
         self._pipe: Any = None
 

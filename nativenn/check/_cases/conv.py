@@ -193,6 +193,8 @@ def _images(rng: np.random.Generator) -> Iterator[Params]:
         sizes = {"batch": pick(rng, (1, 2, 3)), "channels": pick(rng, (1, 2, 3, 9))}
         yield sizes | random_window(rng, 2, pooling=False)
     yield {"batch": 0, "channels": 2, "size": (3, 4), "kernel": 2}
+    yield {"batch": 3, "channels": 5, "size": (37, 35), "kernel": (3, 2)}
+    yield {"batch": 33, "channels": 3, "size": (28, 28), "kernel": 5, "stride": (1, 2)}
     yield {"batch": 5, "channels": 17, "size": (19, 21), "kernel": 3, "padding": 1}
     yield {"batch": 1, "channels": 2, "size": (259, 263), "kernel": 3, "stride": 2, "padding": 1}
     yield {"batch": 1, "channels": 1, "size": (3, 4099), "kernel": (2, 5), "dilation": 2}

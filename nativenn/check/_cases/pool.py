@@ -48,6 +48,7 @@ _POOLS = {
         _pool(2, 7, (67, 71), 3, stride=2, padding=1),
         _pool(3, 5, (35, 37), 3, stride=1, padding="same"),
         _pool(1, 1, (263, 259), 2, ceil_mode=True),  # positions beyond 16 bits
+        _pool(4, 67, (63, 65), 2, values="normal", dtype="float32"),
         _pool(1, 2, (1, 9001), (1, 5), stride=(1, 3), padding=(0, 2)),
     ),
     3: (

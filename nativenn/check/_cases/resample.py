@@ -130,6 +130,7 @@ def _blocks(rng: np.random.Generator) -> Iterator[Params]:
             src_offset=pick(rng, (None, pair(0, 1, 2), pair(0, 1, 2, 4, 9))),
         )
     yield {"lead": (5, 19), "dst": (33, 35), "src": (29, 31), "dst_offset": (2, 1)}
+    yield {"lead": (67, 3), "dst": (28, 28), "src": (32, 32), "src_offset": (2, 2)}
     yield {"lead": (2,), "dst": (259, 261), "src": (263, 270), "src_offset": (5, 3)}
 
 
