@@ -8,7 +8,7 @@ from libc.string cimport memmove
 
 from ._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
 from ._kernels cimport flush_subnormals, restore_subnormals
-from ._ranges cimport Range, aligned_share, ceil_div, share
+from ._ranges cimport Range, aligned_share, share
 
 cdef enum:
     MASK_BLOCK = 256
@@ -90,11 +90,10 @@ def dropout(
 ):
     cdef uint64_t key = mix(seed), threshold = <uint64_t>ceil(rate * 2.0**53)
     cdef floating factor = <floating>(1 / (1 - rate)) if rate < 1 else 0
-    cdef Py_ssize_t block, start, n = out.shape[0]
+    cdef Py_ssize_t i, n = out.shape[0]
     cdef int threads = engine.threads_for(n, COSTLY_GRAIN)
-    for block in prange(ceil_div(n, MASK_BLOCK), nogil=True, schedule="static", num_threads=threads):
-        start = block * MASK_BLOCK
-        drop(&out[start], &x[start], Range(start, min(n - start, MASK_BLOCK)), key, threshold, factor)
+    for i in prange(0, n, MASK_BLOCK, nogil=True, schedule="static", num_threads=threads):
+        drop(&out[i], &x[i], Range(i, min(n - i, MASK_BLOCK)), key, threshold, factor)
 
 
 cdef void drop(

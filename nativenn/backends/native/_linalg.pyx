@@ -83,7 +83,11 @@ cdef void multiply_part(
 
 
 def bias_add(
-    Engine engine not None, floating[::1] dst, const floating[::1] bias, tuple shape, Py_ssize_t axis
+    Engine engine not None,
+    floating[::1] dst,
+    const floating[::1] bias,
+    tuple shape,
+    Py_ssize_t axis,
 ):
     if dst.shape[0] == 0:
         return

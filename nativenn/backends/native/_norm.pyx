@@ -11,7 +11,11 @@ from ._sums cimport MAX_CHANNELS, Layout, channel_step, layout_of, sum_channels
 
 
 def moments(
-    Engine engine not None, floating[::1] mean, floating[::1] var, const floating[::1] x, tuple shape
+    Engine engine not None,
+    floating[::1] mean,
+    floating[::1] var,
+    const floating[::1] x,
+    tuple shape,
 ):
     cdef const Kernels* kernels = engine.kernels(sizeof(floating))
     cdef Layout layout = layout_of(shape, 1)
@@ -24,17 +28,17 @@ def moments(
 
 
 cdef void channel_moments(
-    const Kernels* kernels, floating* mean, floating* var, floating* x, Layout layout, Range channels
+    const Kernels* kernels, floating* mean, floating* var, floating* x, Layout layout, Range part
 ) noexcept nogil:
     cdef double centres[MAX_CHANNELS]
     cdef double squares[MAX_CHANNELS]
     cdef double count = layout.outer * layout.inner
     cdef Py_ssize_t c
-    sum_channels(kernels, centres, x, NULL, <floating*>NULL, NULL, layout, channels)
-    for c in range(channels.size):
+    sum_channels(kernels, centres, x, NULL, <floating*>NULL, NULL, layout, part)
+    for c in range(part.size):
         centres[c] /= count
-    sum_channels(kernels, squares, x, centres, x, centres, layout, channels)
-    for c in range(channels.size):
+    sum_channels(kernels, squares, x, centres, x, centres, layout, part)
+    for c in range(part.size):
         mean[c], var[c] = <floating>centres[c], <floating>(squares[c] / count)
 
 

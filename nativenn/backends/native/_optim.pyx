@@ -1,4 +1,4 @@
-"""Parameter updates, each in one pass. They flush subnormal results, which their state decays to."""
+"""One-pass parameter updates. They flush subnormal results, which their state decays to."""
 
 from cython cimport floating
 from cython.parallel cimport prange

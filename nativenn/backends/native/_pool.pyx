@@ -112,8 +112,9 @@ cdef Py_ssize_t find_spans(Span* spans, const Axis* axis, bint count_padding) no
         start = position(axis, o, 0)
         taps = inside(start, axis.dilation, axis.kernel, axis.size)
         counted = min(axis.kernel, axis.size + axis.after - start) if count_padding else taps.size
-        if last and (
-            last.taps.start == taps.start and last.taps.size == taps.size and last.counted == counted
+        if (
+            last and last.counted == counted
+            and last.taps.start == taps.start and last.taps.size == taps.size
         ):
             last.outputs.size += 1
         else:

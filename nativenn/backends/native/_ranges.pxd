@@ -1,6 +1,5 @@
 # Cutting work and memory into parts.
 
-cimport cython
 from cython cimport floating
 
 cdef enum:
@@ -65,7 +64,6 @@ cdef inline Py_ssize_t reserve(Py_ssize_t* total, Py_ssize_t size) noexcept nogi
     return start
 
 
-@cython.boundscheck(False)
 cdef inline floating* address(const floating[::1] view) noexcept:
-    """Where a view starts, even an empty one. None gives NULL."""
-    return NULL if view is None else <floating*>&view[0]
+    """Where a view starts. None gives NULL, and so does an empty view."""
+    return NULL if view is None or view.shape[0] == 0 else <floating*>&view[0]

@@ -91,7 +91,6 @@ cdef Py_ssize_t plan_tasks(Job* job, int threads) noexcept:
     job.bands = min(ceil_div(volume, TASK_SIZE), ceil_div(height, MIN_BAND)) if planes == 1 else 1
 
     cdef Py_ssize_t[3] dims = [0, job.sizes[1], job.sizes[2]]
-    cdef Py_ssize_t most = 0
     for i in range(job.bands):
         dims[0] = max(dims[0], rows_read(job, share(height, job.bands, i)).size)
     for i in range(job.passes):
@@ -125,7 +124,8 @@ cdef void run_task(const Job* job, Py_ssize_t task, char* scratch) noexcept nogi
     cdef Range rows = rows_read(job, band)
     cdef Py_ssize_t size = job.kernels.itemsize, i, axis, outer, inner, length, o
     cdef Py_ssize_t[3] dims = [rows.size, job.sizes[1], job.sizes[2]]
-    cdef char* source = job.x + (planes.start * job.sizes[0] + rows.start) * dims[1] * dims[2] * size
+    cdef Py_ssize_t first_row = planes.start * job.sizes[0] + rows.start
+    cdef char* source = job.x + first_row * dims[1] * dims[2] * size
     cdef char* target
     cdef Matrix src, dst
     cdef Taps taps

@@ -164,7 +164,7 @@ cdef void columns_backward(
     cdef floating totals[MAX_LINES]
     cdef double sums[MAX_LINES]
     cdef double zeros[MAX_LINES]
-    cdef Py_ssize_t i, j
+    cdef Py_ssize_t i, j, at
     out, z, d = out + lines.start, z + lines.start, d + lines.start
     for i in range(lines.count):
         zeros[i] = 0
@@ -175,10 +175,11 @@ cdef void columns_backward(
     for i in range(lines.count):
         totals[i] = <floating>sums[i]
     for j in range(lines.length):
+        at = j * lines.step
         if logarithm:
-            kernels.exp(exps, z + j * lines.step, lines.count)
+            kernels.exp(exps, z + at, lines.count)
             for i in range(lines.count):
-                out[j * lines.step + i] = d[j * lines.step + i] - exps[i] * totals[i]
+                out[at + i] = d[at + i] - exps[i] * totals[i]
         else:
             for i in range(lines.count):
-                out[j * lines.step + i] = z[j * lines.step + i] * (d[j * lines.step + i] - totals[i])
+                out[at + i] = z[at + i] * (d[at + i] - totals[i])
