@@ -39,4 +39,7 @@ def onnx(function, x):
 class _Function(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.forward = function
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
