@@ -60,7 +60,7 @@ class BuildNative(build_ext):
         with ThreadPoolExecutor(self.parallel) as pool:
             kernels = list(pool.map(lambda job: self.compile_kernels(*job), jobs))
         for extension in self.extensions:
-            extension.extra_compile_args = [*FLAGS, *openmp]
+            extension.extra_compile_args = [*FLAGS, *openmp, "-funroll-loops"]
             extension.extra_link_args = [*SANITIZERS, *openmp]
             if extension.name.endswith("._engine"):
                 extension.include_dirs = [*extension.include_dirs, str(work)]

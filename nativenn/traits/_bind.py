@@ -7,7 +7,7 @@ from typing import Any
 from nativenn.traits._catalog import OPERATIONS
 from nativenn.traits.backend import Backend
 
-_QUERIES = frozenset({"_is_tensor", "_is_contiguous", "_is_writable", "_overlaps"})
+_QUERIES = frozenset({"_is_tensor", "_is_contiguous", "_is_writable", "_overlaps", "_are_plain"})
 # A check that uses one of these depends on the tensors' values, or hands the hook a temporary.
 _STORAGE = frozenset({"_empty", "_clone", "_asarray", "_to_numpy"})
 

@@ -142,12 +142,18 @@ class Call:
 
 
 def elementwise(backend: "Backend[T]", op: str, out: T | None, /, **inputs: T) -> tuple[T, ...]:
-    """Check an element-wise operation, and return its output followed by its inputs."""
+    """Check an element-wise operation of one or two inputs, and return its output and then them."""
+    tensors = tuple(inputs.values())
+    if backend._are_plain(out, *tensors) and (shape := tensors[0].shape) == tensors[-1].shape:
+        if out is None:
+            return (backend._empty(shape, tensors[0].dtype), *tensors)
+        if out.shape == shape:
+            return (out, *tensors)
     call = Call(backend, op, **inputs)
     if len(inputs) > 1:
         call.alike(**inputs)
-    out = call.output(out, next(iter(inputs.values())).shape)
-    return (out, *[call.input(t, in_place=True) for t in inputs.values()])
+    out = call.output(out, tensors[0].shape)
+    return (out, *[call.input(t, in_place=True) for t in tensors])
 
 
 def update(backend: "Backend[T]", op: str, dst: T, a: T) -> T:

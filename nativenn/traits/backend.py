@@ -181,6 +181,14 @@ class Backend(ABC, Generic[T]):
             return a is b
         return np.may_share_memory(a, b)
 
+    def _are_plain(self, out: object, /, *inputs: object) -> bool:
+        """Vouch for a call's tensors at once, which spares small calls the four queries above.
+
+        True means contiguous tensors of one float type, with ``out``, unless it is ``None``,
+        writable and apart from the others. False is always safe.
+        """
+        return False
+
     def _variants(self) -> "dict[str, Backend[T] | str]":
         """Name the ways that this backend can run, so that the checker covers each of them.
 

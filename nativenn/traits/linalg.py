@@ -2,10 +2,11 @@
 
 import math
 from abc import abstractmethod
+from functools import lru_cache
 from typing import Any
 
 from nativenn.traits._call import Call
-from nativenn.traits._values import axis_of, choice, flag, real
+from nativenn.traits._values import Shape, axis_of, check_size, choice, flag, real
 from nativenn.traits.activation import ReLU
 from nativenn.traits.backend import Backend, T, Unsupported
 
@@ -154,19 +155,31 @@ def _product(
     alpha: float = 1.0,
     beta: float = 0.0,
 ) -> T:
-    call = Call(backend, op, a=a, b=b)
-    if len(a.shape) not in (2, 3) or len(b.shape) != len(a.shape) or a.shape[:-2] != b.shape[:-2]:
-        raise call.error(
-            f"a has shape {a.shape} and b has {b.shape}, but they must be two matrices, "
+    call = None if backend._are_plain(out, a, b) else Call(backend, op, a=a, b=b)
+    shape = _product_shape(op, a.shape, b.shape, trans_a, trans_b)
+    if call is None and out is None:
+        out = backend._empty(shape, a.dtype)
+    elif call is not None or out is None or out.shape != shape:
+        call = call or Call(backend, op, a=a, b=b)
+        out = call.output(out, shape)
+        a, b = call.input(a), call.input(b)
+    backend._gemm(out, a, b, trans_a, trans_b, alpha, beta)
+    return out
+
+
+@lru_cache(maxsize=256)
+def _product_shape(op: str, a: Shape, b: Shape, trans_a: bool, trans_b: bool) -> Shape:
+    if len(a) not in (2, 3) or len(b) != len(a) or a[:-2] != b[:-2]:
+        raise ValueError(
+            f"{op}: a has shape {a} and b has {b}, but they must be two matrices, "
             "or two equally long stacks of them"
         )
-    m, k = a.shape[:-3:-1] if trans_a else a.shape[-2:]
-    depth, n = b.shape[:-3:-1] if trans_b else b.shape[-2:]
+    m, k = a[:-3:-1] if trans_a else a[-2:]
+    depth, n = b[:-3:-1] if trans_b else b[-2:]
     if k != depth:
-        raise call.error(
-            f"a of shape {a.shape}{', transposed,' * trans_a} has {k} columns, but b of shape "
-            f"{b.shape}{', transposed,' * trans_b} has {depth} rows; they must be equal"
+        raise ValueError(
+            f"{op}: a of shape {a}{', transposed,' * trans_a} has {k} columns, but b of shape "
+            f"{b}{', transposed,' * trans_b} has {depth} rows; they must be equal"
         )
-    out = call.output(out, (*a.shape[:-2], m, n))
-    backend._gemm(out, call.input(a), call.input(b), trans_a, trans_b, alpha, beta)
-    return out
+    check_size(op, (*a[:-2], m, n))
+    return (*a[:-2], m, n)

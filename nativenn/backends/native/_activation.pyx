@@ -4,34 +4,31 @@ from cython cimport floating
 from cython.parallel cimport prange
 
 from ._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
-from ._ranges cimport Range, address, aligned_share
+from ._kernels cimport Kernels
+from ._ranges cimport Range, aligned_share
 
 ctypedef void (*Map)(void*, const void*, ptrdiff_t) noexcept nogil
 
 
 def relu(Engine engine not None, floating[::1] out, const floating[::1] x):
-    cdef Py_ssize_t i, n = out.shape[0]
-    cdef int threads = engine.threads_for(n, CHEAP_GRAIN)
-    for i in prange(n, nogil=True, schedule="static", num_threads=threads):
-        out[i] = 0 if x[i] <= 0 else x[i]
+    apply(engine, engine.kernels(sizeof(floating)).relu, out, x, CHEAP_GRAIN)
 
 
 def relu_grad(
     Engine engine not None, floating[::1] out, const floating[::1] z, const floating[::1] d
 ):
-    cdef Py_ssize_t i, n = out.shape[0]
-    cdef int threads = engine.threads_for(n, CHEAP_GRAIN)
-    for i in prange(n, nogil=True, schedule="static", num_threads=threads):
-        out[i] = unless(z[i] <= 0, d[i])
-
-
-cdef inline floating unless(bint dropped, floating value) noexcept nogil:
-    """Takes a value that is already loaded: a load that may not happen cannot be vectorised."""
-    return 0 if dropped else value
+    cdef const Kernels* kernels = engine.kernels(sizeof(floating))
+    cdef int threads = engine.threads_for(out.shape[0], CHEAP_GRAIN)
+    cdef Py_ssize_t worker
+    cdef Range part
+    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
+        part = aligned_share(out.shape[0], threads, worker, 16)
+        if part.size:
+            kernels.relu_grad(&out[part.start], &z[part.start], &d[part.start], part.size)
 
 
 def sigmoid(Engine engine not None, floating[::1] out, const floating[::1] x):
-    apply(engine, engine.kernels(sizeof(floating)).sigmoid, address(out), address(x), x.shape[0])
+    apply(engine, engine.kernels(sizeof(floating)).sigmoid, out, x, COSTLY_GRAIN)
 
 
 def sigmoid_grad(
@@ -44,7 +41,7 @@ def sigmoid_grad(
 
 
 def tanh(Engine engine not None, floating[::1] out, const floating[::1] x):
-    apply(engine, engine.kernels(sizeof(floating)).tanh, address(out), address(x), x.shape[0])
+    apply(engine, engine.kernels(sizeof(floating)).tanh, out, x, COSTLY_GRAIN)
 
 
 def tanh_grad(
@@ -56,11 +53,14 @@ def tanh_grad(
         out[i] = d[i] * (<floating>1 - z[i] * z[i])
 
 
-cdef int apply(Engine engine, Map kernel, floating* out, floating* x, Py_ssize_t n) except -1:
-    cdef int threads = engine.threads_for(n, COSTLY_GRAIN)
+cdef int apply(
+    Engine engine, Map kernel, floating[::1] out, const floating[::1] x, double grain
+) except -1:
+    cdef int threads = engine.threads_for(out.shape[0], grain)
     cdef Py_ssize_t worker
     cdef Range part
     for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
-        part = aligned_share(n, threads, worker, 16)
-        kernel(out + part.start, x + part.start, part.size)
+        part = aligned_share(out.shape[0], threads, worker, 16)
+        if part.size:
+            kernel(&out[part.start], &x[part.start], part.size)
     return 0

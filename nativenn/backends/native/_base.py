@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from nativenn._threads import MAX_THREADS, get_num_threads
+from nativenn.backends.native import _storage
 from nativenn.backends.native._engine import OPENMP, Engine, instruction_sets
 from nativenn.traits import Backend
 from nativenn.traits._values import describe, integer
@@ -15,6 +16,9 @@ Array = NDArray[Any]
 
 
 class Native(Backend[Array]):
+    _empty = staticmethod(_storage.empty)
+    _are_plain = staticmethod(_storage.are_plain)
+
     def __init__(self, *, isa: str | None = None, threads: int | None = None) -> None:
         """Use the instruction set ``isa``, and at most ``threads`` threads.
 

@@ -5,12 +5,13 @@ of GEMM: y = w @ cols, cols = w.T @ dy, and dw += dy @ cols.T. Filters are read 
 """
 
 from cython cimport floating
-from cython.parallel cimport prange
+from cython.parallel cimport prange, threadid
 from libc.string cimport memset
 
+from . cimport _depthwise
 from ._engine cimport PRODUCT_GRAIN, Engine, Scratch, borrow
 from ._geometry cimport Geometry, geometry_of
-from ._kernels cimport Epilogue, Kernels, Matrix
+from ._kernels cimport Epilogue, Matrix
 from ._patches cimport (
     Patch, Tiling, blank_strips, fold, lower, outputs, patch_at, stage, tiling_for
 )
@@ -18,8 +19,9 @@ from ._product cimport Product, Workspace, multiply
 from ._ranges cimport Range, address, ceil_div, even_step, gcd, reserve, share
 
 cdef enum:
-    FORWARD_DEPTH = 288  # taps in a block of channels
-    BACKWARD_DEPTH = 576
+    SHALLOW = 200  # taps in a block of channels, where the block's strips and panels fill the cache
+    DEEP = 512
+    CHUNK_WORK = 4000000  # multiply-adds that a thread takes on at a time
     SUMMED_PATCHES = 256  # that go into one sum, so that a filter gradient does not drift
     PARTIAL_BYTES = 256 << 10  # up to this size, each thread may sum a filter gradient of its own
 
@@ -31,6 +33,7 @@ cdef struct Job:
     char* y
     const char* bias
     bint relu
+    double work
     int threads
     # A task is one of `batches` ranges of patches, one group, and one of `parts` ranges of the
     # group's filters (forward) or channels (backward).
@@ -57,7 +60,11 @@ def forward(
     if out.shape[0] == 0:
         return
     cdef Geometry g = geometry_of(x_shape, y_shape, window)
-    cdef Job job = job_for(engine, address(x), address(w), address(out), &g, groups, FORWARD_DEPTH)
+    if _depthwise.suits(&g, groups):
+        _depthwise.forward(engine, &g, &out[0], address(x), address(w), address(bias), relu)
+        return
+    cdef Py_ssize_t depth = SHALLOW if g.batch * g.out_volume >= 128 else DEEP
+    cdef Job job = job_for(engine, address(x), address(w), &out[0], &g, groups, depth)
     job.bias, job.relu = <char*>address(bias), relu
     run(&job, forward_task, job.patches.size, job.filters, borrow(job.threads, job.scratch_bytes))
 
@@ -75,7 +82,10 @@ def backward_input(
     if out.shape[0] == 0:
         return
     cdef Geometry g = geometry_of(x_shape, y_shape, window)
-    cdef Job job = job_for(engine, address(out), address(w), address(dy), &g, groups, BACKWARD_DEPTH)
+    if _depthwise.suits(&g, groups) and g.h.stride == g.w.stride == 1:
+        _depthwise.backward_input(engine, &g, &out[0], address(dy), address(w))
+        return
+    cdef Job job = job_for(engine, &out[0], address(w), address(dy), &g, groups, DEEP)
     # The patches of one image add to the same inputs, so one task has them all.
     cdef Scratch scratch = borrow(job.threads, job.scratch_bytes)
     run(&job, input_task, job.tiling.image_parts, job.channels, scratch)
@@ -96,7 +106,10 @@ def backward_filter(
         out[:] = 0
         return
     cdef Geometry g = geometry_of(x_shape, y_shape, window)
-    cdef Job job = job_for(engine, address(x), address(out), address(dy), &g, groups, BACKWARD_DEPTH)
+    if _depthwise.suits(&g, groups):
+        _depthwise.backward_filter(engine, &g, &out[0], address(x), address(dy))
+        return
+    cdef Job job = job_for(engine, address(x), &out[0], address(dy), &g, groups, DEEP)
     cdef bint small = n * sizeof(floating) <= PARTIAL_BYTES
     if small and job.patches.size >= 4 * job.threads:
         batches = job.threads
@@ -128,8 +141,8 @@ cdef Job job_for(
     job.tiling = tiling_for(engine.kernels(sizeof(floating)), g, groups, depth)
     job.groups, job.channels, job.filters = groups, g.channels // groups, g.out_channels // groups
     job.x, job.w, job.y = <char*>x, <char*>w, <char*>y
-    cdef double work = <double>g.batch * g.out_volume * g.channels * g.taps * max(job.filters, 4)
-    job.threads = engine.threads_for(work, PRODUCT_GRAIN)
+    job.work = <double>g.batch * g.out_volume * g.channels * g.taps * max(job.filters, 4)
+    job.threads = engine.threads_for(job.work, PRODUCT_GRAIN)
     job.patches, job.scratch_bytes = Range(0, job.tiling.patches), job.tiling.scratch_bytes
     job.workspace = reserve(&job.scratch_bytes, sizeof(Workspace))
     return job
@@ -140,15 +153,28 @@ cdef void run(
 ) noexcept:
     """Run all tasks. If they are few, each is cut further so that the threads get equal shares."""
     cdef int threads = job.threads
-    cdef Py_ssize_t whole = batches * job.groups, parts = 1, worker, i
+    cdef Py_ssize_t whole = batches * job.groups, i
+    job.batches, job.parts = batches, 1
     if whole < 12 * threads:
-        parts = max(min(threads // gcd(whole, threads), divisible), 1)
-    job.batches, job.parts = batches, parts
-    cdef Range tasks
-    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
-        tasks = share(whole * parts, threads, worker)
-        for i in range(tasks.start, tasks.start + tasks.size):
-            task(job, i // parts // job.groups, i // parts % job.groups, i % parts, scratch.part(worker))
+        job.parts = max(min(threads // gcd(whole, threads), divisible), 1)
+    cdef Py_ssize_t tasks = whole * job.parts
+    cdef Py_ssize_t chunks = <Py_ssize_t>min(job.work / CHUNK_WORK, <double>tasks)
+    with nogil:
+        if threads == 1:
+            run_tasks(job, task, Range(0, tasks), scratch.part(0))
+        elif chunks < 4 * threads:
+            for i in prange(threads, schedule="static", num_threads=threads):
+                run_tasks(job, task, share(tasks, threads, i), scratch.part(i))
+        else:
+            # A task's result is the same on any thread, so a quicker core may take more of them.
+            for i in prange(chunks, schedule="dynamic", num_threads=threads):
+                run_tasks(job, task, share(tasks, chunks, i), scratch.part(threadid()))
+
+
+cdef void run_tasks(const Job* job, Task task, Range tasks, char* scratch) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(tasks.start, tasks.start + tasks.size):
+        task(job, i // job.parts // job.groups, i // job.parts % job.groups, i % job.parts, scratch)
 
 
 cdef inline Range channel_block(const Job* job, Range channels, Py_ssize_t done) noexcept nogil:
@@ -208,13 +234,13 @@ cdef void input_task(
     cdef Range channels = part_in_group(job, job.channels, group, part), block
     cdef Py_ssize_t channel_bytes = t.g.volume * t.kernels.itemsize, index, image, done
     cdef Patch patch = patch_at(t, patches.start)
-    for image in range(patch.images.start, patch.images.start + patch.images.size):
-        index = image * t.g.channels + channels.start
+    for image in range(0 if t.in_place else patch.images.size):
+        index = (patch.images.start + image) * t.g.channels + channels.start
         memset(job.x + index * channel_bytes, 0, channels.size * channel_bytes)
 
     cdef Product p
     p.kernels, p.trans_a, p.trans_b, p.k = t.kernels, True, False, filters.size
-    p.epilogue = Epilogue(1, 1, NULL, NULL, False)
+    p.epilogue = Epilogue(1, not t.in_place, NULL, NULL, False)
     for index in range(patches.start, patches.start + patches.size):
         patch, done = patch_at(t, index), 0
         stage(t, &patch, job.y, filters, scratch, True)
@@ -222,9 +248,13 @@ cdef void input_task(
         while done < channels.size:
             block = channel_block(job, channels, done)
             p.a, p.m = weights(job, job.w, group, filters, block), block.size * t.g.taps
-            p.c = blank_strips(t, &patch, block, scratch)
+            if t.in_place:
+                p.c = lower(t, &patch, job.x, block, scratch)
+            else:
+                p.c = blank_strips(t, &patch, block, scratch)
             multiply(&p, <Workspace*>(scratch + job.workspace))
-            fold(t, &patch, job.x, block, scratch)
+            if not t.in_place:
+                fold(t, &patch, job.x, block, scratch)
             done += block.size
 
 

@@ -4,7 +4,7 @@ cdef extern from "kernels.h" nogil:
     enum:
         TILE_ROWS
         DOT_ROWS
-        MAX_POOL_TAPS
+        MAX_WINDOW_TAPS
 
     ctypedef struct Matrix:
         char* data
@@ -27,6 +27,10 @@ cdef extern from "kernels.h" nogil:
         char* spaced
         Py_ssize_t dense_stride, spaced_stride, step, rows, columns
 
+    ctypedef struct Window:
+        const ptrdiff_t* offsets
+        Py_ssize_t count
+
     ctypedef struct Taps:
         const ptrdiff_t* starts
         const ptrdiff_t* indices
@@ -36,7 +40,7 @@ cdef extern from "kernels.h" nogil:
         double beta1, beta2, eps, step_size, vel_scale, decay, shrink
 
     ctypedef struct Kernels:
-        Py_ssize_t itemsize, tile_columns
+        Py_ssize_t itemsize, lanes, tile_columns
         void (*strip)(const Strip*) noexcept nogil
         void (*dots)(const Strip*) noexcept nogil
         void (*transpose)(const Matrix*, const Matrix*, ptrdiff_t, ptrdiff_t, double) noexcept nogil
@@ -45,13 +49,18 @@ cdef extern from "kernels.h" nogil:
         void (*blend)(
             const Matrix*, const Matrix*, const Taps*, ptrdiff_t, ptrdiff_t, ptrdiff_t
         ) noexcept nogil
-        void (*window_max)(const Spacing*, const ptrdiff_t*, ptrdiff_t) noexcept nogil
-        void (*window_argmax)(const Spacing*, const ptrdiff_t*, ptrdiff_t) noexcept nogil
-        void (*window_mean)(const Spacing*, const ptrdiff_t*, ptrdiff_t, double) noexcept nogil
+        void (*window_max)(const Spacing*, const Window*) noexcept nogil
+        void (*window_argmax)(const Spacing*, const Window*) noexcept nogil
+        void (*window_mean)(const Spacing*, const Window*, double) noexcept nogil
+        void (*window_weigh)(const Spacing*, const Window*, const void*, double, int) noexcept nogil
+        void (*window_correlate)(const Spacing*, const Window*, double*) noexcept nogil
+        void (*window_route)(const Spacing*, const Window*, void*) noexcept nogil
         double (*sum)(const void*, ptrdiff_t) noexcept nogil
         double (*dot)(const void*, double, const void*, double, ptrdiff_t) noexcept nogil
         double (*distance)(const void*, const void*, ptrdiff_t) noexcept nogil
         double (*largest)(const void*, ptrdiff_t) noexcept nogil
+        void (*relu)(void*, const void*, ptrdiff_t) noexcept nogil
+        void (*relu_grad)(void*, const void*, const void*, ptrdiff_t) noexcept nogil
         void (*exp)(void*, const void*, ptrdiff_t) noexcept nogil
         double (*exp_below)(void*, const void*, double, ptrdiff_t) noexcept nogil
         void (*sigmoid)(void*, const void*, ptrdiff_t) noexcept nogil
@@ -60,6 +69,7 @@ cdef extern from "kernels.h" nogil:
             void*, const void*, void*, void*, void*, ptrdiff_t, const AdamSettings*
         ) noexcept nogil
 
+    void prefetch "__builtin_prefetch"(const void*) noexcept
     Py_ssize_t row_offset(const Matrix*, Py_ssize_t) noexcept
     unsigned flush_subnormals() noexcept
     void restore_subnormals(unsigned) noexcept

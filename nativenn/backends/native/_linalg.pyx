@@ -51,6 +51,10 @@ cdef int multiply_stack(Engine engine, const Product* p, Py_ssize_t stack) excep
     cdef Py_ssize_t row_parts = best_row_parts(p, parts), worker, task
     cdef Scratch scratch = borrow(threads, sizeof(Workspace))
     cdef Range tasks
+    if threads == 1 and stack == 1:
+        with nogil:
+            multiply(p, <Workspace*>scratch.part(0))
+        return 0
     for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
         tasks = share(stack * parts, threads, worker)
         for task in range(tasks.start, tasks.start + tasks.size):
@@ -60,10 +64,10 @@ cdef int multiply_stack(Engine engine, const Product* p, Py_ssize_t stack) excep
 
 cdef Py_ssize_t best_row_parts(const Product* p, Py_ssize_t parts) noexcept:
     """Cut c into a grid whose cells are nearly square, since those read the least of a and b."""
-    cdef Py_ssize_t rows, best = 1
+    cdef Py_ssize_t rows, best = 1, least = p.m + p.n // parts
     for rows in range(2, parts + 1):
-        if parts % rows == 0 and p.m // rows + p.n * rows // parts < p.m // best + p.n * best // parts:
-            best = rows
+        if parts % rows == 0 and p.m // rows + p.n * rows // parts < least:
+            best, least = rows, p.m // rows + p.n * rows // parts
     return best
 
 

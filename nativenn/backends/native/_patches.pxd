@@ -9,6 +9,7 @@ cdef struct Patch:  # a box of output positions
 cdef struct Tiling:
     const Kernels* kernels
     Geometry g
+    bint padded, in_place
     Py_ssize_t image_parts, depth_parts, row_parts, column_parts
     Py_ssize_t patches
     Py_ssize_t channel_step  # channels that are lowered at once

@@ -6,6 +6,8 @@ output's width, with the stride and the padding resolved. The rows for all ky ar
 that strip that start whole rows apart, so a table of offsets stands for the matrix. Where the
 stride or the dilation makes taps read different input rows, a strip has several *runs* of rows.
 
+A pointwise convolution needs no strips: its input is that matrix already.
+
 A small image does not fill the tiles, so a patch may hold several *slices*: images, or depths of
 a volume. They lie side by side in each row, and the outputs are *staged* in the same order.
 """
@@ -14,13 +16,14 @@ from libc.string cimport memset
 
 from ._geometry cimport Axis, position
 from ._kernels cimport Spacing
-from ._ranges cimport CACHE_LINE, ceil_div, even_step, gcd, inside, reserve, round_up, share
+from ._ranges cimport ceil_div, even_step, gcd, inside, reserve, round_up, share
 
 cdef enum:
     STRIP_BYTES = 128 << 10
     STAGE_BYTES = 512 << 10
     MIN_PIXELS = 256
     MAX_PIXELS = 4096
+    IN_PLACE_PIXELS = 1024
 
 cdef struct Runs:
     Py_ssize_t count  # taps this far apart share a run,
@@ -55,15 +58,19 @@ cdef Tiling tiling_for(
     cdef Py_ssize_t channels = g.channels // groups, plane = g.h.out * g.w.out
     cdef Tiling t
     t.kernels, t.g = kernels, g[0]
-    t.channel_step = even_step(channels, max(depth // g.taps, 1), 1)
-
-    cdef Py_ssize_t strips = t.channel_step * g.d.kernel * g.w.kernel
-    cdef Py_ssize_t pixels = STRIP_BYTES // (size * strips * min(g.h.stride, g.h.kernel))
-    pixels = max(min(pixels, MAX_PIXELS), MIN_PIXELS)
-    cdef Py_ssize_t columns = min(g.w.out, pixels), rows = min(g.h.out, pixels // columns)
+    t.padded = g.d.before | g.d.after | g.h.before | g.h.after | g.w.before | g.w.after
     cdef Py_ssize_t slices = 1
     if channels * g.taps >= 128 and plane < MIN_PIXELS:
-        slices = max(min(max(pixels, 2 * MIN_PIXELS), STAGE_BYTES // (size * filters)) // plane, 1)
+        slices = max(min(2 * MIN_PIXELS, STAGE_BYTES // (size * filters)) // plane, 1)
+    t.in_place = g.taps == 1 and g.volume == g.out_volume and slices == 1 and not t.padded
+    t.channel_step = even_step(channels, channels if t.in_place else max(depth // g.taps, 1), 1)
+
+    cdef Py_ssize_t strips = 0, pixels = IN_PLACE_PIXELS
+    if not t.in_place:
+        strips = t.channel_step * g.d.kernel * g.w.kernel
+        pixels = STRIP_BYTES // (size * strips * min(g.h.stride, g.h.kernel))
+        pixels = max(min(pixels, MAX_PIXELS), MIN_PIXELS, depth)
+    cdef Py_ssize_t columns = min(g.w.out, pixels), rows = min(g.h.out, pixels // columns)
     t.column_parts, t.row_parts = ceil_div(g.w.out, columns), ceil_div(g.h.out, rows)
     t.depth_parts = ceil_div(g.d.out, slices)
     t.image_parts = ceil_div(g.batch, max(slices // g.d.out, 1))
@@ -94,9 +101,9 @@ cdef Matrix lower(
     const Tiling* t, const Patch* patch, const char* x, Range channels, char* scratch
 ) noexcept nogil:
     """Return the patch's im2col matrix for some channels of x."""
-    cdef const Geometry* g = &t.g
-    cdef bint padded = g.d.before | g.d.after | g.h.before | g.h.after | g.w.before | g.w.after
-    cdef Matrix matrix = lay_out(t, patch, channels, scratch, padded)
+    if t.in_place:
+        return rows_of(t, patch, <char*>x, t.g.channels, channels)
+    cdef Matrix matrix = lay_out(t, patch, channels, scratch, t.padded)
     move(t, patch, <char*>x, channels, matrix.data, t.kernels.gather)
     return matrix
 
@@ -193,10 +200,17 @@ cdef Matrix outputs(
     const Tiling* t, const Patch* patch, char* y, Range filters, char* scratch
 ) noexcept nogil:
     """Return the matrix of the patch's outputs, one filter to a row: in y, or else staged."""
-    cdef const Geometry* g = &t.g
     if patch.slices > 1:
         return Matrix(scratch + t.stage, round_up(patch.pixels, 16) | 16, NULL)
-    cdef Py_ssize_t start = (patch.images.start * g.out_channels + filters.start) * g.out_volume
+    return rows_of(t, patch, y, t.g.out_channels, filters)
+
+
+cdef inline Matrix rows_of(
+    const Tiling* t, const Patch* patch, char* y, Py_ssize_t channels, Range part
+) noexcept nogil:
+    """The patch in some of the `channels` of a tensor that has the output's spatial size."""
+    cdef const Geometry* g = &t.g
+    cdef Py_ssize_t start = (patch.images.start * channels + part.start) * g.out_volume
     start += (patch.depths.start * g.h.out + patch.rows.start) * g.w.out + patch.columns.start
     return Matrix(y + start * t.kernels.itemsize, g.out_volume, NULL)
 
@@ -219,9 +233,8 @@ cdef void stage(
         depth = patch.depths.start + i % patch.depths.size
         for f in range(filters.size):
             ours = staged.data + (f * staged.stride + i * width) * size
-            theirs = y + size * (
-                (image * g.out_channels + filters.start + f) * g.out_volume + depth * g.h.out * width
-            )
+            theirs = y + (image * g.out_channels + filters.start + f) * g.out_volume * size
+            theirs += depth * g.h.out * width * size
             if inward:
                 s = Spacing(ours, theirs, pitch, width, 1, g.h.out, width)
             else:

@@ -12,7 +12,7 @@ from libc.string cimport memset
 
 from ._engine cimport CHEAP_GRAIN, Engine, Scratch, borrow
 from ._geometry cimport Axis, Geometry, geometry_of, position
-from ._kernels cimport MAX_POOL_TAPS, Kernels, Spacing
+from ._kernels cimport MAX_WINDOW_TAPS, Kernels, Spacing, Window
 from ._ranges cimport Range, address, inside, reserve, share
 from ._sums cimport sum_line
 
@@ -31,6 +31,7 @@ cdef struct Job:
     Geometry g
     int kind
     bint count_padding
+    bint in_pairs  # windows are two wide, and neither overlap nor leave a gap in a row
     Py_ssize_t[3] spans  # where each axis's spans lie in scratch memory
     Py_ssize_t values
 
@@ -39,7 +40,7 @@ cdef struct Box:
     Py_ssize_t source, target  # of its first window, within a channel of x and of y
     Py_ssize_t taps
     double divisor
-    ptrdiff_t offsets[MAX_POOL_TAPS]
+    ptrdiff_t offsets[MAX_WINDOW_TAPS]
 
 
 def pool(
@@ -60,6 +61,8 @@ def pool(
     cdef Job job
     job.kernels, job.g = engine.kernels(sizeof(floating)), geometry_of(x_shape, y_shape, window)
     job.kind, job.count_padding = kind, count_padding
+    job.in_pairs = job.g.w.kernel == 2 == job.g.w.stride and job.g.w.dilation == 1
+    job.in_pairs = job.in_pairs and keeps_apart(&job.g.d) and keeps_apart(&job.g.h)
     cdef Py_ssize_t planes = job.g.batch * job.g.channels, size = 0, worker
     job.spans[0] = reserve(&size, most_spans(&job.g.d) * sizeof(Span))
     job.spans[1] = reserve(&size, most_spans(&job.g.h) * sizeof(Span))
@@ -98,6 +101,10 @@ def unpool(
             index = indices[i]
             if 0 <= index < volume:  # it was checked, but another thread can change it
                 dx[plane * volume + index] += dy[i]
+
+
+cdef inline bint keeps_apart(const Axis* axis) noexcept nogil:
+    return axis.out == 1 or axis.stride > (axis.kernel - 1) * axis.dilation
 
 
 cdef inline Py_ssize_t most_spans(const Axis* axis) noexcept nogil:
@@ -164,7 +171,7 @@ cdef void fill_box(Box* box, const Geometry* g, Span d, Span h, Span w) noexcept
     box.source = position(&g.d, d.outputs.start, d.taps.start) * g.h.size
     box.source = (box.source + position(&g.h, h.outputs.start, h.taps.start)) * g.w.size
     box.source += position(&g.w, w.outputs.start, w.taps.start)
-    if d.taps.size * h.taps.size * w.taps.size > MAX_POOL_TAPS:
+    if d.taps.size * h.taps.size * w.taps.size > MAX_WINDOW_TAPS:
         return
     if w.outputs.size == 1 and g.w.dilation == 1 and run_of(g, box) >= 16:
         return
@@ -201,6 +208,7 @@ cdef void pool_box(
     cdef Py_ssize_t row_step = g.h.stride * g.w.size, step = g.w.stride, width = g.w.out
     cdef Py_ssize_t origin = plane * g.volume, source, target, z, r, c, t, at
     cdef Spacing s = Spacing(<char*>values, NULL, columns, row_step, step, rows, columns)
+    cdef Window window = Window(&box.offsets[0], box.taps)
     cdef floating divisor = <floating>box.divisor
     for z in range(box.d.outputs.size):
         source = origin + box.source + z * g.d.stride * g.h.size * g.w.size
@@ -217,11 +225,15 @@ cdef void pool_box(
         if job.kind == MAX or job.kind == MEAN:
             s.dense, s.dense_stride = <char*>(y + target), width
             if job.kind == MAX:
-                job.kernels.window_max(&s, box.offsets, box.taps)
+                job.kernels.window_max(&s, &window)
             else:
-                job.kernels.window_mean(&s, box.offsets, box.taps, box.divisor)
+                job.kernels.window_mean(&s, &window, box.divisor)
             continue
-        job.kernels.window_argmax(&s, box.offsets, box.taps)
+        if dx and job.in_pairs and box.w.taps.size == 2:
+            s.dense, s.dense_stride = <char*>(y + target), width
+            job.kernels.window_route(&s, &window, dx + source)
+            continue
+        job.kernels.window_argmax(&s, &window)
         for r in range(rows):
             for c in range(columns):
                 at = source + r * row_step + c * step + box.offsets[<int>values[r * columns + c]]

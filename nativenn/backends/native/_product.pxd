@@ -11,6 +11,7 @@ cdef struct Workspace:
     char panels[PANEL_BYTES + (PANEL_BYTES >> 2)]  # with a cache line between panels
     char block[BLOCK_ROWS * (MAX_DEPTH + 16) * 8]
     char result[RESULT_BYTES]
+    char edge[MAX_DEPTH * 16]  # a quarter of a vector's worth of columns, transposed
     ptrdiff_t offsets[MAX_DEPTH]
 
 cdef struct Product:  # c, of m by n, from a, of m by k, and b, of k by n, once those are transposed

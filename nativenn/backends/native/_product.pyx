@@ -7,14 +7,13 @@ Addresses are in bytes, so one body serves both float types.
 
 from libc.string cimport memcpy
 
-from ._kernels cimport DOT_ROWS, TILE_ROWS, Strip, row_offset
+from ._kernels cimport DOT_ROWS, TILE_ROWS, Strip, prefetch, row_offset
 from ._ranges cimport CACHE_LINE, ceil_div, even_step, round_up
 
 cdef enum:
-    DEPTH = 256  # a usual block's depth; a narrow b may have up to MAX_DEPTH
+    DEPTH_BYTES = 1024  # of a row of a in a usual block; a narrow b may have up to MAX_DEPTH terms
     IN_PLACE_ROWS = 12  # up to this many rows of a, packing b costs more than it saves
-    STREAM_DEPTH = 16  # rows of an unpacked b that the CPU can prefetch side by side
-    THIN = 12  # up to this many rows or columns, dot products beat transposing
+    STREAM_DEPTH = 8  # rows of an unpacked b that the CPU can prefetch side by side
     DOT_DEPTH = 4096
     DOT_BYTES = 128 << 10
 
@@ -24,7 +23,7 @@ cdef void multiply(const Product* p, Workspace* space) noexcept nogil:
         return
     if not p.trans_b or p.trans_a:
         by_tiles(p, space)
-    elif min(p.m, p.n) <= THIN and p.k >= 32:
+    elif p.k >= 32 and min(p.m, p.n) <= (32 if p.k >= 512 else 12):
         by_dots(p)
     elif p.m * (p.k + 2 * p.n) < p.n * p.k and p.m <= 256:
         by_transposing_result(p, space)
@@ -85,93 +84,120 @@ cdef inline void next_rows(Strip* s, Py_ssize_t itemsize) noexcept nogil:
 
 cdef void by_tiles(const Product* p, Workspace* space) noexcept nogil:
     cdef Py_ssize_t size = p.kernels.itemsize, width = p.kernels.tile_columns
-    cdef Py_ssize_t depth, columns, i, j = 0, done
+    cdef Py_ssize_t depth, columns, j = 0, done, edge, i
     cdef bint packed = p.trans_b or p.m > IN_PLACE_ROWS
-    cdef Matrix block
+    cdef Matrix source, target
     cdef Strip s
     if packed or p.b.offsets:
-        depth = max(PANEL_BYTES // (round_up(p.n, width) * size), DEPTH * 4 // size)
+        depth = max(PANEL_BYTES // round_up(p.n, width), DEPTH_BYTES) // size
         depth = even_step(p.k, min(depth, MAX_DEPTH), 16)
         columns = even_step(p.n, PANEL_BYTES // (max(depth, 16) * size * width) * width, width)
     else:
-        depth = STREAM_DEPTH if p.b.stride * size > 512 and p.k <= 8192 else DEPTH  # else it drifts
+        # Shallow blocks of a very long sum would drift.
+        depth = STREAM_DEPTH if p.b.stride * size > 512 and p.k <= 4096 else MAX_DEPTH
         columns = 8192 // size
 
     while j < p.n:
-        s.columns, done = min(columns, p.n - j), 0
+        done = 0
         while True:
-            s.depth = min(depth, p.k - done)
+            s.columns, s.depth = min(columns, p.n - j), min(depth, p.k - done)
             begin_block(&s, p, j, done)
-            block = shifted(&p.b, j, done, size) if p.trans_b else shifted(&p.b, done, j, size)
+            s.b = shifted(&p.b, j, done, size) if p.trans_b else shifted(&p.b, done, j, size)
+            s.c, s.panel_stride = shifted(&p.c, 0, j, size), width
+            # A column or two past the last whole vector would waste most of a tile's lanes.
+            edge = s.columns % p.kernels.lanes
+            if p.trans_b or s.depth < 128 or 4 * edge > p.kernels.lanes:
+                edge = 0
+            if edge:
+                s.columns -= edge
+                source, target = shifted(&s.b, 0, s.columns, size), edge_of(space)
+                p.kernels.transpose(&target, &source, s.depth, edge, 0)
             if packed:
-                pack(&s, p, &block, space.panels)
-            else:
-                s.b, s.panel_stride = block, width
+                pack(&s, p, space.panels)
             if s.b.offsets == NULL:
                 for i in range(s.depth):
                     space.offsets[i] = i * s.b.stride
                 s.b.offsets = space.offsets
-            s.c = shifted(&p.c, 0, j, size)
-            sweep_block(&s, p, done, space)
+            sweep_block(&s, p, done, edge, space)
             done += s.depth
             if done == p.k:
                 break
         j += columns
 
 
-cdef void pack(Strip* s, const Product* p, const Matrix* block, char* panels) noexcept nogil:
-    """Copy a block of b into panels, and point the strip at them."""
+cdef inline Matrix edge_of(Workspace* space) noexcept nogil:
+    return Matrix(&space.edge[0], MAX_DEPTH, NULL)
+
+
+cdef void pack(Strip* s, const Product* p, char* panels) noexcept nogil:
+    """Copy the strip's block of b into panels, and point the strip at them."""
     cdef Py_ssize_t size = p.kernels.itemsize, width = p.kernels.tile_columns
-    cdef Py_ssize_t row_bytes = width * size, whole = s.columns // width
+    cdef Py_ssize_t row_bytes = width * size, depth = s.depth, j, k, left, half
     # One line more keeps the panels from all starting in the same cache set.
-    cdef Py_ssize_t panel_bytes = s.depth * row_bytes + CACHE_LINE
-    cdef Py_ssize_t left = (s.columns - whole * width) * size, depth = s.depth, j, k, half
-    cdef Matrix source, panel
+    cdef Py_ssize_t panel_bytes = depth * row_bytes + CACHE_LINE, block_bytes = s.columns * size
+    cdef Matrix block = s.b, source, panel
     cdef const char* row
     cdef char* to
     s.b, s.panel_stride = Matrix(panels, width, NULL), panel_bytes // size
     if p.trans_b:
         for j in range(ceil_div(s.columns, width)):
-            source = shifted(block, j * width, 0, size)
+            source = shifted(&block, j * width, 0, size)
             panel = Matrix(panels + j * panel_bytes, width, NULL)
             p.kernels.transpose(&panel, &source, min(width, s.columns - j * width), depth, 0)
         return
     for k in range(depth):
-        row, to = block.data + row_offset(block, k) * size, panels + k * row_bytes
-        for j in range(whole):
+        row, to = block.data + row_offset(&block, k) * size, panels + k * row_bytes
+        left = block_bytes
+        while left >= row_bytes:
+            prefetch(row + 4 * block.stride * size)
             if row_bytes == 64:
                 memcpy(to, row, 64)
             else:
                 for half in range(row_bytes // 32):
                     memcpy(to + 32 * half, row + 32 * half, 32)
-            row += row_bytes
-            to += panel_bytes
+            row, to, left = row + row_bytes, to + panel_bytes, left - row_bytes
         if left:
             memcpy(to, row, left)
 
 
-cdef void sweep_block(Strip* s, const Product* p, Py_ssize_t done, Workspace* space) noexcept nogil:
-    """Run every row of a over one block of b."""
-    cdef Py_ssize_t size = p.kernels.itemsize, i = 0, rows
+cdef void sweep_block(
+    Strip* s, const Product* p, Py_ssize_t done, Py_ssize_t edge, Workspace* space
+) noexcept nogil:
+    """Run every row of a over one block of b, and over the `edge` columns after it."""
+    cdef Py_ssize_t size = p.kernels.itemsize, i = 0, left
     cdef Matrix source
-    if not p.trans_a:
-        s.a = shifted(&p.a, 0, done, size)
-        sweep_rows(s, p.kernels, p.m)
-        return
+    s.a = shifted(&p.a, 0, done, size)
     while i < p.m:
-        rows = min(<Py_ssize_t>BLOCK_ROWS, p.m - i)
-        source = shifted(&p.a, done, i, size)
-        s.a = Matrix(&space.block[0], round_up(s.depth, 16) | 16, NULL)
-        p.kernels.transpose(&s.a, &source, s.depth, rows, 0)
-        sweep_rows(s, p.kernels, rows)
-        i += rows
+        left = p.m
+        if p.trans_a:
+            left, source = min(p.m - i, BLOCK_ROWS), shifted(&p.a, done, i, size)
+            s.a = Matrix(&space.block[0], round_up(s.depth, 16) | 16, NULL)
+            p.kernels.transpose(&s.a, &source, s.depth, left, 0)
+        i += left
+        while left:
+            # Tiles of fewer than four rows run below full speed, so the last two share their rows.
+            s.rows = (left + 1) // 2 if TILE_ROWS < left < TILE_ROWS + 4 else min(left, TILE_ROWS)
+            p.kernels.strip(s)
+            if edge:
+                finish_edge(s[0], p.kernels, edge, space)
+            next_rows(s, size)
+            left -= s.rows
 
 
-cdef inline void sweep_rows(Strip* s, const Kernels* kernels, Py_ssize_t left) noexcept nogil:
+cdef void finish_edge(
+    Strip s, const Kernels* kernels, Py_ssize_t edge, Workspace* space
+) noexcept nogil:
+    s.b, s.c = edge_of(space), shifted(&s.c, 0, s.columns, kernels.itemsize)
+    if s.epilogue.column_bias:
+        s.epilogue.column_bias += s.columns * kernels.itemsize
+    s.columns = edge
+    sweep_dots(&s, kernels, s.rows)
+
+
+cdef inline void sweep_dots(Strip* s, const Kernels* kernels, Py_ssize_t left) noexcept nogil:
     while left:
-        # Tiles of fewer than four rows run below full speed, so the last two share their rows.
-        s.rows = (left + 1) // 2 if TILE_ROWS < left < TILE_ROWS + 4 else min(left, TILE_ROWS)
-        kernels.strip(s)
+        s.rows = 2 if left == 4 else min(left, DOT_ROWS)
+        kernels.dots(s)
         next_rows(s, kernels.itemsize)
         left -= s.rows
 
@@ -180,20 +206,16 @@ cdef void by_dots(const Product* p) noexcept nogil:
     """a @ b.T with few rows or columns: both factors are read in place, along their rows."""
     cdef Py_ssize_t size = p.kernels.itemsize, depth = even_step(p.k, DOT_DEPTH, 16)
     cdef Py_ssize_t columns = p.n if p.m <= DOT_ROWS else round_up(DOT_BYTES // (depth * size), 12)
-    cdef Py_ssize_t j = 0, done, left
+    cdef Py_ssize_t j = 0, done
     cdef Strip s
     while j < p.n:
         s.columns, done = min(columns, p.n - j), 0
         while done < p.k:
-            s.depth, left = min(depth, p.k - done), p.m
+            s.depth = min(depth, p.k - done)
             begin_block(&s, p, j, done)
             s.a, s.b = shifted(&p.a, 0, done, size), shifted(&p.b, j, done, size)
             s.c = shifted(&p.c, 0, j, size)
-            while left:
-                s.rows = 2 if left == 4 else min(left, DOT_ROWS)
-                p.kernels.dots(&s)
-                next_rows(&s, size)
-                left -= s.rows
+            sweep_dots(&s, p.kernels, p.m)
             done += s.depth
         j += columns
 

@@ -95,14 +95,16 @@ cdef void exponentiate(
 cdef void rescale(floating* out, Lines lines, const double* sums, double divisor) noexcept nogil:
     """Divide each line by its sum, and by `divisor`."""
     cdef floating factors[MAX_LINES]
+    cdef floating factor
     cdef Py_ssize_t i, j
     for i in range(lines.count):
         factors[i] = <floating>(1 / (sums[i] * divisor))
     out += lines.start
     if lines.step == 1:
         for i in range(lines.count):
-            for j in range(lines.length):
-                out[i * lines.gap + j] *= factors[i]
+            factor = factors[i]
+            for j in range(i * lines.gap, i * lines.gap + lines.length):
+                out[j] *= factor
     else:
         for j in range(lines.length):
             for i in range(lines.count):

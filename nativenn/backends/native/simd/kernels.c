@@ -4,8 +4,8 @@
 
 #include "vector.h"
 
+#include "activation.h"
 #include "adam.h"
-#include "exponential.h"
 #include "movement.h"
 #include "product.h"
 #include "reduction.h"
@@ -13,6 +13,7 @@
 
 const Kernels TABLE = {
     .itemsize = sizeof(real),
+    .lanes = LANES,
     .tile_columns = TILE_COLUMNS,
     .strip = strip,
     .dots = dots,
@@ -23,10 +24,15 @@ const Kernels TABLE = {
     .window_max = window_max,
     .window_argmax = window_argmax,
     .window_mean = window_mean,
+    .window_weigh = window_weigh,
+    .window_correlate = window_correlate,
+    .window_route = window_route,
     .sum = sum,
     .dot = dot,
     .distance = distance,
     .largest = largest,
+    .relu = map_relu,
+    .relu_grad = relu_grad,
     .exp = map_exp,
     .exp_below = exp_below,
     .sigmoid = map_sigmoid,

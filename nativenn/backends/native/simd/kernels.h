@@ -5,7 +5,7 @@
 
 #include <stddef.h>
 
-enum { TILE_ROWS = 6, DOT_ROWS = 3, MAX_POOL_TAPS = 256 };
+enum { TILE_ROWS = 6, DOT_ROWS = 3, MAX_WINDOW_TAPS = 256 };
 
 /* Contiguous rows: row i starts at offsets[i], or at i * stride if there is no such table. */
 typedef struct {
@@ -39,6 +39,12 @@ typedef struct {
     ptrdiff_t dense_stride, spaced_stride, step, rows, columns;
 } Spacing;
 
+/* Where a window's taps lie, from the element of `spaced` that it belongs to. */
+typedef struct {
+    const ptrdiff_t *offsets;
+    ptrdiff_t count;
+} Window;
+
 /* A sparse matrix in compressed rows: row i has the entries from starts[i] to starts[i + 1]. */
 typedef struct {
     const ptrdiff_t *starts, *indices;
@@ -52,7 +58,7 @@ typedef struct {
 } AdamSettings;
 
 typedef struct {
-    ptrdiff_t itemsize, tile_columns;
+    ptrdiff_t itemsize, lanes, tile_columns;
 
     /* c = a @ b for up to TILE_ROWS rows. b must have offsets. Rows of c may overlap. */
     void (*strip)(const Strip *);
@@ -68,11 +74,18 @@ typedef struct {
     void (*blend)(const Matrix *dst, const Matrix *src, const Taps *, ptrdiff_t first,
                   ptrdiff_t rows, ptrdiff_t columns);
 
-    /* Each element of dense sums up the elements of spaced at `taps` offsets from its own:
-     * by their maximum, the number of the tap that has it, or their sum over `divisor`. */
-    void (*window_max)(const Spacing *, const ptrdiff_t *offsets, ptrdiff_t taps);
-    void (*window_argmax)(const Spacing *, const ptrdiff_t *offsets, ptrdiff_t taps);
-    void (*window_mean)(const Spacing *, const ptrdiff_t *offsets, ptrdiff_t taps, double divisor);
+    /* Each element of dense has a window of spaced. It becomes that window's maximum; the number
+     * of the tap that has it; its sum over `divisor`; or relu(its weighted sum + bias). */
+    void (*window_max)(const Spacing *, const Window *);
+    void (*window_argmax)(const Spacing *, const Window *);
+    void (*window_mean)(const Spacing *, const Window *, double divisor);
+    void (*window_weigh)(const Spacing *, const Window *, const void *weights, double bias,
+                         int relu);
+    /* Adds the sum of dense times each tap to that tap's total. */
+    void (*window_correlate)(const Spacing *, const Window *, double *totals);
+    /* In dx, which is laid out like spaced, sets each window's winner to its element of dense and
+     * its other taps to 0. Windows are two wide, with a step of 2, and do not overlap. */
+    void (*window_route)(const Spacing *, const Window *, void *dx);
 
     /* Sums in float64: of x, of (x - x0) * (y - y0), and of (x - y)^2. */
     double (*sum)(const void *x, ptrdiff_t n);
@@ -80,6 +93,8 @@ typedef struct {
     double (*distance)(const void *x, const void *y, ptrdiff_t n);
     double (*largest)(const void *x, ptrdiff_t n); /* passes over NaN */
 
+    void (*relu)(void *out, const void *x, ptrdiff_t n);
+    void (*relu_grad)(void *out, const void *z, const void *d, ptrdiff_t n);
     void (*exp)(void *out, const void *x, ptrdiff_t n);
     /* Returns the sum of exp(x - top), for x <= top, and stores its terms unless out is null. */
     double (*exp_below)(void *out, const void *x, double top, ptrdiff_t n);

@@ -1,8 +1,5 @@
 /* Moves that need shuffles: transposing, and reading or writing every second element. */
 
-/* x86 shuffles are cheap within each 16 bytes of a vector, which hold GROUP lanes. */
-enum { GROUP = 16 / sizeof(real) };
-#define ZIP(i, half) (i / GROUP * GROUP + (half) * GROUP / 2 + i % GROUP / 2 + i % 2 * LANES)
 #define KEEP_LOW(i, h) (i & (h) ? LANES + (i ^ (h) % LANES) : i)
 #define KEEP_HIGH(i, h) (i & (h) ? LANES + i : i ^ (h) % LANES)
 
@@ -20,8 +17,8 @@ INLINE void transpose_vectors(vec v[LANES]) {
         vec zipped[LANES];
         UNROLLED for (int i = 0; i < LANES; i += 2) {
             const int low = i / GROUP * GROUP + i % GROUP / 2;
-            zipped[i] = SHUFFLE(v[low], v[low + GROUP / 2], ZIP, 0);
-            zipped[i + 1] = SHUFFLE(v[low], v[low + GROUP / 2], ZIP, 1);
+            zipped[i] = SHUFFLE(v[low], v[low + HALF_GROUP], ZIP, 0);
+            zipped[i + 1] = SHUFFLE(v[low], v[low + HALF_GROUP], ZIP, 1);
         }
         UNROLLED for (int i = 0; i < LANES; i++) v[i] = zipped[i];
     }
@@ -55,8 +52,18 @@ static void transpose(const Matrix *dst, const Matrix *src, ptrdiff_t rows, ptrd
     }
 }
 
-#define EVERY_SECOND(i, _) (2 * i + (i >= LANES / 2))
+/* With a step of 2, lanes come in an order that needs no shuffle across groups: each group has
+ * HALF_GROUP elements from the first half, then as many from the second. Lane-wise work needs no
+ * other order, so `in_order` runs once on its result, and `as_loaded` is its inverse. */
+#define IS_LATE(i) (i % GROUP / HALF_GROUP)
+#define EVERY_SECOND(i, _) (i / GROUP * GROUP + i % HALF_GROUP * 2 + IS_LATE(i) * (LANES + 1))
+#define HELD_BY(i, _) (IS_LATE(i) * LANES / 2 + i / GROUP * HALF_GROUP + i % HALF_GROUP)
+#define HOLDER_OF(i, _)                                                                            \
+    (i % (LANES / 2) / HALF_GROUP * GROUP + i / (LANES / 2) * HALF_GROUP + i % HALF_GROUP)
 #define SPACED(i, step) (i < n ? p[i * (step)] : 0)
+
+INLINE vec in_order(vec v, ptrdiff_t step) { return step == 2 ? SHUFFLE(v, v, HOLDER_OF, 0) : v; }
+INLINE vec as_loaded(vec v) { return SHUFFLE(v, v, HELD_BY, 0); }
 
 /* Loads p[0], p[step], ..., n of them, and touches nothing beyond the last. */
 INLINE vec load_spaced(const real *p, ptrdiff_t step, ptrdiff_t n) {
@@ -68,34 +75,59 @@ INLINE vec load_spaced(const real *p, ptrdiff_t step, ptrdiff_t n) {
     return SHUFFLE(low, high, EVERY_SECOND, 0);
 }
 
-/* Sets each vector of `dense` to an expression of p, step and n: see load_spaced. A row's last
- * vector overlaps the one before it, which is quicker than masking. */
-#define FILL_ROWS(s, spacing, ...)                                                                 \
-    for (ptrdiff_t r = 0; r < (s).rows; r++) {                                                     \
-        real *to = (real *)(s).dense + r * (s).dense_stride;                                       \
-        const real *from = (const real *)(s).spaced + r * (s).spaced_stride, *p = from;            \
-        const ptrdiff_t step = spacing, end = (s).columns - LANES;                                 \
-        if (end < 0) {                                                                             \
-            const ptrdiff_t n = (s).columns;                                                       \
-            store_part(to, __VA_ARGS__, n);                                                        \
-            continue;                                                                              \
-        }                                                                                          \
-        const ptrdiff_t n = LANES;                                                                 \
-        for (ptrdiff_t i = 0; i < end; i += LANES, p += LANES * step) store(to + i, __VA_ARGS__);  \
-        p = from + end * step;                                                                     \
-        store(to + end, __VA_ARGS__);                                                              \
-    }
+/* The same vector in each of `rows` rows of a Spacing. */
+typedef struct {
+    real *dense, *spaced;
+    ptrdiff_t dense_stride, spaced_stride, step, n;
+    int rows;
+} Stack;
 
-/* FILL_ROWS, compiled apart for the steps that have vector loads. */
-#define FILL(spacing, ...)                                                                         \
+enum { STACK_ROWS = 4 };
+
+#define EACH_ROW UNROLLED for (int r = 0; r < at.rows; r++)
+
+INLINE vec read_row(Stack at, int r, ptrdiff_t offset) {
+    return load_spaced(at.spaced + offset + r * at.spaced_stride, at.step, at.n);
+}
+
+INLINE void write_row(Stack at, int r, vec v) {
+    store_n(at.dense + r * at.dense_stride, in_order(v, at.step), at.n);
+}
+
+/* Runs a statement for each Stack `at`. A row's last vector overlaps the one before it, which is
+ * quicker than masking, so the statement must not mind running twice on an element. */
+#define AT(s, spacing, height, column, lanes, ...)                                                 \
     do {                                                                                           \
-        const Spacing s = *(spacing);                                                              \
-        if (s.step == 1) FILL_ROWS(s, 1, __VA_ARGS__)                                              \
-        else if (s.step == 2) FILL_ROWS(s, 2, __VA_ARGS__)                                         \
-        else FILL_ROWS(s, s.step, __VA_ARGS__)                                                     \
+        const Stack at = {(real *)s.dense + top * s.dense_stride + (column),                       \
+                          (real *)s.spaced + top * s.spaced_stride + (column) * (spacing),         \
+                          s.dense_stride, s.spaced_stride, spacing, lanes, height};                \
+        __VA_ARGS__;                                                                               \
+    } while (0)
+#define ACROSS(s, spacing, height, ...)                                                            \
+    for (; top + height <= s.rows; top += height)                                                  \
+        if (s.columns < LANES) AT(s, spacing, height, 0, s.columns, __VA_ARGS__);                  \
+        else                                                                                       \
+            for (ptrdiff_t i = 0; i < s.columns; i += LANES)                                       \
+                AT(s, spacing, height, MIN(i, s.columns - LANES), LANES, __VA_ARGS__)
+#define EACH_STACK(s, spacing, ...)                                                                \
+    do {                                                                                           \
+        ptrdiff_t top = 0;                                                                         \
+        ACROSS(s, spacing, STACK_ROWS, __VA_ARGS__);                                               \
+        ACROSS(s, spacing, 1, __VA_ARGS__);                                                        \
     } while (0)
 
-static void gather(const Spacing *spacing) { FILL(spacing, load_spaced(p, step, n)); }
+/* Runs a macro of (s, step, ...), compiled apart for the steps that have vector loads. */
+#define BY_STEP(loop, spacing, ...)                                                                \
+    do {                                                                                           \
+        const Spacing s = *(spacing);                                                              \
+        if (s.step == 1) loop(s, 1, __VA_ARGS__);                                                  \
+        else if (s.step == 2) loop(s, 2, __VA_ARGS__);                                             \
+        else loop(s, s.step, __VA_ARGS__);                                                         \
+    } while (0)
+
+static void gather(const Spacing *spacing) {
+    BY_STEP(EACH_STACK, spacing, EACH_ROW write_row(at, r, read_row(at, r, 0)));
+}
 
 #define SPREAD(i, half) (i % 2 * LANES + (half) * LANES / 2 + i / 2)
 
@@ -129,37 +161,40 @@ static void scatter_add(const Spacing *spacing) {
 
 enum { BLEND_VECTORS = 4, BLEND_BLOCK = 64 };
 
-/* `vectors` of n lanes each. A long sum goes in blocks, so that it does not drift. */
 INLINE void blend_tile(real *to, const real *from, ptrdiff_t stride, const ptrdiff_t *indices,
-                       const real *weights, ptrdiff_t first, ptrdiff_t taps, int vectors,
-                       ptrdiff_t n) {
-    vec total[BLEND_VECTORS], sum[BLEND_VECTORS];
-    UNROLLED for (int v = 0; v < vectors; v++) total[v] = sum[v] = splat(-0.0);
-    for (ptrdiff_t t = 0; t < taps; t++) {
-        const real *row = from + (indices[t] - first) * stride;
-        UNROLLED for (int v = 0; v < vectors; v++)
-            sum[v] += weights[t] * load_n(row + v * LANES, n);
-        if (__builtin_expect(t % BLEND_BLOCK == BLEND_BLOCK - 1, 0))
-            UNROLLED for (int v = 0; v < vectors; v++) total[v] += sum[v], sum[v] = splat(0);
-    }
-    UNROLLED for (int v = 0; v < vectors; v++)
-        store_n(to + v * LANES, taps ? total[v] + sum[v] : splat(0), n);
+                       const real *weights, ptrdiff_t taps, bool add, int vectors, ptrdiff_t n) {
+    vec sum[BLEND_VECTORS];
+#define EACH_PART UNROLLED for (int v = 0; v < vectors; v++)
+#define TERM(t) (weights[t] * load_n(from + indices[t] * stride + v * LANES, n))
+    EACH_PART sum[v] = TERM(0);
+    for (ptrdiff_t t = 1; t < taps; t++) EACH_PART sum[v] += TERM(t);
+    EACH_PART store_n(to + v * LANES, add ? sum[v] + load_n(to + v * LANES, n) : sum[v], n);
 }
 
-/* Neither matrix has a table of offsets. */
-static void blend(const Matrix *dst, const Matrix *src, const Taps *all, ptrdiff_t first,
+INLINE void blend_row(real *to, const real *from, ptrdiff_t stride, const ptrdiff_t *indices,
+                      const real *weights, ptrdiff_t taps, bool add, ptrdiff_t columns) {
+    const ptrdiff_t wide = BLEND_VECTORS * LANES;
+    for (; columns >= wide; columns -= wide, to += wide, from += wide)
+        blend_tile(to, from, stride, indices, weights, taps, add, BLEND_VECTORS, LANES);
+    EACH_VECTOR(columns, blend_tile(to + i, from + i, stride, indices, weights, taps, add, 1, n));
+}
+
+/* Neither matrix has a table of offsets. A long sum goes in blocks, so that it does not drift. */
+static void blend(const Matrix *dst, const Matrix *src, const Taps *matrix, ptrdiff_t first,
                   ptrdiff_t rows, ptrdiff_t columns) {
-    const real *from = (const real *)src->data;
-    const ptrdiff_t stride = src->stride, wide = BLEND_VECTORS * LANES;
-    const ptrdiff_t end = columns / wide * wide;
-    for (ptrdiff_t r = 0; r < rows; r++) {
-        const ptrdiff_t start = all->starts[r], taps = all->starts[r + 1] - start;
-        const ptrdiff_t *indices = all->indices + start;
-        const real *weights = (const real *)all->weights + start;
-        real *to = (real *)dst->data + r * dst->stride;
-        for (ptrdiff_t j = 0; j < end; j += wide)
-            blend_tile(to + j, from + j, stride, indices, weights, first, taps, BLEND_VECTORS, LANES);
-        EACH_VECTOR(columns - end, blend_tile(to + end + i, from + end + i, stride, indices, weights,
-                                              first, taps, 1, n));
+    const Taps all = *matrix;
+    const ptrdiff_t stride = src->stride, dst_stride = dst->stride;
+    const real *from = (const real *)src->data - first * stride;
+    real *to = (real *)dst->data;
+    for (ptrdiff_t r = 0; r < rows; r++, to += dst_stride) {
+        const ptrdiff_t start = all.starts[r], end = all.starts[r + 1];
+#define BLEND(t, taps, add)                                                                        \
+    blend_row(to, from, stride, all.indices + t, (const real *)all.weights + t, taps, add, columns)
+        if (end == start) memset(to, 0, columns * sizeof(real));
+        else if (end - start == 1) BLEND(start, 1, false);
+        else if (end - start == 2) BLEND(start, 2, false);
+        else if (end - start <= BLEND_BLOCK) BLEND(start, end - start, false);
+        else for (ptrdiff_t t = start; t < end; t += BLEND_BLOCK)
+            BLEND(t, MIN(end - t, BLEND_BLOCK), t > start);
     }
 }

@@ -98,9 +98,9 @@ typedef vec DotSums[DOT_ROWS][DOT_COLUMNS];
 INLINE void dot_step(DotSums sum, const Rows *at, const real **b, ptrdiff_t k, int rows,
                      int vectors, ptrdiff_t n) {
     vec a[DOT_ROWS];
-    UNROLLED for (int r = 0; r < rows; r++) a[r] = load_n(at->a[r] + k, n);
+    UNROLLED for (int r = 0; r < rows; r++) a[r] = in_register(load_n(at->a[r] + k, n));
     UNROLLED for (int v = 0; v < vectors; v++) {
-        vec part = load_n(b[v] + k, n);
+        const vec part = in_register(load_n(b[v] + k, n));
         UNROLLED for (int r = 0; r < rows; r++) sum[r][v] += a[r] * part;
     }
 }
@@ -122,14 +122,18 @@ INLINE void dot_tile(const Strip *s, const Rows *at, ptrdiff_t column, int rows,
     for (; k + LANES <= s->depth; k += LANES) dot_step(sum, at, b, k, rows, vectors, LANES);
     if (k < s->depth) dot_step(sum, at, b, k, rows, vectors, s->depth - k);
 
-    real totals[DOT_ROWS][DOT_COLUMNS];
-    EACH_SUM totals[r][v] = at->alpha * lane_sum(sum[r][v]);
     const real *row_bias = (const real *)s->epilogue.row_bias;
     const real *column_bias = (const real *)s->epilogue.column_bias;
-    if (row_bias) EACH_SUM totals[r][v] += row_bias[r];
-    if (column_bias) EACH_SUM totals[r][v] += column_bias[column + v];
-    if (s->epilogue.beta != 0) EACH_SUM totals[r][v] += at->beta * at->c[r][column + v];
-    EACH_SUM at->c[r][column + v] = at->floor > totals[r][v] ? at->floor : totals[r][v];
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v += GROUP) {
+        const int n = MIN(vectors - v, GROUP);
+        real *c = at->c[r] + column + v;
+        vec total = at->alpha * lane_sums(sum[r] + v, n);
+        if (row_bias) total += row_bias[r];
+        if (column_bias) total += load_part(column_bias + column + v, n);
+        if (s->epilogue.beta != 0) total += at->beta * load_part(c, n);
+        total = greater(splat(at->floor), total);
+        memcpy(c, &total, n * sizeof(real));
+    }
 }
 
 INLINE void dot_sweep(const Strip *s, int rows) {

@@ -47,6 +47,11 @@ typedef whole mask __attribute__((vector_size(VECTOR_BYTES)));
 #define SHUFFLE(a, b, f, x) __builtin_shuffle(a, b, (mask){EACH_LANE(f, x)})
 #endif
 
+/* x86 shuffles are cheap within each 16 bytes of a vector, which hold GROUP lanes. ZIP interleaves
+ * the first or the second halves of two vectors' groups. */
+enum { GROUP = 16 / sizeof(real), HALF_GROUP = GROUP / 2 };
+#define ZIP(i, half) (i / GROUP * GROUP + (half) * HALF_GROUP + i % GROUP / 2 + i % 2 * LANES)
+
 #if defined(__AVX512F__) && VECTOR_BYTES == 64
 #define X86(name) BY_TYPE(_mm512_##name##_ps, _mm512_##name##_pd)
 #elif defined(__AVX2__) && VECTOR_BYTES == 32
@@ -69,6 +74,14 @@ INLINE vec load(const real *p) {
 }
 
 INLINE void store(real *p, vec v) { memcpy(p, &v, sizeof v); }
+
+/* Keeps GCC from loading a vector again for each use, which x86 invites. */
+INLINE vec in_register(vec v) {
+#ifdef X86
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
 
 /* These two touch only the first n lanes' memory, for n from 0 to LANES. Other lanes load 0. */
 #if defined(X86) && VECTOR_BYTES == 64
@@ -130,7 +143,7 @@ INLINE vec maximum(vec old, vec v) { return (vec)((mask)greater(v, old) | (v != 
 
 /* Combines all lanes of v with the function f, into each of them. */
 #define FOLD_STEP(v, f, distance)                                                                  \
-    if (LANES > distance) v = f(v, SHUFFLE(v, v, FLIP, distance))
+    if (LANES > (distance)) v = f(v, SHUFFLE(v, v, FLIP, distance))
 #define FOLD(v, f)                                                                                 \
     FOLD_STEP(v, f, 8);                                                                            \
     FOLD_STEP(v, f, 4);                                                                            \
@@ -141,6 +154,17 @@ INLINE vec plus(vec a, vec b) { return a + b; }
 INLINE real lane_sum(vec v) {
     FOLD(v, plus);
     return v[0];
+}
+
+INLINE vec zipped_sum(vec a, vec b) { return SHUFFLE(a, b, ZIP, 0) + SHUFFLE(a, b, ZIP, 1); }
+
+/* Lane i of the result is the lane_sum of v[i], for i below n, which is at most GROUP. */
+INLINE vec lane_sums(const vec *v, int n) {
+    const vec a = v[0], b = v[MIN(1, n - 1)], c = v[MIN(2, n - 1)], d = v[n - 1];
+    vec sums = GROUP == 2 ? zipped_sum(a, b) : zipped_sum(zipped_sum(a, c), zipped_sum(b, d));
+    FOLD_STEP(sums, plus, GROUP);
+    FOLD_STEP(sums, plus, 2 * GROUP);
+    return sums;
 }
 
 INLINE real *row_of(const Matrix *m, ptrdiff_t i) { return (real *)m->data + row_offset(m, i); }

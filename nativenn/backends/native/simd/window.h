@@ -1,41 +1,103 @@
-/* Pooling, with one window in each lane. */
+/* Pooling and depthwise convolution, with one window in each lane. */
 
-#define TAP(t) load_spaced(p + offsets[t], step, n)
-#define OVER_TAPS const real *p, ptrdiff_t step, ptrdiff_t n, const ptrdiff_t *offsets, ptrdiff_t taps
+#define TAP(t) read_row(at, r, taps.offsets[t])
 
-INLINE vec max_of(OVER_TAPS) {
-    vec best = TAP(0);
-    for (ptrdiff_t t = 1; t < taps; t++) best = maximum(best, TAP(t));
-    return best;
+INLINE void max_of(Stack at, Window taps) {
+    vec best[STACK_ROWS];
+    EACH_ROW best[r] = TAP(0);
+    for (ptrdiff_t t = 1; t < taps.count; t++) EACH_ROW best[r] = maximum(best[r], TAP(t));
+    EACH_ROW write_row(at, r, best[r]);
+}
+
+static void window_max(const Spacing *spacing, const Window *window) {
+    const Window taps = *window;
+    BY_STEP(EACH_STACK, spacing, max_of(at, taps));
 }
 
 /* The first of equal maxima wins, and the last NaN. */
-INLINE vec argmax_of(OVER_TAPS) {
-    vec best = TAP(0), winner = splat(0), number = splat(0);
-    for (ptrdiff_t t = 1; t < taps; t++) {
-        const vec v = TAP(t);
+INLINE void find_winners(vec *winners, Stack at, Window taps) {
+    vec best[STACK_ROWS], number = splat(0);
+    EACH_ROW best[r] = TAP(0), winners[r] = number;
+    for (ptrdiff_t t = 1; t < taps.count; t++) {
         number += 1;
-        winner = greater(winner, (vec)(((v > best) | (v != v)) & (mask)number));
-        best = maximum(best, v);
+        EACH_ROW {
+            const vec v = TAP(t);
+            winners[r] = greater(winners[r], (vec)(((v > best[r]) | (v != v)) & (mask)number));
+            best[r] = maximum(best[r], v);
+        }
     }
-    return winner;
 }
 
-INLINE vec sum_of(OVER_TAPS) {
-    vec total = TAP(0);
-    for (ptrdiff_t t = 1; t < taps; t++) total += TAP(t);
-    return total;
+static void window_argmax(const Spacing *spacing, const Window *window) {
+    const Window taps = *window;
+    vec winners[STACK_ROWS];
+    BY_STEP(EACH_STACK, spacing, {
+        find_winners(winners, at, taps);
+        EACH_ROW write_row(at, r, winners[r]);
+    });
 }
 
-static void window_max(const Spacing *spacing, const ptrdiff_t *offsets, ptrdiff_t taps) {
-    FILL(spacing, max_of(p, step, n, offsets, taps));
+INLINE void route(Stack at, Window taps, real *dx) {
+    vec winners[STACK_ROWS], dy[STACK_ROWS], number = splat(0);
+    find_winners(winners, at, taps);
+    EACH_ROW dy[r] = as_loaded(load_n(at.dense + r * at.dense_stride, at.n));
+    for (ptrdiff_t t = 0; t < taps.count; t += 2, number += 2) EACH_ROW {
+        real *to = dx + taps.offsets[t] + r * at.spaced_stride;
+        const vec left = (vec)((winners[r] == number) & (mask)dy[r]);
+        const vec right = (vec)((winners[r] == number + 1) & (mask)dy[r]);
+        store_n(to, SHUFFLE(left, right, ZIP, 0), MIN(2 * at.n, LANES));
+        if (2 * at.n > LANES) store_n(to + LANES, SHUFFLE(left, right, ZIP, 1), 2 * at.n - LANES);
+    }
 }
 
-static void window_argmax(const Spacing *spacing, const ptrdiff_t *offsets, ptrdiff_t taps) {
-    FILL(spacing, argmax_of(p, step, n, offsets, taps));
+static void window_route(const Spacing *spacing, const Window *window, void *dx) {
+    const Spacing s = *spacing;
+    const Window taps = *window;
+    EACH_STACK(s, 2, route(at, taps, (real *)dx + (at.spaced - (real *)s.spaced)));
 }
 
-static void window_mean(const Spacing *spacing, const ptrdiff_t *offsets, ptrdiff_t taps,
-                        double divisor) {
-    FILL(spacing, sum_of(p, step, n, offsets, taps) / (real)divisor);
+INLINE void mean_of(Stack at, Window taps, real divisor) {
+    vec total[STACK_ROWS];
+    EACH_ROW total[r] = TAP(0);
+    for (ptrdiff_t t = 1; t < taps.count; t++) EACH_ROW total[r] += TAP(t);
+    EACH_ROW write_row(at, r, total[r] / divisor);
+}
+
+static void window_mean(const Spacing *spacing, const Window *window, double divisor) {
+    const Window taps = *window;
+    BY_STEP(EACH_STACK, spacing, mean_of(at, taps, divisor));
+}
+
+INLINE void weigh(Stack at, Window taps, const real *weights, real bias, real floor) {
+    vec total[STACK_ROWS];
+    EACH_ROW total[r] = weights[0] * TAP(0);
+    for (ptrdiff_t t = 1; t < taps.count; t++) EACH_ROW total[r] += weights[t] * TAP(t);
+    EACH_ROW write_row(at, r, greater(splat(floor), total[r] + bias));
+}
+
+static void window_weigh(const Spacing *spacing, const Window *window, const void *weights,
+                         double bias, int relu) {
+    const Window taps = *window;
+    BY_STEP(EACH_STACK, spacing, weigh(at, taps, weights, bias, relu ? 0 : -INFINITY));
+}
+
+enum { SUMMED_TAPS = 9 };
+
+#define EACH_TAP UNROLLED for (int t = 0; t < SUMMED_TAPS; t++)
+#define CORRELATE(s, step, sums, offsets)                                                          \
+    for (ptrdiff_t r = 0; r < s.rows; r++) EACH_VECTOR(s.columns, {                                \
+        const real *x = (const real *)s.spaced + r * s.spaced_stride + i * step;                   \
+        vec dy = load_n((const real *)s.dense + r * s.dense_stride + i, n);                        \
+        if (step == 2) dy = as_loaded(dy);                                                         \
+        EACH_TAP sums[t] += dy * load_spaced(x + offsets[t], step, n);                             \
+    })
+
+static void window_correlate(const Spacing *spacing, const Window *taps, double *totals) {
+    for (ptrdiff_t first = 0; first < taps->count; first += SUMMED_TAPS) {
+        vec sums[SUMMED_TAPS];
+        ptrdiff_t offsets[SUMMED_TAPS];
+        EACH_TAP sums[t] = splat(0), offsets[t] = taps->offsets[MIN(first + t, taps->count - 1)];
+        BY_STEP(CORRELATE, spacing, sums, offsets);
+        EACH_TAP if (first + t < taps->count) totals[first + t] += lane_sum(sums[t]);
+    }
 }
