@@ -65,7 +65,8 @@ def test_every_package_has_a_rule():
 def test_training_loads_no_optional_package():
     code = (
         "import sys; from nativenn import models, nn, optim;"
-        "nn.Trainer(models.mlp(), nn.CrossEntropyLoss(), optim.Adam()).fit([[[[0] * 28] * 28]], [1]);"
+        "trainer = nn.Trainer(models.mlp(), nn.CrossEntropyLoss(), optim.Adam());"
+        "trainer.fit([[[[0] * 28] * 28]], [1]);"
         "print(*sys.modules)"
     )
     loaded = subprocess.run(

@@ -67,6 +67,32 @@ def test_gemm(agree, dtype, seed):
         agree("linear", x, w, bias=bias, activation="relu")
 
 
+def test_a_row_times_a_matrix(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    k, n = rng.integers(200, 900, 2)
+    row, matrix = integers(rng, dtype, 1, k), integers(rng, dtype, k, n)
+    product = agree("matmul", row, matrix)
+    agree("matmul_tn", matrix, row.T)
+    out = NativeBackend(threads=3).gemm(row, matrix, beta=2, out=product.copy())
+    assert_array_equal(out, 3 * product)
+
+
+def test_depthwise_and_pointwise_convolution(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(3):
+        size, kernel, geometry = window(rng, 2)
+        channels = 1 + length(rng, 60)
+        x = integers(rng, dtype, length(rng, 4), channels, *size)
+        for shape, options in [
+            ((channels, 1, *kernel), {**geometry, "groups": channels}),
+            ((length(rng, 60), channels, 1, 1), {}),
+        ]:
+            w, bias = integers(rng, dtype, *shape), integers(rng, dtype, shape[0])
+            y = agree("conv2d_forward", x, w, bias=bias, activation="relu", **options)
+            agree("conv2d_backward_input", y, w, x.shape, **options)
+            agree("conv2d_backward_filter", x, np.sign(y), shape, **options)
+
+
 @pytest.mark.parametrize("axes", [2, 3])
 def test_convolution(agree, dtype, seed, axes):
     rng = np.random.default_rng(seed)
@@ -93,6 +119,8 @@ def test_max_pooling(agree, dtype, seed, axes):
         size, kernel, geometry = window(rng, axes)
         if rng.random() < 0.2:
             kernel, geometry = tuple(max(n - rng.integers(2), 1) for n in size), {"stride": 1}
+        elif rng.random() < 0.3:
+            size, kernel, geometry = [n + 1 for n in size], 2, {"ceil_mode": rng.random() < 0.5}
         x = integers(rng, dtype, length(rng, 4), length(rng, 9), *size)
         x[rng.random(x.shape) < 0.01] = np.nan
         y = agree(f"max_pool{axes}d", x, kernel, **geometry)

@@ -172,9 +172,10 @@ cdef void run(
 
 
 cdef void run_tasks(const Job* job, Task task, Range tasks, char* scratch) noexcept nogil:
-    cdef Py_ssize_t i
+    cdef Py_ssize_t i, whole
     for i in range(tasks.start, tasks.start + tasks.size):
-        task(job, i // job.parts // job.groups, i // job.parts % job.groups, i % job.parts, scratch)
+        whole = i // job.parts
+        task(job, whole // job.groups, whole % job.groups, i % job.parts, scratch)
 
 
 cdef inline Range channel_block(const Job* job, Range channels, Py_ssize_t done) noexcept nogil:

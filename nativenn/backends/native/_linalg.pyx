@@ -41,12 +41,41 @@ def gemm(
     p.a = Matrix(p.a.data, p.m if p.trans_a else k, NULL)
     p.b = Matrix(p.b.data, k if p.trans_b else p.n, NULL)
     p.c = Matrix(<char*>address(out), p.n, NULL)
-    multiply_stack(engine, &p, out.shape[0] // (p.m * p.n))
-
-
-cdef int multiply_stack(Engine engine, const Product* p, Py_ssize_t stack) except -1:
+    cdef Py_ssize_t stack = out.shape[0] // (p.m * p.n)
     # Under a few rows, reading b takes longer than the arithmetic.
-    cdef int threads = engine.threads_for(<double>stack * max(p.m, 4) * p.n * p.k, PRODUCT_GRAIN)
+    cdef int threads = engine.threads_for(<double>stack * max(p.m, 4) * p.n * k, PRODUCT_GRAIN)
+    if stack == p.m == 1 < threads <= k // 16 and not p.trans_b and bias is None and not relu:
+        multiply_row(&p, threads, out)
+    else:
+        multiply_stack(&p, threads, stack)
+
+
+cdef int multiply_row(const Product* p, int threads, floating[::1] out) except -1:
+    """A row times a matrix. Whole rows of b stream best, so each thread sums some of the terms."""
+    cdef Scratch scratch = borrow(threads, sizeof(Workspace) + p.n * sizeof(floating))
+    cdef Py_ssize_t worker, j
+    cdef const floating* partial
+    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
+        multiply_terms(p, share(p.k, threads, worker), scratch.part(worker))
+    for worker in range(1, threads):
+        partial = <floating*>(scratch.part(worker) + sizeof(Workspace))
+        for j in range(p.n):
+            out[j] += partial[j]
+    return 0
+
+
+cdef void multiply_terms(const Product* p, Range terms, char* scratch) noexcept nogil:
+    """The first terms go to c, and any others to a row after the workspace."""
+    cdef Product part = p[0]
+    part.k = terms.size
+    part.a.data += terms.start * p.kernels.itemsize
+    part.b.data += terms.start * p.n * p.kernels.itemsize
+    if terms.start:
+        part.c.data, part.epilogue.beta = scratch + sizeof(Workspace), 0
+    multiply(&part, <Workspace*>scratch)
+
+
+cdef int multiply_stack(const Product* p, int threads, Py_ssize_t stack) except -1:
     cdef Py_ssize_t parts = 1 if stack >= 8 * threads else threads // gcd(stack, threads)
     cdef Py_ssize_t row_parts = best_row_parts(p, parts), worker, task
     cdef Scratch scratch = borrow(threads, sizeof(Workspace))

@@ -8,4 +8,5 @@ def resample(
     sizes: tuple[int, ...],
     out_sizes: tuple[int, ...],
     matrices: list[tuple[Array, Array, Array] | None],
+    doubling: bool,
 ) -> None: ...

@@ -24,6 +24,7 @@ cdef struct Job:
     Taps[3] taps
     Py_ssize_t[3] order  # the axes that change, in the order of their passes
     Py_ssize_t passes
+    bint doubling
     Py_ssize_t planes, chunks, bands
     Py_ssize_t lanes  # rows that the pass along the last axis transposes at once
     Py_ssize_t[2] buffers, tiles  # where they lie in scratch memory
@@ -36,8 +37,12 @@ def resample(
     tuple sizes,
     tuple out_sizes,
     list matrices,
+    bint doubling,
 ):
-    """Each of three axes has its (starts, indices, weights), or None if it stays as it is."""
+    """Each of three axes has its (starts, indices, weights), or None if it stays as it is.
+
+    `doubling` says that the last axis's matrix only repeats each element.
+    """
     if out.shape[0] == 0:
         return
     cdef Job job
@@ -52,6 +57,7 @@ def resample(
             starts, indices, weights = matrices[axis]
             job.taps[axis] = Taps(&starts[0], &indices[0], <char*>address(weights))
     job.planes = x.shape[0] // (job.sizes[0] * job.sizes[1] * job.sizes[2])
+    job.doubling = doubling
     order_passes(&job)
     if job.passes == 0:
         memcpy(job.out, job.x, x.shape[0] * sizeof(floating))
@@ -137,7 +143,13 @@ cdef void run_task(const Job* job, Py_ssize_t task, char* scratch) noexcept nogi
             target = job.out + o * job.out_sizes[1] * job.out_sizes[2] * size
         axis = job.order[i]
         taps, length = job.taps[axis], job.out_sizes[axis]
-        if axis == 2:
+        if axis == 2 and job.doubling:
+            outer = planes.size * dims[0] * dims[1] * dims[2]
+            if size == sizeof(float):
+                repeat(<float*>target, <float*>source, outer)
+            else:
+                repeat(<double*>target, <double*>source, outer)
+        elif axis == 2:
             along_rows(job, target, source, planes.size * dims[0] * dims[1], scratch)
         else:
             outer, inner = planes.size * dims[0], dims[2]
@@ -149,6 +161,12 @@ cdef void run_task(const Job* job, Py_ssize_t task, char* scratch) noexcept nogi
                 dst = Matrix(target + o * length * inner * size, inner, NULL)
                 job.kernels.blend(&dst, &src, &taps, 0 if axis else rows.start, length, inner)
         dims[axis], source = length, target
+
+
+cdef void repeat(floating* out, const floating* x, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        out[2 * i] = out[2 * i + 1] = x[i]
 
 
 cdef void along_rows(

@@ -47,7 +47,8 @@ def _apply(
         sparse_matrix(n, m, mode, align_corners, adjoint, x.dtype)
         for n, m in zip(*forward, strict=True)
     ]
-    _resample.resample(engine, out.ravel(), x.ravel(), sizes, out_sizes, matrices)
+    doubling = mode == "nearest" and not adjoint and out_sizes[2] == 2 * sizes[2]
+    _resample.resample(engine, out.ravel(), x.ravel(), sizes, out_sizes, matrices, doubling)
 
 
 def _three_axes(spatial: Shape) -> Shape:
