@@ -16,7 +16,7 @@ def check_target(path: str | os.PathLike[str]) -> None:
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError as error:
-        raise ValueError("a chart needs matplotlib: pip install 'nativenn[plot]'") from error
+        raise ValueError("a chart needs matplotlib (the 'plot' extra)") from error
     target, formats = Path(path), FigureCanvasBase.get_supported_filetypes()
     if target.suffix[1:].lower() not in formats:
         raise ValueError(f"{target}: a chart's name must end in .png, .svg or .pdf")

@@ -71,9 +71,12 @@ def evaluate(backend: Backend[Any], op: str, arguments: Arguments) -> Results:
 
 def widened(op: str, arguments: Arguments) -> Arguments:
     """Return a call with its float tensors in float64."""
-    return map_tensors(
-        op, arguments, lambda _, a: a.astype(np.float64, copy=False) if a.dtype.kind == "f" else a
-    )
+    with np.errstate(invalid="ignore"):  # an unwritten output may hold any bits
+        return map_tensors(
+            op,
+            arguments,
+            lambda _, a: a.astype(np.float64, copy=False) if a.dtype.kind == "f" else a,
+        )
 
 
 class Expectation:

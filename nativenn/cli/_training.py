@@ -149,9 +149,7 @@ class _Run:
         copy.load_state_dict(model.state_dict())
         batch = self.data.x_train[:_CHECKED_IMAGES], self.data.y_train[:_CHECKED_IMAGES]
         trainer = nn.Trainer(copy, nn.CrossEntropyLoss(), optim.Adam(lr=self.settings["lr"]))
-        # The comparison also converts buffers that are still unwritten, and may hold any bits.
-        with np.errstate(invalid="ignore"):
-            trainer.step(*batch)
+        trainer.step(*batch)
         return both.report()
 
     def train(self) -> None:

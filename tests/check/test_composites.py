@@ -176,3 +176,9 @@ def test_cross_check_sees_a_changed_input_and_refuses_as_the_primary_does():
 def test_cross_check_raises_no_false_alarm_on_the_checkers_cases():
     report = check_backend(CrossCheck("native", "numpy"), quick=True, seed=5)
     assert report.ok, str(report)
+
+
+def test_cross_check_does_not_mind_what_an_unwritten_output_holds():
+    signalling_nans = np.full(3, 0x7F800001, np.uint32).view(np.float32)
+    result = CrossCheck("native", "numpy").relu(np.float32([-1, 0, 2]), out=signalling_nans)
+    assert result.tolist() == [0, 0, 2]
