@@ -93,7 +93,10 @@ class Node:
         for node in self.walk():
             for name, declared in (*node.params.items(), *node.state.items()):
                 if found.setdefault(node.qualify(name), declared) is not declared:
-                    raise ValueError(f"Model: two tensors are named {node.qualify(name)!r}")
+                    raise ValueError(
+                        f"Model: two tensors are named {node.qualify(name)!r}; a Residual's body "
+                        "adds no prefix, so rename that layer or put the body in a list"
+                    )
         return found
 
 

@@ -150,7 +150,9 @@ _blocks = st.recursive(
     _leaves,
     lambda inner: st.one_of(
         st.lists(inner, max_size=4).map(nn.Sequential),
-        st.builds(nn.Residual, inner, st.none() | inner),
+        st.builds(nn.Residual, inner),
+        # In a list, a body that is a Residual too cannot have a second shortcut of the same name.
+        st.builds(nn.Residual, inner.map(lambda body: [body]), inner),
         st.lists(inner, min_size=1, max_size=3).map(lambda b: [nn.Concat(b), nn.Conv1d(2, 1)]),
     ),
     max_leaves=8,
