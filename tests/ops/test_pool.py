@@ -40,7 +40,9 @@ def window_contents(size, kernel, keywords, pairs):
     axes = zip(size, kernel, keywords["stride"], dilation, pairs, strict=True)
     for n, k, s, d, (before, after) in axes:
         stop = n + after - d * (k - 1)
-        starts = range(-before, min(stop + s - 1, n) if keywords["ceil_mode"] else stop, s)
+        starts = range(-before, stop + s - 1 if keywords["ceil_mode"] else stop, s)
+        if keywords["ceil_mode"] and starts[-1] >= n:
+            starts = starts[:-1]
         yield [any(0 <= start + t * d < n for t in range(k)) for start in starts]
 
 
