@@ -15,8 +15,9 @@ from nativenn import models, nn, optim
 
 BATCH = 64
 LAYOUTS = {"PyTorch": torch.contiguous_format, "PyTorch, channels-last": torch.channels_last}
-# The arithmetic of a training step at batch 64, and of one ResNet-18 prediction.
-FLOPS = {"mlp": 65e6, "small_cnn": 39e6, "convnet": 5250e6, "resnet18": 3.63e9}
+STEP_FLOPS = {"mlp": 65e6, "small_cnn": 39e6, "convnet": 5250e6}
+# Calls, not arithmetic, limit small_cnn's prediction, so it gets no rate.
+PREDICT_FLOPS = {"resnet18": 3.63e9, "small_cnn": 0}
 
 
 def pair(name):
@@ -76,7 +77,7 @@ def training():
         peers = {side: their_step(twin, data, layout) for side, layout in LAYOUTS.items()}
         verify = partial(same_gradients, name, *data[0])
         ours = our_step(model, data)
-        yield Workload(f"{name} step", ours, peers, FLOPS[name], verify=verify, gradients=True)
+        yield Workload(f"{name} step", ours, peers, STEP_FLOPS[name], verify=verify, gradients=True)
 
 
 def prediction():
@@ -87,4 +88,4 @@ def prediction():
         for side, layout in LAYOUTS.items():
             module = copy.deepcopy(twin).to(memory_format=layout)
             peers[side] = partial(module, torch.from_numpy(x).to(memory_format=layout))
-        yield Workload(f"{name} predict", partial(model.predict, x), peers, FLOPS.get(name, 0))
+        yield Workload(f"{name} predict", partial(model.predict, x), peers, PREDICT_FLOPS[name])
