@@ -5,27 +5,27 @@ of GEMM: y = w @ cols, cols = w.T @ dy, and dw += dy @ cols.T. Filters are read 
 """
 
 from cython cimport floating
-from cython.parallel cimport prange, threadid
 from libc.string cimport memset
 
-from . cimport _depthwise
-from ._engine cimport PRODUCT_GRAIN, Engine, Scratch, borrow
-from ._geometry cimport Geometry, geometry_of
+from . cimport _depthwise, _direct
+from ._engine cimport PRODUCT_GRAIN, Engine, Scratch, borrow, spread
+from ._geometry cimport Geometry, Patch, geometry_of, is_reversible, patch_at, reversed_geometry
 from ._kernels cimport Epilogue, Matrix
-from ._patches cimport (
-    Patch, Tiling, blank_strips, fold, lower, outputs, patch_at, stage, tiling_for
-)
+from ._patches cimport Tiling, blank_strips, fold, lower, outputs, stage, tiling_for
 from ._product cimport Product, Workspace, multiply
-from ._ranges cimport Range, address, ceil_div, even_step, gcd, reserve, share
+from ._ranges cimport Range, address, balancing_parts, ceil_div, even_step, reserve, share
 
 cdef enum:
     SHALLOW = 200  # taps in a block of channels, where the block's strips and panels fill the cache
     DEEP = 512
-    CHUNK_WORK = 4000000  # multiply-adds that a thread takes on at a time
     SUMMED_PATCHES = 256  # that go into one sum, so that a filter gradient does not drift
     PARTIAL_BYTES = 256 << 10  # up to this size, each thread may sum a filter gradient of its own
 
+cdef struct Job
+ctypedef void (*Task)(const Job*, Py_ssize_t, Py_ssize_t, Py_ssize_t, char*) noexcept nogil
+
 cdef struct Job:
+    Task task
     Tiling tiling
     Py_ssize_t groups, channels, filters  # the last two per group
     char* x
@@ -41,8 +41,6 @@ cdef struct Job:
     Py_ssize_t batches, parts
     Py_ssize_t workspace, partial, scratch_bytes, scratch_stride
     char* first_scratch
-
-ctypedef void (*Task)(const Job*, Py_ssize_t, Py_ssize_t, Py_ssize_t, char*) noexcept nogil
 
 
 def forward(
@@ -63,6 +61,11 @@ def forward(
     if _depthwise.suits(&g, groups):
         _depthwise.forward(engine, &g, &out[0], address(x), address(w), address(bias), relu)
         return
+    if _direct.suits(engine.kernels(sizeof(floating)), &g, groups):
+        _direct.convolve(
+            engine, &g, groups, &out[0], address(x), address(w), address(bias), relu, False
+        )
+        return
     cdef Py_ssize_t depth = SHALLOW if g.batch * g.out_volume >= 128 else DEEP
     cdef Job job = job_for(engine, address(x), address(w), &out[0], &g, groups, depth)
     job.bias, job.relu = <char*>address(bias), relu
@@ -82,13 +85,19 @@ def backward_input(
     if out.shape[0] == 0:
         return
     cdef Geometry g = geometry_of(x_shape, y_shape, window)
-    if _depthwise.suits(&g, groups) and g.h.stride == g.w.stride == 1:
+    if _depthwise.suits(&g, groups) and is_reversible(&g):
         _depthwise.backward_input(engine, &g, &out[0], address(dy), address(w))
+        return
+    cdef Geometry back = reversed_geometry(&g)
+    if is_reversible(&g) and _direct.suits(engine.kernels(sizeof(floating)), &back, groups):
+        _direct.convolve(
+            engine, &back, groups, &out[0], address(dy), address(w), <floating*>NULL, False, True
+        )
         return
     cdef Job job = job_for(engine, &out[0], address(w), address(dy), &g, groups, DEEP)
     # The patches of one image add to the same inputs, so one task has them all.
     cdef Scratch scratch = borrow(job.threads, job.scratch_bytes)
-    run(&job, input_task, job.tiling.image_parts, job.channels, scratch)
+    run(&job, input_task, job.tiling.cuts.images, job.channels, scratch)
 
 
 def backward_filter(
@@ -120,7 +129,7 @@ def backward_filter(
     cdef const floating* partial
     job.first_scratch, job.scratch_stride = scratch.part(0), scratch.stride
     for turn in range(turns):
-        job.patches = share(job.tiling.patches, turns, turn)
+        job.patches = share(job.tiling.cuts.patches, turns, turn)
         run(&job, filter_task, batches, job.channels, scratch)
         for batch in range(turn == 0, batches):
             partial = <floating*>(scratch.part(batch) + job.partial)
@@ -143,7 +152,7 @@ cdef Job job_for(
     job.x, job.w, job.y = <char*>x, <char*>w, <char*>y
     job.work = <double>g.batch * g.out_volume * g.channels * g.taps * max(job.filters, 4)
     job.threads = engine.threads_for(job.work, PRODUCT_GRAIN)
-    job.patches, job.scratch_bytes = Range(0, job.tiling.patches), job.tiling.scratch_bytes
+    job.patches, job.scratch_bytes = Range(0, job.tiling.cuts.patches), job.tiling.scratch_bytes
     job.workspace = reserve(&job.scratch_bytes, sizeof(Workspace))
     return job
 
@@ -152,30 +161,18 @@ cdef void run(
     Job* job, Task task, Py_ssize_t batches, Py_ssize_t divisible, Scratch scratch
 ) noexcept:
     """Run all tasks. If they are few, each is cut further so that the threads get equal shares."""
-    cdef int threads = job.threads
-    cdef Py_ssize_t whole = batches * job.groups, i
-    job.batches, job.parts = batches, 1
-    if whole < 12 * threads:
-        job.parts = max(min(threads // gcd(whole, threads), divisible), 1)
-    cdef Py_ssize_t tasks = whole * job.parts
-    cdef Py_ssize_t chunks = <Py_ssize_t>min(job.work / CHUNK_WORK, <double>tasks)
-    with nogil:
-        if threads == 1:
-            run_tasks(job, task, Range(0, tasks), scratch.part(0))
-        elif chunks < 4 * threads:
-            for i in prange(threads, schedule="static", num_threads=threads):
-                run_tasks(job, task, share(tasks, threads, i), scratch.part(i))
-        else:
-            # A task's result is the same on any thread, so a quicker core may take more of them.
-            for i in prange(chunks, schedule="dynamic", num_threads=threads):
-                run_tasks(job, task, share(tasks, chunks, i), scratch.part(threadid()))
+    cdef Py_ssize_t whole = batches * job.groups
+    job.batches, job.parts = batches, balancing_parts(whole, job.threads, divisible)
+    job.task = task
+    spread(run_tasks, job, whole * job.parts, job.threads, scratch, job.work)
 
 
-cdef void run_tasks(const Job* job, Task task, Range tasks, char* scratch) noexcept nogil:
+cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
     cdef Py_ssize_t i, whole
     for i in range(tasks.start, tasks.start + tasks.size):
         whole = i // job.parts
-        task(job, whole // job.groups, whole % job.groups, i % job.parts, scratch)
+        job.task(job, whole // job.groups, whole % job.groups, i % job.parts, scratch)
 
 
 cdef inline Range channel_block(const Job* job, Range channels, Py_ssize_t done) noexcept nogil:
@@ -203,7 +200,7 @@ cdef void forward_task(
     const Job* job, Py_ssize_t batch, Py_ssize_t group, Py_ssize_t part, char* scratch
 ) noexcept nogil:
     cdef const Tiling* t = &job.tiling
-    cdef Patch patch = patch_at(t, batch)
+    cdef Patch patch = patch_at(&t.g, &t.cuts, batch)
     cdef Range filters = part_in_group(job, job.filters, group, part)
     cdef Range channels = Range(group * job.channels, job.channels), block
     cdef Py_ssize_t done = 0
@@ -230,11 +227,11 @@ cdef void input_task(
     const Job* job, Py_ssize_t batch, Py_ssize_t group, Py_ssize_t part, char* scratch
 ) noexcept nogil:
     cdef const Tiling* t = &job.tiling
-    cdef Range patches = share(t.patches, job.batches, batch)
+    cdef Range patches = share(t.cuts.patches, job.batches, batch)
     cdef Range filters = Range(group * job.filters, job.filters)
     cdef Range channels = part_in_group(job, job.channels, group, part), block
     cdef Py_ssize_t channel_bytes = t.g.volume * t.kernels.itemsize, index, image, done
-    cdef Patch patch = patch_at(t, patches.start)
+    cdef Patch patch = patch_at(&t.g, &t.cuts, patches.start)
     for image in range(0 if t.in_place else patch.images.size):
         index = (patch.images.start + image) * t.g.channels + channels.start
         memset(job.x + index * channel_bytes, 0, channels.size * channel_bytes)
@@ -243,7 +240,7 @@ cdef void input_task(
     p.kernels, p.trans_a, p.trans_b, p.k = t.kernels, True, False, filters.size
     p.epilogue = Epilogue(1, not t.in_place, NULL, NULL, False)
     for index in range(patches.start, patches.start + patches.size):
-        patch, done = patch_at(t, index), 0
+        patch, done = patch_at(&t.g, &t.cuts, index), 0
         stage(t, &patch, job.y, filters, scratch, True)
         p.b, p.n = outputs(t, &patch, job.y, filters, scratch), patch.pixels
         while done < channels.size:
@@ -274,7 +271,7 @@ cdef void filter_task(
     cdef Product p
     p.kernels, p.trans_a, p.trans_b, p.m = t.kernels, False, True, filters.size
     for index in range(patches.start, patches.start + patches.size):
-        patch, done = patch_at(t, index), 0
+        patch, done = patch_at(&t.g, &t.cuts, index), 0
         stage(t, &patch, job.y, filters, scratch, True)
         p.a, p.k = outputs(t, &patch, job.y, filters, scratch), patch.pixels
         p.epilogue = Epilogue(1, index > patches.start, NULL, NULL, False)

@@ -6,7 +6,7 @@ from cython.parallel cimport prange
 from libc.string cimport memset
 
 from ._engine cimport PRODUCT_GRAIN, Scratch, borrow
-from ._geometry cimport Axis
+from ._geometry cimport reach, reversed_geometry
 from ._kernels cimport MAX_WINDOW_TAPS, Kernels, Spacing, Window
 from ._ranges cimport Range, inside, round_up, share
 
@@ -23,10 +23,6 @@ cdef struct Job:
     int threads
 
 
-cdef inline Py_ssize_t reach(const Axis* axis) noexcept nogil:
-    return (axis.out - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
-
-
 cdef bint suits(const Geometry* g, Py_ssize_t groups) noexcept:
     cdef double height = g.h.size + g.h.before + g.h.after + (g.h.kernel - 1) * g.h.dilation
     cdef double width = g.w.size + g.w.before + g.w.after + (g.w.kernel - 1) * g.w.dilation
@@ -40,14 +36,14 @@ cdef bint suits(const Geometry* g, Py_ssize_t groups) noexcept:
 
 
 cdef int set_up(Job* job, Engine engine, const Geometry* g, size_t size, bint flipped) except -1:
-    cdef Py_ssize_t tap, ky, kx
-    job.kernels, job.g, job.pitch = engine.kernels(size), g[0], round_up(reach(&g.w), 8)
-    job.plane_bytes = reach(&g.h) * job.pitch * size
+    cdef Py_ssize_t height = reach(&g.h, g.h.out), width = reach(&g.w, g.w.out), tap, ky, kx
+    job.kernels, job.g, job.pitch = engine.kernels(size), g[0], round_up(width, 8)
+    job.plane_bytes = height * job.pitch * size
     for tap in range(g.taps):
         ky, kx = tap // g.w.kernel * g.h.dilation, tap % g.w.kernel * g.w.dilation
         job.offsets[g.taps - 1 - tap if flipped else tap] = ky * job.pitch + kx
-    job.down = inside(-g.h.before, 1, reach(&g.h), g.h.size)
-    job.across = inside(-g.w.before, 1, reach(&g.w), g.w.size)
+    job.down = inside(-g.h.before, 1, height, g.h.size)
+    job.across = inside(-g.w.before, 1, width, g.w.size)
     cdef double work = 4.0 * g.batch * g.channels * g.out_volume * g.taps
     job.threads = engine.threads_for(work, PRODUCT_GRAIN)
     return 0
@@ -80,18 +76,10 @@ cdef int forward(
 cdef int backward_input(
     Engine engine, Geometry* g, floating* dx, floating* dy, floating* w
 ) except -1:
-    """With a stride of 1, this is the forward pass of dy with the filters flipped."""
-    cdef Geometry back = g[0]
-    back.h, back.w = reversed_axis(g.h), reversed_axis(g.w)
-    back.volume, back.out_volume = g.out_volume, g.volume
+    cdef Geometry back = reversed_geometry(g)
     cdef Job job
     set_up(&job, engine, &back, sizeof(floating), True)
     return slide(&job, dx, dy, w, <floating*>NULL, False)
-
-
-cdef inline Axis reversed_axis(Axis a) noexcept:
-    cdef Py_ssize_t overlap = (a.kernel - 1) * a.dilation
-    return Axis(a.out, a.size, a.kernel, 1, overlap - a.before, overlap - a.after, a.dilation)
 
 
 cdef int slide(

@@ -1,4 +1,5 @@
 from ._kernels cimport Kernels
+from ._ranges cimport Range
 
 # The least work, in elements or multiply-adds, that repays waking one more thread.
 cdef enum:
@@ -26,3 +27,9 @@ cdef class Scratch:
 
 
 cdef Scratch borrow(Py_ssize_t parts, Py_ssize_t size)
+
+ctypedef void (*Worker)(const void* job, Range tasks, char* scratch) noexcept nogil
+
+cdef void spread(
+    Worker worker, const void* job, Py_ssize_t tasks, int threads, Scratch scratch, double work=*
+) noexcept

@@ -8,8 +8,9 @@ from nativenn._threads import get_num_threads
 cimport cython
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cpython.pyport cimport PY_SSIZE_T_MAX
+from cython.parallel cimport prange, threadid
 
-from ._ranges cimport CACHE_LINE, round_up
+from ._ranges cimport CACHE_LINE, round_up, share
 
 cdef extern from "runtime.h":
     enum:
@@ -27,6 +28,7 @@ cdef extern from "runtime.h":
 
 cdef enum:
     MOST_KEPT = 4 << 20  # bytes of scratch memory per worker that a thread keeps between calls
+    CHUNK_WORK = 4000000  # multiply-adds that a thread takes on at a time
 
 OPENMP = bool(HAS_OPENMP)
 
@@ -102,6 +104,28 @@ cdef Scratch borrow(Py_ssize_t parts, Py_ssize_t size):
             kept.scratch = scratch
     scratch.stride = stride
     return scratch
+
+
+cdef void spread(
+    Worker worker, const void* job, Py_ssize_t tasks, int threads, Scratch scratch, double work=0
+) noexcept:
+    """Share out tasks, without the GIL. Each thread gets its part of `scratch`, if there is one.
+
+    With much `work`, in multiply-adds, a quicker core takes more of the tasks.
+    """
+    cdef Py_ssize_t chunks = <Py_ssize_t>min(work / CHUNK_WORK, <double>tasks), stride = 0, i
+    cdef char* first = NULL
+    if scratch is not None:
+        first, stride = scratch.aligned, scratch.stride
+    with nogil:
+        if threads == 1:
+            worker(job, Range(0, tasks), first)
+        elif chunks < 4 * threads:
+            for i in prange(threads, schedule="static", num_threads=threads):
+                worker(job, share(tasks, threads, i), first + i * stride)
+        else:
+            for i in prange(chunks, schedule="dynamic", num_threads=threads):
+                worker(job, share(tasks, chunks, i), first + threadid() * stride)
 
 
 def _before_fork():

@@ -3,6 +3,7 @@
 cdef extern from "kernels.h" nogil:
     enum:
         TILE_ROWS
+        THIN_TILE_ROWS
         DOT_ROWS
         MAX_WINDOW_TAPS
 
@@ -21,6 +22,16 @@ cdef extern from "kernels.h" nogil:
         Matrix a, b, c
         Py_ssize_t rows, columns, depth, panel_stride
         Epilogue epilogue
+
+    ctypedef struct Panel:
+        const char* a
+        const char* b
+        char* c
+        const ptrdiff_t* rows
+        const ptrdiff_t* terms
+        Py_ssize_t count, depth, vectors
+        const char* bias
+        bint add, relu
 
     ctypedef struct Spacing:
         char* dense
@@ -42,6 +53,7 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct Kernels:
         Py_ssize_t itemsize, lanes, tile_columns
         void (*strip)(const Strip*) noexcept nogil
+        void (*panel)(const Panel*) noexcept nogil
         void (*dots)(const Strip*) noexcept nogil
         void (*transpose)(const Matrix*, const Matrix*, ptrdiff_t, ptrdiff_t, double) noexcept nogil
         void (*gather)(const Spacing*) noexcept nogil

@@ -1,24 +1,18 @@
-from ._geometry cimport Geometry
+from ._geometry cimport Cuts, Geometry, Patch
 from ._kernels cimport Kernels, Matrix
 from ._ranges cimport Range
-
-cdef struct Patch:  # a box of output positions
-    Range images, depths, rows, columns
-    Py_ssize_t slices, pixels
 
 cdef struct Tiling:
     const Kernels* kernels
     Geometry g
     bint padded, in_place
-    Py_ssize_t image_parts, depth_parts, row_parts, column_parts
-    Py_ssize_t patches
+    Cuts cuts
     Py_ssize_t channel_step  # channels that are lowered at once
     Py_ssize_t strips, offsets, stage, scratch_bytes  # where each lies in scratch memory
 
 cdef Tiling tiling_for(
     const Kernels* kernels, const Geometry* g, Py_ssize_t groups, Py_ssize_t depth
 ) noexcept nogil
-cdef Patch patch_at(const Tiling* t, Py_ssize_t index) noexcept nogil
 
 cdef Matrix lower(
     const Tiling* t, const Patch* patch, const char* x, Range channels, char* scratch

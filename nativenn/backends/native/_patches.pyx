@@ -14,9 +14,9 @@ a volume. They lie side by side in each row, and the outputs are *staged* in the
 
 from libc.string cimport memset
 
-from ._geometry cimport Axis, position
+from ._geometry cimport Axis, cuts_for, patch_start, position
 from ._kernels cimport Spacing
-from ._ranges cimport ceil_div, even_step, gcd, inside, reserve, round_up, share
+from ._ranges cimport even_step, gcd, inside, reserve, round_up
 
 cdef enum:
     STRIP_BYTES = 128 << 10
@@ -71,10 +71,7 @@ cdef Tiling tiling_for(
         pixels = STRIP_BYTES // (size * strips * min(g.h.stride, g.h.kernel))
         pixels = max(min(pixels, MAX_PIXELS), MIN_PIXELS, depth)
     cdef Py_ssize_t columns = min(g.w.out, pixels), rows = min(g.h.out, pixels // columns)
-    t.column_parts, t.row_parts = ceil_div(g.w.out, columns), ceil_div(g.h.out, rows)
-    t.depth_parts = ceil_div(g.d.out, slices)
-    t.image_parts = ceil_div(g.batch, max(slices // g.d.out, 1))
-    t.patches = t.image_parts * t.depth_parts * t.row_parts * t.column_parts
+    t.cuts = cuts_for(g, slices, rows, columns)
 
     cdef Runs runs = runs_for(&g.h, rows, slices * columns)
     t.scratch_bytes = 0
@@ -82,19 +79,6 @@ cdef Tiling tiling_for(
     t.offsets = reserve(&t.scratch_bytes, t.channel_step * g.taps * sizeof(ptrdiff_t))
     t.stage = reserve(&t.scratch_bytes, (slices > 1) * filters * (slices * plane + 32) * size)
     return t
-
-
-cdef Patch patch_at(const Tiling* t, Py_ssize_t index) noexcept nogil:
-    cdef Patch patch
-    patch.columns = share(t.g.w.out, t.column_parts, index % t.column_parts)
-    index //= t.column_parts
-    patch.rows = share(t.g.h.out, t.row_parts, index % t.row_parts)
-    index //= t.row_parts
-    patch.depths = share(t.g.d.out, t.depth_parts, index % t.depth_parts)
-    patch.images = share(t.g.batch, t.image_parts, index // t.depth_parts)
-    patch.slices = patch.images.size * patch.depths.size
-    patch.pixels = patch.slices * patch.rows.size * patch.columns.size
-    return patch
 
 
 cdef Matrix lower(
@@ -211,7 +195,7 @@ cdef inline Matrix rows_of(
     """The patch in some of the `channels` of a tensor that has the output's spatial size."""
     cdef const Geometry* g = &t.g
     cdef Py_ssize_t start = (patch.images.start * channels + part.start) * g.out_volume
-    start += (patch.depths.start * g.h.out + patch.rows.start) * g.w.out + patch.columns.start
+    start += patch_start(g, patch)
     return Matrix(y + start * t.kernels.itemsize, g.out_volume, NULL)
 
 

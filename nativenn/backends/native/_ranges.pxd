@@ -40,6 +40,13 @@ cdef inline Range aligned_share(
     return Range(start, min(units.size * unit, n - start))
 
 
+cdef inline Py_ssize_t balancing_parts(
+    Py_ssize_t tasks, int threads, Py_ssize_t most
+) noexcept nogil:
+    """Into how many parts to cut each of a few tasks, for the threads to get equal shares."""
+    return max(min(threads // gcd(tasks, threads), most), 1) if tasks < 12 * threads else 1
+
+
 cdef inline Py_ssize_t even_step(Py_ssize_t n, Py_ssize_t most, Py_ssize_t unit) noexcept nogil:
     """A block size of about `most` or less, in whole units, that leaves no small last block."""
     if n <= most:

@@ -16,6 +16,7 @@ const Kernels TABLE = {
     .lanes = LANES,
     .tile_columns = TILE_COLUMNS,
     .strip = strip,
+    .panel = panel,
     .dots = dots,
     .transpose = transpose,
     .gather = gather,

@@ -5,7 +5,7 @@
 
 #include <stddef.h>
 
-enum { TILE_ROWS = 6, DOT_ROWS = 3, MAX_WINDOW_TAPS = 256 };
+enum { TILE_ROWS = 6, THIN_TILE_ROWS = 8, DOT_ROWS = 3, MAX_WINDOW_TAPS = 256 };
 
 /* Contiguous rows: row i starts at offsets[i], or at i * stride if there is no such table. */
 typedef struct {
@@ -32,6 +32,18 @@ typedef struct {
     ptrdiff_t panel_stride; /* from one panel of tile_columns columns of b to the next */
     Epilogue epilogue;
 } Strip;
+
+/* One panel of a product whose a is scattered: its element (i, k) is at rows[i] + terms[k]. The
+ * rows of b and of c are `vectors` whole vectors long, and follow each other without a gap. Whole
+ * tiles are computed, so `rows` and c need THIN_TILE_ROWS spare entries past the first `count`. */
+typedef struct {
+    const char *a, *b;
+    char *c;
+    const ptrdiff_t *rows, *terms;
+    ptrdiff_t count, depth, vectors;
+    const char *bias; /* a row to add to each of c, or null */
+    int add, relu;
+} Panel;
 
 /* A block of contiguous rows, and one whose elements lie `step` apart along its rows. */
 typedef struct {
@@ -62,6 +74,8 @@ typedef struct {
 
     /* c = a @ b for up to TILE_ROWS rows. b must have offsets. Rows of c may overlap. */
     void (*strip)(const Strip *);
+    /* c = a @ b, or c += a @ b, for up to tile_columns columns. */
+    void (*panel)(const Panel *);
     /* c = a @ b.T for up to DOT_ROWS rows. */
     void (*dots)(const Strip *);
 

@@ -83,6 +83,12 @@ INLINE vec in_register(vec v) {
     return v;
 }
 
+/* Hides how a pointer was found, or the compiler would redo that sum for each use of it. */
+INLINE const real *hidden(const real *p) {
+    __asm__("" : "+r"(p));
+    return p;
+}
+
 /* These two touch only the first n lanes' memory, for n from 0 to LANES. Other lanes load 0. */
 #if defined(X86) && VECTOR_BYTES == 64
 INLINE vec load_part(const real *p, ptrdiff_t n) { return X86(maskz_loadu)((1u << n) - 1, p); }
