@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -113,8 +114,9 @@ class BuildNative(build_ext):
 
 def extensions() -> list[Extension]:
     headers = [str(SIMD / "kernels.h"), str(SIMD / "runtime.h")]
+    folders, macros = [str(SIMD), np.get_include()], [("NPY_NO_DEPRECATED_API", "NPY_API_VERSION")]
     modules = [
-        Extension(f"{PACKAGE}.{path.stem}", [str(path)], [str(SIMD)], depends=headers)
+        Extension(f"{PACKAGE}.{path.stem}", [str(path)], folders, macros, depends=headers)
         for path in sorted(NATIVE.glob("*.pyx"))
     ]
     # One copy of Cython's memoryview support serves all the modules.

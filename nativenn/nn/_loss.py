@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nativenn import traits
 from nativenn.nn._plan import Plan
-from nativenn.optim._hooks import hook
+from nativenn.traits._bind import hook
 from nativenn.traits._values import INT64, Shape, describe
 
 Loss = Callable[[Any, Any, Any], tuple[float, Any]]

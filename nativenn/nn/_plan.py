@@ -9,8 +9,8 @@ from nativenn.nn._context import Context
 from nativenn.nn._graph import Node
 from nativenn.nn._store import Store
 from nativenn.nn._tape import Calls, Tape
-from nativenn.optim._hooks import hook
 from nativenn.traits import Backend
+from nativenn.traits._bind import hook
 from nativenn.traits._values import Shape
 
 MAX_PLANS = 8

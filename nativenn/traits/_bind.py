@@ -1,4 +1,4 @@
-"""Checking a call once, to run it many times."""
+"""Going straight to a hook, where a call's arguments are checked once or known to be right."""
 
 from collections.abc import Callable
 from functools import partial
@@ -37,6 +37,15 @@ class _Listener:
         return note
 
 
+def _is_inherited(backend: Backend[Any], public: Callable[..., Any]) -> bool:
+    return getattr(getattr(backend, public.__name__), "__func__", None) is public
+
+
+def hook(backend: Backend[Any], public: Callable[..., Any]) -> Any:
+    """Return the hook behind a trait's method, or ``None`` if the backend overrides that method."""
+    return getattr(backend, "_" + public.__name__) if _is_inherited(backend, public) else None
+
+
 def bind(backend: Backend[Any], op: str, /, *args: Any, **kwargs: Any) -> Callable[[], object]:
     """Return a function that runs ``backend.op(*args, **kwargs)`` on the tensors' current values.
 
@@ -45,7 +54,7 @@ def bind(backend: Backend[Any], op: str, /, *args: Any, **kwargs: Any) -> Callab
     the backend overrides that method, or if the checks allocate, copy or read a tensor.
     """
     method = getattr(backend, op)
-    if op in OPERATIONS and getattr(method, "__func__", None) is getattr(OPERATIONS[op], op):
+    if op in OPERATIONS and _is_inherited(backend, getattr(OPERATIONS[op], op)):
         listener = _Listener(backend)
         try:
             method.__func__(listener, *args, **kwargs)

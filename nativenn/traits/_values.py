@@ -102,7 +102,8 @@ def shape_of(op: str, name: str, value: Any) -> Shape:
     lengths = value if is_sequence(value) else (value,)
     if len(lengths) > MAX_AXES:
         raise ValueError(f"{op}: {name} has {len(lengths)} axes, but at most {MAX_AXES} work")
-    shape = tuple(integer(op, f"a length in {name}", length) for length in lengths)
+    what = f"a length in {name}"
+    shape = tuple([integer(op, what, length) for length in lengths])
     check_size(op, shape)
     return shape
 

@@ -155,15 +155,16 @@ def _product(
     alpha: float = 1.0,
     beta: float = 0.0,
 ) -> T:
-    call = None if backend._are_plain(out, a, b) else Call(backend, op, a=a, b=b)
-    shape = _product_shape(op, a.shape, b.shape, trans_a, trans_b)
-    if call is None and out is None:
-        out = backend._empty(shape, a.dtype)
-    elif call is not None or out is None or out.shape != shape:
-        call = call or Call(backend, op, a=a, b=b)
-        out = call.output(out, shape)
-        a, b = call.input(a), call.input(b)
-    backend._gemm(out, a, b, trans_a, trans_b, alpha, beta)
+    if backend._are_plain(out, a, b):
+        shape = _product_shape(op, a.shape, b.shape, trans_a, trans_b)
+        if out is None:
+            out = backend._empty(shape, a.dtype)
+        if out.shape == shape:
+            backend._gemm(out, a, b, trans_a, trans_b, alpha, beta)
+            return out
+    call = Call(backend, op, a=a, b=b)
+    out = call.output(out, _product_shape(op, a.shape, b.shape, trans_a, trans_b))
+    backend._gemm(out, call.input(a), call.input(b), trans_a, trans_b, alpha, beta)
     return out
 
 

@@ -47,20 +47,16 @@ def resolve_window(
 
     In ``pooling``, the stride defaults to the kernel, and every window must hold some input.
     """
-    axes = len(spatial)
-    kernel = per_axis(op, "the kernel size", kernel, axes, 1)
-    if pooling and stride is None:
-        stride = tuple(min(k, MAX_STEP) for k in kernel)
-    return _resolve(
-        op,
-        spatial,
-        kernel,
-        per_axis(op, "stride", stride, axes, 1, MAX_STEP),
-        padding_pairs(op, padding, axes),
-        per_axis(op, "dilation", dilation, axes, 1, MAX_STEP),
-        ceil_mode,
-        pooling,
-    )
+    settings = kernel, stride, padding, dilation
+    # Other settings may be unhashable, or equal to valid ones without being valid, as True is.
+    resolve = _remembered if all(map(_is_plain, settings)) else _resolve
+    return resolve(op, spatial, *settings, ceil_mode, pooling)
+
+
+def _is_plain(setting: object) -> bool:
+    if type(setting) is tuple:
+        return len(setting) <= 3 and all(type(entry) is int for entry in setting)
+    return setting is None or type(setting) is int or type(setting) is str
 
 
 def padding_pairs(op: str, padding: Any, axes: int) -> Pairs | None:
@@ -78,17 +74,23 @@ def _pair(op: str, entry: Any) -> tuple[int, int]:
     return before, after
 
 
-@lru_cache(maxsize=512)
 def _resolve(
     op: str,
     spatial: Shape,
-    kernel: Shape,
-    stride: Shape,
-    padding: Pairs | None,
-    dilation: Shape,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
     ceil_mode: bool,
     pooling: bool,
 ) -> tuple[Window, Shape]:
+    axes = len(spatial)
+    kernel = per_axis(op, "the kernel size", kernel, axes, 1)
+    if pooling and stride is None:
+        stride = tuple(min(k, MAX_STEP) for k in kernel)
+    stride = per_axis(op, "stride", stride, axes, 1, MAX_STEP)
+    padding = padding_pairs(op, padding, axes)
+    dilation = per_axis(op, "dilation", dilation, axes, 1, MAX_STEP)
     if 0 in spatial:
         raise ValueError(f"{op}: the input's spatial size is {spatial}, but no length may be 0")
     pairs, lengths = [], []
@@ -113,6 +115,9 @@ def _resolve(
         pairs.append((before, after))
         lengths.append(count)
     return Window(kernel, stride, tuple(pairs), dilation), tuple(lengths)
+
+
+_remembered = lru_cache(maxsize=512)(_resolve)
 
 
 def _same(n: int, stride: int, extent: int) -> tuple[int, int]:

@@ -3,32 +3,33 @@
 from cython cimport floating
 from cython.parallel cimport prange
 
-from ._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
-from ._kernels cimport Kernels
-from ._ranges cimport Range, aligned_share
+from ._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine, spread
+from ._ranges cimport LINE_ELEMENTS, Range, address, ceil_div, elements_of
 
-ctypedef void (*Map)(void*, const void*, ptrdiff_t) noexcept nogil
+ctypedef void (*Unary)(void*, const void*, ptrdiff_t) noexcept nogil
+ctypedef void (*Binary)(void*, const void*, const void*, ptrdiff_t) noexcept nogil
+
+cdef struct Job:  # with one of the two kernels
+    Unary unary
+    Binary binary
+    char* out
+    char* x
+    char* y
+    Py_ssize_t size, itemsize
 
 
 def relu(Engine engine not None, floating[::1] out, const floating[::1] x):
-    apply(engine, engine.kernels(sizeof(floating)).relu, out, x, CHEAP_GRAIN)
+    apply(engine, engine.kernels(sizeof(floating)).relu, NULL, out, x, x, CHEAP_GRAIN)
 
 
 def relu_grad(
     Engine engine not None, floating[::1] out, const floating[::1] z, const floating[::1] d
 ):
-    cdef const Kernels* kernels = engine.kernels(sizeof(floating))
-    cdef int threads = engine.threads_for(out.shape[0], CHEAP_GRAIN)
-    cdef Py_ssize_t worker
-    cdef Range part
-    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
-        part = aligned_share(out.shape[0], threads, worker, 16)
-        if part.size:
-            kernels.relu_grad(&out[part.start], &z[part.start], &d[part.start], part.size)
+    apply(engine, NULL, engine.kernels(sizeof(floating)).relu_grad, out, z, d, CHEAP_GRAIN)
 
 
 def sigmoid(Engine engine not None, floating[::1] out, const floating[::1] x):
-    apply(engine, engine.kernels(sizeof(floating)).sigmoid, out, x, COSTLY_GRAIN)
+    apply(engine, engine.kernels(sizeof(floating)).sigmoid, NULL, out, x, x, COSTLY_GRAIN)
 
 
 def sigmoid_grad(
@@ -41,7 +42,7 @@ def sigmoid_grad(
 
 
 def tanh(Engine engine not None, floating[::1] out, const floating[::1] x):
-    apply(engine, engine.kernels(sizeof(floating)).tanh, out, x, COSTLY_GRAIN)
+    apply(engine, engine.kernels(sizeof(floating)).tanh, NULL, out, x, x, COSTLY_GRAIN)
 
 
 def tanh_grad(
@@ -54,13 +55,27 @@ def tanh_grad(
 
 
 cdef int apply(
-    Engine engine, Map kernel, floating[::1] out, const floating[::1] x, double grain
+    Engine engine,
+    Unary unary,
+    Binary binary,
+    floating[::1] out,
+    const floating[::1] x,
+    const floating[::1] y,
+    double grain,
 ) except -1:
-    cdef int threads = engine.threads_for(out.shape[0], grain)
-    cdef Py_ssize_t worker
-    cdef Range part
-    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
-        part = aligned_share(out.shape[0], threads, worker, 16)
-        if part.size:
-            kernel(&out[part.start], &x[part.start], part.size)
+    cdef Py_ssize_t n = out.shape[0]
+    cdef Job job = Job(
+        unary, binary, <char*>address(out), <char*>address(x), <char*>address(y), n, sizeof(floating)
+    )
+    spread(apply_to, &job, ceil_div(n, LINE_ELEMENTS), engine.threads_for(n, grain), None)
     return 0
+
+
+cdef void apply_to(const void* context, Range lines, char* _) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Range part = elements_of(lines, LINE_ELEMENTS, job.size)
+    cdef Py_ssize_t at = part.start * job.itemsize
+    if job.unary:
+        job.unary(job.out + at, job.x + at, part.size)
+    else:
+        job.binary(job.out + at, job.x + at, job.y + at, part.size)

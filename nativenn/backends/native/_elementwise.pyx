@@ -8,7 +8,7 @@ from libc.string cimport memmove
 
 from ._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
 from ._kernels cimport flush_subnormals, restore_subnormals
-from ._ranges cimport Range, aligned_share, share
+from ._ranges cimport LINE_ELEMENTS, Range, aligned_share, share
 
 cdef enum:
     MASK_BLOCK = 256
@@ -62,7 +62,7 @@ def scale(Engine engine not None, floating[::1] dst, floating factor):
     cdef unsigned mode
     cdef Range part
     for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
-        part = aligned_share(dst.shape[0], threads, worker, 16)
+        part = aligned_share(dst.shape[0], threads, worker, LINE_ELEMENTS)
         mode = flush_subnormals()  # running averages decay through this function
         for i in range(part.start, part.start + part.size):
             dst[i] *= factor

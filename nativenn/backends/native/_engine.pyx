@@ -115,6 +115,8 @@ cdef void spread(
     """
     cdef Py_ssize_t chunks = <Py_ssize_t>min(work / CHUNK_WORK, <double>tasks), stride = 0, i
     cdef char* first = NULL
+    if tasks == 0:
+        return
     if scratch is not None:
         first, stride = scratch.aligned, scratch.stride
     with nogil:

@@ -6,7 +6,7 @@ from cython.parallel cimport prange
 from ._engine cimport CHEAP_GRAIN, PRODUCT_GRAIN, Engine, Scratch, borrow
 from ._kernels cimport Epilogue, Kernels, Matrix
 from ._product cimport Product, Workspace, multiply, part_of, transposed
-from ._ranges cimport Range, address, aligned_share, ceil_div, gcd, share
+from ._ranges cimport LINE_ELEMENTS, Range, address, aligned_share, ceil_div, gcd, share
 from ._sums cimport MAX_CHANNELS, Layout, channel_step, layout_of, sum_channels
 
 
@@ -92,11 +92,16 @@ cdef int multiply_stack(const Product* p, int threads, Py_ssize_t stack) except 
 
 
 cdef Py_ssize_t best_row_parts(const Product* p, Py_ssize_t parts) noexcept:
-    """Cut c into a grid whose cells are nearly square, since those read the least of a and b."""
-    cdef Py_ssize_t rows, best = 1, least = p.m + p.n // parts
+    """Cut c into a grid whose cells are nearly square, since those read the least of a and b.
+
+    Threads that write to the same rows slow each other, so a cell is only as tall as it must be to
+    repay packing b.
+    """
+    cdef Py_ssize_t rows, best = 1, least = p.m + p.n // parts, read
     for rows in range(2, parts + 1):
-        if parts % rows == 0 and p.m // rows + p.n * rows // parts < least:
-            best, least = rows, p.m // rows + p.n * rows // parts
+        read = p.m // rows + p.n * rows // parts
+        if parts % rows == 0 and (read < least or p.m // rows >= min(p.k, 128)):
+            best, least = rows, min(read, least)
     return best
 
 
@@ -107,7 +112,7 @@ cdef void multiply_part(
     cdef Product part = part_of(
         p,
         share(p.m, row_parts, cell % row_parts),
-        aligned_share(p.n, parts // row_parts, cell // row_parts, 16),
+        aligned_share(p.n, parts // row_parts, cell // row_parts, LINE_ELEMENTS),
     )
     part.a.data += skipped * p.m * p.k
     part.b.data += skipped * p.k * p.n
@@ -148,8 +153,36 @@ def bias_grad(
     cdef Py_ssize_t step = channel_step(layout, threads), n = layout.channels, task
     cdef floating* to = address(out)
     cdef const floating* terms = address(d)
-    for task in prange(ceil_div(n, step), nogil=True, schedule="static", num_threads=threads):
-        store_sums(kernels, to, terms, layout, Range(task * step, min(step, n - task * step)))
+    if threads == 1 and n <= MAX_CHANNELS:
+        with nogil:
+            store_sums(kernels, to, terms, layout, Range(0, n))
+    elif layout.outer >= 8 * threads and n <= MAX_CHANNELS:
+        sum_by_samples(kernels, to, terms, layout, threads)
+    else:
+        for task in prange(ceil_div(n, step), nogil=True, schedule="static", num_threads=threads):
+            store_sums(kernels, to, terms, layout, Range(task * step, min(step, n - task * step)))
+
+
+cdef int sum_by_samples(
+    const Kernels* kernels, floating* out, const floating* d, Layout layout, int threads
+) except -1:
+    """Each thread sums the samples that it is likely to have written, and so to have in cache."""
+    cdef Py_ssize_t n = layout.channels, worker, c
+    cdef Scratch scratch = borrow(threads, n * sizeof(double))
+    cdef Range samples
+    cdef double total
+    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
+        samples = share(layout.outer, threads, worker)
+        sum_channels(
+            kernels, <double*>scratch.part(worker), d + samples.start * n * layout.inner, NULL,
+            <floating*>NULL, NULL, Layout(samples.size, n, layout.inner), Range(0, n),
+        )
+    for c in range(n):
+        total = 0
+        for worker in range(threads):
+            total += (<double*>scratch.part(worker))[c]
+        out[c] = <floating>total
+    return 0
 
 
 cdef void store_sums(

@@ -4,9 +4,19 @@ from cython cimport floating
 from cython.parallel cimport prange
 from libc.math cimport pow, sqrt, sqrtf
 
-from ._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
+from ._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine, spread
 from ._kernels cimport AdamSettings, Kernels, flush_subnormals, restore_subnormals
-from ._ranges cimport Range, address, aligned_share
+from ._ranges cimport LINE_ELEMENTS, Range, address, aligned_share, ceil_div, elements_of
+
+cdef struct AdamJob:
+    const Kernels* kernels
+    AdamSettings settings
+    char* dst
+    char* grad
+    char* moms
+    char* vels
+    char* max_vels
+    Py_ssize_t size
 
 
 def adam_p(
@@ -41,8 +51,9 @@ def adam_step(
     double weight_decay,
     bint decoupled,
 ):
-    cdef const Kernels* kernels = engine.kernels(sizeof(floating))
-    cdef AdamSettings settings = AdamSettings(
+    cdef AdamJob job
+    job.kernels, job.size = engine.kernels(sizeof(floating)), dst.shape[0]
+    job.settings = AdamSettings(
         beta1=beta1,
         beta2=beta2,
         eps=eps,
@@ -51,20 +62,22 @@ def adam_step(
         decay=0 if decoupled else weight_decay,
         shrink=1 - lr * weight_decay if decoupled else 1,
     )
-    cdef floating* largest = address(max_vels)
-    cdef int threads = engine.threads_for(dst.shape[0], COSTLY_GRAIN)
-    cdef Py_ssize_t worker, i
-    cdef unsigned mode
-    cdef Range part
-    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
-        part = aligned_share(dst.shape[0], threads, worker, 16)
-        if part.size:
-            i, mode = part.start, flush_subnormals()
-            kernels.adam(
-                &dst[i], &grad[i], &moms[i], &vels[i], largest + i if largest else NULL,
-                part.size, &settings,
-            )
-            restore_subnormals(mode)
+    job.dst, job.grad, job.moms = <char*>address(dst), <char*>address(grad), <char*>address(moms)
+    job.vels, job.max_vels = <char*>address(vels), <char*>address(max_vels)
+    cdef int threads = engine.threads_for(job.size, COSTLY_GRAIN)
+    spread(adam_lines, &job, ceil_div(job.size, LINE_ELEMENTS), threads, None)
+
+
+cdef void adam_lines(const void* context, Range lines, char* _) noexcept nogil:
+    cdef const AdamJob* job = <AdamJob*>context
+    cdef Range part = elements_of(lines, LINE_ELEMENTS, job.size)
+    cdef Py_ssize_t at = part.start * job.kernels.itemsize
+    cdef unsigned mode = flush_subnormals()
+    job.kernels.adam(
+        job.dst + at, job.grad + at, job.moms + at, job.vels + at,
+        job.max_vels + at if job.max_vels else NULL, part.size, &job.settings,
+    )
+    restore_subnormals(mode)
 
 
 def sgd_step(
@@ -86,7 +99,7 @@ def sgd_step(
     for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
         mode = flush_subnormals()
         descend(
-            params, slopes, speeds, aligned_share(dst.shape[0], threads, worker, 16),
+            params, slopes, speeds, aligned_share(dst.shape[0], threads, worker, LINE_ELEMENTS),
             lr, momentum, nesterov, weight_decay,
         )
         restore_subnormals(mode)

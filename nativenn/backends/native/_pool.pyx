@@ -11,7 +11,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from ._engine cimport CHEAP_GRAIN, Engine, Scratch, borrow
-from ._geometry cimport Axis, Geometry, geometry_of, position
+from ._geometry cimport Axis, Geometry, geometry_of, position, reach
 from ._kernels cimport MAX_WINDOW_TAPS, Kernels, Spacing, Window
 from ._ranges cimport Range, address, inside, reserve, share
 from ._sums cimport sum_line
@@ -32,6 +32,7 @@ cdef struct Job:
     int kind
     bint count_padding
     bint in_pairs  # windows are two wide, and neither overlap nor leave a gap in a row
+    bint covered  # each input also lies in a whole window, so backward writes them all
     Py_ssize_t[3] spans  # where each axis's spans lie in scratch memory
     Py_ssize_t values
 
@@ -63,6 +64,8 @@ def pool(
     job.kind, job.count_padding = kind, count_padding
     job.in_pairs = job.g.w.kernel == 2 == job.g.w.stride and job.g.w.dilation == 1
     job.in_pairs = job.in_pairs and keeps_apart(&job.g.d) and keeps_apart(&job.g.h)
+    job.covered = job.in_pairs and covers(&job.g.d) and covers(&job.g.h) and covers(&job.g.w)
+    job.covered = job.covered and kind == MAX_BACKWARD and job.g.taps < 16
     cdef Py_ssize_t planes = job.g.batch * job.g.channels, size = 0, worker
     job.spans[0] = reserve(&size, most_spans(&job.g.d) * sizeof(Span))
     job.spans[1] = reserve(&size, most_spans(&job.g.h) * sizeof(Span))
@@ -105,6 +108,10 @@ def unpool(
 
 cdef inline bint keeps_apart(const Axis* axis) noexcept nogil:
     return axis.out == 1 or axis.stride > (axis.kernel - 1) * axis.dilation
+
+
+cdef inline bint covers(const Axis* axis) noexcept nogil:
+    return axis.before == 0 and axis.size == axis.out * axis.kernel == reach(axis, axis.out)
 
 
 cdef inline Py_ssize_t most_spans(const Axis* axis) noexcept nogil:
@@ -150,7 +157,7 @@ cdef void pool_planes(
     cdef Box box
     while first < end:
         last = min(first + max(CHUNK_SIZE // g.volume, 1), end)
-        if dx:
+        if dx and not job.covered:
             memset(dx + first * g.volume, 0, (last - first) * g.volume * sizeof(floating))
         for i in range(nd * nh * nw):
             fill_box(&box, g, deep[i // (nh * nw)], down[i // nw % nh], across[i % nw])

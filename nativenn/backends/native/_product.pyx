@@ -11,7 +11,9 @@ from ._kernels cimport DOT_ROWS, TILE_ROWS, Strip, prefetch, row_offset
 from ._ranges cimport CACHE_LINE, ceil_div, even_step, round_up
 
 cdef enum:
-    DEPTH_BYTES = 1024  # of a row of a in a usual block; a narrow b may have up to MAX_DEPTH terms
+    BLOCK_BYTES = 192 << 10  # of b in a usual block
+    DEPTH_BYTES = 1536  # of a row of a in such a block; a narrow b may have up to MAX_DEPTH terms
+    WIDE_DEPTH_BYTES = 1024
     IN_PLACE_ROWS = 12  # up to this many rows of a, packing b costs more than it saves
     STREAM_DEPTH = 8  # rows of an unpacked b that the CPU can prefetch side by side
     DOT_DEPTH = 4096
@@ -84,14 +86,16 @@ cdef inline void next_rows(Strip* s, Py_ssize_t itemsize) noexcept nogil:
 
 cdef void by_tiles(const Product* p, Workspace* space) noexcept nogil:
     cdef Py_ssize_t size = p.kernels.itemsize, width = p.kernels.tile_columns
-    cdef Py_ssize_t depth, columns, j = 0, done, edge, i
-    cdef bint packed = p.trans_b or p.m > IN_PLACE_ROWS
+    cdef Py_ssize_t room, depth, columns, j = 0, done, edge, i
+    cdef bint packed = p.trans_b or p.m > IN_PLACE_ROWS, wide
     cdef Matrix source, target
     cdef Strip s
     if packed or p.b.offsets:
-        depth = max(PANEL_BYTES // round_up(p.n, width), DEPTH_BYTES) // size
-        depth = even_step(p.k, min(depth, MAX_DEPTH), 16)
-        columns = even_step(p.n, PANEL_BYTES // (max(depth, 16) * size * width) * width, width)
+        # A transposed a is packed anew for each block of columns, so a tall one gets wide blocks.
+        wide = p.trans_a and p.m > 128
+        room, depth = (PANEL_BYTES, WIDE_DEPTH_BYTES) if wide else (BLOCK_BYTES, DEPTH_BYTES)
+        depth = even_step(p.k, min(max(room // round_up(p.n, width), depth) // size, MAX_DEPTH), 16)
+        columns = even_step(p.n, room // (max(depth, 16) * size * width) * width, width)
     else:
         # Shallow blocks of a very long sum would drift.
         depth = STREAM_DEPTH if p.b.stride * size > 512 and p.k <= 4096 else MAX_DEPTH

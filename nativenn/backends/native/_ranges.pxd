@@ -4,6 +4,7 @@ from cython cimport floating
 
 cdef enum:
     CACHE_LINE = 64
+    LINE_ELEMENTS = 16  # a whole number of cache lines, in either float type
 
 cdef struct Range:
     Py_ssize_t start, size
@@ -31,13 +32,17 @@ cdef inline Range share(Py_ssize_t n, Py_ssize_t parts, Py_ssize_t i) noexcept n
     return Range(i * each + min(i, extra), each + (i < extra))
 
 
+cdef inline Range elements_of(Range units, Py_ssize_t unit, Py_ssize_t n) noexcept nogil:
+    """Those of n elements that lie in some units of `unit` elements."""
+    cdef Py_ssize_t start = min(units.start * unit, n)
+    return Range(start, min(units.size * unit, n - start))
+
+
 cdef inline Range aligned_share(
     Py_ssize_t n, Py_ssize_t parts, Py_ssize_t i, Py_ssize_t unit
 ) noexcept nogil:
     """As `share`, with every part starting at a multiple of `unit`."""
-    cdef Range units = share(ceil_div(n, unit), parts, i)
-    cdef Py_ssize_t start = min(units.start * unit, n)
-    return Range(start, min(units.size * unit, n - start))
+    return elements_of(share(ceil_div(n, unit), parts, i), unit, n)
 
 
 cdef inline Py_ssize_t balancing_parts(

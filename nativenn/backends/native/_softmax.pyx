@@ -13,6 +13,7 @@ from ._sums cimport layout_of, sum_channels, sum_line
 
 cdef enum:
     PIECE = 512  # elements whose exponentials are summed, or kept on the stack, at once
+    SHORT = 24  # elements of a contiguous line that fill too few vectors to be worth two calls
 
 
 def forward(
@@ -63,6 +64,9 @@ cdef void exponentiate(
     cdef floating shifted[MAX_LINES]
     cdef floating* terms = shifted
     cdef Py_ssize_t i, j, at
+    if lines.step == 1 and lines.length <= SHORT:
+        exponentiate_short(kernels, out, x, lines, tops, sums)
+        return
     if lines.step == 1:
         for i in range(lines.count):
             tops[i] = <floating>kernels.largest(x + lines.start + i * lines.gap, lines.length)
@@ -90,6 +94,31 @@ cdef void exponentiate(
         kernels.exp_below(terms, shifted, 0, lines.count)
         for i in range(lines.count):
             sums[i] += terms[i]
+
+
+cdef void exponentiate_short(
+    const Kernels* kernels, floating* out, floating* x, Lines lines, floating* tops, double* sums
+) noexcept nogil:
+    """Short lines that follow each other share the vectors of one call."""
+    cdef floating shifted[MAX_LINES * SHORT]
+    cdef floating* terms = out + lines.start if out else shifted
+    cdef floating top
+    cdef double total
+    cdef Py_ssize_t n = lines.length, i, j
+    x, shifted[0] = x + lines.start, 0
+    for i in range(lines.count):
+        top = x[i * n]
+        for j in range(1, n):
+            top = max(top, x[i * n + j])
+        for j in range(n):
+            shifted[i * n + j] = x[i * n + j] - top
+        tops[i] = top
+    kernels.exp_below(terms, shifted, 0, lines.count * n)
+    for i in range(lines.count):
+        total = 0
+        for j in range(n):
+            total += terms[i * n + j]
+        sums[i] = total
 
 
 cdef void rescale(floating* out, Lines lines, const double* sums, double divisor) noexcept nogil:

@@ -1,9 +1,9 @@
-/* Activations. With x = n ln 2 + r and |r| <= ln(2) / 2, exp(x) = 2^n (1 + q), where q is the
- * Taylor series of exp(r) - 1, cut where its terms fall below the rounding unit. */
+/* Activations. With x = n ln 2 + r and |r| <= ln(2) / 2, exp(x) = 2^n (1 + q), where q is a
+ * polynomial for exp(r) - 1 whose relative error is below the rounding unit. */
 
 typedef BY_TYPE(uint32_t, uint64_t) bits __attribute__((vector_size(VECTOR_BYTES)));
 
-enum { MANTISSA = BY_TYPE(23, 52), BIAS = BY_TYPE(127, 1023), DEGREE = BY_TYPE(7, 13) };
+enum { MANTISSA = BY_TYPE(23, 52), BIAS = BY_TYPE(127, 1023) };
 
 /* Adding this rounds to a whole number, and leaves that number plus BIAS in the lowest bits. */
 static const real ROUNDER = BY_TYPE(0x1.8p23, 0x1.8p52) + BIAS;
@@ -14,16 +14,21 @@ static const real LN2_LOW = BY_TYPE(-2.1219444005469057e-4, 7.440617110012397e-1
 /* At the first, exp is subnormal; at the second, it is infinite. */
 static const real LOWEST = BY_TYPE(-88, -709);
 static const real HIGHEST = BY_TYPE(89, 710);
-static const real INVERSE_FACTORIALS[] = {
-    1,          1,           1. / 2,       1. / 6,        1. / 24,        1. / 120,      1. / 720,
-    1. / 5040,  1. / 40320,  1. / 362880,  1. / 3628800,  1. / 39916800,  1. / 479001600,
-    1. / 6227020800};
+/* The coefficients of r, r^2, ... */
+#if REAL_BITS == 32 /* a minimax fit, within 1.4e-8 */
+static const real SERIES[] = {1, .49999997, .166665435, .0416672006, .00836658012, .00138825097};
+#else /* Taylor's */
+static const real SERIES[] = {
+    1,          1. / 2,      1. / 6,       1. / 24,       1. / 120,       1. / 720, 1. / 5040,
+    1. / 40320, 1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
+#endif
+enum { DEGREE = sizeof SERIES / sizeof(real) };
 
 INLINE vec power_of_two(vec rounded) { return (vec)((bits)rounded << MANTISSA); }
 
 /* The steps for one vector wait for each other, so the functions below take `count` vectors, up
  * to CHAINS, through each step side by side. They replace each vector with its result. */
-enum { CHAINS = 3 };
+enum { CHAINS = 4 };
 #define EACH UNROLLED for (int c = 0; c < count; c++)
 
 /* Replaces x with q, and sets `rounded` to n + ROUNDER. */
@@ -32,9 +37,8 @@ INLINE void reduce(vec *x, vec *rounded, int count) {
     EACH rounded[c] = x[c] * LOG2_E + ROUNDER;
     EACH x[c] -= (rounded[c] - ROUNDER) * LN2_HIGH;
     EACH x[c] -= (rounded[c] - ROUNDER) * LN2_LOW;
-    EACH series[c] = splat(INVERSE_FACTORIALS[DEGREE]);
-    UNROLLED for (int k = DEGREE - 1; k > 0; k--)
-        EACH series[c] = series[c] * x[c] + INVERSE_FACTORIALS[k];
+    EACH series[c] = splat(SERIES[DEGREE - 1]);
+    UNROLLED for (int k = DEGREE - 2; k >= 0; k--) EACH series[c] = series[c] * x[c] + SERIES[k];
     EACH x[c] *= series[c];
 }
 

@@ -97,9 +97,21 @@ INLINE void store_part(real *p, vec v, ptrdiff_t n) { X86(mask_storeu)(p, (1u <<
 INLINE vec load_part(const real *p, ptrdiff_t n) {
     return X86(maskload)(p, (__m256i)first_lanes(n));
 }
+/* In halves, quarters and eighths, since a masked store is slow on AMD CPUs. */
 INLINE void store_part(real *p, vec v, ptrdiff_t n) {
-    if (n == LANES) store(p, v); /* a masked store is slow on AMD CPUs */
-    else X86(maskstore)(p, (__m256i)first_lanes(n), v);
+    const size_t bytes = n * sizeof(real);
+    char *to = (char *)p;
+    __m128 rest = _mm256_castps256_ps128((__m256)v);
+    if (bytes & 32) store(p, v);
+    if (bytes & 16) {
+        _mm_storeu_ps((float *)to, rest);
+        rest = _mm256_extractf128_ps((__m256)v, 1), to += 16;
+    }
+    if (bytes & 8) {
+        memcpy(to, &rest, 8);
+        rest = _mm_movehl_ps(rest, rest), to += 8;
+    }
+    if (bytes & 4) memcpy(to, &rest, 4);
 }
 #else
 #define IF_WITHIN(i, n) (i < n ? p[i] : 0)
