@@ -1,16 +1,8 @@
-from cython cimport floating
-
 from ._engine cimport Engine
-from ._geometry cimport Geometry
+from ._geometry cimport Geometry, Operands
 
-cdef bint suits(const Geometry* g, Py_ssize_t groups) noexcept
+cdef bint suits(const Operands* at, const Geometry* g) noexcept
 
-cdef int forward(
-    Engine engine, Geometry* g, floating* y, floating* x, floating* w, floating* bias, bint relu
-) except -1
-cdef int backward_input(
-    Engine engine, Geometry* g, floating* dx, floating* dy, floating* w
-) except -1
-cdef int backward_filter(
-    Engine engine, Geometry* g, floating* dw, floating* x, floating* dy
-) except -1
+cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flipped) except -1
+cdef int backward_input(Engine engine, const Operands* at, const Geometry* g) except -1
+cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) except -1

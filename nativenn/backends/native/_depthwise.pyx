@@ -1,135 +1,261 @@
-"""Depthwise convolution of images. With one filter per channel there is no matrix to multiply, so
-the window slides over a padded copy of one plane at a time, with one output in each lane.
+"""Depthwise convolution. With one filter per channel there is no matrix to multiply.
+
+A *bundle* of channels is transposed into a box (see _boxes.pyx) with one channel in each lane, so
+that neither a stride nor a small image leaves lanes idle.
 """
 
-from cython.parallel cimport prange
-from libc.string cimport memset
+from cython cimport floating
+from libc.string cimport memcpy, memset
 
-from ._engine cimport PRODUCT_GRAIN, Scratch, borrow
-from ._geometry cimport reach, reversed_geometry
-from ._kernels cimport MAX_WINDOW_TAPS, Kernels, Spacing, Window
-from ._ranges cimport Range, inside, round_up, share
+from ._boxes cimport Boxes, Interior, boxes_for, interior_of, is_compact, list_pixels, list_taps
+from ._engine cimport PRODUCT_GRAIN, Worker, borrow, spread
+from ._geometry cimport Patch, patch_at, patch_start
+from ._kernels cimport THIN_TILE_ROWS, Matrix, Panel
+from ._ranges cimport Range, ceil_div, reserve
 
 cdef enum:
-    MAX_PLANE = 1 << 18
-    SUMMED_SIZE = 4096  # products of one tap that are summed before they move to float64
+    MAX_TAPS = 512
+    BOX_BYTES = 128 << 10  # roughly. Long runs of each channel stream best
+    SUMMED_PIXELS = 512  # that go into one sum, so that a filter gradient does not drift
 
 cdef struct Job:
-    const Kernels* kernels
-    Geometry g
-    Py_ssize_t pitch, plane_bytes
-    Range down, across  # the part of the padded copy that the input fills
-    ptrdiff_t offsets[MAX_WINDOW_TAPS]
-    int threads
+    Operands at
+    Boxes boxes
+    Py_ssize_t bundles, regions  # a region is a patch's place in any image
+    bint flipped
+    Py_ssize_t box, places, pixels, taps, outputs, weights, bias, totals  # in scratch memory
+
+cdef struct Region:
+    const Job* job
+    char* scratch
+    Interior interior
+    Py_ssize_t start  # within a channel of y
+    Panel panel  # sums each pixel's taps
 
 
-cdef bint suits(const Geometry* g, Py_ssize_t groups) noexcept:
-    cdef double height = g.h.size + g.h.before + g.h.after + (g.h.kernel - 1) * g.h.dilation
-    cdef double width = g.w.size + g.w.before + g.w.after + (g.w.kernel - 1) * g.w.dilation
+cdef bint suits(const Operands* at, const Geometry* g) noexcept:
     return (
-        1 < groups == g.channels == g.out_channels
-        and g.d.size + g.d.before + g.d.after == 1
-        and g.taps <= MAX_WINDOW_TAPS
-        and width <= SUMMED_SIZE
-        and height * width <= MAX_PLANE
+        at.groups == g.channels == g.out_channels
+        and 2 * g.channels >= max(at.kernels.lanes, 4)
+        and g.taps <= MAX_TAPS
+        and is_compact(g, patch_pixels(at, g))
     )
 
 
-cdef int set_up(Job* job, Engine engine, const Geometry* g, size_t size, bint flipped) except -1:
-    cdef Py_ssize_t height = reach(&g.h, g.h.out), width = reach(&g.w, g.w.out), tap, ky, kx
-    job.kernels, job.g, job.pitch = engine.kernels(size), g[0], round_up(width, 8)
-    job.plane_bytes = height * job.pitch * size
-    for tap in range(g.taps):
-        ky, kx = tap // g.w.kernel * g.h.dilation, tap % g.w.kernel * g.w.dilation
-        job.offsets[g.taps - 1 - tap if flipped else tap] = ky * job.pitch + kx
-    job.down = inside(-g.h.before, 1, height, g.h.size)
-    job.across = inside(-g.w.before, 1, width, g.w.size)
-    cdef double work = 4.0 * g.batch * g.channels * g.out_volume * g.taps
-    job.threads = engine.threads_for(work, PRODUCT_GRAIN)
+cdef Py_ssize_t patch_pixels(const Operands* at, const Geometry* g) noexcept:
+    cdef double each = <double>g.d.stride * g.h.stride * g.w.stride * at.kernels.lanes
+    return max(<Py_ssize_t>(BOX_BYTES / (each * at.kernels.itemsize)), 1)
+
+
+cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flipped) except -1:
+    return run(engine, at, g, slide, flipped)
+
+
+cdef int backward_input(Engine engine, const Operands* at, const Geometry* g) except -1:
+    return run(engine, at, g, spill, False)
+
+
+cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) except -1:
+    return run(engine, at, g, correlate, False)
+
+
+cdef int run(
+    Engine engine, const Operands* at, const Geometry* g, Worker worker, bint flipped
+) except -1:
+    """A task is one bundle: of one image, or of them all for the filter gradient."""
+    cdef Py_ssize_t lanes = at.kernels.lanes, vector = lanes * at.kernels.itemsize, total = 0
+    cdef Job job
+    job.at, job.flipped, job.boxes = at[0], flipped, boxes_for(g, patch_pixels(at, g), 1, lanes)
+    job.bundles, job.regions = ceil_div(g.channels, lanes), job.boxes.cuts.patches // g.batch
+    cdef Py_ssize_t pixels = job.boxes.largest.pixels + THIN_TILE_ROWS
+    cdef Py_ssize_t taps = g.taps + THIN_TILE_ROWS, tasks = job.bundles * g.batch
+    job.box = reserve(&total, job.boxes.size * at.kernels.itemsize)
+    job.places = reserve(&total, job.boxes.plane // lanes * sizeof(ptrdiff_t))
+    job.pixels = reserve(&total, pixels * sizeof(ptrdiff_t))
+    job.taps = reserve(&total, taps * sizeof(ptrdiff_t))
+    job.outputs = reserve(&total, pixels * vector)
+    job.weights = reserve(&total, taps * vector)
+    job.bias = reserve(&total, vector)
+    if worker == correlate:
+        tasks = job.bundles
+        job.totals = reserve(&total, tasks * g.taps * lanes * sizeof(double))
+    cdef double work = <double>g.batch * g.channels * (g.out_volume * g.taps + 8.0 * g.volume)
+    cdef int threads = min(engine.threads_for(work, PRODUCT_GRAIN), tasks)
+    spread(worker, &job, tasks, threads, borrow(threads, total))
     return 0
 
 
-cdef inline Spacing windows_of(
-    const Job* job, floating* y, floating* x, Py_ssize_t plane, char* padded
+cdef Region enter(const Job* job, Py_ssize_t index, char* scratch) noexcept nogil:
+    """Clear the box, and fill in the tables that serve all bundles of all images."""
+    cdef const Boxes* b = &job.boxes
+    cdef Patch patch = patch_at(&b.g, &b.cuts, index)
+    cdef Interior interior = interior_of(b, &patch)
+    cdef ptrdiff_t* places = <ptrdiff_t*>(scratch + job.places)
+    cdef ptrdiff_t* pixels = <ptrdiff_t*>(scratch + job.pixels)
+    cdef ptrdiff_t* taps = <ptrdiff_t*>(scratch + job.taps)
+    cdef Py_ssize_t y, x
+    # Lanes past the last channel must not hold subnormal numbers, which are slow.
+    memset(scratch, 0, job.bias + job.at.kernels.lanes * job.at.kernels.itemsize)
+    for y in range(interior.rows):
+        for x in range(interior.columns):
+            places[y * interior.columns + x] = y * b.row + x * b.column
+    list_pixels(b, &patch, pixels)
+    list_taps(b, taps, job.flipped)
+    cdef Panel panel = Panel(
+        scratch + job.box, scratch + job.weights, scratch + job.outputs, pixels, taps,
+        patch.pixels, b.g.taps, 1, NULL, False, job.at.relu,
+    )
+    return Region(job, scratch, interior, patch_start(&b.g, &patch), panel)
+
+
+cdef inline Range bundle_at(const Job* job, Py_ssize_t bundle) noexcept nogil:
+    cdef Py_ssize_t lanes = job.at.kernels.lanes
+    return Range(bundle * lanes, min(lanes, job.boxes.g.channels - bundle * lanes))
+
+
+cdef inline void exchange(
+    const Job* job,
+    Matrix channels,
+    Matrix vectors,
+    Py_ssize_t count,
+    Py_ssize_t length,
+    bint inward,
+    double beta,
 ) noexcept nogil:
-    """Copy a plane of x into the middle of `padded`, and pair each output with its window."""
-    cdef const Geometry* g = &job.g
-    cdef Range down = job.down, across = job.across
-    cdef Spacing s = Spacing(NULL, NULL, job.pitch, g.w.size, 1, down.size, across.size)
-    if down.size and across.size:
-        x += plane * g.volume + (down.start - g.h.before) * g.w.size + across.start - g.w.before
-        s.dense = <char*>(<floating*>padded + down.start * job.pitch + across.start)
-        s.spaced = <char*>x
-        job.kernels.gather(&s)
-    y += plane * g.out_volume
-    return Spacing(<char*>y, padded, g.w.out, g.h.stride * job.pitch, g.w.stride, g.h.out, g.w.out)
+    """Transpose `count` channels into `length` vectors (`inward`), or those back into channels."""
+    if inward:
+        job.at.kernels.transpose(&vectors, &channels, count, length, 0)
+    else:
+        job.at.kernels.transpose(&channels, &vectors, length, count, beta)
 
 
-cdef int forward(
-    Engine engine, Geometry* g, floating* y, floating* x, floating* w, floating* bias, bint relu
-) except -1:
-    cdef Job job
-    set_up(&job, engine, g, sizeof(floating), False)
-    return slide(&job, y, x, w, bias, relu)
-
-
-cdef int backward_input(
-    Engine engine, Geometry* g, floating* dx, floating* dy, floating* w
-) except -1:
-    cdef Geometry back = reversed_geometry(g)
-    cdef Job job
-    set_up(&job, engine, &back, sizeof(floating), True)
-    return slide(&job, dx, dy, w, <floating*>NULL, False)
-
-
-cdef int slide(
-    const Job* job, floating* y, floating* x, floating* w, floating* bias, bint relu
-) except -1:
-    cdef Scratch scratch = borrow(job.threads, job.plane_bytes)
-    cdef Window window = Window(&job.offsets[0], job.g.taps)
-    cdef const Window* taps = &window
-    cdef Py_ssize_t worker, plane, c
-    cdef Range planes
-    cdef Spacing s
-    for worker in prange(job.threads, nogil=True, schedule="static", num_threads=job.threads):
-        memset(scratch.part(worker), 0, job.plane_bytes)
-        planes = share(job.g.batch * job.g.channels, job.threads, worker)
-        for plane in range(planes.start, planes.start + planes.size):
-            s, c = windows_of(job, y, x, plane, scratch.part(worker)), plane % job.g.channels
-            job.kernels.window_weigh(&s, taps, w + c * taps.count, bias[c] if bias else 0, relu)
-    return 0
-
-
-cdef int backward_filter(
-    Engine engine, Geometry* g, floating* dw, floating* x, floating* dy
-) except -1:
-    cdef Job job
-    set_up(&job, engine, g, sizeof(floating), False)
-    cdef Scratch scratch = borrow(job.threads, job.plane_bytes)
-    cdef Py_ssize_t worker
-    for worker in prange(job.threads, nogil=True, schedule="static", num_threads=job.threads):
-        correlate(&job, dw, x, dy, share(g.channels, job.threads, worker), scratch.part(worker))
-    return 0
-
-
-cdef void correlate(
-    const Job* job, floating* dw, floating* x, floating* dy, Range channels, char* padded
+cdef void move_inputs(
+    const Region* r, Py_ssize_t image, Range channels, bint inward, double beta
 ) noexcept nogil:
-    cdef const Geometry* g = &job.g
-    cdef Window window = Window(&job.offsets[0], g.taps)
-    cdef double totals[MAX_WINDOW_TAPS]
-    cdef Py_ssize_t band = SUMMED_SIZE // g.w.out, c, image, left, tap
-    cdef Spacing s
-    memset(padded, 0, job.plane_bytes)
-    for c in range(channels.start, channels.start + channels.size):
-        memset(totals, 0, g.taps * sizeof(double))
-        for image in range(g.batch):
-            s, left = windows_of(job, dy, x, image * g.channels + c, padded), g.h.out
-            while left:
-                s.rows = min(left, band)
-                job.kernels.window_correlate(&s, &window, totals)
-                s.dense += s.rows * s.dense_stride * sizeof(floating)
-                s.spaced += s.rows * s.spaced_stride * sizeof(floating)
-                left -= s.rows
-        for tap in range(g.taps):
-            dw[c * g.taps + tap] = <floating>totals[tap]
+    """Fill the box from x (`inward`), or set x to the box plus `beta` times x."""
+    cdef const Boxes* b = &r.job.boxes
+    cdef Py_ssize_t size = r.job.at.kernels.itemsize, width = b.g.w.size, z, y, source, target
+    cdef Py_ssize_t first = (image * b.g.channels + channels.start) * b.g.volume + r.interior.source
+    cdef Py_ssize_t rows = r.interior.rows if r.interior.columns == width else 1  # at a time
+    cdef const ptrdiff_t* places = <ptrdiff_t*>(r.scratch + r.job.places)
+    for z in range(r.interior.depths):
+        for y in range(r.interior.rows // rows):
+            source = first + (z * b.g.h.size + y) * width
+            target = r.interior.target + z * b.plane + y * b.row
+            exchange(
+                r.job,
+                Matrix(r.job.at.x + source * size, b.g.volume, NULL),
+                Matrix(<char*>r.panel.a + target * size, 0, places),
+                channels.size, rows * r.interior.columns, inward, beta,
+            )
+
+
+cdef void move_outputs(
+    const Region* r, Py_ssize_t image, Range channels, bint inward
+) noexcept nogil:
+    cdef const Geometry* g = &r.job.boxes.g
+    cdef Py_ssize_t start = (image * g.channels + channels.start) * g.out_volume + r.start
+    exchange(
+        r.job,
+        Matrix(r.job.at.y + start * r.job.at.kernels.itemsize, g.out_volume, NULL),
+        Matrix(r.panel.c, r.job.at.kernels.lanes, NULL),
+        channels.size, r.panel.count, inward, 0,
+    )
+
+
+cdef void load_weights(const Region* r, Range channels) noexcept nogil:
+    cdef const Operands* at = &r.job.at
+    cdef Py_ssize_t taps = r.panel.depth
+    cdef Matrix w = Matrix(at.w + channels.start * taps * at.kernels.itemsize, taps, NULL)
+    cdef Matrix vectors = Matrix(<char*>r.panel.b, at.kernels.lanes, NULL)
+    at.kernels.transpose(&vectors, &w, channels.size, taps, 0)
+
+
+cdef void slide(const void* context, Range tasks, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t size = job.at.kernels.itemsize, index, task
+    cdef Region r
+    cdef Range channels
+    for index in range(job.regions):
+        r = enter(job, index, scratch)
+        for task in range(tasks.start, tasks.start + tasks.size):
+            channels = bundle_at(job, task % job.bundles)
+            load_weights(&r, channels)
+            if job.at.bias:
+                r.panel.bias = <char*>memcpy(
+                    scratch + job.bias, job.at.bias + channels.start * size, channels.size * size
+                )
+            move_inputs(&r, task // job.bundles, channels, True, 0)
+            job.at.kernels.lanewise(&r.panel)
+            move_outputs(&r, task // job.bundles, channels, False)
+
+
+cdef void spill(const void* context, Range tasks, char* scratch) noexcept nogil:
+    """The adjoint of `slide`. The boxes of several regions overlap, and are added up."""
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t size = job.at.kernels.itemsize, index, task, image
+    cdef Py_ssize_t channel_bytes = job.boxes.g.volume * size
+    cdef bint whole
+    cdef Region r
+    cdef Range channels
+    for index in range(job.regions):
+        r = enter(job, index, scratch)
+        whole = r.interior.depths * r.interior.rows * r.interior.columns == job.boxes.g.volume
+        whole = whole and job.regions == 1
+        for task in range(tasks.start, tasks.start + tasks.size):
+            image, channels = task // job.bundles, bundle_at(job, task % job.bundles)
+            if index == 0 and not whole:
+                memset(
+                    job.at.x + (image * job.boxes.g.channels + channels.start) * channel_bytes,
+                    0, channels.size * channel_bytes,
+                )
+            load_weights(&r, channels)
+            move_outputs(&r, image, channels, True)
+            memset(scratch + job.box, 0, job.boxes.size * size)
+            job.at.kernels.lanewise_adjoint(&r.panel)
+            move_inputs(&r, image, channels, False, not whole)
+
+
+cdef void correlate(const void* context, Range bundles, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    if job.at.kernels.itemsize == sizeof(float):
+        correlate_into(<float*>job.at.w, job, bundles, scratch)
+    else:
+        correlate_into(<double*>job.at.w, job, bundles, scratch)
+
+
+cdef void correlate_into(floating* dw, const Job* job, Range bundles, char* scratch) noexcept nogil:
+    cdef Py_ssize_t lanes = job.at.kernels.lanes, taps = job.boxes.g.taps, each = taps * lanes
+    cdef Py_ssize_t index, image, bundle, i, tap
+    cdef double* totals = <double*>(scratch + job.totals)
+    cdef Range channels
+    cdef Region r
+    memset(totals, 0, bundles.size * each * sizeof(double))
+    for index in range(job.regions):
+        r = enter(job, index, scratch)
+        for image in range(job.boxes.g.batch):
+            for bundle in range(bundles.size):
+                channels = bundle_at(job, bundles.start + bundle)
+                move_inputs(&r, image, channels, True, 0)
+                move_outputs(&r, image, channels, True)
+                add_products(&r, totals + bundle * each, <floating*>(scratch + job.weights))
+    for bundle in range(bundles.size):
+        channels = bundle_at(job, bundles.start + bundle)
+        for i in range(channels.size):
+            for tap in range(taps):
+                dw[(channels.start + i) * taps + tap] = <floating>totals[tap * lanes + i]
+        totals += each
+
+
+cdef inline void add_products(const Region* r, double* totals, floating* sums) noexcept nogil:
+    """This is the forward sum, with the pixels and the taps in each other's place."""
+    cdef Py_ssize_t lanes = r.job.at.kernels.lanes, done = 0, i
+    cdef Panel p = r.panel
+    p.c, p.rows, p.count = <char*>sums, r.panel.terms, r.panel.depth
+    while done < r.panel.count:
+        p.b, p.terms = r.panel.c + done * lanes * sizeof(floating), r.panel.rows + done
+        p.depth = min(r.panel.count - done, SUMMED_PIXELS)
+        r.job.at.kernels.lanewise(&p)
+        for i in range(p.count * lanes):
+            totals[i] += sums[i]
+        done += p.depth

@@ -1,19 +1,5 @@
-from cython cimport floating
-
 from ._engine cimport Engine
-from ._geometry cimport Geometry
-from ._kernels cimport Kernels
+from ._geometry cimport Geometry, Operands
 
-cdef bint suits(const Kernels* kernels, const Geometry* g, Py_ssize_t groups) noexcept
-
-cdef int convolve(
-    Engine engine,
-    const Geometry* g,
-    Py_ssize_t groups,
-    floating* y,
-    floating* x,
-    floating* w,
-    floating* bias,
-    bint relu,
-    bint flipped,
-) except -1
+cdef double speed(const Operands* at, const Geometry* g) noexcept
+cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flipped) except -1

@@ -1,5 +1,6 @@
 # A window over three spatial axes. Images are volumes of depth one.
 
+from ._kernels cimport Kernels
 from ._ranges cimport Range, ceil_div, share
 
 cdef struct Axis:
@@ -10,6 +11,15 @@ cdef struct Geometry:
     Py_ssize_t batch, channels, out_channels
     Axis d, h, w
     Py_ssize_t volume, out_volume, taps  # the sizes of one channel, and of the kernel
+
+cdef struct Operands:  # of a convolution. In a backward pass, y and one other are gradients
+    const Kernels* kernels
+    char* x
+    char* w
+    char* y
+    const char* bias
+    bint relu
+    Py_ssize_t groups
 
 cdef struct Cuts:  # into how many parts each axis of the output is cut
     Py_ssize_t images, depths, rows, columns

@@ -54,6 +54,8 @@ cdef extern from "kernels.h" nogil:
         Py_ssize_t itemsize, lanes, tile_columns
         void (*strip)(const Strip*) noexcept nogil
         void (*panel)(const Panel*) noexcept nogil
+        void (*lanewise)(const Panel*) noexcept nogil
+        void (*lanewise_adjoint)(const Panel*) noexcept nogil
         void (*dots)(const Strip*) noexcept nogil
         void (*transpose)(const Matrix*, const Matrix*, ptrdiff_t, ptrdiff_t, double) noexcept nogil
         void (*gather)(const Spacing*) noexcept nogil
@@ -64,8 +66,6 @@ cdef extern from "kernels.h" nogil:
         void (*window_max)(const Spacing*, const Window*) noexcept nogil
         void (*window_argmax)(const Spacing*, const Window*) noexcept nogil
         void (*window_mean)(const Spacing*, const Window*, double) noexcept nogil
-        void (*window_weigh)(const Spacing*, const Window*, const void*, double, int) noexcept nogil
-        void (*window_correlate)(const Spacing*, const Window*, double*) noexcept nogil
         void (*window_route)(const Spacing*, const Window*, void*) noexcept nogil
         double (*sum)(const void*, ptrdiff_t) noexcept nogil
         double (*dot)(const void*, double, const void*, double, ptrdiff_t) noexcept nogil

@@ -8,6 +8,7 @@
 #include "adam.h"
 #include "movement.h"
 #include "product.h"
+#include "panel.h"
 #include "reduction.h"
 #include "window.h"
 
@@ -17,6 +18,8 @@ const Kernels TABLE = {
     .tile_columns = TILE_COLUMNS,
     .strip = strip,
     .panel = panel,
+    .lanewise = lanewise,
+    .lanewise_adjoint = lanewise_adjoint,
     .dots = dots,
     .transpose = transpose,
     .gather = gather,
@@ -25,8 +28,6 @@ const Kernels TABLE = {
     .window_max = window_max,
     .window_argmax = window_argmax,
     .window_mean = window_mean,
-    .window_weigh = window_weigh,
-    .window_correlate = window_correlate,
     .window_route = window_route,
     .sum = sum,
     .dot = dot,

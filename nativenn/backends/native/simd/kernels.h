@@ -5,7 +5,7 @@
 
 #include <stddef.h>
 
-enum { TILE_ROWS = 6, THIN_TILE_ROWS = 8, DOT_ROWS = 3, MAX_WINDOW_TAPS = 256 };
+enum { TILE_ROWS = 6, THIN_TILE_ROWS = 9, DOT_ROWS = 3, MAX_WINDOW_TAPS = 256 };
 
 /* Contiguous rows: row i starts at offsets[i], or at i * stride if there is no such table. */
 typedef struct {
@@ -76,6 +76,10 @@ typedef struct {
     void (*strip)(const Strip *);
     /* c = a @ b, or c += a @ b, for up to tile_columns columns. */
     void (*panel)(const Panel *);
+    /* The same for one vector of columns, where a has a whole vector at each of its places, so
+     * that each lane is a product of its own; and its adjoint, which adds to a. */
+    void (*lanewise)(const Panel *);
+    void (*lanewise_adjoint)(const Panel *);
     /* c = a @ b.T for up to DOT_ROWS rows. */
     void (*dots)(const Strip *);
 
@@ -89,14 +93,10 @@ typedef struct {
                   ptrdiff_t rows, ptrdiff_t columns);
 
     /* Each element of dense has a window of spaced. It becomes that window's maximum; the number
-     * of the tap that has it; its sum over `divisor`; or relu(its weighted sum + bias). */
+     * of the tap that has it; or its sum over `divisor`. */
     void (*window_max)(const Spacing *, const Window *);
     void (*window_argmax)(const Spacing *, const Window *);
     void (*window_mean)(const Spacing *, const Window *, double divisor);
-    void (*window_weigh)(const Spacing *, const Window *, const void *weights, double bias,
-                         int relu);
-    /* Adds the sum of dense times each tap to that tap's total. */
-    void (*window_correlate)(const Spacing *, const Window *, double *totals);
     /* In dx, which is laid out like spaced, sets each window's winner to its element of dense and
      * its other taps to 0. Windows are two wide, with a step of 2, and do not overlap. */
     void (*window_route)(const Spacing *, const Window *, void *dx);

@@ -25,30 +25,65 @@ INLINE void transpose_vectors(vec v[LANES]) {
     EXCHANGE(2) EXCHANGE(4) EXCHANGE(8)
 }
 
-INLINE void transpose_tile(real *dst, ptrdiff_t stride, const real **src, ptrdiff_t column,
-                           ptrdiff_t rows, ptrdiff_t columns, bool add, real beta) {
+/* The tile of src that starts at that row and column. */
+INLINE void transpose_tile(Matrix dst, Matrix src, ptrdiff_t top, ptrdiff_t left, ptrdiff_t rows,
+                           ptrdiff_t columns, bool add, real beta) {
     vec v[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++) v[i] = load_n(src[i] + column, columns);
+    UNROLLED for (int i = 0; i < LANES; i++)
+        v[i] = load_n(row_of(&src, top + MIN(i, rows - 1)) + left, columns);
     transpose_vectors(v);
     UNROLLED for (int j = 0; j < LANES; j++) if (j < columns) {
-        real *to = dst + (column + j) * stride;
+        real *to = row_of(&dst, left + j) + top;
         store_n(to, add ? v[j] + beta * load_n(to, rows) : v[j], rows);
     }
 }
 
-/* dst has no table of offsets. */
+INLINE Matrix moved(Matrix m, ptrdiff_t rows, ptrdiff_t columns) {
+    if (m.offsets) m.offsets += rows;
+    else columns += rows * m.stride;
+    m.data += columns * sizeof(real);
+    return m;
+}
+
+/* Tiles over `length` elements down or across. The last one overlaps the one before it. */
+INLINE void transpose_line(Matrix dst, Matrix src, ptrdiff_t line, ptrdiff_t length, bool down) {
+    src = moved(src, !down * line, down * line), dst = moved(dst, down * line, !down * line);
+    for (ptrdiff_t left = length - LANES;; ) {
+        transpose_tile(dst, src, 0, 0, LANES, LANES, false, 0);
+        if (!left) return;
+        const ptrdiff_t step = MIN(left, LANES);
+        src = moved(src, down * step, !down * step), dst = moved(dst, !down * step, down * step);
+        left -= step;
+    }
+}
+
+/* These two tell the compiler whether a matrix has a table. */
+INLINE Matrix regular(const Matrix *m) { return (Matrix){m->data, m->stride, NULL}; }
+INLINE Matrix listed(const Matrix *m) {
+    if (!m->offsets) __builtin_unreachable();
+    return *m;
+}
+
+/* At most one of the matrices has a table of offsets. */
 static void transpose(const Matrix *dst, const Matrix *src, ptrdiff_t rows, ptrdiff_t columns,
                       double beta) {
-    const ptrdiff_t stride = dst->stride;
-    for (ptrdiff_t top = 0; top < rows; top += LANES) {
-        const ptrdiff_t height = MIN(rows - top, LANES);
-        real *to = (real *)dst->data + top;
-        const real *from[LANES];
-        UNROLLED for (int i = 0; i < LANES; i++) from[i] = row_of(src, top + MIN(i, height - 1));
-        if (height == LANES && beta == 0)
-            EACH_VECTOR(columns, transpose_tile(to, stride, from, i, LANES, n, false, 0));
-        else
-            EACH_VECTOR(columns, transpose_tile(to, stride, from, i, height, n, beta != 0, beta));
+    if (beta != 0 || rows < LANES || columns < LANES) {
+        const Matrix to = *dst, from = *src;
+        for (ptrdiff_t top = 0; top < rows; top += LANES) {
+            const ptrdiff_t height = MIN(rows - top, LANES);
+            EACH_VECTOR(columns, transpose_tile(to, from, top, i, height, n, beta != 0, beta));
+        }
+        return;
+    }
+    /* A vector's worth of long rows fits in the ways of a cache, whatever their stride. */
+    const bool down = columns <= TILE_VECTORS * LANES && rows > columns && !dst->offsets;
+    const ptrdiff_t lines = down ? columns : rows;
+    for (ptrdiff_t i = 0; i < lines; i += LANES) {
+        const ptrdiff_t line = MIN(i, lines - LANES);
+        if (down && src->offsets) transpose_line(regular(dst), listed(src), line, rows, true);
+        else if (down) transpose_line(regular(dst), regular(src), line, rows, true);
+        else if (dst->offsets) transpose_line(listed(dst), regular(src), line, columns, false);
+        else transpose_line(regular(dst), *src, line, columns, false);
     }
 }
 

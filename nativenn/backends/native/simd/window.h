@@ -1,4 +1,4 @@
-/* Pooling and depthwise convolution, with one window in each lane. */
+/* Pooling, with one window in each lane. */
 
 #define TAP(t) read_row(at, r, taps.offsets[t])
 
@@ -66,38 +66,4 @@ INLINE void mean_of(Stack at, Window taps, real divisor) {
 static void window_mean(const Spacing *spacing, const Window *window, double divisor) {
     const Window taps = *window;
     BY_STEP(EACH_STACK, spacing, mean_of(at, taps, divisor));
-}
-
-INLINE void weigh(Stack at, Window taps, const real *weights, real bias, real floor) {
-    vec total[STACK_ROWS];
-    EACH_ROW total[r] = weights[0] * TAP(0);
-    for (ptrdiff_t t = 1; t < taps.count; t++) EACH_ROW total[r] += weights[t] * TAP(t);
-    EACH_ROW write_row(at, r, greater(splat(floor), total[r] + bias));
-}
-
-static void window_weigh(const Spacing *spacing, const Window *window, const void *weights,
-                         double bias, int relu) {
-    const Window taps = *window;
-    BY_STEP(EACH_STACK, spacing, weigh(at, taps, weights, bias, relu ? 0 : -INFINITY));
-}
-
-enum { SUMMED_TAPS = 9 };
-
-#define EACH_TAP UNROLLED for (int t = 0; t < SUMMED_TAPS; t++)
-#define CORRELATE(s, step, sums, offsets)                                                          \
-    for (ptrdiff_t r = 0; r < s.rows; r++) EACH_VECTOR(s.columns, {                                \
-        const real *x = (const real *)s.spaced + r * s.spaced_stride + i * step;                   \
-        vec dy = load_n((const real *)s.dense + r * s.dense_stride + i, n);                        \
-        if (step == 2) dy = as_loaded(dy);                                                         \
-        EACH_TAP sums[t] += dy * load_spaced(x + offsets[t], step, n);                             \
-    })
-
-static void window_correlate(const Spacing *spacing, const Window *taps, double *totals) {
-    for (ptrdiff_t first = 0; first < taps->count; first += SUMMED_TAPS) {
-        vec sums[SUMMED_TAPS];
-        ptrdiff_t offsets[SUMMED_TAPS];
-        EACH_TAP sums[t] = splat(0), offsets[t] = taps->offsets[MIN(first + t, taps->count - 1)];
-        BY_STEP(CORRELATE, spacing, sums, offsets);
-        EACH_TAP if (first + t < taps->count) totals[first + t] += lane_sum(sums[t]);
-    }
 }

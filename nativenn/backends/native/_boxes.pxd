@@ -1,0 +1,20 @@
+from ._geometry cimport Cuts, Geometry, Patch
+
+cdef struct Boxes:
+    Geometry g
+    Cuts cuts
+    Patch largest
+    Py_ssize_t column, row, plane, image  # the strides of a box
+    Py_ssize_t size
+
+cdef struct Interior:  # the part of one image's box that is input, not padding
+    Py_ssize_t depths, rows, columns
+    Py_ssize_t source, target  # where it starts in a channel of the input, and in the box
+
+cdef bint is_compact(const Geometry* g, Py_ssize_t pixels) noexcept
+cdef Boxes boxes_for(
+    const Geometry* g, Py_ssize_t pixels, Py_ssize_t images, Py_ssize_t unit
+) noexcept
+cdef Interior interior_of(const Boxes* b, const Patch* patch) noexcept nogil
+cdef void list_taps(const Boxes* b, ptrdiff_t* offsets, bint flipped) noexcept nogil
+cdef void list_pixels(const Boxes* b, const Patch* patch, ptrdiff_t* offsets) noexcept nogil

@@ -1,0 +1,87 @@
+"""A *box* is a padded copy of the input that one patch of a convolution's output sees.
+
+In a box, what pixel i reads at tap k lies at pixels[i] + taps[k], whatever the stride, the dilation
+and the number of axes. So two tables of offsets stand for the im2col matrix.
+"""
+
+from libc.string cimport memset
+
+from ._geometry cimport Axis, cuts_for, patch_at, position, reach
+from ._kernels cimport THIN_TILE_ROWS
+from ._ranges cimport Range, inside
+
+
+cdef bint is_compact(const Geometry* g, Py_ssize_t pixels) noexcept:
+    """Whether a box is no larger than that matrix. Wide strides or dilations make it larger."""
+    cdef Cuts cuts = cuts_of(g, pixels, 1)
+    cdef Patch patch = patch_at(g, &cuts, 0)
+    cdef double size = span(&g.d, patch.depths) * span(&g.h, patch.rows) * span(&g.w, patch.columns)
+    return size <= <double>patch.pixels * g.taps
+
+
+cdef inline double span(const Axis* axis, Range outputs) noexcept:
+    """`reach`, where it may overflow."""
+    return (outputs.size - 1.0) * axis.stride + (axis.kernel - 1.0) * axis.dilation + 1
+
+
+cdef Cuts cuts_of(const Geometry* g, Py_ssize_t pixels, Py_ssize_t images) noexcept:
+    """Each image's part of a patch is contiguous in the output."""
+    cdef Py_ssize_t columns = min(g.w.out, pixels), rows = min(g.h.out, pixels // columns)
+    cdef Py_ssize_t slices = min(max(pixels // (g.h.out * g.w.out), 1), images * g.d.out)
+    return cuts_for(g, slices, rows, columns)
+
+
+cdef Boxes boxes_for(
+    const Geometry* g, Py_ssize_t pixels, Py_ssize_t images, Py_ssize_t unit
+) noexcept:
+    """For patches of at most so many pixels and images, with `unit` elements at each position."""
+    cdef Boxes b
+    b.g, b.cuts, b.column = g[0], cuts_of(g, pixels, images), unit
+    b.largest = patch_at(g, &b.cuts, 0)
+    b.row = reach(&g.w, b.largest.columns.size) * b.column
+    b.plane = reach(&g.h, b.largest.rows.size) * b.row
+    b.image = reach(&g.d, b.largest.depths.size) * b.plane
+    b.size = b.largest.images.size * b.image
+    return b
+
+
+cdef Interior interior_of(const Boxes* b, const Patch* patch) noexcept nogil:
+    cdef const Geometry* g = &b.g
+    cdef Py_ssize_t z = position(&g.d, patch.depths.start, 0)
+    cdef Py_ssize_t y = position(&g.h, patch.rows.start, 0)
+    cdef Py_ssize_t x = position(&g.w, patch.columns.start, 0)
+    cdef Range deep = inside(z, 1, reach(&g.d, patch.depths.size), g.d.size)
+    cdef Range down = inside(y, 1, reach(&g.h, patch.rows.size), g.h.size)
+    cdef Range across = inside(x, 1, reach(&g.w, patch.columns.size), g.w.size)
+    if not (deep.size and down.size and across.size):
+        return Interior(0, 0, 0, 0, 0)
+    return Interior(
+        deep.size, down.size, across.size,
+        ((z + deep.start) * g.h.size + y + down.start) * g.w.size + x + across.start,
+        deep.start * b.plane + down.start * b.row + across.start * b.column,
+    )
+
+
+cdef void list_taps(const Boxes* b, ptrdiff_t* offsets, bint flipped) noexcept nogil:
+    cdef const Geometry* g = &b.g
+    cdef Py_ssize_t tap = 0, kz, ky, kx, start
+    for kz in range(g.d.kernel):
+        for ky in range(g.h.kernel):
+            start = kz * g.d.dilation * b.plane + ky * g.h.dilation * b.row
+            for kx in range(g.w.kernel):
+                offsets[g.taps - 1 - tap if flipped else tap] = start + kx * g.w.dilation * b.column
+                tap += 1
+
+
+cdef void list_pixels(const Boxes* b, const Patch* patch, ptrdiff_t* offsets) noexcept nogil:
+    """The spare entries that a `Panel` needs come after them."""
+    cdef const Geometry* g = &b.g
+    cdef Py_ssize_t columns = patch.columns.size, step = g.w.stride * b.column, i, z, y, x, start
+    for i in range(patch.images.size):
+        for z in range(patch.depths.size):
+            for y in range(patch.rows.size):
+                start = i * b.image + z * g.d.stride * b.plane + y * g.h.stride * b.row
+                for x in range(columns):
+                    offsets[x] = start + x * step
+                offsets += columns
+    memset(offsets, 0, THIN_TILE_ROWS * sizeof(ptrdiff_t))

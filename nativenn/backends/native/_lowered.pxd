@@ -1,0 +1,9 @@
+from ._engine cimport Engine
+from ._geometry cimport Geometry, Operands
+
+cdef double forward_speed(const Operands* at, const Geometry* g) noexcept
+cdef double input_speed(const Operands* at, const Geometry* g) noexcept
+
+cdef int forward(Engine engine, const Operands* at, const Geometry* g) except -1
+cdef int backward_input(Engine engine, const Operands* at, const Geometry* g) except -1
+cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) except -1
