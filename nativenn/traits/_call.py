@@ -141,19 +141,29 @@ class Call:
         return t if t.dtype == INT64 else self.input(self._backend._asarray(wide))
 
 
-def elementwise(backend: "Backend[T]", op: str, out: T | None, /, **inputs: T) -> tuple[T, ...]:
-    """Check an element-wise operation of one or two inputs, and return its output and then them."""
-    tensors = tuple(inputs.values())
-    if backend._are_plain(out, *tensors) and (shape := tensors[0].shape) == tensors[-1].shape:
+def unary(backend: "Backend[T]", op: str, out: T | None, x: T) -> tuple[T, T]:
+    """Check an element-wise operation of ``x``, and return its output and ``x`` for the hook."""
+    if backend._are_plain(out, x):
         if out is None:
-            return (backend._empty(shape, tensors[0].dtype), *tensors)
+            return backend._empty(x.shape, x.dtype), x
+        if out.shape == x.shape:
+            return out, x
+    call = Call(backend, op, x=x)
+    return call.output(out, x.shape), call.input(x, in_place=True)
+
+
+def binary(backend: "Backend[T]", op: str, out: T | None, /, **inputs: T) -> tuple[T, T, T]:
+    """As `unary`, for two inputs, which are passed by their names."""
+    a, b = inputs.values()
+    if backend._are_plain(out, a, b) and (shape := a.shape) == b.shape:
+        if out is None:
+            return backend._empty(shape, a.dtype), a, b
         if out.shape == shape:
-            return (out, *tensors)
+            return out, a, b
     call = Call(backend, op, **inputs)
-    if len(inputs) > 1:
-        call.alike(**inputs)
-    out = call.output(out, tensors[0].shape)
-    return (out, *[call.input(t, in_place=True) for t in tensors])
+    call.alike(**inputs)
+    out = call.output(out, a.shape)
+    return out, call.input(a, in_place=True), call.input(b, in_place=True)
 
 
 def update(backend: "Backend[T]", op: str, dst: T, a: T) -> T:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 
-from nativenn.traits._call import elementwise
+from nativenn.traits._call import binary, unary
 from nativenn.traits._values import axis_of
 from nativenn.traits.backend import Backend, T, Unsupported
 
@@ -14,13 +14,13 @@ class Sigmoid(Backend[T]):
 
     def sigmoid(self, x: T, *, out: T | None = None) -> T:
         """Return ``1 / (1 + exp(-x))``."""
-        out, x = elementwise(self, "sigmoid", out, x=x)
+        out, x = unary(self, "sigmoid", out, x)
         self._sigmoid(out, x)
         return out
 
     def sigmoid_grad(self, z: T, d: T, *, out: T | None = None) -> T:
         """Return ``d * z * (1 - z)``."""
-        out, z, d = elementwise(self, "sigmoid_grad", out, z=z, d=d)
+        out, z, d = binary(self, "sigmoid_grad", out, z=z, d=d)
         self._sigmoid_grad(out, z, d)
         return out
 
@@ -36,13 +36,13 @@ class ReLU(Backend[T]):
 
     def relu(self, x: T, *, out: T | None = None) -> T:
         """Return ``max(x, 0)``, keeping NaN."""
-        out, x = elementwise(self, "relu", out, x=x)
+        out, x = unary(self, "relu", out, x)
         self._relu(out, x)
         return out
 
     def relu_grad(self, z: T, d: T, *, out: T | None = None) -> T:
         """Return ``0 if z <= 0 else d``."""
-        out, z, d = elementwise(self, "relu_grad", out, z=z, d=d)
+        out, z, d = binary(self, "relu_grad", out, z=z, d=d)
         self._relu_grad(out, z, d)
         return out
 
@@ -58,13 +58,13 @@ class Tanh(Backend[T]):
 
     def tanh(self, x: T, *, out: T | None = None) -> T:
         """Return ``tanh(x)``."""
-        out, x = elementwise(self, "tanh", out, x=x)
+        out, x = unary(self, "tanh", out, x)
         self._tanh(out, x)
         return out
 
     def tanh_grad(self, z: T, d: T, *, out: T | None = None) -> T:
         """Return ``d * (1 - z * z)``."""
-        out, z, d = elementwise(self, "tanh_grad", out, z=z, d=d)
+        out, z, d = binary(self, "tanh_grad", out, z=z, d=d)
         self._tanh_grad(out, z, d)
         return out
 
@@ -83,25 +83,25 @@ class Softmax(Backend[T]):
 
     def softmax(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return ``exp(x) / sum(exp(x))``, without overflow."""
-        out, x = elementwise(self, "softmax", out, x=x)
+        out, x = unary(self, "softmax", out, x)
         self._softmax(out, x, axis_of("softmax", axis, x.shape))
         return out
 
     def softmax_grad(self, z: T, d: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return ``z * (d - sum(z * d))``."""
-        out, z, d = elementwise(self, "softmax_grad", out, z=z, d=d)
+        out, z, d = binary(self, "softmax_grad", out, z=z, d=d)
         self._softmax_grad(out, z, d, axis_of("softmax_grad", axis, z.shape))
         return out
 
     def log_softmax(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return ``x - log(sum(exp(x)))``, without overflow."""
-        out, x = elementwise(self, "log_softmax", out, x=x)
+        out, x = unary(self, "log_softmax", out, x)
         self._log_softmax(out, x, axis_of("log_softmax", axis, x.shape))
         return out
 
     def log_softmax_grad(self, z: T, d: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return ``d - exp(z) * sum(d)``."""
-        out, z, d = elementwise(self, "log_softmax_grad", out, z=z, d=d)
+        out, z, d = binary(self, "log_softmax_grad", out, z=z, d=d)
         self._log_softmax_grad(out, z, d, axis_of("log_softmax_grad", axis, z.shape))
         return out
 

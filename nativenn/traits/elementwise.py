@@ -7,7 +7,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from nativenn.traits._call import Call, elementwise, update
+from nativenn.traits._call import Call, binary, unary, update
 from nativenn.traits._values import axis_of, describe, integer, is_sequence, real
 from nativenn.traits.backend import Backend, T, Unsupported
 
@@ -64,7 +64,7 @@ class Sub(Backend[T]):
 
     def sub(self, a: T, b: T, *, out: T | None = None) -> T:
         """Return ``a - b``."""
-        out, a, b = elementwise(self, "sub", out, a=a, b=b)
+        out, a, b = binary(self, "sub", out, a=a, b=b)
         self._sub(out, a, b)
         return out
 
@@ -183,7 +183,7 @@ class Dropout(Backend[T]):
         rate, seed = real("dropout", "rate", rate), integer("dropout", "seed", seed, 0, 2**64 - 1)
         if not 0 <= rate <= 1:
             raise ValueError(f"dropout: rate is {rate}, but must be from 0 to 1")
-        out, x = elementwise(self, "dropout", out, x=x)
+        out, x = unary(self, "dropout", out, x)
         self._dropout(out, x, rate, seed)
         return out
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 
-from nativenn.traits._call import Call, elementwise
+from nativenn.traits._call import Call, binary
 from nativenn.traits._values import real
 from nativenn.traits.backend import Backend, T, Unsupported
 
@@ -14,13 +14,13 @@ class Mse(Backend[T]):
 
     def scaled_square_diff(self, a: T, b: T, scale: float, *, out: T | None = None) -> T:
         """Return ``scale * (a - b)**2``."""
-        out, a, b = elementwise(self, "scaled_square_diff", out, a=a, b=b)
+        out, a, b = binary(self, "scaled_square_diff", out, a=a, b=b)
         self._scaled_square_diff(out, a, b, real("scaled_square_diff", "scale", scale))
         return out
 
     def scaled_diff(self, a: T, b: T, scale: float, *, out: T | None = None) -> T:
         """Return ``scale * (a - b)``."""
-        out, a, b = elementwise(self, "scaled_diff", out, a=a, b=b)
+        out, a, b = binary(self, "scaled_diff", out, a=a, b=b)
         self._scaled_diff(out, a, b, real("scaled_diff", "scale", scale))
         return out
 

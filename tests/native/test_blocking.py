@@ -77,20 +77,42 @@ def test_a_row_times_a_matrix(agree, dtype, seed):
     assert_array_equal(out, 3 * product)
 
 
-def test_depthwise_and_pointwise_convolution(agree, dtype, seed):
+def three_passes(agree, rng, x, w, **geometry):
+    conv = f"conv{x.ndim - 2}d"
+    bias = integers(rng, x.dtype, len(w))
+    y = agree(f"{conv}_forward", x, w, bias=bias, activation="relu", **geometry)
+    dy = integers(rng, x.dtype, *y.shape)
+    agree(f"{conv}_backward_input", dy, w, x.shape, **geometry)
+    agree(f"{conv}_backward_filter", x, dy, w.shape, **geometry)
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_depthwise_and_pointwise_convolution(agree, dtype, seed, axes):
     rng = np.random.default_rng(seed)
     for _ in range(3):
-        size, kernel, geometry = window(rng, 2)
-        channels = 1 + length(rng, 60)
+        size, kernel, geometry = window(rng, axes)
+        channels = 3 + length(rng, 60 if axes == 2 else 20)
         x = integers(rng, dtype, length(rng, 4), channels, *size)
-        for shape, options in [
-            ((channels, 1, *kernel), {**geometry, "groups": channels}),
-            ((length(rng, 60), channels, 1, 1), {}),
-        ]:
-            w, bias = integers(rng, dtype, *shape), integers(rng, dtype, shape[0])
-            y = agree("conv2d_forward", x, w, bias=bias, activation="relu", **options)
-            agree("conv2d_backward_input", y, w, x.shape, **options)
-            agree("conv2d_backward_filter", x, np.sign(y), shape, **options)
+        w = integers(rng, dtype, channels, 1, *kernel)
+        three_passes(agree, rng, x, w, groups=channels, **geometry)
+        three_passes(agree, rng, x, integers(rng, dtype, length(rng, 60), channels, *[1] * axes))
+
+
+def test_depthwise_convolution_of_many_regions(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    size, channels = [(90, 110), (4, 9000), (9, 30, 31)][seed % 3], rng.integers(8, 20)
+    x, w = integers(rng, dtype, 2, channels, *size), integers(rng, dtype, channels, 1, 3, 3, 3)
+    w = w if len(size) == 3 else w[..., 0]
+    three_passes(agree, rng, x, w, groups=channels, stride=1 + seed // 3 % 2, padding=seed // 6)
+
+
+def test_convolution_with_many_channels_and_filters(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    batch, size = [(1, (37, 41)), (20, (7, 9)), (2, (3, 600)), (1, (5, 13, 14))][seed % 4]
+    groups, channels, filters = 1 + seed % 3 // 2, rng.integers(30, 70), rng.integers(50, 100)
+    x = integers(rng, dtype, batch, groups * channels, *size)
+    w = integers(rng, dtype, groups * filters, channels, *[3] * len(size))
+    three_passes(agree, rng, x, w, groups=groups, stride=1 + seed // 8, padding=seed // 4)
 
 
 @pytest.mark.parametrize("axes", [2, 3])
@@ -104,12 +126,7 @@ def test_convolution(agree, dtype, seed, axes):
         batch = length(rng, min(room // channels, 24))
         x = integers(rng, dtype, batch, groups * channels, *size)
         w = integers(rng, dtype, groups * length(rng, 80 // groups), channels, *kernel)
-        bias = integers(rng, dtype, len(w))
-        geometry["groups"] = groups
-        y = agree(f"conv{axes}d_forward", x, w, bias=bias, activation="relu", **geometry)
-        dy = integers(rng, dtype, *y.shape)
-        agree(f"conv{axes}d_backward_input", dy, w, x.shape, **geometry)
-        agree(f"conv{axes}d_backward_filter", x, dy, w.shape, **geometry)
+        three_passes(agree, rng, x, w, groups=groups, **geometry)
 
 
 @pytest.mark.parametrize("axes", [2, 3])
@@ -130,6 +147,15 @@ def test_max_pooling(agree, dtype, seed, axes):
         agree(f"max_pool{axes}d_backprop", dy, x, kernel, indices=indices, **geometry)
 
 
+@pytest.mark.parametrize("window", [{}, {"stride": (1, 2), "dilation": (2, 1)}, {"padding": 1}])
+def test_pooling_of_planes_that_two_rows_of_windows_span(agree, dtype, seed, window):
+    rng = np.random.default_rng(seed)
+    x = integers(rng, dtype, 3, 5, 4, 2 + seed + seed // 2)
+    y = agree("max_pool2d", x, 2, **window)
+    agree("max_pool2d_backprop", integers(rng, dtype, *y.shape), x, 2, **window)
+    agree("avg_pool2d", x, 2, padding=window.get("padding", 0))
+
+
 @pytest.mark.parametrize("axes", [1, 2, 3])
 def test_interpolation(agree, dtype, seed, axes):
     rng = np.random.default_rng(seed)
@@ -141,3 +167,17 @@ def test_interpolation(agree, dtype, seed, axes):
         for mode in ("nearest", "linear"):
             y = agree("interpolate", x, target, mode=mode)
             agree("interpolate_backward", integers(rng, dtype, *y.shape), x.shape, mode=mode)
+
+
+def test_windows_that_lie_far_apart_in_the_padding(dtype, seed):
+    rng, far = np.random.default_rng(seed), 2**31 - 1
+    x, w = integers(rng, dtype, 1, 16, 2, 2, 130), integers(rng, dtype, 16, 16, 2, 2, 3)
+    steps = {"stride": (far, far, 1), "padding": (far, far, 0)}
+    for isa in USABLE:
+        backend = NativeBackend(isa=isa)
+        y = backend.conv3d_forward(x, w, **steps)
+        expected = np.zeros((1, 16, 3, 3, 128), dtype)
+        expected[:, :, 1:2, 1:2] = near = ORACLE.conv3d_forward(x, w)
+        assert_array_equal(y, expected)
+        dw = backend.conv3d_backward_filter(x, np.sign(y), w.shape, **steps)
+        assert_array_equal(dw, ORACLE.conv3d_backward_filter(x, np.sign(near), w.shape))

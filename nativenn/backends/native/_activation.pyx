@@ -12,9 +12,9 @@ ctypedef void (*Binary)(void*, const void*, const void*, ptrdiff_t) noexcept nog
 cdef struct Job:  # with one of the two kernels
     Unary unary
     Binary binary
-    char* out
-    char* x
-    char* y
+    void* out
+    void* x
+    void* y
     Py_ssize_t size, itemsize
 
 
@@ -64,9 +64,7 @@ cdef int apply(
     double grain,
 ) except -1:
     cdef Py_ssize_t n = out.shape[0]
-    cdef Job job = Job(
-        unary, binary, <char*>address(out), <char*>address(x), <char*>address(y), n, sizeof(floating)
-    )
+    cdef Job job = Job(unary, binary, address(out), address(x), address(y), n, sizeof(floating))
     spread(apply_to, &job, ceil_div(n, LINE_ELEMENTS), engine.threads_for(n, grain), None)
     return 0
 
@@ -76,6 +74,6 @@ cdef void apply_to(const void* context, Range lines, char* _) noexcept nogil:
     cdef Range part = elements_of(lines, LINE_ELEMENTS, job.size)
     cdef Py_ssize_t at = part.start * job.itemsize
     if job.unary:
-        job.unary(job.out + at, job.x + at, part.size)
+        job.unary(<char*>job.out + at, <char*>job.x + at, part.size)
     else:
-        job.binary(job.out + at, job.x + at, job.y + at, part.size)
+        job.binary(<char*>job.out + at, <char*>job.x + at, <char*>job.y + at, part.size)

@@ -1,14 +1,19 @@
 """A *box* is a padded copy of the input that one patch of a convolution's output sees.
 
-In a box, what pixel i reads at tap k lies at pixels[i] + taps[k], whatever the stride, the dilation
-and the number of axes. So two tables of offsets stand for the im2col matrix.
+In a box, what pixel i reads at tap k lies at pixels[i] + terms[k], whatever the stride, the
+dilation and the number of axes. So two tables of offsets stand for the im2col matrix.
 """
 
 from libc.string cimport memset
 
-from ._geometry cimport Axis, cuts_for, patch_at, position, reach
-from ._kernels cimport THIN_TILE_ROWS
-from ._ranges cimport Range, inside
+from ._geometry cimport Axis, cuts_for, patch_at, patch_start, position, reach
+from ._kernels cimport THIN_TILE_ROWS, Spacing
+from ._ranges cimport inside, round_up
+
+
+cdef double panel_speed(const Kernels* kernels, Py_ssize_t filters) noexcept:
+    """The share of the peak with one filter in each lane. Loads limit a tile of one vector."""
+    return (0.92 if filters > kernels.lanes else 0.7) * filters / round_up(filters, kernels.lanes)
 
 
 cdef bint is_compact(const Geometry* g, Py_ssize_t pixels) noexcept:
@@ -41,7 +46,8 @@ cdef Boxes boxes_for(
     b.row = reach(&g.w, b.largest.columns.size) * b.column
     b.plane = reach(&g.h, b.largest.rows.size) * b.row
     b.image = reach(&g.d, b.largest.depths.size) * b.plane
-    b.size = b.largest.images.size * b.image
+    # An odd number of cache lines spreads neighbouring boxes over the cache's sets.
+    b.size = round_up(b.largest.images.size * b.image, 16) | 16
     return b
 
 
@@ -62,7 +68,10 @@ cdef Interior interior_of(const Boxes* b, const Patch* patch) noexcept nogil:
     )
 
 
-cdef void list_taps(const Boxes* b, ptrdiff_t* offsets, bint flipped) noexcept nogil:
+cdef void list_terms(
+    const Boxes* b, Py_ssize_t channels, ptrdiff_t* offsets, bint flipped
+) noexcept nogil:
+    """The taps in each of so many boxes, and then the spare entries that a `Panel` needs."""
     cdef const Geometry* g = &b.g
     cdef Py_ssize_t tap = 0, kz, ky, kx, start
     for kz in range(g.d.kernel):
@@ -71,10 +80,13 @@ cdef void list_taps(const Boxes* b, ptrdiff_t* offsets, bint flipped) noexcept n
             for kx in range(g.w.kernel):
                 offsets[g.taps - 1 - tap if flipped else tap] = start + kx * g.w.dilation * b.column
                 tap += 1
+    for tap in range(g.taps, channels * g.taps):
+        offsets[tap] = offsets[tap - g.taps] + b.size
+    memset(offsets + channels * g.taps, 0, THIN_TILE_ROWS * sizeof(ptrdiff_t))
 
 
 cdef void list_pixels(const Boxes* b, const Patch* patch, ptrdiff_t* offsets) noexcept nogil:
-    """The spare entries that a `Panel` needs come after them."""
+    """Where each window starts, and then spare entries too."""
     cdef const Geometry* g = &b.g
     cdef Py_ssize_t columns = patch.columns.size, step = g.w.stride * b.column, i, z, y, x, start
     for i in range(patch.images.size):
@@ -85,3 +97,37 @@ cdef void list_pixels(const Boxes* b, const Patch* patch, ptrdiff_t* offsets) no
                     offsets[x] = start + x * step
                 offsets += columns
     memset(offsets, 0, THIN_TILE_ROWS * sizeof(ptrdiff_t))
+
+
+cdef void fill_boxes(
+    const Boxes* b, const Operands* at, const Patch* patch, Range channels, char* boxes
+) noexcept nogil:
+    """Copy what the patch sees of x, with one box for each channel. Padding is left as it is."""
+    cdef Interior seen = interior_of(b, patch)
+    cdef Spacing s = Spacing(NULL, NULL, b.row, b.g.w.size, 1, seen.rows, seen.columns)
+    cdef Py_ssize_t size = at.kernels.itemsize, image, c, z, source, target
+    for image in range(patch.images.size):
+        for c in range(channels.size):
+            source = ((patch.images.start + image) * b.g.channels + channels.start + c) * b.g.volume
+            target = c * b.size + image * b.image
+            for z in range(seen.depths):
+                s.spaced = at.x + (source + seen.source + z * b.g.h.size * b.g.w.size) * size
+                s.dense = boxes + (target + seen.target + z * b.plane) * size
+                at.kernels.gather(&s)
+
+
+cdef void move_outputs(
+    const Geometry* g, const Operands* at, const Patch* patch, Range filters, Matrix pixels,
+    bint inward,
+) noexcept nogil:
+    """Transpose some channels of y into a row for each pixel (`inward`), or those rows into y."""
+    cdef Py_ssize_t size = at.kernels.itemsize, count = patch.pixels // patch.images.size, image
+    cdef Py_ssize_t start = filters.start * g.out_volume + patch_start(g, patch)
+    cdef Matrix y = Matrix(NULL, g.out_volume, NULL)
+    for image in range(patch.images.start, patch.images.start + patch.images.size):
+        y.data = at.y + (image * g.out_channels * g.out_volume + start) * size
+        if inward:
+            at.kernels.transpose(&pixels, &y, filters.size, count, 0)
+        else:
+            at.kernels.transpose(&y, &pixels, count, filters.size, 0)
+        pixels.data += count * pixels.stride * size

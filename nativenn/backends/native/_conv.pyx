@@ -6,7 +6,7 @@ constants are fitted to timings with AVX2. A poor choice costs time, and never a
 
 from cython cimport floating
 
-from . cimport _depthwise, _direct, _lowered
+from . cimport _depthwise, _direct, _direct_filter, _lowered
 from ._engine cimport Engine
 from ._geometry cimport Geometry, Operands, geometry_of, is_reversible, reversed_geometry
 from ._ranges cimport address
@@ -81,6 +81,8 @@ def backward_filter(
     cdef Operands at = operands(engine, address(x), address(out), address(dy), groups)
     if _depthwise.suits(&at, &g):
         _depthwise.backward_filter(engine, &at, &g)
+    elif _direct_filter.speed(engine, &at, &g) > _lowered.filter_speed(&at, &g):
+        _direct_filter.backward_filter(engine, &at, &g)
     else:
         _lowered.backward_filter(engine, &at, &g)
 

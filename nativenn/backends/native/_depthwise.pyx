@@ -7,9 +7,11 @@ that neither a stride nor a small image leaves lanes idle.
 from cython cimport floating
 from libc.string cimport memcpy, memset
 
-from ._boxes cimport Boxes, Interior, boxes_for, interior_of, is_compact, list_pixels, list_taps
+from ._boxes cimport (
+    Boxes, Interior, boxes_for, interior_of, is_compact, list_pixels, list_terms, move_outputs
+)
 from ._engine cimport PRODUCT_GRAIN, Worker, borrow, spread
-from ._geometry cimport Patch, patch_at, patch_start
+from ._geometry cimport Patch, patch_at
 from ._kernels cimport THIN_TILE_ROWS, Matrix, Panel
 from ._ranges cimport Range, ceil_div, reserve
 
@@ -29,7 +31,7 @@ cdef struct Region:
     const Job* job
     char* scratch
     Interior interior
-    Py_ssize_t start  # within a channel of y
+    Patch patch  # in the first image
     Panel panel  # sums each pixel's taps
 
 
@@ -100,12 +102,12 @@ cdef Region enter(const Job* job, Py_ssize_t index, char* scratch) noexcept nogi
         for x in range(interior.columns):
             places[y * interior.columns + x] = y * b.row + x * b.column
     list_pixels(b, &patch, pixels)
-    list_taps(b, taps, job.flipped)
+    list_terms(b, 1, taps, job.flipped)
     cdef Panel panel = Panel(
         scratch + job.box, scratch + job.weights, scratch + job.outputs, pixels, taps,
         patch.pixels, b.g.taps, 1, NULL, False, job.at.relu,
     )
-    return Region(job, scratch, interior, patch_start(&b.g, &patch), panel)
+    return Region(job, scratch, interior, patch, panel)
 
 
 cdef inline Range bundle_at(const Job* job, Py_ssize_t bundle) noexcept nogil:
@@ -113,54 +115,35 @@ cdef inline Range bundle_at(const Job* job, Py_ssize_t bundle) noexcept nogil:
     return Range(bundle * lanes, min(lanes, job.boxes.g.channels - bundle * lanes))
 
 
-cdef inline void exchange(
-    const Job* job,
-    Matrix channels,
-    Matrix vectors,
-    Py_ssize_t count,
-    Py_ssize_t length,
-    bint inward,
-    double beta,
-) noexcept nogil:
-    """Transpose `count` channels into `length` vectors (`inward`), or those back into channels."""
-    if inward:
-        job.at.kernels.transpose(&vectors, &channels, count, length, 0)
-    else:
-        job.at.kernels.transpose(&channels, &vectors, length, count, beta)
-
-
 cdef void move_inputs(
     const Region* r, Py_ssize_t image, Range channels, bint inward, double beta
 ) noexcept nogil:
     """Fill the box from x (`inward`), or set x to the box plus `beta` times x."""
     cdef const Boxes* b = &r.job.boxes
-    cdef Py_ssize_t size = r.job.at.kernels.itemsize, width = b.g.w.size, z, y, source, target
+    cdef const Operands* at = &r.job.at
+    cdef Py_ssize_t size = at.kernels.itemsize, width = b.g.w.size, z, y, source, target
     cdef Py_ssize_t first = (image * b.g.channels + channels.start) * b.g.volume + r.interior.source
     cdef Py_ssize_t rows = r.interior.rows if r.interior.columns == width else 1  # at a time
-    cdef const ptrdiff_t* places = <ptrdiff_t*>(r.scratch + r.job.places)
+    cdef Matrix x = Matrix(NULL, b.g.volume, NULL)
+    cdef Matrix box = Matrix(NULL, 0, <ptrdiff_t*>(r.scratch + r.job.places))
     for z in range(r.interior.depths):
         for y in range(r.interior.rows // rows):
             source = first + (z * b.g.h.size + y) * width
             target = r.interior.target + z * b.plane + y * b.row
-            exchange(
-                r.job,
-                Matrix(r.job.at.x + source * size, b.g.volume, NULL),
-                Matrix(<char*>r.panel.a + target * size, 0, places),
-                channels.size, rows * r.interior.columns, inward, beta,
-            )
+            x.data, box.data = at.x + source * size, <char*>r.panel.a + target * size
+            if inward:
+                at.kernels.transpose(&box, &x, channels.size, rows * r.interior.columns, 0)
+            else:
+                at.kernels.transpose(&x, &box, rows * r.interior.columns, channels.size, beta)
 
 
-cdef void move_outputs(
+cdef inline void move_pixels(
     const Region* r, Py_ssize_t image, Range channels, bint inward
 ) noexcept nogil:
-    cdef const Geometry* g = &r.job.boxes.g
-    cdef Py_ssize_t start = (image * g.channels + channels.start) * g.out_volume + r.start
-    exchange(
-        r.job,
-        Matrix(r.job.at.y + start * r.job.at.kernels.itemsize, g.out_volume, NULL),
-        Matrix(r.panel.c, r.job.at.kernels.lanes, NULL),
-        channels.size, r.panel.count, inward, 0,
-    )
+    cdef Patch patch = r.patch
+    cdef Matrix pixels = Matrix(r.panel.c, r.job.at.kernels.lanes, NULL)
+    patch.images.start = image
+    move_outputs(&r.job.boxes.g, &r.job.at, &patch, channels, pixels, inward)
 
 
 cdef void load_weights(const Region* r, Range channels) noexcept nogil:
@@ -187,7 +170,7 @@ cdef void slide(const void* context, Range tasks, char* scratch) noexcept nogil:
                 )
             move_inputs(&r, task // job.bundles, channels, True, 0)
             job.at.kernels.lanewise(&r.panel)
-            move_outputs(&r, task // job.bundles, channels, False)
+            move_pixels(&r, task // job.bundles, channels, False)
 
 
 cdef void spill(const void* context, Range tasks, char* scratch) noexcept nogil:
@@ -210,7 +193,7 @@ cdef void spill(const void* context, Range tasks, char* scratch) noexcept nogil:
                     0, channels.size * channel_bytes,
                 )
             load_weights(&r, channels)
-            move_outputs(&r, image, channels, True)
+            move_pixels(&r, image, channels, True)
             memset(scratch + job.box, 0, job.boxes.size * size)
             job.at.kernels.lanewise_adjoint(&r.panel)
             move_inputs(&r, image, channels, False, not whole)
@@ -237,7 +220,7 @@ cdef void correlate_into(floating* dw, const Job* job, Range bundles, char* scra
             for bundle in range(bundles.size):
                 channels = bundle_at(job, bundles.start + bundle)
                 move_inputs(&r, image, channels, True, 0)
-                move_outputs(&r, image, channels, True)
+                move_pixels(&r, image, channels, True)
                 add_products(&r, totals + bundle * each, <floating*>(scratch + job.weights))
     for bundle in range(bundles.size):
         channels = bundle_at(job, bundles.start + bundle)

@@ -7,11 +7,13 @@ itself where there are many pixels and each has many terms.
 
 from libc.string cimport memcpy, memset
 
-from ._boxes cimport Boxes, Interior, boxes_for, interior_of, is_compact, list_pixels, list_taps
+from ._boxes cimport (
+    Boxes, boxes_for, fill_boxes, is_compact, list_pixels, list_terms, move_outputs, panel_speed
+)
 from ._engine cimport PRODUCT_GRAIN, borrow, spread
-from ._geometry cimport Patch, patch_at, patch_start
-from ._kernels cimport THIN_TILE_ROWS, Kernels, Matrix, Panel, Spacing
-from ._ranges cimport Range, aligned_share, balancing_parts, ceil_div, even_step, reserve, round_up
+from ._geometry cimport Patch, patch_at
+from ._kernels cimport THIN_TILE_ROWS, Kernels, Matrix, Panel
+from ._ranges cimport Range, aligned_share, balancing_parts, ceil_div, even_step, reserve
 
 cdef enum:
     MIN_PIXELS = 128  # of a patch
@@ -27,19 +29,18 @@ cdef struct Job:
     bint flipped
     Py_ssize_t channels, filters  # of one group
     Py_ssize_t parts  # a task is one patch, one group and one of these parts of its filters
-    Py_ssize_t channel_step, channel_stride  # of the boxes of a block of channels
+    Py_ssize_t channel_step
     Py_ssize_t panel_sums  # the bytes of one panel's sums
     Py_ssize_t box, pixels, terms, panel, bias, sums  # where each lies in scratch memory
 
 
 cdef double speed(const Operands* at, const Geometry* g) noexcept:
     """Estimate the share of the arithmetic peak that `forward` reaches; 0 if it cannot run."""
-    cdef Py_ssize_t filters = g.out_channels // at.groups, lanes = at.kernels.lanes
     cdef double terms = g.channels // at.groups * g.taps
     cdef double pixels = min(g.batch * g.out_volume, MAX_PIXELS)
     if not (terms and 1 < g.taps <= MAX_TAPS and is_compact(g, MIN_PIXELS)):
         return 0
-    cdef double tile = (0.92 if filters > lanes else 0.65) * filters / round_up(filters, lanes)
+    cdef double tile = panel_speed(at.kernels, g.out_channels // at.groups)
     return tile * terms / (terms + 20) * pixels / (pixels + 12)
 
 
@@ -51,12 +52,12 @@ cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flip
     job.at, job.flipped = at[0], flipped
     job.channels, job.filters = g.channels // at.groups, g.out_channels // at.groups
     job.channel_step = even_step(job.channels, max(DEPTH // g.taps, 1), 1)
-    job.boxes = boxes_for(g, pixels, g.batch, 1)
-    while job.channel_step * job.boxes.size * size > BOX_BYTES and pixels > MIN_PIXELS:
+    while pixels > MIN_PIXELS and not (
+        is_compact(g, pixels)
+        and job.channel_step * boxes_for(g, pixels, g.batch, 1).size * size <= BOX_BYTES
+    ):
         pixels //= 2
-        job.boxes = boxes_for(g, pixels, g.batch, 1)
-    # An odd number of cache lines spreads the channels over the cache's sets.
-    job.channel_stride = round_up(job.boxes.size, 16) | 16
+    job.boxes = boxes_for(g, pixels, g.batch, 1)
 
     cdef double work = <double>g.batch * g.out_volume * g.channels * g.taps * job.filters
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
@@ -67,9 +68,9 @@ cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flip
     job.parts = ceil_div(panels, max(SUM_BYTES // job.panel_sums, 1))
     job.parts *= balancing_parts(whole * job.parts, threads, panels // job.parts)
 
-    job.box = reserve(&total, job.channel_step * job.channel_stride * size)
+    job.box = reserve(&total, job.channel_step * job.boxes.size * size)
     job.pixels = reserve(&total, pixels * sizeof(ptrdiff_t))
-    job.terms = reserve(&total, depth * sizeof(ptrdiff_t))
+    job.terms = reserve(&total, (depth + THIN_TILE_ROWS) * sizeof(ptrdiff_t))
     job.panel = reserve(&total, depth * width * size)
     job.bias = reserve(&total, width * size)
     job.sums = reserve(&total, ceil_div(panels, job.parts) * job.panel_sums)
@@ -79,13 +80,10 @@ cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flip
 
 cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef ptrdiff_t* terms = <ptrdiff_t*>(scratch + job.terms)
-    cdef Py_ssize_t taps = job.boxes.g.taps, i, whole
+    cdef Py_ssize_t i, whole
     cdef Patch patch
     cdef Range filters
-    list_taps(&job.boxes, terms, job.flipped)
-    for i in range(taps, job.channel_step * taps):
-        terms[i] = terms[i - taps] + job.channel_stride
+    list_terms(&job.boxes, job.channel_step, <ptrdiff_t*>(scratch + job.terms), job.flipped)
     for i in range(tasks.start, tasks.start + tasks.size):
         whole = i // job.parts
         patch = patch_at(&job.boxes.g, &job.boxes.cuts, whole // job.at.groups)
@@ -98,15 +96,17 @@ cdef void sum_patch(
 ) noexcept nogil:
     cdef const Kernels* kernels = job.at.kernels
     cdef Py_ssize_t size = kernels.itemsize, width = kernels.tile_columns, done = 0, i
-    cdef Range block, lanes
+    cdef Range block, inputs, lanes
+    cdef Matrix sums
     cdef Panel p
     p.a, p.b, p.count = scratch + job.box, scratch + job.panel, patch.pixels
     p.rows, p.terms = <ptrdiff_t*>(scratch + job.pixels), <ptrdiff_t*>(scratch + job.terms)
     list_pixels(&job.boxes, patch, <ptrdiff_t*>p.rows)
-    memset(<char*>p.a, 0, job.channel_step * job.channel_stride * size)
+    memset(<char*>p.a, 0, job.channel_step * job.boxes.size * size)
     while done < job.channels:
         block = Range(done, min(job.channel_step, job.channels - done))
-        fill_boxes(job, patch, Range(group * job.channels + done, block.size), <char*>p.a)
+        inputs = Range(group * job.channels + done, block.size)
+        fill_boxes(&job.boxes, &job.at, patch, inputs, <char*>p.a)
         p.depth, p.add = block.size * job.boxes.g.taps, done > 0
         done += block.size
         for i in range(ceil_div(filters.size, width)):
@@ -121,23 +121,8 @@ cdef void sum_patch(
                 memcpy(<char*>p.bias, job.at.bias + lanes.start * size, lanes.size * size)
             kernels.panel(&p)
             if done == job.channels:
-                write_sums(job, patch, &p, lanes)
-
-
-cdef void fill_boxes(const Job* job, const Patch* patch, Range channels, char* box) noexcept nogil:
-    """Copy what the patch sees of some channels. The padding is left as it is."""
-    cdef const Boxes* b = &job.boxes
-    cdef Interior seen = interior_of(b, patch)
-    cdef Spacing s = Spacing(NULL, NULL, b.row, b.g.w.size, 1, seen.rows, seen.columns)
-    cdef Py_ssize_t size = job.at.kernels.itemsize, image, c, z, source, target
-    for image in range(patch.images.size):
-        for c in range(channels.size):
-            source = ((patch.images.start + image) * b.g.channels + channels.start + c) * b.g.volume
-            target = c * job.channel_stride + image * b.image
-            for z in range(seen.depths):
-                s.spaced = job.at.x + (source + seen.source + z * b.g.h.size * b.g.w.size) * size
-                s.dense = box + (target + seen.target + z * b.plane) * size
-                job.at.kernels.gather(&s)
+                sums = Matrix(p.c, p.vectors * kernels.lanes, NULL)
+                move_outputs(&job.boxes.g, &job.at, patch, lanes, sums, False)
 
 
 cdef void pack_filters(
@@ -158,18 +143,3 @@ cdef void pack_filters(
         source = Matrix(w + (c * job.filters + filters.start) * taps * size, taps, NULL)
         kernels.transpose(&target, &source, filters.size, taps, 0)
         target.data += taps * target.stride * size
-
-
-cdef void write_sums(
-    const Job* job, const Patch* patch, const Panel* p, Range filters
-) noexcept nogil:
-    cdef const Geometry* g = &job.boxes.g
-    cdef const Kernels* kernels = job.at.kernels
-    cdef Py_ssize_t size = kernels.itemsize, pixels = patch.pixels // patch.images.size, image
-    cdef Py_ssize_t start = filters.start * g.out_volume + patch_start(g, patch)
-    cdef Matrix source = Matrix(p.c, p.vectors * kernels.lanes, NULL)
-    cdef Matrix target = Matrix(NULL, g.out_volume, NULL)
-    for image in range(patch.images.start, patch.images.start + patch.images.size):
-        target.data = job.at.y + (image * g.out_channels * g.out_volume + start) * size
-        kernels.transpose(&target, &source, pixels, filters.size, 0)
-        source.data += pixels * source.stride * size

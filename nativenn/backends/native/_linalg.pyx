@@ -3,11 +3,15 @@
 from cython cimport floating
 from cython.parallel cimport prange
 
-from ._engine cimport CHEAP_GRAIN, PRODUCT_GRAIN, Engine, Scratch, borrow
+from ._engine cimport CHEAP_GRAIN, PRODUCT_GRAIN, Engine, Scratch, borrow, spread
 from ._kernels cimport Epilogue, Kernels, Matrix
 from ._product cimport Product, Workspace, multiply, part_of, transposed
 from ._ranges cimport LINE_ELEMENTS, Range, address, aligned_share, ceil_div, gcd, share
 from ._sums cimport MAX_CHANNELS, Layout, channel_step, layout_of, sum_channels
+
+cdef struct Grid:  # each c of a stack is cut into so many parts each way
+    const Product* product
+    Py_ssize_t rows, columns
 
 
 def gemm(
@@ -77,17 +81,10 @@ cdef void multiply_terms(const Product* p, Range terms, char* scratch) noexcept 
 
 cdef int multiply_stack(const Product* p, int threads, Py_ssize_t stack) except -1:
     cdef Py_ssize_t parts = 1 if stack >= 8 * threads else threads // gcd(stack, threads)
-    cdef Py_ssize_t row_parts = best_row_parts(p, parts), worker, task
+    cdef Grid grid = Grid(p, best_row_parts(p, parts), 0)
+    grid.columns = parts // grid.rows
     cdef Scratch scratch = borrow(threads, sizeof(Workspace))
-    cdef Range tasks
-    if threads == 1 and stack == 1:
-        with nogil:
-            multiply(p, <Workspace*>scratch.part(0))
-        return 0
-    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
-        tasks = share(stack * parts, threads, worker)
-        for task in range(tasks.start, tasks.start + tasks.size):
-            multiply_part(p, task, parts, row_parts, <Workspace*>scratch.part(worker))
+    spread(multiply_cells, &grid, stack * parts, threads, scratch)
     return 0
 
 
@@ -105,19 +102,23 @@ cdef Py_ssize_t best_row_parts(const Product* p, Py_ssize_t parts) noexcept:
     return best
 
 
-cdef void multiply_part(
-    const Product* p, Py_ssize_t task, Py_ssize_t parts, Py_ssize_t row_parts, Workspace* space
-) noexcept nogil:
-    cdef Py_ssize_t skipped = task // parts * p.kernels.itemsize, cell = task % parts
-    cdef Product part = part_of(
-        p,
-        share(p.m, row_parts, cell % row_parts),
-        aligned_share(p.n, parts // row_parts, cell // row_parts, LINE_ELEMENTS),
-    )
-    part.a.data += skipped * p.m * p.k
-    part.b.data += skipped * p.k * p.n
-    part.c.data += skipped * p.m * p.n
-    multiply(&part, space)
+cdef void multiply_cells(const void* context, Range tasks, char* scratch) noexcept nogil:
+    cdef const Grid* grid = <Grid*>context
+    cdef const Product* p = grid.product
+    cdef Py_ssize_t task, line, skipped
+    cdef Product part
+    for task in range(tasks.start, tasks.start + tasks.size):
+        line = task // grid.columns
+        part = part_of(
+            p,
+            share(p.m, grid.rows, line % grid.rows),
+            aligned_share(p.n, grid.columns, task % grid.columns, LINE_ELEMENTS),
+        )
+        skipped = line // grid.rows * p.kernels.itemsize
+        part.a.data += skipped * p.m * p.k
+        part.b.data += skipped * p.k * p.n
+        part.c.data += skipped * p.m * p.n
+        multiply(&part, <Workspace*>scratch)
 
 
 def bias_add(

@@ -3,6 +3,7 @@ from ._geometry cimport Geometry, Operands
 
 cdef double forward_speed(const Operands* at, const Geometry* g) noexcept
 cdef double input_speed(const Operands* at, const Geometry* g) noexcept
+cdef double filter_speed(const Operands* at, const Geometry* g) noexcept
 
 cdef int forward(Engine engine, const Operands* at, const Geometry* g) except -1
 cdef int backward_input(Engine engine, const Operands* at, const Geometry* g) except -1

@@ -49,6 +49,12 @@ cdef double input_speed(const Operands* at, const Geometry* g) noexcept:
     return 0.85 * filters / (filters + 12)
 
 
+cdef double filter_speed(const Operands* at, const Geometry* g) noexcept:
+    """Estimate the share of the arithmetic peak that `backward_filter` reaches."""
+    cdef double filters = g.out_channels // at.groups
+    return 0.87 * filters / (filters + 9)
+
+
 cdef int forward(Engine engine, const Operands* at, const Geometry* g) except -1:
     cdef Job job = job_for(engine, at, g, SHALLOW if g.batch * g.out_volume >= 128 else DEEP)
     run(&job, forward_task, job.patches.size, job.filters, borrow(job.threads, job.scratch_bytes))

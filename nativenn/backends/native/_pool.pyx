@@ -33,6 +33,7 @@ cdef struct Job:
     bint count_padding
     bint in_pairs  # windows are two wide, and neither overlap nor leave a gap in a row
     bint covered  # each input also lies in a whole window, so backward writes them all
+    bint stacked  # the windows of a plane go on evenly into the next
     Py_ssize_t[3] spans  # where each axis's spans lie in scratch memory
     Py_ssize_t values
 
@@ -66,6 +67,8 @@ def pool(
     job.in_pairs = job.in_pairs and keeps_apart(&job.g.d) and keeps_apart(&job.g.h)
     job.covered = job.in_pairs and covers(&job.g.d) and covers(&job.g.h) and covers(&job.g.w)
     job.covered = job.covered and kind == MAX_BACKWARD and job.g.taps < 16
+    job.stacked = job.g.d.size == job.g.d.out == 1 and covers(&job.g.h) and job.g.h.out > 1
+    job.stacked = job.stacked and (kind == MAX or kind == MEAN or job.covered)
     cdef Py_ssize_t planes = job.g.batch * job.g.channels, size = 0, worker
     job.spans[0] = reserve(&size, most_spans(&job.g.d) * sizeof(Span))
     job.spans[1] = reserve(&size, most_spans(&job.g.h) * sizeof(Span))
@@ -111,7 +114,9 @@ cdef inline bint keeps_apart(const Axis* axis) noexcept nogil:
 
 
 cdef inline bint covers(const Axis* axis) noexcept nogil:
-    return axis.before == 0 and axis.size == axis.out * axis.kernel == reach(axis, axis.out)
+    """Whether each input lies in just one window, and no window in the padding."""
+    cdef bint whole = axis.size == axis.out * axis.kernel == reach(axis, axis.out)
+    return whole and axis.before == 0 and axis.dilation == 1
 
 
 cdef inline Py_ssize_t most_spans(const Axis* axis) noexcept nogil:
@@ -153,7 +158,7 @@ cdef void pool_planes(
     cdef Py_ssize_t nd = find_spans(deep, &g.d, job.count_padding)
     cdef Py_ssize_t nh = find_spans(down, &g.h, job.count_padding)
     cdef Py_ssize_t nw = find_spans(across, &g.w, job.count_padding)
-    cdef Py_ssize_t first = planes.start, end = planes.start + planes.size, last, i, plane
+    cdef Py_ssize_t first = planes.start, end = planes.start + planes.size, last, count, i, plane
     cdef Box box
     while first < end:
         last = min(first + max(CHUNK_SIZE // g.volume, 1), end)
@@ -161,7 +166,10 @@ cdef void pool_planes(
             memset(dx + first * g.volume, 0, (last - first) * g.volume * sizeof(floating))
         for i in range(nd * nh * nw):
             fill_box(&box, g, deep[i // (nh * nw)], down[i // nw % nh], across[i % nw])
-            for plane in range(first, last):
+            count = last - first
+            if job.stacked and box.taps:
+                box.h.outputs.size, count = box.h.outputs.size * count, 1
+            for plane in range(first, first + count):
                 if box.taps:
                     pool_box(job, &box, plane, x, y, dx, indices, <floating*>(scratch + job.values))
                 else:

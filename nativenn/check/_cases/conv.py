@@ -66,7 +66,10 @@ _LAYERS = {
         _layer(3, 1, (29, 35), 1, 3, padding=1, groups=35),  # depthwise
         _layer(2, 1, (33, 37), 2, 5, stride=2, padding="same", groups=17),
         _layer(2, 9, (15, 18), 17, 3, padding=2, dilation=2, groups=3),
+        _layer(2, 1, (71, 73), 1, 3, stride=2, padding=1, groups=19),
         _layer(64, 1, (64, 64), 2, 1, **_DRIFT),
+        _layer(2, 1, (200, 200), 1, 2, groups=8, **_DRIFT),
+        _layer(3, 8, (230, 230), 16, 3, **_DRIFT),
         _layer(2**15, 2, (1, 2), 2, 1, **_DRIFT),
         _layer(1, 2, (400, 400), 2, 2, **_DRIFT),
     ),
