@@ -10,7 +10,7 @@ cdef struct Boxes:
     Py_ssize_t size  # from one box to the next
 
 cdef struct Interior:  # the part of one image's box that is input, not padding
-    Py_ssize_t depths, rows, columns
+    Range deep, down, across
     Py_ssize_t source, target  # where it starts in a channel of the input, and in the box
 
 cdef double panel_speed(const Kernels* kernels, Py_ssize_t filters) noexcept

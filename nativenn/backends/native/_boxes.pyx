@@ -60,9 +60,9 @@ cdef Interior interior_of(const Boxes* b, const Patch* patch) noexcept nogil:
     cdef Range down = inside(y, 1, reach(&g.h, patch.rows.size), g.h.size)
     cdef Range across = inside(x, 1, reach(&g.w, patch.columns.size), g.w.size)
     if not (deep.size and down.size and across.size):
-        return Interior(0, 0, 0, 0, 0)
+        return Interior(Range(0, 0), Range(0, 0), Range(0, 0), 0, 0)
     return Interior(
-        deep.size, down.size, across.size,
+        deep, down, across,
         ((z + deep.start) * g.h.size + y + down.start) * g.w.size + x + across.start,
         deep.start * b.plane + down.start * b.row + across.start * b.column,
     )
@@ -104,13 +104,13 @@ cdef void fill_boxes(
 ) noexcept nogil:
     """Copy what the patch sees of x, with one box for each channel. Padding is left as it is."""
     cdef Interior seen = interior_of(b, patch)
-    cdef Spacing s = Spacing(NULL, NULL, b.row, b.g.w.size, 1, seen.rows, seen.columns)
+    cdef Spacing s = Spacing(NULL, NULL, b.row, b.g.w.size, 1, seen.down.size, seen.across.size)
     cdef Py_ssize_t size = at.kernels.itemsize, image, c, z, source, target
     for image in range(patch.images.size):
         for c in range(channels.size):
             source = ((patch.images.start + image) * b.g.channels + channels.start + c) * b.g.volume
             target = c * b.size + image * b.image
-            for z in range(seen.depths):
+            for z in range(seen.deep.size):
                 s.spaced = at.x + (source + seen.source + z * b.g.h.size * b.g.w.size) * size
                 s.dense = boxes + (target + seen.target + z * b.plane) * size
                 at.kernels.gather(&s)

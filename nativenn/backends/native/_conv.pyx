@@ -6,9 +6,9 @@ constants are fitted to timings with AVX2. A poor choice costs time, and never a
 
 from cython cimport floating
 
-from . cimport _depthwise, _direct, _direct_filter, _lowered
+from . cimport _depthwise, _depthwise_input, _direct, _direct_filter, _lowered
 from ._engine cimport Engine
-from ._geometry cimport Geometry, Operands, geometry_of, is_reversible, reversed_geometry
+from ._geometry cimport Geometry, Operands, geometry_of, reversed_geometry
 from ._ranges cimport address
 
 
@@ -30,7 +30,7 @@ def forward(
     cdef Operands at = operands(engine, address(x), address(w), address(out), groups)
     at.bias, at.relu = <char*>address(bias), relu
     if _depthwise.suits(&at, &g):
-        _depthwise.forward(engine, &at, &g, False)
+        _depthwise.forward(engine, &at, &g)
     elif _direct.speed(&at, &g) > _lowered.forward_speed(&at, &g):
         _direct.forward(engine, &at, &g, False)
     else:
@@ -52,13 +52,12 @@ def backward_input(
     cdef Geometry g = geometry_of(x_shape, y_shape, window), back = reversed_geometry(&g)
     cdef Operands at = operands(engine, address(out), address(w), address(dy), groups)
     cdef Operands swapped = operands(engine, address(dy), address(w), address(out), groups)
-    cdef bint reversible = is_reversible(&g)
     cdef double useful = <double>g.out_volume / g.volume  # the reverse also sums over padding
-    if reversible and _depthwise.suits(&swapped, &back):
-        _depthwise.forward(engine, &swapped, &back, True)
-    elif _depthwise.suits(&at, &g):
-        _depthwise.backward_input(engine, &at, &g)
-    elif reversible and useful * _direct.speed(&swapped, &back) > _lowered.input_speed(&at, &g):
+    if _depthwise_input.suits(&at, &g):
+        _depthwise_input.backward_input(engine, &at, &g)
+    elif g.d.stride == g.h.stride == g.w.stride == 1 and (
+        useful * _direct.speed(&swapped, &back) > _lowered.input_speed(&at, &g)
+    ):
         _direct.forward(engine, &swapped, &back, True)
     else:
         _lowered.backward_input(engine, &at, &g)

@@ -75,10 +75,6 @@ cdef inline Axis reversed_axis(Axis a) noexcept:
     return Axis(a.out, a.size, a.kernel, 1, overlap - a.before, overlap - a.after, a.dilation)
 
 
-cdef inline bint is_reversible(const Geometry* g) noexcept:
-    return g.d.stride == g.h.stride == g.w.stride == 1
-
-
 cdef inline Geometry reversed_geometry(const Geometry* g) noexcept:
     """With strides of 1, the input gradient is this convolution of dy, with the filters flipped."""
     return Geometry(

@@ -55,7 +55,6 @@ cdef extern from "kernels.h" nogil:
         void (*strip)(const Strip*) noexcept nogil
         void (*panel)(const Panel*) noexcept nogil
         void (*lanewise)(const Panel*) noexcept nogil
-        void (*lanewise_adjoint)(const Panel*) noexcept nogil
         void (*dots)(const Strip*) noexcept nogil
         void (*transpose)(const Matrix*, const Matrix*, ptrdiff_t, ptrdiff_t, double) noexcept nogil
         void (*gather)(const Spacing*) noexcept nogil

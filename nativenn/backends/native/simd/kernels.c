@@ -19,7 +19,6 @@ const Kernels TABLE = {
     .strip = strip,
     .panel = panel,
     .lanewise = lanewise,
-    .lanewise_adjoint = lanewise_adjoint,
     .dots = dots,
     .transpose = transpose,
     .gather = gather,

@@ -77,9 +77,8 @@ typedef struct {
     /* c = a @ b, or c += a @ b, for up to tile_columns columns. */
     void (*panel)(const Panel *);
     /* The same for one vector of columns, where a has a whole vector at each of its places, so
-     * that each lane is a product of its own; and its adjoint, which adds to a. */
+     * that each lane is a product of its own. */
     void (*lanewise)(const Panel *);
-    void (*lanewise_adjoint)(const Panel *);
     /* c = a @ b.T for up to DOT_ROWS rows. */
     void (*dots)(const Strip *);
 

@@ -29,15 +29,3 @@ static void panel(const Panel *p) {
 }
 
 static void lanewise(const Panel *p) { descend(*p, THIN_TILE_ROWS, 1, true); }
-
-static void lanewise_adjoint(const Panel *panel) {
-    const Panel p = *panel;
-    for (ptrdiff_t i = 0; i < p.count; i++) {
-        const vec value = load((const real *)p.c + i * LANES);
-        real *a = (real *)p.a + p.rows[i];
-        _Pragma("GCC unroll 3") for (ptrdiff_t k = 0; k < p.depth; k++) {
-            real *to = a + p.terms[k];
-            store(to, load(to) + value * load((const real *)p.b + k * LANES));
-        }
-    }
-}
