@@ -12,7 +12,7 @@ from benchmarks import networks, operations, process, report
 from benchmarks.peers import ONNX
 from benchmarks.race import race
 from benchmarks.report import Figure, spread_of
-from nativenn.bench._run import _processor
+from nativenn.bench._run import processor_name
 
 
 def training_targets(title, rows):
@@ -59,7 +59,7 @@ def main():
     threadpool_limits(args.threads, "blas")
     os.environ["OMP_NUM_THREADS"] = str(args.threads)  # for the processes that are started
     isa = operations.NATIVE.info()["instruction set"]
-    hardware = f"{_processor()}, {isa}, {args.threads} threads"
+    hardware = f"{processor_name()}, {isa}, {args.threads} threads"
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "numpy", "onnxruntime"))
     print(f"{hardware}; {versions}.")
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.networks import batches, our_step
 from benchmarks.operations import NATIVE, normal
+from benchmarks.race import paired_ratio
 from benchmarks.report import Figure
 from nativenn import models
 from nativenn.backends.native import NativeBackend
@@ -45,7 +46,7 @@ def figures(rounds):
 
 def _ratio(first, second, rounds):
     timings = measure({"first": first, "second": second}, rounds=rounds)
-    return timings["first"].median / timings["second"].median
+    return paired_ratio(timings["first"], timings["second"])
 
 
 def _passes(backend, batch):

@@ -1,5 +1,6 @@
 """One workload on nativenn and on its peers: checked, then timed in turns."""
 
+import statistics
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -42,11 +43,16 @@ class Row:
     def best(self, peer=""):
         """Return the name of the fastest side whose name starts with ``peer``."""
         sides = [name for name in self.peers if name.startswith(peer)]
-        return min(sides, key=lambda name: self.peers[name].median)
+        return min(sides, key=lambda name: paired_ratio(self.peers[name], self.ours))
 
     def ratio(self, peer=""):
         """Return that side's time over ours."""
-        return self.peers[self.best(peer)].median / self.ours.median
+        return paired_ratio(self.peers[self.best(peer)], self.ours)
+
+
+def paired_ratio(first, second):
+    """Return the median of each round's ratio, in which a change of the machine's load cancels."""
+    return statistics.median(a / b for a, b in zip(first.rounds, second.rounds, strict=True))
 
 
 def assert_agree(what, ours, theirs):
@@ -72,7 +78,7 @@ def race(workload, rounds):
         timings = measure(sides, rounds=rounds)
     row = Row(workload.name, timings[OURS], {name: timings[name] for name in workload.peers})
     if "peak" in timings:
-        rate = (workload.flops or workload.moved) / row.ours.median
-        row.rate = f"{rate / 1e9:.0f} {'GFLOP/s' if workload.flops else 'GB/s'}"
-        row.share_of_peak = rate / (peak_work / timings["peak"].median)
+        work = workload.flops or workload.moved
+        row.rate = f"{work / row.ours.median / 1e9:.0f} {'GFLOP/s' if workload.flops else 'GB/s'}"
+        row.share_of_peak = work / peak_work * paired_ratio(timings["peak"], row.ours)
     return row

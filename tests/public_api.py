@@ -10,6 +10,8 @@ import nativenn
 from nativenn.cli import _parser
 from nativenn.traits import Backend
 
+# Only a model creates these, so their constructors are free to change.
+HANDED_OUT = (nativenn.nn.Context, nativenn.nn.InitContext)
 PINNED = Path(__file__).with_suffix(".txt")
 
 
@@ -32,7 +34,8 @@ def members(cls):
         member = inspect.getattr_static(cls, name)
         function = inspect.isfunction(getattr(member, "__func__", member))
         hook = is_trait and function and not name.startswith("__")
-        if name in ("__init__", "__call__") or not name.startswith("_") or hook:
+        called = name in ("__init__", "__call__") and cls not in HANDED_OUT
+        if called or not name.startswith("_") or hook:
             yield f"{name}{signature(getattr(cls, name))}" if function else name
 
 

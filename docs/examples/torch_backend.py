@@ -1,6 +1,6 @@
 """PyTorch's CPU kernels as a backend, to check them and to time them beside the others.
 
-In this folder, run ``python -m nativenn check torch_backend:Torch``.
+In this folder, run ``nativenn check torch_backend:Torch``.
 """
 
 import numpy as np

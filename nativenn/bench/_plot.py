@@ -2,31 +2,18 @@
 
 import os
 import textwrap
-from pathlib import Path
 from typing import Any
 
+from nativenn import _charts
 from nativenn.bench._results import Result, Results
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 _INCHES_PER_BAR = 0.2
 
 
-def check_target(path: str | os.PathLike[str]) -> None:
-    """Refuse now what `plot` would refuse only after the timing."""
-    try:
-        from matplotlib.backend_bases import FigureCanvasBase
-    except ImportError as error:
-        raise ValueError("a chart needs matplotlib (the 'plot' extra)") from error
-    target, formats = Path(path), FigureCanvasBase.get_supported_filetypes()
-    if target.suffix[1:].lower() not in formats:
-        raise ValueError(f"{target}: a chart's name must end in .png, .svg or .pdf")
-    if target.is_dir() or not target.parent.is_dir():
-        raise ValueError(f"{target}: a chart needs the name of a file in a folder that exists")
-
-
 def plot(results: Results, path: str | os.PathLike[str]) -> None:
     """Draw one bar for each case and backend, with a panel for GFLOP/s and one for GB/s."""
-    check_target(path)
+    _charts.check_drawable(path)
     from matplotlib.figure import Figure
 
     timed = [result for result in results.results if result.timing]
@@ -47,7 +34,7 @@ def plot(results: Results, path: str | os.PathLike[str]) -> None:
     grid[0, 0].legend(
         bars.values(), bars, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False
     )
-    figure.savefig(path, dpi=110)
+    _charts.save(figure, path)
 
 
 def _panel(axes: Any, rows: list[Result], backends: list[str]) -> dict[str, Any]:

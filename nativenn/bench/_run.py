@@ -151,7 +151,7 @@ def _finish(call: Callable[[], object], backend: Backend[Any]) -> None:
 def _machine(sides: dict[str, Backend[Any]]) -> dict[str, Any]:
     versions = {"nativenn": nativenn.__version__, "numpy": np.__version__}
     return {
-        "processor": _processor(),
+        "processor": processor_name(),
         "cpus": usable_cpus(),
         "system": platform.platform(),
         "versions": versions | {"python": platform.python_version()},
@@ -160,7 +160,8 @@ def _machine(sides: dict[str, Backend[Any]]) -> dict[str, Any]:
     }
 
 
-def _processor() -> str:
+def processor_name() -> str:
+    """Return the model of this CPU."""
     try:
         with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
             names = [

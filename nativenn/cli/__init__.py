@@ -26,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = _parser().parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
+    _find_local_backends(args)
     try:
         status: int = args.run(args)
         sys.stdout.flush()
@@ -52,6 +53,13 @@ def _parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
+
+
+def _find_local_backends(args: argparse.Namespace) -> None:
+    """Let ``pkg.module:Class`` lie in the current folder, as it can with ``python -m``."""
+    names = [vars(args).get(option) for option in ("backend", "backends", "against", "cross_check")]
+    if any(":" in name for name in names if name) and "" not in sys.path:
+        sys.path.append("")
 
 
 def _one_line(error: BaseException) -> str:

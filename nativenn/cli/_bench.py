@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 
+from nativenn._charts import check_drawable
 from nativenn.cli._check import add_shared_arguments, kernel_output, rows_under
 
 
@@ -28,12 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Print each operation's times as soon as they are known."""
     from nativenn.bench import Results, bench_backends, plot
-    from nativenn.bench._plot import check_target
     from nativenn.bench._results import HEADING, table
 
     old = None if args.compare is None else Results.load(args.compare)
     if args.plot is not None:
-        check_target(args.plot)
+        check_drawable(args.plot)
     show = rows_under(HEADING)
     with kernel_output(args.json):
         results = bench_backends(

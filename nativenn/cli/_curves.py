@@ -1,23 +1,7 @@
 """The learning curves of ``nativenn train --plot``."""
 
-import io
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
-
-from nativenn.nn._checkpoint import _replace
-
-_FORMATS = (".png", ".svg", ".pdf")
-
-
-def check_drawable(path: str) -> None:
-    """Raise now what `draw` would raise only after the training."""
-    if Path(path).suffix.lower() not in _FORMATS:
-        raise ValueError(f"--plot {path}: the name must end in one of {', '.join(_FORMATS)}")
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError as error:
-        raise ValueError(f"--plot needs matplotlib (the 'plot' extra): {error}") from error
 
 
 def figure(title: str, history: Mapping[str, Sequence[float]], epoch: int) -> Any:
@@ -45,10 +29,3 @@ def figure(title: str, history: Mapping[str, Sequence[float]], epoch: int) -> An
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     return result
-
-
-def draw(path: str, title: str, history: Mapping[str, Sequence[float]], epoch: int) -> None:
-    """Write `figure` to ``path``, whole or not at all."""
-    picture = io.BytesIO()
-    figure(title, history, epoch).savefig(picture, format=Path(path).suffix[1:].lower(), dpi=120)
-    _replace(path, picture.getvalue())

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import nativenn
-from nativenn import datasets, models, nn, optim
+from nativenn import _charts, datasets, models, nn, optim
 from nativenn.check import CrossCheck, Mismatch
 from nativenn.cli import _curves
 from nativenn.cli._team import FailedElsewhere, Team
@@ -174,7 +174,8 @@ class _Run:
                         print(f"{row}{speed:12,.0f}", flush=True)
         finally:
             if finished and args.plot:
-                _curves.draw(args.plot, f"{self.name} on {trainer.model.backend.name}", *finished)
+                title = f"{self.name} on {trainer.model.backend.name}"
+                _charts.save(_curves.figure(title, *finished), args.plot)
                 print(f"drew the learning curves in {args.plot}")
             if finished and args.save:
                 print(f"saved the last finished epoch in {args.save}; continue it with --resume")
@@ -228,7 +229,7 @@ def _check_outputs(args: Namespace) -> None:
         except OSError as error:
             raise ValueError(f"--{option} {path}: cannot write there: {error.strerror}") from error
     if args.plot:
-        _curves.check_drawable(args.plot)
+        _charts.check_drawable(args.plot)
 
 
 def _notes(data: datasets.Dataset) -> list[str]:

@@ -2,20 +2,18 @@
 
 import json
 import os
-import shutil
 import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nativenn._files import Path, replace
 from nativenn.nn._store import mismatch
 from nativenn.traits._values import Shape, describe
-
-Path = str | os.PathLike[str]
 
 VERSION = 1
 KEY = "nativenn"
@@ -48,7 +46,7 @@ def write(
             f"save: the architecture, history and metadata take {len(text):,} characters, "
             f"but at most {MAX_DESCRIPTION:,} fit"
         )
-    _replace(os.fspath(path), save(tensors, {KEY: text}))
+    replace(path, save(tensors, {KEY: text}))
 
 
 def _json_value(value: object) -> object:
@@ -64,28 +62,6 @@ def _checksum(
     for name in sorted(names):
         crc = zlib.crc32(read(name).tobytes(), crc)
     return crc
-
-
-def _replace(path: str, data: bytes) -> None:
-    target = os.path.realpath(path)
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise OSError(f"cannot save to {path!r}: it exists, and is not a regular file")
-    temporary = os.path.join(os.path.dirname(target), f".nativenn-{os.urandom(8).hex()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            with suppress(OSError):
-                shutil.copymode(target, temporary)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise OSError(error.errno, error.strerror, path) from error
-    finally:
-        with suppress(OSError):
-            os.unlink(temporary)
 
 
 class Checkpoint:

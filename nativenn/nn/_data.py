@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn.traits._values import describe
-from nativenn.traits.backend import _real_array
+from nativenn.traits._values import as_real_array, describe
 
 
 def real_array(name: str, data: Any) -> NDArray[Any]:
@@ -17,7 +16,7 @@ def real_array(name: str, data: Any) -> NDArray[Any]:
             raise ValueError(f"{name} has masked values; fill or drop them first")
         if hasattr(data, "iloc") and np.asarray(data).dtype.kind == "O":
             data = _numeric_frame(name, data)
-    return _real_array(name, data)
+    return as_real_array(name, data)
 
 
 def _numeric_frame(name: str, frame: Any) -> Any:

@@ -5,9 +5,10 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from nativenn._files import Path
 from nativenn._registry import get_backend
 from nativenn.nn import _checkpoint, _settings
-from nativenn.nn._checkpoint import Checkpoint, Path
+from nativenn.nn._checkpoint import Checkpoint
 from nativenn.nn._layer import Layer
 from nativenn.nn._model import Model
 from nativenn.traits._values import choice, integer, storage_type

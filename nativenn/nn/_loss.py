@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nativenn import traits
 from nativenn.nn._plan import Plan
 from nativenn.traits._bind import hook
-from nativenn.traits._values import INT64, Shape, describe
+from nativenn.traits._values import INT64, Shape, describe, first_outside
 
 Loss = Callable[[Any, Any, Any], tuple[float, Any]]
 
@@ -93,11 +93,9 @@ class CrossEntropyLoss(BuiltInLoss):
             labels = y.astype(np.float64).clip(-1, classes).astype(INT64)
         else:
             labels = y.astype(INT64, copy=False)
-        # Seen as unsigned, a negative label is huge, so one pass checks both ends.
-        unsigned = labels.view(np.uint64)
-        if y.size and np.maximum.reduce(unsigned, axis=None) >= classes:
+        if (at := first_outside(labels, classes)) is not None:
             raise ValueError(
-                f"{op}: label {y[unsigned >= classes][0]} is out of range: the model has "
+                f"{op}: label {y.flat[at]} is out of range: the model has "
                 f"{classes} classes, numbered 0 to {classes - 1}"
             )
         return labels

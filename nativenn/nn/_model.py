@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from nativenn._files import Path
 from nativenn._registry import get_backend
 from nativenn.nn import _checkpoint, _settings
-from nativenn.nn._checkpoint import Path
 from nativenn.nn._containers import LayerLike, Sequential, as_layer
 from nativenn.nn._data import Rows, batch_array, real_array
 from nativenn.nn._graph import Node, build, sample_shape

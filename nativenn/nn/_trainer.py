@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nativenn._files import Path
 from nativenn._registry import get_backend
 from nativenn.nn import _checkpoint, _resume, _settings
-from nativenn.nn._checkpoint import Path
 from nativenn.nn._data import batch_array, check_lengths, check_stream, paired_rows, pairs
 from nativenn.nn._layer import Layer
 from nativenn.nn._load import read_model

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from nativenn.traits._values import FLOATS, INT64, Shape, check_size, describe
+from nativenn.traits._values import FLOATS, INT64, Shape, check_size, describe, first_outside
 
 if TYPE_CHECKING:
     from nativenn.traits.backend import Backend, Tensor
@@ -134,9 +134,8 @@ class Call:
         t = self.input(t)
         values = self._backend._to_numpy(t)
         wide = values.astype(INT64, copy=False)
-        # Seen as unsigned, a negative value is huge, so one pass checks both ends.
-        if wide.size and int(wide.view(np.uint64).max()) >= limit:
-            wrong = values[(wide < 0) | (wide >= limit)].flat[0]
+        if (at := first_outside(wide, limit)) is not None:
+            wrong = values.flat[at]
             raise self.error(f"{name} holds {wrong}, but {what} only allow 0 to {limit - 1}")
         return t if t.dtype == INT64 else self.input(self._backend._asarray(wide))
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 Shape = tuple[int, ...]
 
@@ -135,6 +135,31 @@ def storage_type(op: str, dtype: DTypeLike) -> np.dtype[Any]:
             "an integer type"
         )
     return resolved
+
+
+def as_real_array(op: str, data: Any) -> NDArray[Any]:
+    """Return ``data`` as a NumPy array of real numbers."""
+    if type(data) is np.ndarray:
+        array = data
+    elif hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
+        array = np.from_dlpack(data)
+    else:
+        try:
+            array = np.asarray(data)
+        except ValueError as error:
+            raise ValueError(f"{op}: data is not a regular array: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{op}: data has type {array.dtype}, but must hold real numbers")
+    return array
+
+
+def first_outside(positions: NDArray[np.int64], limit: int) -> int | None:
+    """Return the flat index of the first of some int64 values that is not in ``[0, limit)``."""
+    # Seen as unsigned, a negative value is huge, so one pass checks both ends.
+    unsigned = positions.view(np.uint64)
+    if positions.size and int(np.maximum.reduce(unsigned, axis=None)) >= limit:
+        return int(np.argmax(unsigned >= limit))
+    return None
 
 
 def describe(value: object) -> str:

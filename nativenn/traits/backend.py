@@ -12,6 +12,7 @@ from nativenn.traits._values import (
     FLOAT64,
     FLOATS,
     Shape,
+    as_real_array,
     describe,
     non_negative,
     real,
@@ -88,7 +89,7 @@ class Backend(ABC, Generic[T]):
             if data.dtype.kind in "biuf" and (wanted is None or data.dtype == wanted):
                 return cast(T, data)
             data = self._to_numpy(data)
-        array = _real_array("asarray", data)
+        array = as_real_array("asarray", data)
         return self._asarray(array if wanted is None else _converted(array, wanted))
 
     def to_numpy(self, t: T) -> NDArray[Any]:
@@ -99,7 +100,7 @@ class Backend(ABC, Generic[T]):
     def load(self, dst: T, data: ArrayLike) -> None:
         """Overwrite ``dst`` with ``data`` of the same shape, converted from any real type."""
         Call(self, "load").writable("dst", dst)
-        array = _real_array("load", data)
+        array = as_real_array("load", data)
         if array.shape != dst.shape:
             raise ValueError(f"load: data has shape {array.shape}, but dst has {dst.shape}")
         if dst.dtype not in FLOATS and not np.can_cast(array.dtype, dst.dtype):
@@ -208,19 +209,3 @@ def _converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     if dtype not in FLOATS and result is not array and (changed := result != array).any():
         raise ValueError(f"asarray: data holds {array[changed].flat[0]}, which {dtype} cannot hold")
     return result
-
-
-def _real_array(op: str, data: Any) -> NDArray[Any]:
-    """Return ``data`` as a NumPy array of real numbers."""
-    if type(data) is np.ndarray:
-        array = data
-    elif hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
-        array = np.from_dlpack(data)
-    else:
-        try:
-            array = np.asarray(data)
-        except ValueError as error:
-            raise ValueError(f"{op}: data is not a regular array: {error}") from error
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{op}: data has type {array.dtype}, but must hold real numbers")
-    return array

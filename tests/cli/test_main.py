@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,6 +14,14 @@ from tests.cli.helpers import PROGRAM
 def test_python_dash_m_is_the_program():
     done = subprocess.run([*PROGRAM, "--version"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, f"nativenn {nativenn.__version__}\n")
+
+
+def test_a_backend_in_the_current_folder_is_found(cli, folder, monkeypatch):
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    (folder / "nearby.py").write_text("from tests.cli.helpers import OnlyReLU as Mine")
+    assert cli("info").status == 0
+    assert "" not in sys.path
+    assert cli("check nearby:Mine --op relu --quick").status == 0
 
 
 @pytest.mark.parametrize("command", ["info", "check", "bench", "train"])

@@ -111,3 +111,12 @@ def test_empty_tensor_with_a_huge_axis_takes_no_time_or_memory(backend, shape):
     assert backend.matmul(np.empty((2**40, 0, 2)), np.empty((2**40, 2, 0))).size == 0
     assert_exact(backend.bias_grad(x), np.zeros(4))
     assert backend.copy_with_padding2d(x, x) is None
+
+
+@pytest.mark.parametrize("twin", [True, 1.0, (1, True), (1.0, 1)])
+def test_a_setting_that_only_equals_a_remembered_one_is_still_refused(twin):
+    x = np.ones((1, 1, 3, 3))
+    for valid in (1, (1, 1)):
+        REFERENCE.max_pool2d(x, 2, stride=valid)
+    with pytest.raises(TypeError, match="stride must be an integer"):
+        REFERENCE.max_pool2d(x, 2, stride=twin)

@@ -5,7 +5,7 @@ from ._ranges cimport Range
 cdef struct Boxes:
     Geometry g
     Cuts cuts
-    Patch largest
+    Py_ssize_t pixels  # that a patch can have, whatever the batch
     Py_ssize_t column, row, plane, image  # the strides of a box
     Py_ssize_t size  # from one box to the next
 
@@ -16,13 +16,16 @@ cdef struct Interior:  # the part of one image's box that is input, not padding
 cdef double panel_speed(const Kernels* kernels, Py_ssize_t filters) noexcept
 cdef bint is_compact(const Geometry* g, Py_ssize_t pixels) noexcept
 cdef Boxes boxes_for(
-    const Geometry* g, Py_ssize_t pixels, Py_ssize_t images, Py_ssize_t unit
+    const Geometry* g, Py_ssize_t pixels, bint one_image, Py_ssize_t unit
 ) noexcept
 cdef Interior interior_of(const Boxes* b, const Patch* patch) noexcept nogil
 cdef void list_terms(
     const Boxes* b, Py_ssize_t channels, ptrdiff_t* offsets, bint flipped
 ) noexcept nogil
 cdef void list_pixels(const Boxes* b, const Patch* patch, ptrdiff_t* offsets) noexcept nogil
+cdef void clear_boxes(
+    const Boxes* b, const Operands* at, Py_ssize_t channels, char* boxes
+) noexcept nogil
 cdef void fill_boxes(
     const Boxes* b, const Operands* at, const Patch* patch, Range channels, char* boxes
 ) noexcept nogil

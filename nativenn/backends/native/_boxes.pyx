@@ -8,7 +8,7 @@ from libc.string cimport memset
 
 from ._geometry cimport Axis, cuts_for, patch_at, patch_start, position, reach
 from ._kernels cimport THIN_TILE_ROWS, Spacing
-from ._ranges cimport inside, round_up
+from ._ranges cimport ceil_div, inside, round_up
 
 
 cdef double panel_speed(const Kernels* kernels, Py_ssize_t filters) noexcept:
@@ -37,17 +37,19 @@ cdef Cuts cuts_of(const Geometry* g, Py_ssize_t pixels, Py_ssize_t images) noexc
 
 
 cdef Boxes boxes_for(
-    const Geometry* g, Py_ssize_t pixels, Py_ssize_t images, Py_ssize_t unit
+    const Geometry* g, Py_ssize_t pixels, bint one_image, Py_ssize_t unit
 ) noexcept:
-    """For patches of at most so many pixels and images, with `unit` elements at each position."""
+    """For patches of at most so many pixels, with `unit` elements at each position."""
+    cdef Py_ssize_t images = 1 if one_image else max(pixels // g.out_volume, 1)
     cdef Boxes b
     b.g, b.cuts, b.column = g[0], cuts_of(g, pixels, images), unit
-    b.largest = patch_at(g, &b.cuts, 0)
-    b.row = reach(&g.w, b.largest.columns.size) * b.column
-    b.plane = reach(&g.h, b.largest.rows.size) * b.row
-    b.image = reach(&g.d, b.largest.depths.size) * b.plane
+    cdef Patch largest = patch_at(g, &b.cuts, 0)
+    b.pixels = largest.pixels // largest.images.size * images
+    b.row = reach(&g.w, largest.columns.size) * b.column
+    b.plane = reach(&g.h, largest.rows.size) * b.row
+    b.image = reach(&g.d, largest.depths.size) * b.plane
     # An odd number of cache lines spreads neighbouring boxes over the cache's sets.
-    b.size = round_up(b.largest.images.size * b.image, 16) | 16
+    b.size = round_up(images * b.image, 16) | 16
     return b
 
 
@@ -97,6 +99,15 @@ cdef void list_pixels(const Boxes* b, const Patch* patch, ptrdiff_t* offsets) no
                     offsets[x] = start + x * step
                 offsets += columns
     memset(offsets, 0, THIN_TILE_ROWS * sizeof(ptrdiff_t))
+
+
+cdef void clear_boxes(
+    const Boxes* b, const Operands* at, Py_ssize_t channels, char* boxes
+) noexcept nogil:
+    """Set the padding, in as many images as a patch of this batch has."""
+    cdef Py_ssize_t size = at.kernels.itemsize, c
+    for c in range(channels):
+        memset(boxes + c * b.size * size, 0, ceil_div(b.g.batch, b.cuts.images) * b.image * size)
 
 
 cdef void fill_boxes(

@@ -35,9 +35,9 @@ cdef Bundles bundles_for(
     """For regions of at most so many pixels, each of which has so many `outputs`."""
     cdef Py_ssize_t lanes = at.kernels.lanes, size = at.kernels.itemsize, total = 0
     cdef Bundles b
-    b.at, b.boxes = at[0], boxes_for(g, pixels, 1, lanes)
+    b.at, b.boxes = at[0], boxes_for(g, pixels, True, lanes)
     b.count, b.regions = ceil_div(g.channels, lanes), b.boxes.cuts.patches // g.batch
-    pixels = b.boxes.largest.pixels
+    pixels = b.boxes.pixels
     b.box = reserve(&total, b.boxes.size * size)
     b.places = reserve(&total, b.boxes.plane // lanes * sizeof(ptrdiff_t))
     b.pixels = reserve(&total, (pixels + THIN_TILE_ROWS) * sizeof(ptrdiff_t))

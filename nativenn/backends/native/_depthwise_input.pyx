@@ -40,7 +40,7 @@ cdef int backward_input(Engine engine, const Operands* at, const Geometry* g) ex
     cdef Job job
     swapped.x, swapped.y = at.y, at.x
     job.bundles = bundles_for(&swapped, &back, pixels, cells.taps)
-    job.cells = boxes_for(&cells, pixels, 1, 1)
+    job.cells = boxes_for(&cells, pixels, True, 1)
     job.sources = reserve(&job.bundles.scratch_bytes, job.cells.plane * sizeof(ptrdiff_t))
     sort_taps(&job, g)
     return run(engine, slide, &job.bundles, g.batch * job.bundles.count, g)

@@ -8,7 +8,8 @@ itself where there are many pixels and each has many terms.
 from libc.string cimport memcpy, memset
 
 from ._boxes cimport (
-    Boxes, boxes_for, fill_boxes, is_compact, list_pixels, list_terms, move_outputs, panel_speed
+    Boxes, boxes_for, clear_boxes, fill_boxes, is_compact, list_pixels, list_terms, move_outputs,
+    panel_speed,
 )
 from ._engine cimport PRODUCT_GRAIN, borrow, spread
 from ._geometry cimport Patch, patch_at
@@ -54,17 +55,17 @@ cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flip
     job.channel_step = even_step(job.channels, max(DEPTH // g.taps, 1), 1)
     while pixels > MIN_PIXELS and not (
         is_compact(g, pixels)
-        and job.channel_step * boxes_for(g, pixels, g.batch, 1).size * size <= BOX_BYTES
+        and job.channel_step * boxes_for(g, pixels, False, 1).size * size <= BOX_BYTES
     ):
         pixels //= 2
-    job.boxes = boxes_for(g, pixels, g.batch, 1)
+    job.boxes = boxes_for(g, pixels, False, 1)
 
     cdef double work = <double>g.batch * g.out_volume * g.channels * g.taps * job.filters
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
     cdef Py_ssize_t panels = ceil_div(job.filters, width), depth = job.channel_step * g.taps
     cdef Py_ssize_t whole = job.boxes.cuts.patches * at.groups
-    pixels = job.boxes.largest.pixels + THIN_TILE_ROWS
-    job.panel_sums = pixels * width * size
+    pixels = job.boxes.pixels + THIN_TILE_ROWS
+    job.panel_sums = (patch_at(g, &job.boxes.cuts, 0).pixels + THIN_TILE_ROWS) * width * size
     job.parts = ceil_div(panels, max(SUM_BYTES // job.panel_sums, 1))
     job.parts *= balancing_parts(whole * job.parts, threads, panels // job.parts)
 
@@ -73,7 +74,7 @@ cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flip
     job.terms = reserve(&total, (depth + THIN_TILE_ROWS) * sizeof(ptrdiff_t))
     job.panel = reserve(&total, depth * width * size)
     job.bias = reserve(&total, width * size)
-    job.sums = reserve(&total, ceil_div(panels, job.parts) * job.panel_sums)
+    job.sums = reserve(&total, max(SUM_BYTES, pixels * width * size))
     spread(run_tasks, &job, whole * job.parts, threads, borrow(threads, total), work)
     return 0
 
@@ -102,7 +103,7 @@ cdef void sum_patch(
     p.a, p.b, p.count = scratch + job.box, scratch + job.panel, patch.pixels
     p.rows, p.terms = <ptrdiff_t*>(scratch + job.pixels), <ptrdiff_t*>(scratch + job.terms)
     list_pixels(&job.boxes, patch, <ptrdiff_t*>p.rows)
-    memset(<char*>p.a, 0, job.channel_step * job.boxes.size * size)
+    clear_boxes(&job.boxes, &job.at, job.channel_step, <char*>p.a)
     while done < job.channels:
         block = Range(done, min(job.channel_step, job.channels - done))
         inputs = Range(group * job.channels + done, block.size)

@@ -6,7 +6,8 @@ A task sums one block of the gradient over the whole batch, so threads share no 
 from libc.string cimport memset
 
 from ._boxes cimport (
-    Boxes, boxes_for, fill_boxes, is_compact, list_pixels, list_terms, move_outputs, panel_speed
+    Boxes, boxes_for, clear_boxes, fill_boxes, is_compact, list_pixels, list_terms, move_outputs,
+    panel_speed,
 )
 from ._engine cimport PRODUCT_GRAIN, borrow, spread
 from ._geometry cimport Patch, patch_at
@@ -54,7 +55,7 @@ cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) e
 cdef Job job_for(Engine engine, const Operands* at, const Geometry* g) except *:
     cdef Py_ssize_t size = at.kernels.itemsize, width = at.kernels.tile_columns
     cdef Job job
-    job.at, job.boxes = at[0], boxes_for(g, PIXELS, g.batch, 1)
+    job.at, job.boxes = at[0], boxes_for(g, PIXELS, False, 1)
     job.channels, job.filters = g.channels // at.groups, g.out_channels // at.groups
     job.work = <double>g.batch * g.out_volume * g.channels * g.taps * job.filters
     job.threads = engine.threads_for(job.work, PRODUCT_GRAIN)
@@ -68,7 +69,7 @@ cdef Job job_for(Engine engine, const Operands* at, const Geometry* g) except *:
     job.channel_parts *= balancing_parts(tasks, job.threads, job.channels // job.channel_parts)
 
     cdef Py_ssize_t channels = ceil_div(job.channels, job.channel_parts)
-    cdef Py_ssize_t rows = channels * g.taps + THIN_TILE_ROWS, pixels = job.boxes.largest.pixels
+    cdef Py_ssize_t rows = channels * g.taps + THIN_TILE_ROWS, pixels = job.boxes.pixels
     job.panel_sums, job.scratch_bytes = rows * width * size, 0
     job.box = reserve(&job.scratch_bytes, channels * job.boxes.size * size)
     job.pixels = reserve(&job.scratch_bytes, (pixels + THIN_TILE_ROWS) * sizeof(ptrdiff_t))
@@ -109,7 +110,7 @@ cdef void sum_block(
         patch = patch_at(&b.g, &b.cuts, index)
         list_pixels(b, &patch, <ptrdiff_t*>p.terms)
         if index == 0 or b.cuts.patches > b.cuts.images:  # the padding has moved
-            memset(<char*>p.a, 0, channels.size * b.size * size)
+            clear_boxes(b, &job.at, channels.size, <char*>p.a)
         fill_boxes(b, &job.at, &patch, inputs, <char*>p.a)
         p.depth, p.add = patch.pixels, index % SUMMED_PATCHES
         for i in range(ceil_div(filters.size, width)):

@@ -58,7 +58,7 @@ cdef inline void sum_channels(
     cdef Py_ssize_t o, c, at
     for c in range(channels.size):
         totals[c] = block[c] = 0
-    for o in range(layout.outer if layout.inner else 0):
+    for o in range(layout.outer if layout.inner and channels.size else 0):
         at = (o * layout.channels + channels.start) * layout.inner
         if layout.inner > 1:
             for c in range(channels.size):
