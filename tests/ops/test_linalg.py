@@ -126,3 +126,8 @@ def test_linear_is_exact_on_integers(backend, dtype, batch, sizes, biased, activ
 def test_refusals(backend, op, shapes, keywords, message):
     with pytest.raises(ValueError, match=f"^{op}: .*{message}"):
         getattr(backend, op)(*map(np.ones, shapes), **keywords)
+
+
+@pytest.mark.parametrize(("shape", "expected"), [((2**40, 0, 5), []), ((2**40, 2, 0), [0, 0])])
+def test_bias_grad_does_not_walk_an_empty_tensor(backend, dtype, shape, expected):
+    assert_exact(backend.bias_grad(np.empty(shape, dtype), axis=1), np.array(expected, dtype))
