@@ -5,7 +5,7 @@ from ._ranges cimport Range
 cdef enum:
     CHEAP_GRAIN = 16384  # elements that are only moved or compared
     COSTLY_GRAIN = 4096  # elements that need exp, sqrt or a hash
-    PRODUCT_GRAIN = 120000
+    PRODUCT_GRAIN = 200000
 
 
 cdef class Engine:

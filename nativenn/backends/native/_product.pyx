@@ -15,6 +15,7 @@ cdef enum:
     DEPTH_BYTES = 1536  # of a row of a in such a block; a narrow b may have up to MAX_DEPTH terms
     WIDE_DEPTH_BYTES = 1024
     IN_PLACE_ROWS = 12  # up to this many rows of a, packing b costs more than it saves
+    IN_PLACE_BYTES = 16 << 10  # and so it does for a b that stays in the L1 cache as it is
     STREAM_DEPTH = 8  # rows of an unpacked b that the CPU can prefetch side by side
     DOT_DEPTH = 4096
     DOT_BYTES = 128 << 10
@@ -87,7 +88,8 @@ cdef inline void next_rows(Strip* s, Py_ssize_t itemsize) noexcept nogil:
 cdef void by_tiles(const Product* p, Workspace* space) noexcept nogil:
     cdef Py_ssize_t size = p.kernels.itemsize, width = p.kernels.tile_columns
     cdef Py_ssize_t room, depth, columns, j = 0, done, edge, i
-    cdef bint packed = p.trans_b or p.m > IN_PLACE_ROWS, wide
+    cdef bint small = not p.b.offsets and p.k * p.b.stride * size <= IN_PLACE_BYTES
+    cdef bint packed = p.trans_b or (p.m > IN_PLACE_ROWS and not small), wide
     cdef Matrix source, target
     cdef Strip s
     if packed or p.b.offsets:
@@ -98,7 +100,8 @@ cdef void by_tiles(const Product* p, Workspace* space) noexcept nogil:
         columns = even_step(p.n, room // (max(depth, 16) * size * width) * width, width)
     else:
         # Shallow blocks of a very long sum would drift.
-        depth = STREAM_DEPTH if p.b.stride * size > 512 and p.k <= 4096 else MAX_DEPTH
+        wide = p.b.stride * size > 512 and not small
+        depth = STREAM_DEPTH if wide and p.k <= 4096 else MAX_DEPTH
         columns = 8192 // size
 
     while j < p.n:
