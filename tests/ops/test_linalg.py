@@ -68,8 +68,9 @@ def test_transposed_products_are_the_adjoints(backend, dtype, rng):
 
 @pytest.mark.parametrize("op", ["matmul", "matmul_nt", "matmul_tn"])
 @pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 2), (2, 2)])
-def test_long_product_does_not_drift(backend, op, m, n):
-    k, tenth = 2**17, np.float32(0.1)
+@pytest.mark.parametrize("k", [4096, 2**17])
+def test_long_product_does_not_drift(backend, op, m, n, k):
+    tenth = np.float32(0.1)
     a = np.full((k, m) if op == "matmul_tn" else (m, k), tenth)
     b = np.ones((n, k) if op == "matmul_nt" else (k, n), "float32")
     assert_rounded(getattr(backend, op)(a, b), np.full((m, n), k * float(tenth)), units=LONG_SUM)

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 _Hook = TypeVar("_Hook", bound=Callable[..., Any])
 
-# The most terms that BLAS adds up in one go. Its matrix-vector paths keep plain running sums.
-_BLAS_TERMS = 4096
+# The most terms that BLAS adds up in one go. Its kernels for vectors and for small matrices keep
+# plain running sums, which drift beyond this length.
+_BLAS_TERMS = 512
 
 
 def quiet(hook: _Hook) -> _Hook:
@@ -52,15 +53,11 @@ def sum_except(x: Array, axis: int) -> Array:
 
 
 def product(a: Array, b: Array, out: Array | None = None) -> Array:
-    """Return ``a @ b``. A long inner axis is cut into blocks, which are added up in float64."""
-    if out is None:
-        out = np.empty(a.shape[:-1] + b.shape[-1:], a.dtype)
+    """Return ``a @ b``. A long inner axis is halved until BLAS may sum it in any order."""
     if a.shape[-1] <= _BLAS_TERMS:
-        np.matmul(a, b, out=out)
-        return out
-    total = np.zeros(out.shape)
-    for start in range(0, a.shape[-1], _BLAS_TERMS):
-        block = slice(start, start + _BLAS_TERMS)
-        total += a[..., block] @ b[..., block, :]
-    out[...] = total
-    return out
+        total: Array = np.matmul(a, b, out=out)
+        return total
+    half = a.shape[-1] // 2
+    total = product(a[..., :half], b[..., :half, :], out)
+    total += product(a[..., half:], b[..., half:, :])
+    return total
