@@ -1,4 +1,6 @@
-"""Fixtures that run a test on every backend and in both float types."""
+"""Fixtures that run a test on every backend and in both float types, or fetch what it needs."""
+
+import os
 
 import numpy as np
 import pytest
@@ -36,3 +38,19 @@ def rng():
 def torch():
     """PyTorch, as an independent oracle. Tests that ask for it are skipped where it is absent."""
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def download():
+    """Fetch a file of a published model. Offline, that skips the test, but fails it in CI."""
+    hub = pytest.importorskip("huggingface_hub")
+
+    def fetch(model, name):
+        try:
+            return hub.hf_hub_download(model, name)
+        except hub.errors.LocalEntryNotFoundError:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(f"{model} is not cached, and the hub cannot be reached")
+
+    return fetch

@@ -1,9 +1,12 @@
 """Lists the public interface. ``python -m tests.public_api`` writes it to public_api.txt."""
 
 import argparse
+import ast
 import importlib
 import inspect
 import pkgutil
+import textwrap
+from functools import cache
 from pathlib import Path
 
 import nativenn
@@ -12,9 +15,11 @@ from nativenn.traits import Backend
 
 # Only a model creates these, so their constructors are free to change.
 HANDED_OUT = (nativenn.nn.Context, nativenn.nn.InitContext)
+PROTOCOLS = ("__init__", "__call__", "__len__", "__iter__", "__getitem__")
 PINNED = Path(__file__).with_suffix(".txt")
 
 
+@cache
 def public_modules():
     found = [module.name for module in pkgutil.walk_packages(nativenn.__path__, "nativenn.")]
     return [importlib.import_module(name) for name in ["nativenn", *found] if "._" not in name]
@@ -26,17 +31,41 @@ def signature(function):
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
 
+def attributes(cls):
+    """Return the names that a class annotates, or that its methods assign to on ``self``."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(cls)))
+    assigned = {
+        node.attr
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store)
+        and ast.unparse(node.value) == "self"
+    }
+    return assigned | set(inspect.get_annotations(cls))
+
+
 def members(cls):
     """Yield what a class defines itself or takes from private bases, with a trait's hooks."""
     is_trait = issubclass(cls, Backend) and cls.__module__.startswith("nativenn.traits")
     owners = [cls] + [base for base in cls.__mro__[1:] if _is_hidden(base, cls)]
-    for name in sorted({name for owner in owners for name in vars(owner)}):
-        member = inspect.getattr_static(cls, name)
+    for name in sorted({name for owner in owners for name in (*vars(owner), *attributes(owner))}):
+        member = inspect.getattr_static(cls, name, None)
         function = inspect.isfunction(getattr(member, "__func__", member))
         hook = is_trait and function and not name.startswith("__")
-        called = name in ("__init__", "__call__") and cls not in HANDED_OUT
-        if called or not name.startswith("_") or hook:
-            yield f"{name}{signature(getattr(cls, name))}" if function else name
+        special = name in PROTOCOLS and function and cls not in HANDED_OUT
+        if special or not name.startswith("_") or hook:
+            abstract = " is abstract" * (name in getattr(cls, "__abstractmethods__", ()))
+            yield f"{name}{signature(getattr(cls, name))}{abstract}" if function else name
+
+
+def bases(cls):
+    """Return the public and built-in classes that ``isinstance`` and ``except`` find."""
+    public = {id(getattr(m, name)) for m in public_modules() for name in m.__all__}
+    return sorted(
+        base.__name__
+        for base in cls.__mro__[1:-1]
+        if id(base) in public or base.__module__ == "builtins"
+    )
 
 
 def _is_hidden(base, cls):
@@ -48,10 +77,16 @@ def _is_hidden(base, cls):
 
 
 def commands():
+    """Yield a line for each flag, and one for each fact about it that a script can rely on."""
     (action,) = (a for a in _parser()._actions if isinstance(a, argparse._SubParsersAction))
-    for name, parser in action.choices.items():
+    for name, parser in {"nativenn": _parser(), **action.choices}.items():
         for option in parser._actions[1:]:
-            yield f"command {name} {' '.join(option.option_strings) or option.dest.upper()}"
+            for flag in option.option_strings or [option.dest.upper()]:
+                start = f"command {name} {flag}"
+                yield f"{start} takes {'no' if option.nargs == 0 else 'a'} value"
+                yield from (f"{start} may be {choice}" for choice in option.choices or ())
+                if not option.required:
+                    yield f"{start} defaults to {option.default}"
 
 
 def lines():
@@ -63,6 +98,7 @@ def lines():
             seen.add(id(value))
             yield path + (signature(value) if first and inspect.isfunction(value) else "")
             if first and inspect.isclass(value):
+                yield from (f"{path} is a {base}" for base in bases(value))
                 yield from (f"{path}.{member}" for member in members(value))
     yield from commands()
 

@@ -3,7 +3,6 @@
 import runpy
 from pathlib import Path
 
-import pytest
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 
@@ -21,8 +20,8 @@ def test_the_unet_segments_larger_volumes_than_it_trained_on():
     assert scores["U-Net"] > 0.85
 
 
-def test_fine_tuning_learns_a_head_and_leaves_the_body_alone():
-    pytest.importorskip("huggingface_hub")
+def test_fine_tuning_learns_a_head_and_leaves_the_body_alone(download):
+    download("timm/resnet18.a1_in1k", "model.safetensors")  # or skip; the script finds it cached
     script = example("finetune_resnet18.py")
     weights = script["download"]()
     model, accuracy = script["main"](weights)

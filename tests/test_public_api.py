@@ -8,5 +8,5 @@ def test_every_public_module_lists_its_names():
 
 
 def test_the_public_interface_is_the_pinned_one():
-    """If a change only adds, accept it with ``python -m tests.public_api``."""
+    """Accept new names with ``python -m tests.public_api``. tests/release guards the old ones."""
     assert list(lines()) == PINNED.read_text().splitlines()

@@ -51,9 +51,8 @@ def test_a_resnet_step_matches_pytorch(torch, twins, rng, backend):
 
 
 @fast_backends
-def test_pretrained_resnet18_matches_pytorch(torch, twins, rng, backend):
-    hub = pytest.importorskip("huggingface_hub")
-    weights = load_file(hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+def test_pretrained_resnet18_matches_pytorch(torch, twins, rng, backend, download):
+    weights = load_file(download("timm/resnet18.a1_in1k", "model.safetensors"))
     model, twin = models.resnet18(backend=backend), twins.resnet18().eval()
     assert model.load_state_dict(weights) == ([], [])
     twin.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
