@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 NATIVE := nativenn/backends/native
-SOURCES := setup.py pyproject.toml $(wildcard $(NATIVE)/*.pyx $(NATIVE)/*.pxd $(NATIVE)/simd/*)
+CYTHON := $(wildcard $(NATIVE)/*.pxd $(NATIVE)/*/*.pxd $(NATIVE)/*/*.pyx)
+SOURCES := setup.py pyproject.toml $(CYTHON) $(wildcard $(NATIVE)/*/*.[ch])
 
 .PHONY: demo test lint bench build clean
 
@@ -17,7 +18,7 @@ test: build $(VENV)/.test
 lint: build $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH=$(BIN):$$PATH cython-lint $(NATIVE)/*.pyx $(NATIVE)/*.pxd
+	PATH=$(BIN):$$PATH cython-lint $(CYTHON)
 	$(BIN)/mypy
 
 bench: build $(VENV)/.bench
@@ -26,7 +27,7 @@ bench: build $(VENV)/.bench
 build: $(VENV)/.built
 
 clean:
-	rm -rf build dist *.egg-info $(NATIVE)/*.so $(VENV)/.built
+	rm -rf build dist *.egg-info $(NATIVE)/*/*.so $(VENV)/.built
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

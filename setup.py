@@ -19,7 +19,7 @@ from setuptools.errors import CompileError, LinkError
 
 PACKAGE = "nativenn.backends.native"
 NATIVE = Path(*PACKAGE.split("."))
-SIMD = NATIVE / "simd"
+SIMD, RUNTIME = NATIVE / "simd", NATIVE / "runtime"
 CHECKED = os.environ.get("NATIVENN_CHECKED") == "1"
 BUILD = Path("build", "checked" if CHECKED else "release")
 X86 = sysconfig.get_platform().endswith("x86_64")
@@ -96,7 +96,7 @@ class BuildNative(build_ext):
         table = f"nativenn_{isa.name}_{bits}"
         source, folder = str(SIMD / "kernels.c"), str(work / table)
         (target,) = self.compiler.object_filenames([source], output_dir=folder)
-        changed = max(path.stat().st_mtime for path in [Path(__file__), *SIMD.iterdir()])
+        changed = max(path.stat().st_mtime for path in [Path(__file__), *SIMD.glob("*.[ch]")])
         if self.force or not os.path.exists(target) or os.path.getmtime(target) < changed:
             macros = {
                 "TABLE": table,
@@ -113,14 +113,17 @@ class BuildNative(build_ext):
 
 
 def extensions() -> list[Extension]:
-    headers = [str(SIMD / "kernels.h"), str(SIMD / "runtime.h")]
-    folders, macros = [str(SIMD), np.get_include()], [("NPY_NO_DEPRECATED_API", "NPY_API_VERSION")]
+    headers = [str(SIMD / "kernels.h"), *map(str, RUNTIME.glob("*.h"))]
+    folders = [str(SIMD), str(RUNTIME), np.get_include()]
+    macros = [("NPY_NO_DEPRECATED_API", "NPY_API_VERSION")]
     modules = [
-        Extension(f"{PACKAGE}.{path.stem}", [str(path)], folders, macros, depends=headers)
-        for path in sorted(NATIVE.glob("*.pyx"))
+        Extension(
+            ".".join(path.with_suffix("").parts), [str(path)], folders, macros, depends=headers
+        )
+        for path in sorted(NATIVE.rglob("*.pyx"))
     ]
     # One copy of Cython's memoryview support serves all the modules.
-    shared = Extension(f"{PACKAGE}._memoryviews", [str(NATIVE / "_memoryviews.c")])
+    shared = Extension(f"{PACKAGE}.runtime._memoryviews", [str(RUNTIME / "_memoryviews.c")])
     return cythonize(
         [*modules, shared],
         build_dir=str(BUILD / "cython"),

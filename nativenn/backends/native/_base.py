@@ -7,8 +7,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from nativenn._threads import MAX_THREADS, get_num_threads
-from nativenn.backends.native import _storage
-from nativenn.backends.native._engine import OPENMP, Engine, instruction_sets
+from nativenn.backends.native.runtime import _storage
+from nativenn.backends.native.runtime._engine import OPENMP, Engine, instruction_sets
 from nativenn.traits import Backend
 from nativenn.traits._values import describe, integer
 

@@ -1,7 +1,7 @@
 # A window over three spatial axes. Images are volumes of depth one.
 
-from ._kernels cimport Kernels
-from ._ranges cimport Range, ceil_div, share
+from .runtime._ranges cimport Range, ceil_div, share
+from .simd._kernels cimport Kernels
 
 cdef struct Axis:
     Py_ssize_t size, out  # the lengths of the input and of the output

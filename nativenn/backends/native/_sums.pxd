@@ -2,8 +2,8 @@
 
 from cython cimport floating
 
-from ._kernels cimport Kernels
-from ._ranges cimport Range
+from .runtime._ranges cimport Range
+from .simd._kernels cimport Kernels
 
 cdef enum:
     SUM_BLOCK = 4096

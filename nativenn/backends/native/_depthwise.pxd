@@ -1,6 +1,0 @@
-from ._engine cimport Engine
-from ._geometry cimport Geometry, Operands
-
-cdef bint suits(const Operands* at, const Geometry* g) noexcept
-cdef int forward(Engine engine, const Operands* at, const Geometry* g) except -1
-cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) except -1

@@ -1,5 +1,0 @@
-from ._engine cimport Engine
-from ._geometry cimport Geometry, Operands
-
-cdef double speed(const Operands* at, const Geometry* g) noexcept
-cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flipped) except -1

@@ -1,5 +1,0 @@
-from ._engine cimport Engine
-from ._geometry cimport Geometry, Operands
-
-cdef double speed(Engine engine, const Operands* at, const Geometry* g) except -1
-cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) except -1

@@ -1,0 +1,216 @@
+"""Softmax and its kin, a block of lines at a time.
+
+A contiguous line is vectorised along itself. Along any other axis, neighbouring lines are
+contiguous, and each takes one lane.
+"""
+
+from cython.parallel cimport prange
+from libc.math cimport INFINITY, log
+
+from .._sums cimport layout_of, sum_channels, sum_line
+from ..runtime._engine cimport COSTLY_GRAIN, Engine
+from ..runtime._ranges cimport Range, address
+
+cdef enum:
+    PIECE = 512  # elements whose exponentials are summed, or kept on the stack, at once
+    SHORT = 24  # elements of a contiguous line that fill too few vectors to be worth two calls
+
+
+def forward(
+    Engine engine not None,
+    floating[::1] out,
+    const floating[::1] x,
+    tuple shape,
+    Py_ssize_t axis,
+    bint logarithm,
+):
+    cdef const Kernels* kernels = engine.kernels(sizeof(floating))
+    cdef Layout layout = layout_of(shape, axis)
+    cdef int threads = engine.threads_for(x.shape[0], COSTLY_GRAIN)
+    cdef floating* to = address(out)
+    cdef floating* source = address(x)
+    cdef Py_ssize_t block
+    for block in prange(count_blocks(layout), nogil=True, schedule="static", num_threads=threads):
+        normalise(kernels, to, source, lines_at(layout, block), logarithm)
+
+
+def backward(
+    Engine engine not None,
+    floating[::1] out,
+    const floating[::1] z,
+    const floating[::1] d,
+    tuple shape,
+    Py_ssize_t axis,
+    bint logarithm,
+):
+    cdef const Kernels* kernels = engine.kernels(sizeof(floating))
+    cdef Layout layout = layout_of(shape, axis)
+    cdef int threads = engine.threads_for(z.shape[0], COSTLY_GRAIN)
+    cdef floating* to = address(out)
+    cdef floating* result = address(z)
+    cdef floating* above = address(d)
+    cdef Py_ssize_t block
+    for block in prange(count_blocks(layout), nogil=True, schedule="static", num_threads=threads):
+        if layout.inner == 1:
+            rows_backward(kernels, to, result, above, lines_at(layout, block), logarithm)
+        else:
+            columns_backward(kernels, to, result, above, lines_at(layout, block), logarithm)
+
+
+cdef void exponentiate(
+    const Kernels* kernels, floating* out, floating* x, Lines lines, floating* tops, double* sums
+) noexcept nogil:
+    """Find each line's maximum, and its sum of exp(x - maximum). Those go to out, unless NULL."""
+    cdef floating shifted[MAX_LINES]
+    cdef floating* terms = shifted
+    cdef Py_ssize_t i, j, at
+    if lines.step == 1 and lines.length <= SHORT:
+        exponentiate_short(kernels, out, x, lines, tops, sums)
+        return
+    if lines.step == 1:
+        for i in range(lines.count):
+            tops[i] = <floating>kernels.largest(x + lines.start + i * lines.gap, lines.length)
+        for i in range(lines.count):
+            sums[i], j = 0, 0
+            while j < lines.length:
+                at = lines.start + i * lines.gap + j
+                sums[i] += kernels.exp_below(
+                    out + at if out else NULL, x + at, tops[i], min(lines.length - j, PIECE)
+                )
+                j += PIECE
+        return
+    for i in range(lines.count):
+        tops[i], sums[i] = -INFINITY, 0
+    for j in range(lines.length):
+        at = lines.start + j * lines.step
+        for i in range(lines.count):
+            tops[i] = max(tops[i], x[at + i])
+    for j in range(lines.length):
+        at = lines.start + j * lines.step
+        for i in range(lines.count):
+            shifted[i] = x[at + i] - tops[i]
+        if out:
+            terms = out + at
+        kernels.exp_below(terms, shifted, 0, lines.count)
+        for i in range(lines.count):
+            sums[i] += terms[i]
+
+
+cdef void exponentiate_short(
+    const Kernels* kernels, floating* out, floating* x, Lines lines, floating* tops, double* sums
+) noexcept nogil:
+    """Short lines that follow each other share the vectors of one call."""
+    cdef floating shifted[MAX_LINES * SHORT]
+    cdef floating* terms = out + lines.start if out else shifted
+    cdef floating top
+    cdef double total
+    cdef Py_ssize_t n = lines.length, i, j
+    x, shifted[0] = x + lines.start, 0
+    for i in range(lines.count):
+        top = x[i * n]
+        for j in range(1, n):
+            top = max(top, x[i * n + j])
+        for j in range(n):
+            shifted[i * n + j] = x[i * n + j] - top
+        tops[i] = top
+    kernels.exp_below(terms, shifted, 0, lines.count * n)
+    for i in range(lines.count):
+        total = 0
+        for j in range(n):
+            total += terms[i * n + j]
+        sums[i] = total
+
+
+cdef void rescale(floating* out, Lines lines, const double* sums, double divisor) noexcept nogil:
+    """Divide each line by its sum, and by `divisor`."""
+    cdef floating factors[MAX_LINES]
+    cdef floating factor
+    cdef Py_ssize_t i, j
+    for i in range(lines.count):
+        factors[i] = <floating>(1 / (sums[i] * divisor))
+    out += lines.start
+    if lines.step == 1:
+        for i in range(lines.count):
+            factor = factors[i]
+            for j in range(i * lines.gap, i * lines.gap + lines.length):
+                out[j] *= factor
+    else:
+        for j in range(lines.length):
+            for i in range(lines.count):
+                out[j * lines.step + i] *= factors[i]
+
+
+cdef void normalise(
+    const Kernels* kernels, floating* out, floating* x, Lines lines, bint logarithm
+) noexcept nogil:
+    cdef floating tops[MAX_LINES]
+    cdef floating logs[MAX_LINES]
+    cdef double sums[MAX_LINES]
+    cdef Py_ssize_t i, j
+    if not logarithm:
+        exponentiate(kernels, out, x, lines, tops, sums)
+        rescale(out, lines, sums, 1)
+        return
+    exponentiate(kernels, <floating*>NULL, x, lines, tops, sums)
+    for i in range(lines.count):
+        logs[i] = <floating>log(sums[i])
+    out, x = out + lines.start, x + lines.start
+    if lines.step == 1:
+        for i in range(lines.count):
+            for j in range(lines.length):
+                out[i * lines.gap + j] = (x[i * lines.gap + j] - tops[i]) - logs[i]
+    else:
+        for j in range(lines.length):
+            for i in range(lines.count):
+                out[j * lines.step + i] = (x[j * lines.step + i] - tops[i]) - logs[i]
+
+
+cdef void rows_backward(
+    const Kernels* kernels, floating* out, floating* z, floating* d, Lines lines, bint logarithm
+) noexcept nogil:
+    cdef floating exps[PIECE]
+    cdef floating total
+    cdef Py_ssize_t i, j, at, end, size
+    for i in range(lines.count):
+        at = lines.start + i * lines.gap
+        end = at + lines.length
+        if not logarithm:
+            total = <floating>sum_line(kernels, d + at, 0, z + at, 0, lines.length)
+            for j in range(at, end):
+                out[j] = z[j] * (d[j] - total)
+            continue
+        total = <floating>sum_line(kernels, d + at, 0, <floating*>NULL, 0, lines.length)
+        while at < end:
+            size = min(end - at, PIECE)
+            kernels.exp(exps, z + at, size)
+            for j in range(size):
+                out[at + j] = d[at + j] - exps[j] * total
+            at += size
+
+
+cdef void columns_backward(
+    const Kernels* kernels, floating* out, floating* z, floating* d, Lines lines, bint logarithm
+) noexcept nogil:
+    cdef floating exps[MAX_LINES]
+    cdef floating totals[MAX_LINES]
+    cdef double sums[MAX_LINES]
+    cdef double zeros[MAX_LINES]
+    cdef Py_ssize_t i, j, at
+    out, z, d = out + lines.start, z + lines.start, d + lines.start
+    for i in range(lines.count):
+        zeros[i] = 0
+    sum_channels(
+        kernels, sums, d, zeros, <floating*>NULL if logarithm else z, zeros,
+        Layout(lines.length, lines.step, 1), Range(0, lines.count),
+    )
+    for i in range(lines.count):
+        totals[i] = <floating>sums[i]
+    for j in range(lines.length):
+        at = j * lines.step
+        if logarithm:
+            kernels.exp(exps, z + at, lines.count)
+            for i in range(lines.count):
+                out[at + i] = d[at + i] - exps[i] * totals[i]
+        else:
+            for i in range(lines.count):
+                out[at + i] = z[at + i] * (d[at + i] - totals[i])

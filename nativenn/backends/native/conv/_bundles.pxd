@@ -1,0 +1,38 @@
+from .._geometry cimport Geometry, Operands, Patch
+from ..runtime._engine cimport Engine, Worker
+from ..runtime._ranges cimport Range
+from ..simd._kernels cimport Panel
+from ._boxes cimport Boxes, Interior
+
+cdef enum:
+    MAX_TAPS = 512
+
+cdef struct Bundles:
+    Operands at
+    Boxes boxes
+    Py_ssize_t count  # in an image
+    Py_ssize_t regions
+    Py_ssize_t box, places, pixels, taps, outputs, weights, scratch_bytes  # in scratch memory
+
+cdef struct Region:
+    const Bundles* bundles
+    char* scratch
+    Patch patch  # in the first image
+    Interior interior
+    Panel panel  # sums each pixel's taps
+
+cdef bint is_depthwise(const Operands* at, const Geometry* g) noexcept
+cdef double phases_of(const Geometry* g) noexcept nogil
+cdef Py_ssize_t region_pixels(const Operands* at, const Geometry* g) noexcept
+cdef Bundles bundles_for(
+    const Operands* at, const Geometry* g, Py_ssize_t pixels, Py_ssize_t outputs
+) noexcept
+cdef int run(
+    Engine engine, Worker worker, const Bundles* job, Py_ssize_t tasks, const Geometry* g
+) except -1
+
+cdef Region enter(const Bundles* bundles, Py_ssize_t index, char* scratch) noexcept nogil
+cdef Range bundle_at(const Bundles* bundles, Py_ssize_t index) noexcept nogil
+cdef void load_box(const Region* r, Py_ssize_t image, Range channels) noexcept nogil
+cdef void load_weights(const Region* r, Range channels, const ptrdiff_t* order) noexcept nogil
+cdef void move_pixels(const Region* r, Py_ssize_t image, Range channels, bint inward) noexcept nogil

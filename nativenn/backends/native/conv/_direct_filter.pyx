@@ -1,0 +1,134 @@
+"""The filter gradient with one filter in each lane: _direct.pyx, with pixels and terms swapped.
+
+A task sums one block of the gradient over the whole batch, so threads share no partial sums.
+"""
+
+from libc.string cimport memset
+
+from .._geometry cimport Patch, patch_at
+from ..runtime._engine cimport PRODUCT_GRAIN, borrow, spread
+from ..runtime._ranges cimport Range, aligned_share, balancing_parts, ceil_div, reserve, share
+from ..simd._kernels cimport THIN_TILE_ROWS, Kernels, Matrix, Panel
+from ._boxes cimport (
+    Boxes, boxes_for, clear_boxes, fill_boxes, is_compact, list_pixels, list_terms, move_outputs,
+    panel_speed,
+)
+
+cdef enum:
+    PIXELS = 512  # of a patch
+    ROWS = 512  # terms of the filters that a task sums
+    SUM_BYTES = 256 << 10
+    SUMMED_PATCHES = 256  # that go into one sum, so that it does not drift
+
+cdef struct Job:
+    Operands at
+    Boxes boxes
+    Py_ssize_t channels, filters  # of one group
+    Py_ssize_t channel_parts, filter_parts  # a task is one group and one part of each
+    double work
+    int threads
+    Py_ssize_t panel_sums  # the bytes of one panel's sums
+    Py_ssize_t box, pixels, terms, panel, sums, scratch_bytes
+
+
+cdef double speed(Engine engine, const Operands* at, const Geometry* g) except -1:
+    """Estimate the share of the arithmetic peak that this reaches; 0 if it cannot run."""
+    if not (1 < g.taps <= ROWS and is_compact(g, PIXELS)):
+        return 0
+    cdef Job job = job_for(engine, at, g)
+    cdef double rows = job.channels // job.channel_parts * g.taps
+    cdef double busy = min(at.groups * job.channel_parts * job.filter_parts, job.threads)
+    cdef double pixels = <double>g.batch * g.out_volume
+    return (
+        panel_speed(at.kernels, job.filters)
+        * busy / job.threads * rows / (rows + 20) * pixels / (pixels + 12)
+    )
+
+
+cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) except -1:
+    cdef Job job = job_for(engine, at, g)
+    cdef Py_ssize_t tasks = at.groups * job.channel_parts * job.filter_parts
+    spread(run_tasks, &job, tasks, job.threads, borrow(job.threads, job.scratch_bytes), job.work)
+    return 0
+
+
+cdef Job job_for(Engine engine, const Operands* at, const Geometry* g) except *:
+    cdef Py_ssize_t size = at.kernels.itemsize, width = at.kernels.tile_columns
+    cdef Job job
+    job.at, job.boxes = at[0], boxes_for(g, PIXELS, False, 1)
+    job.channels, job.filters = g.channels // at.groups, g.out_channels // at.groups
+    job.work = <double>g.batch * g.out_volume * g.channels * g.taps * job.filters
+    job.threads = engine.threads_for(job.work, PRODUCT_GRAIN)
+
+    cdef Py_ssize_t panels = ceil_div(job.filters, width), tasks
+    job.channel_parts = ceil_div(job.channels, ROWS // g.taps)
+    job.filter_parts = ceil_div(panels, max(SUM_BYTES // (ROWS * width * size), 1))
+    tasks = at.groups * job.channel_parts * job.filter_parts
+    job.filter_parts *= balancing_parts(tasks, job.threads, panels // job.filter_parts)
+    tasks = at.groups * job.channel_parts * job.filter_parts
+    job.channel_parts *= balancing_parts(tasks, job.threads, job.channels // job.channel_parts)
+
+    cdef Py_ssize_t channels = ceil_div(job.channels, job.channel_parts)
+    cdef Py_ssize_t rows = channels * g.taps + THIN_TILE_ROWS, pixels = job.boxes.pixels
+    job.panel_sums, job.scratch_bytes = rows * width * size, 0
+    job.box = reserve(&job.scratch_bytes, channels * job.boxes.size * size)
+    job.pixels = reserve(&job.scratch_bytes, (pixels + THIN_TILE_ROWS) * sizeof(ptrdiff_t))
+    job.terms = reserve(&job.scratch_bytes, rows * sizeof(ptrdiff_t))
+    job.panel = reserve(&job.scratch_bytes, pixels * width * size)
+    job.sums = reserve(&job.scratch_bytes, ceil_div(panels, job.filter_parts) * job.panel_sums)
+    return job
+
+
+cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t width = job.at.kernels.tile_columns, i, whole, group
+    cdef Range channels, filters
+    for i in range(tasks.start, tasks.start + tasks.size):
+        whole = i // job.filter_parts
+        group = whole // job.channel_parts
+        channels = share(job.channels, job.channel_parts, whole % job.channel_parts)
+        filters = aligned_share(job.filters, job.filter_parts, i % job.filter_parts, width)
+        filters.start += group * job.filters
+        sum_block(job, group, channels, filters, scratch)
+
+
+cdef void sum_block(
+    const Job* job, Py_ssize_t group, Range channels, Range filters, char* scratch
+) noexcept nogil:
+    cdef const Boxes* b = &job.boxes
+    cdef const Kernels* kernels = job.at.kernels
+    cdef Py_ssize_t size = kernels.itemsize, width = kernels.tile_columns, index, i
+    cdef Range lanes, inputs = Range(group * job.channels + channels.start, channels.size)
+    cdef Matrix sums, dw = Matrix(NULL, job.channels * b.g.taps, NULL)
+    cdef Patch patch
+    cdef Panel p
+    p.a, p.b, p.count = scratch + job.box, scratch + job.panel, channels.size * b.g.taps
+    p.rows, p.terms = <ptrdiff_t*>(scratch + job.terms), <ptrdiff_t*>(scratch + job.pixels)
+    p.bias, p.relu = NULL, False
+    list_terms(b, channels.size, <ptrdiff_t*>p.rows, False)
+    for index in range(b.cuts.patches):
+        patch = patch_at(&b.g, &b.cuts, index)
+        list_pixels(b, &patch, <ptrdiff_t*>p.terms)
+        if index == 0 or b.cuts.patches > b.cuts.images:  # the padding has moved
+            clear_boxes(b, &job.at, channels.size, <char*>p.a)
+        fill_boxes(b, &job.at, &patch, inputs, <char*>p.a)
+        p.depth, p.add = patch.pixels, index % SUMMED_PATCHES
+        for i in range(ceil_div(filters.size, width)):
+            lanes = Range(filters.start + i * width, min(width, filters.size - i * width))
+            p.vectors = ceil_div(lanes.size, kernels.lanes)
+            p.c = scratch + job.sums + i * job.panel_sums
+            pack_gradients(job, &patch, &p, lanes)
+            kernels.panel(&p)
+            if index + 1 == b.cuts.patches or (index + 1) % SUMMED_PATCHES == 0:
+                sums = Matrix(p.c, p.vectors * kernels.lanes, NULL)
+                dw.data = job.at.w + (lanes.start * dw.stride + channels.start * b.g.taps) * size
+                kernels.transpose(&dw, &sums, p.count, lanes.size, index >= SUMMED_PATCHES)
+
+
+cdef void pack_gradients(
+    const Job* job, const Patch* patch, const Panel* p, Range filters
+) noexcept nogil:
+    cdef Matrix panel = Matrix(<char*>p.b, p.vectors * job.at.kernels.lanes, NULL)
+    if filters.size < panel.stride:
+        memset(panel.data, 0, p.depth * panel.stride * job.at.kernels.itemsize)
+    move_outputs(&job.boxes.g, &job.at, patch, filters, panel, True)

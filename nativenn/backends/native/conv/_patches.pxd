@@ -1,0 +1,32 @@
+from .._geometry cimport Cuts, Geometry, Patch
+from ..runtime._ranges cimport Range
+from ..simd._kernels cimport Kernels, Matrix
+
+cdef struct Tiling:
+    const Kernels* kernels
+    Geometry g
+    bint padded, in_place
+    Cuts cuts
+    Py_ssize_t channel_step  # channels that are lowered at once
+    Py_ssize_t strips, offsets, stage, scratch_bytes  # where each lies in scratch memory
+
+cdef Tiling tiling_for(
+    const Kernels* kernels, const Geometry* g, Py_ssize_t groups, Py_ssize_t depth
+) noexcept nogil
+
+cdef Matrix lower(
+    const Tiling* t, const Patch* patch, const char* x, Range channels, char* scratch
+) noexcept nogil
+cdef Matrix blank_strips(
+    const Tiling* t, const Patch* patch, Range channels, char* scratch
+) noexcept nogil
+cdef void fold(
+    const Tiling* t, const Patch* patch, char* dx, Range channels, char* scratch
+) noexcept nogil
+
+cdef Matrix outputs(
+    const Tiling* t, const Patch* patch, char* y, Range filters, char* scratch
+) noexcept nogil
+cdef void stage(
+    const Tiling* t, const Patch* patch, char* y, Range filters, char* scratch, bint inward
+) noexcept nogil

@@ -1,0 +1,72 @@
+"""Element-wise arithmetic and copies."""
+
+import math
+from collections.abc import Iterator
+
+from nativenn import traits
+from nativenn.backends.native._base import Array, Native
+from nativenn.backends.native.elementwise import _elementwise
+
+__all__: list[str] = []
+
+
+class NativeElementwise(
+    Native,
+    traits.Axpy[Array],
+    traits.Axpys[Array],
+    traits.Maximum[Array],
+    traits.Scale[Array],
+    traits.Add[Array],
+    traits.Sub[Array],
+    traits.Mul[Array],
+    traits.Copy[Array],
+    traits.Concat[Array],
+    traits.Dropout[Array],
+):
+    def _axpy(self, dst: Array, scale: float, a: Array) -> None:
+        _elementwise.axpy(self._engine, dst.ravel(), scale, a.ravel())
+
+    def _axpys(self, dst: Array, scale: float, a: Array) -> None:
+        _elementwise.axpys(self._engine, dst.ravel(), scale, a.ravel())
+
+    def _scale(self, dst: Array, factor: float) -> None:
+        _elementwise.scale(self._engine, dst.ravel(), factor)
+
+    def _add(self, dst: Array, a: Array) -> None:
+        _elementwise.add(self._engine, dst.ravel(), a.ravel())
+
+    def _sub(self, out: Array, a: Array, b: Array) -> None:
+        _elementwise.sub(self._engine, out.ravel(), a.ravel(), b.ravel())
+
+    def _mul(self, dst: Array, a: Array) -> None:
+        _elementwise.mul(self._engine, dst.ravel(), a.ravel())
+
+    def _maximum(self, dst: Array, a: Array) -> None:
+        _elementwise.maximum(self._engine, dst.ravel(), a.ravel())
+
+    def _dropout(self, out: Array, x: Array, rate: float, seed: int) -> None:
+        _elementwise.dropout(self._engine, out.ravel(), x.ravel(), rate, seed)
+
+    def _copy(self, dst: Array, a: Array) -> None:
+        _elementwise.copy(self._engine, _rows(dst, 0), _rows(a, 0))
+
+    def _concat(self, out: Array, tensors: tuple[Array, ...], axis: int) -> None:
+        for block, part in _blocks(out, tensors, axis):
+            _elementwise.copy(self._engine, block, part)
+
+    def _split(self, out: tuple[Array, ...], x: Array, axis: int) -> None:
+        for block, part in _blocks(x, out, axis):
+            _elementwise.copy(self._engine, part, block)
+
+
+def _rows(t: Array, axis: int) -> Array:
+    """View ``t`` as one plane, whose rows hold all axes from ``axis`` on."""
+    return t.reshape(1, math.prod(t.shape[:axis]), math.prod(t.shape[axis:]))
+
+
+def _blocks(whole: Array, parts: tuple[Array, ...], axis: int) -> Iterator[tuple[Array, Array]]:
+    """Pair each part with its block of ``whole``."""
+    rows, start = _rows(whole, axis), 0
+    for part in (_rows(t, axis) for t in parts):
+        yield rows[..., start : start + part.shape[2]], part
+        start += part.shape[2]

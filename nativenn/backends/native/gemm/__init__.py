@@ -1,0 +1,3 @@
+"""The blocked matrix product of one thread, which dense layers and convolutions share."""
+
+__all__: list[str] = []

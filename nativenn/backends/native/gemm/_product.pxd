@@ -1,0 +1,26 @@
+from ..runtime._ranges cimport Range
+from ..simd._kernels cimport Epilogue, Kernels, Matrix
+
+cdef enum:
+    MAX_DEPTH = 512  # terms that a tile sums in one go
+    PANEL_BYTES = 256 << 10  # a packed block of b, which stays in the L2 cache
+    BLOCK_ROWS = 48  # rows of a that are transposed in one go
+    RESULT_BYTES = 128 << 10  # a block of a result that is computed transposed
+
+cdef struct Workspace:
+    char panels[PANEL_BYTES + (PANEL_BYTES >> 2)]  # with a cache line between panels
+    char block[BLOCK_ROWS * (MAX_DEPTH + 16) * 8]
+    char result[RESULT_BYTES]
+    char edge[MAX_DEPTH * 16]  # a quarter of a vector's worth of columns, transposed
+    ptrdiff_t offsets[MAX_DEPTH]
+
+cdef struct Product:  # c, of m by n, from a, of m by k, and b, of k by n, once those are transposed
+    const Kernels* kernels
+    Matrix a, b, c
+    Py_ssize_t m, n, k
+    bint trans_a, trans_b
+    Epilogue epilogue
+
+cdef Product part_of(const Product* p, Range rows, Range columns) noexcept nogil
+cdef Product transposed(const Product* p) noexcept nogil
+cdef void multiply(const Product* p, Workspace* space) noexcept nogil

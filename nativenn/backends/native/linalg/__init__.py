@@ -1,0 +1,58 @@
+"""Matrix products and biases."""
+
+from nativenn import traits
+from nativenn.backends.native._base import Array, Native
+from nativenn.backends.native.linalg import _linalg
+
+__all__: list[str] = []
+
+
+class NativeLinalg(Native, traits.Linear[Array]):
+    def _gemm(
+        self,
+        out: Array,
+        a: Array,
+        b: Array,
+        trans_a: bool,
+        trans_b: bool,
+        alpha: float,
+        beta: float,
+    ) -> None:
+        depth = a.shape[-2 if trans_a else -1]
+        _linalg.gemm(
+            self._engine,
+            out.ravel(),
+            a.ravel(),
+            b.ravel(),
+            out.shape,
+            depth,
+            trans_a,
+            trans_b,
+            alpha,
+            beta,
+        )
+
+    def _linear(
+        self, out: Array, x: Array, w: Array, bias: Array | None, activation: str | None
+    ) -> None:
+        relu = activation == "relu"
+        _linalg.gemm(
+            self._engine,
+            out.ravel(),
+            x.ravel(),
+            w.ravel(),
+            out.shape,
+            x.shape[1],
+            False,
+            True,
+            1.0,
+            0.0,
+            bias,
+            relu,
+        )
+
+    def _bias_add(self, dst: Array, bias: Array, axis: int) -> None:
+        _linalg.bias_add(self._engine, dst.ravel(), bias, dst.shape, axis)
+
+    def _bias_grad(self, out: Array, d: Array, axis: int) -> None:
+        _linalg.bias_grad(self._engine, out, d.ravel(), d.shape, axis)

@@ -1,0 +1,21 @@
+from nativenn.backends.native._base import Array
+from nativenn.backends.native.runtime._engine import Engine
+
+def gemm(
+    engine: Engine,
+    out: Array,
+    a: Array,
+    b: Array,
+    shape: tuple[int, ...],
+    k: int,
+    trans_a: bool,
+    trans_b: bool,
+    alpha: float,
+    beta: float,
+    bias: Array | None = None,
+    relu: bool = False,
+) -> None: ...
+def bias_add(
+    engine: Engine, dst: Array, bias: Array, shape: tuple[int, ...], axis: int
+) -> None: ...
+def bias_grad(engine: Engine, out: Array, d: Array, shape: tuple[int, ...], axis: int) -> None: ...

@@ -1,0 +1,23 @@
+"""Losses."""
+
+from nativenn import traits
+from nativenn.backends.native._base import Array, Native, flat
+from nativenn.backends.native.loss import _loss
+
+__all__: list[str] = []
+
+
+class NativeLoss(Native, traits.Mse[Array], traits.CrossEntropy[Array]):
+    def _scaled_square_diff(self, out: Array, a: Array, b: Array, scale: float) -> None:
+        _loss.scaled_square_diff(self._engine, out.ravel(), a.ravel(), b.ravel(), scale)
+
+    def _scaled_diff(self, out: Array, a: Array, b: Array, scale: float) -> None:
+        _loss.scaled_diff(self._engine, out.ravel(), a.ravel(), b.ravel(), scale)
+
+    def _mse(self, a: Array, b: Array) -> float:
+        return _loss.mse(self._engine, a.ravel(), b.ravel())
+
+    def _cross_entropy(self, grad: Array | None, logits: Array, labels: Array) -> float:
+        return _loss.cross_entropy(
+            self._engine, logits.ravel(), flat(grad), labels.ravel(), logits.shape
+        )

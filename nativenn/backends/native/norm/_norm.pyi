@@ -1,0 +1,29 @@
+from nativenn.backends.native._base import Array
+from nativenn.backends.native.runtime._engine import Engine
+
+def moments(engine: Engine, mean: Array, var: Array, x: Array, shape: tuple[int, ...]) -> None: ...
+def normalise(
+    engine: Engine,
+    out: Array,
+    x: Array,
+    mean: Array,
+    var: Array,
+    weight: Array,
+    bias: Array,
+    eps: float,
+    shape: tuple[int, ...],
+) -> None: ...
+def backward(
+    engine: Engine,
+    dx: Array,
+    dweight: Array,
+    dbias: Array,
+    dy: Array,
+    x: Array,
+    mean: Array,
+    var: Array,
+    weight: Array,
+    eps: float,
+    training: bool,
+    shape: tuple[int, ...],
+) -> None: ...

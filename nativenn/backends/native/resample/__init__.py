@@ -1,0 +1,63 @@
+"""Interpolation, padding and cropping."""
+
+import math
+
+import numpy as np
+
+from nativenn import traits
+from nativenn.backends.native._base import Array, Native
+from nativenn.backends.native.elementwise import _elementwise
+from nativenn.backends.native.resample import _resample
+from nativenn.backends.native.resample._taps import sparse_matrix
+from nativenn.backends.native.runtime._engine import Engine
+from nativenn.traits._values import Shape
+
+__all__: list[str] = []
+
+
+class NativeResample(Native, traits.Interpolate[Array], traits.PaddingCopy2d[Array]):
+    def _interpolate(self, out: Array, x: Array, mode: str, align_corners: bool) -> None:
+        _apply(self._engine, out, x, mode, align_corners, adjoint=False)
+
+    def _interpolate_backward(self, out: Array, dy: Array, mode: str, align_corners: bool) -> None:
+        if out.dtype == dy.dtype:
+            _apply(self._engine, out, dy, mode, align_corners, adjoint=True)
+            return
+        wide = np.empty((1, *out.shape[1:]))
+        for i in range(len(out)):
+            above = dy[i : i + 1].astype(wide.dtype, copy=False)
+            _apply(self._engine, wide, above, mode, align_corners, adjoint=True)
+            self._load(out[i : i + 1], wide)
+
+    def _copy_with_padding2d(
+        self, dst: Array, src: Array, dst_offset: Shape, src_offset: Shape, size: Shape
+    ) -> None:
+        _elementwise.copy(
+            self._engine, _block(dst, dst_offset, size), _block(src, src_offset, size)
+        )
+
+
+def _apply(
+    engine: Engine, out: Array, x: Array, mode: str, align_corners: bool, *, adjoint: bool
+) -> None:
+    if out.size == 0:
+        return
+    sizes, out_sizes = _three_axes(x.shape[2:]), _three_axes(out.shape[2:])
+    forward = (out_sizes, sizes) if adjoint else (sizes, out_sizes)
+    matrices = [
+        sparse_matrix(n, m, mode, align_corners, adjoint, x.dtype)
+        for n, m in zip(*forward, strict=True)
+    ]
+    doubling = mode == "nearest" and not adjoint and out_sizes[2] == 2 * sizes[2]
+    _resample.resample(engine, out.ravel(), x.ravel(), sizes, out_sizes, matrices, doubling)
+
+
+def _three_axes(spatial: Shape) -> Shape:
+    """The kernel cuts large inputs along its first axis, so an image's height goes there."""
+    return (*spatial[:-1], *(1,) * (3 - len(spatial)), spatial[-1])
+
+
+def _block(t: Array, corner: Shape, size: Shape) -> Array:
+    (top, left), (height, width) = corner, size
+    planes = t.reshape(math.prod(t.shape[:-2]), *t.shape[-2:])
+    return planes[:, top : top + height, left : left + width]

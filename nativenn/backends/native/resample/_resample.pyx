@@ -1,0 +1,188 @@
+"""Interpolation and its adjoint: one sparse matrix per axis, applied one axis at a time.
+
+Both directions gather, so no two threads add to the same element. A task takes a few small
+channels, or a band of one large channel, through all the passes while it is in cache.
+"""
+
+from cython cimport floating
+from cython.parallel cimport prange
+from libc.string cimport memcpy
+
+from ..runtime._engine cimport CHEAP_GRAIN, Engine, Scratch, borrow
+from ..runtime._ranges cimport Range, address, ceil_div, reserve, share
+from ..simd._kernels cimport Kernels, Matrix, Taps
+
+cdef enum:
+    TASK_SIZE = 32768  # elements
+    MIN_BAND = 16
+
+cdef struct Job:
+    const Kernels* kernels
+    char* out
+    char* x
+    Py_ssize_t[3] sizes, out_sizes
+    Taps[3] taps
+    Py_ssize_t[3] order  # the axes that change, in the order of their passes
+    Py_ssize_t passes
+    bint doubling
+    Py_ssize_t planes, chunks, bands
+    Py_ssize_t lanes  # rows that the pass along the last axis transposes at once
+    Py_ssize_t[2] buffers, tiles  # where they lie in scratch memory
+
+
+def resample(
+    Engine engine not None,
+    floating[::1] out,
+    const floating[::1] x,
+    tuple sizes,
+    tuple out_sizes,
+    list matrices,
+    bint doubling,
+):
+    """Each of three axes has its (starts, indices, weights), or None if it stays as it is.
+
+    `doubling` says that the last axis's matrix only repeats each element.
+    """
+    if out.shape[0] == 0:
+        return
+    cdef Job job
+    cdef const ptrdiff_t[::1] starts, indices
+    cdef const floating[::1] weights
+    cdef Py_ssize_t axis, worker, task
+    job.kernels, job.out, job.x = engine.kernels(sizeof(floating)), <char*>&out[0], <char*>&x[0]
+    for axis in range(3):
+        job.sizes[axis], job.out_sizes[axis] = sizes[axis], out_sizes[axis]
+        job.taps[axis] = Taps(NULL, NULL, NULL)
+        if matrices[axis] is not None:
+            starts, indices, weights = matrices[axis]
+            job.taps[axis] = Taps(&starts[0], &indices[0], <char*>address(weights))
+    job.planes = x.shape[0] // (job.sizes[0] * job.sizes[1] * job.sizes[2])
+    job.doubling = doubling
+    order_passes(&job)
+    if job.passes == 0:
+        memcpy(job.out, job.x, x.shape[0] * sizeof(floating))
+        return
+
+    cdef int threads = engine.threads_for(out.shape[0] + x.shape[0], CHEAP_GRAIN)
+    cdef Scratch scratch = borrow(threads, plan_tasks(&job, threads))
+    cdef Range tasks
+    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
+        tasks = share(job.chunks * job.bands, threads, worker)
+        for task in range(tasks.start, tasks.start + tasks.size):
+            run_task(&job, task, scratch.part(worker))
+
+
+cdef void order_passes(Job* job) noexcept:
+    """The pass along the last axis costs the most, so it runs when there are the fewest rows."""
+    cdef Py_ssize_t turn, axis
+    job.passes = 0
+    for turn in range(5):
+        axis = turn if turn < 3 else 4 - turn
+        if job.taps[axis].starts and (
+            axis == 2 or (turn < 2) == (job.out_sizes[axis] < job.sizes[axis])
+        ):
+            job.order[job.passes] = axis
+            job.passes += 1
+
+
+cdef Py_ssize_t plan_tasks(Job* job, int threads) noexcept:
+    """Cut the work into chunks of channels or bands of rows, and return the scratch size."""
+    cdef Py_ssize_t size = job.kernels.itemsize, height = job.out_sizes[0], total = 0, i, axis
+    cdef Py_ssize_t volume = max(
+        job.sizes[0] * job.sizes[1] * job.sizes[2], height * job.out_sizes[1] * job.out_sizes[2]
+    )
+    job.lanes = 2 * job.kernels.tile_columns
+    cdef Py_ssize_t planes = max(TASK_SIZE // volume, job.lanes // (height * job.out_sizes[1]), 1)
+    job.chunks = min(ceil_div(ceil_div(job.planes, planes), threads) * threads, job.planes)
+    job.bands = min(ceil_div(volume, TASK_SIZE), ceil_div(height, MIN_BAND)) if planes == 1 else 1
+
+    cdef Py_ssize_t[3] dims = [0, job.sizes[1], job.sizes[2]]
+    for i in range(job.bands):
+        dims[0] = max(dims[0], rows_read(job, share(height, job.bands, i)).size)
+    for i in range(job.passes):
+        axis = job.order[i]
+        if axis == 2:
+            job.lanes = min(job.lanes, planes * dims[0] * dims[1])
+            job.tiles[0] = reserve(&total, job.lanes * job.sizes[2] * size)
+            job.tiles[1] = reserve(&total, job.lanes * job.out_sizes[2] * size)
+        dims[axis] = job.out_sizes[axis] if axis else ceil_div(height, job.bands)
+        if i < job.passes - 1:
+            job.buffers[i] = reserve(&total, planes * dims[0] * dims[1] * dims[2] * size)
+    return total
+
+
+cdef Range rows_read(const Job* job, Range band) noexcept nogil:
+    """The part of the input's first axis that a band of the output needs."""
+    cdef const Taps* taps = &job.taps[0]
+    if job.bands == 1:
+        return Range(0, job.sizes[0])
+    if taps.starts == NULL:
+        return band
+    cdef Py_ssize_t first = job.sizes[0], end = 0, i
+    for i in range(taps.starts[band.start], taps.starts[band.start + band.size]):
+        first, end = min(first, taps.indices[i]), max(end, taps.indices[i] + 1)
+    return Range(first, end - first) if end else Range(0, 0)
+
+
+cdef void run_task(const Job* job, Py_ssize_t task, char* scratch) noexcept nogil:
+    cdef Range planes = share(job.planes, job.chunks, task // job.bands)
+    cdef Range band = share(job.out_sizes[0], job.bands, task % job.bands)
+    cdef Range rows = rows_read(job, band)
+    cdef Py_ssize_t size = job.kernels.itemsize, i, axis, outer, inner, length, o
+    cdef Py_ssize_t[3] dims = [rows.size, job.sizes[1], job.sizes[2]]
+    cdef Py_ssize_t first_row = planes.start * job.sizes[0] + rows.start
+    cdef char* source = job.x + first_row * dims[1] * dims[2] * size
+    cdef char* target
+    cdef Matrix src, dst
+    cdef Taps taps
+    for i in range(job.passes):
+        if i < job.passes - 1:
+            target = scratch + job.buffers[i]
+        else:
+            o = planes.start * job.out_sizes[0] + band.start
+            target = job.out + o * job.out_sizes[1] * job.out_sizes[2] * size
+        axis = job.order[i]
+        taps, length = job.taps[axis], job.out_sizes[axis]
+        if axis == 2 and job.doubling:
+            outer = planes.size * dims[0] * dims[1] * dims[2]
+            if size == sizeof(float):
+                repeat(<float*>target, <float*>source, outer)
+            else:
+                repeat(<double*>target, <double*>source, outer)
+        elif axis == 2:
+            along_rows(job, target, source, planes.size * dims[0] * dims[1], scratch)
+        else:
+            outer, inner = planes.size * dims[0], dims[2]
+            if axis == 0:
+                outer, inner, length = planes.size, dims[1] * dims[2], band.size
+                taps.starts += band.start
+            for o in range(outer):
+                src = Matrix(source + o * dims[axis] * inner * size, inner, NULL)
+                dst = Matrix(target + o * length * inner * size, inner, NULL)
+                job.kernels.blend(&dst, &src, &taps, 0 if axis else rows.start, length, inner)
+        dims[axis], source = length, target
+
+
+cdef void repeat(floating* out, const floating* x, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        out[2 * i] = out[2 * i + 1] = x[i]
+
+
+cdef void along_rows(
+    const Job* job, char* target, char* source, Py_ssize_t rows, char* scratch
+) noexcept nogil:
+    """The last axis has no contiguous lines to blend, so tiles of rows are transposed for it."""
+    cdef Py_ssize_t size = job.kernels.itemsize, n = job.sizes[2], m = job.out_sizes[2]
+    cdef Py_ssize_t done = 0, lanes
+    cdef Matrix before = Matrix(scratch + job.tiles[0], job.lanes, NULL)
+    cdef Matrix after = Matrix(scratch + job.tiles[1], job.lanes, NULL)
+    cdef Matrix src, dst
+    while done < rows:
+        lanes = min(job.lanes, rows - done)
+        src = Matrix(source + done * n * size, n, NULL)
+        dst = Matrix(target + done * m * size, m, NULL)
+        job.kernels.transpose(&before, &src, lanes, n, 0)
+        job.kernels.blend(&after, &before, &job.taps[2], 0, m, lanes)
+        job.kernels.transpose(&dst, &after, m, lanes, 0)
+        done += lanes

@@ -1,0 +1,3 @@
+"""What every kernel runs on: an instruction set, threads, scratch memory and storage."""
+
+__all__: list[str] = []
