@@ -10,14 +10,14 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
-from nativenn.check._examiner import Examiner
+from nativenn.check._runner import CaseRunner
 
 # glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. With these, large blocks are reused,
 # so they hold leftovers as they would in a long run, and cost no page faults.
 _MALLOC_OPTIONS = {-1: 2**28, -2: 2**26, -3: 2**25}
 
 
-def serve(examiner: Examiner, pipe: Connection) -> None:
+def serve(runner: CaseRunner, pipe: Connection) -> None:
     """Answer requests for as long as the parent lives. The parent handles Ctrl-C, and crashes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.disable()
@@ -26,7 +26,7 @@ def serve(examiner: Examiner, pipe: Connection) -> None:
     threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            for reply in examiner.examine(*pipe.recv()):
+            for reply in runner.run(*pipe.recv()):
                 flush()
                 pipe.send(reply)
 

@@ -9,8 +9,8 @@ from nativenn._registry import get_backend
 from nativenn._threads import usable_cpus
 from nativenn.check._case import Case, list_cases, select_operations
 from nativenn.check._compare import Mismatch, Verdict
-from nativenn.check._examiner import Examiner
 from nativenn.check._report import Failure, Outcome, Report
+from nativenn.check._runner import CaseRunner
 from nativenn.check._shrink import common_conditions, shrink
 from nativenn.check._trial import STALE_READ, UNWRITTEN
 from nativenn.check._worker import CRASHED, HUNG, ISOLATIONS, Workers
@@ -62,8 +62,8 @@ def check_backend(
     flag("check", "quick", quick)
     jobs = min(usable_cpus(), 2) if jobs is None else jobs
     with start_workers(backend, against, timeout, isolation, jobs=jobs) as workers:
-        examiner = workers.examiner
-        report = Report(examiner.backend.name, seed, list(examiner.variants), examiner.unavailable)
+        runner = workers.runner
+        report = Report(runner.backend.name, seed, list(runner.variants), runner.unavailable)
         for name in names:
             cases = list_cases(name, seed=seed, quick=quick)
             report.outcomes[name] = outcome = run_cases(workers, name, cases, source_of(backend))
@@ -88,7 +88,7 @@ def check_case(
     if not isinstance(case, Case):
         raise TypeError(f"check_case: case must be a Case, not {type(case).__name__}")
     with start_workers(backend, against, timeout, isolation) as workers:
-        choice("check_case", "variant", variant, [None, *workers.examiner.variants])
+        choice("check_case", "variant", variant, [None, *workers.runner.variants])
         outcome = run_cases(
             workers, case.operation, [case], source_of(backend), variant, small=False
         )
@@ -112,8 +112,8 @@ def start_workers(
     choice("check", "isolation", isolation, ISOLATIONS)
     if not non_negative("check", "timeout", timeout, 1e5):
         raise ValueError("check: timeout is 0, but must be a positive number of seconds")
-    examiner = Examiner(get_backend(backend), get_backend(against), vary)
-    return Workers(examiner, isolation, timeout, integer("check", "jobs", jobs, 1, 64))
+    runner = CaseRunner(get_backend(backend), get_backend(against), vary)
+    return Workers(runner, isolation, timeout, integer("check", "jobs", jobs, 1, 64))
 
 
 def run_cases(
@@ -126,27 +126,27 @@ def run_cases(
 ) -> Outcome:
     """Run cases of one operation. ``small`` asks for each kind of failure to be shrunk."""
     outcome = Outcome(op)
-    labels = list(workers.examiner.variants) if variant is None else [variant]
-    if not (labels and isinstance(workers.examiner.backend, METHODS[op])):
+    labels = list(workers.runner.variants) if variant is None else [variant]
+    if not (labels and isinstance(workers.runner.backend, METHODS[op])):
         reason = f"no {METHODS[op].__name__} trait" if labels else "no variant can run here"
         outcome.skipped[reason] = len(cases) * max(len(labels), 1)
         return outcome
     failed: dict[str, list[_Run]] = defaultdict(list)
     passed = []
     requests = _requests(cases, labels)
-    for i, (briefing, verdicts) in enumerate(workers.run(requests)):
+    for i, (setup, verdicts) in enumerate(workers.run(requests)):
         case, labels = requests[i]
-        if briefing.error:
-            raise ValueError(f"check: the oracle cannot run {case}: {briefing.error}")
+        if setup.error:
+            raise ValueError(f"check: the oracle cannot run {case}: {setup.error}")
         for label in labels:
-            verdict = verdicts.get(label, Verdict(skipped=briefing.skipped or "after a hang"))
+            verdict = verdicts.get(label, Verdict(skipped=setup.skipped or "after a hang"))
             if verdict.skipped:
                 outcome.skipped[verdict.skipped] += 1
                 continue
-            outcome.oracles[briefing.oracle] += 1
+            outcome.oracles[setup.oracle] += 1
             if verdict.problem:
                 outcome.failed += 1
-                failed[verdict.problem].append(_Run(case, briefing.call, label, verdict))
+                failed[verdict.problem].append(_Run(case, setup.call, label, verdict))
             else:
                 outcome.passed += 1
                 outcome.share = max(outcome.share, verdict.share)
@@ -194,18 +194,18 @@ def _failure(
         nonlocal shown, hung
         if hung:
             return False
-        ((briefing, verdicts),) = workers.run([(case, [shown.variant])])
+        ((setup, verdicts),) = workers.run([(case, [shown.variant])])
         verdict = verdicts.get(shown.variant, Verdict())
         hung = verdict.problem == HUNG
         # A case that only just exceeds its bound would make a poor example.
         alike = verdict.problem == problem and verdict.share >= min(shown.verdict.share, 3)
         if alike:
-            shown = _Run(case, briefing.call, shown.variant, verdict)
+            shown = _Run(case, setup.call, shown.variant, verdict)
         return alike
 
     if small:
         shrink(shown.case, fails)
-    variant = f", variant={shown.variant!r}" * (len(workers.examiner.variants) > 1)
+    variant = f", variant={shown.variant!r}" * (len(workers.runner.variants) > 1)
     reproducer = (
         "from nativenn.check import Case, check_case\n"
         f"case = {shown.case!r}\n"

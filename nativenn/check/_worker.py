@@ -15,7 +15,7 @@ from typing import Any
 from nativenn.check._case import Case
 from nativenn.check._child import flush, serve
 from nativenn.check._compare import Verdict
-from nativenn.check._examiner import Briefing, Examiner
+from nativenn.check._runner import CaseRunner, Setup
 
 ISOLATIONS = ("fork", "spawn", "none")
 CRASHED, HUNG = "crashed", "hung"
@@ -25,8 +25,8 @@ _AHEAD = 8
 
 Request = tuple[Case, Sequence[str]]
 """A case, and the variants to run it on."""
-Answer = tuple[Briefing, dict[str, Verdict]]
-"""A case's briefing, and the verdict of each variant."""
+Answer = tuple[Setup, dict[str, Verdict]]
+"""A case's setup, and the verdict of each variant."""
 
 
 class _Lost(Exception):
@@ -39,10 +39,10 @@ class _Lost(Exception):
 class Workers:
     """Runs cases in ``jobs`` child processes, which are started again as needed."""
 
-    def __init__(self, examiner: Examiner, isolation: str, timeout: float, jobs: int) -> None:
-        self.examiner = examiner
+    def __init__(self, runner: CaseRunner, isolation: str, timeout: float, jobs: int) -> None:
+        self.runner = runner
         spawn = isolation == "spawn" or not hasattr(os, "fork")
-        self._workers = [_Worker(examiner, spawn, timeout) for _ in range(jobs)]
+        self._workers = [_Worker(runner, spawn, timeout) for _ in range(jobs)]
         self._isolated = isolation != "none"
 
     def __enter__(self) -> "Workers":
@@ -55,7 +55,7 @@ class Workers:
         """Yield the answer to each case in turn. After leaving early, call `stop`."""
         if not self._isolated:
             for case, labels in cases:
-                replies: list[Any] = list(self.examiner.examine(case, labels))
+                replies: list[Any] = list(self.runner.run(case, labels))
                 yield replies[0], dict(zip(labels, replies[1:], strict=False))
             return
         jobs, submitted = len(self._workers), 0
@@ -75,8 +75,8 @@ class Workers:
 class _Worker:
     """One child process, and the cases that it has yet to answer."""
 
-    def __init__(self, examiner: Examiner, spawn: bool, timeout: float) -> None:
-        self._examiner, self._spawn, self._timeout = examiner, spawn, timeout
+    def __init__(self, runner: CaseRunner, spawn: bool, timeout: float) -> None:
+        self._runner, self._spawn, self._timeout = runner, spawn, timeout
         self.queue: deque[Request] = deque()
         self._child: Any = None
         self._pipe: Any = None
@@ -91,13 +91,13 @@ class _Worker:
         seconds = self._timeout * (1 + case.effort / 500_000)
         verdicts: dict[str, Verdict] = {}
         try:
-            briefing = self._briefing(seconds)
+            setup = self._setup(seconds)
         except ChildProcessError:
             # An oracle that manages in a new process was undone by what ran before it.
-            briefing = self._briefing(seconds)
+            setup = self._setup(seconds)
             detail = "the process died between calls, so an earlier case has corrupted memory"
             verdicts[labels[0]] = Verdict(problem=CRASHED, detail=detail)
-        for i, label in enumerate(() if briefing.skipped or briefing.error else labels):
+        for i, label in enumerate(() if setup.skipped or setup.error else labels):
             try:
                 verdicts.setdefault(label, self._receive(seconds))
             except _Lost as lost:
@@ -105,9 +105,9 @@ class _Worker:
                 if lost.verdict.problem == HUNG or i + 1 == len(labels):
                     break
                 self.queue[0] = case, labels[i + 1 :]
-                self._briefing(seconds)
+                self._setup(seconds)
         self.queue.popleft()
-        return briefing, verdicts
+        return setup, verdicts
 
     def kill(self) -> None:
         child, self._child = self._child, None
@@ -125,15 +125,15 @@ class _Worker:
             for i in range(-count, 0):
                 self._pipe.send(self.queue[i])
 
-    def _briefing(self, seconds: float) -> Briefing:
+    def _setup(self, seconds: float) -> Setup:
         self._dispatch(0)
         try:
-            briefing: Briefing = self._receive(max(3 * seconds, 30))
+            setup: Setup = self._receive(max(3 * seconds, 30))
         except _Lost as lost:
             problem, detail = lost.verdict.problem, lost.verdict.detail
             message = f"check: the oracle {problem} on {self.queue[0][0]}: {detail}"
             raise ChildProcessError(message) from None
-        return briefing
+        return setup
 
     def _receive(self, seconds: float) -> Any:
         try:
@@ -149,17 +149,17 @@ class _Worker:
     def _start(self) -> None:
         if self._spawn:
             try:
-                pickle.dumps(self._examiner)
+                pickle.dumps(self._runner)
             except (pickle.PicklingError, AttributeError, TypeError) as error:
                 message = f"check: isolation='spawn' needs a backend that can be pickled: {error}"
                 raise TypeError(message) from error
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
             if not self._spawn:
-                self._child = _Fork(self._examiner, theirs)
+                self._child = _Fork(self._runner, theirs)
                 return
             spawn = multiprocessing.get_context("spawn")
-            child = spawn.Process(target=serve, args=(self._examiner, theirs), daemon=True)
+            child = spawn.Process(target=serve, args=(self._runner, theirs), daemon=True)
             child.start()
             self._child = child
 
@@ -167,13 +167,13 @@ class _Worker:
 class _Fork:
     """A forked child. Unlike that of `multiprocessing`, it can be started by a pool's worker."""
 
-    def __init__(self, examiner: Examiner, pipe: Connection) -> None:
+    def __init__(self, runner: CaseRunner, pipe: Connection) -> None:
         self.exitcode: int | None = None
         flush()
         # GNU OpenMP keeps a team per thread, and in a child it would wait for ever for one that
         # the forking thread has used. A new thread has none.
         outcome: list[int | OSError] = []
-        thread = threading.Thread(target=lambda: outcome.append(_fork(examiner, pipe)))
+        thread = threading.Thread(target=lambda: outcome.append(_fork(runner, pipe)))
         with warnings.catch_warnings():
             # Python warns of forking with threads, which the contract requires kernels to survive.
             warnings.simplefilter("ignore", DeprecationWarning)
@@ -190,7 +190,7 @@ class _Fork:
         self.exitcode = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
 
 
-def _fork(examiner: Examiner, pipe: Connection) -> int | OSError:
+def _fork(runner: CaseRunner, pipe: Connection) -> int | OSError:
     """Start a child that serves ``pipe``, and return its id, or else what stood in the way."""
     try:
         pid = os.fork()
@@ -198,7 +198,7 @@ def _fork(examiner: Examiner, pipe: Connection) -> int | OSError:
         return error
     if pid == 0:
         try:
-            serve(examiner, pipe)
+            serve(runner, pipe)
         finally:
             os._exit(1)
     return pid

@@ -16,7 +16,7 @@ import nativenn
 from nativenn import _charts, datasets, models, nn, optim
 from nativenn.check import CrossCheck, Mismatch
 from nativenn.cli import _curves
-from nativenn.cli._team import FailedElsewhere, Team
+from nativenn.cli._process_group import FailedElsewhere, ProcessGroup
 
 _METADATA_KEY = "nativenn train"
 # The reference backend is plain Python. Two images still reveal a wrong sum over the batch.
@@ -28,12 +28,12 @@ _ERASE_LINE_ABOVE = "\x1b[A\x1b[2K"
 def train(args: Namespace, defaults: Mapping[str, Any]) -> int:
     """Run the command and return its exit status. ``defaults`` fill the options left unset."""
     try:
-        with Team(args.mpi) as team:
-            with team.together():
-                run = _Run(args, defaults, team)
+        with ProcessGroup(args.mpi) as group:
+            with group.together():
+                run = _Run(args, defaults, group)
             run.join_ranks()
-            with team.together():
-                if team.leads:
+            with group.together():
+                if group.leads:
                     run.introduce()
             run.train()
     except Mismatch as mismatch:
@@ -47,9 +47,9 @@ def train(args: Namespace, defaults: Mapping[str, Any]) -> int:
 class _Run:
     """One training run. Creating it finds everything that can be wrong with the options."""
 
-    def __init__(self, args: Namespace, defaults: Mapping[str, Any], team: Team) -> None:
-        self.args, self.team = args, team
-        if team.leads:
+    def __init__(self, args: Namespace, defaults: Mapping[str, Any], group: ProcessGroup) -> None:
+        self.args, self.group = args, group
+        if group.leads:
             _check_outputs(args)
         if args.threads:
             nativenn.set_num_threads(args.threads)
@@ -102,16 +102,18 @@ class _Run:
 
     def join_ranks(self) -> None:
         """Connect the trainers, now that every rank is known to have one."""
-        if self.team.comm is None:
+        if self.group.comm is None:
             return
         alone, data = self.trainer, self.data
         schedule = alone.epoch, self.args.epochs, self.settings["batch_size"], self.settings["lr"]
         mine = data.x_train.shape, zlib.crc32(data.y_train.tobytes()), schedule
-        everyone = self.team.gather(mine)
-        with self.team.together():
+        everyone = self.group.gather(mine)
+        with self.group.together():
             if any(other != mine for other in everyone):
                 raise ValueError("the ranks have different data or settings, but need the same")
-            self.trainer = nn.Trainer(alone.model, alone.loss, alone.optimizer, comm=self.team.comm)
+            self.trainer = nn.Trainer(
+                alone.model, alone.loss, alone.optimizer, comm=self.group.comm
+            )
         self.trainer.epoch, self.trainer.history = alone.epoch, alone.history
 
     def introduce(self) -> None:
@@ -120,7 +122,7 @@ class _Run:
         parameters = sum(math.prod(t.shape) for t in model.parameters().values())
         facts = "".join(f", {key}: {value}" for key, value in model.backend.info().items())
         resumed = f", resumed after epoch {self.trainer.epoch}" if self.args.resume else ""
-        ranks = f" over {self.team.size} MPI rank(s)" if self.args.mpi else ""
+        ranks = f" over {self.group.size} MPI rank(s)" if self.args.mpi else ""
         _say(
             "data",
             f"{self.args.data or 'Fashion-MNIST sample'}, {len(data.x_train):,} training and "
@@ -156,17 +158,17 @@ class _Run:
         """Run the epochs. However they end, the files show the last one that finished."""
         args, trainer, data = self.args, self.trainer, self.data
         terminal = sys.stderr.isatty()
-        progress = self.team.leads and (terminal if args.progress is None else args.progress)
+        progress = self.group.leads and (terminal if args.progress is None else args.progress)
         finished = None
         try:
             for _ in range(args.epochs):
                 started = time.perf_counter()
-                with self.team.together(nn.NonFiniteLoss):
+                with self.group.together(nn.NonFiniteLoss):
                     size = self.settings["batch_size"]
                     trainer.fit(data.x_train, data.y_train, batch_size=size, progress=progress)
                 speed = len(data.x_train) / (time.perf_counter() - started)
-                with self.team.together():
-                    if self.team.leads:
+                with self.group.together():
+                    if self.group.leads:
                         row = self._finish_epoch()
                         finished = {k: v[:] for k, v in trainer.history.items()}, trainer.epoch
                         if progress and terminal:

@@ -18,8 +18,8 @@ FOLDER = Path(__file__).with_name("recorded")
 RESULTS = load_file(FOLDER / "results.safetensors")
 
 SAME_RUN = {"float64": SAME_FORMULA, "float32": 3e-5}
-"""As a share of a run's largest result. In float32, each operation differs by about 1e-7, which five
-updates and a batch norm amplify some tenfold. Another mask or order of samples differs by 1e-2."""
+"""As a share of a run's largest result. In float32, each operation differs by about 1e-7, which
+five updates and a batch norm amplify some tenfold. Another mask or shuffle differs by 1e-2."""
 SAME_DRAW = 2
 """Rounding units. NumPy scales a draw with a fused multiply-add on some CPUs, and not on others."""
 

@@ -25,7 +25,7 @@ cdef struct Cuts:  # into how many parts each axis of the output is cut
     Py_ssize_t images, depths, rows, columns
     Py_ssize_t patches
 
-cdef struct Patch:  # a box of output positions
+cdef struct Patch:  # a block of output positions
     Range images, depths, rows, columns
     Py_ssize_t slices, pixels
 

@@ -3,7 +3,7 @@
 from cython cimport floating
 from cython.parallel cimport prange
 
-from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine, spread
+from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine, parallel_for
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, address, ceil_div, elements_of
 
 ctypedef void (*Unary)(void*, const void*, ptrdiff_t) noexcept nogil
@@ -65,7 +65,7 @@ cdef int apply(
 ) except -1:
     cdef Py_ssize_t n = out.shape[0]
     cdef Job job = Job(unary, binary, address(out), address(x), address(y), n, sizeof(floating))
-    spread(apply_to, &job, ceil_div(n, LINE_ELEMENTS), engine.threads_for(n, grain), None)
+    parallel_for(apply_to, &job, ceil_div(n, LINE_ELEMENTS), engine.threads_for(n, grain), None)
     return 0
 
 

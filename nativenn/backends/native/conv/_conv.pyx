@@ -9,7 +9,7 @@ from cython cimport floating
 from .._geometry cimport Geometry, Operands, geometry_of, reversed_geometry
 from ..runtime._engine cimport Engine
 from ..runtime._ranges cimport address
-from . cimport _depthwise, _depthwise_input, _direct, _direct_filter, _lowered
+from . cimport _depthwise, _depthwise_input, _direct, _direct_filter, _implicit_gemm
 
 
 def forward(
@@ -31,10 +31,10 @@ def forward(
     at.bias, at.relu = <char*>address(bias), relu
     if _depthwise.suits(&at, &g):
         _depthwise.forward(engine, &at, &g)
-    elif _direct.speed(&at, &g) > _lowered.forward_speed(&at, &g):
+    elif _direct.speed(&at, &g) > _implicit_gemm.forward_speed(&at, &g):
         _direct.forward(engine, &at, &g, False)
     else:
-        _lowered.forward(engine, &at, &g)
+        _implicit_gemm.forward(engine, &at, &g)
 
 
 def backward_input(
@@ -56,11 +56,11 @@ def backward_input(
     if _depthwise_input.suits(&at, &g):
         _depthwise_input.backward_input(engine, &at, &g)
     elif g.d.stride == g.h.stride == g.w.stride == 1 and (
-        useful * _direct.speed(&swapped, &back) > _lowered.input_speed(&at, &g)
+        useful * _direct.speed(&swapped, &back) > _implicit_gemm.input_speed(&at, &g)
     ):
         _direct.forward(engine, &swapped, &back, True)
     else:
-        _lowered.backward_input(engine, &at, &g)
+        _implicit_gemm.backward_input(engine, &at, &g)
 
 
 def backward_filter(
@@ -80,10 +80,10 @@ def backward_filter(
     cdef Operands at = operands(engine, address(x), address(out), address(dy), groups)
     if _depthwise.suits(&at, &g):
         _depthwise.backward_filter(engine, &at, &g)
-    elif _direct_filter.speed(engine, &at, &g) > _lowered.filter_speed(&at, &g):
+    elif _direct_filter.speed(engine, &at, &g) > _implicit_gemm.filter_speed(&at, &g):
         _direct_filter.backward_filter(engine, &at, &g)
     else:
-        _lowered.backward_filter(engine, &at, &g)
+        _implicit_gemm.backward_filter(engine, &at, &g)
 
 
 cdef inline Operands operands(

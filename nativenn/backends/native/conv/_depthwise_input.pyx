@@ -7,19 +7,19 @@ Only some of the taps ever meet each phase, so each is a convolution of dy with 
 from .._geometry cimport Axis
 from ..runtime._ranges cimport Range, ceil_div, reserve
 from ..simd._kernels cimport Matrix, Panel
-from ._boxes cimport Boxes, Interior, boxes_for, interior_of, is_compact
-from ._bundles cimport (
-    MAX_TAPS, Bundles, Region, bundle_at, bundles_for, enter, is_depthwise, load_box, load_weights,
-    phases_of, region_pixels, run,
+from ._channel_blocks cimport (
+    MAX_TAPS, ChannelBlocks, Region, channel_blocks_for, channels_at, enter, is_depthwise,
+    load_tile, load_weights, phases_of, region_pixels, run,
 )
+from ._input_tiles cimport InputTiles, Interior, input_tiles_for, interior_of, is_compact
 
 cdef enum:
     MAX_PHASES = 64
 
 cdef struct Job:
-    Bundles bundles  # slide over dy, with one pixel for each cell
+    ChannelBlocks blocks  # slide over dy, with one pixel for each cell
     Py_ssize_t sources  # in scratch memory
-    Boxes cells  # of dx
+    InputTiles cells  # of dx
     Py_ssize_t ends[MAX_PHASES]  # of each phase's taps, which are sorted by phase
     ptrdiff_t terms[MAX_TAPS]
     ptrdiff_t order[MAX_TAPS]
@@ -39,11 +39,11 @@ cdef int backward_input(Engine engine, const Operands* at, const Geometry* g) ex
     cdef Operands swapped = at[0]
     cdef Job job
     swapped.x, swapped.y = at.y, at.x
-    job.bundles = bundles_for(&swapped, &back, pixels, cells.taps)
-    job.cells = boxes_for(&cells, pixels, True, 1)
-    job.sources = reserve(&job.bundles.scratch_bytes, job.cells.plane * sizeof(ptrdiff_t))
+    job.blocks = channel_blocks_for(&swapped, &back, pixels, cells.taps)
+    job.cells = input_tiles_for(&cells, pixels, True, 1)
+    job.sources = reserve(&job.blocks.scratch_bytes, job.cells.plane * sizeof(ptrdiff_t))
     sort_taps(&job, g)
-    return run(engine, slide, &job.bundles, g.batch * job.bundles.count, g)
+    return run(engine, slide, &job.blocks, g.batch * job.blocks.count, g)
 
 
 cdef inline Axis axis_over_cells(const Axis* a) noexcept:
@@ -74,7 +74,7 @@ cdef Geometry as_cells(const Geometry* g, const Geometry* back) noexcept:
 
 
 cdef void sort_taps(Job* job, const Geometry* g) noexcept:
-    cdef const Boxes* b = &job.bundles.boxes
+    cdef const InputTiles* b = &job.blocks.tiles
     cdef Py_ssize_t done = 0, phase, met, tap, z, y, x
     for phase in range(job.cells.g.taps):
         for tap in range(g.taps):
@@ -95,27 +95,27 @@ cdef void sort_taps(Job* job, const Geometry* g) noexcept:
 
 cdef void slide(const void* context, Range tasks, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef Py_ssize_t vector = job.bundles.at.kernels.lanes * job.bundles.at.kernels.itemsize
+    cdef Py_ssize_t vector = job.blocks.at.kernels.lanes * job.blocks.at.kernels.itemsize
     cdef Py_ssize_t index, task, image, phase, done
     cdef Region r
     cdef Interior filled
     cdef Range channels
     cdef Panel p
-    for index in range(job.bundles.regions):
-        r = enter(&job.bundles, index, scratch)
+    for index in range(job.blocks.regions):
+        r = enter(&job.blocks, index, scratch)
         filled, p = interior_of(&job.cells, &r.patch), r.panel
         list_sources(job, &r, &filled)
         for task in range(tasks.start, tasks.start + tasks.size):
-            image, done = task // job.bundles.count, 0
-            channels = bundle_at(&job.bundles, task % job.bundles.count)
+            image, done = task // job.blocks.count, 0
+            channels = channels_at(&job.blocks, task % job.blocks.count)
             load_weights(&r, channels, &job.order[0])
-            load_box(&r, image, channels)
+            load_tile(&r, image, channels)
             for phase in range(job.cells.g.taps):
                 p.b, p.c = r.panel.b + done * vector, r.panel.c + phase * p.count * vector
                 p.terms = &job.terms[0] + done
                 p.depth = job.ends[phase] - done
                 done += p.depth
-                job.bundles.at.kernels.lanewise(&p)
+                job.blocks.at.kernels.lanewise(&p)
             store_phases(job, &r, &filled, image, channels)
 
 
@@ -123,7 +123,7 @@ cdef void list_sources(const Job* job, const Region* r, const Interior* filled) 
     """Where each element of a plane of dx lies among the sums, which go phase after phase."""
     cdef const Geometry* g = &job.cells.g
     cdef ptrdiff_t* sources = <ptrdiff_t*>(r.scratch + job.sources)
-    cdef Py_ssize_t lanes = job.bundles.at.kernels.lanes, width = filled.across.size, y, x, start
+    cdef Py_ssize_t lanes = job.blocks.at.kernels.lanes, width = filled.across.size, y, x, start
     cdef ptrdiff_t* row
     for x in range(width):
         start = filled.across.start + x
@@ -142,7 +142,7 @@ cdef void store_phases(
     const Job* job, const Region* r, const Interior* filled, Py_ssize_t image, Range channels
 ) noexcept nogil:
     cdef const Geometry* g = &job.cells.g
-    cdef const Operands* at = &job.bundles.at
+    cdef const Operands* at = &job.blocks.at
     cdef Py_ssize_t size = at.kernels.itemsize, width = filled.across.size, z, y, depth, start
     cdef Py_ssize_t first = (image * g.channels + channels.start) * g.volume + filled.source
     cdef Py_ssize_t rows = filled.down.size if width == g.w.size else 1  # at a time

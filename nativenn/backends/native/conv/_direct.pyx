@@ -1,19 +1,19 @@
-"""Convolution with one filter in each lane, whose tiles read single elements of the input.
+"""Convolution with one filter in each lane, which reads single elements of the input.
 
-They read them from a box (see _boxes.pyx), so the input is copied once, not once for each tap. In
-exchange, the filters are transposed on their way in and the sums on their way out, which repays
-itself where there are many pixels and each has many terms.
+It reads them from an input tile (see _input_tiles.pyx), so the input is copied once, not once for
+each tap. In exchange, the filters are transposed on their way in and the sums on their way out,
+which repays itself where there are many pixels and each has many terms.
 """
 
 from libc.string cimport memcpy, memset
 
 from .._geometry cimport Patch, patch_at
-from ..runtime._engine cimport PRODUCT_GRAIN, borrow, spread
+from ..runtime._engine cimport PRODUCT_GRAIN, parallel_for, scratch_for
 from ..runtime._ranges cimport Range, aligned_share, balancing_parts, ceil_div, even_step, reserve
 from ..simd._kernels cimport THIN_TILE_ROWS, Kernels, Matrix, Panel
-from ._boxes cimport (
-    Boxes, boxes_for, clear_boxes, fill_boxes, is_compact, list_pixels, list_terms, move_outputs,
-    panel_speed,
+from ._input_tiles cimport (
+    InputTiles, clear_tiles, fill_tiles, input_tiles_for, is_compact, list_pixels, list_terms,
+    move_outputs, panel_speed,
 )
 
 cdef enum:
@@ -21,18 +21,18 @@ cdef enum:
     MAX_PIXELS = 1024
     MAX_TAPS = 512
     DEPTH = 256  # terms in a block of channels, whose panel of filters stays in the L1 cache
-    BOX_BYTES = 256 << 10  # this and the next share the L2 cache
+    TILE_BYTES = 256 << 10  # this and the next share the L2 cache
     SUM_BYTES = 256 << 10
 
 cdef struct Job:
     Operands at
-    Boxes boxes
+    InputTiles tiles
     bint flipped
     Py_ssize_t channels, filters  # of one group
     Py_ssize_t parts  # a task is one patch, one group and one of these parts of its filters
     Py_ssize_t channel_step
     Py_ssize_t panel_sums  # the bytes of one panel's sums
-    Py_ssize_t box, pixels, terms, panel, bias, sums  # where each lies in scratch memory
+    Py_ssize_t tile, pixels, terms, panel, bias, sums  # where each lies in scratch memory
 
 
 cdef double speed(const Operands* at, const Geometry* g) noexcept:
@@ -41,8 +41,8 @@ cdef double speed(const Operands* at, const Geometry* g) noexcept:
     cdef double pixels = min(g.batch * g.out_volume, MAX_PIXELS)
     if not (terms and 1 < g.taps <= MAX_TAPS and is_compact(g, MIN_PIXELS)):
         return 0
-    cdef double tile = panel_speed(at.kernels, g.out_channels // at.groups)
-    return tile * terms / (terms + 20) * pixels / (pixels + 12)
+    cdef double peak = panel_speed(at.kernels, g.out_channels // at.groups)
+    return peak * terms / (terms + 20) * pixels / (pixels + 12)
 
 
 cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flipped) except -1:
@@ -55,27 +55,27 @@ cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flip
     job.channel_step = even_step(job.channels, max(DEPTH // g.taps, 1), 1)
     while pixels > MIN_PIXELS and not (
         is_compact(g, pixels)
-        and job.channel_step * boxes_for(g, pixels, False, 1).size * size <= BOX_BYTES
+        and job.channel_step * input_tiles_for(g, pixels, False, 1).size * size <= TILE_BYTES
     ):
         pixels //= 2
-    job.boxes = boxes_for(g, pixels, False, 1)
+    job.tiles = input_tiles_for(g, pixels, False, 1)
 
     cdef double work = <double>g.batch * g.out_volume * g.channels * g.taps * job.filters
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
     cdef Py_ssize_t panels = ceil_div(job.filters, width), depth = job.channel_step * g.taps
-    cdef Py_ssize_t whole = job.boxes.cuts.patches * at.groups
-    pixels = job.boxes.pixels + THIN_TILE_ROWS
-    job.panel_sums = (patch_at(g, &job.boxes.cuts, 0).pixels + THIN_TILE_ROWS) * width * size
+    cdef Py_ssize_t whole = job.tiles.cuts.patches * at.groups
+    pixels = job.tiles.pixels + THIN_TILE_ROWS
+    job.panel_sums = (patch_at(g, &job.tiles.cuts, 0).pixels + THIN_TILE_ROWS) * width * size
     job.parts = ceil_div(panels, max(SUM_BYTES // job.panel_sums, 1))
     job.parts *= balancing_parts(whole * job.parts, threads, panels // job.parts)
 
-    job.box = reserve(&total, job.channel_step * job.boxes.size * size)
+    job.tile = reserve(&total, job.channel_step * job.tiles.size * size)
     job.pixels = reserve(&total, pixels * sizeof(ptrdiff_t))
     job.terms = reserve(&total, (depth + THIN_TILE_ROWS) * sizeof(ptrdiff_t))
     job.panel = reserve(&total, depth * width * size)
     job.bias = reserve(&total, width * size)
     job.sums = reserve(&total, max(SUM_BYTES, pixels * width * size))
-    spread(run_tasks, &job, whole * job.parts, threads, borrow(threads, total), work)
+    parallel_for(run_tasks, &job, whole * job.parts, threads, scratch_for(threads, total), work)
     return 0
 
 
@@ -84,10 +84,10 @@ cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept no
     cdef Py_ssize_t i, whole
     cdef Patch patch
     cdef Range filters
-    list_terms(&job.boxes, job.channel_step, <ptrdiff_t*>(scratch + job.terms), job.flipped)
+    list_terms(&job.tiles, job.channel_step, <ptrdiff_t*>(scratch + job.terms), job.flipped)
     for i in range(tasks.start, tasks.start + tasks.size):
         whole = i // job.parts
-        patch = patch_at(&job.boxes.g, &job.boxes.cuts, whole // job.at.groups)
+        patch = patch_at(&job.tiles.g, &job.tiles.cuts, whole // job.at.groups)
         filters = aligned_share(job.filters, job.parts, i % job.parts, job.at.kernels.tile_columns)
         sum_patch(job, &patch, whole % job.at.groups, filters, scratch)
 
@@ -100,15 +100,15 @@ cdef void sum_patch(
     cdef Range block, inputs, lanes
     cdef Matrix sums
     cdef Panel p
-    p.a, p.b, p.count = scratch + job.box, scratch + job.panel, patch.pixels
+    p.a, p.b, p.count = scratch + job.tile, scratch + job.panel, patch.pixels
     p.rows, p.terms = <ptrdiff_t*>(scratch + job.pixels), <ptrdiff_t*>(scratch + job.terms)
-    list_pixels(&job.boxes, patch, <ptrdiff_t*>p.rows)
-    clear_boxes(&job.boxes, &job.at, job.channel_step, <char*>p.a)
+    list_pixels(&job.tiles, patch, <ptrdiff_t*>p.rows)
+    clear_tiles(&job.tiles, &job.at, job.channel_step, <char*>p.a)
     while done < job.channels:
         block = Range(done, min(job.channel_step, job.channels - done))
         inputs = Range(group * job.channels + done, block.size)
-        fill_boxes(&job.boxes, &job.at, patch, inputs, <char*>p.a)
-        p.depth, p.add = block.size * job.boxes.g.taps, done > 0
+        fill_tiles(&job.tiles, &job.at, patch, inputs, <char*>p.a)
+        p.depth, p.add = block.size * job.tiles.g.taps, done > 0
         done += block.size
         for i in range(ceil_div(filters.size, width)):
             lanes = Range(filters.start + i * width, min(width, filters.size - i * width))
@@ -123,14 +123,14 @@ cdef void sum_patch(
             kernels.panel(&p)
             if done == job.channels:
                 sums = Matrix(p.c, p.vectors * kernels.lanes, NULL)
-                move_outputs(&job.boxes.g, &job.at, patch, lanes, sums, False)
+                move_outputs(&job.tiles.g, &job.at, patch, lanes, sums, False)
 
 
 cdef void pack_filters(
     const Job* job, const Panel* p, Py_ssize_t group, Range filters, Range channels
 ) noexcept nogil:
     cdef const Kernels* kernels = job.at.kernels
-    cdef Py_ssize_t size = kernels.itemsize, taps = job.boxes.g.taps, c
+    cdef Py_ssize_t size = kernels.itemsize, taps = job.tiles.g.taps, c
     cdef Matrix target = Matrix(<char*>p.b, p.vectors * kernels.lanes, NULL), source
     cdef char* w = job.at.w + group * job.filters * job.channels * taps * size
     if filters.size < target.stride:

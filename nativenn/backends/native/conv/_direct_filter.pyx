@@ -6,12 +6,12 @@ A task sums one block of the gradient over the whole batch, so threads share no 
 from libc.string cimport memset
 
 from .._geometry cimport Patch, patch_at
-from ..runtime._engine cimport PRODUCT_GRAIN, borrow, spread
+from ..runtime._engine cimport PRODUCT_GRAIN, Scratch, parallel_for, scratch_for
 from ..runtime._ranges cimport Range, aligned_share, balancing_parts, ceil_div, reserve, share
 from ..simd._kernels cimport THIN_TILE_ROWS, Kernels, Matrix, Panel
-from ._boxes cimport (
-    Boxes, boxes_for, clear_boxes, fill_boxes, is_compact, list_pixels, list_terms, move_outputs,
-    panel_speed,
+from ._input_tiles cimport (
+    InputTiles, clear_tiles, fill_tiles, input_tiles_for, is_compact, list_pixels, list_terms,
+    move_outputs, panel_speed,
 )
 
 cdef enum:
@@ -22,13 +22,13 @@ cdef enum:
 
 cdef struct Job:
     Operands at
-    Boxes boxes
+    InputTiles tiles
     Py_ssize_t channels, filters  # of one group
     Py_ssize_t channel_parts, filter_parts  # a task is one group and one part of each
     double work
     int threads
     Py_ssize_t panel_sums  # the bytes of one panel's sums
-    Py_ssize_t box, pixels, terms, panel, sums, scratch_bytes
+    Py_ssize_t tile, pixels, terms, panel, sums, scratch_bytes
 
 
 cdef double speed(Engine engine, const Operands* at, const Geometry* g) except -1:
@@ -48,14 +48,15 @@ cdef double speed(Engine engine, const Operands* at, const Geometry* g) except -
 cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) except -1:
     cdef Job job = job_for(engine, at, g)
     cdef Py_ssize_t tasks = at.groups * job.channel_parts * job.filter_parts
-    spread(run_tasks, &job, tasks, job.threads, borrow(job.threads, job.scratch_bytes), job.work)
+    cdef Scratch scratch = scratch_for(job.threads, job.scratch_bytes)
+    parallel_for(run_tasks, &job, tasks, job.threads, scratch, job.work)
     return 0
 
 
 cdef Job job_for(Engine engine, const Operands* at, const Geometry* g) except *:
     cdef Py_ssize_t size = at.kernels.itemsize, width = at.kernels.tile_columns
     cdef Job job
-    job.at, job.boxes = at[0], boxes_for(g, PIXELS, False, 1)
+    job.at, job.tiles = at[0], input_tiles_for(g, PIXELS, False, 1)
     job.channels, job.filters = g.channels // at.groups, g.out_channels // at.groups
     job.work = <double>g.batch * g.out_volume * g.channels * g.taps * job.filters
     job.threads = engine.threads_for(job.work, PRODUCT_GRAIN)
@@ -69,9 +70,9 @@ cdef Job job_for(Engine engine, const Operands* at, const Geometry* g) except *:
     job.channel_parts *= balancing_parts(tasks, job.threads, job.channels // job.channel_parts)
 
     cdef Py_ssize_t channels = ceil_div(job.channels, job.channel_parts)
-    cdef Py_ssize_t rows = channels * g.taps + THIN_TILE_ROWS, pixels = job.boxes.pixels
+    cdef Py_ssize_t rows = channels * g.taps + THIN_TILE_ROWS, pixels = job.tiles.pixels
     job.panel_sums, job.scratch_bytes = rows * width * size, 0
-    job.box = reserve(&job.scratch_bytes, channels * job.boxes.size * size)
+    job.tile = reserve(&job.scratch_bytes, channels * job.tiles.size * size)
     job.pixels = reserve(&job.scratch_bytes, (pixels + THIN_TILE_ROWS) * sizeof(ptrdiff_t))
     job.terms = reserve(&job.scratch_bytes, rows * sizeof(ptrdiff_t))
     job.panel = reserve(&job.scratch_bytes, pixels * width * size)
@@ -95,14 +96,14 @@ cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept no
 cdef void sum_block(
     const Job* job, Py_ssize_t group, Range channels, Range filters, char* scratch
 ) noexcept nogil:
-    cdef const Boxes* b = &job.boxes
+    cdef const InputTiles* b = &job.tiles
     cdef const Kernels* kernels = job.at.kernels
     cdef Py_ssize_t size = kernels.itemsize, width = kernels.tile_columns, index, i
     cdef Range lanes, inputs = Range(group * job.channels + channels.start, channels.size)
     cdef Matrix sums, dw = Matrix(NULL, job.channels * b.g.taps, NULL)
     cdef Patch patch
     cdef Panel p
-    p.a, p.b, p.count = scratch + job.box, scratch + job.panel, channels.size * b.g.taps
+    p.a, p.b, p.count = scratch + job.tile, scratch + job.panel, channels.size * b.g.taps
     p.rows, p.terms = <ptrdiff_t*>(scratch + job.terms), <ptrdiff_t*>(scratch + job.pixels)
     p.bias, p.relu = NULL, False
     list_terms(b, channels.size, <ptrdiff_t*>p.rows, False)
@@ -110,8 +111,8 @@ cdef void sum_block(
         patch = patch_at(&b.g, &b.cuts, index)
         list_pixels(b, &patch, <ptrdiff_t*>p.terms)
         if index == 0 or b.cuts.patches > b.cuts.images:  # the padding has moved
-            clear_boxes(b, &job.at, channels.size, <char*>p.a)
-        fill_boxes(b, &job.at, &patch, inputs, <char*>p.a)
+            clear_tiles(b, &job.at, channels.size, <char*>p.a)
+        fill_tiles(b, &job.at, &patch, inputs, <char*>p.a)
         p.depth, p.add = patch.pixels, index % SUMMED_PATCHES
         for i in range(ceil_div(filters.size, width)):
             lanes = Range(filters.start + i * width, min(width, filters.size - i * width))
@@ -131,4 +132,4 @@ cdef void pack_gradients(
     cdef Matrix panel = Matrix(<char*>p.b, p.vectors * job.at.kernels.lanes, NULL)
     if filters.size < panel.stride:
         memset(panel.data, 0, p.depth * panel.stride * job.at.kernels.itemsize)
-    move_outputs(&job.boxes.g, &job.at, patch, filters, panel, True)
+    move_outputs(&job.tiles.g, &job.at, patch, filters, panel, True)

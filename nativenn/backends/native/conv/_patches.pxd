@@ -7,20 +7,20 @@ cdef struct Tiling:
     Geometry g
     bint padded, in_place
     Cuts cuts
-    Py_ssize_t channel_step  # channels that are lowered at once
-    Py_ssize_t strips, offsets, stage, scratch_bytes  # where each lies in scratch memory
+    Py_ssize_t channel_step  # channels that one matrix shows
+    Py_ssize_t copies, offsets, stage, scratch_bytes  # where each lies in scratch memory
 
 cdef Tiling tiling_for(
     const Kernels* kernels, const Geometry* g, Py_ssize_t groups, Py_ssize_t depth
 ) noexcept nogil
 
-cdef Matrix lower(
+cdef Matrix im2col(
     const Tiling* t, const Patch* patch, const char* x, Range channels, char* scratch
 ) noexcept nogil
-cdef Matrix blank_strips(
+cdef Matrix blank_columns(
     const Tiling* t, const Patch* patch, Range channels, char* scratch
 ) noexcept nogil
-cdef void fold(
+cdef void col2im(
     const Tiling* t, const Patch* patch, char* dx, Range channels, char* scratch
 ) noexcept nogil
 

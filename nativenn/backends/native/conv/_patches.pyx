@@ -1,12 +1,12 @@
 """Shows a patch of a convolution's input as a matrix, without building that matrix.
 
 Row (channel, kz, ky, kx) of the im2col matrix lists what that tap reads for each output. Each
-channel, kz and kx gets one *strip* in scratch memory: a copy of the input's rows, cut to the
+channel, kz and kx gets one *shifted copy* in scratch memory: the input's rows, cut to the
 output's width, with the stride and the padding resolved. The rows for all ky are then pieces of
-that strip that start whole rows apart, so a table of offsets stands for the matrix. Where the
-stride or the dilation makes taps read different input rows, a strip has several *runs* of rows.
+that copy that start whole rows apart, so a table of offsets stands for the matrix. Where the
+stride or the dilation makes taps read different input rows, a copy has several *runs* of rows.
 
-A pointwise convolution needs no strips: its input is that matrix already.
+A pointwise convolution needs no copies: its input is that matrix already.
 
 A small image does not fill the tiles, so a patch may hold several *slices*: images, or depths of
 a volume. They lie side by side in each row, and the outputs are *staged* in the same order.
@@ -19,7 +19,7 @@ from ..runtime._ranges cimport even_step, gcd, inside, reserve, round_up
 from ..simd._kernels cimport Spacing
 
 cdef enum:
-    STRIP_BYTES = 128 << 10
+    COPY_BYTES = 128 << 10
     STAGE_BYTES = 512 << 10
     MIN_PIXELS = 256
     MAX_PIXELS = 4096
@@ -28,7 +28,7 @@ cdef enum:
 cdef struct Runs:
     Py_ssize_t count  # taps this far apart share a run,
     Py_ssize_t shift  # and start this many rows apart in it
-    Py_ssize_t pitch, strip  # the sizes of a row, and of the whole strip
+    Py_ssize_t pitch, size  # the sizes of a row, and of the whole copy
 
 ctypedef void (*Mover)(const Spacing*) noexcept nogil
 
@@ -39,8 +39,8 @@ cdef Runs runs_for(const Axis* h, Py_ssize_t rows, Py_ssize_t pitch) noexcept no
     if runs.shift >= rows:
         runs.count = h.kernel
     rows = runs.count * rows + (h.kernel - runs.count) * runs.shift
-    # An odd number of cache lines spreads the strips over the cache's sets.
-    runs.strip = round_up(rows * pitch, 16) | 16
+    # An odd number of cache lines spreads the copies over the cache's sets.
+    runs.size = round_up(rows * pitch, 16) | 16
     return runs
 
 
@@ -65,23 +65,23 @@ cdef Tiling tiling_for(
     t.in_place = g.taps == 1 and g.volume == g.out_volume and slices == 1 and not t.padded
     t.channel_step = even_step(channels, channels if t.in_place else max(depth // g.taps, 1), 1)
 
-    cdef Py_ssize_t strips = 0, pixels = IN_PLACE_PIXELS
+    cdef Py_ssize_t copies = 0, pixels = IN_PLACE_PIXELS
     if not t.in_place:
-        strips = t.channel_step * g.d.kernel * g.w.kernel
-        pixels = STRIP_BYTES // (size * strips * min(g.h.stride, g.h.kernel))
+        copies = t.channel_step * g.d.kernel * g.w.kernel
+        pixels = COPY_BYTES // (size * copies * min(g.h.stride, g.h.kernel))
         pixels = max(min(pixels, MAX_PIXELS), MIN_PIXELS, depth)
     cdef Py_ssize_t columns = min(g.w.out, pixels), rows = min(g.h.out, pixels // columns)
     t.cuts = cuts_for(g, slices, rows, columns)
 
     cdef Runs runs = runs_for(&g.h, rows, slices * columns)
     t.scratch_bytes = 0
-    t.strips = reserve(&t.scratch_bytes, strips * runs.strip * size)
+    t.copies = reserve(&t.scratch_bytes, copies * runs.size * size)
     t.offsets = reserve(&t.scratch_bytes, t.channel_step * g.taps * sizeof(ptrdiff_t))
     t.stage = reserve(&t.scratch_bytes, (slices > 1) * filters * (slices * plane + 32) * size)
     return t
 
 
-cdef Matrix lower(
+cdef Matrix im2col(
     const Tiling* t, const Patch* patch, const char* x, Range channels, char* scratch
 ) noexcept nogil:
     """Return the patch's im2col matrix for some channels of x."""
@@ -92,18 +92,18 @@ cdef Matrix lower(
     return matrix
 
 
-cdef Matrix blank_strips(
+cdef Matrix blank_columns(
     const Tiling* t, const Patch* patch, Range channels, char* scratch
 ) noexcept nogil:
-    """Return a matrix like `lower`'s, of zeros. Its rows overlap, so they can only be added to."""
+    """Return a matrix like `im2col`'s, of zeros. Its rows overlap, so they can only be added to."""
     return lay_out(t, patch, channels, scratch, True)
 
 
-cdef void fold(
+cdef void col2im(
     const Tiling* t, const Patch* patch, char* dx, Range channels, char* scratch
 ) noexcept nogil:
-    """The adjoint of `lower`: add the strips to dx."""
-    move(t, patch, dx, channels, scratch + t.strips, t.kernels.scatter_add)
+    """The adjoint of `im2col`: add the copies to dx."""
+    move(t, patch, dx, channels, scratch + t.copies, t.kernels.scatter_add)
 
 
 cdef Matrix lay_out(
@@ -118,20 +118,20 @@ cdef Matrix lay_out(
         ky, row = run, top
         while ky < h.kernel:
             for kx in range(width):
-                offsets[ky * width + kx] = kx * runs.strip + row * runs.pitch
+                offsets[ky * width + kx] = kx * runs.size + row * runs.pitch
             ky, row = ky + runs.count, row + runs.shift
         top += run_rows(&runs, h, patch.rows.size, run)
     for i in range(taps, planes * taps):
-        offsets[i] = offsets[i - taps] + width * runs.strip
+        offsets[i] = offsets[i - taps] + width * runs.size
     if clear:
-        memset(scratch + t.strips, 0, planes * width * runs.strip * t.kernels.itemsize)
-    return Matrix(scratch + t.strips, 0, offsets)
+        memset(scratch + t.copies, 0, planes * width * runs.size * t.kernels.itemsize)
+    return Matrix(scratch + t.copies, 0, offsets)
 
 
 cdef void move(
-    const Tiling* t, const Patch* patch, char* x, Range channels, char* strips, Mover mover
+    const Tiling* t, const Patch* patch, char* x, Range channels, char* copies, Mover mover
 ) noexcept nogil:
-    """Pair each block of the strips with the block of x that it shows, padding aside."""
+    """Pair each block of the copies with the block of x that it shows, padding aside."""
     cdef const Geometry* g = &t.g
     cdef Runs runs = runs_for(&g.h, patch.rows.size, patch.slices * patch.columns.size)
     cdef Py_ssize_t size = t.kernels.itemsize, top = 0, run, rows, kx, y, left, to, source
@@ -146,10 +146,10 @@ cdef void move(
             across = inside(left, g.w.stride, patch.columns.size, g.w.size)
             if across.size:
                 s.rows, s.columns = down.size, across.size
-                to = kx * runs.strip + (top + down.start) * runs.pitch + across.start
+                to = kx * runs.size + (top + down.start) * runs.pitch + across.start
                 source = (y + down.start * g.h.stride) * g.w.size + left + across.start * g.w.stride
                 move_planes(
-                    t, patch, &s, x + source * size, channels, strips + to * size, runs.strip, mover
+                    t, patch, &s, x + source * size, channels, copies + to * size, runs.size, mover
                 )
         top += rows
 
@@ -160,13 +160,13 @@ cdef inline void move_planes(
     Spacing* s,
     char* x,
     Range channels,
-    char* strips,
-    Py_ssize_t strip,
+    char* copies,
+    Py_ssize_t copy_size,
     Mover mover,
 ) noexcept nogil:
     """Move the same block of every plane that the patch reads."""
     cdef const Geometry* g = &t.g
-    cdef Py_ssize_t size = t.kernels.itemsize, plane_bytes = g.w.kernel * strip * size
+    cdef Py_ssize_t size = t.kernels.itemsize, plane_bytes = g.w.kernel * copy_size * size
     cdef Py_ssize_t image, depth, kz, z, c, first
     for image in range(patch.images.start, patch.images.start + patch.images.size):
         first = image * g.channels + channels.start
@@ -174,10 +174,10 @@ cdef inline void move_planes(
             for kz in range(g.d.kernel):
                 z = position(&g.d, depth, kz)
                 for c in range(channels.size if 0 <= z < g.d.size else 0):
-                    s.dense = strips + (c * g.d.kernel + kz) * plane_bytes
+                    s.dense = copies + (c * g.d.kernel + kz) * plane_bytes
                     s.spaced = x + ((first + c) * g.volume + z * g.h.size * g.w.size) * size
                     mover(s)
-            strips += patch.columns.size * size
+            copies += patch.columns.size * size
 
 
 cdef Matrix outputs(

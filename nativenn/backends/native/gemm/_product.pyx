@@ -1,14 +1,14 @@
 """One thread's matrix product: the cache blocking and packing around the register tiles.
 
 GEMM and all three passes of convolution end here. A block of b is packed into panels as wide as
-a tile, and stays in the L2 cache while strips of six rows of a, read in place, sweep over it.
+a tile, and stays in the L2 cache while the rows of a, read in place, sweep over it six at a time.
 Addresses are in bytes, so one body serves both float types.
 """
 
 from libc.string cimport memcpy
 
 from ..runtime._ranges cimport CACHE_LINE, ceil_div, even_step, round_up
-from ..simd._kernels cimport DOT_ROWS, TILE_ROWS, Strip, prefetch, row_offset
+from ..simd._kernels cimport DOT_ROWS, TILE_ROWS, TileRow, prefetch, row_offset
 
 cdef enum:
     BLOCK_BYTES = 192 << 10  # of b in a usual block
@@ -68,7 +68,7 @@ cdef Product transposed(const Product* p) noexcept nogil:
 
 
 cdef inline void begin_block(
-    Strip* s, const Product* p, Py_ssize_t column, Py_ssize_t done
+    TileRow* s, const Product* p, Py_ssize_t column, Py_ssize_t done
 ) noexcept nogil:
     """Set the epilogue for the terms after the first `done`. Only the last block has it all."""
     s.epilogue = Epilogue(p.epilogue.alpha, 1 if done else p.epilogue.beta, NULL, NULL, False)
@@ -78,7 +78,7 @@ cdef inline void begin_block(
             s.epilogue.column_bias = p.epilogue.column_bias + column * p.kernels.itemsize
 
 
-cdef inline void next_rows(Strip* s, Py_ssize_t itemsize) noexcept nogil:
+cdef inline void next_rows(TileRow* s, Py_ssize_t itemsize) noexcept nogil:
     s.a = shifted(&s.a, s.rows, 0, itemsize)
     s.c = shifted(&s.c, s.rows, 0, itemsize)
     if s.epilogue.row_bias:
@@ -91,7 +91,7 @@ cdef void by_tiles(const Product* p, Workspace* space) noexcept nogil:
     cdef bint small = not p.b.offsets and p.k * p.b.stride * size <= IN_PLACE_BYTES
     cdef bint packed = p.trans_b or (p.m > IN_PLACE_ROWS and not small), wide
     cdef Matrix source, target
-    cdef Strip s
+    cdef TileRow s
     if packed or p.b.offsets:
         # A transposed a is packed anew for each block of columns, so a tall one gets wide blocks.
         wide = p.trans_a and p.m > 128
@@ -136,8 +136,8 @@ cdef inline Matrix edge_of(Workspace* space) noexcept nogil:
     return Matrix(&space.edge[0], MAX_DEPTH, NULL)
 
 
-cdef void pack(Strip* s, const Product* p, char* panels) noexcept nogil:
-    """Copy the strip's block of b into panels, and point the strip at them."""
+cdef void pack(TileRow* s, const Product* p, char* panels) noexcept nogil:
+    """Copy the current block of b into panels, and point s at them."""
     cdef Py_ssize_t size = p.kernels.itemsize, width = p.kernels.tile_columns
     cdef Py_ssize_t row_bytes = width * size, depth = s.depth, j, k, left, half
     # One line more keeps the panels from all starting in the same cache set.
@@ -168,7 +168,7 @@ cdef void pack(Strip* s, const Product* p, char* panels) noexcept nogil:
 
 
 cdef void sweep_block(
-    Strip* s, const Product* p, Py_ssize_t done, Py_ssize_t edge, Workspace* space
+    TileRow* s, const Product* p, Py_ssize_t done, Py_ssize_t edge, Workspace* space
 ) noexcept nogil:
     """Run every row of a over one block of b, and over the `edge` columns after it."""
     cdef Py_ssize_t size = p.kernels.itemsize, i = 0, left
@@ -184,7 +184,7 @@ cdef void sweep_block(
         while left:
             # Tiles of fewer than four rows run below full speed, so the last two share their rows.
             s.rows = (left + 1) // 2 if TILE_ROWS < left < TILE_ROWS + 4 else min(left, TILE_ROWS)
-            p.kernels.strip(s)
+            p.kernels.tile_row(s)
             if edge:
                 finish_edge(s[0], p.kernels, edge, space)
             next_rows(s, size)
@@ -192,7 +192,7 @@ cdef void sweep_block(
 
 
 cdef void finish_edge(
-    Strip s, const Kernels* kernels, Py_ssize_t edge, Workspace* space
+    TileRow s, const Kernels* kernels, Py_ssize_t edge, Workspace* space
 ) noexcept nogil:
     s.b, s.c = edge_of(space), shifted(&s.c, 0, s.columns, kernels.itemsize)
     if s.epilogue.column_bias:
@@ -201,7 +201,7 @@ cdef void finish_edge(
     sweep_dots(&s, kernels, s.rows)
 
 
-cdef inline void sweep_dots(Strip* s, const Kernels* kernels, Py_ssize_t left) noexcept nogil:
+cdef inline void sweep_dots(TileRow* s, const Kernels* kernels, Py_ssize_t left) noexcept nogil:
     while left:
         s.rows = 2 if left == 4 else min(left, DOT_ROWS)
         kernels.dots(s)
@@ -214,7 +214,7 @@ cdef void by_dots(const Product* p) noexcept nogil:
     cdef Py_ssize_t size = p.kernels.itemsize, depth = even_step(p.k, DOT_DEPTH, 16)
     cdef Py_ssize_t columns = p.n if p.m <= DOT_ROWS else round_up(DOT_BYTES // (depth * size), 12)
     cdef Py_ssize_t j = 0, done
-    cdef Strip s
+    cdef TileRow s
     while j < p.n:
         s.columns, done = min(columns, p.n - j), 0
         while done < p.k:

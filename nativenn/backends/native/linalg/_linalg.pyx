@@ -5,7 +5,9 @@ from cython.parallel cimport prange
 
 from .._sums cimport MAX_CHANNELS, Layout, channel_step, layout_of, sum_channels
 from ..gemm._product cimport Product, Workspace, multiply, part_of, transposed
-from ..runtime._engine cimport CHEAP_GRAIN, PRODUCT_GRAIN, Engine, Scratch, borrow, spread
+from ..runtime._engine cimport (
+    CHEAP_GRAIN, PRODUCT_GRAIN, Engine, Scratch, parallel_for, scratch_for,
+)
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, address, aligned_share, ceil_div, gcd, share
 from ..simd._kernels cimport Epilogue, Kernels, Matrix
 
@@ -56,7 +58,7 @@ def gemm(
 
 cdef int multiply_row(const Product* p, int threads, floating[::1] out) except -1:
     """A row times a matrix. Whole rows of b stream best, so each thread sums some of the terms."""
-    cdef Scratch scratch = borrow(threads, sizeof(Workspace) + p.n * sizeof(floating))
+    cdef Scratch scratch = scratch_for(threads, sizeof(Workspace) + p.n * sizeof(floating))
     cdef Py_ssize_t worker, j
     cdef const floating* partial
     for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
@@ -83,8 +85,8 @@ cdef int multiply_stack(const Product* p, int threads, Py_ssize_t stack) except 
     cdef Py_ssize_t parts = 1 if stack >= 8 * threads else threads // gcd(stack, threads)
     cdef Grid grid = Grid(p, best_row_parts(p, parts), 0)
     grid.columns = parts // grid.rows
-    cdef Scratch scratch = borrow(threads, sizeof(Workspace))
-    spread(multiply_cells, &grid, stack * parts, threads, scratch)
+    cdef Scratch scratch = scratch_for(threads, sizeof(Workspace))
+    parallel_for(multiply_cells, &grid, stack * parts, threads, scratch)
     return 0
 
 
@@ -169,7 +171,7 @@ cdef int sum_by_samples(
 ) except -1:
     """Each thread sums the samples that it is likely to have written, and so to have in cache."""
     cdef Py_ssize_t n = layout.channels, worker, c
-    cdef Scratch scratch = borrow(threads, n * sizeof(double))
+    cdef Scratch scratch = scratch_for(threads, n * sizeof(double))
     cdef Range samples
     cdef double total
     for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):

@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t
 
 from .._sums cimport SUM_BLOCK, Layout, layout_of
 from ..activation._softmax cimport MAX_LINES, Lines, count_blocks, exponentiate, lines_at, rescale
-from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine, Scratch, borrow
+from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine, Scratch, scratch_for
 from ..runtime._ranges cimport Range, address, ceil_div, share
 from ..simd._kernels cimport Kernels
 
@@ -42,7 +42,7 @@ def mse(Engine engine not None, const floating[::1] a, const floating[::1] b):
     cdef const Kernels* kernels = engine.kernels(sizeof(floating))
     cdef Py_ssize_t n = a.shape[0], worker, block, start
     cdef int threads = engine.threads_for(n, CHEAP_GRAIN)
-    cdef Scratch sums = borrow(threads, sizeof(double))
+    cdef Scratch sums = scratch_for(threads, sizeof(double))
     cdef double* total
     cdef Range blocks
     for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
@@ -66,7 +66,7 @@ def cross_entropy(
     cdef floating* x = address(logits)
     cdef floating* dx = address(grad)
     cdef int threads = engine.threads_for(logits.shape[0], COSTLY_GRAIN)
-    cdef Scratch sums = borrow(threads, sizeof(double))
+    cdef Scratch sums = scratch_for(threads, sizeof(double))
     cdef Py_ssize_t worker, block
     cdef double* total
     cdef Range blocks

@@ -5,7 +5,7 @@ from cython.parallel cimport prange
 from libc.math cimport sqrt
 
 from .._sums cimport MAX_CHANNELS, Layout, channel_step, layout_of, sum_channels
-from ..runtime._engine cimport CHEAP_GRAIN, Engine, Scratch, borrow
+from ..runtime._engine cimport CHEAP_GRAIN, Engine, Scratch, scratch_for
 from ..runtime._ranges cimport Range, address, ceil_div
 from ..simd._kernels cimport Kernels
 
@@ -58,7 +58,7 @@ def normalise(
     cdef Layout layout = layout_of(shape, 1)
     cdef Py_ssize_t n = layout.channels, inner = layout.inner, row, c, i
     cdef int threads = engine.threads_for(x.shape[0], CHEAP_GRAIN)
-    cdef Scratch scratch = borrow(1, n * sizeof(floating))
+    cdef Scratch scratch = scratch_for(1, n * sizeof(floating))
     cdef floating* scales = <floating*>scratch.part(0)
     cdef floating centre, scale, shift
     for c in range(n):

@@ -4,7 +4,7 @@ from cython cimport floating
 from cython.parallel cimport prange
 from libc.math cimport pow, sqrt, sqrtf
 
-from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine, spread
+from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine, parallel_for
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, address, aligned_share, ceil_div, elements_of
 from ..simd._kernels cimport AdamSettings, Kernels, flush_subnormals, restore_subnormals
 
@@ -65,7 +65,7 @@ def adam_step(
     job.dst, job.grad, job.moms = <char*>address(dst), <char*>address(grad), <char*>address(moms)
     job.vels, job.max_vels = <char*>address(vels), <char*>address(max_vels)
     cdef int threads = engine.threads_for(job.size, COSTLY_GRAIN)
-    spread(adam_lines, &job, ceil_div(job.size, LINE_ELEMENTS), threads, None)
+    parallel_for(adam_lines, &job, ceil_div(job.size, LINE_ELEMENTS), threads, None)
 
 
 cdef void adam_lines(const void* context, Range lines, char* _) noexcept nogil:

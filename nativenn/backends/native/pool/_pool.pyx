@@ -1,8 +1,8 @@
 """Max and average pooling, straight from the unpadded input.
 
 Along each axis, the outputs fall into *spans* whose windows have the same taps inside the input:
-one long span, and a few short ones at the borders. Three spans make a *box*, in which one table
-of offsets serves every window, and the micro-kernels put one window in each lane.
+one long span, and a few short ones at the borders. Three spans make a *group* of windows, which one
+table of offsets serves, and the micro-kernels put one window in each lane.
 """
 
 from cython cimport floating
@@ -12,12 +12,12 @@ from libc.string cimport memset
 
 from .._geometry cimport Axis, Geometry, geometry_of, position, reach
 from .._sums cimport sum_line
-from ..runtime._engine cimport CHEAP_GRAIN, Engine, Scratch, borrow
+from ..runtime._engine cimport CHEAP_GRAIN, Engine, Scratch, scratch_for
 from ..runtime._ranges cimport Range, address, inside, reserve, share
 from ..simd._kernels cimport MAX_WINDOW_TAPS, Kernels, Spacing, Window
 
 cdef enum:
-    CHUNK_SIZE = 8192  # input elements that stay in cache while every box passes over them
+    CHUNK_SIZE = 8192  # input elements that stay in cache while every group passes over them
 
 cpdef enum:  # the kinds of pass
     MAX, MAX_INDICES, MAX_BACKWARD, MEAN, MEAN_BACKWARD
@@ -37,7 +37,7 @@ cdef struct Job:
     Py_ssize_t[3] spans  # where each axis's spans lie in scratch memory
     Py_ssize_t values
 
-cdef struct Box:
+cdef struct Group:
     Span d, h, w
     Py_ssize_t source, target  # of its first window, within a channel of x and of y
     Py_ssize_t taps
@@ -77,7 +77,7 @@ def pool(
     job.values = reserve(&size, values * sizeof(floating))
     cdef double work = max(<double>job.g.out_volume * job.g.taps, job.g.volume)
     cdef int threads = min(engine.threads_for(planes * work, CHEAP_GRAIN), planes)
-    cdef Scratch scratch = borrow(threads, size)
+    cdef Scratch scratch = scratch_for(threads, size)
     cdef floating* inputs = address(x)
     cdef floating* outputs = address(out) if dy is None else address(dy)
     cdef floating* dx = NULL if dy is None else address(out)
@@ -159,58 +159,59 @@ cdef void pool_planes(
     cdef Py_ssize_t nh = find_spans(down, &g.h, job.count_padding)
     cdef Py_ssize_t nw = find_spans(across, &g.w, job.count_padding)
     cdef Py_ssize_t first = planes.start, end = planes.start + planes.size, last, count, i, plane
-    cdef Box box
+    cdef floating* values = <floating*>(scratch + job.values)
+    cdef Group group
     while first < end:
         last = min(first + max(CHUNK_SIZE // g.volume, 1), end)
         if dx and not job.covered:
             memset(dx + first * g.volume, 0, (last - first) * g.volume * sizeof(floating))
         for i in range(nd * nh * nw):
-            fill_box(&box, g, deep[i // (nh * nw)], down[i // nw % nh], across[i % nw])
+            fill_group(&group, g, deep[i // (nh * nw)], down[i // nw % nh], across[i % nw])
             count = last - first
-            if job.stacked and box.taps:
-                box.h.outputs.size, count = box.h.outputs.size * count, 1
+            if job.stacked and group.taps:
+                group.h.outputs.size, count = group.h.outputs.size * count, 1
             for plane in range(first, first + count):
-                if box.taps:
-                    pool_box(job, &box, plane, x, y, dx, indices, <floating*>(scratch + job.values))
+                if group.taps:
+                    pool_group(job, &group, plane, x, y, dx, indices, values)
                 else:
-                    pool_singly(job, &box, plane, x, y, dx, indices)
+                    pool_singly(job, &group, plane, x, y, dx, indices)
         first = last
 
 
-cdef void fill_box(Box* box, const Geometry* g, Span d, Span h, Span w) noexcept nogil:
-    """A box gets no table, and 0 for its taps, if its windows are better taken one by one."""
+cdef void fill_group(Group* group, const Geometry* g, Span d, Span h, Span w) noexcept nogil:
+    """A group gets no table, and 0 for its taps, if its windows are better taken one by one."""
     cdef Py_ssize_t kz, ky, kx
-    box.d, box.h, box.w, box.taps = d, h, w, 0
-    box.divisor = <double>d.counted * h.counted * w.counted
-    box.target = (d.outputs.start * g.h.out + h.outputs.start) * g.w.out + w.outputs.start
-    box.source = position(&g.d, d.outputs.start, d.taps.start) * g.h.size
-    box.source = (box.source + position(&g.h, h.outputs.start, h.taps.start)) * g.w.size
-    box.source += position(&g.w, w.outputs.start, w.taps.start)
+    group.d, group.h, group.w, group.taps = d, h, w, 0
+    group.divisor = <double>d.counted * h.counted * w.counted
+    group.target = (d.outputs.start * g.h.out + h.outputs.start) * g.w.out + w.outputs.start
+    group.source = position(&g.d, d.outputs.start, d.taps.start) * g.h.size
+    group.source = (group.source + position(&g.h, h.outputs.start, h.taps.start)) * g.w.size
+    group.source += position(&g.w, w.outputs.start, w.taps.start)
     if d.taps.size * h.taps.size * w.taps.size > MAX_WINDOW_TAPS:
         return
-    if w.outputs.size == 1 and g.w.dilation == 1 and run_of(g, box) >= 16:
+    if w.outputs.size == 1 and g.w.dilation == 1 and run_of(g, group) >= 16:
         return
     for kz in range(d.taps.size):
         for ky in range(h.taps.size):
             for kx in range(w.taps.size):
-                box.offsets[box.taps] = row_of(g, kz, ky) + kx * g.w.dilation
-                box.taps += 1
+                group.offsets[group.taps] = row_of(g, kz, ky) + kx * g.w.dilation
+                group.taps += 1
 
 
 cdef inline Py_ssize_t row_of(const Geometry* g, Py_ssize_t kz, Py_ssize_t ky) noexcept nogil:
     return (kz * g.d.dilation * g.h.size + ky * g.h.dilation) * g.w.size
 
 
-cdef inline Py_ssize_t run_of(const Geometry* g, const Box* box) noexcept nogil:
+cdef inline Py_ssize_t run_of(const Geometry* g, const Group* group) noexcept nogil:
     """How many taps follow each other evenly: one row's, or all rows' if they span the input."""
-    if box.w.taps.size == g.w.size and g.h.dilation == 1 and g.w.dilation == 1:
-        return box.w.taps.size * box.h.taps.size
-    return box.w.taps.size
+    if group.w.taps.size == g.w.size and g.h.dilation == 1 and g.w.dilation == 1:
+        return group.w.taps.size * group.h.taps.size
+    return group.w.taps.size
 
 
-cdef void pool_box(
+cdef void pool_group(
     const Job* job,
-    const Box* box,
+    const Group* group,
     Py_ssize_t plane,
     floating* x,
     floating* y,
@@ -219,21 +220,21 @@ cdef void pool_box(
     floating* values,
 ) noexcept nogil:
     cdef const Geometry* g = &job.g
-    cdef Py_ssize_t rows = box.h.outputs.size, columns = box.w.outputs.size
+    cdef Py_ssize_t rows = group.h.outputs.size, columns = group.w.outputs.size
     cdef Py_ssize_t row_step = g.h.stride * g.w.size, step = g.w.stride, width = g.w.out
     cdef Py_ssize_t origin = plane * g.volume, source, target, z, r, c, t, at
     cdef Spacing s = Spacing(<char*>values, NULL, columns, row_step, step, rows, columns)
-    cdef Window window = Window(&box.offsets[0], box.taps)
-    cdef floating divisor = <floating>box.divisor
-    for z in range(box.d.outputs.size):
-        source = origin + box.source + z * g.d.stride * g.h.size * g.w.size
-        target = plane * g.out_volume + box.target + z * g.h.out * width
+    cdef Window window = Window(&group.offsets[0], group.taps)
+    cdef floating divisor = <floating>group.divisor
+    for z in range(group.d.outputs.size):
+        source = origin + group.source + z * g.d.stride * g.h.size * g.w.size
+        target = plane * g.out_volume + group.target + z * g.h.out * width
         if job.kind == MEAN_BACKWARD:
             for r in range(rows):
                 for c in range(columns):
                     values[r * columns + c] = y[target + r * width + c] / divisor
-            for t in range(box.taps):
-                s.spaced = <char*>(dx + source + box.offsets[t])
+            for t in range(group.taps):
+                s.spaced = <char*>(dx + source + group.offsets[t])
                 job.kernels.scatter_add(&s)
             continue
         s.spaced = <char*>(x + source)
@@ -242,16 +243,16 @@ cdef void pool_box(
             if job.kind == MAX:
                 job.kernels.window_max(&s, &window)
             else:
-                job.kernels.window_mean(&s, &window, box.divisor)
+                job.kernels.window_mean(&s, &window, group.divisor)
             continue
-        if dx and job.in_pairs and box.w.taps.size == 2:
+        if dx and job.in_pairs and group.w.taps.size == 2:
             s.dense, s.dense_stride = <char*>(y + target), width
             job.kernels.window_route(&s, &window, dx + source)
             continue
         job.kernels.window_argmax(&s, &window)
         for r in range(rows):
             for c in range(columns):
-                at = source + r * row_step + c * step + box.offsets[<int>values[r * columns + c]]
+                at = source + r * row_step + c * step + group.offsets[<int>values[r * columns + c]]
                 if dx:
                     dx[at] += y[target + r * width + c]
                 else:
@@ -260,7 +261,7 @@ cdef void pool_box(
 
 cdef void pool_singly(
     const Job* job,
-    const Box* box,
+    const Group* group,
     Py_ssize_t plane,
     floating* x,
     floating* y,
@@ -269,18 +270,18 @@ cdef void pool_singly(
 ) noexcept nogil:
     cdef const Geometry* g = &job.g
     cdef Py_ssize_t origin = plane * g.volume, z, r, c, source, target, at
-    for z in range(box.d.outputs.size):
-        for r in range(box.h.outputs.size):
-            for c in range(box.w.outputs.size):
+    for z in range(group.d.outputs.size):
+        for r in range(group.h.outputs.size):
+            for c in range(group.w.outputs.size):
                 source = (z * g.d.stride * g.h.size + r * g.h.stride) * g.w.size + c * g.w.stride
-                source += origin + box.source
-                target = plane * g.out_volume + box.target + (z * g.h.out + r) * g.w.out + c
+                source += origin + group.source
+                target = plane * g.out_volume + group.target + (z * g.h.out + r) * g.w.out + c
                 if job.kind == MEAN:
-                    y[target] = <floating>(window_sum(job, box, x + source) / box.divisor)
+                    y[target] = <floating>(window_sum(job, group, x + source) / group.divisor)
                 elif job.kind == MEAN_BACKWARD:
-                    window_add(g, box, dx + source, <floating>(y[target] / box.divisor))
+                    window_add(g, group, dx + source, <floating>(y[target] / group.divisor))
                 else:
-                    at = source + window_argmax(g, box, x + source)
+                    at = source + window_argmax(g, group, x + source)
                     if dx:
                         dx[at] += y[target]
                     else:
@@ -289,31 +290,33 @@ cdef void pool_singly(
                         indices[target] = at - origin
 
 
-cdef inline double window_sum(const Job* job, const Box* box, floating* x) noexcept nogil:
-    cdef Py_ssize_t run = run_of(&job.g, box), kz, ky
+cdef inline double window_sum(const Job* job, const Group* group, floating* x) noexcept nogil:
+    cdef Py_ssize_t run = run_of(&job.g, group), kz, ky
     cdef double total = 0
-    for kz in range(box.d.taps.size):
-        for ky in range(box.h.taps.size if run == box.w.taps.size else 1):
+    for kz in range(group.d.taps.size):
+        for ky in range(group.h.taps.size if run == group.w.taps.size else 1):
             total += sum_line(job.kernels, x + row_of(&job.g, kz, ky), 0, <floating*>NULL, 0, run)
     return total
 
 
 cdef inline void window_add(
-    const Geometry* g, const Box* box, floating* dx, floating value
+    const Geometry* g, const Group* group, floating* dx, floating value
 ) noexcept nogil:
-    cdef Py_ssize_t run = run_of(g, box), kz, ky, i
-    for kz in range(box.d.taps.size):
-        for ky in range(box.h.taps.size if run == box.w.taps.size else 1):
+    cdef Py_ssize_t run = run_of(g, group), kz, ky, i
+    for kz in range(group.d.taps.size):
+        for ky in range(group.h.taps.size if run == group.w.taps.size else 1):
             for i in range(row_of(g, kz, ky), row_of(g, kz, ky) + run):
                 dx[i] += value
 
 
-cdef inline Py_ssize_t window_argmax(const Geometry* g, const Box* box, floating* x) noexcept nogil:
+cdef inline Py_ssize_t window_argmax(
+    const Geometry* g, const Group* group, floating* x
+) noexcept nogil:
     cdef Py_ssize_t winner = 0, kz, ky, kx, at
     cdef floating best = x[0]
-    for kz in range(box.d.taps.size):
-        for ky in range(box.h.taps.size):
-            for kx in range(box.w.taps.size):
+    for kz in range(group.d.taps.size):
+        for ky in range(group.h.taps.size):
+            for kx in range(group.w.taps.size):
                 at = row_of(g, kz, ky) + kx * g.w.dilation
                 if x[at] > best or x[at] != x[at]:
                     best, winner = x[at], at

@@ -8,7 +8,7 @@ from cython cimport floating
 from cython.parallel cimport prange
 from libc.string cimport memcpy
 
-from ..runtime._engine cimport CHEAP_GRAIN, Engine, Scratch, borrow
+from ..runtime._engine cimport CHEAP_GRAIN, Engine, Scratch, scratch_for
 from ..runtime._ranges cimport Range, address, ceil_div, reserve, share
 from ..simd._kernels cimport Kernels, Matrix, Taps
 
@@ -64,7 +64,7 @@ def resample(
         return
 
     cdef int threads = engine.threads_for(out.shape[0] + x.shape[0], CHEAP_GRAIN)
-    cdef Scratch scratch = borrow(threads, plan_tasks(&job, threads))
+    cdef Scratch scratch = scratch_for(threads, plan_tasks(&job, threads))
     cdef Range tasks
     for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
         tasks = share(job.chunks * job.bands, threads, worker)

@@ -26,10 +26,10 @@ cdef class Scratch:
     cdef char* part(self, Py_ssize_t index) noexcept nogil
 
 
-cdef Scratch borrow(Py_ssize_t parts, Py_ssize_t size)
+cdef Scratch scratch_for(Py_ssize_t parts, Py_ssize_t size)
 
-ctypedef void (*Worker)(const void* job, Range tasks, char* scratch) noexcept nogil
+ctypedef void (*Body)(const void* job, Range tasks, char* scratch) noexcept nogil
 
-cdef void spread(
-    Worker worker, const void* job, Py_ssize_t tasks, int threads, Scratch scratch, double work=*
+cdef void parallel_for(
+    Body body, const void* job, Py_ssize_t tasks, int threads, Scratch scratch, double work=*
 ) noexcept

@@ -83,8 +83,8 @@ cdef class Scratch:
 cdef object kept = threading.local()
 
 
-cdef Scratch borrow(Py_ssize_t parts, Py_ssize_t size):
-    """Return `parts` areas of `size` bytes, which are this thread's until it borrows again.
+cdef Scratch scratch_for(Py_ssize_t parts, Py_ssize_t size):
+    """Return `parts` areas of `size` bytes, which are this thread's until it asks again.
 
     Fresh memory costs a page fault per page, so a thread keeps its scratch between calls. The
     checked build does not: AddressSanitizer should see each call's own bounds.
@@ -106,8 +106,8 @@ cdef Scratch borrow(Py_ssize_t parts, Py_ssize_t size):
     return scratch
 
 
-cdef void spread(
-    Worker worker, const void* job, Py_ssize_t tasks, int threads, Scratch scratch, double work=0
+cdef void parallel_for(
+    Body body, const void* job, Py_ssize_t tasks, int threads, Scratch scratch, double work=0
 ) noexcept:
     """Share out tasks, without the GIL. Each thread gets its part of `scratch`, if there is one.
 
@@ -121,13 +121,13 @@ cdef void spread(
         first, stride = scratch.aligned, scratch.stride
     with nogil:
         if threads == 1:
-            worker(job, Range(0, tasks), first)
+            body(job, Range(0, tasks), first)
         elif chunks < 4 * threads:
             for i in prange(threads, schedule="static", num_threads=threads):
-                worker(job, share(tasks, threads, i), first + i * stride)
+                body(job, share(tasks, threads, i), first + i * stride)
         else:
             for i in prange(chunks, schedule="dynamic", num_threads=threads):
-                worker(job, share(tasks, chunks, i), first + threadid() * stride)
+                body(job, share(tasks, chunks, i), first + threadid() * stride)
 
 
 def _before_fork():

@@ -18,7 +18,7 @@ cdef extern from "kernels.h" nogil:
         const char* column_bias
         bint relu
 
-    ctypedef struct Strip:
+    ctypedef struct TileRow:
         Matrix a, b, c
         Py_ssize_t rows, columns, depth, panel_stride
         Epilogue epilogue
@@ -52,10 +52,10 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct Kernels:
         Py_ssize_t itemsize, lanes, tile_columns
-        void (*strip)(const Strip*) noexcept nogil
+        void (*tile_row)(const TileRow*) noexcept nogil
         void (*panel)(const Panel*) noexcept nogil
         void (*lanewise)(const Panel*) noexcept nogil
-        void (*dots)(const Strip*) noexcept nogil
+        void (*dots)(const TileRow*) noexcept nogil
         void (*transpose)(const Matrix*, const Matrix*, ptrdiff_t, ptrdiff_t, double) noexcept nogil
         void (*gather)(const Spacing*) noexcept nogil
         void (*scatter_add)(const Spacing*) noexcept nogil

@@ -25,13 +25,13 @@ typedef struct {
     int relu;
 } Epilogue;
 
-/* A few rows of a product. */
+/* A few rows of a product: one row of register tiles. */
 typedef struct {
     Matrix a, b, c;
     ptrdiff_t rows, columns, depth;
     ptrdiff_t panel_stride; /* from one panel of tile_columns columns of b to the next */
     Epilogue epilogue;
-} Strip;
+} TileRow;
 
 /* One panel of a product whose a is scattered: its element (i, k) is at rows[i] + terms[k]. The
  * rows of b and of c are `vectors` whole vectors long, and follow each other without a gap. Whole
@@ -73,14 +73,14 @@ typedef struct {
     ptrdiff_t itemsize, lanes, tile_columns;
 
     /* c = a @ b for up to TILE_ROWS rows. b must have offsets. Rows of c may overlap. */
-    void (*strip)(const Strip *);
+    void (*tile_row)(const TileRow *);
     /* c = a @ b, or c += a @ b, for up to tile_columns columns. */
     void (*panel)(const Panel *);
     /* The same for one vector of columns, where a has a whole vector at each of its places, so
      * that each lane is a product of its own. */
     void (*lanewise)(const Panel *);
     /* c = a @ b.T for up to DOT_ROWS rows. */
-    void (*dots)(const Strip *);
+    void (*dots)(const TileRow *);
 
     /* dst = src.T + beta * dst, where src has that many rows and columns. */
     void (*transpose)(const Matrix *dst, const Matrix *src, ptrdiff_t rows, ptrdiff_t columns,

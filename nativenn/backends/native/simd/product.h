@@ -3,14 +3,14 @@
 
 enum { TILE_COLUMNS = TILE_VECTORS * LANES, MOST_VECTORS = 8, DOT_COLUMNS = 4 };
 
-/* A Strip, with its rows looked up. */
+/* A TileRow, with its rows looked up. */
 typedef struct {
     const real *a[TILE_ROWS];
     real *c[TILE_ROWS];
     real alpha, beta, floor;
 } Rows;
 
-INLINE Rows rows_of(const Strip *s, int rows) {
+INLINE Rows rows_of(const TileRow *s, int rows) {
     Rows found;
     UNROLLED for (int r = 0; r < rows; r++) {
         found.a[r] = row_of(&s->a, r);
@@ -27,7 +27,7 @@ INLINE Rows rows_of(const Strip *s, int rows) {
 #define LANES_OF(v) ((v) == vectors - 1 ? last : LANES)
 
 /* One tile of `rows` by `vectors`, whose last vector has `last` lanes. */
-INLINE void tile(const Strip *s, const Rows *at, const real *b, ptrdiff_t column, int rows,
+INLINE void tile(const TileRow *s, const Rows *at, const real *b, ptrdiff_t column, int rows,
                  int vectors, ptrdiff_t last) {
     const ptrdiff_t *offsets = s->b.offsets, depth = s->depth;
     vec sum[TILE_ROWS][MOST_VECTORS];
@@ -57,7 +57,7 @@ INLINE void tile(const Strip *s, const Rows *at, const real *b, ptrdiff_t column
     }
 }
 
-INLINE void sweep(const Strip *s, int rows) {
+INLINE void sweep(const TileRow *s, int rows) {
     const Rows at = rows_of(s, rows);
     const real *b = (const real *)s->b.data;
     const ptrdiff_t columns = s->columns;
@@ -84,11 +84,11 @@ INLINE void sweep(const Strip *s, int rows) {
 
 /* Each height is a function of its own, which keeps register allocation simple. */
 #define SWEEP(rows)                                                                                \
-    static void sweep_##rows(const Strip *s) { sweep(s, rows); }
+    static void sweep_##rows(const TileRow *s) { sweep(s, rows); }
 SWEEP(1) SWEEP(2) SWEEP(3) SWEEP(4) SWEEP(5) SWEEP(6)
 
-static void strip(const Strip *s) {
-    static void (*const sweeps[])(const Strip *) = {sweep_1, sweep_2, sweep_3,
+static void tile_row(const TileRow *s) {
+    static void (*const sweeps[])(const TileRow *) = {sweep_1, sweep_2, sweep_3,
                                                     sweep_4, sweep_5, sweep_6};
     sweeps[s->rows - 1](s);
 }
@@ -106,7 +106,7 @@ INLINE void dot_step(DotSums sum, const Rows *at, const real **b, ptrdiff_t k, i
 }
 
 /* The dot products of `rows` rows of a with `vectors` rows of b, a vector of terms at a time. */
-INLINE void dot_tile(const Strip *s, const Rows *at, ptrdiff_t column, int rows, int vectors) {
+INLINE void dot_tile(const TileRow *s, const Rows *at, ptrdiff_t column, int rows, int vectors) {
     const real *b[DOT_COLUMNS];
     UNROLLED for (int v = 0; v < vectors; v++) b[v] = row_of(&s->b, column + v);
     DotSums sum, second;
@@ -136,7 +136,7 @@ INLINE void dot_tile(const Strip *s, const Rows *at, ptrdiff_t column, int rows,
     }
 }
 
-INLINE void dot_sweep(const Strip *s, int rows) {
+INLINE void dot_sweep(const TileRow *s, int rows) {
     const Rows at = rows_of(s, rows);
     for (ptrdiff_t j = 0, left; (left = s->columns - j) > 0;) {
         /* Ending in tiles of three is quicker than ending in a tile of one or two. */
@@ -149,7 +149,7 @@ INLINE void dot_sweep(const Strip *s, int rows) {
     }
 }
 
-static void dots(const Strip *s) {
+static void dots(const TileRow *s) {
     if (s->rows == 3) dot_sweep(s, 3);
     else if (s->rows == 2) dot_sweep(s, 2);
     else dot_sweep(s, 1);

@@ -8,13 +8,13 @@ from libc.string cimport memset
 
 from .._geometry cimport Patch, patch_at
 from ..gemm._product cimport Product, Workspace, multiply
-from ..runtime._engine cimport PRODUCT_GRAIN, Scratch, borrow, spread
+from ..runtime._engine cimport PRODUCT_GRAIN, Scratch, parallel_for, scratch_for
 from ..runtime._ranges cimport Range, balancing_parts, ceil_div, even_step, reserve, share
 from ..simd._kernels cimport Epilogue, Matrix, Spacing
-from ._patches cimport Tiling, blank_strips, fold, lower, outputs, stage, tiling_for
+from ._patches cimport Tiling, blank_columns, col2im, im2col, outputs, stage, tiling_for
 
 cdef enum:
-    SHALLOW = 200  # taps in a block of channels, where the block's strips and panels fill the cache
+    SHALLOW = 200  # taps in a block of channels, where the block's copies and panels fill the cache
     DEEP = 512
     SUMMED_PATCHES = 256  # that go into one sum, so that a filter gradient does not drift
     PARTIAL_BYTES = 256 << 10  # up to this size, each thread may sum a filter gradient of its own
@@ -57,14 +57,15 @@ cdef double filter_speed(const Operands* at, const Geometry* g) noexcept:
 
 cdef int forward(Engine engine, const Operands* at, const Geometry* g) except -1:
     cdef Job job = job_for(engine, at, g, SHALLOW if g.batch * g.out_volume >= 128 else DEEP)
-    run(&job, forward_task, job.patches.size, job.filters, borrow(job.threads, job.scratch_bytes))
+    cdef Scratch scratch = scratch_for(job.threads, job.scratch_bytes)
+    run(&job, forward_task, job.patches.size, job.filters, scratch)
     return 0
 
 
 cdef int backward_input(Engine engine, const Operands* at, const Geometry* g) except -1:
     cdef Job job = job_for(engine, at, g, DEEP)
     # The patches of one image add to the same inputs, so one task has them all.
-    cdef Scratch scratch = borrow(job.threads, job.scratch_bytes)
+    cdef Scratch scratch = scratch_for(job.threads, job.scratch_bytes)
     run(&job, input_task, job.tiling.cuts.images, job.channels, scratch)
     return 0
 
@@ -79,7 +80,7 @@ cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) e
     # The first batch sums into w. Each other one has a sum of its own, added in a fixed order.
     cdef Py_ssize_t turns = ceil_div(job.patches.size, batches * SUMMED_PATCHES)
     job.partial = reserve(&job.scratch_bytes, n * size if small or turns > 1 else 0)
-    cdef Scratch scratch = borrow(job.threads, job.scratch_bytes)
+    cdef Scratch scratch = scratch_for(job.threads, job.scratch_bytes)
     cdef Spacing partial = Spacing(NULL, at.w, 0, 0, 1, 1, n)
     job.first_scratch, job.scratch_stride = scratch.part(0), scratch.stride
     for turn in range(turns):
@@ -109,7 +110,7 @@ cdef void run(
     cdef Py_ssize_t whole = batches * job.at.groups
     job.batches, job.parts = batches, balancing_parts(whole, job.threads, divisible)
     job.task = task
-    spread(run_tasks, job, whole * job.parts, job.threads, scratch, job.work)
+    parallel_for(run_tasks, job, whole * job.parts, job.threads, scratch, job.work)
 
 
 cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:
@@ -120,7 +121,7 @@ cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept no
         job.task(job, whole // job.at.groups, whole % job.at.groups, i % job.parts, scratch)
 
 
-cdef inline Range channel_block(const Job* job, Range channels, Py_ssize_t done) noexcept nogil:
+cdef inline Range next_channels(const Job* job, Range channels, Py_ssize_t done) noexcept nogil:
     """The next block of `channels`, which are cut into nearly equal blocks."""
     cdef Py_ssize_t left = channels.size - done
     return Range(channels.start + done, min(even_step(left, job.tiling.channel_step, 1), left))
@@ -153,9 +154,9 @@ cdef void forward_task(
     p.kernels, p.trans_a, p.trans_b, p.m, p.n = t.kernels, False, False, filters.size, patch.pixels
     p.c = outputs(t, &patch, job.at.y, filters, scratch)
     while True:
-        block = channel_block(job, channels, done)
+        block = next_channels(job, channels, done)
         p.a, p.k = weights(job, job.at.w, group, filters, block), block.size * t.g.taps
-        p.b = lower(t, &patch, job.at.x, block, scratch)
+        p.b = im2col(t, &patch, job.at.x, block, scratch)
         p.epilogue = Epilogue(1, done > 0, NULL, NULL, False)
         done += block.size
         if done == channels.size:
@@ -189,15 +190,15 @@ cdef void input_task(
         stage(t, &patch, job.at.y, filters, scratch, True)
         p.b, p.n = outputs(t, &patch, job.at.y, filters, scratch), patch.pixels
         while done < channels.size:
-            block = channel_block(job, channels, done)
+            block = next_channels(job, channels, done)
             p.a, p.m = weights(job, job.at.w, group, filters, block), block.size * t.g.taps
             if t.in_place:
-                p.c = lower(t, &patch, job.at.x, block, scratch)
+                p.c = im2col(t, &patch, job.at.x, block, scratch)
             else:
-                p.c = blank_strips(t, &patch, block, scratch)
+                p.c = blank_columns(t, &patch, block, scratch)
             multiply(&p, <Workspace*>(scratch + job.workspace))
             if not t.in_place:
-                fold(t, &patch, job.at.x, block, scratch)
+                col2im(t, &patch, job.at.x, block, scratch)
             done += block.size
 
 
@@ -221,8 +222,8 @@ cdef void filter_task(
         p.a, p.k = outputs(t, &patch, job.at.y, filters, scratch), patch.pixels
         p.epilogue = Epilogue(1, index > patches.start, NULL, NULL, False)
         while done < channels.size:
-            block = channel_block(job, channels, done)
-            p.b, p.n = lower(t, &patch, job.at.x, block, scratch), block.size * t.g.taps
+            block = next_channels(job, channels, done)
+            p.b, p.n = im2col(t, &patch, job.at.x, block, scratch), block.size * t.g.taps
             p.c = weights(job, dw, group, filters, block)
             multiply(&p, <Workspace*>(scratch + job.workspace))
             done += block.size

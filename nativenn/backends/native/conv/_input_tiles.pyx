@@ -1,6 +1,6 @@
-"""A *box* is a padded copy of the input that one patch of a convolution's output sees.
+"""An *input tile* is a padded copy of the input that one patch of a convolution's output sees.
 
-In a box, what pixel i reads at tap k lies at pixels[i] + terms[k], whatever the stride, the
+In an input tile, what pixel i reads at tap k lies at pixels[i] + terms[k], whatever the stride, the
 dilation and the number of axes. So two tables of offsets stand for the im2col matrix.
 """
 
@@ -17,7 +17,7 @@ cdef double panel_speed(const Kernels* kernels, Py_ssize_t filters) noexcept:
 
 
 cdef bint is_compact(const Geometry* g, Py_ssize_t pixels) noexcept:
-    """Whether a box is no larger than that matrix. Wide strides or dilations make it larger."""
+    """Whether an input tile is no larger than that matrix. Wide steps make it larger."""
     cdef Cuts cuts = cuts_of(g, pixels, 1)
     cdef Patch patch = patch_at(g, &cuts, 0)
     cdef double size = span(&g.d, patch.depths) * span(&g.h, patch.rows) * span(&g.w, patch.columns)
@@ -36,24 +36,24 @@ cdef Cuts cuts_of(const Geometry* g, Py_ssize_t pixels, Py_ssize_t images) noexc
     return cuts_for(g, slices, rows, columns)
 
 
-cdef Boxes boxes_for(
+cdef InputTiles input_tiles_for(
     const Geometry* g, Py_ssize_t pixels, bint one_image, Py_ssize_t unit
 ) noexcept:
     """For patches of at most so many pixels, with `unit` elements at each position."""
     cdef Py_ssize_t images = 1 if one_image else max(pixels // g.out_volume, 1)
-    cdef Boxes b
+    cdef InputTiles b
     b.g, b.cuts, b.column = g[0], cuts_of(g, pixels, images), unit
     cdef Patch largest = patch_at(g, &b.cuts, 0)
     b.pixels = largest.pixels // largest.images.size * images
     b.row = reach(&g.w, largest.columns.size) * b.column
     b.plane = reach(&g.h, largest.rows.size) * b.row
     b.image = reach(&g.d, largest.depths.size) * b.plane
-    # An odd number of cache lines spreads neighbouring boxes over the cache's sets.
+    # An odd number of cache lines spreads neighbouring tiles over the cache's sets.
     b.size = round_up(images * b.image, 16) | 16
     return b
 
 
-cdef Interior interior_of(const Boxes* b, const Patch* patch) noexcept nogil:
+cdef Interior interior_of(const InputTiles* b, const Patch* patch) noexcept nogil:
     cdef const Geometry* g = &b.g
     cdef Py_ssize_t z = position(&g.d, patch.depths.start, 0)
     cdef Py_ssize_t y = position(&g.h, patch.rows.start, 0)
@@ -71,9 +71,9 @@ cdef Interior interior_of(const Boxes* b, const Patch* patch) noexcept nogil:
 
 
 cdef void list_terms(
-    const Boxes* b, Py_ssize_t channels, ptrdiff_t* offsets, bint flipped
+    const InputTiles* b, Py_ssize_t channels, ptrdiff_t* offsets, bint flipped
 ) noexcept nogil:
-    """The taps in each of so many boxes, and then the spare entries that a `Panel` needs."""
+    """The taps in each of so many tiles, and then the spare entries that a `Panel` needs."""
     cdef const Geometry* g = &b.g
     cdef Py_ssize_t tap = 0, kz, ky, kx, start
     for kz in range(g.d.kernel):
@@ -87,7 +87,7 @@ cdef void list_terms(
     memset(offsets + channels * g.taps, 0, THIN_TILE_ROWS * sizeof(ptrdiff_t))
 
 
-cdef void list_pixels(const Boxes* b, const Patch* patch, ptrdiff_t* offsets) noexcept nogil:
+cdef void list_pixels(const InputTiles* b, const Patch* patch, ptrdiff_t* offsets) noexcept nogil:
     """Where each window starts, and then spare entries too."""
     cdef const Geometry* g = &b.g
     cdef Py_ssize_t columns = patch.columns.size, step = g.w.stride * b.column, i, z, y, x, start
@@ -101,19 +101,19 @@ cdef void list_pixels(const Boxes* b, const Patch* patch, ptrdiff_t* offsets) no
     memset(offsets, 0, THIN_TILE_ROWS * sizeof(ptrdiff_t))
 
 
-cdef void clear_boxes(
-    const Boxes* b, const Operands* at, Py_ssize_t channels, char* boxes
+cdef void clear_tiles(
+    const InputTiles* b, const Operands* at, Py_ssize_t channels, char* tiles
 ) noexcept nogil:
     """Set the padding, in as many images as a patch of this batch has."""
     cdef Py_ssize_t size = at.kernels.itemsize, c
     for c in range(channels):
-        memset(boxes + c * b.size * size, 0, ceil_div(b.g.batch, b.cuts.images) * b.image * size)
+        memset(tiles + c * b.size * size, 0, ceil_div(b.g.batch, b.cuts.images) * b.image * size)
 
 
-cdef void fill_boxes(
-    const Boxes* b, const Operands* at, const Patch* patch, Range channels, char* boxes
+cdef void fill_tiles(
+    const InputTiles* b, const Operands* at, const Patch* patch, Range channels, char* tiles
 ) noexcept nogil:
-    """Copy what the patch sees of x, with one box for each channel. Padding is left as it is."""
+    """Copy what the patch sees of x, with one tile for each channel. Padding is left as it is."""
     cdef Interior seen = interior_of(b, patch)
     cdef Spacing s = Spacing(NULL, NULL, b.row, b.g.w.size, 1, seen.down.size, seen.across.size)
     cdef Py_ssize_t size = at.kernels.itemsize, image, c, z, source, target
@@ -123,7 +123,7 @@ cdef void fill_boxes(
             target = c * b.size + image * b.image
             for z in range(seen.deep.size):
                 s.spaced = at.x + (source + seen.source + z * b.g.h.size * b.g.w.size) * size
-                s.dense = boxes + (target + seen.target + z * b.plane) * size
+                s.dense = tiles + (target + seen.target + z * b.plane) * size
                 at.kernels.gather(&s)
 
 

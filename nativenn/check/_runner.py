@@ -20,7 +20,7 @@ _SUBCLASS_LIMIT = 300_000
 
 
 @dataclass(frozen=True)
-class Briefing:
+class Setup:
     """What is known about a case before the backend runs it."""
 
     oracle: str = ""
@@ -30,11 +30,11 @@ class Briefing:
     """Why the case cannot be built, or why the oracle refuses it."""
 
 
-class Examiner:
+class CaseRunner:
     """Runs cases in the current process."""
 
     def __init__(self, backend: Backend[Any], against: Backend[Any], vary: bool = True) -> None:
-        """Without ``vary``, the backend is examined only as it is."""
+        """Without ``vary``, the backend is run only as it is."""
         self.backend = backend
         variants = backend._variants() if vary else {backend.name: backend}
         self.variants = {label: v for label, v in variants.items() if not isinstance(v, str)}
@@ -45,22 +45,22 @@ class Examiner:
         oracles = (against, reference, get_backend("numpy"))
         self._oracles = sorted(oracles, key=lambda oracle: isinstance(backend, type(oracle)))
 
-    def examine(self, case: Case, labels: Sequence[str]) -> Iterator[Briefing | Verdict]:
-        """Yield a briefing and then, if the case can be run, one verdict for each variant."""
+    def run(self, case: Case, labels: Sequence[str]) -> Iterator[Setup | Verdict]:
+        """Yield its setup and then, if the case can be run, one verdict for each variant."""
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
             try:
-                briefing, trial = self._prepare(case)
+                setup, trial = self._prepare(case)
             except Exception as error:
-                briefing, trial = Briefing(error=f"{type(error).__name__}: {error}"), None
-            yield briefing
+                setup, trial = Setup(error=f"{type(error).__name__}: {error}"), None
+            yield setup
             if trial is not None:
                 yield from (trial.run(self.variants[label]) for label in labels)
 
-    def _prepare(self, case: Case) -> tuple[Briefing, Trial | None]:
+    def _prepare(self, case: Case) -> tuple[Setup, Trial | None]:
         op = case.operation
         if isinstance(self.backend, self._slow) and case.effort > self._limit(op):
-            return Briefing(skipped="too large for the reference's pure Python"), None
+            return Setup(skipped="too large for the reference's pure Python"), None
         oracles = [oracle for oracle in self._oracles if self._can_judge(oracle, case)]
         arguments = case.arguments() if oracles else {}
         for oracle in oracles:
@@ -69,8 +69,8 @@ class Examiner:
             except Unsupported:
                 continue
             trial = Trial(case, arguments, Expectation(op, arguments, want, precise=True))
-            return Briefing(oracle.name, describe(op, arguments)), trial
-        return Briefing(skipped="the only oracle fast enough is this backend itself"), None
+            return Setup(oracle.name, describe(op, arguments)), trial
+        return Setup(skipped="the only oracle fast enough is this backend itself"), None
 
     def _can_judge(self, oracle: Backend[Any], case: Case) -> bool:
         # Storage is NumPy's in every built-in backend, so it is never slow.

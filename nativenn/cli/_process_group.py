@@ -9,7 +9,7 @@ class FailedElsewhere(Exception):
     """The command has failed, and rank 0 says why."""
 
 
-class Team:
+class ProcessGroup:
     """Keeps ranks from repeating each other's messages, or waiting for one that has failed."""
 
     def __init__(self, mpi: bool) -> None:
@@ -38,7 +38,7 @@ class Team:
                 raise FailedElsewhere
             raise error or ValueError("on rank {}: {}".format(*failed[0]))
 
-    def __enter__(self) -> "Team":
+    def __enter__(self) -> "ProcessGroup":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -1,21 +1,21 @@
 from .._geometry cimport Geometry, Operands, Patch
-from ..runtime._engine cimport Engine, Worker
+from ..runtime._engine cimport Body, Engine
 from ..runtime._ranges cimport Range
 from ..simd._kernels cimport Panel
-from ._boxes cimport Boxes, Interior
+from ._input_tiles cimport InputTiles, Interior
 
 cdef enum:
     MAX_TAPS = 512
 
-cdef struct Bundles:
+cdef struct ChannelBlocks:
     Operands at
-    Boxes boxes
+    InputTiles tiles
     Py_ssize_t count  # in an image
     Py_ssize_t regions
-    Py_ssize_t box, places, pixels, taps, outputs, weights, scratch_bytes  # in scratch memory
+    Py_ssize_t tile, places, pixels, taps, outputs, weights, scratch_bytes  # in scratch memory
 
 cdef struct Region:
-    const Bundles* bundles
+    const ChannelBlocks* blocks
     char* scratch
     Patch patch  # in the first image
     Interior interior
@@ -24,15 +24,15 @@ cdef struct Region:
 cdef bint is_depthwise(const Operands* at, const Geometry* g) noexcept
 cdef double phases_of(const Geometry* g) noexcept nogil
 cdef Py_ssize_t region_pixels(const Operands* at, const Geometry* g) noexcept
-cdef Bundles bundles_for(
+cdef ChannelBlocks channel_blocks_for(
     const Operands* at, const Geometry* g, Py_ssize_t pixels, Py_ssize_t outputs
 ) noexcept
 cdef int run(
-    Engine engine, Worker worker, const Bundles* job, Py_ssize_t tasks, const Geometry* g
+    Engine engine, Body body, const ChannelBlocks* job, Py_ssize_t tasks, const Geometry* g
 ) except -1
 
-cdef Region enter(const Bundles* bundles, Py_ssize_t index, char* scratch) noexcept nogil
-cdef Range bundle_at(const Bundles* bundles, Py_ssize_t index) noexcept nogil
-cdef void load_box(const Region* r, Py_ssize_t image, Range channels) noexcept nogil
+cdef Region enter(const ChannelBlocks* blocks, Py_ssize_t index, char* scratch) noexcept nogil
+cdef Range channels_at(const ChannelBlocks* blocks, Py_ssize_t index) noexcept nogil
+cdef void load_tile(const Region* r, Py_ssize_t image, Range channels) noexcept nogil
 cdef void load_weights(const Region* r, Range channels, const ptrdiff_t* order) noexcept nogil
 cdef void move_pixels(const Region* r, Py_ssize_t image, Range channels, bint inward) noexcept nogil
