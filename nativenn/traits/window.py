@@ -55,8 +55,12 @@ def resolve_window(
 
 def _is_plain(setting: object) -> bool:
     if type(setting) is tuple:
-        return len(setting) <= 3 and all(type(entry) is int for entry in setting)
+        return len(setting) <= 3 and all(type(e) is int or _is_pair(e) for e in setting)
     return setting is None or type(setting) is int or type(setting) is str
+
+
+def _is_pair(entry: object) -> bool:
+    return type(entry) is tuple and len(entry) == 2 and type(entry[0]) is type(entry[1]) is int
 
 
 def padding_pairs(op: str, padding: Any, axes: int) -> Pairs | None:

@@ -120,3 +120,12 @@ def test_a_setting_that_only_equals_a_remembered_one_is_still_refused(twin):
         REFERENCE.max_pool2d(x, 2, stride=valid)
     with pytest.raises(TypeError, match="stride must be an integer"):
         REFERENCE.max_pool2d(x, 2, stride=twin)
+
+
+def test_a_window_with_padding_in_pairs_is_remembered_but_not_mistaken():
+    def resolve(padding):
+        return resolve_window("op", (5, 5), (3, 3), 1, padding, 1)
+
+    assert resolve(((1, 0), (2, 1))) is resolve(((1, 0), (2, 1)))
+    with pytest.raises(TypeError, match="padding must be an integer"):
+        resolve(((True, 0), (2, 1)))

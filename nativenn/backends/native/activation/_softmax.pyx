@@ -100,20 +100,20 @@ cdef void exponentiate_short(
     const Kernels* kernels, floating* out, floating* x, Lines lines, floating* tops, double* sums
 ) noexcept nogil:
     """Short lines that follow each other share the vectors of one call."""
-    cdef floating shifted[MAX_LINES * SHORT]
-    cdef floating* terms = out + lines.start if out else shifted
+    cdef floating spare[MAX_LINES * SHORT]
+    cdef floating* terms = out + lines.start if out else spare
     cdef floating top
     cdef double total
     cdef Py_ssize_t n = lines.length, i, j
-    x, shifted[0] = x + lines.start, 0
+    x += lines.start
     for i in range(lines.count):
         top = x[i * n]
         for j in range(1, n):
             top = max(top, x[i * n + j])
         for j in range(n):
-            shifted[i * n + j] = x[i * n + j] - top
+            terms[i * n + j] = x[i * n + j] - top
         tops[i] = top
-    kernels.exp_below(terms, shifted, 0, lines.count * n)
+    kernels.exp_below(terms, terms, 0, lines.count * n)
     for i in range(lines.count):
         total = 0
         for j in range(n):

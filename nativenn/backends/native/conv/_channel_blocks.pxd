@@ -4,15 +4,12 @@ from ..runtime._ranges cimport Range
 from ..simd._kernels cimport Panel
 from ._input_tiles cimport InputTiles, Interior
 
-cdef enum:
-    MAX_TAPS = 512
-
 cdef struct ChannelBlocks:
     Operands at
     InputTiles tiles
     Py_ssize_t count  # in an image
     Py_ssize_t regions
-    Py_ssize_t tile, places, pixels, taps, outputs, weights, scratch_bytes  # in scratch memory
+    Py_ssize_t tile, places, pixels, outputs, weights, scratch_bytes  # in scratch memory
 
 cdef struct Region:
     const ChannelBlocks* blocks
@@ -31,7 +28,9 @@ cdef int run(
     Engine engine, Body body, const ChannelBlocks* job, Py_ssize_t tasks, const Geometry* g
 ) except -1
 
-cdef Region enter(const ChannelBlocks* blocks, Py_ssize_t index, char* scratch) noexcept nogil
+cdef Region enter(
+    const ChannelBlocks* blocks, Py_ssize_t index, const ptrdiff_t* taps, char* scratch
+) noexcept nogil
 cdef Range channels_at(const ChannelBlocks* blocks, Py_ssize_t index) noexcept nogil
 cdef void load_tile(const Region* r, Py_ssize_t image, Range channels) noexcept nogil
 cdef void load_weights(const Region* r, Range channels, const ptrdiff_t* order) noexcept nogil

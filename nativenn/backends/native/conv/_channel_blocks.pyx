@@ -10,7 +10,7 @@ from .._geometry cimport patch_at
 from ..runtime._engine cimport PRODUCT_GRAIN, parallel_for, scratch_for
 from ..runtime._ranges cimport ceil_div, reserve
 from ..simd._kernels cimport THIN_TILE_ROWS, Matrix
-from ._input_tiles cimport input_tiles_for, interior_of, list_pixels, move_outputs
+from ._input_tiles cimport MAX_TAPS, input_tiles_for, interior_of, list_pixels, move_outputs
 
 cdef enum:
     TILE_BYTES = 128 << 10  # roughly. Long runs of each channel stream best
@@ -42,7 +42,6 @@ cdef ChannelBlocks channel_blocks_for(
     b.tile = reserve(&total, b.tiles.size * size)
     b.places = reserve(&total, b.tiles.plane // lanes * sizeof(ptrdiff_t))
     b.pixels = reserve(&total, (pixels + THIN_TILE_ROWS) * sizeof(ptrdiff_t))
-    b.taps = reserve(&total, (g.taps + THIN_TILE_ROWS) * sizeof(ptrdiff_t))
     b.outputs = reserve(&total, (pixels * outputs + THIN_TILE_ROWS) * lanes * size)
     b.weights = reserve(&total, (g.taps + THIN_TILE_ROWS) * lanes * size)
     b.scratch_bytes = total
@@ -59,14 +58,15 @@ cdef int run(
     return 0
 
 
-cdef Region enter(const ChannelBlocks* blocks, Py_ssize_t index, char* scratch) noexcept nogil:
-    """Clear the tile and list the pixels. The caller lists the taps."""
+cdef Region enter(
+    const ChannelBlocks* blocks, Py_ssize_t index, const ptrdiff_t* taps, char* scratch
+) noexcept nogil:
+    """Clear the tile and list the pixels. `taps` says where each lies from a pixel."""
     cdef const InputTiles* b = &blocks.tiles
     cdef Patch patch = patch_at(&b.g, &b.cuts, index)
     cdef Interior seen = interior_of(b, &patch)
     cdef ptrdiff_t* places = <ptrdiff_t*>(scratch + blocks.places)
     cdef ptrdiff_t* pixels = <ptrdiff_t*>(scratch + blocks.pixels)
-    cdef ptrdiff_t* taps = <ptrdiff_t*>(scratch + blocks.taps)
     cdef Py_ssize_t y, x
     memset(scratch + blocks.tile, 0, b.size * blocks.at.kernels.itemsize)
     for y in range(seen.down.size):

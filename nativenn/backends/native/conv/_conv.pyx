@@ -53,9 +53,9 @@ def backward_input(
     cdef Operands at = operands(engine, address(out), address(w), address(dy), groups)
     cdef Operands swapped = operands(engine, address(dy), address(w), address(out), groups)
     cdef double useful = <double>g.out_volume / g.volume  # the reverse also sums over padding
-    if _depthwise_input.suits(&at, &g):
-        _depthwise_input.backward_input(engine, &at, &g)
-    elif g.d.stride == g.h.stride == g.w.stride == 1 and (
+    if _depthwise_input.try_backward_input(engine, &at, &g):
+        return
+    if g.d.stride == g.h.stride == g.w.stride == 1 and (
         useful * _direct.speed(&swapped, &back) > _implicit_gemm.input_speed(&at, &g)
     ):
         _direct.forward(engine, &swapped, &back, True)
@@ -80,9 +80,9 @@ def backward_filter(
     cdef Operands at = operands(engine, address(x), address(out), address(dy), groups)
     if _depthwise.suits(&at, &g):
         _depthwise.backward_filter(engine, &at, &g)
-    elif _direct_filter.speed(engine, &at, &g) > _implicit_gemm.filter_speed(&at, &g):
-        _direct_filter.backward_filter(engine, &at, &g)
-    else:
+    elif not _direct_filter.try_backward_filter(
+        engine, &at, &g, _implicit_gemm.filter_speed(&at, &g)
+    ):
         _implicit_gemm.backward_filter(engine, &at, &g)
 
 

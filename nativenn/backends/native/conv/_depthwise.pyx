@@ -7,7 +7,7 @@ from cython cimport floating
 from libc.string cimport memcpy, memset
 
 from ..runtime._ranges cimport CACHE_LINE, Range, reserve
-from ..simd._kernels cimport Panel
+from ..simd._kernels cimport THIN_TILE_ROWS, Panel
 from ._channel_blocks cimport (
     ChannelBlocks, Region, channel_blocks_for, channels_at, enter, is_depthwise, load_tile,
     load_weights, move_pixels, region_pixels, run,
@@ -19,15 +19,21 @@ cdef enum:
 
 cdef struct Job:
     ChannelBlocks blocks
-    Py_ssize_t extra  # where the pass's own scratch memory starts
+    Py_ssize_t taps, extra  # in scratch memory: their table, and what the pass needs of its own
 
 
 cdef bint suits(const Operands* at, const Geometry* g) noexcept:
     return is_depthwise(at, g) and is_compact(g, region_pixels(at, g))
 
 
+cdef Job job_for(const Operands* at, const Geometry* g) noexcept:
+    cdef Job job = Job(channel_blocks_for(at, g, region_pixels(at, g), 1), 0, 0)
+    job.taps = reserve(&job.blocks.scratch_bytes, (g.taps + THIN_TILE_ROWS) * sizeof(ptrdiff_t))
+    return job
+
+
 cdef int forward(Engine engine, const Operands* at, const Geometry* g) except -1:
-    cdef Job job = Job(channel_blocks_for(at, g, region_pixels(at, g), 1), 0)
+    cdef Job job = job_for(at, g)
     job.extra = reserve(&job.blocks.scratch_bytes, CACHE_LINE)
     return run(engine, slide, &job.blocks, g.batch * job.blocks.count, g)
 
@@ -39,9 +45,10 @@ cdef void slide(const void* context, Range tasks, char* scratch) noexcept nogil:
     cdef char* bias = <char*>memset(scratch + job.extra, 0, CACHE_LINE)
     cdef Region r
     cdef Range channels
-    list_terms(&job.blocks.tiles, 1, <ptrdiff_t*>(scratch + job.blocks.taps), False)
+    cdef ptrdiff_t* terms = <ptrdiff_t*>(scratch + job.taps)
+    list_terms(&job.blocks.tiles, 1, terms, False)
     for index in range(job.blocks.regions):
-        r = enter(&job.blocks, index, scratch)
+        r = enter(&job.blocks, index, terms, scratch)
         for task in range(tasks.start, tasks.start + tasks.size):
             image = task // job.blocks.count
             channels = channels_at(&job.blocks, task % job.blocks.count)
@@ -56,7 +63,7 @@ cdef void slide(const void* context, Range tasks, char* scratch) noexcept nogil:
 
 cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) except -1:
     """A task is one channel block of all the images, and has its totals in float64."""
-    cdef Job job = Job(channel_blocks_for(at, g, region_pixels(at, g), 1), 0)
+    cdef Job job = job_for(at, g)
     cdef Py_ssize_t totals = job.blocks.count * g.taps * at.kernels.lanes
     job.extra = reserve(&job.blocks.scratch_bytes, totals * sizeof(double))
     return run(engine, correlate, &job.blocks, job.blocks.count, g)
@@ -74,13 +81,14 @@ cdef void correlate_into(floating* dw, const Job* job, Range tasks, char* scratc
     cdef const ChannelBlocks* blocks = &job.blocks
     cdef Py_ssize_t lanes = blocks.at.kernels.lanes, taps = blocks.tiles.g.taps
     cdef Py_ssize_t each = taps * lanes, index, image, i, c, tap
+    cdef ptrdiff_t* terms = <ptrdiff_t*>(scratch + job.taps)
     cdef double* totals = <double*>(scratch + job.extra)
     cdef Range channels
     cdef Region r
     memset(totals, 0, tasks.size * each * sizeof(double))
-    list_terms(&blocks.tiles, 1, <ptrdiff_t*>(scratch + blocks.taps), False)
+    list_terms(&blocks.tiles, 1, terms, False)
     for index in range(blocks.regions):
-        r = enter(blocks, index, scratch)
+        r = enter(blocks, index, terms, scratch)
         for image in range(blocks.tiles.g.batch):
             for i in range(tasks.size):
                 channels = channels_at(blocks, tasks.start + i)

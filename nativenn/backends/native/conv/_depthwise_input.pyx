@@ -8,10 +8,10 @@ from .._geometry cimport Axis
 from ..runtime._ranges cimport Range, ceil_div, reserve
 from ..simd._kernels cimport Matrix, Panel
 from ._channel_blocks cimport (
-    MAX_TAPS, ChannelBlocks, Region, channel_blocks_for, channels_at, enter, is_depthwise,
-    load_tile, load_weights, phases_of, region_pixels, run,
+    ChannelBlocks, Region, channel_blocks_for, channels_at, enter, is_depthwise, load_tile,
+    load_weights, phases_of, region_pixels, run,
 )
-from ._input_tiles cimport InputTiles, Interior, input_tiles_for, interior_of, is_compact
+from ._input_tiles cimport MAX_TAPS, InputTiles, Interior, input_tiles_for, interior_of, is_compact
 
 cdef enum:
     MAX_PHASES = 64
@@ -25,17 +25,15 @@ cdef struct Job:
     ptrdiff_t order[MAX_TAPS]
 
 
-cdef bint suits(const Operands* at, const Geometry* g) noexcept:
+cdef bint try_backward_input(Engine engine, const Operands* at, const Geometry* g) except -1:
+    """Run, if this method suits the convolution."""
+    if not (is_depthwise(at, g) and phases_of(g) <= MAX_PHASES):
+        return False
     cdef Geometry back = over_cells(g)
-    return (
-        is_depthwise(at, g) and phases_of(g) <= MAX_PHASES
-        and is_compact(&back, region_pixels(at, g))
-    )
-
-
-cdef int backward_input(Engine engine, const Operands* at, const Geometry* g) except -1:
-    cdef Geometry back = over_cells(g), cells = as_cells(g, &back)
     cdef Py_ssize_t pixels = region_pixels(at, g)
+    if not is_compact(&back, pixels):
+        return False
+    cdef Geometry cells = as_cells(g, &back)
     cdef Operands swapped = at[0]
     cdef Job job
     swapped.x, swapped.y = at.y, at.x
@@ -43,7 +41,8 @@ cdef int backward_input(Engine engine, const Operands* at, const Geometry* g) ex
     job.cells = input_tiles_for(&cells, pixels, True, 1)
     job.sources = reserve(&job.blocks.scratch_bytes, job.cells.plane * sizeof(ptrdiff_t))
     sort_taps(&job, g)
-    return run(engine, slide, &job.blocks, g.batch * job.blocks.count, g)
+    run(engine, slide, &job.blocks, g.batch * job.blocks.count, g)
+    return True
 
 
 cdef inline Axis axis_over_cells(const Axis* a) noexcept:
@@ -102,7 +101,7 @@ cdef void slide(const void* context, Range tasks, char* scratch) noexcept nogil:
     cdef Range channels
     cdef Panel p
     for index in range(job.blocks.regions):
-        r = enter(&job.blocks, index, scratch)
+        r = enter(&job.blocks, index, &job.terms[0], scratch)
         filled, p = interior_of(&job.cells, &r.patch), r.panel
         list_sources(job, &r, &filled)
         for task in range(tasks.start, tasks.start + tasks.size):
@@ -112,8 +111,7 @@ cdef void slide(const void* context, Range tasks, char* scratch) noexcept nogil:
             load_tile(&r, image, channels)
             for phase in range(job.cells.g.taps):
                 p.b, p.c = r.panel.b + done * vector, r.panel.c + phase * p.count * vector
-                p.terms = &job.terms[0] + done
-                p.depth = job.ends[phase] - done
+                p.terms, p.depth = r.panel.terms + done, job.ends[phase] - done
                 done += p.depth
                 job.blocks.at.kernels.lanewise(&p)
             store_phases(job, &r, &filled, image, channels)

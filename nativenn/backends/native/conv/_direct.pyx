@@ -12,14 +12,14 @@ from ..runtime._engine cimport PRODUCT_GRAIN, parallel_for, scratch_for
 from ..runtime._ranges cimport Range, aligned_share, balancing_parts, ceil_div, even_step, reserve
 from ..simd._kernels cimport THIN_TILE_ROWS, Kernels, Matrix, Panel
 from ._input_tiles cimport (
-    InputTiles, clear_tiles, fill_tiles, input_tiles_for, is_compact, list_pixels, list_terms,
-    move_outputs, panel_speed,
+    MAX_TAPS, InputTiles, clear_tiles, fill_tiles, input_tiles_for, is_compact, list_pixels,
+    list_terms, move_outputs,
 )
+from ._panels cimport panel_speed, rows_at, select_panel
 
 cdef enum:
     MIN_PIXELS = 128  # of a patch
     MAX_PIXELS = 1024
-    MAX_TAPS = 512
     DEPTH = 256  # terms in a block of channels, whose panel of filters stays in the L1 cache
     TILE_BYTES = 256 << 10  # this and the next share the L2 cache
     SUM_BYTES = 256 << 10
@@ -98,7 +98,6 @@ cdef void sum_patch(
     cdef const Kernels* kernels = job.at.kernels
     cdef Py_ssize_t size = kernels.itemsize, width = kernels.tile_columns, done = 0, i
     cdef Range block, inputs, lanes
-    cdef Matrix sums
     cdef Panel p
     p.a, p.b, p.count = scratch + job.tile, scratch + job.panel, patch.pixels
     p.rows, p.terms = <ptrdiff_t*>(scratch + job.pixels), <ptrdiff_t*>(scratch + job.terms)
@@ -111,8 +110,7 @@ cdef void sum_patch(
         p.depth, p.add = block.size * job.tiles.g.taps, done > 0
         done += block.size
         for i in range(ceil_div(filters.size, width)):
-            lanes = Range(filters.start + i * width, min(width, filters.size - i * width))
-            p.vectors = ceil_div(lanes.size, kernels.lanes)
+            lanes = select_panel(&p, kernels, filters, i)
             p.c = scratch + job.sums + i * job.panel_sums
             pack_filters(job, &p, group, lanes, block)
             lanes.start += group * job.filters
@@ -122,8 +120,7 @@ cdef void sum_patch(
                 memcpy(<char*>p.bias, job.at.bias + lanes.start * size, lanes.size * size)
             kernels.panel(&p)
             if done == job.channels:
-                sums = Matrix(p.c, p.vectors * kernels.lanes, NULL)
-                move_outputs(&job.tiles.g, &job.at, patch, lanes, sums, False)
+                move_outputs(&job.tiles.g, &job.at, patch, lanes, rows_at(p.c, &p, kernels), False)
 
 
 cdef void pack_filters(
@@ -131,10 +128,8 @@ cdef void pack_filters(
 ) noexcept nogil:
     cdef const Kernels* kernels = job.at.kernels
     cdef Py_ssize_t size = kernels.itemsize, taps = job.tiles.g.taps, c
-    cdef Matrix target = Matrix(<char*>p.b, p.vectors * kernels.lanes, NULL), source
+    cdef Matrix target = rows_at(p.b, p, kernels), source
     cdef char* w = job.at.w + group * job.filters * job.channels * taps * size
-    if filters.size < target.stride:
-        memset(target.data, 0, p.depth * target.stride * size)
     if not job.flipped:
         w += (filters.start * job.channels + channels.start) * taps * size
         source = Matrix(w, job.channels * taps, NULL)

@@ -3,16 +3,15 @@
 A task sums one block of the gradient over the whole batch, so threads share no partial sums.
 """
 
-from libc.string cimport memset
-
 from .._geometry cimport Patch, patch_at
 from ..runtime._engine cimport PRODUCT_GRAIN, Scratch, parallel_for, scratch_for
 from ..runtime._ranges cimport Range, aligned_share, balancing_parts, ceil_div, reserve, share
 from ..simd._kernels cimport THIN_TILE_ROWS, Kernels, Matrix, Panel
 from ._input_tiles cimport (
     InputTiles, clear_tiles, fill_tiles, input_tiles_for, is_compact, list_pixels, list_terms,
-    move_outputs, panel_speed,
+    move_outputs,
 )
+from ._panels cimport panel_speed, rows_at, select_panel
 
 cdef enum:
     PIXELS = 512  # of a patch
@@ -31,26 +30,29 @@ cdef struct Job:
     Py_ssize_t tile, pixels, terms, panel, sums, scratch_bytes
 
 
-cdef double speed(Engine engine, const Operands* at, const Geometry* g) except -1:
-    """Estimate the share of the arithmetic peak that this reaches; 0 if it cannot run."""
+cdef bint try_backward_filter(
+    Engine engine, const Operands* at, const Geometry* g, double rival
+) except -1:
+    """Run, if this method can, and reaches a larger share of the peak than `rival`."""
     if not (1 < g.taps <= ROWS and is_compact(g, PIXELS)):
-        return 0
-    cdef Job job = job_for(engine, at, g)
-    cdef double rows = job.channels // job.channel_parts * g.taps
-    cdef double busy = min(at.groups * job.channel_parts * job.filter_parts, job.threads)
-    cdef double pixels = <double>g.batch * g.out_volume
-    return (
-        panel_speed(at.kernels, job.filters)
-        * busy / job.threads * rows / (rows + 20) * pixels / (pixels + 12)
-    )
-
-
-cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) except -1:
+        return False
     cdef Job job = job_for(engine, at, g)
     cdef Py_ssize_t tasks = at.groups * job.channel_parts * job.filter_parts
+    if not speed(&job, tasks) > rival:
+        return False
     cdef Scratch scratch = scratch_for(job.threads, job.scratch_bytes)
     parallel_for(run_tasks, &job, tasks, job.threads, scratch, job.work)
-    return 0
+    return True
+
+
+cdef double speed(const Job* job, Py_ssize_t tasks) noexcept:
+    cdef const Geometry* g = &job.tiles.g
+    cdef double rows = job.channels // job.channel_parts * g.taps
+    cdef double busy = min(tasks, job.threads), pixels = <double>g.batch * g.out_volume
+    return (
+        panel_speed(job.at.kernels, job.filters)
+        * busy / job.threads * rows / (rows + 20) * pixels / (pixels + 12)
+    )
 
 
 cdef Job job_for(Engine engine, const Operands* at, const Geometry* g) except *:
@@ -115,21 +117,11 @@ cdef void sum_block(
         fill_tiles(b, &job.at, &patch, inputs, <char*>p.a)
         p.depth, p.add = patch.pixels, index % SUMMED_PATCHES
         for i in range(ceil_div(filters.size, width)):
-            lanes = Range(filters.start + i * width, min(width, filters.size - i * width))
-            p.vectors = ceil_div(lanes.size, kernels.lanes)
+            lanes = select_panel(&p, kernels, filters, i)
             p.c = scratch + job.sums + i * job.panel_sums
-            pack_gradients(job, &patch, &p, lanes)
+            move_outputs(&b.g, &job.at, &patch, lanes, rows_at(p.b, &p, kernels), True)
             kernels.panel(&p)
             if index + 1 == b.cuts.patches or (index + 1) % SUMMED_PATCHES == 0:
-                sums = Matrix(p.c, p.vectors * kernels.lanes, NULL)
+                sums = rows_at(p.c, &p, kernels)
                 dw.data = job.at.w + (lanes.start * dw.stride + channels.start * b.g.taps) * size
                 kernels.transpose(&dw, &sums, p.count, lanes.size, index >= SUMMED_PATCHES)
-
-
-cdef void pack_gradients(
-    const Job* job, const Patch* patch, const Panel* p, Range filters
-) noexcept nogil:
-    cdef Matrix panel = Matrix(<char*>p.b, p.vectors * job.at.kernels.lanes, NULL)
-    if filters.size < panel.stride:
-        memset(panel.data, 0, p.depth * panel.stride * job.at.kernels.itemsize)
-    move_outputs(&job.tiles.g, &job.at, patch, filters, panel, True)

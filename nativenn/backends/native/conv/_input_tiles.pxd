@@ -1,6 +1,9 @@
 from .._geometry cimport Cuts, Geometry, Operands, Patch
 from ..runtime._ranges cimport Range
-from ..simd._kernels cimport Kernels, Matrix
+from ..simd._kernels cimport Matrix
+
+cdef enum:
+    MAX_TAPS = 512  # of a kernel whose table of terms is worth keeping
 
 cdef struct InputTiles:
     Geometry g
@@ -13,7 +16,6 @@ cdef struct Interior:  # the part of one image's tile that is input, not padding
     Range deep, down, across
     Py_ssize_t source, target  # where it starts in a channel of the input, and in the tile
 
-cdef double panel_speed(const Kernels* kernels, Py_ssize_t filters) noexcept
 cdef bint is_compact(const Geometry* g, Py_ssize_t pixels) noexcept
 cdef InputTiles input_tiles_for(
     const Geometry* g, Py_ssize_t pixels, bint one_image, Py_ssize_t unit

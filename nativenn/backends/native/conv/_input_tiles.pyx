@@ -11,11 +11,6 @@ from ..runtime._ranges cimport ceil_div, inside, round_up
 from ..simd._kernels cimport THIN_TILE_ROWS, Spacing
 
 
-cdef double panel_speed(const Kernels* kernels, Py_ssize_t filters) noexcept:
-    """The share of the peak with one filter in each lane. Loads limit a tile of one vector."""
-    return (0.92 if filters > kernels.lanes else 0.7) * filters / round_up(filters, kernels.lanes)
-
-
 cdef bint is_compact(const Geometry* g, Py_ssize_t pixels) noexcept:
     """Whether an input tile is no larger than that matrix. Wide steps make it larger."""
     cdef Cuts cuts = cuts_of(g, pixels, 1)

@@ -89,19 +89,19 @@ cdef void by_tiles(const Product* p, Workspace* space) noexcept nogil:
     cdef Py_ssize_t size = p.kernels.itemsize, width = p.kernels.tile_columns
     cdef Py_ssize_t room, depth, columns, j = 0, done, edge, i
     cdef bint small = not p.b.offsets and p.k * p.b.stride * size <= IN_PLACE_BYTES
-    cdef bint packed = p.trans_b or (p.m > IN_PLACE_ROWS and not small), wide
+    cdef bint packed = p.trans_b or (p.m > IN_PLACE_ROWS and not small), tall, long_rows
     cdef Matrix source, target
     cdef TileRow s
     if packed or p.b.offsets:
         # A transposed a is packed anew for each block of columns, so a tall one gets wide blocks.
-        wide = p.trans_a and p.m > 128
-        room, depth = (PANEL_BYTES, WIDE_DEPTH_BYTES) if wide else (BLOCK_BYTES, DEPTH_BYTES)
+        tall = p.trans_a and p.m > 128
+        room, depth = (PANEL_BYTES, WIDE_DEPTH_BYTES) if tall else (BLOCK_BYTES, DEPTH_BYTES)
         depth = even_step(p.k, min(max(room // round_up(p.n, width), depth) // size, MAX_DEPTH), 16)
         columns = even_step(p.n, room // (max(depth, 16) * size * width) * width, width)
     else:
         # Shallow blocks of a very long sum would drift.
-        wide = p.b.stride * size > 512 and not small
-        depth = STREAM_DEPTH if wide and p.k <= 4096 else MAX_DEPTH
+        long_rows = p.b.stride * size > 512 and not small
+        depth = STREAM_DEPTH if long_rows and p.k <= 4096 else MAX_DEPTH
         columns = 8192 // size
 
     while j < p.n:
