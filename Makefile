@@ -12,8 +12,9 @@ SOURCES := setup.py pyproject.toml $(CYTHON) $(wildcard $(NATIVE)/*/*.[ch])
 demo: build
 	$(BIN)/nativenn train --cross-check reference
 
+# NumPy's idle BLAS threads spin, and would take a third of the checker's time.
 test: build $(VENV)/.test
-	$(BIN)/python -m pytest $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest $(ARGS)
 
 lint: build $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -33,7 +34,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.built: $(SOURCES) | $(BIN)/python
-	@echo "Building nativenn, which takes about a minute"
+	@echo "Building nativenn, which takes one to two minutes on two cores"
 	$(PIP) --editable .
 	@touch $@
 

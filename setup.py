@@ -1,11 +1,13 @@
 """Builds the ``native`` backend. Everything else about the package is in pyproject.toml.
 
-``NATIVENN_OPENMP=0`` builds without threads, as a compiler that lacks OpenMP does.
+``NATIVENN_OPENMP=0`` builds without threads.
 ``NATIVENN_CHECKED=1`` builds for finding memory faults: with bounds checks, AddressSanitizer,
 UBSan, and AVX-512's tiles as one more instruction set that runs on any CPU.
 """
 
 import os
+import platform
+import re
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,14 +17,27 @@ import numpy as np
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CompileError, LinkError
 
 PACKAGE = "nativenn.backends.native"
 NATIVE = Path(*PACKAGE.split("."))
 SIMD, RUNTIME = NATIVE / "simd", NATIVE / "runtime"
 CHECKED = os.environ.get("NATIVENN_CHECKED") == "1"
 BUILD = Path("build", "checked" if CHECKED else "release")
-X86 = sysconfig.get_platform().endswith("x86_64")
+OLDEST_NUMPY = "NPY_1_25_API_VERSION"  # which NumPy 1.26 has too. The default rises with each NumPy
+THREADS = os.environ.get("NATIVENN_OPENMP") != "0"
+
+
+def target_architectures() -> set[str]:
+    """Return what the compiler builds for. A Mac's Python may hold two, and cross-compile."""
+    if not sysconfig.get_platform().startswith("macosx"):
+        return {sysconfig.get_platform().rpartition("-")[2]}
+    # Unless the caller chooses, this Mac's own: code for two at once could have no AVX kernels.
+    flags = os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
+    return set(re.findall(r"-arch\s+(\S+)", flags))
+
+
+TARGETS = target_architectures()
+X86 = {"x86_64"} == TARGETS
 
 
 class InstructionSet(NamedTuple):
@@ -35,16 +50,18 @@ class InstructionSet(NamedTuple):
 # The last one that the CPU supports is the default.
 INSTRUCTION_SETS = [
     *[InstructionSet("avx512_tiles", 64, 4)] * CHECKED,
-    InstructionSet("baseline", 16, 2 if X86 else 4),
+    InstructionSet("baseline", 16, 2 if "x86_64" in TARGETS else 4),
     *[InstructionSet("avx2", 32, 2, ("avx2", "fma"))] * X86,
     *[InstructionSet("avx512", 64, 4, ("avx512f", "fma"))] * X86,
 ]
 
 # None of these changes a result. They free the compiler to vectorise comparisons and sqrt.
 FLAGS = ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-fstrict-aliasing", "-fno-wrapv"]
+# On some Intel CPUs, a short loop that happens to straddle 32 bytes runs at half speed.
+FLAGS += ["-falign-loops=32"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if CHECKED else []
 if CHECKED:
-    FLAGS += ["-O1", "-g1", "-DNATIVENN_CHECKED", *SANITIZERS]
+    FLAGS += ["-O1", "-g1", *SANITIZERS]
 
 
 class BuildNative(build_ext):
@@ -55,34 +72,18 @@ class BuildNative(build_ext):
     def build_extensions(self) -> None:
         work = Path(self.build_temp)
         work.mkdir(parents=True, exist_ok=True)
-        openmp = self.openmp_flags(work)
-        self.write_instruction_sets(work / "instruction_sets.h")
+        self.write_instruction_sets(work / "each_instruction_set.h")
         jobs = [(work, isa, bits) for isa in INSTRUCTION_SETS for bits in (32, 64)]
         with ThreadPoolExecutor(self.parallel) as pool:
             kernels = list(pool.map(lambda job: self.compile_kernels(*job), jobs))
         for extension in self.extensions:
-            extension.extra_compile_args = [*FLAGS, *openmp, "-funroll-loops"]
-            extension.extra_link_args = [*SANITIZERS, *openmp]
+            extension.extra_compile_args = [*FLAGS, "-funroll-loops", *extension.extra_compile_args]
+            extension.extra_link_args = [*SANITIZERS, "-pthread"]
             if extension.name.endswith("._engine"):
                 extension.include_dirs = [*extension.include_dirs, str(work)]
                 extension.extra_objects = kernels
                 extension.depends = [*extension.depends, *kernels]
         super().build_extensions()
-
-    def openmp_flags(self, work: Path) -> list[str]:
-        if os.environ.get("NATIVENN_OPENMP") == "0":
-            return []
-        probe, flags = work / "openmp.c", ["-fopenmp"]
-        probe.write_text(
-            "#include <omp.h>\nint main(void) { return omp_pause_resource_all(omp_pause_soft); }\n"
-        )
-        try:
-            objects = self.compiler.compile([str(probe)], str(work), extra_postargs=flags)
-            self.compiler.link_executable(objects, "openmp", str(work), extra_postargs=flags)
-        except (CompileError, LinkError):
-            self.warn("the compiler lacks OpenMP 5, so the native backend will use one thread")
-            return []
-        return flags
 
     def write_instruction_sets(self, header: Path) -> None:
         """List each instruction set as X(name, whether this CPU and its OS support it)."""
@@ -115,7 +116,12 @@ class BuildNative(build_ext):
 def extensions() -> list[Extension]:
     headers = [str(SIMD / "kernels.h"), *map(str, RUNTIME.glob("*.h"))]
     folders = [str(SIMD), str(RUNTIME), np.get_include()]
-    macros = [("NPY_NO_DEPRECATED_API", "NPY_API_VERSION")]
+    macros = [
+        ("NPY_NO_DEPRECATED_API", OLDEST_NUMPY),
+        ("NPY_TARGET_VERSION", OLDEST_NUMPY),
+        ("NATIVENN_CHECKED", str(int(CHECKED))),
+        ("NATIVENN_THREADS", str(int(THREADS))),
+    ]
     modules = [
         Extension(
             ".".join(path.with_suffix("").parts), [str(path)], folders, macros, depends=headers
@@ -124,8 +130,10 @@ def extensions() -> list[Extension]:
     ]
     # One copy of Cython's memoryview support serves all the modules.
     shared = Extension(f"{PACKAGE}.runtime._memoryviews", [str(RUNTIME / "_memoryviews.c")])
+    shared.extra_compile_args = ["-O2"]  # it has no loops to gain from more, and is the largest
     return cythonize(
-        [*modules, shared],
+        [shared, *modules],
+        nthreads=os.cpu_count(),
         build_dir=str(BUILD / "cython"),
         shared_utility_qualified_name=shared.name,
         compiler_directives={
@@ -139,8 +147,9 @@ def extensions() -> list[Extension]:
     )
 
 
-setup(
-    ext_modules=extensions(),
-    cmdclass={"build_ext": BuildNative},
-    options={"build": {"build_base": str(BUILD)}},
-)
+if __name__ == "__main__":  # Cython's worker processes may import this file
+    setup(
+        ext_modules=extensions(),
+        cmdclass={"build_ext": BuildNative},
+        options={"build": {"build_base": str(BUILD)}},
+    )

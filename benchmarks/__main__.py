@@ -8,7 +8,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import nativenn
-from benchmarks import networks, operations, process, report
+from benchmarks import contention, networks, operations, process, report
 from benchmarks.peers import ONNX
 from benchmarks.race import race
 from benchmarks.report import Figure, spread_of
@@ -43,10 +43,11 @@ GROUPS = {
     "float64": ("float64", operations.doubles, spread()),
     "conv3d": ("3-D convolution", operations.volumes, spread()),
 }
+WHOLE_PROCESSES = {"process": process, "contention": contention}
 
 
 def main():
-    names = [*GROUPS, "process"]
+    names = [*GROUPS, *WHOLE_PROCESSES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="groups to run")
     parser.add_argument("--threads", type=int, default=2, help="for every side (default: 2)")
@@ -71,8 +72,8 @@ def main():
             rows.append(race(workload, args.rounds))
             print(report.row_line(rows[-1]), flush=True)
         figures += targets(title, rows)
-    if "process" in args.only:
-        figures += process.figures(args.rounds)
+    for module in (WHOLE_PROCESSES[name] for name in WHOLE_PROCESSES if name in args.only):
+        figures += module.figures(args.rounds)
     print(report.heading("Summary", "Measure", "Ratio", "Target", ""))
     for figure in figures:
         print(report.line(*figure.cells()))

@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from nativenn import traits
+from nativenn import _threadpoolctl, traits
 from nativenn._chain import Chain
 from nativenn._registry import get_backend, list_backends
 from nativenn._threads import get_num_threads, set_num_threads
@@ -21,6 +21,8 @@ __all__ = [
     "set_num_threads",
     "traits",
 ]
+
+_threadpoolctl.introduce(__version__)
 
 # These load on first use, which keeps ``import nativenn`` nearly as quick as ``import numpy``.
 _SUBPACKAGES = ("bench", "check", "datasets", "models", "nn", "optim")

@@ -1,35 +1,59 @@
 """The one place that decides how many threads the ``native`` backend uses."""
 
-import math
 import os
-from collections.abc import Iterator
+from collections import Counter
 
+from nativenn._cpus import allowed_cpus, quotas, usable_cpus
 from nativenn.traits._values import integer
 
 MAX_THREADS = 1024
 
 _count: int | None = None
+_chosen = False  # by the program, so that `share_machine` leaves it alone
+limit: int | None = None
+"""What threadpoolctl has set for now. It also holds down a backend with a count of its own."""
 
 
 def set_num_threads(count: int) -> None:
     """Set the most threads that a ``native`` kernel uses, for the whole process.
 
-    NumPy's BLAS and other OpenMP libraries keep their own counts.
+    NumPy's BLAS and OpenMP libraries keep their own counts.
     """
-    global _count
-    _count = integer("set_num_threads", "count", count, 1, MAX_THREADS)
+    global _count, _chosen, limit
+    _count, _chosen, limit = integer("set_num_threads", "count", count, 1, MAX_THREADS), True, None
 
 
 def get_num_threads() -> int:
     """Return the most threads that a ``native`` kernel uses.
 
     Until `set_num_threads` is called, that is ``NATIVENN_NUM_THREADS``, else ``OMP_NUM_THREADS``,
-    else the number of CPUs that affinity and the container's quota allow.
+    else the number of CPUs that affinity and the container's quota allow. A limit that
+    threadpoolctl sets goes before all of these while it lasts.
     """
     global _count
     if _count is None:
         _count = _from_environment() or min(usable_cpus(), MAX_THREADS)
-    return _count
+    return limit or _count
+
+
+def threads_in_use(own: int) -> int:
+    """Return the threads of a backend that has its ``own`` count, or else 0 for it."""
+    return min(own, limit or own) if own else get_num_threads()
+
+
+def share_machine(processes: list[set[int]]) -> None:
+    """Make the default this process's share, given the CPUs of each on this machine, itself too."""
+    global _count
+    if not (_chosen or _from_environment()):
+        users = Counter(cpu for cpus in processes for cpu in cpus)
+        mine = Counter(users[cpu] or 1 for cpu in allowed_cpus())
+        shares = [sum(cpus // sharers for sharers, cpus in mine.items()), MAX_THREADS]
+        _count = max(min(*shares, *(quota // len(processes) for quota in quotas())), 1)
+
+
+def pool_limits() -> tuple[int, int]:
+    """Return the threads that several callers may keep busy at once, and the most for anyone."""
+    return usable_cpus(), _openmp_count("OMP_THREAD_LIMIT") or MAX_THREADS
 
 
 def _from_environment() -> int | None:
@@ -40,38 +64,10 @@ def _from_environment() -> int | None:
                 f"from 1 to {MAX_THREADS}"
             )
         return int(ours)
-    # OpenMP's variable lists one count per nesting level. It is not ours to refuse.
-    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return _openmp_count("OMP_NUM_THREADS")
+
+
+def _openmp_count(variable: str) -> int | None:
+    """OpenMP's variables may list one count per nesting level, and are not ours to refuse."""
+    outermost = os.environ.get(variable, "").partition(",")[0].strip()
     return min(int(outermost), MAX_THREADS) if outermost.isdecimal() else None
-
-
-def usable_cpus(root: str = "/") -> int:
-    """Count the CPUs that affinity and the control groups under ``root`` let this process use."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([cpus or 1, *_quotas(root)])
-
-
-def _quotas(root: str) -> Iterator[int]:
-    """Yield the CPU quota of the process's control group and of each one above it."""
-    mount = os.path.join(root, "sys/fs/cgroup")
-    groups = [line.split(":", 2) for line in _read(root, "proc/self/cgroup").splitlines()]
-    paths = [group[2] for group in groups if len(group) == 3] or ["/"]
-    for path in set(paths):
-        parts = [part for part in path.split("/") if part]
-        for depth in range(len(parts) + 1):
-            version2 = _read(mount, *parts[:depth], "cpu.max").split()
-            version1 = [
-                _read(mount, "cpu", *parts[:depth], f"cpu.cfs_{name}_us").strip()
-                for name in ("quota", "period")
-            ]
-            for limit in (version2, version1):
-                if len(limit) == 2 and all(text.isdecimal() and int(text) for text in limit):
-                    yield math.ceil(int(limit[0]) / int(limit[1]))
-
-
-def _read(*path: str) -> str:
-    try:
-        with open(os.path.join(*path), encoding="utf-8", errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""

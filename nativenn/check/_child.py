@@ -53,16 +53,3 @@ def _tune_linux() -> None:
     if hasattr(libc, "mallopt"):
         for option, value in _MALLOC_OPTIONS.items():
             libc.mallopt(option, value)
-    with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
-        for path in {line[line.find("/") :].strip() for line in maps if "/libgomp" in line}:
-            threading.Thread(target=_park_team, args=(ctypes.CDLL(path), libc), daemon=True).start()
-
-
-def _park_team(openmp: ctypes.CDLL, libc: ctypes.CDLL) -> None:
-    """Keep a team of idle threads, since GNU OpenMP stops spinning once threads outnumber CPUs.
-
-    Threads that spin between calls would take the CPUs from the oracle and from the other
-    children, and it is too late for ``OMP_WAIT_POLICY``, which is read when the library loads.
-    """
-    openmp.GOMP_parallel(libc.getpid, None, len(os.sched_getaffinity(0)) + 1, 0)
-    threading.Event().wait()

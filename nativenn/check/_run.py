@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from nativenn._calls import METHODS
+from nativenn._cpus import usable_cpus
 from nativenn._registry import get_backend
-from nativenn._threads import usable_cpus
 from nativenn.check._case import Case, list_cases, select_operations
 from nativenn.check._compare import Mismatch, Verdict
 from nativenn.check._report import Failure, Outcome, Report

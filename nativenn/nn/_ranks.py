@@ -1,10 +1,13 @@
 """Keeping one model alike on the ranks of an MPI communicator."""
 
 import math
+import platform
 from typing import Any
 
 import numpy as np
 
+from nativenn._cpus import allowed_cpus
+from nativenn._threads import share_machine
 from nativenn.nn._store import Store
 from nativenn.traits._values import describe
 
@@ -28,6 +31,9 @@ class Ranks:
         store.seed, store.passes, arrays = comm.bcast(mine, root=0)
         store.assign(arrays, strict=True)
         store.rank = self.rank
+
+        host = platform.node()
+        share_machine([cpus for at, cpus in comm.allgather((host, allowed_cpus())) if at == host])
 
     def share(self, rows: Any) -> Any:
         """Return this rank's part of a batch's rows, which may be empty."""

@@ -83,8 +83,8 @@ def test_info_outlives_a_malformed_entry_point(cli, install):
     assert sections(done.out)["backend numpy"][-1].startswith("traits all")
 
 
-def test_info_says_when_openmp_is_missing(cli, monkeypatch):
-    monkeypatch.setattr("nativenn.backends.native._base.OPENMP", False)
+def test_info_says_when_threads_are_missing(cli, monkeypatch):
+    monkeypatch.setattr("nativenn.backends.native._base.THREADED", False)
     assert any(line.startswith("OpenMP no") for line in sections(cli("info").out)["backend native"])
 
 

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_equal
 from safetensors.numpy import load_file
 
 from nativenn import models, nn, optim
+from nativenn._cpus import usable_cpus
 from tests.cli.helpers import PROGRAM, TINY, environment, table
 from tests.datasets.files import arrays
 
@@ -31,10 +32,10 @@ OPEN_MPI = {
 }
 
 
-def two_ranks(options, second=""):
+def two_ranks(options, second="", threads="--threads 1"):
     """Run two ranks. The second one also gets the options ``second``."""
-    rank = ["-n", "1", *PROGRAM, *f"{TINY} --mpi --threads 1 --batch-size 8 {options}".split()]
-    command = ["mpiexec", *rank, ":", *rank, *second.split()]
+    rank = ["-n", "1", *PROGRAM, *f"{TINY} --mpi {threads} --batch-size 8 {options}".split()]
+    command = ["mpiexec", "--bind-to", "none", *rank, ":", *rank, *second.split()]
     return subprocess.run(
         command,
         env=environment(**OPEN_MPI),
@@ -56,6 +57,14 @@ def test_two_ranks_match_one_process_and_only_the_first_prints_and_saves(cli):
     joint = load_file("joint")
     for name, expected in load_file("alone").items():
         assert_allclose(joint[name], expected, rtol=0, atol=REORDERED_SUMS, err_msg=name)
+
+
+def test_ranks_on_one_machine_share_its_cores_unless_they_are_told_a_count(monkeypatch):
+    for variable in ("NATIVENN_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(variable, raising=False)
+    for option, count in {"": max(usable_cpus() // 2, 1), "--threads 3": 3}.items():
+        done = two_ranks("--epochs 1 --backend native", threads=option)
+        assert f"threads: {count}," in done.stdout
 
 
 def test_two_ranks_resume_exactly():

@@ -3,9 +3,7 @@
 import os
 import pickle
 import platform
-import subprocess
 import sys
-import textwrap
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,85 +11,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-import nativenn
 from nativenn import models, nn, optim
 from nativenn.backends.native import NativeBackend
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process interfaces")
-threaded = pytest.mark.skipif(NativeBackend().info()["OpenMP"] != "yes", reason="no OpenMP")
-
-# Enough work for several threads in every kind of parallel region, with exact results.
-WORK = """
-import numpy as np
-import nativenn
-
-def work(backend="native"):
-    be, rng = nativenn.get_backend(backend), np.random.default_rng(0)
-    x, w = (rng.integers(-2, 3, s).astype("float32") for s in [(16, 8, 32, 32), (8, 8, 3, 3)])
-    a = x.reshape(256, 512)
-    return [
-        be.matmul_nt(a, a), be.relu(x), be.bias_grad(x, axis=1), be.max_pool2d(x, 2),
-        be.conv2d_forward(x, w), be.conv2d_backward_input(x, w, x.shape, padding=1),
-        be.conv2d_backward_filter(x, x, w.shape, padding=1), be.interpolate(x, (64, 64)),
-        be.mse(x, 2 * x),
-    ]
-
-def verify():
-    for ours, expected in zip(work(), work("numpy"), strict=True):
-        np.testing.assert_array_equal(ours, expected)
-"""
-
-
-@pytest.fixture
-def python(tmp_path):
-    """Run a script in a new process, and return what it prints."""
-
-    def run(code, **environment):
-        script = tmp_path / "script.py"
-        script.write_text(textwrap.dedent(code).replace("WORK\n", WORK))
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "NATIVENN_"))}
-        done = subprocess.run(
-            [sys.executable, script],
-            env=inherited | environment,
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout.strip()
-
-    return run
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_children_work_after_the_parent_has_run_threads(python, method):
-    code = f"""
-        import multiprocessing
-        WORK
-        if __name__ == "__main__":
-            for _ in range(2):
-                verify()
-                child = multiprocessing.get_context("{method}").Process(target=verify, daemon=True)
-                child.start()
-                child.join(50)
-                print(child.exitcode)
-    """
-    assert python(code, NATIVENN_NUM_THREADS="3").split() == ["0", "0"]
-
-
-@pytest.mark.parametrize("limit", [{"OMP_THREAD_LIMIT": "1"}, {"OMP_THREAD_LIMIT": "2"}])
-def test_fewer_threads_than_were_asked_for_do_all_the_work(python, limit):
-    assert python("WORK\nverify()\nprint('right')", NATIVENN_NUM_THREADS="5", **limit) == "right"
-
-
-def test_several_python_threads_can_call_at_once():
-    namespace = {}
-    exec(WORK, namespace)
-    expected = namespace["work"]("numpy")
-    with ThreadPoolExecutor(4) as pool:
-        for results in pool.map(namespace["work"], [NativeBackend(threads=2)] * 16):
-            for ours, right in zip(results, expected, strict=True):
-                assert_array_equal(ours, right)
+threaded = pytest.mark.skipif(NativeBackend().info()["OpenMP"] != "yes", reason="no threads")
 
 
 @pytest.mark.parametrize("ours_first", [True, False])
@@ -106,19 +30,32 @@ def test_several_python_threads_can_call_at_once():
 def test_other_openmp_libraries_work_in_either_order(python, package, use, ours_first):
     pytest.importorskip(package)
     steps = ["verify()", use][:: 1 if ours_first else -1] * 2
-    assert python("\n".join(["WORK", *steps, "print('right')"])) == "right"
+    assert python("\n".join(["SHARED", *steps, "print('right')"])) == "right"
+
+
+@linux
+def test_no_openmp_library_is_loaded(python):
+    """An older copy that another package had loaded would take its place, and lack symbols."""
+    code = """
+        SHARED
+        import re
+        work()
+        print(re.findall(r"lib[gi]?omp", open("/proc/self/maps").read()))
+    """
+    assert python(code) == "[]"
 
 
 def test_other_libraries_keep_their_thread_counts(python):
     pytest.importorskip("threadpoolctl")
     code = """
         from threadpoolctl import threadpool_info
-        WORK
-        nativenn.get_backend()
-        before = threadpool_info()
+        SHARED
+        def others():
+            return [lib for lib in threadpool_info() if lib["user_api"] != "nativenn"]
+        before = others()
         nativenn.set_num_threads(7)
         verify()
-        print(threadpool_info() == before)
+        print(others() == before != [])
     """
     assert python(code) == "True"
 
@@ -144,48 +81,6 @@ def test_decaying_state_never_becomes_subnormal():
     backend.sgd_step(dst, grad, velocity, lr=0.1, momentum=0.9)
     backend.scale(average, 0.99)
     assert_array_equal([moms, vels, velocity, average], 0)
-
-
-COUNT = "import nativenn; print(nativenn.get_num_threads())"
-
-
-@pytest.mark.parametrize(
-    ("environment", "expected"),
-    [
-        ({"NATIVENN_NUM_THREADS": "3", "OMP_NUM_THREADS": "5"}, "3"),
-        ({"OMP_NUM_THREADS": "5,2"}, "5"),
-    ],
-)
-def test_the_environment_sets_the_thread_count(python, environment, expected):
-    assert python(COUNT, **environment) == expected
-
-
-@linux
-def test_affinity_limits_the_thread_count(python):
-    assert (
-        python(f"import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n{COUNT}")
-        == "1"
-    )
-
-
-@linux
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"cpu.max": "max 100000"}, 64),
-        ({"pod/cpu.max": "400000 100000", "pod/app/cpu.max": "max 100000"}, 4),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
-    ],
-)
-def test_a_containers_quota_limits_the_thread_count(tmp_path, monkeypatch, files, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {"proc/self/cgroup": "0::/pod/app", **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert nativenn._threads.usable_cpus(str(tmp_path)) == expected
 
 
 @pytest.mark.parametrize(

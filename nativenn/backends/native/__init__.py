@@ -1,4 +1,4 @@
-"""The default backend: typed-memoryview Cython around vector micro-kernels, with OpenMP threads."""
+"""The default backend: typed-memoryview Cython around vector micro-kernels, on a thread pool."""
 
 from nativenn.backends.native.activation import NativeActivation
 from nativenn.backends.native.conv import NativeConv

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nativenn._threads import MAX_THREADS, get_num_threads
 from nativenn.backends.native.runtime import _storage
-from nativenn.backends.native.runtime._engine import OPENMP, Engine, instruction_sets
+from nativenn.backends.native.runtime._engine import THREADED, Engine, instruction_sets
 from nativenn.traits import Backend
 from nativenn.traits._values import describe, integer
 
@@ -47,7 +47,9 @@ class Native(Backend[Array]):
         return {
             "instruction set": self._engine.isa,
             "threads": str(self._engine.threads),
-            "OpenMP": "yes" if OPENMP else "no: built without it, so kernels use one thread",
+            "thread pool": "its own, in place of OpenMP's" if THREADED else "none",
+            # Released programs read this key to learn whether kernels can use several threads.
+            "OpenMP": "yes" if THREADED else "no: built without it, so kernels use one thread",
             "usable instruction sets": ", ".join(usable),
         }
 
@@ -58,11 +60,11 @@ class Native(Backend[Array]):
                 variants[isa] = "this CPU does not support it"
                 continue
             variants[f"{isa}, 1 thread"] = self._variant(isa, 1)
-            if OPENMP:
+            if THREADED:
                 several = max(self._engine.threads, 2)
                 variants[f"{isa}, {several} threads"] = self._variant(isa, several)
-        if not OPENMP:
-            variants["several threads"] = "built without OpenMP"
+        if not THREADED:
+            variants["several threads"] = "built without threads"
         return variants
 
     def _variant(self, isa: str, threads: int) -> "Native":

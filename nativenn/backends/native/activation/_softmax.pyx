@@ -4,57 +4,59 @@ A contiguous line is vectorised along itself. Along any other axis, neighbouring
 contiguous, and each takes one lane.
 """
 
-from cython.parallel cimport prange
 from libc.math cimport INFINITY, log
 
 from .._sums cimport layout_of, sum_channels, sum_line
 from ..runtime._engine cimport COSTLY_GRAIN, Engine
 from ..runtime._ranges cimport Range, address
+from ..runtime._thread_pool cimport Body, parallel_for
 
 cdef enum:
     PIECE = 512  # elements whose exponentials are summed, or kept on the stack, at once
     SHORT = 24  # elements of a contiguous line that fill too few vectors to be worth two calls
 
+cdef struct Job:
+    const Kernels* kernels
+    void* out
+    void* x
+    void* d
+    Layout layout
+    bint logarithm
 
-def forward(
+
+def softmax(
     Engine engine not None,
     floating[::1] out,
     const floating[::1] x,
-    tuple shape,
-    Py_ssize_t axis,
-    bint logarithm,
-):
-    cdef const Kernels* kernels = engine.kernels(sizeof(floating))
-    cdef Layout layout = layout_of(shape, axis)
-    cdef int threads = engine.threads_for(x.shape[0], COSTLY_GRAIN)
-    cdef floating* to = address(out)
-    cdef floating* source = address(x)
-    cdef Py_ssize_t block
-    for block in prange(count_blocks(layout), nogil=True, schedule="static", num_threads=threads):
-        normalise(kernels, to, source, lines_at(layout, block), logarithm)
-
-
-def backward(
-    Engine engine not None,
-    floating[::1] out,
-    const floating[::1] z,
     const floating[::1] d,
     tuple shape,
     Py_ssize_t axis,
     bint logarithm,
 ):
-    cdef const Kernels* kernels = engine.kernels(sizeof(floating))
-    cdef Layout layout = layout_of(shape, axis)
-    cdef int threads = engine.threads_for(z.shape[0], COSTLY_GRAIN)
-    cdef floating* to = address(out)
-    cdef floating* result = address(z)
-    cdef floating* above = address(d)
+    """The forward pass if d is None. Else the backward pass, with the forward result as x."""
+    cdef Job job = Job(
+        engine.kernels(sizeof(floating)), address(out), address(x), address(d),
+        layout_of(shape, axis), logarithm,
+    )
+    cdef int threads = engine.threads_for(x.shape[0], COSTLY_GRAIN)
+    parallel_for(<Body>run_blocks[floating], &job, count_blocks(job.layout), threads)
+
+
+cdef void run_blocks(const void* context, Range blocks, floating* _) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef floating* out = <floating*>job.out
+    cdef floating* x = <floating*>job.x
+    cdef floating* d = <floating*>job.d
     cdef Py_ssize_t block
-    for block in prange(count_blocks(layout), nogil=True, schedule="static", num_threads=threads):
-        if layout.inner == 1:
-            rows_backward(kernels, to, result, above, lines_at(layout, block), logarithm)
+    cdef Lines lines
+    for block in range(blocks.start, blocks.start + blocks.size):
+        lines = lines_at(job.layout, block)
+        if d == NULL:
+            normalise(job.kernels, out, x, lines, job.logarithm)
+        elif job.layout.inner == 1:
+            rows_backward(job.kernels, out, x, d, lines, job.logarithm)
         else:
-            columns_backward(kernels, to, result, above, lines_at(layout, block), logarithm)
+            columns_backward(job.kernels, out, x, d, lines, job.logarithm)
 
 
 cdef void exponentiate(

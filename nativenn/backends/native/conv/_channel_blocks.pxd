@@ -1,6 +1,7 @@
 from .._geometry cimport Geometry, Operands, Patch
-from ..runtime._engine cimport Body, Engine
+from ..runtime._engine cimport Engine
 from ..runtime._ranges cimport Range
+from ..runtime._thread_pool cimport Body
 from ..simd._kernels cimport Panel
 from ._input_tiles cimport InputTiles, Interior
 

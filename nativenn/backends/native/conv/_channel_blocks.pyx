@@ -7,8 +7,10 @@ A block's input goes into one input tile (see _input_tiles.pyx), with a vector a
 from libc.string cimport memset
 
 from .._geometry cimport patch_at
-from ..runtime._engine cimport PRODUCT_GRAIN, parallel_for, scratch_for
+from ..runtime._engine cimport PRODUCT_GRAIN
 from ..runtime._ranges cimport ceil_div, reserve
+from ..runtime._scratch cimport scratch_for
+from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport THIN_TILE_ROWS, Matrix
 from ._input_tiles cimport MAX_TAPS, input_tiles_for, interior_of, list_pixels, move_outputs
 
@@ -51,7 +53,7 @@ cdef ChannelBlocks channel_blocks_for(
 cdef int run(
     Engine engine, Body body, const ChannelBlocks* job, Py_ssize_t tasks, const Geometry* g
 ) except -1:
-    """`job` may be the first member of a larger struct, which the worker knows of."""
+    """`job` may be the first member of a larger struct, which the body knows of."""
     cdef double work = <double>g.batch * g.channels * (<double>g.out_volume * g.taps + 8 * g.volume)
     cdef int threads = min(engine.threads_for(work, PRODUCT_GRAIN), tasks)
     parallel_for(body, job, tasks, threads, scratch_for(threads, job.scratch_bytes))

@@ -8,8 +8,10 @@ which repays itself where there are many pixels and each has many terms.
 from libc.string cimport memcpy, memset
 
 from .._geometry cimport Patch, patch_at
-from ..runtime._engine cimport PRODUCT_GRAIN, parallel_for, scratch_for
+from ..runtime._engine cimport PRODUCT_GRAIN
 from ..runtime._ranges cimport Range, aligned_share, balancing_parts, ceil_div, even_step, reserve
+from ..runtime._scratch cimport scratch_for
+from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport THIN_TILE_ROWS, Kernels, Matrix, Panel
 from ._input_tiles cimport (
     MAX_TAPS, InputTiles, clear_tiles, fill_tiles, input_tiles_for, is_compact, list_pixels,

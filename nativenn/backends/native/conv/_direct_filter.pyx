@@ -4,8 +4,10 @@ A task sums one block of the gradient over the whole batch, so threads share no 
 """
 
 from .._geometry cimport Patch, patch_at
-from ..runtime._engine cimport PRODUCT_GRAIN, Scratch, parallel_for, scratch_for
+from ..runtime._engine cimport PRODUCT_GRAIN
 from ..runtime._ranges cimport Range, aligned_share, balancing_parts, ceil_div, reserve, share
+from ..runtime._scratch cimport Scratch, scratch_for
+from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport THIN_TILE_ROWS, Kernels, Matrix, Panel
 from ._input_tiles cimport (
     InputTiles, clear_tiles, fill_tiles, input_tiles_for, is_compact, list_pixels, list_terms,

@@ -1,13 +1,20 @@
 """The whole im2col matrix, for callers who ask for it. Convolution never builds one."""
 
 from cython cimport floating
-from cython.parallel cimport prange
 from libc.string cimport memset
 
 from .._geometry cimport Geometry, geometry_of, position
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport Range, address, inside
+from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport Kernels, Spacing
+
+cdef struct Job:
+    const Kernels* kernels
+    Geometry g
+    void* x
+    void* cols
+    bint to_columns
 
 
 def convert(
@@ -20,14 +27,24 @@ def convert(
     bint to_columns,
 ):
     """im2col if `to_columns`, else col2im. `cols_shape` is (N, C, kh, kw, OH, OW)."""
-    cdef const Kernels* kernels = engine.kernels(sizeof(floating))
-    cdef Geometry g = geometry_of(x_shape, cols_shape[:2] + cols_shape[4:], window)
-    cdef floating* x = address(source) if to_columns else address(out)
-    cdef floating* cols = address(out) if to_columns else address(source)
+    cdef Job job
+    job.kernels, job.to_columns = engine.kernels(sizeof(floating)), to_columns
+    job.g = geometry_of(x_shape, cols_shape[:2] + cols_shape[4:], window)
+    job.x, job.cols = address(out), address(source)
+    if to_columns:
+        job.x, job.cols = job.cols, job.x
     cdef int threads = engine.threads_for(out.shape[0] + source.shape[0], CHEAP_GRAIN)
+    parallel_for(<Body>convert_planes[floating], &job, job.g.batch * job.g.channels, threads)
+
+
+cdef void convert_planes(const void* context, Range planes, floating* _) noexcept nogil:
+    cdef const Job* job = <Job*>context
     cdef Py_ssize_t i
-    for i in prange(g.batch * g.channels, nogil=True, schedule="static", num_threads=threads):
-        convert_plane(kernels, &g, x + i * g.volume, cols + i * g.taps * g.out_volume, to_columns)
+    for i in range(planes.start, planes.start + planes.size):
+        convert_plane(
+            job.kernels, &job.g, <floating*>job.x + i * job.g.volume,
+            <floating*>job.cols + i * job.g.taps * job.g.out_volume, job.to_columns,
+        )
 
 
 cdef void convert_plane(

@@ -8,8 +8,10 @@ from libc.string cimport memset
 
 from .._geometry cimport Patch, patch_at
 from ..gemm._product cimport Product, Workspace, multiply
-from ..runtime._engine cimport PRODUCT_GRAIN, Scratch, parallel_for, scratch_for
+from ..runtime._engine cimport PRODUCT_GRAIN
 from ..runtime._ranges cimport Range, balancing_parts, ceil_div, even_step, reserve, share
+from ..runtime._scratch cimport Scratch, scratch_for
+from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport Epilogue, Matrix, Spacing
 from ._patches cimport Tiling, blank_columns, col2im, im2col, outputs, stage, tiling_for
 
@@ -103,14 +105,14 @@ cdef Job job_for(Engine engine, const Operands* at, const Geometry* g, Py_ssize_
     return job
 
 
-cdef void run(
+cdef int run(
     Job* job, Task task, Py_ssize_t batches, Py_ssize_t divisible, Scratch scratch
-) noexcept:
+) except -1:
     """Run all tasks. If they are few, each is cut further so that the threads get equal shares."""
     cdef Py_ssize_t whole = batches * job.at.groups
     job.batches, job.parts = batches, balancing_parts(whole, job.threads, divisible)
     job.task = task
-    parallel_for(run_tasks, job, whole * job.parts, job.threads, scratch, job.work)
+    return parallel_for(run_tasks, job, whole * job.parts, job.threads, scratch, job.work)
 
 
 cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:

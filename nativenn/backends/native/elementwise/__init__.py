@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from nativenn import traits
 from nativenn.backends.native._base import Array, Native
-from nativenn.backends.native.elementwise import _elementwise
+from nativenn.backends.native.elementwise import _copies, _formulas
 
 __all__: list[str] = []
 
@@ -24,39 +24,39 @@ class NativeElementwise(
     traits.Dropout[Array],
 ):
     def _axpy(self, dst: Array, scale: float, a: Array) -> None:
-        _elementwise.axpy(self._engine, dst.ravel(), scale, a.ravel())
+        _formulas.apply(self._engine, dst.ravel(), _formulas.AXPY, a.ravel(), None, scale, 0.0)
 
     def _axpys(self, dst: Array, scale: float, a: Array) -> None:
-        _elementwise.axpys(self._engine, dst.ravel(), scale, a.ravel())
+        _formulas.apply(self._engine, dst.ravel(), _formulas.AXPYS, a.ravel(), None, scale, 0.0)
 
     def _scale(self, dst: Array, factor: float) -> None:
-        _elementwise.scale(self._engine, dst.ravel(), factor)
+        _formulas.apply(self._engine, dst.ravel(), _formulas.SCALE, None, None, factor, 0.0)
 
     def _add(self, dst: Array, a: Array) -> None:
-        _elementwise.add(self._engine, dst.ravel(), a.ravel())
+        _formulas.apply(self._engine, dst.ravel(), _formulas.ADD, a.ravel(), None, 0.0, 0.0)
 
     def _sub(self, out: Array, a: Array, b: Array) -> None:
-        _elementwise.sub(self._engine, out.ravel(), a.ravel(), b.ravel())
+        _formulas.apply(self._engine, out.ravel(), _formulas.SUB, a.ravel(), b.ravel(), 0.0, 0.0)
 
     def _mul(self, dst: Array, a: Array) -> None:
-        _elementwise.mul(self._engine, dst.ravel(), a.ravel())
+        _formulas.apply(self._engine, dst.ravel(), _formulas.MUL, a.ravel(), None, 0.0, 0.0)
 
     def _maximum(self, dst: Array, a: Array) -> None:
-        _elementwise.maximum(self._engine, dst.ravel(), a.ravel())
+        _formulas.apply(self._engine, dst.ravel(), _formulas.MAXIMUM, a.ravel(), None, 0.0, 0.0)
 
     def _dropout(self, out: Array, x: Array, rate: float, seed: int) -> None:
-        _elementwise.dropout(self._engine, out.ravel(), x.ravel(), rate, seed)
+        _copies.dropout(self._engine, out.ravel(), x.ravel(), rate, seed)
 
     def _copy(self, dst: Array, a: Array) -> None:
-        _elementwise.copy(self._engine, _rows(dst, 0), _rows(a, 0))
+        _copies.copy(self._engine, _rows(dst, 0), _rows(a, 0))
 
     def _concat(self, out: Array, tensors: tuple[Array, ...], axis: int) -> None:
         for block, part in _blocks(out, tensors, axis):
-            _elementwise.copy(self._engine, block, part)
+            _copies.copy(self._engine, block, part)
 
     def _split(self, out: tuple[Array, ...], x: Array, axis: int) -> None:
         for block, part in _blocks(x, out, axis):
-            _elementwise.copy(self._engine, part, block)
+            _copies.copy(self._engine, part, block)
 
 
 def _rows(t: Array, axis: int) -> Array:

@@ -2,7 +2,7 @@
 
 from nativenn import traits
 from nativenn.backends.native._base import Array, Native
-from nativenn.backends.native.linalg import _linalg
+from nativenn.backends.native.linalg import _bias, _matmul
 
 __all__: list[str] = []
 
@@ -19,7 +19,7 @@ class NativeLinalg(Native, traits.Linear[Array]):
         beta: float,
     ) -> None:
         depth = a.shape[-2 if trans_a else -1]
-        _linalg.gemm(
+        _matmul.gemm(
             self._engine,
             out.ravel(),
             a.ravel(),
@@ -36,7 +36,7 @@ class NativeLinalg(Native, traits.Linear[Array]):
         self, out: Array, x: Array, w: Array, bias: Array | None, activation: str | None
     ) -> None:
         relu = activation == "relu"
-        _linalg.gemm(
+        _matmul.gemm(
             self._engine,
             out.ravel(),
             x.ravel(),
@@ -52,7 +52,7 @@ class NativeLinalg(Native, traits.Linear[Array]):
         )
 
     def _bias_add(self, dst: Array, bias: Array, axis: int) -> None:
-        _linalg.bias_add(self._engine, dst.ravel(), bias, dst.shape, axis)
+        _bias.bias_add(self._engine, dst.ravel(), bias, dst.shape, axis)
 
     def _bias_grad(self, out: Array, d: Array, axis: int) -> None:
-        _linalg.bias_grad(self._engine, out, d.ravel(), d.shape, axis)
+        _bias.bias_grad(self._engine, out, d.ravel(), d.shape, axis)

@@ -2,6 +2,7 @@
 
 from nativenn import traits
 from nativenn.backends.native._base import Array, Native, flat
+from nativenn.backends.native.elementwise import _formulas
 from nativenn.backends.native.loss import _loss
 
 __all__: list[str] = []
@@ -9,10 +10,20 @@ __all__: list[str] = []
 
 class NativeLoss(Native, traits.Mse[Array], traits.CrossEntropy[Array]):
     def _scaled_square_diff(self, out: Array, a: Array, b: Array, scale: float) -> None:
-        _loss.scaled_square_diff(self._engine, out.ravel(), a.ravel(), b.ravel(), scale)
+        _formulas.apply(
+            self._engine,
+            out.ravel(),
+            _formulas.SCALED_SQUARE_DIFF,
+            a.ravel(),
+            b.ravel(),
+            scale,
+            0.0,
+        )
 
     def _scaled_diff(self, out: Array, a: Array, b: Array, scale: float) -> None:
-        _loss.scaled_diff(self._engine, out.ravel(), a.ravel(), b.ravel(), scale)
+        _formulas.apply(
+            self._engine, out.ravel(), _formulas.SCALED_DIFF, a.ravel(), b.ravel(), scale, 0.0
+        )
 
     def _mse(self, a: Array, b: Array) -> float:
         return _loss.mse(self._engine, a.ravel(), b.ravel())

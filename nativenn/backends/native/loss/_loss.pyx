@@ -1,57 +1,48 @@
 """Squared error and cross-entropy."""
 
 from cython cimport floating
-from cython.parallel cimport prange
 from libc.math cimport NAN, log
 from libc.stdint cimport int64_t
 
 from .._sums cimport SUM_BLOCK, Layout, layout_of
 from ..activation._softmax cimport MAX_LINES, Lines, count_blocks, exponentiate, lines_at, rescale
-from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine, Scratch, scratch_for
+from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
 from ..runtime._ranges cimport Range, address, ceil_div, share
+from ..runtime._scratch cimport Scratch, scratch_for
+from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport Kernels
 
-
-def scaled_diff(
-    Engine engine not None,
-    floating[::1] out,
-    const floating[::1] a,
-    const floating[::1] b,
-    floating scale,
-):
-    cdef Py_ssize_t i, n = out.shape[0]
-    cdef int threads = engine.threads_for(n, CHEAP_GRAIN)
-    for i in prange(n, nogil=True, schedule="static", num_threads=threads):
-        out[i] = scale * (a[i] - b[i])
-
-
-def scaled_square_diff(
-    Engine engine not None,
-    floating[::1] out,
-    const floating[::1] a,
-    const floating[::1] b,
-    floating scale,
-):
-    cdef Py_ssize_t i, n = out.shape[0]
-    cdef int threads = engine.threads_for(n, CHEAP_GRAIN)
-    for i in prange(n, nogil=True, schedule="static", num_threads=threads):
-        out[i] = scale * ((a[i] - b[i]) * (a[i] - b[i]))
+cdef struct Job:  # a task sums one of `parts` ranges of blocks
+    const Kernels* kernels
+    void* a  # or the logits
+    void* b  # or their gradient
+    const int64_t* labels
+    Layout layout
+    Py_ssize_t count  # of terms
+    int parts
+    double* sums
 
 
 def mse(Engine engine not None, const floating[::1] a, const floating[::1] b):
-    cdef const Kernels* kernels = engine.kernels(sizeof(floating))
-    cdef Py_ssize_t n = a.shape[0], worker, block, start
-    cdef int threads = engine.threads_for(n, CHEAP_GRAIN)
-    cdef Scratch sums = scratch_for(threads, sizeof(double))
-    cdef double* total
+    cdef Job job
+    job.kernels, job.count = engine.kernels(sizeof(floating)), a.shape[0]
+    job.a, job.b = address(a), address(b)
+    return mean(<Body>sum_squares[floating], &job, engine.threads_for(job.count, CHEAP_GRAIN))
+
+
+cdef void sum_squares(const void* context, Range parts, floating* _) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t part, block, at
     cdef Range blocks
-    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
-        total, blocks = <double*>sums.part(worker), share(ceil_div(n, SUM_BLOCK), threads, worker)
-        total[0] = 0
+    cdef double total
+    for part in range(parts.start, parts.start + parts.size):
+        total, blocks = 0, share(ceil_div(job.count, SUM_BLOCK), job.parts, part)
         for block in range(blocks.start, blocks.start + blocks.size):
-            start = block * SUM_BLOCK
-            total[0] += kernels.distance(&a[start], &b[start], min(n - start, SUM_BLOCK))
-    return mean_of(sums, threads, n)
+            at = block * SUM_BLOCK
+            total += job.kernels.distance(
+                <floating*>job.a + at, <floating*>job.b + at, min(job.count - at, SUM_BLOCK)
+            )
+        job.sums[part] = total
 
 
 def cross_entropy(
@@ -61,23 +52,30 @@ def cross_entropy(
     const int64_t[::1] labels,
     tuple shape,
 ):
-    cdef const Kernels* kernels = engine.kernels(sizeof(floating))
-    cdef Layout layout = layout_of(shape, 1)
-    cdef floating* x = address(logits)
-    cdef floating* dx = address(grad)
-    cdef int threads = engine.threads_for(logits.shape[0], COSTLY_GRAIN)
-    cdef Scratch sums = scratch_for(threads, sizeof(double))
-    cdef Py_ssize_t worker, block
-    cdef double* total
+    if labels.shape[0] == 0:
+        return NAN
+    cdef Job job
+    job.kernels, job.layout = engine.kernels(sizeof(floating)), layout_of(shape, 1)
+    job.a, job.b = address(logits), address(grad)
+    job.labels, job.count = &labels[0], labels.shape[0]
+    return mean(<Body>sum_losses[floating], &job, engine.threads_for(logits.shape[0], COSTLY_GRAIN))
+
+
+cdef void sum_losses(const void* context, Range parts, floating* _) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t part, block
     cdef Range blocks
     cdef Lines lines
-    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
-        total, blocks = <double*>sums.part(worker), share(count_blocks(layout), threads, worker)
-        total[0] = 0
+    cdef double total
+    for part in range(parts.start, parts.start + parts.size):
+        total, blocks = 0, share(count_blocks(job.layout), job.parts, part)
         for block in range(blocks.start, blocks.start + blocks.size):
-            lines = lines_at(layout, block)
-            total[0] += block_loss(kernels, dx, x, &labels[lines.first], lines, labels.shape[0])
-    return mean_of(sums, threads, labels.shape[0])
+            lines = lines_at(job.layout, block)
+            total += block_loss(
+                job.kernels, <floating*>job.b, <floating*>job.a, job.labels + lines.first, lines,
+                job.count,
+            )
+        job.sums[part] = total
 
 
 cdef double block_loss(
@@ -104,10 +102,13 @@ cdef double block_loss(
     return loss
 
 
-cdef double mean_of(Scratch sums, int threads, Py_ssize_t count) noexcept:
-    """Add the workers' sums in their own order, not the order in which they finished."""
+cdef double mean(Body body, Job* job, int threads) except? -1:
+    """Add the parts' sums in their own order, not the order in which they finished."""
+    cdef Scratch scratch = scratch_for(1, threads * sizeof(double))
     cdef double total = 0
-    cdef int worker
-    for worker in range(threads):
-        total += (<double*>sums.part(worker))[0]
-    return total / count if count else NAN
+    cdef int part
+    job.parts, job.sums = threads, <double*>scratch.part(0)
+    parallel_for(body, job, threads, threads)
+    for part in range(threads):
+        total += job.sums[part]
+    return total / job.count if job.count else NAN

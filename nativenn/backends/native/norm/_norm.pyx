@@ -1,13 +1,30 @@
 """Batch normalisation. The mean is subtracted before anything else, so a large one does no harm."""
 
 from cython cimport floating
-from cython.parallel cimport prange
 from libc.math cimport sqrt
 
 from .._sums cimport MAX_CHANNELS, Layout, channel_step, layout_of, sum_channels
-from ..runtime._engine cimport CHEAP_GRAIN, Engine, Scratch, scratch_for
-from ..runtime._ranges cimport Range, address, ceil_div
+from ..runtime._engine cimport CHEAP_GRAIN, Engine
+from ..runtime._ranges cimport Range, address, ceil_div, elements_of
+from ..runtime._scratch cimport Scratch, scratch_for
+from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport Kernels
+
+cdef struct Job:  # with those tensors that its pass has
+    const Kernels* kernels
+    Layout layout
+    void* out
+    void* x
+    void* dy
+    void* mean
+    void* var
+    void* weight
+    void* bias
+    void* dweight
+    void* dbias
+    double eps
+    bint training
+    Py_ssize_t step  # channels that make a task
 
 
 def moments(
@@ -17,14 +34,27 @@ def moments(
     const floating[::1] x,
     tuple shape,
 ):
-    cdef const Kernels* kernels = engine.kernels(sizeof(floating))
-    cdef Layout layout = layout_of(shape, 1)
-    cdef int threads = engine.threads_for(x.shape[0], CHEAP_GRAIN)
-    cdef Py_ssize_t step = channel_step(layout, threads), n = layout.channels, task, c
-    cdef floating* values = address(x)
-    for task in prange(ceil_div(n, step), nogil=True, schedule="static", num_threads=threads):
-        c = task * step
-        channel_moments(kernels, &mean[c], &var[c], values, layout, Range(c, min(step, n - c)))
+    cdef Job job
+    job.kernels, job.layout = engine.kernels(sizeof(floating)), layout_of(shape, 1)
+    job.x, job.mean, job.var = address(x), address(mean), address(var)
+    over_channels(<Body>find_moments[floating], &job, engine.threads_for(x.shape[0], CHEAP_GRAIN))
+
+
+cdef int over_channels(Body body, Job* job, int threads) except -1:
+    job.step = channel_step(job.layout, threads)
+    return parallel_for(body, job, ceil_div(job.layout.channels, job.step), threads)
+
+
+cdef void find_moments(const void* context, Range tasks, floating* _) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t task
+    cdef Range part
+    for task in range(tasks.start, tasks.start + tasks.size):
+        part = elements_of(Range(task, 1), job.step, job.layout.channels)
+        channel_moments(
+            job.kernels, <floating*>job.mean + part.start, <floating*>job.var + part.start,
+            <floating*>job.x, job.layout, part,
+        )
 
 
 cdef void channel_moments(
@@ -55,23 +85,38 @@ def normalise(
 ):
     if out.shape[0] == 0:
         return
-    cdef Layout layout = layout_of(shape, 1)
-    cdef Py_ssize_t n = layout.channels, inner = layout.inner, row, c, i
-    cdef int threads = engine.threads_for(x.shape[0], CHEAP_GRAIN)
+    cdef Job job
+    job.layout = layout_of(shape, 1)
+    cdef Py_ssize_t n = job.layout.channels, c
     cdef Scratch scratch = scratch_for(1, n * sizeof(floating))
     cdef floating* scales = <floating*>scratch.part(0)
-    cdef floating centre, scale, shift
     for c in range(n):
         scales[c] = <floating>(weight[c] / sqrt(var[c] + eps))
-    if inner == 1:
-        for row in prange(layout.outer, nogil=True, schedule="static", num_threads=threads):
-            for c in range(n):
-                out[row * n + c] = (x[row * n + c] - mean[c]) * scales[c] + bias[c]
-        return
-    for row in prange(layout.outer * n, nogil=True, schedule="static", num_threads=threads):
-        centre, scale, shift = mean[row % n], scales[row % n], bias[row % n]
-        for i in range(row * inner, (row + 1) * inner):
-            out[i] = (x[i] - centre) * scale + shift
+    job.out, job.x, job.mean = address(out), address(x), address(mean)
+    job.weight, job.bias = scales, address(bias)
+    cdef Py_ssize_t rows = job.layout.outer * (n if job.layout.inner > 1 else 1)
+    cdef int threads = engine.threads_for(x.shape[0], CHEAP_GRAIN)
+    parallel_for(<Body>normalise_rows[floating], &job, rows, threads)
+
+
+cdef void normalise_rows(const void* context, Range rows, floating* _) noexcept nogil:
+    """The weights have been divided by the deviations."""
+    cdef const Job* job = <Job*>context
+    cdef floating* out = <floating*>job.out
+    cdef floating* x = <floating*>job.x
+    cdef floating* mean = <floating*>job.mean
+    cdef floating* scales = <floating*>job.weight
+    cdef floating* bias = <floating*>job.bias
+    cdef Py_ssize_t n = job.layout.channels, inner = job.layout.inner, row, i
+    cdef floating centre, scale, shift
+    for row in range(rows.start, rows.start + rows.size):
+        if inner == 1:
+            for i in range(n):
+                out[row * n + i] = (x[row * n + i] - mean[i]) * scales[i] + bias[i]
+        else:
+            centre, scale, shift = mean[row % n], scales[row % n], bias[row % n]
+            for i in range(row * inner, (row + 1) * inner):
+                out[i] = (x[i] - centre) * scale + shift
 
 
 def backward(
@@ -88,36 +133,34 @@ def backward(
     bint training,
     tuple shape,
 ):
-    cdef const Kernels* kernels = engine.kernels(sizeof(floating))
-    cdef Layout layout = layout_of(shape, 1)
-    cdef int threads = engine.threads_for(x.shape[0], CHEAP_GRAIN)
-    cdef Py_ssize_t step = channel_step(layout, threads), n = layout.channels, task, c
-    cdef floating* to = address(dx)
-    cdef floating* above = address(dy)
-    cdef floating* values = address(x)
-    for task in prange(ceil_div(n, step), nogil=True, schedule="static", num_threads=threads):
-        c = task * step
+    cdef Job job
+    job.kernels, job.layout = engine.kernels(sizeof(floating)), layout_of(shape, 1)
+    job.out, job.dweight, job.dbias = address(dx), address(dweight), address(dbias)
+    job.dy, job.x, job.weight = address(dy), address(x), address(weight)
+    job.mean, job.var, job.eps, job.training = address(mean), address(var), eps, training
+    over_channels(<Body>find_gradients[floating], &job, engine.threads_for(x.shape[0], CHEAP_GRAIN))
+
+
+cdef void find_gradients(const void* context, Range tasks, floating* _) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t task
+    for task in range(tasks.start, tasks.start + tasks.size):
         channel_gradients(
-            kernels, to, &dweight[c], &dbias[c], above, values, &mean[c], &var[c], &weight[c],
-            eps, training, layout, Range(c, min(step, n - c)),
+            job, <floating*>job.out, <floating*>job.dy, <floating*>job.x,
+            elements_of(Range(task, 1), job.step, job.layout.channels),
         )
 
 
 cdef void channel_gradients(
-    const Kernels* kernels,
-    floating* dx,
-    floating* dweight,
-    floating* dbias,
-    floating* dy,
-    floating* x,
-    const floating* mean,
-    const floating* var,
-    const floating* weight,
-    double eps,
-    bint training,
-    Layout layout,
-    Range channels,
+    const Job* job, floating* dx, floating* dy, floating* x, Range channels
 ) noexcept nogil:
+    cdef floating* dweight = <floating*>job.dweight + channels.start
+    cdef floating* dbias = <floating*>job.dbias + channels.start
+    cdef floating* mean = <floating*>job.mean + channels.start
+    cdef floating* var = <floating*>job.var + channels.start
+    cdef floating* weight = <floating*>job.weight + channels.start
+    cdef Layout layout = job.layout
+    cdef bint training = job.training
     cdef double[MAX_CHANNELS] zeros, centres, sums, products
     cdef floating scales[MAX_CHANNELS]
     cdef floating offsets[MAX_CHANNELS]
@@ -126,10 +169,10 @@ cdef void channel_gradients(
     cdef Py_ssize_t o, c, i, at
     for c in range(channels.size):
         zeros[c], centres[c] = 0, mean[c]
-    sum_channels(kernels, sums, dy, NULL, <floating*>NULL, NULL, layout, channels)
-    sum_channels(kernels, products, dy, zeros, x, centres, layout, channels)
+    sum_channels(job.kernels, sums, dy, NULL, <floating*>NULL, NULL, layout, channels)
+    sum_channels(job.kernels, products, dy, zeros, x, centres, layout, channels)
     for c in range(channels.size):
-        inverse = 1 / sqrt(var[c] + eps)
+        inverse = 1 / sqrt(var[c] + job.eps)
         dbias[c], dweight[c] = <floating>sums[c], <floating>(products[c] * inverse if count else 0)
         scales[c], offsets[c] = <floating>(weight[c] * inverse), <floating>(sums[c] / count)
         slopes[c] = <floating>(products[c] * inverse * inverse / count)

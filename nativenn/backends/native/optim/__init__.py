@@ -2,6 +2,7 @@
 
 from nativenn import traits
 from nativenn.backends.native._base import Array, Native, flat
+from nativenn.backends.native.elementwise import _formulas
 from nativenn.backends.native.optim import _optim
 
 __all__: list[str] = []
@@ -9,7 +10,9 @@ __all__: list[str] = []
 
 class NativeOptim(Native, traits.Adam[Array], traits.Sgd[Array]):
     def _adam_p(self, dst: Array, lr: float, moms: Array, vels: Array, eps: float) -> None:
-        _optim.adam_p(self._engine, dst.ravel(), lr, moms.ravel(), vels.ravel(), eps)
+        _formulas.apply(
+            self._engine, dst.ravel(), _formulas.ADAM_P, moms.ravel(), vels.ravel(), lr, eps
+        )
 
     def _adam_step(
         self,

@@ -1,7 +1,6 @@
 from nativenn.backends.native._base import Array
 from nativenn.backends.native.runtime._engine import Engine
 
-def adam_p(engine: Engine, dst: Array, lr: float, moms: Array, vels: Array, eps: float) -> None: ...
 def adam_step(
     engine: Engine,
     dst: Array,

@@ -1,11 +1,11 @@
 """One-pass parameter updates. They flush subnormal results, which their state decays to."""
 
 from cython cimport floating
-from cython.parallel cimport prange
-from libc.math cimport pow, sqrt, sqrtf
+from libc.math cimport pow, sqrt
 
-from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine, parallel_for
-from ..runtime._ranges cimport LINE_ELEMENTS, Range, address, aligned_share, ceil_div, elements_of
+from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
+from ..runtime._ranges cimport LINE_ELEMENTS, Range, address, ceil_div, elements_of
+from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport AdamSettings, Kernels, flush_subnormals, restore_subnormals
 
 cdef struct AdamJob:
@@ -18,22 +18,13 @@ cdef struct AdamJob:
     char* max_vels
     Py_ssize_t size
 
-
-def adam_p(
-    Engine engine not None,
-    floating[::1] dst,
-    floating lr,
-    const floating[::1] moms,
-    const floating[::1] vels,
-    floating eps,
-):
-    cdef Py_ssize_t i, n = dst.shape[0]
-    cdef int threads = engine.threads_for(n, COSTLY_GRAIN)
-    for i in prange(n, nogil=True, schedule="static", num_threads=threads):
-        if floating is float:
-            dst[i] += lr * (moms[i] / (sqrtf(vels[i]) + eps))
-        else:
-            dst[i] += lr * (moms[i] / (sqrt(vels[i]) + eps))
+cdef struct SgdJob:
+    void* dst
+    void* grad
+    void* velocity
+    Py_ssize_t size
+    double lr, momentum, weight_decay
+    bint nesterov
 
 
 def adam_step(
@@ -65,7 +56,7 @@ def adam_step(
     job.dst, job.grad, job.moms = <char*>address(dst), <char*>address(grad), <char*>address(moms)
     job.vels, job.max_vels = <char*>address(vels), <char*>address(max_vels)
     cdef int threads = engine.threads_for(job.size, COSTLY_GRAIN)
-    parallel_for(adam_lines, &job, ceil_div(job.size, LINE_ELEMENTS), threads, None)
+    parallel_for(adam_lines, &job, ceil_div(job.size, LINE_ELEMENTS), threads)
 
 
 cdef void adam_lines(const void* context, Range lines, char* _) noexcept nogil:
@@ -85,37 +76,29 @@ def sgd_step(
     floating[::1] dst,
     const floating[::1] grad,
     floating[::1] velocity,
-    floating lr,
-    floating momentum,
+    double lr,
+    double momentum,
     bint nesterov,
-    floating weight_decay,
+    double weight_decay,
 ):
-    cdef floating* params = address(dst)
-    cdef floating* slopes = address(grad)
-    cdef floating* speeds = address(velocity)
-    cdef int threads = engine.threads_for(dst.shape[0], CHEAP_GRAIN)
-    cdef Py_ssize_t worker
-    cdef unsigned mode
-    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
-        mode = flush_subnormals()
-        descend(
-            params, slopes, speeds, aligned_share(dst.shape[0], threads, worker, LINE_ELEMENTS),
-            lr, momentum, nesterov, weight_decay,
-        )
-        restore_subnormals(mode)
+    cdef SgdJob job = SgdJob(
+        address(dst), address(grad), address(velocity), dst.shape[0], lr, momentum, weight_decay,
+        nesterov,
+    )
+    cdef int threads = engine.threads_for(job.size, CHEAP_GRAIN)
+    parallel_for(<Body>sgd_lines[floating], &job, ceil_div(job.size, LINE_ELEMENTS), threads)
 
 
-cdef void descend(
-    floating* dst,
-    floating* grad,
-    floating* velocity,
-    Range part,
-    floating lr,
-    floating momentum,
-    bint nesterov,
-    floating weight_decay,
-) noexcept nogil:
-    cdef floating step, speed
+cdef void sgd_lines(const void* context, Range lines, floating* _) noexcept nogil:
+    cdef const SgdJob* job = <SgdJob*>context
+    cdef Range part = elements_of(lines, LINE_ELEMENTS, job.size)
+    cdef floating* dst = <floating*>job.dst
+    cdef floating* grad = <floating*>job.grad
+    cdef floating* velocity = <floating*>job.velocity
+    cdef floating lr = <floating>job.lr, momentum = <floating>job.momentum, step, speed
+    cdef floating weight_decay = <floating>job.weight_decay
+    cdef bint nesterov = job.nesterov
+    cdef unsigned mode = flush_subnormals()
     cdef Py_ssize_t i
     for i in range(part.start, part.start + part.size):
         step = grad[i] + weight_decay * dst[i] if weight_decay != 0 else grad[i]
@@ -124,3 +107,4 @@ cdef void descend(
             velocity[i] = speed
             step = step + momentum * speed if nesterov else speed
         dst[i] -= lr * step
+    restore_subnormals(mode)

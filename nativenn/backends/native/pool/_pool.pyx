@@ -6,14 +6,15 @@ table of offsets serves, and the micro-kernels put one window in each lane.
 """
 
 from cython cimport floating
-from cython.parallel cimport prange
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from .._geometry cimport Axis, Geometry, geometry_of, position, reach
 from .._sums cimport sum_line
-from ..runtime._engine cimport CHEAP_GRAIN, Engine, Scratch, scratch_for
-from ..runtime._ranges cimport Range, address, inside, reserve, share
+from ..runtime._engine cimport CHEAP_GRAIN, Engine
+from ..runtime._ranges cimport Range, address, inside, reserve
+from ..runtime._scratch cimport scratch_for
+from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport MAX_WINDOW_TAPS, Kernels, Spacing, Window
 
 cdef enum:
@@ -29,6 +30,10 @@ cdef struct Span:
 cdef struct Job:
     const Kernels* kernels
     Geometry g
+    void* x
+    void* y  # or its gradient
+    void* dx
+    int64_t* indices
     int kind
     bint count_padding
     bint in_pairs  # windows are two wide, and neither overlap nor leave a gap in a row
@@ -69,7 +74,7 @@ def pool(
     job.covered = job.covered and kind == MAX_BACKWARD and job.g.taps < 16
     job.stacked = job.g.d.size == job.g.d.out == 1 and covers(&job.g.h) and job.g.h.out > 1
     job.stacked = job.stacked and (kind == MAX or kind == MEAN or job.covered)
-    cdef Py_ssize_t planes = job.g.batch * job.g.channels, size = 0, worker
+    cdef Py_ssize_t planes = job.g.batch * job.g.channels, size = 0
     job.spans[0] = reserve(&size, most_spans(&job.g.d) * sizeof(Span))
     job.spans[1] = reserve(&size, most_spans(&job.g.h) * sizeof(Span))
     job.spans[2] = reserve(&size, most_spans(&job.g.w) * sizeof(Span))
@@ -77,15 +82,10 @@ def pool(
     job.values = reserve(&size, values * sizeof(floating))
     cdef double work = max(<double>job.g.out_volume * job.g.taps, job.g.volume)
     cdef int threads = min(engine.threads_for(planes * work, CHEAP_GRAIN), planes)
-    cdef Scratch scratch = scratch_for(threads, size)
-    cdef floating* inputs = address(x)
-    cdef floating* outputs = address(out) if dy is None else address(dy)
-    cdef floating* dx = NULL if dy is None else address(out)
-    cdef int64_t* winners = NULL if indices is None else &indices[0]
-    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
-        pool_planes(
-            &job, inputs, outputs, dx, winners, share(planes, threads, worker), scratch.part(worker)
-        )
+    job.x, job.y = address(x), address(out) if dy is None else address(dy)
+    job.dx = NULL if dy is None else address(out)
+    job.indices = NULL if indices is None else &indices[0]
+    parallel_for(<Body>pool_planes[floating], &job, planes, threads, scratch_for(threads, size))
 
 
 def unpool(
@@ -98,13 +98,23 @@ def unpool(
     """The backward pass of max pooling, from its indices."""
     if planes == 0:
         return
-    cdef Py_ssize_t volume = dx.shape[0] // planes, count = dy.shape[0] // planes, plane, i
+    cdef Job job
+    job.g.volume, job.g.out_volume = dx.shape[0] // planes, dy.shape[0] // planes
+    job.dx, job.y, job.indices = address(dx), address(dy), <int64_t*>&indices[0]
     cdef int threads = engine.threads_for(dx.shape[0], CHEAP_GRAIN)
+    parallel_for(<Body>unpool_planes[floating], &job, planes, threads)
+
+
+cdef void unpool_planes(const void* context, Range planes, floating* _) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef floating* dx = <floating*>job.dx
+    cdef floating* dy = <floating*>job.y
+    cdef Py_ssize_t volume = job.g.volume, count = job.g.out_volume, plane, i
     cdef int64_t index
-    for plane in prange(planes, nogil=True, schedule="static", num_threads=threads):
-        memset(&dx[plane * volume], 0, volume * sizeof(floating))
+    for plane in range(planes.start, planes.start + planes.size):
+        memset(dx + plane * volume, 0, volume * sizeof(floating))
         for i in range(plane * count, (plane + 1) * count):
-            index = indices[i]
+            index = job.indices[i]
             if 0 <= index < volume:  # it was checked, but another thread can change it
                 dx[plane * volume + index] += dy[i]
 
@@ -142,15 +152,12 @@ cdef Py_ssize_t find_spans(Span* spans, const Axis* axis, bint count_padding) no
     return found
 
 
-cdef void pool_planes(
-    const Job* job,
-    floating* x,
-    floating* y,
-    floating* dx,
-    int64_t* indices,
-    Range planes,
-    char* scratch,
-) noexcept nogil:
+cdef void pool_planes(const void* context, Range planes, floating* memory) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef floating* x = <floating*>job.x
+    cdef floating* y = <floating*>job.y
+    cdef floating* dx = <floating*>job.dx
+    cdef char* scratch = <char*>memory
     cdef const Geometry* g = &job.g
     cdef Span* deep = <Span*>(scratch + job.spans[0])
     cdef Span* down = <Span*>(scratch + job.spans[1])
@@ -172,9 +179,9 @@ cdef void pool_planes(
                 group.h.outputs.size, count = group.h.outputs.size * count, 1
             for plane in range(first, first + count):
                 if group.taps:
-                    pool_group(job, &group, plane, x, y, dx, indices, values)
+                    pool_group(job, &group, plane, x, y, dx, job.indices, values)
                 else:
-                    pool_singly(job, &group, plane, x, y, dx, indices)
+                    pool_singly(job, &group, plane, x, y, dx, job.indices)
         first = last
 
 

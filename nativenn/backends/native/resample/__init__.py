@@ -6,7 +6,7 @@ import numpy as np
 
 from nativenn import traits
 from nativenn.backends.native._base import Array, Native
-from nativenn.backends.native.elementwise import _elementwise
+from nativenn.backends.native.elementwise import _copies
 from nativenn.backends.native.resample import _resample
 from nativenn.backends.native.resample._taps import sparse_matrix
 from nativenn.backends.native.runtime._engine import Engine
@@ -32,9 +32,7 @@ class NativeResample(Native, traits.Interpolate[Array], traits.PaddingCopy2d[Arr
     def _copy_with_padding2d(
         self, dst: Array, src: Array, dst_offset: Shape, src_offset: Shape, size: Shape
     ) -> None:
-        _elementwise.copy(
-            self._engine, _block(dst, dst_offset, size), _block(src, src_offset, size)
-        )
+        _copies.copy(self._engine, _block(dst, dst_offset, size), _block(src, src_offset, size))
 
 
 def _apply(

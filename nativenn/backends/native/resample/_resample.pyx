@@ -5,11 +5,12 @@ channels, or a band of one large channel, through all the passes while it is in 
 """
 
 from cython cimport floating
-from cython.parallel cimport prange
 from libc.string cimport memcpy
 
-from ..runtime._engine cimport CHEAP_GRAIN, Engine, Scratch, scratch_for
+from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport Range, address, ceil_div, reserve, share
+from ..runtime._scratch cimport Scratch, scratch_for
+from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport Kernels, Matrix, Taps
 
 cdef enum:
@@ -48,7 +49,7 @@ def resample(
     cdef Job job
     cdef const ptrdiff_t[::1] starts, indices
     cdef const floating[::1] weights
-    cdef Py_ssize_t axis, worker, task
+    cdef Py_ssize_t axis
     job.kernels, job.out, job.x = engine.kernels(sizeof(floating)), <char*>&out[0], <char*>&x[0]
     for axis in range(3):
         job.sizes[axis], job.out_sizes[axis] = sizes[axis], out_sizes[axis]
@@ -65,11 +66,13 @@ def resample(
 
     cdef int threads = engine.threads_for(out.shape[0] + x.shape[0], CHEAP_GRAIN)
     cdef Scratch scratch = scratch_for(threads, plan_tasks(&job, threads))
-    cdef Range tasks
-    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
-        tasks = share(job.chunks * job.bands, threads, worker)
-        for task in range(tasks.start, tasks.start + tasks.size):
-            run_task(&job, task, scratch.part(worker))
+    parallel_for(run_tasks, &job, job.chunks * job.bands, threads, scratch)
+
+
+cdef void run_tasks(const void* job, Range tasks, char* scratch) noexcept nogil:
+    cdef Py_ssize_t task
+    for task in range(tasks.start, tasks.start + tasks.size):
+        run_task(<Job*>job, task, scratch)
 
 
 cdef void order_passes(Job* job) noexcept:

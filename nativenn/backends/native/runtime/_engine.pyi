@@ -1,4 +1,4 @@
-OPENMP: bool
+THREADED: bool
 
 def instruction_sets() -> dict[str, bool]: ...
 

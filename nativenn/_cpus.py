@@ -1,0 +1,75 @@
+"""Which CPUs this process may use, and how much of their time."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_OPENMP_BINDING = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}
+
+
+def usable_cpus(root: str = "/") -> int:
+    """Count the CPUs that affinity and the control groups under ``root`` let this process use."""
+    return min([len(allowed_cpus()), *quotas(root)])
+
+
+def allowed_cpus() -> set[int]:
+    """Return the CPUs that this process may run on."""
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    return {*os.sched_getaffinity(0), *_openmp_places()}
+
+
+@contextmanager
+def on_all_cpus() -> Iterator[None]:
+    """Let the threads that start in this block use `allowed_cpus`, whatever their parent may."""
+    if not set(_openmp_places()):
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, allowed_cpus())
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
+
+
+def _openmp_places() -> Iterator[int]:
+    """Yield the CPUs that another library's GNU OpenMP binds its threads to.
+
+    As it loads, it ties the loading thread to the first of them, and only it still knows the rest.
+    """
+    if _OPENMP_BINDING.isdisjoint(os.environ):
+        return
+    import ctypes
+
+    for path in set(re.findall(r" (/.*/libgomp[^/\s]*)$", _read("/proc/self/maps"), re.MULTILINE)):
+        openmp = ctypes.CDLL(path)
+        for place in range(openmp.omp_get_num_places()):
+            cpus = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+            openmp.omp_get_place_proc_ids(place, cpus)
+            yield from cpus
+
+
+def quotas(root: str = "/") -> Iterator[int]:
+    """Yield the CPU quota of the process's control group and of each one above it."""
+    lines = (line.split(":", 2) for line in _read(root, "proc/self/cgroup").splitlines())
+    # Version 1 has a line for each hierarchy, with its controllers. That of version 2 names none.
+    groups = {name: line[2] for line in lines if len(line) == 3 for name in line[1].split(",")}
+    files = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
+    for controller, names in files.items():
+        parts = [part for part in groups.get(controller, "").split("/") if part]
+        for depth in range(len(parts) + 1):
+            folder = os.path.join(root, "sys/fs/cgroup", controller, *parts[:depth])
+            limit = [word for name in names for word in _read(folder, name).split()]
+            if len(limit) == 2 and all(text.isdecimal() and int(text) for text in limit):
+                yield math.ceil(int(limit[0]) / int(limit[1]))
+
+
+def _read(*path: str) -> str:
+    try:
+        with open(os.path.join(*path), encoding="utf-8", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""

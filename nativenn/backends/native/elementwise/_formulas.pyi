@@ -1,0 +1,29 @@
+from nativenn.backends.native._base import Array
+from nativenn.backends.native.runtime._engine import Engine
+
+AXPY: int
+AXPYS: int
+SCALE: int
+ADD: int
+SUB: int
+MUL: int
+MAXIMUM: int
+SCALED_DIFF: int
+SCALED_SQUARE_DIFF: int
+ADAM_P: int
+RELU: int
+RELU_GRAD: int
+SIGMOID: int
+SIGMOID_GRAD: int
+TANH: int
+TANH_GRAD: int
+
+def apply(
+    engine: Engine,
+    out: Array,
+    formula: int,
+    a: Array | None,
+    b: Array | None,
+    scale: float,
+    eps: float,
+) -> None: ...

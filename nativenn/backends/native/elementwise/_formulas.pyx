@@ -1,0 +1,109 @@
+"""Every family's element-wise formulas, behind one entry, since entries take long to compile.
+
+Those that need `exp`, or full-width vectors to keep up with the cache, are micro-kernels. The C
+compiler vectorises the others.
+"""
+
+from cython cimport floating
+from libc.math cimport sqrt, sqrtf
+
+from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
+from ..runtime._ranges cimport LINE_ELEMENTS, Range, address, ceil_div, elements_of
+from ..runtime._thread_pool cimport Body, parallel_for
+from ..simd._kernels cimport Kernels, flush_subnormals, restore_subnormals
+
+cpdef enum:
+    AXPY, AXPYS, SCALE, ADD, SUB, MUL, MAXIMUM, SCALED_DIFF, SCALED_SQUARE_DIFF, ADAM_P,
+    RELU, RELU_GRAD, SIGMOID, SIGMOID_GRAD, TANH, TANH_GRAD
+
+cdef struct Job:
+    const Kernels* kernels
+    int formula
+    void* out
+    void* a
+    void* b
+    double scale, eps
+    Py_ssize_t size
+
+
+def apply(
+    Engine engine not None,
+    floating[::1] out,
+    int formula,
+    const floating[::1] a,
+    const floating[::1] b,
+    double scale,
+    double eps,
+):
+    """What a formula does not use is None or 0."""
+    cdef Job job = Job(
+        engine.kernels(sizeof(floating)), formula, address(out), address(a), address(b), scale, eps,
+        out.shape[0],
+    )
+    cdef double grain = COSTLY_GRAIN if formula in (SIGMOID, TANH, ADAM_P) else CHEAP_GRAIN
+    cdef Py_ssize_t lines = ceil_div(job.size, LINE_ELEMENTS)
+    parallel_for(<Body>apply_to[floating], &job, lines, engine.threads_for(job.size, grain))
+
+
+cdef void apply_to(const void* context, Range lines, floating* _) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Range part = elements_of(lines, LINE_ELEMENTS, job.size)
+    cdef floating* out = <floating*>job.out + part.start
+    cdef floating* a = <floating*>job.a + part.start if job.a else NULL
+    cdef floating* b = <floating*>job.b + part.start if job.b else NULL
+    cdef floating scale = <floating>job.scale, eps = <floating>job.eps, one = 1
+    cdef Py_ssize_t n = part.size, i
+    cdef unsigned mode
+    if job.formula == AXPY:
+        for i in range(n):
+            out[i] += scale * a[i]
+    elif job.formula == AXPYS:
+        for i in range(n):
+            out[i] += scale * a[i] * a[i]
+    elif job.formula == SCALE:
+        mode = flush_subnormals()  # running averages decay through this formula
+        for i in range(n):
+            out[i] *= scale
+        restore_subnormals(mode)
+    elif job.formula == ADD:
+        for i in range(n):
+            out[i] += a[i]
+    elif job.formula == SUB:
+        for i in range(n):
+            out[i] = a[i] - b[i]
+    elif job.formula == MUL:
+        for i in range(n):
+            out[i] *= a[i]
+    elif job.formula == MAXIMUM:
+        for i in range(n):
+            out[i] = a[i] if (a[i] > out[i]) | (a[i] != a[i]) else out[i]
+    elif job.formula == SCALED_DIFF:
+        for i in range(n):
+            out[i] = scale * (a[i] - b[i])
+    elif job.formula == SCALED_SQUARE_DIFF:
+        for i in range(n):
+            out[i] = scale * ((a[i] - b[i]) * (a[i] - b[i]))
+    elif job.formula == ADAM_P:
+        for i in range(n):
+            out[i] += scale * (a[i] / (root(b[i]) + eps))
+    elif job.formula == RELU:
+        job.kernels.relu(out, a, n)
+    elif job.formula == RELU_GRAD:
+        job.kernels.relu_grad(out, a, b, n)
+    elif job.formula == SIGMOID:
+        job.kernels.sigmoid(out, a, n)
+    elif job.formula == SIGMOID_GRAD:
+        for i in range(n):
+            out[i] = b[i] * (a[i] * (one - a[i]))
+    elif job.formula == TANH:
+        job.kernels.tanh(out, a, n)
+    elif job.formula == TANH_GRAD:
+        for i in range(n):
+            out[i] = b[i] * (one - a[i] * a[i])
+
+
+cdef inline floating root(floating x) noexcept nogil:
+    if floating is float:
+        return sqrtf(x)
+    else:
+        return sqrt(x)

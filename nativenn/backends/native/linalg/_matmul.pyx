@@ -1,0 +1,131 @@
+"""Matrix products, shared out among threads."""
+
+from cython cimport floating
+
+from ..gemm._product cimport Product, Workspace, multiply, part_of, transposed
+from ..runtime._engine cimport PRODUCT_GRAIN, Engine
+from ..runtime._ranges cimport LINE_ELEMENTS, Range, address, aligned_share, gcd, share
+from ..runtime._scratch cimport Scratch, scratch_for
+from ..runtime._thread_pool cimport parallel_for
+from ..simd._kernels cimport Epilogue, Matrix
+
+cdef struct Grid:  # each c of a stack is cut into so many parts each way
+    const Product* product
+    Py_ssize_t rows, columns
+
+cdef struct RowJob:  # a task sums one of `parts` ranges of the terms
+    const Product* product
+    Py_ssize_t parts
+    char* sums  # of all parts but the first, which goes to c
+    Py_ssize_t stride
+
+
+def gemm(
+    Engine engine not None,
+    floating[::1] out,
+    const floating[::1] a,
+    const floating[::1] b,
+    tuple shape,
+    Py_ssize_t k,
+    bint trans_a,
+    bint trans_b,
+    double alpha,
+    double beta,
+    const floating[::1] bias=None,
+    bint relu=False,
+):
+    """`shape` is that of out: (m, n), or (stack, m, n)."""
+    if out.shape[0] == 0:
+        return
+    cdef Product p
+    p.kernels = engine.kernels(sizeof(floating))
+    p.m, p.n, p.k = shape[len(shape) - 2], shape[len(shape) - 1], k
+    p.trans_a, p.trans_b = trans_a, trans_b
+    p.a.data, p.b.data = <char*>address(a), <char*>address(b)
+    p.epilogue = Epilogue(alpha, beta, NULL, <char*>address(bias), relu)
+    # A column is laid out like a row, and the tiles are better at rows.
+    if p.n == 1:
+        p = transposed(&p)
+    if p.m == 1:
+        p.trans_a = False
+    p.a = Matrix(p.a.data, p.m if p.trans_a else k, NULL)
+    p.b = Matrix(p.b.data, k if p.trans_b else p.n, NULL)
+    p.c = Matrix(<char*>address(out), p.n, NULL)
+    cdef Py_ssize_t stack = out.shape[0] // (p.m * p.n)
+    # Under a few rows, reading b takes longer than the arithmetic.
+    cdef int threads = engine.threads_for(<double>stack * max(p.m, 4) * p.n * k, PRODUCT_GRAIN)
+    if stack == p.m == 1 < threads <= k // 16 and not p.trans_b and bias is None and not relu:
+        multiply_row(&p, threads, out)
+    else:
+        multiply_stack(&p, threads, stack)
+
+
+cdef int multiply_row(const Product* p, int threads, floating[::1] out) except -1:
+    """A row times a matrix. Whole rows of b stream best, so each thread sums some of the terms."""
+    cdef Scratch scratch = scratch_for(threads, sizeof(Workspace) + p.n * sizeof(floating))
+    cdef RowJob job = RowJob(p, threads, scratch.part(0) + sizeof(Workspace), scratch.stride)
+    cdef Py_ssize_t i, j
+    cdef const floating* partial
+    parallel_for(multiply_terms, &job, threads, threads, scratch)
+    for i in range(1, threads):
+        partial = <floating*>(job.sums + i * job.stride)
+        for j in range(p.n):
+            out[j] += partial[j]
+    return 0
+
+
+cdef void multiply_terms(const void* context, Range tasks, char* scratch) noexcept nogil:
+    cdef const RowJob* job = <RowJob*>context
+    cdef Product part
+    cdef Range terms
+    cdef Py_ssize_t i
+    for i in range(tasks.start, tasks.start + tasks.size):
+        part, terms = job.product[0], share(job.product.k, job.parts, i)
+        part.k = terms.size
+        part.a.data += terms.start * part.kernels.itemsize
+        part.b.data += terms.start * part.n * part.kernels.itemsize
+        if i:
+            part.c.data, part.epilogue.beta = job.sums + i * job.stride, 0
+        multiply(&part, <Workspace*>scratch)
+
+
+cdef int multiply_stack(const Product* p, int threads, Py_ssize_t stack) except -1:
+    cdef Py_ssize_t parts = 1 if stack >= 8 * threads else threads // gcd(stack, threads)
+    cdef Grid grid = Grid(p, best_row_parts(p, parts), 0)
+    grid.columns = parts // grid.rows
+    cdef Scratch scratch = scratch_for(threads, sizeof(Workspace))
+    parallel_for(multiply_cells, &grid, stack * parts, threads, scratch)
+    return 0
+
+
+cdef Py_ssize_t best_row_parts(const Product* p, Py_ssize_t parts) noexcept:
+    """Cut c into a grid whose cells are nearly square, since those read the least of a and b.
+
+    Threads that write to the same rows slow each other, so a cell is only as tall as it must be to
+    repay packing b.
+    """
+    cdef Py_ssize_t rows, best = 1, least = p.m + p.n // parts, read
+    for rows in range(2, parts + 1):
+        read = p.m // rows + p.n * rows // parts
+        if parts % rows == 0 and (read < least or p.m // rows >= min(p.k, 128)):
+            best, least = rows, min(read, least)
+    return best
+
+
+cdef void multiply_cells(const void* context, Range tasks, char* scratch) noexcept nogil:
+    cdef const Grid* grid = <Grid*>context
+    cdef const Product* p = grid.product
+    cdef Py_ssize_t task, line, skipped
+    cdef Product part
+    for task in range(tasks.start, tasks.start + tasks.size):
+        line = task // grid.columns
+        part = part_of(
+            p,
+            share(p.m, grid.rows, line % grid.rows),
+            aligned_share(p.n, grid.columns, task % grid.columns, LINE_ELEMENTS),
+        )
+        skipped = line // grid.rows * p.kernels.itemsize
+        part.a.data += skipped * p.m * p.k
+        part.b.data += skipped * p.k * p.n
+        part.c.data += skipped * p.m * p.n
+        multiply(&part, <Workspace*>scratch)

@@ -1,0 +1,133 @@
+"""How many threads `native` takes: from the program, the environment, the machine and others."""
+
+import os
+import sys
+
+import pytest
+
+from nativenn import _cpus, _threads
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process interfaces")
+
+COUNT = "import nativenn; print(nativenn.get_num_threads())"
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({"NATIVENN_NUM_THREADS": "3", "OMP_NUM_THREADS": "5"}, "3"),
+        ({"OMP_NUM_THREADS": "5,2"}, "5"),
+    ],
+)
+def test_the_environment_sets_the_thread_count(python, environment, expected):
+    assert python(COUNT, **environment) == expected
+
+
+@linux
+def test_affinity_limits_the_thread_count(python):
+    assert (
+        python(f"import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n{COUNT}")
+        == "1"
+    )
+
+
+@linux
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"pod/cpu.max": "400000 100000", "pod/app/cpu.max": "max 100000"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ({"cpu/own/cpu.cfs_quota_us": "300", "cpu/own/cpu.cfs_period_us": "100"}, 3),
+        ({"cpu/other/cpu.cfs_quota_us": "100", "cpu/other/cpu.cfs_period_us": "100"}, 64),
+        ({"cpu/pod/cpu.cfs_quota_us": "100", "cpu/pod/cpu.cfs_period_us": "100"}, 64),
+        ({"own/cpu.max": "100 100", "other/cpu.max": "100 100"}, 64),
+    ],
+)
+def test_a_containers_quota_limits_the_thread_count(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    groups = "4:memory:/other\n3:cpuset:/other\n2:cpu,cpuacct:/own\n0::/pod/app"
+    for name, text in {"proc/self/cgroup": groups, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert _cpus.usable_cpus(str(tmp_path)) == expected
+
+
+@linux
+@pytest.mark.parametrize("first", ["os", "torch", "sklearn"])
+def test_binding_openmp_threads_leaves_us_every_cpu(python, first):
+    """GNU OpenMP then ties the thread that loads it to one CPU, and new threads inherit that."""
+    pytest.importorskip(first)
+    code = f"""
+        import os
+        cpus = os.sched_getaffinity(0)
+        import {first}
+        SHARED
+        count, bound = nativenn.get_num_threads(), os.sched_getaffinity(0)
+        nativenn.set_num_threads(3)
+        print(count, [os.sched_getaffinity(helper) == cpus for helper in started_by(work)])
+        assert os.sched_getaffinity(0) == bound
+    """
+    assert python(code, OMP_PROC_BIND="true") == f"{_cpus.usable_cpus()} [True, True]"
+
+
+@linux
+@pytest.mark.parametrize(
+    ("others", "quota", "expected"),
+    [
+        ([], [], 8),
+        ([range(8)], [], 4),
+        ([range(8)] * 2, [], 2),
+        ([range(8)] * 11, [], 1),
+        ([range(8, 16)], [], 8),
+        ([range(4, 12)], [], 6),
+        ([range(8, 16)], [6], 3),
+    ],
+)
+def test_processes_share_the_cpus_that_they_have_in_common(monkeypatch, others, quota, expected):
+    for variable in ("NATIVENN_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
+    for name, value in {"_count": None, "_chosen": False, "quotas": lambda: quota}.items():
+        monkeypatch.setattr(_threads, name, value)
+    processes = [set(cpus) for cpus in (range(8), *others)]
+    _threads.share_machine(processes)
+    assert _threads.get_num_threads() == expected
+    _threads.set_num_threads(5)
+    _threads.share_machine(processes)
+    assert _threads.get_num_threads() == 5
+
+
+@linux
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import threadpoolctl, nativenn",
+        "import nativenn, threadpoolctl",
+        "import nativenn; nativenn.get_backend(); import threadpoolctl",
+        "import nativenn, importlib.util as u; u.find_spec('threadpoolctl'); import threadpoolctl",
+    ],
+)
+def test_threadpoolctl_sees_and_limits_the_pool(python, imports):
+    pytest.importorskip("threadpoolctl")
+    code = f"""
+        {imports}
+        SHARED
+        def ours():
+            found = threadpoolctl.threadpool_info()
+            return [lib["num_threads"] for lib in found if lib["user_api"] == "nativenn"]
+        with threadpoolctl.threadpool_limits(1):
+            from nativenn.backends.native import NativeBackend
+            fixed = NativeBackend(threads=6)
+            print(ours(), len(started_by(lambda: (work(), work(fixed)))))
+            with threadpoolctl.threadpool_limits(2, "nativenn"):
+                print(ours(), len(started_by(work)))
+            print(ours())
+        with threadpoolctl.threadpool_limits(1, "blas"):
+            print(ours(), len(started_by(work)), len(started_by(lambda: work(fixed))))
+    """
+    lines = python(code, NATIVENN_NUM_THREADS="4", OPENBLAS_NUM_THREADS="1").splitlines()
+    assert lines == ["[1] 0", "[2] 1", "[1]", "[4] 2 2"]
