@@ -85,6 +85,12 @@ def tensors(op: str, arguments: Arguments) -> dict[str, Any]:
     return found
 
 
+def settings(op: str) -> list[str]:
+    """Return the names of a method's optional arguments that are not tensors."""
+    others = {*_required(op), *_tensor_parameters(op)}
+    return [name for name in signature(op).parameters if name not in others]
+
+
 def is_written(op: str, label: str) -> bool:
     """Say whether ``op`` writes the tensor with this label."""
     return label.partition("[")[0] in _WRITTEN.get(op, ("dst", "out"))

@@ -1,9 +1,11 @@
 """One case of the checker, and the list of them for an operation."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import compress
+from operator import attrgetter
 
 import numpy as np
 
@@ -34,6 +36,9 @@ LAYOUTS = {
 _TYPES = ("float32", "float64")
 # These are the layouts that reach a kernel. The traits turn the others into "plain" ones.
 _KERNEL_LAYOUTS = ("plain", "no out", "shifted", "fenced", "reused")
+# A fast path may ask for aligned tensors, so most fixed cases have them.
+_FIXED_LAYOUTS = ("plain", "plain", "no out", "reused", "fenced")
+_CASE_KEYS = ("dtype", "values", "layout")
 
 # Limits on `Case.effort`.
 SMALL = 5_000
@@ -64,11 +69,14 @@ class Case:
     @cached_property
     def effort(self) -> int:
         """Roughly how many elements it visits, with many multiply-adds counting as one."""
-        return _effort(CATALOG[self.operation], self.params)
+        op = CATALOG[self.operation]
+        op.check_names(self.params)
+        return _effort(op, self.params)
 
     def arguments(self) -> Arguments:
         """Return the method's arguments by name, with contiguous NumPy arrays for tensors."""
         op = CATALOG[self.operation]
+        op.check_names(self.params)
         draw = Draw(np.random.default_rng(self.seed), self.dtype, self.values, op.mixes)
         with np.errstate(all="ignore"):
             arguments = op.build(draw, **self.params)
@@ -122,16 +130,39 @@ def select_operations(ops: str | Iterable[str] | None) -> list[str]:
 def list_cases(operation: str, *, seed: int = 0, quick: bool = False) -> list[Case]:
     """Return an operation's cases, from the smallest to the largest.
 
-    ``quick`` leaves out the very largest, and keeps one in four of the others.
+    Some are drawn from ``seed``, and the others are the same for every seed. ``quick`` leaves out
+    the very largest, and keeps one in four of the first kind and one in eight of the second.
     """
     op = find_operation(operation)
     seed = integer("check", "seed", seed, 0, 2**64 - 1)
     rng = np.random.default_rng([seed, zlib.crc32(op.name.encode())])
-    cases = sorted(_plan(op, rng), key=lambda case: case.effort)
+    drawn, fixed = sorted(_plan(op, rng), key=_by_effort), fixed_cases(op.name)
     if quick:
-        kept = rng.permutation(len(cases)) % 4 == 0
-        return [c for c, keep in zip(cases, kept, strict=True) if keep and c.effort < _MEDIUM]
-    return cases
+        kept = [*compress(drawn, rng.permutation(len(drawn)) % 4 == 0)]
+        kept += [case for case in fixed if case.seed % 8 == 0]
+        return sorted((case for case in kept if case.effort < _MEDIUM), key=_by_effort)
+    return sorted([*drawn, *fixed], key=_by_effort)
+
+
+@cache
+def fixed_cases(operation: str) -> Collection[Case]:
+    """Return the cases that no seed changes. They are in float32 unless they say otherwise."""
+    op = CATALOG[operation]
+    cases: dict[Case, None] = {}
+    for entry in op.fixed():
+        params = {name: value for name, value in entry.items() if name not in _CASE_KEYS}
+        # Its own seed keeps a case as it is when others are added.
+        seed = zlib.crc32(repr(sorted(entry.items())).encode()) % 10**6
+        layouts = [entry.get("layout", _FIXED_LAYOUTS[seed % len(_FIXED_LAYOUTS)])]
+        if layouts == ["in place"]:
+            layouts = [IN_PLACE + name for name in op.in_place]
+        dtype, values = entry.get("dtype", "float32"), entry.get("values", "normal")
+        for layout in layouts:
+            cases[Case(op.name, params, dtype, values, layout, seed)] = None
+    return cases.keys()
+
+
+_by_effort = attrgetter("effort")
 
 
 def _effort(op: Operation, params: Params) -> int:
@@ -163,7 +194,7 @@ def _plan(op: Operation, rng: np.random.Generator) -> Iterator[Case]:
     }
     differentiable = []
     for entry in op.grid(rng):
-        params = {name: value for name, value in entry.items() if name not in ("dtype", "values")}
+        params = {name: value for name, value in entry.items() if name not in _CASE_KEYS}
         effort = _effort(op, params)
         tier = (effort > SMALL) + (effort > _MEDIUM)
         for dtype in [entry["dtype"]] if "dtype" in entry else _TYPES:

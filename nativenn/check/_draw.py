@@ -20,6 +20,10 @@ VALUES = {
     "offset": "normal draws around a large mean",
     "special": "normal draws with NaN, infinities and zeros among them",
     "masked": "normal draws with many of them replaced by -inf",
+    "masked runs": "normal draws with long runs of -inf, as padding and causal masks leave",
+    "negative": "values below zero only",
+    "last NaN": "normal draws, of which the last is NaN",
+    "last largest": "normal draws, of which the last is 1000",
     "constant": "one value throughout, which makes a plain running sum drift",
 }
 
@@ -42,7 +46,8 @@ class Draw:
     def __call__(self, shape: Shape, values: str | None = None) -> Array:
         """Return a tensor of the case's kind of values, or of the kind named."""
         count = math.prod(shape)
-        return self.cast(getattr(self, f"_{values or self.values}")(count).reshape(shape))
+        kind = (values or self.values).lower().replace(" ", "_")
+        return self.cast(getattr(self, f"_{kind}")(count).reshape(shape))
 
     def cast(self, array: Any) -> Array:
         """Return ``array`` in the case's type."""
@@ -50,16 +55,22 @@ class Draw:
 
     def tame(self, shape: Shape) -> Array:
         """Return a tensor of the case's values if they are moderate, and else of normal draws."""
-        return self(shape, "normal" if self.values in ("extreme", "offset", "masked") else None)
+        wild = self.values in ("extreme", "offset", "masked", "masked runs")
+        return self(shape, "normal" if wild else None)
 
     def scalar(self, value: float) -> float:
         """Return ``value``, made whole in a case of integers so that the case stays exact."""
         return math.copysign(math.ceil(abs(value)), value) if self.values == "integers" else value
 
     def positions(self, shape: Shape, limit: int, dtype: str) -> Array:
-        """Return labels or indices below ``limit``."""
+        """Return labels or indices below ``limit``. Of several, the last is the largest allowed."""
         top = min(limit, np.iinfo(dtype).max + 1)
-        return np.asarray(self.rng.integers(0, top, shape).astype(dtype))
+        positions = np.asarray(self.rng.integers(0, top, shape).astype(dtype))
+        if positions.size > 1:
+            positions.flat[-1] = top - 1
+        if positions.size > 2:
+            positions.flat[-2] = 0
+        return positions
 
     def _normal(self, count: int) -> Array:
         return self.rng.standard_normal(count)
@@ -105,6 +116,19 @@ class Draw:
     def _masked(self, count: int) -> Array:
         share = pick(self.rng, (0.2, 0.5, 0.9))
         return np.where(self.rng.random(count) < share, -np.inf, self._normal(count))
+
+    def _masked_runs(self, count: int) -> Array:
+        run = pick(self.rng, (80, 150))
+        return np.where(np.arange(count) // run % 2 == 0, -np.inf, self._normal(count))
+
+    def _negative(self, count: int) -> Array:
+        return -np.abs(self._normal(count))
+
+    def _last_nan(self, count: int) -> Array:
+        return np.append(self._normal(count), np.nan)[1:]
+
+    def _last_largest(self, count: int) -> Array:
+        return np.append(self._normal(count), 1000.0)[1:]
 
     def _constant(self, count: int) -> Array:
         return np.full(count, self.rng.uniform(0.1, 0.9))

@@ -1,15 +1,16 @@
 """What the checker and the benchmarks know about one operation."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from nativenn._calls import Arguments
+from nativenn._calls import Arguments, settings
 from nativenn._registry import get_backend
 from nativenn.check._rounding import Array, Rounding
 
@@ -48,7 +49,7 @@ class Operation:
     build: Callable[..., Arguments]
     """``build(draw, **params)`` returns a call's arguments, as NumPy arrays."""
     grid: Grid
-    """The parameters to check."""
+    """The parameters to check, of which many depend on the seed."""
     bound: Bound | None
     """``bound(rounding, arguments, results)``, all in float64, or ``None`` if results are exact."""
     timed: Sequence[Params] = ()
@@ -66,6 +67,30 @@ class Operation:
     multiplies: bool = False
     """Whether its speed is counted in arithmetic, and not in bytes."""
     derivative: Derivative | None = None
+    fixed: Callable[[], Iterable[Params]] = field(kw_only=True)
+    """The parameters to check with every seed: the shapes of fast paths, crossed with options."""
+
+    def check_names(self, params: Params) -> None:
+        """Refuse parameters that `build` lacks or does not know."""
+        required, optional = self._names
+        missing = ", ".join(repr(name) for name in required if name not in params)
+        problems = [f"it is missing values for {missing}"] * bool(missing)
+        problems += [f"{name!r} is unknown" for name in params if name not in required + optional]
+        if problems:
+            others = f", and optionally {', '.join(optional)}" * bool(optional)
+            raise ValueError(
+                f"check: cannot run {self.name} on this case: {'; '.join(problems)}. "
+                f"Its parameters are {', '.join(required)}{others}"
+            )
+
+    @cached_property
+    def _names(self) -> tuple[list[str], list[str]]:
+        _, *own = inspect.signature(self.build).parameters.values()
+        required = [p.name for p in own if p.default is p.empty and p.kind != p.VAR_KEYWORD]
+        optional = [p.name for p in own if p.default is not p.empty]
+        if own[-1].kind == own[-1].VAR_KEYWORD:  # these go to the method itself
+            optional += [name for name in settings(self.name) if name not in required + optional]
+        return required, optional
 
 
 @cache

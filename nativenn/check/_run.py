@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nativenn._calls import METHODS
 from nativenn._cpus import usable_cpus
 from nativenn._registry import get_backend
-from nativenn.check._case import Case, list_cases, select_operations
+from nativenn.check._case import Case, find_operation, list_cases, select_operations
 from nativenn.check._compare import Mismatch, Verdict
 from nativenn.check._report import Failure, Outcome, Report
 from nativenn.check._runner import CaseRunner
@@ -50,13 +50,14 @@ def check_backend(
     """Run the cases of the public methods ``ops``, or of all, on each variant of ``backend``.
 
     The oracle is ``against``, or ``numpy`` where ``reference`` would be too slow; both work in
-    float64. ``quick`` runs about a quarter of the cases, and none of the largest. ``progress`` is
+    float64. ``quick`` runs a sample of the cases, and none of the largest. ``progress`` is
     called with each operation's outcome as soon as that is known.
 
     Cases run in ``jobs`` child processes, by default two. One that takes more than ``timeout``
     seconds, or proportionally more if it is large, has hung. ``isolation`` is ``"fork"``, which
     works for any object; ``"spawn"``, for a backend that cannot be used after a fork; or
-    ``"none"``, which runs the cases in this process, for a debugger.
+    ``"none"``, which runs the cases in this process, for a debugger. On macOS, ``"fork"`` spawns
+    too, unless the backend's class is the script's own or cannot be pickled.
     """
     names = select_operations(ops)
     flag("check", "quick", quick)
@@ -87,6 +88,7 @@ def check_case(
     """
     if not isinstance(case, Case):
         raise TypeError(f"check_case: case must be a Case, not {type(case).__name__}")
+    find_operation(case.operation).check_names(case.params)
     with start_workers(backend, against, timeout, isolation) as workers:
         choice("check_case", "variant", variant, [None, *workers.runner.variants])
         outcome = run_cases(

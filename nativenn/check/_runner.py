@@ -9,7 +9,7 @@ import numpy as np
 
 from nativenn._calls import METHODS, STORAGE, describe
 from nativenn._registry import get_backend
-from nativenn.check._case import SMALL, Case
+from nativenn.check._case import SMALL, Case, fixed_cases
 from nativenn.check._cases import CATALOG
 from nativenn.check._compare import Expectation, Verdict, evaluate, widened
 from nativenn.check._trial import Trial
@@ -59,7 +59,7 @@ class CaseRunner:
 
     def _prepare(self, case: Case) -> tuple[Setup, Trial | None]:
         op = case.operation
-        if isinstance(self.backend, self._slow) and case.effort > self._limit(op):
+        if isinstance(self.backend, self._slow) and case.effort > self._limit(case):
             return Setup(skipped="too large for the reference's pure Python"), None
         oracles = [oracle for oracle in self._oracles if self._can_judge(oracle, case)]
         arguments = case.arguments() if oracles else {}
@@ -84,11 +84,18 @@ class CaseRunner:
             and not (itself and (case.operation in STORAGE or case.dtype == "float64"))
         )
 
-    def _limit(self, op: str) -> float:
-        """Return the largest effort for the reference: more if a subclass has changed ``op``."""
+    def _limit(self, case: Case) -> float:
+        """Return the largest effort for the reference: more if a subclass has changed the method.
+
+        The fixed cases are many, and the reference itself has no fast paths, so they get less.
+        """
+        op = case.operation
         if op in STORAGE:
             return np.inf
         own = [vars(c) for c in type(self.backend).__mro__ if c not in self._slow.__mro__]
         names = {name for members in (vars(self.backend), *own) for name in members}
         changed = names & (set(dir(METHODS[op])) - set(dir(Backend)))
-        return _SUBCLASS_LIMIT if changed else 4 * SMALL
+        fixed = case in fixed_cases(op)
+        if not changed:
+            return SMALL // 4 if fixed else 4 * SMALL
+        return 4 * SMALL if fixed and CATALOG[op].multiplies else _SUBCLASS_LIMIT

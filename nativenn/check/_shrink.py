@@ -23,7 +23,7 @@ def shrink(case: Case, fails: Callable[[Case], bool]) -> Case:
             tried.add(repr(candidate))
             try:
                 budget -= 1 + candidate.effort / _EFFORT_PER_UNIT
-            except (ValueError, KeyError, IndexError):
+            except (ValueError, IndexError):
                 continue  # The window no longer fits, or a size is missing.
             if budget < 0:
                 return case

@@ -2,14 +2,16 @@
 
 from typing import Any, ClassVar
 
+from nativenn._calls import STORAGE
 from nativenn.check._case import select_operations
+from nativenn.check._report import Report
 from nativenn.check._run import BackendLike, check_backend
 
 
 class BackendTests:
     """Subclass this in a pytest module, and set `backend`, to get one test for each operation.
 
-    The test of an operation that the backend lacks is skipped.
+    The test of an operation that the backend lacks is skipped. One more fails if all of them are.
     """
 
     backend: ClassVar[BackendLike]
@@ -26,9 +28,21 @@ class BackendTests:
         """Run every case of one operation."""
         import pytest
 
-        options: dict[str, Any] = self.options | {"ops": operation}
-        report = check_backend(self.backend, **options)
+        report = self._check(operation)
         if report.failures:
             pytest.fail(report.summary(), pytrace=False)
         if not report.ok:
             pytest.skip("; ".join(report.outcomes[operation].skipped))
+
+    def test_some_operation_runs(self) -> None:
+        """Fail if there is nothing to check. Storage alone counts only if nothing else is asked."""
+        import pytest
+
+        names = select_operations(self.options.get("ops"))
+        kernels = [name for name in names if name not in STORAGE] or names
+        if all(self._check(name).outcomes[name].status == "skipped" for name in kernels):
+            pytest.fail("no operation ran: the backend has or supports none of them", pytrace=False)
+
+    def _check(self, operation: str) -> Report:
+        options: dict[str, Any] = self.options | {"ops": operation}
+        return check_backend(self.backend, **options)

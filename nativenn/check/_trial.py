@@ -113,7 +113,7 @@ class Trial:
             slot.fill(turn, contents.get(key))
         placed = {key: backend.asarray(view) for key, view in self._views.items()}
         call = map_tensors(self._op, self._arguments, lambda _, array: placed[id(array)])
-        call |= {name: copy.deepcopy(call[name]) for name in ("rng", "data") if name in call}
+        call |= {name: _duplicate(call[name]) for name in ("rng", "data") if name in call}
         try:
             result = invoke(backend, self._op, call)
         except Unsupported:
@@ -210,6 +210,14 @@ def _with_out(case: Case, arguments: Arguments, expectation: Expectation) -> Arg
         return arguments
     outs = {n: np.empty(a.shape, expectation.types[n]) for n, a in expectation.want.items()}
     return arguments | {"out": outs["out"] if "out" in outs else tuple(outs.values())}
+
+
+def _duplicate(value: Any) -> Any:
+    """Return a deep copy, in which an array's axes keep their order and their directions."""
+    if not isinstance(value, np.ndarray):
+        return copy.deepcopy(value)
+    backward = tuple(axis for axis, stride in enumerate(value.strides) if stride < 0)
+    return np.flip(np.flip(value, backward).copy("K"), backward) if backward else value.copy("K")
 
 
 def _decoy(array: Array) -> Array:

@@ -2,19 +2,15 @@
 
 import contextlib
 import multiprocessing
-import os
-import pickle
 import signal
-import threading
-import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
 from nativenn.check._case import Case
-from nativenn.check._child import flush, serve
 from nativenn.check._compare import Verdict
+from nativenn.check._launch import launcher
 from nativenn.check._runner import CaseRunner, Setup
 
 ISOLATIONS = ("fork", "spawn", "none")
@@ -41,8 +37,8 @@ class Workers:
 
     def __init__(self, runner: CaseRunner, isolation: str, timeout: float, jobs: int) -> None:
         self.runner = runner
-        spawn = isolation == "spawn" or not hasattr(os, "fork")
-        self._workers = [_Worker(runner, spawn, timeout) for _ in range(jobs)]
+        launch = launcher(runner, spawn=isolation == "spawn")
+        self._workers = [_Worker(launch, timeout) for _ in range(jobs)]
         self._isolated = isolation != "none"
 
     def __enter__(self) -> "Workers":
@@ -75,8 +71,8 @@ class Workers:
 class _Worker:
     """One child process, and the cases that it has yet to answer."""
 
-    def __init__(self, runner: CaseRunner, spawn: bool, timeout: float) -> None:
-        self._runner, self._spawn, self._timeout = runner, spawn, timeout
+    def __init__(self, launch: Callable[[Connection], Any], timeout: float) -> None:
+        self._launch, self._timeout = launch, timeout
         self.queue: deque[Request] = deque()
         self._child: Any = None
         self._pipe: Any = None
@@ -147,61 +143,9 @@ class _Worker:
         raise _Lost(HUNG, f"no answer within {seconds:.3g} s")
 
     def _start(self) -> None:
-        if self._spawn:
-            try:
-                pickle.dumps(self._runner)
-            except (pickle.PicklingError, AttributeError, TypeError) as error:
-                message = f"check: isolation='spawn' needs a backend that can be pickled: {error}"
-                raise TypeError(message) from error
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
-            if not self._spawn:
-                self._child = _Fork(self._runner, theirs)
-                return
-            spawn = multiprocessing.get_context("spawn")
-            child = spawn.Process(target=serve, args=(self._runner, theirs), daemon=True)
-            child.start()
-            self._child = child
-
-
-class _Fork:
-    """A forked child. Unlike that of `multiprocessing`, it can be started by a pool's worker."""
-
-    def __init__(self, runner: CaseRunner, pipe: Connection) -> None:
-        self.exitcode: int | None = None
-        flush()
-        # GNU OpenMP keeps a team per thread, and in a child it would wait for ever for one that
-        # the forking thread has used. A new thread has none.
-        outcome: list[int | OSError] = []
-        thread = threading.Thread(target=lambda: outcome.append(_fork(runner, pipe)))
-        with warnings.catch_warnings():
-            # Python warns of forking with threads, which the contract requires kernels to survive.
-            warnings.simplefilter("ignore", DeprecationWarning)
-            thread.start()
-            thread.join()
-        if isinstance(outcome[0], OSError):
-            raise outcome[0]
-        self._pid = outcome[0]
-
-    def kill(self) -> None:
-        os.kill(self._pid, signal.SIGKILL)
-
-    def join(self) -> None:
-        self.exitcode = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-
-
-def _fork(runner: CaseRunner, pipe: Connection) -> int | OSError:
-    """Start a child that serves ``pipe``, and return its id, or else what stood in the way."""
-    try:
-        pid = os.fork()
-    except OSError as error:
-        return error
-    if pid == 0:
-        try:
-            serve(runner, pipe)
-        finally:
-            os._exit(1)
-    return pid
+            self._child = self._launch(theirs)
 
 
 def _cause_of_death(status: int) -> str:

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser)
     add("--seed", type=int, default=0, metavar="N", help="draw other sizes and values")
     add("--jobs", type=int, metavar="N", help="the processes that run cases at once (default: 2)")
-    add("--quick", action="store_true", help="run a quarter of the cases, and none of the largest")
+    add("--quick", action="store_true", help="run a sample of the cases, and none of the largest")
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -52,6 +53,27 @@ def test_the_pytest_suite_fails_and_skips():
         suite.test_operation("matmul")
     with pytest.raises(pytest.skip.Exception, match="no Gemm trait"):
         TestReluFromPytest().test_operation("matmul")
+
+
+@pytest.mark.parametrize("backend", ["Backend", "Refusing"])
+def test_the_pytest_suite_fails_if_no_operation_runs(tmp_path, backend):
+    source = f"""
+        from nativenn.check import BackendTests
+        from nativenn.traits import Backend, Tanh, Unsupported
+
+        class Refusing(Tanh):
+            def _tanh(self, out, x):
+                raise Unsupported("not yet")
+
+        class TestIt(BackendTests):
+            backend, options = {backend}, {{"quick": True, "ops": ["zeros", "relu", "tanh"]}}
+    """
+    (tmp_path / "test_it.py").write_text(textwrap.dedent(source))
+    command = [sys.executable, "-m", "pytest", "-q"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "no operation ran" in done.stdout
+    assert "1 failed, 1 passed, 2 skipped" in done.stdout
 
 
 def test_every_public_method_has_seeded_cases_in_both_types():
@@ -166,6 +188,26 @@ def test_other_isolations_find_the_same(isolation):
     assert report.failures == check_backend(Ragged, **options).failures != []
 
 
+def test_a_mac_spawns_for_what_can_be_imported_and_never_runs_the_script_again(tmp_path):
+    source = """
+        import os, sys
+        from nativenn.backends.numpy import NumpyBackend
+        from nativenn.check import check_backend
+
+        class Own(NumpyBackend):
+            pass
+
+        forks = []
+        os.register_at_fork(before=lambda: forks.append(1))
+        sys.platform = "darwin"
+        for backend in ("numpy", Own):
+            print(check_backend(backend, ops="relu", quick=True, jobs=1).ok, len(forks))
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(source))
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["True 0", "True 1"], done.stderr
+
+
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
@@ -185,6 +227,20 @@ def test_bad_options_are_refused(options, error, words):
 def test_a_case_that_is_no_valid_call_is_refused():
     with pytest.raises(ValueError, match=r"cannot run .* missing .* 'n'"):
         check_case("numpy", Case("matmul", {"m": 1, "k": 2}))
+
+
+@pytest.mark.parametrize("op", list_operations())
+def test_unknown_parameters_are_refused_with_the_right_ones(op):
+    with pytest.raises(ValueError, match="'width' is unknown") as refusal:
+        check_case("numpy", Case(op, {"width": 3}))
+    listed = set(re.findall(r"\w+", str(refusal.value).partition("Its parameters are")[2]))
+    assert {name for case in list_cases(op, quick=True) for name in case.params} <= listed
+
+
+def test_the_refusal_tells_required_parameters_from_optional_ones():
+    names = "batch, channels, size, filters, kernel, and optionally bias, activation"
+    with pytest.raises(ValueError, match=f"missing .*'size'.*'shape' is unknown.*are {names}"):
+        Case("conv2d_forward", {"shape": (1, 1, 3, 3)}).arguments()
 
 
 def test_command(capsys):

@@ -8,6 +8,7 @@ import numpy as np
 
 from nativenn._calls import Arguments
 from nativenn.check._cases.elementwise import pointwise
+from nativenn.check._cases.fixed import loss as fixed
 from nativenn.check._cases.linalg import axes
 from nativenn.check._draw import Draw
 from nativenn.check._operation import (
@@ -95,7 +96,7 @@ _TIMED_LINES: tuple[Params, ...] = (
     {"shape": (256, 1000)},
     {"shape": (8, 21, 64, 64), "axis": 1},
 )
-_along_axis = partial(Operation, grid=_lines, timed=_TIMED_LINES)
+_along_axis = partial(Operation, grid=_lines, timed=_TIMED_LINES, fixed=fixed.lines)
 _function = partial(pointwise, build=_input, grid=lengths, in_place=("x",))
 
 

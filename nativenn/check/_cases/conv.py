@@ -10,7 +10,8 @@ import numpy as np
 
 from nativenn._calls import Arguments
 from nativenn.check._cases._windows import geometry, random_window, resolve, taps
-from nativenn.check._cases.linalg import EPILOGUES
+from nativenn.check._cases.fixed import conv as fixed
+from nativenn.check._cases.fixed.linalg import EPILOGUES
 from nativenn.check._draw import Draw, pick
 from nativenn.check._operation import (
     POINTWISE_VALUES,
@@ -188,6 +189,7 @@ def _passes(axes: int) -> Iterator[Operation]:
             lambda p: taps(p) * p["channels"] * p["filters"] * p.get("groups", 1),
             multiplies=True,
             derivative=derivative,
+            fixed=partial(fixed.layers, axes, *([] if derivative else [EPILOGUES])),
         )
 
 
@@ -223,6 +225,7 @@ def _col2im_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
 _of_columns = partial(
     Operation,
     grid=_images,
+    fixed=fixed.images,
     timed=[{"batch": n, "channels": 2 * n, "size": (28, 28), "kernel": 3} for n in (1, 8)],
     work=lambda params: taps(params) * params["channels"],
 )

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from nativenn._calls import Arguments
+from nativenn.check._cases.fixed import flat as fixed
 from nativenn.check._draw import Draw, pick
 from nativenn.check._operation import (
     POINTWISE_VALUES,
@@ -24,7 +25,9 @@ from nativenn.traits._values import Shape
 
 __all__: list[str] = []
 
-pointwise = partial(Operation, timed=TIMED_LENGTHS, values=POINTWISE_VALUES, mixes=False)
+pointwise = partial(
+    Operation, timed=TIMED_LENGTHS, values=POINTWISE_VALUES, mixes=False, fixed=fixed.functions
+)
 SCALED = crossed(lengths, *({"scale": s} for s in (0.3, -1.7, 1.0, -1.0, 0.0, 2.0, 1e-6, 1234.5)))
 
 
@@ -85,6 +88,7 @@ def _with_length(shape: Shape, axis: int | None, length: int) -> Shape:
 _joining = partial(
     pointwise,
     grid=_parts,
+    fixed=fixed.parts,
     bound=None,
     timed=[{"shape": shape, "sizes": (32, 64)} for shape in ((64, 1), (8, 1, 56, 56))],
     work=lambda p: math.prod(_with_length(p["shape"], p.get("axis"), sum(p["sizes"]))),
@@ -97,13 +101,15 @@ OPERATIONS = (
         _scaled_pair,
         SCALED,
         lambda r, call, _: r.polynomial(4, size(call.dst) + abs(call.scale) * size(call.a)),
+        fixed=fixed.scaled,
     ),
-    _updating("axpys", _scaled_pair, SCALED, _axpys_bound),
+    _updating("axpys", _scaled_pair, SCALED, _axpys_bound, fixed=fixed.scaled),
     pointwise(
         "scale",
         lambda draw, shape, scale=-1.0: {"dst": draw(shape), "factor": draw.scalar(scale)},
         SCALED,
         lambda r, call, _: r.polynomial(3, size(call.dst) * abs(call.factor)),
+        fixed=fixed.scaled,
     ),
     _updating(
         "add", _pair, lengths, lambda r, call, _: r.polynomial(2, size(call.dst) + size(call.a))
@@ -135,5 +141,6 @@ OPERATIONS = (
         crossed(lengths, *({"rate": rate} for rate in (0.0, 0.1, 0.25, 0.4, 0.5, 0.7, 0.97, 1.0))),
         _dropout_bound,
         in_place=("x",),
+        fixed=fixed.dropout,
     ),
 )

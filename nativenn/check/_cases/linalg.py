@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from nativenn._calls import Arguments
+from nativenn.check._cases.fixed import linalg as fixed
 from nativenn.check._draw import Draw, pick
 from nativenn.check._operation import (
     POINTWISE_VALUES,
@@ -26,13 +27,6 @@ from nativenn.check._rounding import Array, Rounding, size
 from nativenn.traits._values import Shape
 
 __all__: list[str] = []
-
-EPILOGUES: tuple[Params, ...] = (
-    {},
-    {"bias": True},
-    {"activation": "relu"},
-    {"bias": True, "activation": "relu"},
-)
 
 # Each is (m, k, n).
 _DEGENERATE = ((1, 1, 1), (2, 3, 4), (4, 4, 4), (0, 3, 2), (2, 0, 2), (3, 2, 0), (17, 0, 35))
@@ -208,6 +202,7 @@ OPERATIONS = (
             _products,
             partial(_product_bound, *form),
             _TIMED_PRODUCTS,
+            fixed=fixed.products,
         )
         for suffix, form in _FORMS.items()
     ),
@@ -217,13 +212,15 @@ OPERATIONS = (
         _scaled_products,
         lambda r, call, want: _product_bound(call.trans_a, call.trans_b, r, call, want),
         [sizes | {"alpha": 0.5, "beta": 0.5} for sizes in _TIMED_PRODUCTS[::3]],
+        fixed=fixed.scaled_products,
     ),
     _product(
         "linear",
         _linear,
-        crossed(_products, *EPILOGUES, EPILOGUES[-1]),
+        crossed(_products, *fixed.EPILOGUES, fixed.EPILOGUES[-1]),
         _linear_bound,
-        [sizes | EPILOGUES[-1] for sizes in _TIMED_PRODUCTS[:3]],
+        [sizes | fixed.EPILOGUES[-1] for sizes in _TIMED_PRODUCTS[:3]],
+        fixed=fixed.dense_layers,
     ),
     Operation(
         "bias_add",
@@ -231,6 +228,7 @@ OPERATIONS = (
         axes,
         _bias_add_bound,
         _TIMED_BIASES,
+        fixed=fixed.axes,
         values=POINTWISE_VALUES,
         mixes=False,
     ),
@@ -240,6 +238,7 @@ OPERATIONS = (
         _long_sums,
         _bias_grad_bound,
         _TIMED_BIASES,
+        fixed=fixed.axes,
         derivative=Derivative(_broadcast_bias, "d"),
     ),
 )

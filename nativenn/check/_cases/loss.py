@@ -9,6 +9,8 @@ import numpy as np
 from nativenn._calls import Arguments
 from nativenn.check._cases.activation import LOGIT_VALUES, log_softmax_error, softmax_error
 from nativenn.check._cases.elementwise import SCALED, pointwise
+from nativenn.check._cases.fixed import flat
+from nativenn.check._cases.fixed import loss as fixed
 from nativenn.check._draw import Draw
 from nativenn.check._operation import (
     TIMED_LENGTHS,
@@ -76,7 +78,7 @@ def _cross_entropy(
     if draw.values == "constant":
         logits[:, 0] += 1
         classes[...] = 0
-    elif draw.values == "masked" and draw.rng.random() < 0.7:
+    elif draw.values.startswith("masked") and draw.rng.random() < 0.7:
         # One label on a masked class would make the whole loss infinite.
         np.put_along_axis(logits, classes[:, None].astype(np.intp), 0.5, 1)
     return {"logits": logits, "labels": classes} | ({"grad": np.zeros_like(logits)} if grad else {})
@@ -95,7 +97,9 @@ def _cross_entropy_bound(r: Rounding, call: SimpleNamespace, want: Results) -> R
     return bounds
 
 
-_of_difference = partial(pointwise, build=_difference, grid=SCALED, in_place=("a", "b"))
+_of_difference = partial(
+    pointwise, build=_difference, grid=SCALED, in_place=("a", "b"), fixed=flat.scaled
+)
 
 OPERATIONS = (
     _of_difference("scaled_square_diff", bound=_square_bound),
@@ -106,6 +110,7 @@ OPERATIONS = (
         _mse_lengths,
         _mse_bound,
         TIMED_LENGTHS,
+        fixed=flat.functions,
     ),
     Operation(
         "cross_entropy",
@@ -114,6 +119,7 @@ OPERATIONS = (
         _cross_entropy_bound,
         [{"shape": shape, "grad": True} for shape in ((64, 10), (256, 1000))],
         values=LOGIT_VALUES,
+        fixed=fixed.classes,
         derivative=Derivative(
             lambda run, call, x: run("cross_entropy", x, call.labels),
             None,

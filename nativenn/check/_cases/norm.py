@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from nativenn._calls import Arguments
+from nativenn.check._cases.fixed import norm as fixed
+from nativenn.check._covering import each
 from nativenn.check._draw import Draw
 from nativenn.check._operation import (
     Derivative,
@@ -58,7 +60,7 @@ def _batch(draw: Draw, shape: Shape) -> Array:
     return x
 
 
-def _statistics(draw: Draw, shape: Shape, own: bool) -> Arguments:
+def _statistics(draw: Draw, shape: Shape, own: bool, unit_weight: bool) -> Arguments:
     """Return a batch and statistics: its ``own``, or others close by, as running ones are."""
     x = _batch(draw, shape)
     finite = np.where(np.isfinite(x), x, 0).astype(np.float64)
@@ -67,16 +69,17 @@ def _statistics(draw: Draw, shape: Shape, own: bool) -> Arguments:
     if not own:
         mean += draw(mean.shape, "normal") * np.sqrt(var) / 2
         var *= draw.rng.uniform(0.5, 2, var.shape)
-    return {"x": x, "mean": draw.cast(mean), "var": draw.cast(var), "weight": draw.tame(var.shape)}
+    weight = draw.cast(np.ones(var.shape)) if unit_weight else draw.tame(var.shape)
+    return {"x": x, "mean": draw.cast(mean), "var": draw.cast(var), "weight": weight}
 
 
-def _norm(draw: Draw, shape: Shape, **options: Any) -> Arguments:
-    return _statistics(draw, shape, own=False) | {"bias": draw.tame(shape[1:2])} | options
+def _norm(draw: Draw, shape: Shape, unit_weight: bool = False, **options: Any) -> Arguments:
+    return _statistics(draw, shape, False, unit_weight) | {"bias": draw.tame(shape[1:2])} | options
 
 
-def _backward(draw: Draw, shape: Shape, **options: Any) -> Arguments:
+def _backward(draw: Draw, shape: Shape, unit_weight: bool = False, **options: Any) -> Arguments:
     own = options.get("training", True)
-    return {"dy": draw.tame(shape)} | _statistics(draw, shape, own) | options
+    return {"dy": draw.tame(shape)} | _statistics(draw, shape, own, unit_weight) | options
 
 
 def _moments_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
@@ -127,6 +130,7 @@ def _forward(run: Run, call: SimpleNamespace, x: Array) -> object:
 
 
 _EPSILONS: tuple[Params, ...] = ({}, {}, {"eps": 1e-3}, {"eps": 0.5})
+_WEIGHTS = each("unit_weight", None, True)  # as in a new layer, or one that is not affine
 _norm_operation = partial(
     Operation,
     timed=({"shape": (64, 256)}, {"shape": (8, 64, 56, 56)}),
@@ -136,16 +140,26 @@ _norm_operation = partial(
 
 OPERATIONS = (
     _norm_operation(
-        "batch_moments", lambda draw, shape: {"x": _batch(draw, shape)}, _batches, _moments_bound
+        "batch_moments",
+        lambda draw, shape: {"x": _batch(draw, shape)},
+        _batches,
+        _moments_bound,
+        fixed=fixed.batches,
     ),
     _norm_operation(
-        "batch_norm", _norm, crossed(_batches, *_EPSILONS), _norm_bound, in_place=("x",)
+        "batch_norm",
+        _norm,
+        crossed(_batches, *_EPSILONS),
+        _norm_bound,
+        in_place=("x",),
+        fixed=partial(fixed.batches, [{}], _EPSILONS[1:], _WEIGHTS),
     ),
     _norm_operation(
         "batch_norm_backward",
         _backward,
         crossed(crossed(_batches, *_EPSILONS), {}, {}, {"training": False}),
         _backward_bound,
+        fixed=partial(fixed.batches, each("training", None, False), _EPSILONS[1:3], _WEIGHTS),
         derivative=Derivative(_forward, "dy", lambda call: call.x, "out[0]"),
     ),
 )

@@ -10,6 +10,7 @@ import numpy as np
 
 from nativenn._calls import Arguments
 from nativenn.check._cases.elementwise import pointwise
+from nativenn.check._cases.fixed import optim as fixed
 from nativenn.check._draw import Draw, pick
 from nativenn.check._operation import Grid, Params, Results, crossed, given, lengths
 from nativenn.check._rounding import Array, Rounding, size
@@ -114,16 +115,6 @@ def _with_options(switches: list[Params], **settings: tuple[Any, ...]) -> Grid:
     return grid
 
 
-_ADAM_SWITCHES = [
-    decay | amsgrad
-    for decay in ({}, {"weight_decay": 0.1}, {"weight_decay": 0.1, "decoupled": True})
-    for amsgrad in ({}, {"amsgrad": True})
-]
-_SGD_SWITCHES = [
-    decay | momentum
-    for decay in ({}, {"weight_decay": 0.03})
-    for momentum in ({}, {"velocity": True}, {"momentum": 0.9}, {"momentum": 0.6, "nesterov": True})
-]
 _update = partial(pointwise, values=("special", "sparse", "spread"), rearranges=True)
 
 OPERATIONS = (
@@ -132,24 +123,27 @@ OPERATIONS = (
         _adam_p,
         _with_options([{}], lr=(None, 1e-3, 2.0), eps=(None, 1e-3, 0.5, 0.0)),
         _adam_p_bound,
+        fixed=fixed.adam_p,
     ),
     _update(
         "adam_step",
         _adam_step,
         _with_options(
-            _ADAM_SWITCHES,
+            fixed.ADAM_SWITCHES,
             step=(1, 1, 2, 3, 10, 150, 1001, 5000, 70_000, 2**33),
             lr=(None, 0.1, 0.1, 1.5),
             betas=(None, None, (0.5, 0.75), (0.8, 0.9), (0.0, 0.99), (0.99, 0.9999)),
             eps=(None, None, 1e-3, 1e-12),
         ),
         _adam_step_bound,
+        fixed=fixed.adam_step,
     ),
     _update(
         "sgd_step",
         _sgd_step,
-        _with_options(_SGD_SWITCHES, lr=(None, None, 1e-3, 1.0, 2.5, 0.0)),
+        _with_options(fixed.SGD_SWITCHES, lr=(None, None, 1e-3, 1.0, 2.5, 0.0)),
         _sgd_step_bound,
+        fixed=fixed.sgd_step,
         timed=[{"shape": shape, "momentum": 0.9} for shape in ((64, 256), (1024, 1024))],
     ),
 )

@@ -10,6 +10,8 @@ import numpy as np
 
 from nativenn._calls import Arguments
 from nativenn.check._cases._windows import geometry, random_window, resolve, taps
+from nativenn.check._cases.fixed import pool as fixed
+from nativenn.check._covering import each
 from nativenn.check._draw import Draw, pick
 from nativenn.check._operation import (
     Derivative,
@@ -105,10 +107,17 @@ def _avg_backprop(
 
 
 def _max_backprop(
-    draw: Draw, size: Shape, indices: str | None = None, anywhere: bool = False, **params: Any
+    draw: Draw,
+    batch: int,
+    channels: int,
+    size: Shape,
+    kernel: Any,
+    indices: str | None = None,
+    anywhere: bool = False,
+    **params: Any,
 ) -> Arguments:
     """``indices`` names their type. They mark the maxima, unless they may be ``anywhere``."""
-    options = _avg_backprop(draw, size=size, **params)
+    options = _avg_backprop(draw, batch, channels, size, kernel, **params)
     shape, dy = options.pop("input_shape"), options.pop("dy")
     if draw.values not in ("normal", "integers"):
         dy = draw(dy.shape, "normal") if draw.values != "special" or draw.rng.random() < 0.7 else dy
@@ -151,7 +160,10 @@ def _operations(axes: int) -> Iterator[Operation]:
         Operation, timed=_TIMED[axes], work=lambda p: taps(p, pooling=True) * p["channels"]
     )
     maximum = partial(
-        common, values=("special", "masked", "offset", "integers", "extreme"), mixes=False
+        common,
+        values=("special", "masked", "offset", "integers", "extreme"),
+        mixes=False,
+        fixed=partial(fixed.maxima, axes),
     )
     name, grid = f"max_pool{axes}d", partial(_pools, axes, False)
     yield maximum(name, _forward, grid, None)
@@ -162,10 +174,12 @@ def _operations(axes: int) -> Iterator[Operation]:
         crossed(grid, {}, {}, {}, {"indices": "int64"}, {"indices": "int32"}, {"anywhere": True}),
         partial(_max_backprop_bound, f"{name}_backprop"),
         derivative=Derivative(partial(_select, axes), "dy", lambda call: call.x),
+        fixed=partial(fixed.maxima, axes, [*each("indices", None, "int64"), {"anywhere": True}]),
     )
     mean, grid = f"avg_pool{axes}d", partial(_pools, axes, True)
-    yield common(mean, _forward, grid, partial(_avg_bound, mean))
-    yield common(
+    average = partial(common, fixed=partial(fixed.means, axes))
+    yield average(mean, _forward, grid, partial(_avg_bound, mean))
+    yield average(
         f"{mean}_backprop",
         _avg_backprop,
         grid,

@@ -11,6 +11,8 @@ import numpy as np
 
 from nativenn._calls import Arguments
 from nativenn.check._cases.elementwise import pointwise
+from nativenn.check._cases.fixed import resample as fixed
+from nativenn.check._covering import each
 from nativenn.check._draw import Draw, pick
 from nativenn.check._operation import (
     Derivative,
@@ -157,15 +159,17 @@ _resampling = partial(
 OPERATIONS = (
     _resampling(
         "interpolate",
-        lambda draw, shape, **options: {"x": draw(shape)} | options,
+        lambda draw, shape, size, **options: {"x": draw(shape), "size": size} | options,
         _resamplings,
         partial(_bound, False),
+        fixed=fixed.resizes,
     ),
     _resampling(
         "interpolate_backward",
         _backward,
         crossed(_resamplings, {}, {}, {"mixed": True}),
         partial(_bound, True),
+        fixed=partial(fixed.resizes, each("mixed", None, True)),
         derivative=Derivative(_forward, "dy"),
     ),
     pointwise(
@@ -173,6 +177,7 @@ OPERATIONS = (
         _padding_copy,
         _blocks,
         None,
+        fixed=fixed.blocks,
         timed=[
             {"lead": lead, "dst": (58, 58), "src": (56, 56), "dst_offset": (1, 1)}
             for lead in ((1, 3), (8, 64))

@@ -1,0 +1,19 @@
+"""Fixed cases for batch normalisation."""
+
+from collections.abc import Iterator
+
+from nativenn.check._covering import IN_FLOAT64, IN_PLACE, Option, cover, each, together
+from nativenn.check._operation import Params
+
+_SHAPES = (
+    *((1, 16), (2, 8), (32, 16), (64, 10), (259, 64), (16, 512)),  # features
+    *((8, 64, 1, 1), (1, 16, 1, 1), (4, 16, 1), (4, 128, 2, 2)),  # single pixels, and nearly
+    *((1, 3, 32, 32), (1, 16, 8, 8), (4, 16, 8, 8), (4, 64, 7, 7), (8, 1, 16, 16), (4, 8, 100)),
+    *((2, 16, 4, 8, 8), (32, 8, 14, 14), (2, 16, 64, 64), (3, 32, 32, 32), (3, 32, 33, 35)),
+)
+
+
+def batches(first: Option = ({},), *others: Option) -> Iterator[Params]:
+    departures = [*IN_FLOAT64, *IN_PLACE, *each("values", "offset", "last NaN")]
+    for shape in _SHAPES:
+        yield from cover({"shape": shape}, first, *others, apart=together(first, departures))
