@@ -10,7 +10,9 @@ from tests.check.faults import FAULTS, base, running_sum
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_fault_is_caught(name):
+def test_fault_is_caught(name, monkeypatch):
+    """The seeded cases alone find these. test_fixed_cases.py has faults for the others."""
+    monkeypatch.setattr("nativenn.check._case.fixed_cases", lambda op: ())
     backend, op, problem = FAULTS[name]
     report = check_backend(backend(), ops=op)
     assert not report.ok

@@ -43,16 +43,17 @@ def test_fewer_threads_than_were_asked_for_give_the_same_bits(python):
 
 
 @linux
-def test_all_work_gets_done_when_the_system_grants_no_thread(python):
+def test_all_work_gets_done_when_the_system_refuses_threads(python):
+    """There is no room for a new stack, though one may be left from a thread that has ended."""
     code = """
         SHARED
         import resource
         backend, x = nativenn.get_backend(), np.full(2**18, -1.0)
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 2**19, -1))
-        print(len(started_by(lambda: backend.relu(x, out=x))), x.any())
+        print(len(started_by(lambda: backend.relu(x, out=x))) <= 1, x.any())
     """
-    assert python(code, NATIVENN_NUM_THREADS="4") == "0 False"
+    assert python(code, NATIVENN_NUM_THREADS="8") == "True False"
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the constant is x86's")
