@@ -33,7 +33,7 @@ def target_architectures() -> set[str]:
         return {sysconfig.get_platform().rpartition("-")[2]}
     # Unless the caller chooses, this Mac's own: code for two at once could have no AVX kernels.
     flags = os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
-    return set(re.findall(r"-arch\s+(\S+)", flags))
+    return set(re.findall(r"-arch\s+(\S+)", flags)) or {platform.machine()}
 
 
 TARGETS = target_architectures()
