@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import compress
 from operator import attrgetter
@@ -138,10 +138,11 @@ def list_cases(operation: str, *, seed: int = 0, quick: bool = False) -> list[Ca
     rng = np.random.default_rng([seed, zlib.crc32(op.name.encode())])
     drawn, fixed = sorted(_plan(op, rng), key=_by_effort), fixed_cases(op.name)
     if quick:
-        kept = [*compress(drawn, rng.permutation(len(drawn)) % 4 == 0)]
-        kept += [case for case in fixed if case.seed % 8 == 0]
-        return sorted((case for case in kept if case.effort < _MEDIUM), key=_by_effort)
-    return sorted([*drawn, *fixed], key=_by_effort)
+        drawn = list(compress(drawn, rng.permutation(len(drawn)) % 4 == 0))
+        fixed = [case for case in fixed if case.seed % 8 == 0]
+    # The caller may change a case's parameters, which must not reach the next call.
+    cases = [*drawn, *(replace(case, params=dict(case.params)) for case in fixed)]
+    return sorted((case for case in cases if not quick or case.effort < _MEDIUM), key=_by_effort)
 
 
 @cache

@@ -21,6 +21,13 @@ def test_every_operation_has_fixed_cases_that_run_with_any_seed(op):
     assert fixed <= set(list_cases(op, seed=2**40))
 
 
+def test_changing_a_listed_case_changes_no_later_one():
+    before = repr(list_cases("relu"))
+    for case in list_cases("relu"):
+        case.params["shape"] = (1,)
+    assert repr(list_cases("relu")) == before
+
+
 @pytest.mark.parametrize("name", FAST_PATHS)
 def test_a_fixed_case_finds_the_fault(name):
     backend, op = FAST_PATHS[name]
