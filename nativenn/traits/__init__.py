@@ -2,6 +2,7 @@
 
 from nativenn.traits.activation import ReLU, Sigmoid, Softmax, Tanh
 from nativenn.traits.backend import Backend, Tensor, Unsupported
+from nativenn.traits.broadcast import Elementwise
 from nativenn.traits.conv import Conv2d, Conv3d, Im2col
 from nativenn.traits.elementwise import (
     Add,
@@ -17,9 +18,11 @@ from nativenn.traits.elementwise import (
 )
 from nativenn.traits.linalg import Bias, Gemm, Linear
 from nativenn.traits.loss import CrossEntropy, Mse
+from nativenn.traits.movement import Gather, Slice, Transpose
 from nativenn.traits.norm import BatchNorm
 from nativenn.traits.optim import Adam, Sgd
 from nativenn.traits.pool import AvgPool2d, AvgPool3d, MaxPool2d, MaxPool3d
+from nativenn.traits.reduction import Reduce
 from nativenn.traits.resample import Interpolate, PaddingCopy2d
 from nativenn.traits.window import Window
 
@@ -39,6 +42,8 @@ __all__ = [
     "Copy",
     "CrossEntropy",
     "Dropout",
+    "Elementwise",
+    "Gather",
     "Gemm",
     "Im2col",
     "Interpolate",
@@ -50,13 +55,16 @@ __all__ = [
     "Mul",
     "PaddingCopy2d",
     "ReLU",
+    "Reduce",
     "Scale",
     "Sgd",
     "Sigmoid",
+    "Slice",
     "Softmax",
     "Sub",
     "Tanh",
     "Tensor",
+    "Transpose",
     "Unsupported",
     "Window",
 ]

@@ -122,6 +122,35 @@ def axis_of(op: str, axis: Any, shape: Shape) -> int:
     return index % len(shape)
 
 
+def permutation(op: str, axes: Any, shape: Shape) -> Shape:
+    """Return ``axes``, which list each axis of ``shape`` once, counted from the front."""
+    order = tuple(axis_of(op, axis, shape) for axis in sequence(op, "axes", axes, len(shape)))
+    if len(set(order)) < len(order):
+        raise ValueError(f"{op}: axes is {order}, but must list each axis of shape {shape} once")
+    return order
+
+
+def broadcast_shape(op: str, *shapes: Shape) -> Shape:
+    """Return the shape that all of ``shapes`` broadcast to."""
+    result = list(max(shapes, key=len))
+    for shape in shapes:
+        for axis, length in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = length
+            elif length not in (1, result[axis]):
+                raise ValueError(
+                    f"{op}: shapes {' and '.join(map(str, shapes))} do not broadcast; counted from "
+                    "the end, their lengths must be equal or 1"
+                )
+    return tuple(result)
+
+
+def subscript(shape: Shape, starts: Shape, steps: Shape) -> tuple[Any, ...]:
+    """Return NumPy's subscript for a view of evenly spaced elements, as `Slice` describes them."""
+    stops = (start + count * step for count, start, step in zip(shape, starts, steps, strict=True))
+    return (*map(slice, starts, (None if stop < 0 else stop for stop in stops), steps), ...)
+
+
 def storage_type(op: str, dtype: DTypeLike) -> np.dtype[Any]:
     """Return ``dtype`` as one that a backend stores: a float type, or an integer one."""
     try:

@@ -11,9 +11,7 @@ __all__: list[str] = []
 class Activation(Sigmoid[Array], ReLU[Array], Tanh[Array], Softmax[Array]):
     @quiet
     def _sigmoid(self, out: Array, x: Array) -> None:
-        # exp(-|x|) cannot overflow, and keeps its relative accuracy far into the lower tail.
-        small = np.exp(-np.abs(x))
-        np.divide(np.where(x >= 0, 1, small), 1 + small, out=out)
+        out[...] = sigmoid(x)
 
     @quiet
     def _sigmoid_grad(self, out: Array, z: Array, d: Array) -> None:
@@ -55,6 +53,12 @@ class Activation(Sigmoid[Array], ReLU[Array], Tanh[Array], Softmax[Array]):
     def _log_softmax_grad(self, out: Array, z: Array, d: Array, axis: int) -> None:
         if out.size:
             np.subtract(d, np.exp(z) * sum_along(d, axis), out=out)
+
+
+def sigmoid(x: Array) -> Array:
+    # exp(-|x|) cannot overflow, and keeps its relative accuracy far into the lower tail.
+    small: Array = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1, small) / (1 + small)
 
 
 def log_softmax(x: Array, axis: int) -> Array:

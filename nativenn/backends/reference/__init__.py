@@ -5,19 +5,35 @@ rounded, and a float32 result is rounded once, when it is stored.
 """
 
 from nativenn.backends.reference.activation import Activation
+from nativenn.backends.reference.broadcast import Broadcast
 from nativenn.backends.reference.conv import Conv
 from nativenn.backends.reference.elementwise import Elementwise
 from nativenn.backends.reference.linalg import Linalg
 from nativenn.backends.reference.loss import Loss
+from nativenn.backends.reference.movement import Movement
 from nativenn.backends.reference.norm import Norm
 from nativenn.backends.reference.optim import Optim
 from nativenn.backends.reference.pool import Pool
+from nativenn.backends.reference.reduction import Reduction
 from nativenn.backends.reference.resample import Resample
 
 __all__ = ["ReferenceBackend"]
 
 
-class ReferenceBackend(Linalg, Conv, Pool, Resample, Norm, Activation, Loss, Optim, Elementwise):
+class ReferenceBackend(
+    Linalg,
+    Conv,
+    Pool,
+    Resample,
+    Norm,
+    Activation,
+    Loss,
+    Optim,
+    Elementwise,
+    Broadcast,
+    Reduction,
+    Movement,
+):
     """Every trait, written to be read and not to be fast."""
 
     name = "reference"

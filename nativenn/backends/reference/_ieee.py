@@ -41,3 +41,8 @@ def sqrt(x: float) -> float:
 def maximum(a: float, b: float) -> float:
     """Return the larger number, or NaN if either is."""
     return b if b > a or math.isnan(b) else a
+
+
+def minimum(a: float, b: float) -> float:
+    """Return the smaller number, or NaN if either is."""
+    return b if b < a or math.isnan(b) else a

@@ -1,0 +1,61 @@
+"""Element-wise functions that broadcast. A chain takes the trait's default body."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from nativenn.backends.numpy._arrays import Array, quiet, wide
+from nativenn.backends.numpy.activation import sigmoid
+from nativenn.traits import Elementwise
+
+__all__: list[str] = []
+
+
+class Broadcast(Elementwise[Array]):
+    @quiet
+    def _elementwise(self, out: Array, function: str, inputs: tuple[Array, ...]) -> None:
+        if out.size:
+            out[...] = _FUNCTIONS[function](*inputs)
+
+
+def _power(x: Array, y: Array) -> Array:
+    # For a single exponent of 0.5 NumPy takes the root, which differs at -inf.
+    return np.where((x == -np.inf) & (y == 0.5), np.inf, np.power(x, y))
+
+
+# NumPy has no error function.
+_erf, _erfc = (np.frompyfunc(function, 1, 1) for function in (math.erf, math.erfc))
+
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "copy": lambda x: x,
+    "negative": np.negative,
+    "abs": np.abs,
+    "sign": np.sign,
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "power": _power,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "equal": np.equal,
+    "where": np.where,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "sin": np.sin,
+    "cos": np.cos,
+    "erf": lambda x: wide(_erf(x)),
+    "normal_cdf": lambda x: wide(_erfc(wide(x) / -math.sqrt(2))) / 2,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu_grad": lambda z, d: np.where(z <= 0, 0, d),
+    "sigmoid": sigmoid,
+    "sigmoid_grad": lambda z, d: d * z * (1 - z),
+    "tanh": np.tanh,
+    "tanh_grad": lambda z, d: d * (1 - z * z),
+}

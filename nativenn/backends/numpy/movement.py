@@ -1,0 +1,32 @@
+"""Transposes, slices and gathers."""
+
+import numpy as np
+
+from nativenn.backends.numpy._arrays import Array, at, quiet
+from nativenn.traits import Gather, Slice, Transpose
+from nativenn.traits._values import Shape, subscript
+
+__all__: list[str] = []
+
+
+class Movement(Transpose[Array], Slice[Array], Gather[Array]):
+    def _transpose(self, out: Array, x: Array, axes: Shape) -> None:
+        out[...] = x.transpose(axes)
+
+    def _strided_slice(self, out: Array, x: Array, starts: Shape, steps: Shape) -> None:
+        out[...] = x[subscript(out.shape, starts, steps)]
+
+    def _strided_slice_backward(self, out: Array, dy: Array, starts: Shape, steps: Shape) -> None:
+        out.fill(0)
+        out[subscript(dy.shape, starts, steps)] = dy
+
+    def _take(self, out: Array, x: Array, indices: Array, axis: int) -> None:
+        if out.size:
+            out[...] = x.take(indices, axis)
+
+    @quiet
+    def _take_backward(self, out: Array, dy: Array, indices: Array, axis: int) -> None:
+        sums = np.zeros(out.shape)
+        if dy.size:
+            np.add.at(sums, at(axis, indices), dy)
+        out[...] = sums

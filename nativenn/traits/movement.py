@@ -1,0 +1,143 @@
+"""Moving elements to other places: transposes, slices and gathers. Every result is a copy."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from nativenn.traits._call import Call
+from nativenn.traits._values import (
+    MAX_ELEMENTS,
+    Shape,
+    axis_of,
+    integer,
+    permutation,
+    sequence,
+    shape_of,
+)
+from nativenn.traits.backend import Backend, T, Unsupported
+
+__all__ = ["Gather", "Slice", "Transpose"]
+
+
+class Transpose(Backend[T]):
+    """Putting axes in another order."""
+
+    def transpose(self, x: T, axes: Sequence[int], *, out: T | None = None) -> T:
+        """Return the tensor whose axis ``i`` is axis ``axes[i]`` of ``x``."""
+        call = Call(self, "transpose", x=x)
+        axes = permutation(call.op, axes, x.shape)
+        out = call.output(out, tuple(x.shape[axis] for axis in axes))
+        self._transpose(out, call.input(x), axes)
+        return out
+
+    @abstractmethod
+    def _transpose(self, out: T, x: T, axes: Shape) -> None:
+        """``axes`` count from 0."""
+
+
+class Slice(Backend[T]):
+    """Evenly spaced elements. Along each axis, index ``i`` stands for ``start + i * step``.
+
+    A step may be negative, and is never 0. All indices must lie inside the whole tensor.
+    """
+
+    def strided_slice(
+        self,
+        x: T,
+        shape: Shape,
+        starts: Sequence[int],
+        steps: Sequence[int],
+        *,
+        out: T | None = None,
+    ) -> T:
+        """Return the part of ``x`` that has ``shape``."""
+        call = Call(self, "strided_slice", x=x)
+        shape = shape_of(call.op, "shape", shape)
+        starts, steps = _spacing(call, x.shape, shape, starts, steps)
+        out = call.output(out, shape)
+        self._strided_slice(out, call.input(x), starts, steps)
+        return out
+
+    def strided_slice_backward(
+        self,
+        dy: T,
+        input_shape: Shape,
+        starts: Sequence[int],
+        steps: Sequence[int],
+        *,
+        out: T | None = None,
+    ) -> T:
+        """Return zeros of ``input_shape`` with ``dy`` as that part of them. This also pads."""
+        call = Call(self, "strided_slice_backward", dy=dy)
+        whole = shape_of(call.op, "input_shape", input_shape)
+        starts, steps = _spacing(call, whole, dy.shape, starts, steps)
+        out = call.output(out, whole)
+        self._strided_slice_backward(out, call.input(dy), starts, steps)
+        return out
+
+    @abstractmethod
+    def _strided_slice(self, out: T, x: T, starts: Shape, steps: Shape) -> None:
+        """Along an axis where the part is empty, the start may lie outside the whole."""
+
+    def _strided_slice_backward(self, out: T, dy: T, starts: Shape, steps: Shape) -> None:
+        raise Unsupported(f"{self.name} has no strided_slice_backward")
+
+
+class Gather(Backend[T]):
+    """Elements at given indices. Its hooks count ``axis`` from 0, and get int64 in range."""
+
+    def take(self, x: T, indices: T, *, axis: int = 0, out: T | None = None) -> T:
+        """Return ``x`` at ``indices`` along ``axis``, whose place the axes of ``indices`` take."""
+        call = Call(self, "take", x=x)
+        axis, taken = _taken(call, x.shape, indices, axis)
+        out = call.output(out, taken)
+        indices = call.positions("indices", indices, indices.shape, x.shape[axis], "the lengths")
+        self._take(out, call.input(x), indices, axis)
+        return out
+
+    def take_backward(
+        self, dy: T, indices: T, input_shape: Shape, *, axis: int = 0, out: T | None = None
+    ) -> T:
+        """Apply the adjoint of `take`: each element sums the entries of ``dy`` taken from it."""
+        call = Call(self, "take_backward", dy=dy)
+        whole = shape_of(call.op, "input_shape", input_shape)
+        axis, taken = _taken(call, whole, indices, axis)
+        call.shaped("dy", dy, taken, "for those indices and that input_shape")
+        out = call.output(out, whole)
+        indices = call.positions("indices", indices, indices.shape, whole[axis], "the lengths")
+        self._take_backward(out, call.input(dy), indices, axis)
+        return out
+
+    @abstractmethod
+    def _take(self, out: T, x: T, indices: T, axis: int) -> None: ...
+
+    def _take_backward(self, out: T, dy: T, indices: T, axis: int) -> None:
+        raise Unsupported(f"{self.name} has no take_backward")
+
+
+def _spacing(call: Call, whole: Shape, part: Shape, starts: Any, steps: Any) -> tuple[Shape, Shape]:
+    op, axes = call.op, len(whole)
+    if len(part) != axes:
+        raise call.error(f"a part of shape {part} needs as many axes as the whole, {whole}")
+    starts = tuple(integer(op, "a start", n) for n in sequence(op, "starts", starts, axes))
+    steps = sequence(op, "steps", steps, axes)
+    steps = tuple(integer(op, "a step", n, -MAX_ELEMENTS) for n in steps)
+    for axis, (length, count, start, step) in enumerate(
+        zip(whole, part, starts, steps, strict=True)
+    ):
+        if not step:
+            raise call.error(f"steps is {steps}, but no step may be 0")
+        if count and not (start < length and 0 <= start + (count - 1) * step < length):
+            raise call.error(
+                f"along axis {axis}, {count} elements from {start} in steps of {step} do not lie "
+                f"inside shape {whole}"
+            )
+    # The step of a single element could overflow an offset, and makes no difference.
+    return starts, tuple(s if count > 1 else 1 for s, count in zip(steps, part, strict=True))
+
+
+def _taken(call: Call, whole: Shape, indices: Any, axis: Any) -> tuple[int, Shape]:
+    call.tensor("indices", indices)
+    axis = axis_of(call.op, axis, whole)
+    shape = (*whole[:axis], *indices.shape, *whole[axis + 1 :])
+    return axis, shape_of(call.op, "the result", shape)
