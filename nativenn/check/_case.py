@@ -94,10 +94,10 @@ class Case:
                 arguments[names[1]] = arguments[names[0]]
         elif self.layout.startswith(IN_PLACE):
             name = self.layout.removeprefix(IN_PLACE)
-            if "out" in signature(op.name).parameters:
-                arguments["out"] = arguments[name]
-            else:
+            if "out" not in signature(op.name).parameters:
                 arguments[name] = arguments["dst"]
+            elif (out := op.out_over(arguments, name)) is not None:
+                arguments["out"] = out
         return arguments
 
 

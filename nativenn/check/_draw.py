@@ -23,6 +23,7 @@ VALUES = {
     "masked runs": "normal draws with long runs of -inf, as padding and causal masks leave",
     "negative": "values below zero only",
     "last NaN": "normal draws, of which the last is NaN",
+    "many NaNs": "normal draws, of which a tenth are NaN",
     "last largest": "normal draws, of which the last is 1000",
     "constant": "one value throughout, which makes a plain running sum drift",
 }
@@ -126,6 +127,9 @@ class Draw:
 
     def _last_nan(self, count: int) -> Array:
         return np.append(self._normal(count), np.nan)[1:]
+
+    def _many_nans(self, count: int) -> Array:
+        return np.where(self.rng.random(count) < 0.1, np.nan, self._normal(count))
 
     def _last_largest(self, count: int) -> Array:
         return np.append(self._normal(count), 1000.0)[1:]

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -67,6 +68,8 @@ class Operation:
     multiplies: bool = False
     """Whether its speed is counted in arithmetic, and not in bytes."""
     derivative: Derivative | None = None
+    out_over: Callable[[Arguments, str], Any] = operator.getitem
+    """Returns the ``out`` that overwrites one of `in_place`, or ``None`` if none can here."""
     fixed: Callable[[], Iterable[Params]] = field(kw_only=True)
     """The parameters to check with every seed: the shapes of fast paths, crossed with options."""
 

@@ -21,6 +21,7 @@ from nativenn.check._operation import (
     lengths,
     vectorised,
 )
+from nativenn.check._propagation import function_error
 from nativenn.check._rounding import EXP, Array, Rounding, size
 from nativenn.traits._values import Shape
 
@@ -41,8 +42,7 @@ def _gradient(forward: str, draw: Draw, shape: Shape, axis: int | None = None) -
 
 
 def _sigmoid_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
-    # Scaling the exponent, as for exp2, rounds it, and exp turns that into |x| units.
-    return r.steps(EXP + np.clip(-2 * np.nan_to_num(call.x), 0, 2000), size(want["out"]))
+    return function_error(r, "sigmoid", [call.x], want["out"])
 
 
 def log_softmax_error(r: Rounding, x: Array, axis: int) -> Array:
