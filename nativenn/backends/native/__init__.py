@@ -1,13 +1,16 @@
 """The default backend: typed-memoryview Cython around vector micro-kernels, on a thread pool."""
 
 from nativenn.backends.native.activation import NativeActivation
+from nativenn.backends.native.broadcast import NativeBroadcast
 from nativenn.backends.native.conv import NativeConv
 from nativenn.backends.native.elementwise import NativeElementwise
 from nativenn.backends.native.linalg import NativeLinalg
 from nativenn.backends.native.loss import NativeLoss
+from nativenn.backends.native.movement import NativeMovement
 from nativenn.backends.native.norm import NativeNorm
 from nativenn.backends.native.optim import NativeOptim
 from nativenn.backends.native.pool import NativePool
+from nativenn.backends.native.reduction import NativeReduction
 from nativenn.backends.native.resample import NativeResample
 
 __all__ = ["NativeBackend"]
@@ -23,6 +26,9 @@ class NativeBackend(
     NativeNorm,
     NativePool,
     NativeResample,
+    NativeBroadcast,
+    NativeReduction,
+    NativeMovement,
 ):
     """Every trait, vectorised for this CPU and threaded."""
 

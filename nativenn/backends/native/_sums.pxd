@@ -1,13 +1,16 @@
 # Long sums, in float64 and in blocks, and the layout of tensors that have one special axis.
 
 from cython cimport floating
+from libc.string cimport memset
 
 from .runtime._ranges cimport Range
-from .simd._kernels cimport Kernels
+from .simd._kernels cimport Kernels, Matrix
 
 cdef enum:
     SUM_BLOCK = 4096
     MAX_CHANNELS = 256  # that `sum_channels` takes at once
+    MAX_COLUMNS = 1024  # that `sum_columns` takes at once
+    ROW_BLOCK = 512
 
 cdef struct Layout:  # a tensor as (outer, channels, inner)
     Py_ssize_t outer, channels, inner
@@ -41,6 +44,21 @@ cdef inline double sum_line(
         total += kernels.dot(x + i, x0, y + i, y0, size) if y else kernels.sum(x + i, size)
         i += size
     return total
+
+
+cdef inline void sum_columns(
+    const Kernels* kernels, double* totals, const Matrix* x, Py_ssize_t rows, Py_ssize_t columns
+) noexcept nogil:
+    cdef double block[MAX_COLUMNS]
+    cdef Py_ssize_t first = ROW_BLOCK, c
+    memset(totals, 0, columns * sizeof(double))
+    kernels.column_sums(totals, x, 0, min(rows, first), columns)
+    while first < rows:
+        memset(block, 0, columns * sizeof(double))
+        kernels.column_sums(block, x, first, min(rows, first + ROW_BLOCK), columns)
+        for c in range(columns):
+            totals[c] += block[c]
+        first += ROW_BLOCK
 
 
 cdef inline void sum_channels(

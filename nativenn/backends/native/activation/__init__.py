@@ -3,7 +3,8 @@
 from nativenn import traits
 from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.activation import _softmax
-from nativenn.backends.native.elementwise import _formulas
+from nativenn.backends.native.broadcast import _chains
+from nativenn.backends.native.broadcast._programs import one_step
 
 __all__: list[str] = []
 
@@ -12,28 +13,22 @@ class NativeActivation(
     Native, traits.ReLU[Array], traits.Sigmoid[Array], traits.Tanh[Array], traits.Softmax[Array]
 ):
     def _relu(self, out: Array, x: Array) -> None:
-        _formulas.apply(self._engine, out.ravel(), _formulas.RELU, x.ravel(), None, 0.0, 0.0)
+        _chains.run(self._engine, one_step("relu"), (out,), (x,))
 
     def _relu_grad(self, out: Array, z: Array, d: Array) -> None:
-        _formulas.apply(
-            self._engine, out.ravel(), _formulas.RELU_GRAD, z.ravel(), d.ravel(), 0.0, 0.0
-        )
+        _chains.run(self._engine, one_step("relu_grad"), (out,), (z, d))
 
     def _sigmoid(self, out: Array, x: Array) -> None:
-        _formulas.apply(self._engine, out.ravel(), _formulas.SIGMOID, x.ravel(), None, 0.0, 0.0)
+        _chains.run(self._engine, one_step("sigmoid"), (out,), (x,))
 
     def _sigmoid_grad(self, out: Array, z: Array, d: Array) -> None:
-        _formulas.apply(
-            self._engine, out.ravel(), _formulas.SIGMOID_GRAD, z.ravel(), d.ravel(), 0.0, 0.0
-        )
+        _chains.run(self._engine, one_step("sigmoid_grad"), (out,), (z, d))
 
     def _tanh(self, out: Array, x: Array) -> None:
-        _formulas.apply(self._engine, out.ravel(), _formulas.TANH, x.ravel(), None, 0.0, 0.0)
+        _chains.run(self._engine, one_step("tanh"), (out,), (x,))
 
     def _tanh_grad(self, out: Array, z: Array, d: Array) -> None:
-        _formulas.apply(
-            self._engine, out.ravel(), _formulas.TANH_GRAD, z.ravel(), d.ravel(), 0.0, 0.0
-        )
+        _chains.run(self._engine, one_step("tanh_grad"), (out,), (z, d))
 
     def _softmax(self, out: Array, x: Array, axis: int) -> None:
         _softmax.softmax(self._engine, out.ravel(), x.ravel(), None, x.shape, axis, False)

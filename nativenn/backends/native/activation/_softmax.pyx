@@ -184,7 +184,7 @@ cdef void rows_backward(
         total = <floating>sum_line(kernels, d + at, 0, <floating*>NULL, 0, lines.length)
         while at < end:
             size = min(end - at, PIECE)
-            kernels.exp(exps, z + at, size)
+            kernels.exp(exps, z + at, NULL, NULL, size)
             for j in range(size):
                 out[at + j] = d[at + j] - exps[j] * total
             at += size
@@ -210,7 +210,7 @@ cdef void columns_backward(
     for j in range(lines.length):
         at = j * lines.step
         if logarithm:
-            kernels.exp(exps, z + at, lines.count)
+            kernels.exp(exps, z + at, NULL, NULL, lines.count)
             for i in range(lines.count):
                 out[at + i] = d[at + i] - exps[i] * totals[i]
         else:

@@ -1,11 +1,11 @@
 """Element-wise arithmetic and copies."""
 
-import math
 from collections.abc import Iterator
 
 from nativenn import traits
 from nativenn.backends.native._base import Array, Native
-from nativenn.backends.native.elementwise import _copies, _formulas
+from nativenn.backends.native.elementwise import _dropout, _formulas
+from nativenn.backends.native.movement import _strided
 
 __all__: list[str] = []
 
@@ -45,28 +45,23 @@ class NativeElementwise(
         _formulas.apply(self._engine, dst.ravel(), _formulas.MAXIMUM, a.ravel(), None, 0.0, 0.0)
 
     def _dropout(self, out: Array, x: Array, rate: float, seed: int) -> None:
-        _copies.dropout(self._engine, out.ravel(), x.ravel(), rate, seed)
+        _dropout.dropout(self._engine, out.ravel(), x.ravel(), rate, seed)
 
     def _copy(self, dst: Array, a: Array) -> None:
-        _copies.copy(self._engine, _rows(dst, 0), _rows(a, 0))
+        _strided.copy(self._engine, dst, a)
 
     def _concat(self, out: Array, tensors: tuple[Array, ...], axis: int) -> None:
         for block, part in _blocks(out, tensors, axis):
-            _copies.copy(self._engine, block, part)
+            _strided.copy(self._engine, block, part)
 
     def _split(self, out: tuple[Array, ...], x: Array, axis: int) -> None:
         for block, part in _blocks(x, out, axis):
-            _copies.copy(self._engine, part, block)
-
-
-def _rows(t: Array, axis: int) -> Array:
-    """View ``t`` as one plane, whose rows hold all axes from ``axis`` on."""
-    return t.reshape(1, math.prod(t.shape[:axis]), math.prod(t.shape[axis:]))
+            _strided.copy(self._engine, part, block)
 
 
 def _blocks(whole: Array, parts: tuple[Array, ...], axis: int) -> Iterator[tuple[Array, Array]]:
     """Pair each part with its block of ``whole``."""
-    rows, start = _rows(whole, axis), 0
-    for part in (_rows(t, axis) for t in parts):
-        yield rows[..., start : start + part.shape[2]], part
-        start += part.shape[2]
+    before, start = (slice(None),) * axis, 0
+    for part in parts:
+        yield whole[(*before, slice(start, start + part.shape[axis]))], part
+        start += part.shape[axis]

@@ -11,12 +11,6 @@ MAXIMUM: int
 SCALED_DIFF: int
 SCALED_SQUARE_DIFF: int
 ADAM_P: int
-RELU: int
-RELU_GRAD: int
-SIGMOID: int
-SIGMOID_GRAD: int
-TANH: int
-TANH_GRAD: int
 
 def apply(
     engine: Engine,

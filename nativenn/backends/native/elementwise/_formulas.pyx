@@ -1,7 +1,6 @@
-"""Every family's element-wise formulas, behind one entry, since entries take long to compile.
+"""The families' formulas that take settings or update in place, behind one entry.
 
-Those that need `exp`, or full-width vectors to keep up with the cache, are micro-kernels. The C
-compiler vectorises the others.
+Entries take long to compile. The C compiler vectorises these loops.
 """
 
 from cython cimport floating
@@ -10,14 +9,12 @@ from libc.math cimport sqrt, sqrtf
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, address, ceil_div, elements_of
 from ..runtime._thread_pool cimport Body, parallel_for
-from ..simd._kernels cimport Kernels, flush_subnormals, restore_subnormals
+from ..simd._kernels cimport flush_subnormals, restore_subnormals
 
 cpdef enum:
-    AXPY, AXPYS, SCALE, ADD, SUB, MUL, MAXIMUM, SCALED_DIFF, SCALED_SQUARE_DIFF, ADAM_P,
-    RELU, RELU_GRAD, SIGMOID, SIGMOID_GRAD, TANH, TANH_GRAD
+    AXPY, AXPYS, SCALE, ADD, SUB, MUL, MAXIMUM, SCALED_DIFF, SCALED_SQUARE_DIFF, ADAM_P
 
 cdef struct Job:
-    const Kernels* kernels
     int formula
     void* out
     void* a
@@ -36,11 +33,8 @@ def apply(
     double eps,
 ):
     """What a formula does not use is None or 0."""
-    cdef Job job = Job(
-        engine.kernels(sizeof(floating)), formula, address(out), address(a), address(b), scale, eps,
-        out.shape[0],
-    )
-    cdef double grain = COSTLY_GRAIN if formula in (SIGMOID, TANH, ADAM_P) else CHEAP_GRAIN
+    cdef Job job = Job(formula, address(out), address(a), address(b), scale, eps, out.shape[0])
+    cdef double grain = COSTLY_GRAIN if formula == ADAM_P else CHEAP_GRAIN
     cdef Py_ssize_t lines = ceil_div(job.size, LINE_ELEMENTS)
     parallel_for(<Body>apply_to[floating], &job, lines, engine.threads_for(job.size, grain))
 
@@ -51,7 +45,7 @@ cdef void apply_to(const void* context, Range lines, floating* _) noexcept nogil
     cdef floating* out = <floating*>job.out + part.start
     cdef floating* a = <floating*>job.a + part.start if job.a else NULL
     cdef floating* b = <floating*>job.b + part.start if job.b else NULL
-    cdef floating scale = <floating>job.scale, eps = <floating>job.eps, one = 1
+    cdef floating scale = <floating>job.scale, eps = <floating>job.eps
     cdef Py_ssize_t n = part.size, i
     cdef unsigned mode
     if job.formula == AXPY:
@@ -86,20 +80,6 @@ cdef void apply_to(const void* context, Range lines, floating* _) noexcept nogil
     elif job.formula == ADAM_P:
         for i in range(n):
             out[i] += scale * (a[i] / (root(b[i]) + eps))
-    elif job.formula == RELU:
-        job.kernels.relu(out, a, n)
-    elif job.formula == RELU_GRAD:
-        job.kernels.relu_grad(out, a, b, n)
-    elif job.formula == SIGMOID:
-        job.kernels.sigmoid(out, a, n)
-    elif job.formula == SIGMOID_GRAD:
-        for i in range(n):
-            out[i] = b[i] * (a[i] * (one - a[i]))
-    elif job.formula == TANH:
-        job.kernels.tanh(out, a, n)
-    elif job.formula == TANH_GRAD:
-        for i in range(n):
-            out[i] = b[i] * (one - a[i] * a[i])
 
 
 cdef inline floating root(floating x) noexcept nogil:

@@ -1,12 +1,10 @@
 """Interpolation, padding and cropping."""
 
-import math
-
 import numpy as np
 
 from nativenn import traits
 from nativenn.backends.native._base import Array, Native
-from nativenn.backends.native.elementwise import _copies
+from nativenn.backends.native.movement import _strided
 from nativenn.backends.native.resample import _resample
 from nativenn.backends.native.resample._taps import sparse_matrix
 from nativenn.backends.native.runtime._engine import Engine
@@ -32,7 +30,7 @@ class NativeResample(Native, traits.Interpolate[Array], traits.PaddingCopy2d[Arr
     def _copy_with_padding2d(
         self, dst: Array, src: Array, dst_offset: Shape, src_offset: Shape, size: Shape
     ) -> None:
-        _copies.copy(self._engine, _block(dst, dst_offset, size), _block(src, src_offset, size))
+        _strided.copy(self._engine, _block(dst, dst_offset, size), _block(src, src_offset, size))
 
 
 def _apply(
@@ -57,5 +55,4 @@ def _three_axes(spatial: Shape) -> Shape:
 
 def _block(t: Array, corner: Shape, size: Shape) -> Array:
     (top, left), (height, width) = corner, size
-    planes = t.reshape(math.prod(t.shape[:-2]), *t.shape[-2:])
-    return planes[:, top : top + height, left : left + width]
+    return t[..., top : top + height, left : left + width]

@@ -50,6 +50,13 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct AdamSettings:
         double beta1, beta2, eps, step_size, vel_scale, decay, shrink
 
+    ctypedef void (*Map)(void*, const void*, const void*, const void*, ptrdiff_t) noexcept nogil
+
+    ctypedef struct Function:
+        const char* name
+        Map map
+        bint costly
+
     ctypedef struct Kernels:
         Py_ssize_t itemsize, lanes, tile_columns
         void (*tile_row)(const TileRow*) noexcept nogil
@@ -57,6 +64,7 @@ cdef extern from "kernels.h" nogil:
         void (*lanewise)(const Panel*) noexcept nogil
         void (*dots)(const TileRow*) noexcept nogil
         void (*transpose)(const Matrix*, const Matrix*, ptrdiff_t, ptrdiff_t, double) noexcept nogil
+        void (*fill)(void*, const void*, ptrdiff_t) noexcept nogil
         void (*gather)(const Spacing*) noexcept nogil
         void (*scatter_add)(const Spacing*) noexcept nogil
         void (*blend)(
@@ -70,12 +78,15 @@ cdef extern from "kernels.h" nogil:
         double (*dot)(const void*, double, const void*, double, ptrdiff_t) noexcept nogil
         double (*distance)(const void*, const void*, ptrdiff_t) noexcept nogil
         double (*largest)(const void*, ptrdiff_t) noexcept nogil
-        void (*relu)(void*, const void*, ptrdiff_t) noexcept nogil
-        void (*relu_grad)(void*, const void*, const void*, ptrdiff_t) noexcept nogil
-        void (*exp)(void*, const void*, ptrdiff_t) noexcept nogil
+        double (*extreme)(const void*, ptrdiff_t, bint) noexcept nogil
+        ptrdiff_t (*find)(const void*, ptrdiff_t, double) noexcept nogil
+        void (*column_sums)(double*, const Matrix*, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*column_extremes)(
+            void*, const Matrix*, ptrdiff_t, ptrdiff_t, ptrdiff_t, bint
+        ) noexcept nogil
+        const Function* functions
+        Map exp
         double (*exp_below)(void*, const void*, double, ptrdiff_t) noexcept nogil
-        void (*sigmoid)(void*, const void*, ptrdiff_t) noexcept nogil
-        void (*tanh)(void*, const void*, ptrdiff_t) noexcept nogil
         void (*adam)(
             void*, const void*, void*, void*, void*, ptrdiff_t, const AdamSettings*
         ) noexcept nogil

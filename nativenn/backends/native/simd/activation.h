@@ -92,27 +92,6 @@ INLINE void relu_of(vec *x, int count) { EACH x[c] = greater(splat(0), x[c]); }
         EACH_VECTOR(length - end, const ptrdiff_t at = end + i; const int count = 1; __VA_ARGS__); \
     } while (0)
 
-#define MAP(name, f)                                                                               \
-    static void name(void *out, const void *x, ptrdiff_t length) {                                 \
-        vec v[CHAINS];                                                                             \
-        EACH_CHAIN(length, {                                                                       \
-            EACH v[c] = load_n((const real *)x + at + c * LANES, n);                               \
-            f(v, count);                                                                           \
-            EACH store_n((real *)out + at + c * LANES, v[c], n);                                   \
-        });                                                                                        \
-    }
-MAP(map_exp, exp_any)
-MAP(map_sigmoid, sigmoid_of)
-MAP(map_tanh, tanh_of)
-MAP(map_relu, relu_of)
-
-static void relu_grad(void *out, const void *z, const void *d, ptrdiff_t length) {
-    EACH_VECTOR(length, {
-        const mask dropped = load_n((const real *)z + i, n) <= 0;
-        store_n((real *)out + i, (vec)(~dropped & (mask)load_n((const real *)d + i, n)), n);
-    });
-}
-
 static double exp_below(void *out, const void *x, double top, ptrdiff_t length) {
     vec total = splat(0), v[CHAINS];
     EACH_CHAIN(length, {

@@ -6,6 +6,7 @@
 
 #include "activation.h"
 #include "adam.h"
+#include "functions.h"
 #include "movement.h"
 #include "product.h"
 #include "panel.h"
@@ -21,6 +22,7 @@ const Kernels TABLE = {
     .lanewise = lanewise,
     .dots = dots,
     .transpose = transpose,
+    .fill = fill,
     .gather = gather,
     .scatter_add = scatter_add,
     .blend = blend,
@@ -32,11 +34,12 @@ const Kernels TABLE = {
     .dot = dot,
     .distance = distance,
     .largest = largest,
-    .relu = map_relu,
-    .relu_grad = relu_grad,
+    .extreme = extreme,
+    .find = find,
+    .column_sums = column_sums,
+    .column_extremes = column_extremes,
+    .functions = FUNCTIONS,
     .exp = map_exp,
     .exp_below = exp_below,
-    .sigmoid = map_sigmoid,
-    .tanh = map_tanh,
     .adam = adam,
 };

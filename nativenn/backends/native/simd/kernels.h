@@ -69,6 +69,15 @@ typedef struct {
     double decay, shrink;  /* weight decay: added to the gradient, and as a factor of dst */
 } AdamSettings;
 
+/* out = f(a, b, c) for n elements. out may be any operand, and those that f lacks are not read. */
+typedef void (*Map)(void *out, const void *a, const void *b, const void *c, ptrdiff_t n);
+
+typedef struct {
+    const char *name;
+    Map map;
+    int costly;
+} Function;
+
 typedef struct {
     ptrdiff_t itemsize, lanes, tile_columns;
 
@@ -85,6 +94,7 @@ typedef struct {
     /* dst = src.T + beta * dst, where src has that many rows and columns. */
     void (*transpose)(const Matrix *dst, const Matrix *src, ptrdiff_t rows, ptrdiff_t columns,
                       double beta);
+    void (*fill)(void *out, const void *element, ptrdiff_t n);
     void (*gather)(const Spacing *);      /* dense = spaced */
     void (*scatter_add)(const Spacing *); /* spaced += dense */
     /* dst = taps @ src, where the first row of src has the index `first`. */
@@ -105,14 +115,20 @@ typedef struct {
     double (*dot)(const void *x, double x0, const void *y, double y0, ptrdiff_t n);
     double (*distance)(const void *x, const void *y, ptrdiff_t n);
     double (*largest)(const void *x, ptrdiff_t n); /* passes over NaN */
+    /* The largest element, or the smallest if `least`; NaN if there is one. */
+    double (*extreme)(const void *x, ptrdiff_t n, int least);
+    /* The index of the first element that is `value` or NaN. There must be one. */
+    ptrdiff_t (*find)(const void *x, ptrdiff_t n, double value);
+    /* These two fold the rows of x from `first` up to `end` into one that holds earlier results. */
+    void (*column_sums)(double *sums, const Matrix *x, ptrdiff_t first, ptrdiff_t end,
+                        ptrdiff_t columns);
+    void (*column_extremes)(void *extremes, const Matrix *x, ptrdiff_t first, ptrdiff_t end,
+                            ptrdiff_t columns, int least);
 
-    void (*relu)(void *out, const void *x, ptrdiff_t n);
-    void (*relu_grad)(void *out, const void *z, const void *d, ptrdiff_t n);
-    void (*exp)(void *out, const void *x, ptrdiff_t n);
+    const Function *functions; /* in the same order in every table, and then one without a name */
+    Map exp;
     /* Returns the sum of exp(x - top), for x <= top, and stores its terms unless out is null. */
     double (*exp_below)(void *out, const void *x, double top, ptrdiff_t n);
-    void (*sigmoid)(void *out, const void *x, ptrdiff_t n);
-    void (*tanh)(void *out, const void *x, ptrdiff_t n);
 
     void (*adam)(void *dst, const void *grad, void *moms, void *vels, void *max_vels, ptrdiff_t n,
                  const AdamSettings *);

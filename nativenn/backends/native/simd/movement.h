@@ -160,6 +160,11 @@ INLINE void write_row(Stack at, int r, vec v) {
         else loop(s, s.step, __VA_ARGS__);                                                         \
     } while (0)
 
+static void fill(void *out, const void *element, ptrdiff_t length) {
+    const vec v = splat(*(const real *)element);
+    EACH_VECTOR(length, store_n((real *)out + i, v, n));
+}
+
 static void gather(const Spacing *spacing) {
     BY_STEP(EACH_STACK, spacing, EACH_ROW write_row(at, r, read_row(at, r, 0)));
 }

@@ -49,3 +49,77 @@ static double largest(const void *data, ptrdiff_t count) {
     FOLD(top, greater);
     return top[0];
 }
+
+/* The smallest element is minus the largest of the negated ones. */
+INLINE vec negated_if(bool least, vec v) {
+    return (vec)((mask)v ^ (mask)splat(least ? -0.0 : 0.0));
+}
+
+static double extreme(const void *data, ptrdiff_t count, int least) {
+    const real *x = data;
+    vec top = splat(-INFINITY), second = top;
+    for (; count >= 2 * LANES; count -= 2 * LANES, x += 2 * LANES) {
+        top = maximum(top, negated_if(least, load(x)));
+        second = maximum(second, negated_if(least, load(x + LANES)));
+    }
+    EACH_VECTOR(count, {
+        top = maximum(top, choose(first_lanes(n), negated_if(least, load_n(x + i, n)), top));
+    });
+    top = maximum(top, second);
+    FOLD(top, maximum);
+    return negated_if(least, top)[0];
+}
+
+static ptrdiff_t find(const void *data, ptrdiff_t count, double value) {
+    const real *x = data;
+    ptrdiff_t i = 0;
+    for (; i + LANES < count; i += LANES) {
+        const vec v = load(x + i);
+        if (any((v == (real)value) | (v != v))) break;
+    }
+    while (x[i] != (real)value && x[i] == x[i]) i++;
+    return i;
+}
+
+/* Runs a statement for each band of `height` rows, which start at row[0], row[1], ... The results
+ * so far are read and written once per band, and each row is read from left to right. */
+enum { BAND = 8 };
+#define BANDS_OF(rows, ...)                                                                        \
+    for (; first + rows <= end; first += rows) {                                                   \
+        const int height = rows;                                                                   \
+        const real *row[rows];                                                                     \
+        UNROLLED for (int r = 0; r < height; r++) row[r] = row_of(x, first + r);                   \
+        __VA_ARGS__;                                                                               \
+    }
+#define EACH_BAND(...) BANDS_OF(BAND, __VA_ARGS__) BANDS_OF(1, __VA_ARGS__)
+#define EACH_LATER_ROW UNROLLED for (int r = 1; r < height; r++)
+
+static void column_sums(double *sums, const Matrix *x, ptrdiff_t first, ptrdiff_t end,
+                        ptrdiff_t columns) {
+    EACH_BAND({
+        ptrdiff_t i = 0;
+        for (; i + WIDE_LANES <= columns; i += WIDE_LANES) {
+            wide band = load_wide(row[0] + i), total;
+            EACH_LATER_ROW band += load_wide(row[r] + i);
+            memcpy(&total, sums + i, sizeof total);
+            total += band;
+            memcpy(sums + i, &total, sizeof total);
+        }
+        for (; i < columns; i++) {
+            double band = row[0][i];
+            EACH_LATER_ROW band += row[r][i];
+            sums[i] += band;
+        }
+    })
+}
+
+static void column_extremes(void *extremes, const Matrix *x, ptrdiff_t first, ptrdiff_t end,
+                            ptrdiff_t columns, int least) {
+    real *tops = extremes;
+    EACH_BAND(EACH_VECTOR(columns, {
+        vec top = negated_if(least, load_n(tops + i, n));
+        for (int r = 0; r < height; r++)
+            top = maximum(top, negated_if(least, load_n(row[r] + i, n)));
+        store_n(tops + i, negated_if(least, top), n);
+    }))
+}

@@ -159,6 +159,18 @@ INLINE vec root(vec v) { return (vec){EACH_LANE(ROOT, v)}; }
 /* The larger, or NaN if either is: a lane of all ones is a NaN. Of equals, `old` stays. */
 INLINE vec maximum(vec old, vec v) { return (vec)((mask)greater(v, old) | (v != v)); }
 
+#if defined(X86) && VECTOR_BYTES == 64
+INLINE bool any(mask m) { return _mm512_test_epi32_mask((__m512i)m, (__m512i)m); }
+#elif defined(X86)
+INLINE bool any(mask m) { return X86(movemask)((vec)m); }
+#else
+INLINE bool any(mask m) {
+    whole found = 0;
+    UNROLLED for (int i = 0; i < LANES; i++) found |= m[i];
+    return found;
+}
+#endif
+
 /* Combines all lanes of v with the function f, into each of them. */
 #define FOLD_STEP(v, f, distance)                                                                  \
     if (LANES > (distance)) v = f(v, SHUFFLE(v, v, FLIP, distance))

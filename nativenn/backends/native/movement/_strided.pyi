@@ -1,5 +1,8 @@
 from nativenn.backends.native._base import Array
 from nativenn.backends.native.runtime._engine import Engine
+from nativenn.traits._values import Shape
 
 def copy(engine: Engine, dst: Array, src: Array) -> None: ...
-def dropout(engine: Engine, out: Array, x: Array, rate: float, seed: int) -> None: ...
+def copy_part(
+    engine: Engine, part: Array, whole: Array, starts: Shape, steps: Shape, backward: bool
+) -> None: ...

@@ -1,24 +1,15 @@
-"""Copies: of blocks, and through the mask of dropout."""
+"""Dropout, whose mask is a hash of the seed and of each element's index."""
 
 from cython cimport floating
 from libc.math cimport ceil
 from libc.stdint cimport uint64_t
-from libc.string cimport memmove
 
-from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
-from ..runtime._ranges cimport Range, address, ceil_div, elements_of, share
+from ..runtime._engine cimport COSTLY_GRAIN, Engine
+from ..runtime._ranges cimport Range, address, ceil_div, elements_of
 from ..runtime._thread_pool cimport Body, parallel_for
 
 cdef enum:
     MASK_BLOCK = 256
-
-cdef struct Block:  # of rows, with strides in bytes
-    char* data
-    Py_ssize_t plane, row
-
-cdef struct Copy:  # a task is one of `parts` parts of a row
-    Block dst, src
-    Py_ssize_t height, width, parts, itemsize
 
 cdef struct Dropout:
     void* out
@@ -26,34 +17,6 @@ cdef struct Dropout:
     Py_ssize_t size
     uint64_t key, threshold
     double factor
-
-
-def copy(Engine engine not None, floating[:, :, :] dst, const floating[:, :, :] src):
-    """Copy between blocks of one shape, whose last axis is contiguous."""
-    cdef Py_ssize_t height = dst.shape[1], rows = dst.shape[0] * height, width = dst.shape[2]
-    if rows == 0 or width == 0:
-        return
-    cdef int threads = engine.threads_for(rows * width, CHEAP_GRAIN)
-    cdef Copy job = Copy(
-        Block(<char*>&dst[0, 0, 0], dst.strides[0], dst.strides[1]),
-        Block(<char*>&src[0, 0, 0], src.strides[0], src.strides[1]),
-        height, width, min(threads, width) if rows < 4 * threads else 1, sizeof(floating),
-    )
-    parallel_for(copy_rows, &job, rows * job.parts, threads)
-
-
-cdef void copy_rows(const void* context, Range tasks, char* _) noexcept nogil:
-    cdef const Copy* job = <Copy*>context
-    cdef Py_ssize_t task, plane, row
-    cdef Range part
-    for task in range(tasks.start, tasks.start + tasks.size):
-        plane, row = task // job.parts // job.height, task // job.parts % job.height
-        part = share(job.width, job.parts, task % job.parts)
-        memmove(
-            job.dst.data + plane * job.dst.plane + row * job.dst.row + part.start * job.itemsize,
-            job.src.data + plane * job.src.plane + row * job.src.row + part.start * job.itemsize,
-            part.size * job.itemsize,
-        )
 
 
 def dropout(

@@ -1,0 +1,52 @@
+"""Turning a chain's steps into the instructions that `_chains` runs."""
+
+from functools import cache, lru_cache
+
+import numpy as np
+
+from nativenn.backends.native._base import Array
+from nativenn.backends.native.broadcast import _chains
+from nativenn.backends.native.runtime._engine import Engine
+from nativenn.traits import Unsupported
+from nativenn.traits._functions import FUNCTIONS
+from nativenn.traits.broadcast import Steps
+
+_NAMES = _chains.function_names(Engine("baseline", 1))
+_MOST_OPERANDS = 3
+
+
+@lru_cache(maxsize=4096)
+def program(steps: Steps, inputs: int, keep: tuple[int, ...]) -> Array:
+    """Return a row for each step: its function, the slot of its result, and those of its operands.
+
+    The slots are the inputs, then the outputs, and then registers, each of which is used again
+    once its value has been read for the last time.
+    """
+    results = (inputs + len(steps) - 1, *keep)
+    slots = {value: slot for slot, value in enumerate((*range(inputs), *results))}
+    first_register = end = len(slots)
+    last_reader = {value: i for i, step in enumerate(steps, inputs) for value in step[1:]}
+    free: list[int] = []
+    rows = []
+    for value, (function, *operands) in enumerate(steps, inputs):
+        dying = {slots[operand] for operand in operands if last_reader[operand] == value}
+        free += [slot for slot in dying if slot >= first_register]
+        if value not in slots:
+            slots[value] = free.pop() if free else end
+            end = max(end, slots[value] + 1)
+        unread = [0] * (_MOST_OPERANDS - len(operands))
+        rows.append([_row_of(function), slots[value], *(slots[i] for i in operands), *unread])
+    return np.array(rows, np.intp)
+
+
+@cache
+def one_step(function: str) -> Array:
+    _row_of(function)
+    inputs = FUNCTIONS[function].operands
+    return program(((function, *range(inputs)),), inputs, ())
+
+
+def _row_of(function: str) -> int:
+    if function not in _NAMES:
+        raise Unsupported(f"native has no element-wise function {function!r}")
+    return _NAMES.index(function)

@@ -1,0 +1,25 @@
+"""Transposes, slices and gathers."""
+
+from nativenn import traits
+from nativenn.backends.native._base import Array, Native
+from nativenn.backends.native.movement import _strided, _take
+from nativenn.traits._values import Shape
+
+__all__: list[str] = []
+
+
+class NativeMovement(Native, traits.Transpose[Array], traits.Slice[Array], traits.Gather[Array]):
+    def _transpose(self, out: Array, x: Array, axes: Shape) -> None:
+        _strided.copy(self._engine, out, x.transpose(axes))
+
+    def _strided_slice(self, out: Array, x: Array, starts: Shape, steps: Shape) -> None:
+        _strided.copy_part(self._engine, out, x, starts, steps, False)
+
+    def _strided_slice_backward(self, out: Array, dy: Array, starts: Shape, steps: Shape) -> None:
+        _strided.copy_part(self._engine, dy, out, starts, steps, True)
+
+    def _take(self, out: Array, x: Array, indices: Array, axis: int) -> None:
+        _take.take(self._engine, out, x, indices, axis, False)
+
+    def _take_backward(self, out: Array, dy: Array, indices: Array, axis: int) -> None:
+        _take.take(self._engine, dy, out, indices, axis, True)

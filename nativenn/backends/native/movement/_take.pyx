@@ -1,0 +1,130 @@
+"""Gathering rows of (outer, channels, inner) by their channel, and summing them back."""
+
+cimport numpy as np
+from cython cimport floating
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy, memset
+
+from .._arrays cimport layout_around
+from .._sums cimport MAX_COLUMNS, Layout, sum_columns
+from ..runtime._engine cimport CHEAP_GRAIN, Engine
+from ..runtime._ranges cimport Range
+from ..runtime._scratch cimport scratch_for
+from ..runtime._thread_pool cimport Body, parallel_for
+from ..simd._kernels cimport Kernels, Matrix
+
+cdef enum:
+    SHORT_SUM = 16  # single elements that a plain loop sums faster than the micro-kernel
+
+cdef struct Job:
+    const Kernels* kernels
+    void* taken
+    void* whole
+    Layout layout  # of the whole
+    const int64_t* indices
+    Py_ssize_t count
+    # The rows taken from channel c lie at offsets[starts[c]] and on, up to offsets[starts[c + 1]].
+    ptrdiff_t* starts
+    ptrdiff_t* offsets
+
+np.import_array()
+
+
+def take(
+    Engine engine not None,
+    np.ndarray taken,
+    np.ndarray whole,
+    np.ndarray indices,
+    int axis,
+    bint backward,
+):
+    cdef Job job = Job(
+        engine.kernels(np.PyArray_ITEMSIZE(whole)), taken.data, whole.data,
+        layout_around(whole, axis), <int64_t*>indices.data, np.PyArray_SIZE(indices), NULL, NULL,
+    )
+    cdef bint is_float = job.kernels.itemsize == sizeof(float)
+    cdef Py_ssize_t written = np.PyArray_SIZE(whole if backward else taken)
+    cdef Body body = <Body>gather[float] if is_float else <Body>gather[double]
+    if written == 0:
+        return
+    if backward:
+        scratch = scratch_for(1, (job.layout.channels + 2 + job.count) * sizeof(ptrdiff_t))
+        sort(&job, <ptrdiff_t*>scratch.part(0))
+        body = <Body>sum_back[float] if is_float else <Body>sum_back[double]
+    cdef int threads = engine.threads_for(max(written, np.PyArray_SIZE(taken)), CHEAP_GRAIN)
+    parallel_for(body, &job, written // job.layout.inner, threads)
+
+
+cdef void gather(const void* context, Range rows, floating* _) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t inner = job.layout.inner, plane = job.layout.channels * inner
+    cdef Py_ssize_t i = rows.start % job.count, row
+    cdef const floating* x = <floating*>job.whole + rows.start // job.count * plane
+    cdef floating* out = <floating*>job.taken
+    for row in range(rows.start, rows.start + rows.size):
+        if inner == 1:
+            out[row] = x[job.indices[i]]
+        else:
+            memcpy(out + row * inner, x + job.indices[i] * inner, inner * sizeof(floating))
+        i += 1
+        if i == job.count:
+            i, x = 0, x + plane
+
+
+cdef void sort(Job* job, ptrdiff_t* memory) noexcept:
+    """A counting sort, after which one task can sum all of a channel's rows, in their order."""
+    cdef Py_ssize_t channels = job.layout.channels, i
+    cdef ptrdiff_t* ends = memory + 1  # each grows from its channel's start to the next one's
+    job.starts, job.offsets = memory, memory + channels + 2
+    memset(memory, 0, (channels + 2) * sizeof(ptrdiff_t))
+    for i in range(job.count):
+        ends[job.indices[i] + 1] += 1
+    for i in range(channels):
+        ends[i + 1] += ends[i]
+    for i in range(job.count):
+        job.offsets[ends[job.indices[i]]] = i * job.layout.inner
+        ends[job.indices[i]] += 1
+
+
+cdef void sum_back(const void* context, Range rows, floating* _) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t inner = job.layout.inner, plane = job.count * inner
+    cdef Py_ssize_t c = rows.start % job.layout.channels, row
+    cdef const floating* dy = <floating*>job.taken + rows.start // job.layout.channels * plane
+    for row in range(rows.start, rows.start + rows.size):
+        sum_rows(
+            job.kernels, <floating*>job.whole + row * inner, dy, job.offsets + job.starts[c],
+            job.starts[c + 1] - job.starts[c], inner,
+        )
+        c += 1
+        if c == job.layout.channels:
+            c, dy = 0, dy + plane
+
+
+cdef inline void sum_rows(
+    const Kernels* kernels,
+    floating* out,
+    const floating* dy,
+    const ptrdiff_t* offsets,
+    Py_ssize_t rows,
+    Py_ssize_t columns,
+) noexcept nogil:
+    cdef double sums[MAX_COLUMNS]
+    cdef Py_ssize_t left = 0, width, i
+    cdef Matrix strip
+    if columns == 1 and rows <= SHORT_SUM:
+        sums[0] = 0
+        for i in range(rows):
+            sums[0] += dy[offsets[i]]
+        out[0] = <floating>sums[0]
+    elif rows == 0:
+        memset(out, 0, columns * sizeof(floating))
+    elif rows == 1:
+        memcpy(out, dy + offsets[0], columns * sizeof(floating))
+    else:
+        while left < columns:
+            strip, width = Matrix(<char*>(dy + left), 0, offsets), min(columns - left, MAX_COLUMNS)
+            sum_columns(kernels, sums, &strip, rows, width)
+            for i in range(width):
+                out[left + i] = <floating>sums[i]
+            left += width

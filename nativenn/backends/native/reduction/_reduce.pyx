@@ -1,0 +1,196 @@
+"""Reductions and running sums along the middle axis of (outer, channels, inner).
+
+A task is a line, or a strip of neighbouring columns. Where there are too few of those for the
+threads, the axis is cut into parts, whose results are merged in order.
+"""
+
+cimport numpy as np
+from cython cimport floating
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy, memset
+
+from .._arrays cimport layout_around
+from .._sums cimport MAX_COLUMNS, Layout, sum_columns, sum_line
+from ..runtime._engine cimport CHEAP_GRAIN, Engine
+from ..runtime._ranges cimport (
+    LINE_ELEMENTS, Range, balancing_parts, ceil_div, elements_of, even_step, share,
+)
+from ..runtime._scratch cimport scratch_for
+from ..runtime._thread_pool cimport Body, parallel_for
+from ..simd._kernels cimport Kernels, Matrix
+
+cpdef enum:
+    SUM, MAX, MIN, ARGMAX, CUMSUM
+
+cdef enum:
+    SHORT_LINE = 12  # elements below which a plain loop sums faster than the micro-kernel
+    LEAST_PART = 16  # elements of the axis
+
+cdef struct Result:
+    double value
+    int64_t index  # for ARGMAX
+
+cdef struct Job:
+    const Kernels* kernels
+    int kind
+    void* out
+    void* x
+    Layout layout
+    Py_ssize_t width, strips, parts
+    Result* partial  # for each element of out, that of each part
+
+np.import_array()
+
+
+def reduce(Engine engine not None, np.ndarray out, np.ndarray x, int axis, int kind):
+    if np.PyArray_SIZE(x) == 0:
+        memset(out.data, 0, np.PyArray_NBYTES(out))
+        return
+    cdef Layout layout = layout_around(x, axis)
+    cdef int threads = engine.threads_for(np.PyArray_SIZE(x), CHEAP_GRAIN)
+    cdef Py_ssize_t most = MAX_COLUMNS, results = layout.outer * layout.inner, i
+    if kind == CUMSUM:  # whose axis cannot be cut
+        most = min(most, ceil_div(layout.inner, balancing_parts(layout.outer, threads, threads)))
+    cdef Py_ssize_t width = even_step(layout.inner, most, LINE_ELEMENTS)
+    cdef Job job = Job(
+        engine.kernels(np.PyArray_ITEMSIZE(x)), kind, out.data, x.data, layout, width,
+        ceil_div(layout.inner, width), 1, NULL,
+    )
+    cdef Py_ssize_t tasks = layout.outer * job.strips
+    if kind != CUMSUM:
+        job.parts = balancing_parts(tasks, threads, layout.channels // LEAST_PART)
+    if job.parts > 1:
+        scratch = scratch_for(1, results * job.parts * sizeof(Result))
+        job.partial = <Result*>scratch.part(0)
+    cdef bint is_float = job.kernels.itemsize == sizeof(float)
+    cdef Body body = <Body>run_tasks[float] if is_float else <Body>run_tasks[double]
+    parallel_for(body, &job, tasks * job.parts, threads)
+    for i in range(results if job.parts > 1 else 0):
+        write(&job, i, merged(kind, job.partial + i * job.parts, job.parts))
+
+
+cdef void run_tasks(const void* context, Range tasks, floating* _) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t n = job.layout.channels, inner = job.layout.inner
+    cdef Py_ssize_t strip = tasks.start % job.strips, part = tasks.start // job.strips % job.parts
+    cdef Py_ssize_t outer = tasks.start // job.strips // job.parts, _task, at
+    cdef Range rows, columns
+    cdef const floating* x
+    for _task in range(tasks.size):
+        rows, columns = share(n, job.parts, part), elements_of(Range(strip, 1), job.width, inner)
+        at = (outer * n + rows.start) * inner + columns.start
+        x = <floating*>job.x + at
+        if job.kind == CUMSUM:
+            accumulate(<floating*>job.out + at, x, n, columns.size, inner)
+        elif inner == 1:
+            deliver(job, outer, part, reduce_line(job, x, rows))
+        else:
+            columns.start += outer * inner
+            reduce_strip(job, x, rows, columns, part)
+        strip += 1
+        if strip == job.strips:
+            strip, part = 0, part + 1
+        if part == job.parts:
+            part, outer = 0, outer + 1
+
+
+cdef inline Result reduce_line(const Job* job, const floating* x, Range span) noexcept nogil:
+    cdef Result result = Result(0, span.start)
+    cdef Py_ssize_t i
+    if job.kind != SUM:
+        result.value = job.kernels.extreme(x, span.size, job.kind == MIN)
+    elif span.size >= SHORT_LINE:
+        result.value = sum_line(job.kernels, x, 0, <floating*>NULL, 0, span.size)
+    else:
+        for i in range(span.size):
+            result.value += x[i]
+    if job.kind == ARGMAX:
+        result.index += job.kernels.find(x, span.size, result.value)
+    return result
+
+
+cdef void reduce_strip(
+    const Job* job, const floating* x, Range rows, Range results, Py_ssize_t part
+) noexcept nogil:
+    cdef double sums[MAX_COLUMNS]
+    cdef floating extremes[MAX_COLUMNS]
+    cdef int64_t indices[MAX_COLUMNS]
+    cdef Matrix strip = Matrix(<char*>x, job.layout.inner, NULL)
+    cdef Py_ssize_t columns = results.size, r, c
+    cdef Result result = Result(0, 0)
+    if job.kind == SUM:
+        sum_columns(job.kernels, sums, &strip, rows.size, columns)
+    else:
+        memcpy(extremes, x, columns * sizeof(floating))
+        job.kernels.column_extremes(extremes, &strip, 1, rows.size, columns, job.kind == MIN)
+    for r in reversed(range(rows.size if job.kind == ARGMAX else 0)):
+        for c in range(columns):
+            if not x[r * strip.stride + c] < extremes[c] and (
+                extremes[c] == extremes[c] or x[r * strip.stride + c] != x[r * strip.stride + c]
+            ):
+                indices[c] = rows.start + r
+    for c in range(columns):
+        result.value = sums[c] if job.kind == SUM else extremes[c]
+        if job.kind == ARGMAX:
+            result.index = indices[c]
+        deliver(job, results.start + c, part, result)
+
+
+cdef inline void deliver(
+    const Job* job, Py_ssize_t i, Py_ssize_t part, Result result
+) noexcept nogil:
+    if job.parts == 1:
+        write(job, i, result)
+    else:
+        job.partial[i * job.parts + part] = result
+
+
+cdef inline void write(const Job* job, Py_ssize_t i, Result result) noexcept nogil:
+    if job.kind == ARGMAX:
+        (<int64_t*>job.out)[i] = result.index
+    elif job.kernels.itemsize == sizeof(float):
+        (<float*>job.out)[i] = <float>result.value
+    else:
+        (<double*>job.out)[i] = result.value
+
+
+cdef Result merged(int kind, const Result* parts, Py_ssize_t count) noexcept nogil:
+    cdef Result result = parts[0]
+    cdef double sign = -1 if kind == MIN else 1
+    cdef Py_ssize_t i
+    for i in range(1, count):
+        if kind == SUM:
+            result.value += parts[i].value
+        elif result.value == result.value and not sign * parts[i].value <= sign * result.value:
+            result = parts[i]
+    return result
+
+
+cdef void accumulate(
+    floating* out, const floating* x, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t stride
+) noexcept nogil:
+    cdef double sums[MAX_COLUMNS]
+    cdef double lost[MAX_COLUMNS]
+    cdef double only_sum = 0, only_lost = 0
+    cdef Py_ssize_t r, c
+    if columns == 1:  # its sum stays in a register
+        for r in range(rows):
+            out[r * stride] = add_to(&only_sum, &only_lost, x[r * stride])
+        return
+    for c in range(columns):
+        sums[c] = lost[c] = 0
+    for r in range(rows):
+        for c in range(columns):
+            out[r * stride + c] = add_to(&sums[c], &lost[c], x[r * stride + c])
+
+
+cdef inline floating add_to(double* total, double* lost, floating term) noexcept nogil:
+    """Return the new sum. float64 has no wider type, so Knuth's two-sum keeps what it loses."""
+    cdef double before = total[0]
+    total[0] += term
+    if floating is float:
+        return <float>total[0]
+    else:
+        added = total[0] - before
+        lost[0] += (before - (total[0] - added)) + (term - added)
+        return total[0] + (lost[0] if lost[0] == lost[0] else 0)  # an infinity makes it NaN

@@ -1,0 +1,214 @@
+/* The element-wise functions. Each is a row of the table at the end, and at most a formula above
+ * it. A formula covers the ordinary range, and leaves the rare lanes outside it to libm. */
+#include <float.h>
+
+#define LIBM(name) BY_TYPE(name##f, name)
+
+/* Replaces each lane of `result` that is not `ordinary` with an expression of `lane`. */
+#define MEND(result, ordinary, expression)                                                         \
+    do {                                                                                           \
+        const mask rare = ~(ordinary);                                                             \
+        if (__builtin_expect(any(rare), 0))                                                        \
+            for (int lane = 0; lane < LANES; lane++)                                               \
+                if (rare[lane]) result[lane] = expression;                                         \
+    } while (0)
+
+INLINE vec absolute(vec x) { return (vec)((mask)x ^ sign_of(x)); }
+INLINE vec with_sign_of(vec x, vec v) { return (vec)((mask)v | sign_of(x)); }
+INLINE vec one_if(mask m) { return (vec)(m & (mask)splat(1)); }
+
+INLINE mask is_positive_normal(vec x) {
+    return (x >= BY_TYPE(FLT_MIN, DBL_MIN)) & (x <= BY_TYPE(FLT_MAX, DBL_MAX));
+}
+
+/* c[0] + c[1] x + ..., for an even count of terms. The even and the odd ones go side by side. */
+INLINE vec polynomial(vec x, const real *c, int terms) {
+    vec even = splat(c[terms - 2]), odd = splat(c[terms - 1]);
+    UNROLLED for (int k = terms - 4; k >= 0; k -= 2) {
+        even = even * (x * x) + c[k];
+        odd = odd * (x * x) + c[k + 1];
+    }
+    return odd * x + even;
+}
+
+INLINE vec expm1_of(vec x) {
+    vec q = greater(splat(LOWEST), x), rounded;
+    reduce(&q, &rounded, 1);
+    vec result = with_sign_of(x, power_of_two(rounded) * q + (power_of_two(rounded) - 1));
+    MEND(result, x < HIGHEST - 2, LIBM(expm1)(x[lane]));
+    return result;
+}
+
+/* With a positive, normal x = 2^k m and m within a factor of sqrt(2) of 1, returns log(m). That is
+ * 2 atanh(s), where s = f / (2 + f) and f = m - 1. */
+INLINE vec log_of_mantissa(vec x, vec *k) {
+    static const real ATANH[] = {2. / 3,  2. / 5,  2. / 7,  2. / 9,  2. / 11,
+                                 2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21};
+    const bits one = (bits)splat(1), lowest = (bits)splat(0.7071067811865476);
+    const bits exponent = ((bits)x + (one - lowest)) >> MANTISSA;
+    *k = (vec)(exponent + (bits)splat(ROUNDER - BIAS)) - ROUNDER;
+    const vec f = (vec)((bits)x - (exponent << MANTISSA) + one) - 1, s = f / (2 + f);
+    return f - s * (f - s * s * polynomial(s * s, ATANH, BY_TYPE(4, 10)));
+}
+
+INLINE vec log_plus(vec x, vec small) {
+    vec k;
+    const vec rest = log_of_mantissa(x, &k);
+    return k * LN2_HIGH + (rest + (k * LN2_LOW + small));
+}
+
+INLINE vec log_of(vec x) {
+    vec result = log_plus(x, splat(-0.0));
+    MEND(result, is_positive_normal(x), LIBM(log)(x[lane]));
+    return result;
+}
+
+/* What rounding 1 + x loses comes back through the derivative. */
+INLINE vec log1p_of(vec x) {
+    const vec sum = 1 + x;
+    vec result = with_sign_of(x, log_plus(sum, (x - (sum - 1)) / sum));
+    MEND(result, is_positive_normal(sum), LIBM(log1p)(x[lane]));
+    return result;
+}
+
+/* x^y = 2^(k y) exp(y log m). The leading digits of y times k are exact, so the error does not grow
+ * with k. Squares and cubes are products: they are common, and x may be negative. */
+INLINE vec power_of(vec x, vec y) {
+    const mask is_product = (y == 1) | (y == 2) | (y == 3);
+    const vec product = x * choose(y > 1, x, splat(1)) * choose(y > 2, x, splat(1));
+    if (!any(~is_product)) return product;
+    vec k;
+    const vec rest = log_of_mantissa(x, &k), leading = (vec)((bits)y >> 12 << 12);
+    const vec rounded = k * leading + ROUNDER;
+    const vec fraction = (k * leading - (rounded - ROUNDER)) + k * (y - leading);
+    vec result = y * rest + fraction * (real)0.6931471805599453;
+    exp_any(&result, 1);
+    result = choose(is_product, product, result * power_of_two(rounded));
+    const mask moderate = (absolute(y) <= 8) & (absolute(k * y) < (real)(BIAS - 8));
+    MEND(result, is_product | (is_positive_normal(x) & moderate), LIBM(pow)(x[lane], y[lane]));
+    return result;
+}
+
+/* sin(x + quarters pi / 2), from x = n pi / 2 + r and Taylor's series for |r| <= pi / 4. */
+INLINE vec sine(vec x, int quarters, real (*exact)(real)) {
+    static const real SIN[] = {
+        1, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880, -1. / 39916800, 1. / 6227020800,
+        -1. / 1307674368000};
+    static const real COS[] = {
+        -1. / 2, 1. / 24, -1. / 720, 1. / 40320, -1. / 3628800, 1. / 479001600, -1. / 87178291200,
+        1. / 20922789888000};
+    /* Below the limit, n times each of the first two parts is exact. */
+    static const real LIMIT = BY_TYPE(8192, 1e6);
+    static const real HALF_PI[] = {BY_TYPE(0x1.92p0, 0x1.921fb544p0),
+                                   BY_TYPE(0x1.fb4p-12, 0x1.0b4611a6p-34),
+                                   BY_TYPE(7.549789954891882e-8, 2.0222662487959506e-21)};
+    const vec rounded = x * (real)0.6366197723675814 + (ROUNDER - BIAS);
+    const vec n = rounded - (ROUNDER - BIAS);
+    const vec r = x - n * HALF_PI[0] - n * HALF_PI[1] - n * HALF_PI[2], square = r * r;
+    const bits quadrant = (bits)rounded + quarters;
+    vec result = choose((mask)-(quadrant & 1), 1 + square * polynomial(square, COS, BY_TYPE(4, 8)),
+                        r * polynomial(square, SIN, BY_TYPE(6, 8)));
+    result = (vec)((bits)result ^ quadrant >> 1 << (REAL_BITS - 1));
+    MEND(result, absolute(x) < LIMIT, exact(x[lane]));
+    return result;
+}
+
+/* erfc(t) = exp(-t^2) P(u) / (t + c) for t >= 0, where u = (t - c) / (t + c) and P is a Chebyshev
+ * fit up to TOP. Past that, erfc is 0. The caller may know t^2 better than t does. */
+INLINE vec erfc_of(vec t, vec square) {
+    static const real CENTRE = BY_TYPE(2.5, 4), TOP = BY_TYPE(10.1, 27.3);
+#if REAL_BITS == 32 /* within 1.9e-8 */
+    static const real P[] = {
+        1.054031828, -.8046517703, .453913536, -.1712537949, .02836756139, .008418419891,
+        -.00483044831, -.0005306111629, .000662562459, .0001627926422};
+#else /* within 4.5e-17 */
+    static const real P[] = {
+        1.095995661000491, -.976548729080882, .7732087022652445, -.5408538313132373,
+        .33085158787760494, -.17401093724002412, .07638151491798655, -.026370053335792152,
+        .006112055561520028, -.0002809589361614694, -.0004550520984414161, .0001768133731608198,
+        -3.637365139750899e-6, -1.8863385851451652e-5, 4.699378095850966e-6, 1.4309369258020254e-6,
+        -8.525842337339482e-7, -8.629365949188262e-8, 1.2783129390278686e-7, 1.0239305427585203e-8,
+        -1.511416736792333e-8, -3.2935294818640305e-9};
+#endif
+    t = -greater(splat(-TOP), -t);
+    const vec inverse = 1 / (t + CENTRE);
+    vec decay = -square;
+    exp_negative(&decay, 1);
+    return decay * (polynomial(2 * t * inverse - 1, P, sizeof P / sizeof(real)) * inverse);
+}
+
+/* Near 0, where 1 - erfc would cancel, it is Taylor's series. */
+INLINE vec erf_of(vec x) {
+    static const real ERF[] = {
+        1, -1. / 3, 1. / 10, -1. / 42, 1. / 216, -1. / 1320, 1. / 9360, -1. / 75600, 1. / 685440,
+        -1. / 6894720, 1. / 76204800, -1. / 918086400, 1. / 11975040000, -1. / 168129561600,
+        1. / 2528170444800, -1. / 40537905408000};
+    const vec t = absolute(x);
+    const vec near = t * ((real)1.1283791670955126 * polynomial(t * t, ERF, BY_TYPE(8, 16)));
+    return with_sign_of(x, choose(t < (real)0.75, near, 1 - erfc_of(t, t * t)));
+}
+
+INLINE vec normal_cdf_of(vec x) {
+    const vec tail = erfc_of(absolute(x) * (real)0.7071067811865476, x * x / 2) / 2;
+    return choose(x < 0, tail, 1 - tail);
+}
+
+/* A row has the name in the traits' table; whether a few thousand elements repay a thread; and
+ * either a formula in the operands A, B and C, or one of the functions of activation.h. */
+enum { CHEAP, COSTLY };
+#define EACH_FUNCTION(FORMULA, CHAINED)                                                            \
+    FORMULA(copy, CHEAP, A)                                                                        \
+    FORMULA(negative, CHEAP, -A)                                                                   \
+    FORMULA(abs, CHEAP, absolute(A))                                                               \
+    FORMULA(sign, CHEAP, choose(absolute(A) > 0, with_sign_of(A, splat(1)), A))                    \
+    FORMULA(add, CHEAP, A + B)                                                                     \
+    FORMULA(subtract, CHEAP, A - B)                                                                \
+    FORMULA(multiply, CHEAP, A * B)                                                                \
+    FORMULA(divide, CHEAP, A / B)                                                                  \
+    FORMULA(power, COSTLY, power_of(A, B))                                                         \
+    FORMULA(maximum, CHEAP, maximum(A, B))                                                         \
+    FORMULA(minimum, CHEAP, -maximum(-A, -B))                                                      \
+    FORMULA(less, CHEAP, one_if(A < B))                                                            \
+    FORMULA(less_equal, CHEAP, one_if(A <= B))                                                     \
+    FORMULA(equal, CHEAP, one_if(A == B))                                                          \
+    FORMULA(where, CHEAP, choose(A == 0, C, B))                                                    \
+    FORMULA(sqrt, COSTLY, root(A))                                                                 \
+    CHAINED(exp, COSTLY, exp_any)                                                                  \
+    FORMULA(expm1, COSTLY, expm1_of(A))                                                            \
+    FORMULA(log, COSTLY, log_of(A))                                                                \
+    FORMULA(log1p, COSTLY, log1p_of(A))                                                            \
+    FORMULA(sin, COSTLY, sine(A, 0, LIBM(sin)))                                                    \
+    FORMULA(cos, COSTLY, sine(A, 1, LIBM(cos)))                                                    \
+    FORMULA(erf, COSTLY, erf_of(A))                                                                \
+    FORMULA(normal_cdf, COSTLY, normal_cdf_of(A))                                                  \
+    CHAINED(relu, CHEAP, relu_of)                                                                  \
+    FORMULA(relu_grad, CHEAP, choose(A <= 0, splat(0), B))                                         \
+    CHAINED(sigmoid, COSTLY, sigmoid_of)                                                           \
+    FORMULA(sigmoid_grad, CHEAP, B * (A * (1 - A)))                                                \
+    CHAINED(tanh, COSTLY, tanh_of)                                                                 \
+    /* Rounding the square on its own gives the same bits with and without FMA. */                 \
+    FORMULA(tanh_grad, CHEAP, B * (1 - in_register(A * A)))
+
+#define MAP(name)                                                                                  \
+    static void map_##name(void *out, const void *a, const void *b, const void *c, ptrdiff_t length)
+#define A load_n((const real *)a + i, n)
+#define B load_n((const real *)b + i, n)
+#define C load_n((const real *)c + i, n)
+#define MAP_FORMULA(name, cost, formula)                                                           \
+    MAP(name) { EACH_VECTOR(length, store_n((real *)out + i, formula, n)); }
+#define MAP_CHAINED(name, cost, f)                                                                 \
+    MAP(name) {                                                                                    \
+        vec v[CHAINS];                                                                             \
+        EACH_CHAIN(length, {                                                                       \
+            EACH v[c] = load_n((const real *)a + at + c * LANES, n);                               \
+            f(v, count);                                                                           \
+            EACH store_n((real *)out + at + c * LANES, v[c], n);                                   \
+        });                                                                                        \
+    }
+EACH_FUNCTION(MAP_FORMULA, MAP_CHAINED)
+#undef A
+#undef B
+#undef C
+
+#define TABLE_ROW(name, cost, _) {#name, map_##name, cost},
+static const Function FUNCTIONS[] = {EACH_FUNCTION(TABLE_ROW, TABLE_ROW) {NULL, NULL, 0}};
