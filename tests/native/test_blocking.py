@@ -184,3 +184,66 @@ def test_windows_that_lie_far_apart_in_the_padding(dtype, seed):
         assert_array_equal(y, expected)
         dw = backend.conv3d_backward_filter(x, np.sign(y), w.shape, **steps)
         assert_array_equal(dw, ORACLE.conv3d_backward_filter(x, np.sign(near), w.shape))
+
+
+def shape_within(rng, elements, axes):
+    """Return a shape of up to so many elements, whose long axes may be any."""
+    shape = []
+    for _ in range(axes - 1):
+        shape.append(length(rng, max(int((elements / np.prod(shape)) ** 0.6), 1)))
+    return tuple(map(int, rng.permutation([*shape, max(elements // np.prod(shape, dtype=int), 1)])))
+
+
+def test_chains_of_inputs_that_broadcast(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    functions = [("add", 2), ("subtract", 2), ("minimum", 2), ("less", 2), ("where", 3), ("abs", 1)]
+    for axes in (1, 2, 2, 3, 4, 6):
+        shape = shape_within(rng, rng.integers(500, 60_000), axes)
+        forms = [np.where(rng.random(axes) < 0.6, shape, 1)[rng.integers(2) :] for _ in range(4)]
+        inputs = [np.asarray(integers(rng, dtype, *form)) for form in forms]
+        agree("elementwise", "where", inputs[:3], shape=shape)
+        steps = []
+        for value in range(4, 6 + length(rng, 12)):
+            function, operands = functions[rng.integers(len(functions))]
+            steps.append((function, value - 1, *rng.integers(0, value, operands - 1)))
+        keep = 4 + rng.permutation(len(steps) - 1)[: rng.integers(3)]
+        agree("elementwise_chain", steps, inputs, keep=tuple(keep), shape=shape)
+
+
+def test_reductions(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    for axes in (1, 2, 2, 3):
+        x = integers(rng, dtype, *shape_within(rng, rng.integers(30_000, 120_000), axes))
+        for axis in range(axes):
+            agree("reduce_sum", x, axis=axis)
+            agree("cumsum", x, axis=axis)
+        x.flat[rng.integers(0, x.size, 6)] = 4, 4, 5, -4, -5, np.nan if seed % 2 else 5
+        for axis in range(axes):
+            for op in ("reduce_max", "reduce_min", "argmax"):
+                agree(op, x, axis=axis)
+
+
+def test_transposes_and_slices(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    for axes in (1, 2, 2, 3, 4, 5):
+        shape = shape_within(rng, rng.integers(1000, 150_000), axes)
+        x = np.arange(np.prod(shape), dtype=dtype).reshape(shape)
+        agree("transpose", x, rng.permutation(axes).tolist())
+        steps = rng.choice([1, 1, 1, -1, 2, -3], axes).tolist()
+        parts = [
+            range(n)[::step][rng.integers(2) :] or range(1)
+            for n, step in zip(shape, steps, strict=True)
+        ]
+        starts = [part[0] for part in parts]
+        y = agree("strided_slice", x, tuple(map(len, parts)), starts, steps)
+        agree("strided_slice_backward", y, shape, starts, steps)
+
+
+def test_gathers(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    for inner in (1, length(rng, 40), rng.integers(1000, 2200)):
+        outer, channels = length(rng, 4), length(rng, 60)
+        x = integers(rng, dtype, outer, channels, inner)
+        indices = np.minimum(rng.geometric(0.2, 90_000 // (outer * inner)), channels) - 1
+        y = agree("take", x, indices, axis=1)
+        agree("take_backward", integers(rng, dtype, *y.shape), indices, x.shape, axis=1)

@@ -1,4 +1,4 @@
-"""The default backend: typed-memoryview Cython around vector micro-kernels, on a thread pool."""
+"""The default backend: Cython around vector micro-kernels, on a thread pool."""
 
 from nativenn.backends.native.activation import NativeActivation
 from nativenn.backends.native.broadcast import NativeBroadcast

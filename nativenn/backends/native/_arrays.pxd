@@ -1,12 +1,26 @@
-# For entries that take arrays through NumPy's C API, which is quicker than a memoryview to call
-# and to compile. It checks nothing, so they rely on the traits.
+# For entries that take arrays through NumPy's C API, which is quicker than a fused memoryview both
+# to call and to compile. It checks nothing: the traits see to types, shapes and contiguity.
 
 cimport numpy as np
 
 from ._sums cimport Layout
+from .runtime._thread_pool cimport Body
 
 
-cdef inline Layout layout_around(np.ndarray t, int axis) noexcept:
+cdef inline Py_ssize_t size_of(np.ndarray t) noexcept:
+    return np.PyArray_SIZE(t)
+
+
+cdef inline char* data_of(np.ndarray t) noexcept:
+    """None gives NULL, and so does an empty array."""
+    return NULL if t is None or size_of(t) == 0 else t.data
+
+
+cdef inline Body for_type(np.ndarray t, Body for_float, Body for_double) noexcept:
+    return for_float if np.PyArray_ITEMSIZE(t) == sizeof(float) else for_double
+
+
+cdef inline Layout layout_of(np.ndarray t, int axis) noexcept:
     cdef Layout layout = Layout(1, t.shape[axis], 1)
     cdef int i
     for i in range(axis):

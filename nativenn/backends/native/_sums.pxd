@@ -16,16 +16,6 @@ cdef struct Layout:  # a tensor as (outer, channels, inner)
     Py_ssize_t outer, channels, inner
 
 
-cdef inline Layout layout_of(tuple shape, Py_ssize_t axis) except *:
-    cdef Layout layout = Layout(1, shape[axis], 1)
-    cdef Py_ssize_t i
-    for i in range(axis):
-        layout.outer *= <Py_ssize_t>shape[i]
-    for i in range(axis + 1, len(shape)):
-        layout.inner *= <Py_ssize_t>shape[i]
-    return layout
-
-
 cdef inline Py_ssize_t channel_step(Layout layout, int threads) noexcept nogil:
     """How many channels make a task: one, unless they are neighbours in memory."""
     if layout.inner != 1:

@@ -31,13 +31,13 @@ class NativeActivation(
         _chains.run(self._engine, one_step("tanh_grad"), (out,), (z, d))
 
     def _softmax(self, out: Array, x: Array, axis: int) -> None:
-        _softmax.softmax(self._engine, out.ravel(), x.ravel(), None, x.shape, axis, False)
+        _softmax.softmax(self._engine, out, x, None, axis, False)
 
     def _softmax_grad(self, out: Array, z: Array, d: Array, axis: int) -> None:
-        _softmax.softmax(self._engine, out.ravel(), z.ravel(), d.ravel(), z.shape, axis, False)
+        _softmax.softmax(self._engine, out, z, d, axis, False)
 
     def _log_softmax(self, out: Array, x: Array, axis: int) -> None:
-        _softmax.softmax(self._engine, out.ravel(), x.ravel(), None, x.shape, axis, True)
+        _softmax.softmax(self._engine, out, x, None, axis, True)
 
     def _log_softmax_grad(self, out: Array, z: Array, d: Array, axis: int) -> None:
-        _softmax.softmax(self._engine, out.ravel(), z.ravel(), d.ravel(), z.shape, axis, True)
+        _softmax.softmax(self._engine, out, z, d, axis, True)

@@ -4,11 +4,13 @@ A contiguous line is vectorised along itself. Along any other axis, neighbouring
 contiguous, and each takes one lane.
 """
 
+cimport numpy as np
 from libc.math cimport INFINITY, log
 
-from .._sums cimport layout_of, sum_channels, sum_line
+from .._arrays cimport data_of, for_type, layout_of, size_of
+from .._sums cimport sum_channels, sum_line
 from ..runtime._engine cimport COSTLY_GRAIN, Engine
-from ..runtime._ranges cimport Range, address
+from ..runtime._ranges cimport Range
 from ..runtime._thread_pool cimport Body, parallel_for
 
 cdef enum:
@@ -23,23 +25,20 @@ cdef struct Job:
     Layout layout
     bint logarithm
 
+np.import_array()
+
 
 def softmax(
-    Engine engine not None,
-    floating[::1] out,
-    const floating[::1] x,
-    const floating[::1] d,
-    tuple shape,
-    Py_ssize_t axis,
-    bint logarithm,
+    Engine engine not None, np.ndarray out, np.ndarray x, np.ndarray d, int axis, bint logarithm
 ):
     """The forward pass if d is None. Else the backward pass, with the forward result as x."""
     cdef Job job = Job(
-        engine.kernels(sizeof(floating)), address(out), address(x), address(d),
-        layout_of(shape, axis), logarithm,
+        engine.kernels(np.PyArray_ITEMSIZE(x)), data_of(out), data_of(x), data_of(d),
+        layout_of(x, axis), logarithm,
     )
-    cdef int threads = engine.threads_for(x.shape[0], COSTLY_GRAIN)
-    parallel_for(<Body>run_blocks[floating], &job, count_blocks(job.layout), threads)
+    cdef int threads = engine.threads_for(size_of(x), COSTLY_GRAIN)
+    body = for_type(x, <Body>run_blocks[float], <Body>run_blocks[double])
+    parallel_for(body, &job, count_blocks(job.layout), threads)
 
 
 cdef void run_blocks(const void* context, Range blocks, floating* _) noexcept nogil:

@@ -7,6 +7,7 @@ cimport numpy as np
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.string cimport memcpy
 
+from .._arrays cimport size_of
 from .._axes cimport Axes, Axis, Cursor, add_axis, advance, seek
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, ceil_div, elements_of, reserve
@@ -55,7 +56,7 @@ def run(Engine engine not None, np.ndarray program not None, tuple out, tuple in
     cdef np.ndarray result = out[0]
     cdef Job job = Job(
         engine.kernels(np.PyArray_ITEMSIZE(result)), <Instruction*>program.data, NULL,
-        program.shape[0], 0, np.PyArray_SIZE(result), 0,
+        program.shape[0], 0, size_of(result), 0,
     )
     cdef Py_ssize_t cost = 0, i
     if job.size == 0:
@@ -99,7 +100,7 @@ cdef void describe(Slot* slot, np.ndarray t, np.ndarray result, Py_ssize_t block
     cdef Py_ssize_t stride = np.PyArray_ITEMSIZE(t), period = 1, size = 1
     cdef int i, own
     slot.data, slot.kind, slot.axes.count = t.data, WHOLE, 0
-    if np.PyArray_SIZE(t) == np.PyArray_SIZE(result):
+    if size_of(t) == size_of(result):
         return
     for i in reversed(range(result.ndim)):
         own = i - (result.ndim - t.ndim)

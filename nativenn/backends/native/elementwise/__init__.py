@@ -24,28 +24,28 @@ class NativeElementwise(
     traits.Dropout[Array],
 ):
     def _axpy(self, dst: Array, scale: float, a: Array) -> None:
-        _formulas.apply(self._engine, dst.ravel(), _formulas.AXPY, a.ravel(), None, scale, 0.0)
+        _formulas.apply(self._engine, dst, _formulas.AXPY, a, None, scale, 0.0)
 
     def _axpys(self, dst: Array, scale: float, a: Array) -> None:
-        _formulas.apply(self._engine, dst.ravel(), _formulas.AXPYS, a.ravel(), None, scale, 0.0)
+        _formulas.apply(self._engine, dst, _formulas.AXPYS, a, None, scale, 0.0)
 
     def _scale(self, dst: Array, factor: float) -> None:
-        _formulas.apply(self._engine, dst.ravel(), _formulas.SCALE, None, None, factor, 0.0)
+        _formulas.apply(self._engine, dst, _formulas.SCALE, None, None, factor, 0.0)
 
     def _add(self, dst: Array, a: Array) -> None:
-        _formulas.apply(self._engine, dst.ravel(), _formulas.ADD, a.ravel(), None, 0.0, 0.0)
+        _formulas.apply(self._engine, dst, _formulas.ADD, a, None, 0.0, 0.0)
 
     def _sub(self, out: Array, a: Array, b: Array) -> None:
-        _formulas.apply(self._engine, out.ravel(), _formulas.SUB, a.ravel(), b.ravel(), 0.0, 0.0)
+        _formulas.apply(self._engine, out, _formulas.SUB, a, b, 0.0, 0.0)
 
     def _mul(self, dst: Array, a: Array) -> None:
-        _formulas.apply(self._engine, dst.ravel(), _formulas.MUL, a.ravel(), None, 0.0, 0.0)
+        _formulas.apply(self._engine, dst, _formulas.MUL, a, None, 0.0, 0.0)
 
     def _maximum(self, dst: Array, a: Array) -> None:
-        _formulas.apply(self._engine, dst.ravel(), _formulas.MAXIMUM, a.ravel(), None, 0.0, 0.0)
+        _formulas.apply(self._engine, dst, _formulas.MAXIMUM, a, None, 0.0, 0.0)
 
     def _dropout(self, out: Array, x: Array, rate: float, seed: int) -> None:
-        _dropout.dropout(self._engine, out.ravel(), x.ravel(), rate, seed)
+        _dropout.dropout(self._engine, out, x, rate, seed)
 
     def _copy(self, dst: Array, a: Array) -> None:
         _strided.copy(self._engine, dst, a)

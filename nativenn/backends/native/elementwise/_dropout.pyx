@@ -1,11 +1,13 @@
 """Dropout, whose mask is a hash of the seed and of each element's index."""
 
+cimport numpy as np
 from cython cimport floating
 from libc.math cimport ceil
 from libc.stdint cimport uint64_t
 
+from .._arrays cimport data_of, for_type, size_of
 from ..runtime._engine cimport COSTLY_GRAIN, Engine
-from ..runtime._ranges cimport Range, address, ceil_div, elements_of
+from ..runtime._ranges cimport Range, ceil_div, elements_of
 from ..runtime._thread_pool cimport Body, parallel_for
 
 cdef enum:
@@ -18,16 +20,17 @@ cdef struct Dropout:
     uint64_t key, threshold
     double factor
 
+np.import_array()
 
-def dropout(
-    Engine engine not None, floating[::1] out, const floating[::1] x, double rate, uint64_t seed
-):
+
+def dropout(Engine engine not None, np.ndarray out, np.ndarray x, double rate, uint64_t seed):
     cdef Dropout job = Dropout(
-        address(out), address(x), out.shape[0], mix(seed), <uint64_t>ceil(rate * 2.0**53),
+        data_of(out), data_of(x), size_of(out), mix(seed), <uint64_t>ceil(rate * 2.0**53),
         1 / (1 - rate) if rate < 1 else 0,
     )
     cdef int threads = engine.threads_for(job.size, COSTLY_GRAIN)
-    parallel_for(<Body>drop_blocks[floating], &job, ceil_div(job.size, MASK_BLOCK), threads)
+    body = for_type(out, <Body>drop_blocks[float], <Body>drop_blocks[double])
+    parallel_for(body, &job, ceil_div(job.size, MASK_BLOCK), threads)
 
 
 cdef void drop_blocks(const void* context, Range blocks, floating* _) noexcept nogil:

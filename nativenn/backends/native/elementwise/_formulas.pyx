@@ -3,11 +3,13 @@
 Entries take long to compile. The C compiler vectorises these loops.
 """
 
+cimport numpy as np
 from cython cimport floating
 from libc.math cimport sqrt, sqrtf
 
+from .._arrays cimport data_of, for_type, size_of
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
-from ..runtime._ranges cimport LINE_ELEMENTS, Range, address, ceil_div, elements_of
+from ..runtime._ranges cimport LINE_ELEMENTS, Range, ceil_div, elements_of
 from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport flush_subnormals, restore_subnormals
 
@@ -22,21 +24,24 @@ cdef struct Job:
     double scale, eps
     Py_ssize_t size
 
+np.import_array()
+
 
 def apply(
     Engine engine not None,
-    floating[::1] out,
+    np.ndarray out,
     int formula,
-    const floating[::1] a,
-    const floating[::1] b,
+    np.ndarray a,
+    np.ndarray b,
     double scale,
     double eps,
 ):
     """What a formula does not use is None or 0."""
-    cdef Job job = Job(formula, address(out), address(a), address(b), scale, eps, out.shape[0])
+    cdef Job job = Job(formula, data_of(out), data_of(a), data_of(b), scale, eps, size_of(out))
     cdef double grain = COSTLY_GRAIN if formula == ADAM_P else CHEAP_GRAIN
     cdef Py_ssize_t lines = ceil_div(job.size, LINE_ELEMENTS)
-    parallel_for(<Body>apply_to[floating], &job, lines, engine.threads_for(job.size, grain))
+    body = for_type(out, <Body>apply_to[float], <Body>apply_to[double])
+    parallel_for(body, &job, lines, engine.threads_for(job.size, grain))
 
 
 cdef void apply_to(const void* context, Range lines, floating* _) noexcept nogil:

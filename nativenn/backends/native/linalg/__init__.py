@@ -52,7 +52,7 @@ class NativeLinalg(Native, traits.Linear[Array]):
         )
 
     def _bias_add(self, dst: Array, bias: Array, axis: int) -> None:
-        _bias.bias_add(self._engine, dst.ravel(), bias, dst.shape, axis)
+        _bias.bias_add(self._engine, dst, bias, axis)
 
     def _bias_grad(self, out: Array, d: Array, axis: int) -> None:
-        _bias.bias_grad(self._engine, out, d.ravel(), d.shape, axis)
+        _bias.bias_grad(self._engine, out, d, axis)

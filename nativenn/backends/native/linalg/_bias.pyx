@@ -1,10 +1,12 @@
 """Adding a bias, and summing its gradient."""
 
+cimport numpy as np
 from cython cimport floating
 
-from .._sums cimport MAX_CHANNELS, Layout, channel_step, layout_of, sum_channels
+from .._arrays cimport data_of, for_type, layout_of, size_of
+from .._sums cimport MAX_CHANNELS, Layout, channel_step, sum_channels
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
-from ..runtime._ranges cimport Range, address, ceil_div, elements_of, share
+from ..runtime._ranges cimport Range, ceil_div, elements_of, share
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport Kernels
@@ -19,21 +21,18 @@ cdef struct Job:
     char* sums  # of each of those
     Py_ssize_t stride
 
+np.import_array()
 
-def bias_add(
-    Engine engine not None,
-    floating[::1] dst,
-    const floating[::1] bias,
-    tuple shape,
-    Py_ssize_t axis,
-):
-    if dst.shape[0] == 0:
+
+def bias_add(Engine engine not None, np.ndarray dst, np.ndarray bias, int axis):
+    if size_of(dst) == 0:
         return
     cdef Job job
-    job.tensor, job.vector, job.layout = address(dst), address(bias), layout_of(shape, axis)
+    job.tensor, job.vector, job.layout = data_of(dst), data_of(bias), layout_of(dst, axis)
     cdef Py_ssize_t rows = job.layout.outer * (job.layout.channels if job.layout.inner > 1 else 1)
-    cdef int threads = engine.threads_for(dst.shape[0], CHEAP_GRAIN)
-    parallel_for(<Body>add_to_rows[floating], &job, rows, threads)
+    cdef int threads = engine.threads_for(size_of(dst), CHEAP_GRAIN)
+    body = for_type(dst, <Body>add_to_rows[float], <Body>add_to_rows[double])
+    parallel_for(body, &job, rows, threads)
 
 
 cdef void add_to_rows(const void* context, Range rows, floating* _) noexcept nogil:
@@ -52,20 +51,22 @@ cdef void add_to_rows(const void* context, Range rows, floating* _) noexcept nog
                 dst[row * inner + i] += value
 
 
-def bias_grad(
-    Engine engine not None, floating[::1] out, const floating[::1] d, tuple shape, Py_ssize_t axis
-):
+def bias_grad(Engine engine not None, np.ndarray out, np.ndarray d, int axis):
     cdef Job job
-    job.kernels, job.layout = engine.kernels(sizeof(floating)), layout_of(shape, axis)
-    job.tensor, job.vector = address(d), address(out)
-    cdef int threads = engine.threads_for(d.shape[0], CHEAP_GRAIN)
+    job.kernels, job.layout = engine.kernels(np.PyArray_ITEMSIZE(d)), layout_of(d, axis)
+    job.tensor, job.vector = data_of(d), data_of(out)
+    cdef int threads = engine.threads_for(size_of(d), CHEAP_GRAIN)
     cdef Py_ssize_t n = job.layout.channels
     if threads > 1 and job.layout.outer >= 8 * threads and n <= MAX_CHANNELS:
-        sum_by_samples(&job, threads, address(out))
+        if job.kernels.itemsize == sizeof(float):
+            sum_by_samples(&job, threads, <float*>job.vector)
+        else:
+            sum_by_samples(&job, threads, <double*>job.vector)
         return
     cdef bint at_once = threads == 1 and n <= MAX_CHANNELS
     job.step = MAX_CHANNELS if at_once else channel_step(job.layout, threads)
-    parallel_for(<Body>sum_by_channels[floating], &job, ceil_div(n, job.step), threads)
+    body = for_type(d, <Body>sum_by_channels[float], <Body>sum_by_channels[double])
+    parallel_for(body, &job, ceil_div(n, job.step), threads)
 
 
 cdef void sum_by_channels(const void* context, Range tasks, floating* _) noexcept nogil:

@@ -1,13 +1,15 @@
 """Squared error and cross-entropy."""
 
+cimport numpy as np
 from cython cimport floating
 from libc.math cimport NAN, log
 from libc.stdint cimport int64_t
 
-from .._sums cimport SUM_BLOCK, Layout, layout_of
+from .._arrays cimport data_of, for_type, layout_of, size_of
+from .._sums cimport SUM_BLOCK, Layout
 from ..activation._softmax cimport MAX_LINES, Lines, count_blocks, exponentiate, lines_at, rescale
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
-from ..runtime._ranges cimport Range, address, ceil_div, share
+from ..runtime._ranges cimport Range, ceil_div, share
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport Kernels
@@ -22,12 +24,15 @@ cdef struct Job:  # a task sums one of `parts` ranges of blocks
     int parts
     double* sums
 
+np.import_array()
 
-def mse(Engine engine not None, const floating[::1] a, const floating[::1] b):
+
+def mse(Engine engine not None, np.ndarray a, np.ndarray b):
     cdef Job job
-    job.kernels, job.count = engine.kernels(sizeof(floating)), a.shape[0]
-    job.a, job.b = address(a), address(b)
-    return mean(<Body>sum_squares[floating], &job, engine.threads_for(job.count, CHEAP_GRAIN))
+    job.kernels, job.count = engine.kernels(np.PyArray_ITEMSIZE(a)), size_of(a)
+    job.a, job.b = data_of(a), data_of(b)
+    body = for_type(a, <Body>sum_squares[float], <Body>sum_squares[double])
+    return mean(body, &job, engine.threads_for(job.count, CHEAP_GRAIN))
 
 
 cdef void sum_squares(const void* context, Range parts, floating* _) noexcept nogil:
@@ -45,20 +50,15 @@ cdef void sum_squares(const void* context, Range parts, floating* _) noexcept no
         job.sums[part] = total
 
 
-def cross_entropy(
-    Engine engine not None,
-    const floating[::1] logits,
-    floating[::1] grad,
-    const int64_t[::1] labels,
-    tuple shape,
-):
-    if labels.shape[0] == 0:
+def cross_entropy(Engine engine not None, np.ndarray logits, np.ndarray grad, np.ndarray labels):
+    if size_of(labels) == 0:
         return NAN
     cdef Job job
-    job.kernels, job.layout = engine.kernels(sizeof(floating)), layout_of(shape, 1)
-    job.a, job.b = address(logits), address(grad)
-    job.labels, job.count = &labels[0], labels.shape[0]
-    return mean(<Body>sum_losses[floating], &job, engine.threads_for(logits.shape[0], COSTLY_GRAIN))
+    job.kernels, job.layout = engine.kernels(np.PyArray_ITEMSIZE(logits)), layout_of(logits, 1)
+    job.a, job.b = data_of(logits), data_of(grad)
+    job.labels, job.count = <int64_t*>labels.data, size_of(labels)
+    body = for_type(logits, <Body>sum_losses[float], <Body>sum_losses[double])
+    return mean(body, &job, engine.threads_for(size_of(logits), COSTLY_GRAIN))
 
 
 cdef void sum_losses(const void* context, Range parts, floating* _) noexcept nogil:

@@ -3,6 +3,7 @@
 cimport numpy as np
 from libc.string cimport memmove, memset
 
+from .._arrays cimport size_of
 from .._axes cimport Axes, Axis, Cursor, add_axis, advance, seek
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, balancing_parts, ceil_div, even_step
@@ -31,7 +32,7 @@ def copy(Engine engine not None, np.ndarray dst, np.ndarray src):
     cdef Job job
     cdef int i
     job.dst, job.src, job.axes.count = dst.data, src.data, 0
-    if np.PyArray_SIZE(dst) == 0:
+    if size_of(dst) == 0:
         return
     for i in reversed(range(dst.ndim)):
         add_axis(&job.axes, Axis(dst.shape[i], dst.strides[i], src.strides[i]))
@@ -47,13 +48,13 @@ def copy_part(
     bint backward,
 ):
     """Copy a slice out of `whole`, or `backward` into it, among zeros."""
-    cdef Py_ssize_t size = np.PyArray_SIZE(whole), spaced
+    cdef Py_ssize_t size = size_of(whole), spaced
     cdef char* corner = whole.data
     cdef Job job
     cdef int i
-    if backward and np.PyArray_SIZE(part) < size:
+    if backward and size_of(part) < size:
         parallel_for(clear, corner, np.PyArray_NBYTES(whole), engine.threads_for(size, CHEAP_GRAIN))
-    if np.PyArray_SIZE(part) == 0:
+    if size_of(part) == 0:
         return
     job.axes.count = 0
     for i in reversed(range(part.ndim)):
@@ -72,7 +73,7 @@ cdef void clear(const void* memory, Range span, char* _) noexcept nogil:
 
 
 cdef int run(Engine engine, Job* job, np.ndarray moved) except -1:
-    cdef Py_ssize_t size = np.PyArray_SIZE(moved), most
+    cdef Py_ssize_t size = size_of(moved), most
     cdef int threads = engine.threads_for(size, CHEAP_GRAIN)
     job.kernels = engine.kernels(np.PyArray_ITEMSIZE(moved))
     choose_plane(job)

@@ -5,7 +5,7 @@ from cython cimport floating
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
-from .._arrays cimport layout_around
+from .._arrays cimport for_type, layout_of, size_of
 from .._sums cimport MAX_COLUMNS, Layout, sum_columns
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport Range
@@ -40,19 +40,23 @@ def take(
 ):
     cdef Job job = Job(
         engine.kernels(np.PyArray_ITEMSIZE(whole)), taken.data, whole.data,
-        layout_around(whole, axis), <int64_t*>indices.data, np.PyArray_SIZE(indices), NULL, NULL,
+        layout_of(whole, axis), <int64_t*>indices.data, size_of(indices), NULL, NULL,
     )
-    cdef bint is_float = job.kernels.itemsize == sizeof(float)
-    cdef Py_ssize_t written = np.PyArray_SIZE(whole if backward else taken)
-    cdef Body body = <Body>gather[float] if is_float else <Body>gather[double]
+    cdef Py_ssize_t written = size_of(whole if backward else taken)
+    body = for_type(whole, <Body>gather[float], <Body>gather[double])
     if written == 0:
         return
     if backward:
-        scratch = scratch_for(1, (job.layout.channels + 2 + job.count) * sizeof(ptrdiff_t))
+        scratch = scratch_for(1, (job.layout.channels + 2 + 2 * job.count) * sizeof(ptrdiff_t))
         sort(&job, <ptrdiff_t*>scratch.part(0))
-        body = <Body>sum_back[float] if is_float else <Body>sum_back[double]
-    cdef int threads = engine.threads_for(max(written, np.PyArray_SIZE(taken)), CHEAP_GRAIN)
+        body = for_type(whole, <Body>sum_back[float], <Body>sum_back[double])
+    cdef int threads = engine.threads_for(max(written, size_of(taken)), CHEAP_GRAIN)
     parallel_for(body, &job, written // job.layout.inner, threads)
+
+
+cdef inline Py_ssize_t channel(const Job* job, Py_ssize_t i) noexcept nogil:
+    """The indices were checked, but another thread can change them, and must not crash us."""
+    return min(<size_t>job.indices[i], <size_t>job.layout.channels - 1)
 
 
 cdef void gather(const void* context, Range rows, floating* _) noexcept nogil:
@@ -63,9 +67,9 @@ cdef void gather(const void* context, Range rows, floating* _) noexcept nogil:
     cdef floating* out = <floating*>job.taken
     for row in range(rows.start, rows.start + rows.size):
         if inner == 1:
-            out[row] = x[job.indices[i]]
+            out[row] = x[channel(job, i)]
         else:
-            memcpy(out + row * inner, x + job.indices[i] * inner, inner * sizeof(floating))
+            memcpy(out + row * inner, x + channel(job, i) * inner, inner * sizeof(floating))
         i += 1
         if i == job.count:
             i, x = 0, x + plane
@@ -75,15 +79,17 @@ cdef void sort(Job* job, ptrdiff_t* memory) noexcept:
     """A counting sort, after which one task can sum all of a channel's rows, in their order."""
     cdef Py_ssize_t channels = job.layout.channels, i
     cdef ptrdiff_t* ends = memory + 1  # each grows from its channel's start to the next one's
-    job.starts, job.offsets = memory, memory + channels + 2
+    cdef ptrdiff_t* keys = memory + channels + 2
+    job.starts, job.offsets = memory, keys + job.count
     memset(memory, 0, (channels + 2) * sizeof(ptrdiff_t))
     for i in range(job.count):
-        ends[job.indices[i] + 1] += 1
+        keys[i] = channel(job, i)
+        ends[keys[i] + 1] += 1
     for i in range(channels):
         ends[i + 1] += ends[i]
     for i in range(job.count):
-        job.offsets[ends[job.indices[i]]] = i * job.layout.inner
-        ends[job.indices[i]] += 1
+        job.offsets[ends[keys[i]]] = i * job.layout.inner
+        ends[keys[i]] += 1
 
 
 cdef void sum_back(const void* context, Range rows, floating* _) noexcept nogil:

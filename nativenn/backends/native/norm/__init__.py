@@ -9,12 +9,12 @@ __all__: list[str] = []
 
 class NativeNorm(Native, traits.BatchNorm[Array]):
     def _batch_moments(self, mean: Array, var: Array, x: Array) -> None:
-        _norm.moments(self._engine, mean, var, x.ravel(), x.shape)
+        _norm.moments(self._engine, mean, var, x)
 
     def _batch_norm(
         self, out: Array, x: Array, mean: Array, var: Array, weight: Array, bias: Array, eps: float
     ) -> None:
-        _norm.normalise(self._engine, out.ravel(), x.ravel(), mean, var, weight, bias, eps, x.shape)
+        _norm.normalise(self._engine, out, x, mean, var, weight, bias, eps)
 
     def _batch_norm_backward(
         self,
@@ -29,17 +29,4 @@ class NativeNorm(Native, traits.BatchNorm[Array]):
         eps: float,
         training: bool,
     ) -> None:
-        _norm.backward(
-            self._engine,
-            dx.ravel(),
-            dweight,
-            dbias,
-            dy.ravel(),
-            x.ravel(),
-            mean,
-            var,
-            weight,
-            eps,
-            training,
-            x.shape,
-        )
+        _norm.backward(self._engine, dx, dweight, dbias, dy, x, mean, var, weight, eps, training)

@@ -1,7 +1,7 @@
 from nativenn.backends.native._base import Array
 from nativenn.backends.native.runtime._engine import Engine
 
-def moments(engine: Engine, mean: Array, var: Array, x: Array, shape: tuple[int, ...]) -> None: ...
+def moments(engine: Engine, mean: Array, var: Array, x: Array) -> None: ...
 def normalise(
     engine: Engine,
     out: Array,
@@ -11,7 +11,6 @@ def normalise(
     weight: Array,
     bias: Array,
     eps: float,
-    shape: tuple[int, ...],
 ) -> None: ...
 def backward(
     engine: Engine,
@@ -25,5 +24,4 @@ def backward(
     weight: Array,
     eps: float,
     training: bool,
-    shape: tuple[int, ...],
 ) -> None: ...

@@ -1,11 +1,13 @@
 """Batch normalisation. The mean is subtracted before anything else, so a large one does no harm."""
 
+cimport numpy as np
 from cython cimport floating
 from libc.math cimport sqrt
 
-from .._sums cimport MAX_CHANNELS, Layout, channel_step, layout_of, sum_channels
+from .._arrays cimport data_of, for_type, layout_of, size_of
+from .._sums cimport MAX_CHANNELS, Layout, channel_step, sum_channels
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
-from ..runtime._ranges cimport Range, address, ceil_div, elements_of
+from ..runtime._ranges cimport Range, ceil_div, elements_of
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport Kernels
@@ -26,18 +28,15 @@ cdef struct Job:  # with those tensors that its pass has
     bint training
     Py_ssize_t step  # channels that make a task
 
+np.import_array()
 
-def moments(
-    Engine engine not None,
-    floating[::1] mean,
-    floating[::1] var,
-    const floating[::1] x,
-    tuple shape,
-):
+
+def moments(Engine engine not None, np.ndarray mean, np.ndarray var, np.ndarray x):
     cdef Job job
-    job.kernels, job.layout = engine.kernels(sizeof(floating)), layout_of(shape, 1)
-    job.x, job.mean, job.var = address(x), address(mean), address(var)
-    over_channels(<Body>find_moments[floating], &job, engine.threads_for(x.shape[0], CHEAP_GRAIN))
+    job.kernels, job.layout = engine.kernels(np.PyArray_ITEMSIZE(x)), layout_of(x, 1)
+    job.x, job.mean, job.var = data_of(x), data_of(mean), data_of(var)
+    body = for_type(x, <Body>find_moments[float], <Body>find_moments[double])
+    over_channels(body, &job, engine.threads_for(size_of(x), CHEAP_GRAIN))
 
 
 cdef int over_channels(Body body, Job* job, int threads) except -1:
@@ -74,29 +73,39 @@ cdef void channel_moments(
 
 def normalise(
     Engine engine not None,
-    floating[::1] out,
-    const floating[::1] x,
-    const floating[::1] mean,
-    const floating[::1] var,
-    const floating[::1] weight,
-    const floating[::1] bias,
+    np.ndarray out,
+    np.ndarray x,
+    np.ndarray mean,
+    np.ndarray var,
+    np.ndarray weight,
+    np.ndarray bias,
     double eps,
-    tuple shape,
 ):
-    if out.shape[0] == 0:
+    if size_of(out) == 0:
         return
     cdef Job job
-    job.layout = layout_of(shape, 1)
-    cdef Py_ssize_t n = job.layout.channels, c
-    cdef Scratch scratch = scratch_for(1, n * sizeof(floating))
-    cdef floating* scales = <floating*>scratch.part(0)
+    job.layout = layout_of(x, 1)
+    cdef Py_ssize_t n = job.layout.channels
+    cdef Scratch scratch = scratch_for(1, n * np.PyArray_ITEMSIZE(x))
+    cdef char* scales = scratch.part(0)
+    if np.PyArray_ITEMSIZE(x) == sizeof(float):
+        find_scales(<float*>scales, <float*>weight.data, <float*>var.data, eps, n)
+    else:
+        find_scales(<double*>scales, <double*>weight.data, <double*>var.data, eps, n)
+    job.out, job.x, job.mean = data_of(out), data_of(x), data_of(mean)
+    job.weight, job.bias = scales, data_of(bias)
+    cdef Py_ssize_t rows = job.layout.outer * (n if job.layout.inner > 1 else 1)
+    cdef int threads = engine.threads_for(size_of(x), CHEAP_GRAIN)
+    body = for_type(x, <Body>normalise_rows[float], <Body>normalise_rows[double])
+    parallel_for(body, &job, rows, threads)
+
+
+cdef void find_scales(
+    floating* scales, floating* weight, floating* var, double eps, Py_ssize_t n
+) noexcept:
+    cdef Py_ssize_t c
     for c in range(n):
         scales[c] = <floating>(weight[c] / sqrt(var[c] + eps))
-    job.out, job.x, job.mean = address(out), address(x), address(mean)
-    job.weight, job.bias = scales, address(bias)
-    cdef Py_ssize_t rows = job.layout.outer * (n if job.layout.inner > 1 else 1)
-    cdef int threads = engine.threads_for(x.shape[0], CHEAP_GRAIN)
-    parallel_for(<Body>normalise_rows[floating], &job, rows, threads)
 
 
 cdef void normalise_rows(const void* context, Range rows, floating* _) noexcept nogil:
@@ -121,24 +130,24 @@ cdef void normalise_rows(const void* context, Range rows, floating* _) noexcept 
 
 def backward(
     Engine engine not None,
-    floating[::1] dx,
-    floating[::1] dweight,
-    floating[::1] dbias,
-    const floating[::1] dy,
-    const floating[::1] x,
-    const floating[::1] mean,
-    const floating[::1] var,
-    const floating[::1] weight,
+    np.ndarray dx,
+    np.ndarray dweight,
+    np.ndarray dbias,
+    np.ndarray dy,
+    np.ndarray x,
+    np.ndarray mean,
+    np.ndarray var,
+    np.ndarray weight,
     double eps,
     bint training,
-    tuple shape,
 ):
     cdef Job job
-    job.kernels, job.layout = engine.kernels(sizeof(floating)), layout_of(shape, 1)
-    job.out, job.dweight, job.dbias = address(dx), address(dweight), address(dbias)
-    job.dy, job.x, job.weight = address(dy), address(x), address(weight)
-    job.mean, job.var, job.eps, job.training = address(mean), address(var), eps, training
-    over_channels(<Body>find_gradients[floating], &job, engine.threads_for(x.shape[0], CHEAP_GRAIN))
+    job.kernels, job.layout = engine.kernels(np.PyArray_ITEMSIZE(x)), layout_of(x, 1)
+    job.out, job.dweight, job.dbias = data_of(dx), data_of(dweight), data_of(dbias)
+    job.dy, job.x, job.weight = data_of(dy), data_of(x), data_of(weight)
+    job.mean, job.var, job.eps, job.training = data_of(mean), data_of(var), eps, training
+    body = for_type(x, <Body>find_gradients[float], <Body>find_gradients[double])
+    over_channels(body, &job, engine.threads_for(size_of(x), CHEAP_GRAIN))
 
 
 cdef void find_gradients(const void* context, Range tasks, floating* _) noexcept nogil:

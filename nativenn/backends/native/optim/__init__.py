@@ -1,7 +1,7 @@
 """Parameter updates."""
 
 from nativenn import traits
-from nativenn.backends.native._base import Array, Native, flat
+from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.elementwise import _formulas
 from nativenn.backends.native.optim import _optim
 
@@ -10,9 +10,7 @@ __all__: list[str] = []
 
 class NativeOptim(Native, traits.Adam[Array], traits.Sgd[Array]):
     def _adam_p(self, dst: Array, lr: float, moms: Array, vels: Array, eps: float) -> None:
-        _formulas.apply(
-            self._engine, dst.ravel(), _formulas.ADAM_P, moms.ravel(), vels.ravel(), lr, eps
-        )
+        _formulas.apply(self._engine, dst, _formulas.ADAM_P, moms, vels, lr, eps)
 
     def _adam_step(
         self,
@@ -31,11 +29,11 @@ class NativeOptim(Native, traits.Adam[Array], traits.Sgd[Array]):
     ) -> None:
         _optim.adam_step(
             self._engine,
-            dst.ravel(),
-            grad.ravel(),
-            moms.ravel(),
-            vels.ravel(),
-            flat(max_vels),
+            dst,
+            grad,
+            moms,
+            vels,
+            max_vels,
             step,
             lr,
             beta1,
@@ -55,13 +53,4 @@ class NativeOptim(Native, traits.Adam[Array], traits.Sgd[Array]):
         nesterov: bool,
         weight_decay: float,
     ) -> None:
-        _optim.sgd_step(
-            self._engine,
-            dst.ravel(),
-            grad.ravel(),
-            flat(velocity),
-            lr,
-            momentum,
-            nesterov,
-            weight_decay,
-        )
+        _optim.sgd_step(self._engine, dst, grad, velocity, lr, momentum, nesterov, weight_decay)

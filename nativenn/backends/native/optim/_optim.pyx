@@ -1,10 +1,12 @@
 """One-pass parameter updates. They flush subnormal results, which their state decays to."""
 
+cimport numpy as np
 from cython cimport floating
 from libc.math cimport pow, sqrt
 
+from .._arrays cimport data_of, for_type, size_of
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
-from ..runtime._ranges cimport LINE_ELEMENTS, Range, address, ceil_div, elements_of
+from ..runtime._ranges cimport LINE_ELEMENTS, Range, ceil_div, elements_of
 from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport AdamSettings, Kernels, flush_subnormals, restore_subnormals
 
@@ -26,14 +28,16 @@ cdef struct SgdJob:
     double lr, momentum, weight_decay
     bint nesterov
 
+np.import_array()
+
 
 def adam_step(
     Engine engine not None,
-    floating[::1] dst,
-    const floating[::1] grad,
-    floating[::1] moms,
-    floating[::1] vels,
-    floating[::1] max_vels,
+    np.ndarray dst,
+    np.ndarray grad,
+    np.ndarray moms,
+    np.ndarray vels,
+    np.ndarray max_vels,
     double step,
     double lr,
     double beta1,
@@ -43,7 +47,7 @@ def adam_step(
     bint decoupled,
 ):
     cdef AdamJob job
-    job.kernels, job.size = engine.kernels(sizeof(floating)), dst.shape[0]
+    job.kernels, job.size = engine.kernels(np.PyArray_ITEMSIZE(dst)), size_of(dst)
     job.settings = AdamSettings(
         beta1=beta1,
         beta2=beta2,
@@ -53,8 +57,8 @@ def adam_step(
         decay=0 if decoupled else weight_decay,
         shrink=1 - lr * weight_decay if decoupled else 1,
     )
-    job.dst, job.grad, job.moms = <char*>address(dst), <char*>address(grad), <char*>address(moms)
-    job.vels, job.max_vels = <char*>address(vels), <char*>address(max_vels)
+    job.dst, job.grad, job.moms = data_of(dst), data_of(grad), data_of(moms)
+    job.vels, job.max_vels = data_of(vels), data_of(max_vels)
     cdef int threads = engine.threads_for(job.size, COSTLY_GRAIN)
     parallel_for(adam_lines, &job, ceil_div(job.size, LINE_ELEMENTS), threads)
 
@@ -73,20 +77,21 @@ cdef void adam_lines(const void* context, Range lines, char* _) noexcept nogil:
 
 def sgd_step(
     Engine engine not None,
-    floating[::1] dst,
-    const floating[::1] grad,
-    floating[::1] velocity,
+    np.ndarray dst,
+    np.ndarray grad,
+    np.ndarray velocity,
     double lr,
     double momentum,
     bint nesterov,
     double weight_decay,
 ):
     cdef SgdJob job = SgdJob(
-        address(dst), address(grad), address(velocity), dst.shape[0], lr, momentum, weight_decay,
+        data_of(dst), data_of(grad), data_of(velocity), size_of(dst), lr, momentum, weight_decay,
         nesterov,
     )
     cdef int threads = engine.threads_for(job.size, CHEAP_GRAIN)
-    parallel_for(<Body>sgd_lines[floating], &job, ceil_div(job.size, LINE_ELEMENTS), threads)
+    body = for_type(dst, <Body>sgd_lines[float], <Body>sgd_lines[double])
+    parallel_for(body, &job, ceil_div(job.size, LINE_ELEMENTS), threads)
 
 
 cdef void sgd_lines(const void* context, Range lines, floating* _) noexcept nogil:

@@ -9,7 +9,7 @@ from cython cimport floating
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
-from .._arrays cimport layout_around
+from .._arrays cimport for_type, layout_of, size_of
 from .._sums cimport MAX_COLUMNS, Layout, sum_columns, sum_line
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport (
@@ -24,6 +24,7 @@ cpdef enum:
 
 cdef enum:
     SHORT_LINE = 12  # elements below which a plain loop sums faster than the micro-kernel
+    SEARCHED_AT_ONCE = 4096  # elements
     LEAST_PART = 16  # elements of the axis
 
 cdef struct Result:
@@ -43,11 +44,11 @@ np.import_array()
 
 
 def reduce(Engine engine not None, np.ndarray out, np.ndarray x, int axis, int kind):
-    if np.PyArray_SIZE(x) == 0:
+    if size_of(x) == 0:
         memset(out.data, 0, np.PyArray_NBYTES(out))
         return
-    cdef Layout layout = layout_around(x, axis)
-    cdef int threads = engine.threads_for(np.PyArray_SIZE(x), CHEAP_GRAIN)
+    cdef Layout layout = layout_of(x, axis)
+    cdef int threads = engine.threads_for(size_of(x), CHEAP_GRAIN)
     cdef Py_ssize_t most = MAX_COLUMNS, results = layout.outer * layout.inner, i
     if kind == CUMSUM:  # whose axis cannot be cut
         most = min(most, ceil_div(layout.inner, balancing_parts(layout.outer, threads, threads)))
@@ -62,8 +63,7 @@ def reduce(Engine engine not None, np.ndarray out, np.ndarray x, int axis, int k
     if job.parts > 1:
         scratch = scratch_for(1, results * job.parts * sizeof(Result))
         job.partial = <Result*>scratch.part(0)
-    cdef bint is_float = job.kernels.itemsize == sizeof(float)
-    cdef Body body = <Body>run_tasks[float] if is_float else <Body>run_tasks[double]
+    body = for_type(x, <Body>run_tasks[float], <Body>run_tasks[double])
     parallel_for(body, &job, tasks * job.parts, threads)
     for i in range(results if job.parts > 1 else 0):
         write(&job, i, merged(kind, job.partial + i * job.parts, job.parts))
@@ -75,7 +75,11 @@ cdef void run_tasks(const void* context, Range tasks, floating* _) noexcept nogi
     cdef Py_ssize_t strip = tasks.start % job.strips, part = tasks.start // job.strips % job.parts
     cdef Py_ssize_t outer = tasks.start // job.strips // job.parts, _task, at
     cdef Range rows, columns
-    cdef const floating* x
+    cdef const floating* x = <floating*>job.x
+    if inner == 1 and job.parts == 1 and job.kind != CUMSUM:  # short lines feel any bookkeeping
+        for outer in range(tasks.start, tasks.start + tasks.size):
+            write(job, outer, reduce_line(job, x + outer * n, Range(0, n)))
+        return
     for _task in range(tasks.size):
         rows, columns = share(n, job.parts, part), elements_of(Range(strip, 1), job.width, inner)
         at = (outer * n + rows.start) * inner + columns.start
@@ -116,24 +120,42 @@ cdef void reduce_strip(
     cdef floating extremes[MAX_COLUMNS]
     cdef int64_t indices[MAX_COLUMNS]
     cdef Matrix strip = Matrix(<char*>x, job.layout.inner, NULL)
-    cdef Py_ssize_t columns = results.size, r, c
+    cdef Py_ssize_t columns = results.size, c
     cdef Result result = Result(0, 0)
     if job.kind == SUM:
         sum_columns(job.kernels, sums, &strip, rows.size, columns)
     else:
         memcpy(extremes, x, columns * sizeof(floating))
         job.kernels.column_extremes(extremes, &strip, 1, rows.size, columns, job.kind == MIN)
-    for r in reversed(range(rows.size if job.kind == ARGMAX else 0)):
-        for c in range(columns):
-            if not x[r * strip.stride + c] < extremes[c] and (
-                extremes[c] == extremes[c] or x[r * strip.stride + c] != x[r * strip.stride + c]
-            ):
-                indices[c] = rows.start + r
+    if job.kind == ARGMAX:
+        find_in_columns(indices, x, extremes, rows, columns, strip.stride)
     for c in range(columns):
         result.value = sums[c] if job.kind == SUM else extremes[c]
         if job.kind == ARGMAX:
             result.index = indices[c]
         deliver(job, results.start + c, part, result)
+
+
+cdef void find_in_columns(
+    int64_t* indices,
+    const floating* x,
+    const floating* tops,
+    Range rows,
+    Py_ssize_t columns,
+    Py_ssize_t stride,
+) noexcept nogil:
+    """Search each column for its top or a NaN, a band of rows at a time, which stays in cache."""
+    cdef Py_ssize_t first = 0, end, r, c
+    for c in range(columns):
+        indices[c] = -1
+    while first < rows.size:
+        end = min(first + max(SEARCHED_AT_ONCE // columns, 8), rows.size)
+        for c in range(columns):
+            for r in range(first, end if indices[c] < 0 else 0):
+                if x[r * stride + c] == tops[c] or x[r * stride + c] != x[r * stride + c]:
+                    indices[c] = rows.start + r
+                    break
+        first = end
 
 
 cdef inline void deliver(

@@ -117,7 +117,7 @@ typedef struct {
     double (*largest)(const void *x, ptrdiff_t n); /* passes over NaN */
     /* The largest element, or the smallest if `least`; NaN if there is one. */
     double (*extreme)(const void *x, ptrdiff_t n, int least);
-    /* The index of the first element that is `value` or NaN. There must be one. */
+    /* The index of the first element that is `value` or NaN, or else of the last. */
     ptrdiff_t (*find)(const void *x, ptrdiff_t n, double value);
     /* These two fold the rows of x from `first` up to `end` into one that holds earlier results. */
     void (*column_sums)(double *sums, const Matrix *x, ptrdiff_t first, ptrdiff_t end,

@@ -71,14 +71,12 @@ static double extreme(const void *data, ptrdiff_t count, int least) {
 }
 
 static ptrdiff_t find(const void *data, ptrdiff_t count, double value) {
-    const real *x = data;
-    ptrdiff_t i = 0;
-    for (; i + LANES < count; i += LANES) {
-        const vec v = load(x + i);
-        if (any((v == (real)value) | (v != v))) break;
-    }
-    while (x[i] != (real)value && x[i] == x[i]) i++;
-    return i;
+    EACH_VECTOR(count, {
+        const vec v = load_n((const real *)data + i, n);
+        const mask found = (v == (real)value) | (v != v);
+        if (any(found)) return MIN(i + first_set(found), count - 1);
+    });
+    return count - 1;
 }
 
 /* Runs a statement for each band of `height` rows, which start at row[0], row[1], ... The results

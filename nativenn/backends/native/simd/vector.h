@@ -159,17 +159,22 @@ INLINE vec root(vec v) { return (vec){EACH_LANE(ROOT, v)}; }
 /* The larger, or NaN if either is: a lane of all ones is a NaN. Of equals, `old` stays. */
 INLINE vec maximum(vec old, vec v) { return (vec)((mask)greater(v, old) | (v != v)); }
 
+/* One bit for each lane of a mask. */
 #if defined(X86) && VECTOR_BYTES == 64
-INLINE bool any(mask m) { return _mm512_test_epi32_mask((__m512i)m, (__m512i)m); }
+INLINE unsigned bits_of(mask m) {
+    return BY_TYPE(_mm512_test_epi32_mask, _mm512_test_epi64_mask)((__m512i)m, (__m512i)m);
+}
 #elif defined(X86)
-INLINE bool any(mask m) { return X86(movemask)((vec)m); }
+INLINE unsigned bits_of(mask m) { return X86(movemask)((vec)m); }
 #else
-INLINE bool any(mask m) {
-    whole found = 0;
-    UNROLLED for (int i = 0; i < LANES; i++) found |= m[i];
+INLINE unsigned bits_of(mask m) {
+    unsigned found = 0;
+    UNROLLED for (int i = 0; i < LANES; i++) found |= m[i] & 1 << i;
     return found;
 }
 #endif
+INLINE bool any(mask m) { return bits_of(m); }
+INLINE int first_set(mask m) { return __builtin_ctz(bits_of(m)); }
 
 /* Combines all lanes of v with the function f, into each of them. */
 #define FOLD_STEP(v, f, distance)                                                                  \
