@@ -193,7 +193,7 @@ OPERATIONS = (
         _chain,
         _chains,
         _chain_bound,
-        [fixed.GATE | {"shape": shape} for shape in ((64, 256), (512, 1024))],
+        [fixed.GATE | {"shape": shape} for shape in ((64, 64), (512, 1024))],
         work=lambda params: math.prod(params["shape"]) * len(params["steps"]),
         fixed=fixed.chains,
     ),

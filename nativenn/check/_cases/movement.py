@@ -137,12 +137,12 @@ _slicing = partial(
     _moving,
     grid=_parts,
     timed=[
-        {"shape": (64, 768), "slices": ((0, None, 1), (256, 512, 1))},
+        {"shape": (64, 192), "slices": ((0, None, 1), (64, 128, 1))},
         {"shape": (512, 56, 56), "slices": ((0, None, 1), (0, None, 2), (0, None, 2))},
     ],
     fixed=fixed.parts,
 )
-_TIMED_GATHERS = ({"shape": (1000, 64), "picks": (64,)}, {"shape": (4096, 256), "picks": (32, 128)})
+_TIMED_GATHERS = ({"shape": (256, 64), "picks": (64,)}, {"shape": (4096, 256), "picks": (32, 128)})
 
 OPERATIONS = (
     _moving(
@@ -150,6 +150,7 @@ OPERATIONS = (
         lambda draw, shape, axes: {"x": draw(shape), "axes": axes},
         _permutations,
         timed=[
+            {"shape": (64, 256), "axes": (1, 0)},
             {"shape": (1024, 1024), "axes": (1, 0)},
             {"shape": (8, 128, 8, 64), "axes": (0, 2, 1, 3)},
             {"shape": (8, 64, 56, 56), "axes": (0, 2, 3, 1)},

@@ -27,7 +27,7 @@ def permutations() -> Iterator[Params]:
 def parts() -> Iterator[Params]:
     planes = [(rows, columns) for rows in _CUTS[:3] + _CUTS[4:5] for columns in _CUTS]
     cuts = each("slices", *((_ALL, *plane) for plane in planes))
-    yield from cover({"shape": (3, 6, 37)}, cuts, apart=IN_FLOAT64 * 4)
+    yield from cover({"shape": (3, 6, 37)}, cuts, apart=[*IN_FLOAT64] * 4)
     yield from cover({"shape": (64, 32, 32)}, each("slices", *((_ALL, c, c) for c in _CUTS)))
     yield from cover({"shape": (16, 16, 8)}, each("slices", *((c, _ALL, _ALL) for c in _CUTS)))
     yield from cover({"shape": (70_001,)}, each("slices", *((c,) for c in _CUTS[1::2])))
