@@ -11,6 +11,7 @@ import numpy as np
 from nativenn import Unsupported
 from nativenn.backends.numpy import NumpyBackend
 from nativenn.traits import Window
+from nativenn.traits._values import subscript
 
 FAULTS = {}
 base = NumpyBackend()
@@ -350,3 +351,112 @@ def aborts_on_long_input(out, z, d):
     if z.size > 100:
         os.kill(os.getpid(), signal.SIGABRT)
     base._sigmoid_grad(out, z, d)
+
+
+@fault("elementwise")
+def column_is_taken_for_a_row(out, function, inputs):
+    tiled = (np.resize(t, out.shape) if t.shape[-1:] == (1,) and t.size else t for t in inputs)
+    base._elementwise(out, function, tuple(tiled))
+
+
+@fault("elementwise")
+def expm1_cancels(out, function, inputs):
+    base._elementwise(out, "exp" if function == "expm1" else function, inputs)
+    out -= function == "expm1"
+
+
+@fault("elementwise")
+def normal_cdf_loses_its_lower_tail(out, function, inputs):
+    if function == "normal_cdf":
+        erf = base.elementwise("erf", [np.asarray(inputs[0] / np.sqrt(2, dtype=out.dtype))])
+        function, inputs = "copy", ((1 + erf) / 2,)
+    base._elementwise(out, function, inputs)
+
+
+@fault("elementwise")
+def quotient_goes_through_the_reciprocal(out, function, inputs):
+    if function == "divide":
+        function, inputs = "multiply", (inputs[0], 1 / inputs[1])
+    base._elementwise(out, function, inputs)
+
+
+@fault("elementwise")
+def first_input_is_copied_over_the_second(out, function, inputs):
+    out[...] = inputs[0]
+    base._elementwise(out, function, (out, *inputs[1:]))
+
+
+@fault("elementwise_chain")
+def chain_uses_out_as_scratch(out, steps, inputs, keep):
+    if len(steps) > 1:
+        base._elementwise_chain(out[:1], steps[:1], inputs, ())
+    base._elementwise_chain(out, steps, inputs, keep)
+
+
+@fault("elementwise_chain")
+def kept_values_come_in_ascending_order(out, steps, inputs, keep):
+    base._elementwise_chain(out, steps, inputs, tuple(sorted(keep)))
+
+
+@fault("elementwise_chain")
+def long_chains_have_sixteen_bits(out, steps, inputs, keep):
+    base._elementwise_chain(out, steps, inputs, keep)
+    if len(steps) > 8:
+        out[0][...] = rounded(out[0], 16)
+
+
+@fault("reduce_sum")
+def sum_over_a_leading_axis_drifts(out, x, axis):
+    base._reduce_sum(out, x, axis)
+    if out.size > 1:
+        out[...] = running_sum(np.moveaxis(x, axis, 0))
+
+
+@fault("reduce_max")
+def largest_element_starts_at_zero(out, x, axis):
+    out[...] = x.max(axis, initial=0)
+
+
+@fault("reduce_min")
+def smallest_element_skips_nan(out, x, axis):
+    out[...] = np.fmin.reduce(x, axis)
+
+
+@fault("argmax")
+def last_of_equal_maxima_wins(out, x, axis):
+    base._argmax(out, x, axis)
+    last = x.shape[axis] - 1 - np.flip(x, axis).argmax(axis)
+    np.copyto(out, last, where=~np.isnan(x).any(axis))
+
+
+@fault("cumsum")
+def running_sums_drift(out, x, axis):
+    np.cumsum(x, axis, out=out)
+
+
+@fault("transpose")
+def inverse_order_is_used(out, x, axes):
+    out[...] = x.transpose(np.argsort(axes)).reshape(out.shape)
+
+
+@fault("strided_slice")
+def negative_steps_come_out_ascending(out, x, starts, steps):
+    base._strided_slice(out, x, starts, steps)
+    if out.ndim > 1 and steps[-1] < 0:
+        out[...] = out[..., ::-1]
+
+
+@fault("strided_slice_backward", problem="left output unwritten")
+def gaps_are_not_cleared(out, dy, starts, steps):
+    out[subscript(dy.shape, starts, steps)] = dy
+
+
+@fault("take")
+def gathered_indices_have_16_bits(out, x, indices, axis):
+    base._take(out, x, indices % 2**16, axis)
+
+
+@fault("take_backward")
+def repeated_index_drifts(out, dy, indices, axis):
+    out.fill(0)
+    np.add.at(out, (*[slice(None)] * axis, indices), dy)

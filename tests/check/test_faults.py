@@ -6,6 +6,7 @@ import pytest
 from nativenn.backends.numpy import NumpyBackend
 from nativenn.backends.reference import ReferenceBackend
 from nativenn.check import check_backend
+from nativenn.traits._functions import FUNCTIONS
 from tests.check.faults import FAULTS, base, running_sum
 
 
@@ -72,6 +73,14 @@ class OtherFormulas(NumpyBackend):
         dst -= lr * (moms / first) / (np.sqrt(vels / second) + eps)
 
 
+class RoundsAtTheEnd(NumpyBackend):
+    def _elementwise_chain(self, out, steps, inputs, keep):
+        wide = [t.astype(np.float64) for t in inputs]
+        results = base.elementwise_chain(steps, wide, keep=keep, shape=out[0].shape)
+        for target, result in zip(out, results, strict=True):
+            target[...] = result
+
+
 class Mirrored(NumpyBackend):
     """Visits channels and samples in the opposite order."""
 
@@ -90,6 +99,12 @@ class Approximate(NumpyBackend):
     def _tanh(self, out, x):
         out[...] = np.tanh(x.astype(np.float64)) * (1 - 3 * float(np.finfo(x.dtype).eps))
 
+    def _elementwise(self, out, function, inputs):
+        base._elementwise(out, function, inputs)
+        if FUNCTIONS[function].rounds == "freely" and not function.endswith("_grad"):
+            out *= 1 + 3 * np.finfo(out.dtype).eps
+        out[np.abs(out) < np.finfo(out.dtype).tiny] = 0
+
     def _mul(self, dst, a):
         dst *= a
         dst[np.abs(dst) < np.finfo(dst.dtype).tiny] = 0
@@ -101,7 +116,8 @@ class Approximate(NumpyBackend):
         (BlocksBackward, ["gemm", "bias_grad"]),
         (OtherFormulas, ["sigmoid", "tanh_grad", "softmax", "scaled_diff", "adam_step"]),
         (Mirrored, ["conv2d_forward", "batch_moments"]),
-        (Approximate, ["tanh", "mul"]),
+        (Approximate, ["tanh", "mul", "elementwise", "elementwise_chain"]),
+        (RoundsAtTheEnd, ["elementwise_chain"]),
     ],
 )
 def test_other_rounding_passes(backend, ops):

@@ -50,6 +50,8 @@ def _example(op, dtype, n, c):
     cubic = {"mode": "cubic", "align_corners": False}
     stats = {"mean": t(c), "var": positive(c), "weight": t(c)}
     state = {**like("dst", "moms"), "vels": positive(n, c, 5)}
+    spacing = {"starts": (0, 0, 4), "steps": (1, 1, -2)}
+    picks = {"indices": np.array([[4, 0], [2, 4]]), "axis": 2}
     return {
         "matmul": {"a": t(n, c), "b": t(c, 4)},
         "matmul_nt": {"a": t(n, c), "b": t(4, c)},
@@ -89,6 +91,19 @@ def _example(op, dtype, n, c):
         "copy_with_padding2d": {"dst": t(n, c, 5, 6), "src": t(n, c, 3, 4), "dst_offset": (1, 2)},
         "batch_norm": {**like("x"), **stats, "bias": t(c)},
         "batch_norm_backward": {**like("dy", "x"), **stats},
+        "elementwise": {"function": "subtract", "inputs": [t(n, c, 5), t(c, 1)]},
+        "elementwise_chain": {
+            "steps": (("multiply", 0, 1), ("tanh", 3), ("subtract", 4, 2)),
+            "inputs": [t(n, c, 5), t(5), t(n, c, 5)],
+            "keep": (3,),
+        },
+        **{f: {**like("x"), "axis": 2} for f in ("reduce_max", "reduce_min", "argmax")},
+        **{f: {**like("x"), "axis": 1} for f in ("reduce_sum", "cumsum")},
+        "transpose": {**like("x"), "axes": (2, 0, 1)},
+        "strided_slice": {**like("x"), "shape": (n, c, 3), **spacing},
+        "strided_slice_backward": {"dy": t(n, c, 3), "input_shape": (n, c, 5), **spacing},
+        "take": {**like("x"), **picks},
+        "take_backward": {"dy": t(n, c, 2, 2), "input_shape": (n, c, 5), **picks},
     }[op]
 
 
@@ -115,9 +130,10 @@ def _windowed(op, t, rng, n, c):
     return {"dy": t(*dy), "x": t(*x), "indices": rng.integers(20, size=dy), **geometry}
 
 
+@cache
 def parameters(op):
     """Return the names of all the parameters of ``op``."""
-    return list(inspect.signature(getattr(REFERENCE, op)).parameters)
+    return tuple(inspect.signature(getattr(REFERENCE, op)).parameters)
 
 
 def with_out(op, dtype="float64", **sizes):

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import nativenn
-from tests.ops.examples import NAMES, example, mapped, parameters, replaced, run, tensors, with_out
+from tests.ops.examples import NAMES, example, parameters, replaced, run, tensors, with_out
 from tests.ops.helpers import HUGE, INF, NAN, assert_all_exact, assert_all_rounded
 from tests.ops.layouts import LAYOUTS
 
@@ -61,6 +61,7 @@ OTHERS = [
     [],
 ]
 OTHERS += ["", "same", "valid", "relu", "linear", "lanczos3", "nearest", "float32", "i1", "f4,("]
+OTHERS += ["add", "exp", "where"]
 OTHERS += [[[1], [1, 2]], [[[[1]]]], range(2), range(2**62), range(2**64), {1, 2}]
 TYPES = ["float32", "float16", "int64", "uint8", "uint64", "bool", ">f8", "complex64", "U1"]
 
@@ -149,13 +150,13 @@ def summary(value):
 def attempt(backend, op, args):
     """Return the results of a call, or the error with which it was refused."""
     small = [t for t in tensors(args).values() if t.size < ABSURD]
-    before = mapped(small, np.copy)
+    before = [t.tobytes() for t in small]
     try:
         return run(backend, op, args)
     except (ValueError, TypeError) as error:
         if not str(error).startswith(f"{op}: "):
             raise
-        assert_all_exact([t.tobytes() for t in small], [t.tobytes() for t in before])
+        assert [t.tobytes() for t in small] == before
         return error
     except MemoryError as error:
         return error

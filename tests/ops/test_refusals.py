@@ -62,7 +62,7 @@ def test_tensor_of_another_type_is_never_converted(backend, op):
         others = ["float16", "complex128", "bool", "object", np.dtype(float).newbyteorder()]
         if t.dtype.kind == "f":
             others.append("int64")
-        if len(tensors(args)) > 1 and op != "interpolate_backward":
+        if len(tensors(args)) > 1 and op not in ("interpolate_backward", "argmax"):
             others.append("float32")
         for other in others:
             wrong = replaced(args, name, np.ones(t.shape, other))
@@ -79,9 +79,11 @@ def test_tensor_must_be_a_plain_array(backend, op):
 
 @operations(lambda op, args: len(tensors(args)) > 1)
 def test_tensor_of_another_shape_is_never_broadcast(backend, op):
+    """Only the entries of ``inputs`` are, and then not beyond the shape of ``out``."""
     args = with_out(op)
     for name, t in tensors(args).items():
-        for wrong in (np.stack([t, t]), t.ravel()[:1].reshape(())):
+        others = [np.stack([t, t]), t.ravel()[:1].reshape(())]
+        for wrong in [np.ones((2, 1, 1, 1))] if name.startswith("inputs") else others:
             assert_refused(backend, op, replaced(args, name, wrong), ValueError)
 
 
