@@ -69,7 +69,9 @@ def bases(cls):
 
 
 def _is_hidden(base, cls):
-    package = importlib.import_module(cls.__module__.rpartition(".")[0])
+    private = "._" in cls.__module__
+    name = cls.__module__.partition("._")[0] if private else cls.__module__.rpartition(".")[0]
+    package = importlib.import_module(name)
     ours = base.__module__.startswith("nativenn") and not base.__module__.startswith(
         "nativenn.traits"
     )

@@ -1,18 +1,15 @@
-"""Layers, models, losses, training and checkpoints, on any backend."""
+"""Layers, modules, models, losses, training and checkpoints, on any backend."""
 
-from nativenn.nn._activation import Dropout, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
-from nativenn.nn._checkpoint import read_metadata
-from nativenn.nn._containers import Concat, Residual, Sequential
-from nativenn.nn._context import Context
-from nativenn.nn._conv import Conv1d, Conv2d, Conv3d, ConvTranspose2d, ConvTranspose3d
-from nativenn.nn._graph import InitContext
-from nativenn.nn._layer import Layer
-from nativenn.nn._linear import Linear
-from nativenn.nn._load import load
-from nativenn.nn._loss import CrossEntropyLoss, MseLoss
-from nativenn.nn._model import Model
-from nativenn.nn._norm import BatchNorm
-from nativenn.nn._pool import (
+from nativenn.nn._checkpoint.file import read_metadata
+from nativenn.nn._layers.activation import Dropout, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
+from nativenn.nn._layers.base import Layer
+from nativenn.nn._layers.containers import Concat, Residual, Sequential
+from nativenn.nn._layers.context import Context, InitContext
+from nativenn.nn._layers.conv import Conv1d, Conv2d, Conv3d, ConvTranspose2d, ConvTranspose3d
+from nativenn.nn._layers.linear import Linear
+from nativenn.nn._layers.module import Module, Parameter
+from nativenn.nn._layers.norm import BatchNorm
+from nativenn.nn._layers.pool import (
     AvgPool1d,
     AvgPool2d,
     AvgPool3d,
@@ -21,8 +18,12 @@ from nativenn.nn._pool import (
     MaxPool2d,
     MaxPool3d,
 )
-from nativenn.nn._shape import Flatten, Interpolate, Reshape, ZeroPadding2d
-from nativenn.nn._trainer import NonFiniteLoss, Trainer
+from nativenn.nn._layers.shape import Flatten, Interpolate, Reshape, ZeroPadding2d
+from nativenn.nn._model.inputs import Input
+from nativenn.nn._model.load import load
+from nativenn.nn._model.model import Model
+from nativenn.nn._training.losses import CrossEntropyLoss, MseLoss, loss
+from nativenn.nn._training.trainer import NonFiniteLoss, Trainer
 
 __all__ = [
     "AvgPool1d",
@@ -41,6 +42,7 @@ __all__ = [
     "Flatten",
     "GlobalAvgPool",
     "InitContext",
+    "Input",
     "Interpolate",
     "Layer",
     "Linear",
@@ -49,8 +51,10 @@ __all__ = [
     "MaxPool2d",
     "MaxPool3d",
     "Model",
+    "Module",
     "MseLoss",
     "NonFiniteLoss",
+    "Parameter",
     "ReLU",
     "Reshape",
     "Residual",
@@ -61,5 +65,6 @@ __all__ = [
     "Trainer",
     "ZeroPadding2d",
     "load",
+    "loss",
     "read_metadata",
 ]

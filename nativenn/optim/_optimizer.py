@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
+from nativenn.optim._interrupts import uninterrupted
 from nativenn.traits import Unsupported
 from nativenn.traits._values import Shape, describe, flag, non_negative, real, sequence
-
-if TYPE_CHECKING:
-    from nativenn.nn import Model
 
 Rate = float | Callable[[int], float]
 
@@ -27,11 +25,15 @@ class State(dict[str, Any]):
         self[name] = tensor = self.backend.zeros(self.shape, self.dtype)
         return tensor
 
-    def scratch_copy(self, name: str, source: Any) -> Any:
-        """Return a copy of ``source`` in a tensor that is reused, and never saved."""
+    def scratch(self, name: str) -> Any:
+        """Return a tensor that is reused, and never saved."""
         if name not in self._scratch:
             self._scratch[name] = self.backend.empty(self.shape, self.dtype)
-        self.backend.copy(self._scratch[name], source)
+        return self._scratch[name]
+
+    def scratch_copy(self, name: str, source: Any) -> Any:
+        """Return a copy of ``source`` in such a tensor."""
+        self.backend.copy(self.scratch(name), source)
         return self._scratch[name]
 
 
@@ -72,8 +74,10 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         self.steps = 0
-        self._model: Model | None = None
+        self._model: Any = None
         self._states: dict[str, State] = {}
+        self._work: list[tuple[str, Any, Any, State]] = []
+        self._prepared: Any = None
         self._check()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -81,24 +85,48 @@ class Optimizer:
             value = _CHECKS[name](type(self).__name__, name, value)
         object.__setattr__(self, name, value)
 
-    def step(self, model: "Model") -> None:
-        """Update the parameters of ``model`` that are not frozen, from its gradients."""
+    def step(self, model: Any) -> None:
+        """Update the parameters of ``model`` that are not frozen, from its gradients.
+
+        It is a whole step or none: state is allocated first, and Ctrl-C waits until the end.
+        """
         if model is not self._model:
             self._attach(model)
         self._check()
         lr, step = self.lr, self.steps + 1
         if callable(lr):
             lr = non_negative(type(self).__name__, f"lr({step})", lr(step))
-        store, states = model._store, self._states
-        for name, param, grad in store.trainable():
-            state = states.get(name)
-            if state is None:
-                state = states[name] = State(store.backend, param)
+        store, needs = model._store, self._needs()
+        if self._prepared != (store, store.frozen, needs):
+            self._prepare(store, *needs)
+        uninterrupted(self._apply, store, lr, step)
+
+    def _prepare(self, store: Any, kept: tuple[str, ...], scratch: tuple[str, ...]) -> None:
+        work = [
+            (n, p, g, self._states.get(n, State(store.backend, p))) for n, p, g in store.trainable()
+        ]
+        new = [
+            {k: store.backend.zeros(s.shape, s.dtype) for k in kept if k not in s} for *_, s in work
+        ]
+        for *_, state in work:
+            for name in scratch:
+                state.scratch(name)
+        for (name, *_, state), tensors in zip(work, new, strict=True):
+            state.update(tensors)
+            self._states[name] = state
+        self._work, self._prepared = work, (store, store.frozen, (kept, scratch))
+
+    def _apply(self, store: Any, lr: float, step: int) -> None:
+        store.changes += 1
+        for _, param, grad, state in self._work:
             self._update(store.backend, param, grad, state, lr)
             state.steps += 1
         object.__setattr__(self, "steps", step)
 
-    def _attach(self, model: "Model") -> None:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_work": [], "_prepared": None}
+
+    def _attach(self, model: Any) -> None:
         """Make sure that this optimizer can serve ``model``, and from now on no other."""
         op = type(self).__name__
         if not hasattr(model, "_store"):
@@ -114,6 +142,10 @@ class Optimizer:
 
     def _check(self) -> None:
         """Refuse settings that do not go together."""
+
+    def _needs(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Name the state that `_update` uses with these settings, and then the scratch."""
+        return (), ()
 
     def _update(self, backend: Any, param: Any, grad: Any, state: State, lr: float) -> None:
         raise NotImplementedError("use Sgd, RmsProp, Adam or AdamW")

@@ -26,6 +26,9 @@ class Sgd(Optimizer):
         if self.nesterov and not self.momentum:
             raise ValueError("Sgd: nesterov needs a momentum above 0")
 
+    def _needs(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return ("momentum_buffer",) * bool(self.momentum), ()
+
     def _update(self, backend: Any, param: Any, grad: Any, state: State, lr: float) -> None:
         momentum, nesterov, decay = self.momentum, self.nesterov, self.weight_decay
         velocity = state["momentum_buffer"] if momentum else None
@@ -54,6 +57,9 @@ class Adam(Optimizer):
 
     _traits = (traits.Adam,)
     _decoupled: ClassVar[bool] = False
+
+    def _needs(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return ("exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * self.amsgrad, ()
 
     def _update(self, backend: Any, param: Any, grad: Any, state: State, lr: float) -> None:
         tensors = param, grad, state["exp_avg"], state["exp_avg_sq"]
@@ -100,6 +106,11 @@ class RmsProp(Optimizer):
     centered: bool = False
 
     _traits = (traits.Adam, traits.Copy)
+
+    def _needs(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        kept = ("square_avg",) + ("grad_avg",) * self.centered
+        scratch = ("grad",) * bool(self.weight_decay) + ("spread",) * self.centered
+        return kept + ("momentum_buffer",) * bool(self.momentum), scratch
 
     def _update(self, backend: Any, param: Any, grad: Any, state: State, lr: float) -> None:
         if self.weight_decay:

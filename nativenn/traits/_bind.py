@@ -1,44 +1,16 @@
-"""Going straight to a hook, where a call's arguments are checked once or known to be right."""
+"""Going straight to a hook, for callers whose arguments are known to be right."""
 
+import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from nativenn.traits._catalog import OPERATIONS
-from nativenn.traits.backend import Backend
-
-_QUERIES = frozenset({"_is_tensor", "_is_contiguous", "_is_writable", "_overlaps", "_are_plain"})
-# A check that uses one of these depends on the tensors' values, or hands the hook a temporary.
-_STORAGE = frozenset({"_empty", "_clone", "_asarray", "_to_numpy"})
+from nativenn.traits.backend import Backend, Unsupported
 
 
-class _NotRepeatable(Exception):
-    """The call needs its checks every time."""
-
-
-class _Listener:
-    """Stands in for a backend in a trait's public method, and notes the hook call it ends in."""
-
-    def __init__(self, backend: Backend[Any]) -> None:
-        self.backend = backend
-        self.heard: list[Callable[[], object]] = []
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _STORAGE:
-            raise _NotRepeatable
-        member = getattr(self.backend, name)
-        if name in _QUERIES:
-            return member
-
-        def note(*args: object) -> float:
-            self.heard.append(partial(member, *args))
-            return 0.0
-
-        return note
-
-
-def _is_inherited(backend: Backend[Any], public: Callable[..., Any]) -> bool:
-    return getattr(getattr(backend, public.__name__), "__func__", None) is public
+def _is_inherited(backend: Backend[Any], method: Callable[..., Any]) -> bool:
+    return getattr(getattr(backend, method.__name__), "__func__", None) is method
 
 
 def hook(backend: Backend[Any], public: Callable[..., Any]) -> Any:
@@ -46,21 +18,52 @@ def hook(backend: Backend[Any], public: Callable[..., Any]) -> Any:
     return getattr(backend, "_" + public.__name__) if _is_inherited(backend, public) else None
 
 
-def bind(backend: Backend[Any], op: str, /, *args: Any, **kwargs: Any) -> Callable[[], object]:
-    """Return a function that runs ``backend.op(*args, **kwargs)`` on the tensors' current values.
+def bind(backend: Backend[Any], op: str, via: str = "", /, **arguments: Any) -> Callable[[], Any]:
+    """Return a function that runs ``op`` on the tensors' current values, with no checks.
 
-    Nothing runs yet. Where it can, the function goes straight to the hook, so read results from
-    the ``out`` that you pass, not from what it returns. It makes the whole public call instead if
-    the backend overrides that method, or if the checks allocate, copy or read a tensor.
+    It calls the hook ``_op``, or the one named ``via``. For a backend that overrides the public
+    method it calls that. Each takes those of ``arguments`` that its signature names.
     """
-    method = getattr(backend, op)
-    if op in OPERATIONS and _is_inherited(backend, getattr(OPERATIONS[op], op)):
-        listener = _Listener(backend)
-        try:
-            method.__func__(listener, *args, **kwargs)
-        except _NotRepeatable:
-            pass
-        else:
-            (call,) = listener.heard
-            return call
-    return partial(method, *args, **kwargs)
+    trait = OPERATIONS[op]
+    if not isinstance(backend, trait):
+        raise Unsupported(f"the {backend.name} backend lacks the trait {trait.__name__}")
+    if _is_inherited(backend, getattr(trait, op)):
+        via = via or f"_{op}"
+        return partial(getattr(backend, via), *[arguments[n] for n in _parameters(trait, via)[0]])
+    required, optional = _parameters(trait, op)
+    keywords = {name: arguments[name] for name in optional if name in arguments}
+    return partial(getattr(backend, op), *[arguments[name] for name in required], **keywords)
+
+
+@cache
+def _parameters(trait: type, method: str) -> tuple[list[str], list[str]]:
+    """Return the names of those that are passed by position, and of the others."""
+    _, *found = inspect.signature(getattr(trait, method)).parameters.values()
+    required = [p.name for p in found if p.kind != p.KEYWORD_ONLY and p.default is p.empty]
+    return required, [p.name for p in found if p.name not in required]
+
+
+def replaces(backend: Backend[Any], new: str, old: str) -> bool:
+    """Say whether the operation ``new`` has a kernel of its own that may do the work of ``old``.
+
+    It may not if a subclass has changed ``old`` and only inherits ``new``: its author expects the
+    change to run, and the inherited kernel may not even know that subclass's tensors.
+    """
+    owner, replaced = OPERATIONS[new], OPERATIONS[old]
+    if members := getattr(backend, "_members", None) if hasattr(backend, "_recipe") else None:
+        users = [member for member in members if isinstance(member, (owner, replaced))]
+        return isinstance(backend, owner) and replaces(users[0], new, old)
+    kernel = getattr(type(backend), f"_{new}", None)
+    if not isinstance(backend, owner) or kernel is getattr(owner, f"_{new}"):
+        return False
+    if not isinstance(backend, replaced):
+        return True
+    *_, first = (
+        base
+        for base in type(backend).__mro__
+        if issubclass(base, replaced) and getattr(base, f"_{new}", None) is kernel
+    )
+    return all(
+        name not in vars(backend) and getattr(type(backend), name) is getattr(first, name)
+        for name in (old, f"_{old}")
+    )

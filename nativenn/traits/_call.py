@@ -1,15 +1,26 @@
 """Checks of the tensors of one call."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from nativenn.traits._values import FLOATS, INT64, Shape, check_size, describe, first_outside
 
-if TYPE_CHECKING:
-    from nativenn.traits.backend import Backend, Tensor
 
-T = TypeVar("T", bound="Tensor")
+class Tensor(Protocol):
+    """All that code above the traits asks of a backend's tensors."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def reshape(self, shape: tuple[int, ...], /) -> Any:
+        """Return a contiguous tensor's own memory under another shape."""
+
+
+T = TypeVar("T", bound=Tensor)
 
 
 class Call:
@@ -21,7 +32,7 @@ class Call:
 
     __slots__ = ("_backend", "_first", "_outputs", "dtype", "op")
 
-    def __init__(self, backend: "Backend[Any]", op: str, /, **floats: object) -> None:
+    def __init__(self, backend: Any, op: str, /, **floats: object) -> None:
         self._backend = backend
         self._outputs: list[tuple[str, Any]] = []
         self._first = ""
@@ -55,12 +66,12 @@ class Call:
                 "all float tensors of a call must have one type"
             )
 
-    def shaped(self, name: str, t: "Tensor", shape: Shape, because: str = "") -> None:
+    def shaped(self, name: str, t: Tensor, shape: Shape, because: str = "") -> None:
         """Require a shape. ``because`` completes the message with where it comes from."""
         if t.shape != shape:
             raise self.error(f"{name} has shape {t.shape}, but must have {shape} {because}".strip())
 
-    def alike(self, **tensors: "Tensor") -> None:
+    def alike(self, **tensors: Tensor) -> None:
         """Require equal shapes."""
         (first, model), *others = tensors.items()
         for name, t in others:
@@ -140,7 +151,7 @@ class Call:
         return t if t.dtype == INT64 else self.input(self._backend._asarray(wide))
 
 
-def unary(backend: "Backend[T]", op: str, out: T | None, x: T) -> tuple[T, T]:
+def unary(backend: Any, op: str, out: T | None, x: T) -> tuple[T, T]:
     """Check an element-wise operation of ``x``, and return its output and ``x`` for the hook."""
     if backend._are_plain(out, x):
         if out is None:
@@ -151,7 +162,7 @@ def unary(backend: "Backend[T]", op: str, out: T | None, x: T) -> tuple[T, T]:
     return call.output(out, x.shape), call.input(x, in_place=True)
 
 
-def binary(backend: "Backend[T]", op: str, out: T | None, /, **inputs: T) -> tuple[T, T, T]:
+def binary(backend: Any, op: str, out: T | None, /, **inputs: T) -> tuple[T, T, T]:
     """As `unary`, for two inputs, which are passed by their names."""
     a, b = inputs.values()
     if backend._are_plain(out, a, b) and (shape := a.shape) == b.shape:
@@ -165,7 +176,7 @@ def binary(backend: "Backend[T]", op: str, out: T | None, /, **inputs: T) -> tup
     return out, call.input(a, in_place=True), call.input(b, in_place=True)
 
 
-def update(backend: "Backend[T]", op: str, dst: T, a: T) -> T:
+def update(backend: Any, op: str, dst: T, a: T) -> T:
     """Check an element-wise update of ``dst`` from ``a``, and return ``a`` for the hook."""
     call = Call(backend, op, dst=dst, a=a)
     call.alike(dst=dst, a=a)

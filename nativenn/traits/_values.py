@@ -132,7 +132,7 @@ def permutation(op: str, axes: Any, shape: Shape) -> Shape:
 
 def broadcast_shape(op: str, *shapes: Shape) -> Shape:
     """Return the shape that all of ``shapes`` broadcast to."""
-    result = list(max(shapes, key=len))
+    result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, length in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:
@@ -180,6 +180,43 @@ def as_real_array(op: str, data: Any) -> NDArray[Any]:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{op}: data has type {array.dtype}, but must hold real numbers")
     return array
+
+
+def converted(what: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Round to a float type, or convert exactly to another."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+    if dtype not in FLOATS and (changed := result != array).any():
+        raise ValueError(f"{what} holds {array[changed].flat[0]}, which {dtype} cannot hold")
+    return result
+
+
+def real_array(name: str, data: Any) -> NDArray[Any]:
+    """Return a user's array-like, such as a frame, as real numbers, without a copy if possible."""
+    if type(data) is not np.ndarray:
+        if isinstance(data, np.ndarray) and np.any(getattr(data, "mask", False)):
+            raise ValueError(f"{name} has masked values; fill or drop them first")
+        if hasattr(data, "iloc") and np.asarray(data).dtype.kind == "O":
+            data = _numeric_frame(name, data)
+    return as_real_array(name, data)
+
+
+def _numeric_frame(name: str, frame: Any) -> Any:
+    """Convert pandas columns of mixed or nullable types, which NumPy sees as objects."""
+    columns = frame.dtypes.items() if frame.ndim == 2 else [(frame.name, frame.dtype)]
+    for column, dtype in columns:
+        if dtype.kind not in "biuf":
+            raise TypeError(f"{name}: column {column!r} has type {dtype}, but must hold numbers")
+    return frame.to_numpy(np.float64, na_value=np.nan)
+
+
+def plain(value: Any) -> Any:
+    """Return a checked setting with tuples for its sequences and Python numbers for NumPy's."""
+    if is_sequence(value):
+        return tuple(map(plain, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def first_outside(positions: NDArray[np.int64], limit: int) -> int | None:

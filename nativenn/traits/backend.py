@@ -2,17 +2,18 @@
 
 import math
 from abc import ABC
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from nativenn.traits._call import Call
+from nativenn.traits._call import Call, Tensor
 from nativenn.traits._values import (
     FLOAT64,
     FLOATS,
     Shape,
     as_real_array,
+    converted,
     describe,
     non_negative,
     real,
@@ -25,19 +26,6 @@ __all__ = ["Backend", "Tensor", "Unsupported"]
 
 class Unsupported(NotImplementedError):
     """Raised by a hook, before it writes anything, for a valid call that its kernel lacks."""
-
-
-class Tensor(Protocol):
-    """All that code above the traits asks of a backend's tensors."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-
-    def reshape(self, shape: tuple[int, ...], /) -> Any:
-        """Return a contiguous tensor's own memory under another shape."""
 
 
 T = TypeVar("T", bound=Tensor)
@@ -90,7 +78,7 @@ class Backend(ABC, Generic[T]):
                 return cast(T, data)
             data = self._to_numpy(data)
         array = as_real_array("asarray", data)
-        return self._asarray(array if wanted is None else _converted(array, wanted))
+        return self._asarray(array if wanted is None else converted("asarray: data", array, wanted))
 
     def to_numpy(self, t: T) -> NDArray[Any]:
         """Return a tensor's values as a NumPy array, which may share its memory."""
@@ -200,12 +188,3 @@ class Backend(ABC, Generic[T]):
 
 def _array(t: Tensor) -> NDArray[Any]:
     return cast("NDArray[Any]", t)
-
-
-def _converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Round to a float type, or convert exactly to an integer one."""
-    with np.errstate(all="ignore"):
-        result = array.astype(dtype, copy=False)
-    if dtype not in FLOATS and result is not array and (changed := result != array).any():
-        raise ValueError(f"asarray: data holds {array[changed].flat[0]}, which {dtype} cannot hold")
-    return result

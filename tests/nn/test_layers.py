@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nativenn import nn
-from nativenn.nn._layer import BUILT_IN
+from nativenn.nn._layers.base import BUILT_IN
 from tests.bounds import FINITE_DIFFERENCE, FINITE_STEP, assert_exact, assert_within
 from tests.nn.support import SAME_FORMULA, assert_same_state, every_layer, to_torch, torch_state
 

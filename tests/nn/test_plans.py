@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import nativenn
 from nativenn import models, nn, optim, traits
+from nativenn._graph.workspace import MAX_UNSHARED
 from nativenn.backends.numpy import NumpyBackend
-from nativenn.nn._plan import MAX_PLANS
 from nativenn.traits._call import Call
 from nativenn.traits._catalog import OPERATIONS
 from tests.bounds import assert_exact, assert_within
@@ -124,7 +124,7 @@ def test_memory_is_bounded_over_many_batch_sizes_without_the_collector():
     sizes = []
     gc.disable()
     try:
-        for batch in [*range(1, 3 * MAX_PLANS)] * 3:
+        for batch in [*range(1, 3 * MAX_UNSHARED)] * 3:
             trainer.step(np.ones((batch, 4)), np.zeros(batch))
             trainer.model.predict(np.ones((batch, 4)))
             sizes.append(backend.live_elements())
@@ -132,7 +132,7 @@ def test_memory_is_bounded_over_many_batch_sizes_without_the_collector():
         gc.enable()
     third = len(sizes) // 3
     assert sizes[third : 2 * third] == sizes[2 * third :]
-    assert sizes[third + MAX_PLANS - 1] < sizes[third - 1]
+    assert max(sizes) < 2 * sizes[third - 1]
 
 
 class Unrecorded(nn.Sequential):

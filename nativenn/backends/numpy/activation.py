@@ -58,7 +58,7 @@ class Activation(Sigmoid[Array], ReLU[Array], Tanh[Array], Softmax[Array]):
 def sigmoid(x: Array) -> Array:
     # exp(-|x|) cannot overflow, and keeps its relative accuracy far into the lower tail.
     small: Array = np.exp(-np.abs(x))
-    return np.where(x >= 0, 1, small) / (1 + small)
+    return np.asarray(np.where(x >= 0, 1, small) / (1 + small))
 
 
 def log_softmax(x: Array, axis: int) -> Array:

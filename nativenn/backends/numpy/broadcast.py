@@ -25,7 +25,8 @@ def _power(x: Array, y: Array) -> Array:
 
 
 # NumPy has no error function.
-_erf, _erfc = (np.frompyfunc(function, 1, 1) for function in (math.erf, math.erfc))
+_erf: Callable[[Array], Array] = np.frompyfunc(math.erf, 1, 1)
+_erfc: Callable[[Array], Array] = np.frompyfunc(math.erfc, 1, 1)
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "copy": lambda x: x,

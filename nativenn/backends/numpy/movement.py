@@ -1,5 +1,7 @@
 """Transposes, slices and gathers."""
 
+from typing import Any
+
 import numpy as np
 
 from nativenn.backends.numpy._arrays import Array, at, quiet
@@ -28,5 +30,6 @@ class Movement(Transpose[Array], Slice[Array], Gather[Array]):
     def _take_backward(self, out: Array, dy: Array, indices: Array, axis: int) -> None:
         sums = np.zeros(out.shape)
         if dy.size:
-            np.add.at(sums, at(axis, indices), dy)
+            where: Any = at(axis, indices)
+            np.add.at(sums, where, dy)
         out[...] = sums

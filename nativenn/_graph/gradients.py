@@ -1,0 +1,52 @@
+"""Reverse-mode differentiation. A gradient is more nodes in the same trace."""
+
+from collections.abc import Iterable, Sequence
+
+from nativenn._graph.node import Node, Origin
+from nativenn._graph.tensor import Tensor
+from nativenn._graph.trace import current
+
+
+def downstream(
+    nodes: Iterable[Node], sources: Iterable[Tensor], through_integers: bool = False
+) -> set[Tensor]:
+    """Return ``sources``, and the values that depend on them."""
+    reached = set(sources)
+    for node in nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(t for t in node.outputs if through_integers or t.dtype.kind not in "biu")
+    return reached
+
+
+def gradients(
+    seeds: Iterable[tuple[Tensor, Tensor]], sources: Sequence[Tensor], start: int = 0
+) -> list[Tensor | None]:
+    """Return the gradient of each of ``sources``, or ``None`` where it is zero.
+
+    ``seeds`` pairs results with their gradients. No node before ``start`` reads a source.
+    """
+    trace = current()
+    nodes, outer = trace.graph[start:], trace.origin
+    reached = downstream(nodes, sources)
+    sums: dict[Tensor, Tensor] = {}
+
+    def send(t: Tensor, term: Tensor | None) -> None:
+        if term is not None and t in reached:
+            sums[t] = sums[t] + term if t in sums else term
+
+    for t, seed in seeds:
+        send(t, seed)
+    for node in reversed(nodes):
+        if sums.keys().isdisjoint(node.outputs) or reached.isdisjoint(node.inputs):
+            continue
+        layer, line, first = node.origin
+        if "gradient" not in node.op.rules:
+            what = f"{first} has no second" if first else f"{node.op.name} has no"
+            raise NotImplementedError(f"{what} derivative ({f'{layer}, ' * bool(layer)}{line})")
+        trace.origin = Origin(layer, line, first or node.op.name)
+        dy, y = node.result(map(sums.get, node.outputs)), node.result(node.outputs)
+        terms = node.op.rules["gradient"](dy, y, *node.inputs, **node.options)
+        for t, term in zip(node.inputs, terms, strict=False):
+            send(t, term)
+    trace.origin = outer
+    return [sums.get(t) for t in sources]

@@ -1,0 +1,70 @@
+"""Turning a node into calls on a backend's tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nativenn import traits
+from nativenn._graph.node import Call, Node
+from nativenn._graph.tensor import PYTHON, Spec, Tensor
+from nativenn.traits._bind import bind
+
+
+class Cell:
+    """The memory of a value that is a Python object."""
+
+    shape = ()
+    value: Any = None
+
+
+def stored_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the type of the backend's tensor for a value. Backends have no booleans."""
+    return np.dtype("uint8") if dtype.kind == "b" else dtype
+
+
+def allocate(backend: Any, t: Tensor | Spec) -> Any:
+    """Return memory of its own for a value."""
+    return Cell() if t.dtype == PYTHON else backend.empty(t.shape, stored_as(t.dtype))
+
+
+def upload(backend: Any, array: NDArray[Any]) -> Any:
+    """Return a backend's tensor with the values of a constant."""
+    tensor = backend.empty(array.shape, stored_as(array.dtype))
+    backend.load(tensor, array)
+    return tensor
+
+
+def copier(backend: Any, dst: Any, src: Any) -> Call:
+    """Return a function that copies ``src`` to ``dst``, on a backend with any traits."""
+    if isinstance(backend, traits.Copy) and dst.dtype.kind == "f":
+        return bind(backend, "copy", dst=dst, a=src)
+    return lambda: backend.load(dst, backend.to_numpy(src))
+
+
+def lower(backend: Any, node: Node, find: Callable[[Tensor], Any]) -> list[Call]:
+    """Return the calls that compute a node, on the tensors that ``find`` gives for its values."""
+    rules, out = node.op.rules, node.result(map(find, node.outputs))
+    inputs = [None if t is None else find(t) for t in node.inputs]
+    if "host" in rules and not ("lowering" in rules and node.inputs[0].dtype.kind == "f"):
+        return [_on_host(backend, node, out, inputs)]
+    try:
+        return list(rules["lowering"](backend, out, *inputs, **node.options))
+    except traits.Unsupported as error:
+        raise traits.Unsupported(
+            f"{node.op.name}: {error}, which {node.origin.layer or node.origin.line} needs. "
+            "nativenn.Chain completes a partial backend"
+        ) from None
+
+
+def _on_host(backend: Any, node: Node, out: Any, inputs: Sequence[Any]) -> Call:
+    rule, dtype = node.op.rules["host"], node.outputs[0].dtype
+    typed = [(tensor, t.dtype) for tensor, t in zip(inputs, node.inputs, strict=True)]
+
+    def run() -> None:
+        arrays = [backend.to_numpy(tensor).astype(kind, copy=False) for tensor, kind in typed]
+        with np.errstate(all="ignore"):
+            backend.load(out, np.asarray(rule(*arrays, **node.options), dtype))
+
+    return run

@@ -1,0 +1,122 @@
+"""Operations, the nodes that apply them, and graphs."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+from nativenn._graph.tensor import Tensor
+
+Call = Callable[[], object]
+Calls = Iterator[Call]
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+
+
+@dataclass(eq=False)
+class Operation:
+    """All that is known about a kind of node.
+
+    Each rule takes the node's options by keyword. ``out``, ``y`` and ``dy`` are tuples for an
+    operation with several results, and an optional input is ``None`` where it is absent.
+    """
+
+    name: str
+    several: bool = False
+    """Whether its results come as a tuple."""
+    view: bool = False
+    """Whether its result is its first input's memory, so that nothing runs."""
+    in_place: int = 0
+    """How many of its first inputs its first result may overwrite."""
+    effect: bool = False
+    """Whether it must run as traced, even if nothing reads its results."""
+    elementwise: bool = False
+    """Whether it is the function of this name in the traits' table."""
+    takes_activation: bool = False
+    rules: dict[str, Callable[..., Any]] = field(default_factory=dict)
+
+    def gradient(self, rule: _Rule) -> _Rule:
+        """``rule(dy, y, *inputs)`` returns the gradient of each input, or ``None`` for zero."""
+        self.rules["gradient"] = rule
+        return rule
+
+    def lowering(self, rule: _Rule) -> _Rule:
+        """``rule(backend, out, *inputs)`` gets the backend's tensors, and yields calls to make."""
+        self.rules["lowering"] = rule
+        return rule
+
+    def on_host(self, rule: _Rule) -> _Rule:
+        """``rule(*arrays)`` is NumPy code. It runs for integers, or if there is no lowering."""
+        self.rules["host"] = rule
+        return rule
+
+    def arithmetic(self, rule: _Rule) -> _Rule:
+        """``rule(out, *inputs)`` counts the multiply-adds, for a profile."""
+        self.rules["arithmetic"] = rule
+        return rule
+
+
+INPUT = Operation("input")
+OUTPUT = Operation("output", effect=True)
+CONSTANT = Operation("constant")
+
+
+class Origin(NamedTuple):
+    """Where a node comes from, for messages and profiles."""
+
+    layer: str = ""
+    line: str = ""
+    gradient_of: str = ""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """One use of an operation. It makes values, and changes nothing."""
+
+    op: Operation
+    inputs: tuple[Any, ...]
+    outputs: tuple[Tensor, ...]
+    options: Mapping[str, Any]
+    origin: Origin
+    stage: int
+    """Stage 0 runs first. Then any one of the others may, such as a backward pass."""
+
+    def reads(self) -> list[Tensor]:
+        """Return the inputs that are present."""
+        return [t for t in self.inputs if t is not None]
+
+    def result(self, values: Iterable[Any]) -> Any:
+        """Return one value for each output as the rules take them: alone, or as a tuple."""
+        return tuple(values) if self.op.several else next(iter(values))
+
+    def renamed(self, names: Mapping[Tensor, Tensor]) -> "Node":
+        """Return the node that reads other values."""
+        if not any(t in names for t in self.inputs):
+            return self
+        return replace(self, inputs=tuple(names.get(t, t) for t in self.inputs))
+
+
+class Graph(list[Node]):
+    """Nodes in an order in which they can run. Inputs and outputs are nodes too."""
+
+    def producers(self) -> dict[Tensor, Node]:
+        """Return the node that makes each value."""
+        return {t: node for node in self for t in node.outputs}
+
+    def readers(self) -> dict[Tensor, list[Node]]:
+        """Return the nodes that read each value."""
+        found: dict[Tensor, list[Node]] = {t: [] for node in self for t in node.outputs}
+        for node in self:
+            for t in node.reads():
+                found[t].append(node)
+        return found
+
+    def __str__(self) -> str:
+        names = {t: f"%{i}" for i, t in enumerate(self.producers())}
+        lines = []
+        for node in self:
+            results = ", ".join(f"{names[t]}: {t.dtype}{list(t.shape)}" for t in node.outputs)
+            given = [names.get(t, "None") for t in node.inputs]
+            given += [f"{k}={' '.join(repr(v).split())[:60]}" for k, v in node.options.items()]
+            call = f"{node.op.name}({', '.join(given)})"
+            comment = f"  # {node.origin.layer}" * bool(node.origin.layer)
+            lines.append(f"[{node.stage}] {results}{' = ' * bool(results)}{call}{comment}")
+        return "\n".join(lines)

@@ -1,0 +1,20 @@
+"""Rewrites of a graph. Each is a function of the graph and the backend, and any may be left out."""
+
+from typing import Any
+
+from nativenn._graph.node import Graph
+from nativenn._graph.passes.fold import fold
+from nativenn._graph.passes.fuse_activation import fuse_activation
+from nativenn._graph.passes.fuse_elementwise import fuse_elementwise
+from nativenn._graph.passes.mask_after_pooling import mask_after_pooling
+from nativenn._graph.passes.prune import prune
+from nativenn._graph.passes.share import share
+
+PASSES = [share, prune, fold, mask_after_pooling, prune, fuse_activation, fuse_elementwise]
+
+
+def optimise(graph: Graph, backend: Any) -> Graph:
+    """Apply every pass."""
+    for rewrite in PASSES:
+        graph = rewrite(graph, backend)
+    return graph

@@ -1,0 +1,47 @@
+"""Computing what depends on constants alone, while the plan is made."""
+
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from nativenn._graph.lower import allocate, lower, upload
+from nativenn._graph.node import CONSTANT, Graph, Node
+from nativenn._graph.tensor import PYTHON, Tensor
+
+
+def fold(graph: Graph, backend: Any) -> Graph:
+    """Replace such nodes by constants, unless those would take more memory, as a broadcast does."""
+    known: dict[Tensor, NDArray[Any]] = {}
+    folded = Graph()
+    for node in graph:
+        if node.op is CONSTANT:
+            known[node.outputs[0]] = node.options["array"]
+        elif _can_fold(node, known):
+            for t, array in zip(node.outputs, _evaluate(node, known, backend), strict=True):
+                known[t], options = array, {"array": array}
+                folded.append(replace(node, op=CONSTANT, inputs=(), outputs=(t,), options=options))
+            continue
+        folded.append(node)
+    return folded
+
+
+def _can_fold(node: Node, known: dict[Tensor, NDArray[Any]]) -> bool:
+    inputs = node.reads()
+    return (
+        bool(inputs)
+        and not node.op.effect
+        and all(t in known for t in inputs)
+        and all(t.dtype != PYTHON for t in node.outputs)
+        and sum(t.size for t in node.outputs) <= sum(t.size for t in inputs)
+    )
+
+
+def _evaluate(node: Node, known: dict[Tensor, NDArray[Any]], backend: Any) -> list[NDArray[Any]]:
+    if node.op.view:
+        return [known[node.inputs[0]].reshape(node.outputs[0].shape)]
+    tensors = {t: upload(backend, known[t]) for t in node.reads()}
+    tensors |= {t: allocate(backend, t) for t in node.outputs}
+    for call in lower(backend, node, tensors.__getitem__):
+        call()
+    return [backend.to_numpy(tensors[t]).astype(t.dtype) for t in node.outputs]

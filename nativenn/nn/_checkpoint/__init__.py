@@ -1,0 +1,1 @@
+"""The checkpoint file, and how layers are written in it."""

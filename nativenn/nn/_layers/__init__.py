@@ -1,0 +1,1 @@
+"""Layers and modules: settings that own no tensors, and how they are traced."""

@@ -1,0 +1,124 @@
+"""What a custom layer's methods work with."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from nativenn.traits._values import INT64, Shape, real_array, shape_of, storage_type
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A tensor that a layer asks for."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    fill: Any = None
+
+    def values(self) -> NDArray[Any]:
+        """Make the initial values."""
+        fill = self.fill(self.shape) if callable(self.fill) else self.fill
+        return np.broadcast_to(fill, self.shape)
+
+
+class InitContext:
+    """What `Layer.init` gets: ``backend``, ``dtype``, a NumPy generator ``rng``, and two methods.
+
+    Assigning an array to ``params[name]`` or ``state[name]`` declares it too.
+    """
+
+    def __init__(self, backend: Any, dtype: np.dtype[Any], rng: np.random.Generator) -> None:
+        self.backend = backend
+        self.dtype = dtype
+        self.rng = rng
+        self.params: dict[str, Any] = {}
+        self.state: dict[str, Any] = {}
+
+    def add_param(self, name: str, shape: int | Shape, fill: Any = 0.0) -> None:
+        """Declare a trained tensor. ``fill`` is a number, an array or a function of the shape."""
+        self.params[name] = Declared(shape_of("add_param", "shape", shape), self.dtype, fill)
+
+    def add_state(
+        self, name: str, shape: int | Shape, fill: Any = 0, dtype: DTypeLike | None = None
+    ) -> None:
+        """Declare a tensor that is saved but not trained: int64 if ``dtype`` is an integer type."""
+        whole = dtype is not None and storage_type("add_state", dtype).kind != "f"
+        shape = shape_of("add_state", "shape", shape)
+        self.state[name] = Declared(shape, INT64 if whole else self.dtype, fill)
+
+    def _declared(self, tensors: dict[str, Any]) -> dict[str, Declared]:
+        for name, value in tensors.items():
+            if not isinstance(value, Declared):
+                array = real_array(name, self.backend.to_numpy(self.backend.asarray(value)))
+                whole = tensors is self.state and array.dtype.kind != "f"
+                tensors[name] = Declared(array.shape, INT64 if whole else self.dtype, array)
+        return tensors
+
+
+class Tensors(dict[str, Any]):
+    """A layer's tensors by name. Assigning to one overwrites its values, so the model sees them."""
+
+    def __init__(self, backend: Any, tensors: Mapping[str, Any]) -> None:
+        super().__init__(tensors)
+        self._backend = backend
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if value is not self[name]:
+            self._backend.load(self[name], self._backend.to_numpy(self._backend.asarray(value)))
+
+    def update(self, *args: Any, **named: Any) -> None:
+        for name, value in dict(*args, **named).items():
+            self[name] = value
+
+    def __ior__(self, other: Any) -> "Tensors":  # type: ignore[override, misc]
+        self.update(other)
+        return self
+
+
+class Context:
+    """What a layer's `forward` and backward methods get. Models create these.
+
+    ``backend`` and ``dtype`` are the model's. ``params``, ``grads`` and ``state`` hold this layer's
+    tensors by name. ``training`` is false in `predict`, and for a frozen layer. ``saved`` is an
+    empty dict as `forward` starts, and keeps whatever it puts or assigns there.
+    """
+
+    def __init__(
+        self,
+        backend: Any,
+        dtype: np.dtype[Any],
+        training: bool,
+        tensors: list[dict[str, Any]],
+        rng: Callable[[], np.random.Generator],
+        inherited: Any,
+    ) -> None:
+        self.backend = backend
+        self.dtype = dtype
+        self.training = training
+        self.saved: Any = {}
+        params, grads, state = (Tensors(backend, named) for named in tensors)
+        self.params: dict[str, Any] = params
+        self.grads: dict[str, Any] = grads
+        self.state: dict[str, Any] = state
+        self._live, self._rng, self._inherited = {"grads": grads, "state": state}, rng, inherited
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """A generator for this layer and this training pass. A resumed run draws the same."""
+        return self._rng()
+
+    def empty(self, shape: Shape) -> Any:
+        """Return a new tensor of the model's type, whose elements are not set."""
+        return self.backend.empty(shape, self.dtype)
+
+    def _call(self, method: Callable[..., Any], t: Any) -> Any:
+        """Call a layer's method. A dict that it leaves in place of a live one is copied to that."""
+        result = method(self, t)
+        for name, live in self._live.items():
+            if (left := getattr(self, name)) is not live:
+                setattr(self, name, live)
+                live.update({key: left[key] for key in live if key in left})
+        return result

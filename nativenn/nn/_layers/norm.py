@@ -1,0 +1,71 @@
+"""Batch normalisation."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from nativenn import traits
+from nativenn._graph.tensor import Tensor
+from nativenn.nn._layers.base import TracedLayer, built_in
+from nativenn.nn._layers.context import InitContext
+from nativenn.nn._layers.scope import Scope
+from nativenn.ops._base import filled
+from nativenn.ops._norm import batch_moments, batch_norm, increment, running_average
+from nativenn.traits._values import Shape, flag, non_negative
+
+
+@built_in
+@dataclass(frozen=True, kw_only=True)
+class BatchNorm(TracedLayer):
+    """``(x - mean) / sqrt(var + eps) * weight + bias`` for each channel of ``(N, C, *spatial)``.
+
+    Training uses the batch's statistics, and moves the running ones by ``momentum`` toward its
+    mean and unbiased variance. The running ones serve otherwise: in `predict`, when the layer is
+    frozen, and for a batch with a single value per channel, which has no variance.
+    """
+
+    eps: float = 1e-5
+    momentum: float = 0.1
+    affine: bool = True
+
+    requires = (traits.BatchNorm, traits.Scale, traits.Axpy)
+    _variances = ("running_var",)
+
+    def __post_init__(self) -> None:
+        self._settle("eps", non_negative)
+        self._settle("momentum", non_negative)
+        self._settle("affine", flag)
+        if self.momentum > 1:
+            raise ValueError(f"BatchNorm: momentum is {self.momentum}, but must be from 0 to 1")
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        if not input_shape:
+            raise ValueError("it needs an axis of channels after the batch axis")
+        return input_shape
+
+    def init(self, ctx: InitContext, input_shape: Shape) -> None:
+        channels = input_shape[:1]
+        if self.affine:
+            ctx.add_param("weight", channels, 1.0)
+            ctx.add_param("bias", channels, 0.0)
+        ctx.add_state("running_mean", channels, 0.0)
+        ctx.add_state("running_var", channels, 1.0)
+        ctx.add_state("num_batches_tracked", (), 0, "int64")
+
+    def _trace(self, scope: Scope, x: Tensor) -> Any:
+        count = x.shape[0] * math.prod(x.shape[2:])
+        training = scope.training and count > 1
+        mean, var = scope.tensor("running_mean"), scope.tensor("running_var")
+        if training:
+            keep, take, unbiased = 1 - self.momentum, self.momentum, count / (count - 1)
+            (old_mean, old_var), (mean, var) = (mean, var), batch_moments(x)
+            scope.update("running_mean", running_average(old_mean, mean, keep=keep, take=take))
+            scope.update(
+                "running_var", running_average(old_var, var, keep=keep, take=take * unbiased)
+            )
+            scope.update("num_batches_tracked", increment(scope.tensor("num_batches_tracked")))
+        if self.affine:
+            weight, bias = scope.tensor("weight"), scope.tensor("bias")
+        else:
+            weight, bias = (filled(mean.shape, value, x.dtype) for value in (1, 0))
+        return batch_norm(x, mean, var, weight, bias, eps=self.eps, training=training)

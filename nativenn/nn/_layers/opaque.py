@@ -1,0 +1,96 @@
+"""Custom layers as nodes. They may branch on values or draw numbers, so they run on each pass.
+
+The forward node makes the layer's `Context`, and the two backward nodes take it from there.
+"""
+
+from typing import Any
+
+from nativenn._graph.lower import copier
+from nativenn._graph.node import Calls
+from nativenn._graph.tensor import PYTHON, Spec, Tensor
+from nativenn._graph.trace import operation
+from nativenn.nn._layers.site import Site
+from nativenn.traits._values import Shape
+
+
+@operation(name="copy", in_place=1)
+def _own_copy(x: Tensor, source: Tensor, owner: object) -> Tensor:
+    """A tensor that its one reader may overwrite. Nothing is copied if ``x`` is not read again."""
+    return x
+
+
+_own_copy.gradient(lambda dy, y, x, source, owner: [dy])
+
+
+@_own_copy.lowering
+def _(backend: Any, out: Any, x: Any, source: Any, owner: object) -> Calls:
+    if out is not x:
+        yield copier(backend, out, x)
+
+
+def lend(x: Tensor, source: Tensor) -> Any:
+    """Return a copy of ``x`` for users' code, which no pass shares with another or folds."""
+    return _own_copy(x, source, owner=object())
+
+
+@operation(name="forward", several=True, effect=True)
+def custom(x: Tensor, source: Tensor, *params: Tensor, shape: Shape, **use: Any) -> list[Spec]:
+    """A layer's output, and its context. ``params`` are those of its site, in order."""
+    return [Spec(shape, x.dtype), Spec((), PYTHON)]
+
+
+# Both backward nodes read the forward input, which the layer may have saved, to keep its memory.
+
+
+@operation(several=True)
+def _backward_params(dy: Tensor, ctx: Tensor, x: Tensor, source: Tensor, site: Site) -> Any:
+    return site.parameters().values()
+
+
+@operation()
+def _backward_input(dy: Tensor, ctx: Tensor, x: Tensor, site: Site) -> Tensor:
+    return x
+
+
+@custom.gradient
+def _(dy: Any, y: Any, x: Tensor, source: Tensor, *params: Tensor, site: Site, **use: Any) -> Any:
+    grads = _backward_params(lend(dy[0], source), y[1], x, source, site=site)
+    return _backward_input(lend(dy[0], source), y[1], x, site=site), None, *grads
+
+
+@custom.lowering
+def _(backend: Any, out: Any, x: Any, source: Any, *params: Any, shape: Shape, **use: Any) -> Calls:
+    (y, cell), site, ctx = out, use["site"], source.value.context(**use)
+
+    def run() -> None:
+        ctx.saved, cell.value = {}, ctx
+        ctx._inherited.begin_pass()
+        _deliver(backend, site, "forward", y, ctx._call(site.layer.forward, x))
+
+    yield run
+
+
+@_backward_params.lowering
+def _(backend: Any, out: Any, dy: Any, ctx: Any, x: Any, source: Any, site: Any) -> Calls:
+    yield lambda: ctx.value._call(site.layer.backward_params, dy)
+    # The layer writes the model's gradients. Where those are sums, this term is set aside.
+    for name, term in zip(site.parameters(), out, strict=True):
+        if (live := source.value.grad(name)) is not None and live is not term:
+            yield copier(backend, term, live)
+
+
+@_backward_input.lowering
+def _(backend: Any, out: Any, dy: Any, ctx: Any, x: Any, site: Any) -> Calls:
+    method = site.layer.backward_input
+    yield lambda: _deliver(backend, site, "backward_input", out, ctx.value._call(method, dy))
+
+
+def _deliver(backend: Any, site: Site, method: str, dst: Any, result: Any) -> None:
+    shape = getattr(result, "shape", None)
+    if shape != dst.shape:
+        found = f"{type(result).__name__}, not a tensor" if shape is None else f"shape {shape}"
+        raise (TypeError if shape is None else ValueError)(
+            f"{type(site.layer).__name__}.{method} of layer {site.name!r} returned {found}; "
+            f"the model expects shape {dst.shape}"
+        )
+    backend.load(dst, backend.to_numpy(backend.asarray(result)))

@@ -1,0 +1,178 @@
+"""Tracing a tree of layers: their tensors, their random draws, and their errors."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from nativenn._graph.node import Origin
+from nativenn._graph.tensor import PYTHON, Spec, Tensor
+from nativenn._graph.trace import current
+from nativenn._graph.trees import mapped
+from nativenn.nn._layers.base import Layer, Part, is_built_in
+from nativenn.nn._layers.context import InitContext
+from nativenn.nn._layers.opaque import custom, lend
+from nativenn.nn._layers.site import Site, lay_out, sample_shape
+from nativenn.ops._base import tensor
+from nativenn.traits._values import Shape, describe
+
+
+class Tracer:
+    """One pass through a model's layers, in the current trace.
+
+    Given ``rng``, it builds the model: each layer declares its tensors as it is reached.
+    """
+
+    def __init__(
+        self,
+        backend: Any,
+        *,
+        training: bool = False,
+        backward: bool = False,
+        frozen: Collection[str] = (),
+        rng: np.random.Generator | None = None,
+    ) -> None:
+        self.backend, self.rng, self.frozen = backend, rng, frozen
+        self.training, self.backward = training, backward
+        self.source = current().input(("source", 0), Spec((), PYTHON), outside=True)
+        """What gives random generators, and the contexts of custom layers."""
+        self.read: dict[str, Tensor] = {}
+        self.updated: dict[str, Tensor] = {}
+        self.outputs: dict[str, Any] = {}
+        """What each layer returned last."""
+        self.draws: Counter[int] = Counter()
+
+    def tensor(self, name: str, spec: Any) -> Tensor:
+        """Return the present value of a parameter or of some state."""
+        if name not in self.read:
+            self.read[name] = current().input(("tensor", name), spec, outside=True)
+        return self.updated.get(name, self.read[name])
+
+    def store_updates(self) -> None:
+        """Make the new state an output."""
+        for name, value in self.updated.items():
+            current().output(("tensor", name), value, outside=True)
+
+
+class Scope:
+    """A layer at its place in a trace. Calling it traces the layer."""
+
+    def __init__(self, tracer: Tracer, site: Site, inlined: bool = False) -> None:
+        self.tracer, self.site, self._inlined = tracer, site, inlined
+        self.source = tracer.source
+        self.children = {name: Scope(tracer, s, inlined) for name, s in site.children.items()}
+        self.training = tracer.training
+        if isinstance(site.layer, Layer) and site.is_frozen(tracer.frozen):
+            self.training = False
+        self.bound: Any = None
+        """A module's copy whose attributes stand for its parts in this trace."""
+
+    def tensor(self, name: str) -> Any:
+        """Return one of the layer's own tensors, or ``None`` if it has none of that name."""
+        spec = self.site.params.get(name) or self.site.state.get(name)
+        return spec and self.tracer.tensor(self.site.qualify(name), spec)
+
+    def update(self, name: str, value: Tensor) -> None:
+        """Give some of the layer's state a new value."""
+        self.tracer.updated[self.site.qualify(name)] = value
+
+    def next_key(self) -> tuple[int, int]:
+        """Return what tells a random draw from all the others of a pass."""
+        self.tracer.draws[self.site.index] += 1
+        return self.site.index, self.tracer.draws[self.site.index] - 1
+
+    def inline(self, layer: Part) -> "Scope":
+        """Return the scope of a layer that is no attribute, and so can have no tensors."""
+        root = lay_out(layer)
+        for site in root.walk():
+            site.name, site.index = self.site.name, self.site.index
+        return Scope(self.tracer, root, inlined=True)
+
+    @contextmanager
+    def entered(self, label: str = "") -> Iterator[None]:
+        """Let the operations within belong to this layer."""
+        trace = current()
+        outer = trace.scope, trace.origin
+        trace.scope, trace.origin = self, Origin(label or self.site.label)
+        try:
+            yield
+        finally:
+            trace.scope, trace.origin = outer
+
+    @contextmanager
+    def fitting(self, x: Tensor) -> Iterator[None]:
+        """Say in a `ValueError` that this layer cannot take ``x``."""
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(
+                f"{self.site.label} cannot take samples of shape {x.shape[1:]}: {error}"
+            ) from error
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        site, layer = self.site, self.site.layer
+        with self.entered():
+            if isinstance(layer, Layer) and not (is_built_in(layer) and layer._holds_parts):
+                y = self._apply(layer, self.single(args, kwargs))
+            else:
+                y = layer._trace(self, *args, **kwargs)
+        if self.tracer.rng is not None:
+            site.output_shape = mapped(lambda t: getattr(t, "shape", (0,))[1:], y)
+        if not self._inlined:
+            self.tracer.outputs[site.name] = y
+        return y
+
+    def single(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """Return the one tensor that a layer takes."""
+        if kwargs or len(args) != 1 or not isinstance(args[0], (Tensor, np.ndarray)):
+            given = ", ".join([*map(describe, args), *(f"{name}=" for name in kwargs)])
+            raise TypeError(
+                f"{self.site.label} takes one tensor, but got {given or 'nothing'}; an nn.Module "
+                "can take several"
+            )
+        return tensor(self.site.label, args[0])
+
+    def _apply(self, layer: Layer, x: Tensor) -> Any:
+        tracer, site, ours = self.tracer, self.site, is_built_in(layer)
+        if not (ours and layer._keeps_integers):
+            x = x.astype(current().dtype)
+        if site.children and tracer.rng is not None:
+            layer._trace(self, x)  # a container's subclass: its parts declare their tensors
+        with self.fitting(x):
+            if not x.ndim:
+                raise ValueError("it needs a batch axis")
+            shape = sample_shape("output_shape", "its result", layer.output_shape(x.shape[1:]))
+            self.declare(x.shape[1:])
+        if ours:
+            return layer._trace(self, x)
+        params = [tracer.tensor(name, spec) for name, spec in site.parameters().items()]
+        use = {"site": site, "key": self.next_key(), "mode": (tracer.training, tracer.backward)}
+        x = lend(x, self.source)
+        return custom(x, self.source, *params, shape=(x.shape[0], *shape), **use)[0]
+
+    def declare(self, input_shape: Shape | None = None) -> None:
+        """Let the layer declare its tensors, or make sure that those it has suit this input."""
+        tracer, site = self.tracer, self.site
+        if site.declared and site.input_shape == input_shape:
+            return
+        first = tracer.rng is not None and not site.declared and not self._inlined
+        rng = tracer.rng if first and tracer.rng is not None else np.random.default_rng(0)
+        ctx = InitContext(tracer.backend, current().dtype, rng)
+        site.layer._declare(ctx, input_shape)
+        params, state = ctx._declared(ctx.params), ctx._declared(ctx.state)
+        if first:
+            site.params, site.state = params, state
+            site.declared, site.input_shape = True, input_shape
+        for name, wanted in (*params.items(), *state.items()):
+            has = site.params.get(name) or site.state.get(name)
+            if self._inlined:
+                raise ValueError("it has tensors, so make it an attribute in the module's __init__")
+            if has is None or has.shape != wanted.shape:
+                found = (
+                    "did not exist when the model was built" if has is None else f"has {has.shape}"
+                )
+                raise ValueError(
+                    f"{site.qualify(name)!r} would need shape {wanted.shape}, but {found}"
+                )

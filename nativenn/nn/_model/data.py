@@ -1,0 +1,152 @@
+"""Reading users' data a batch at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nativenn.traits._values import describe, real_array
+
+Batch = NDArray[Any] | dict[str, NDArray[Any]]
+
+
+def as_batch(name: str, data: Any) -> tuple[Batch, int]:
+    """Return one batch as an array or a dict of them, with its number of samples."""
+    if type(data) is np.ndarray or not isinstance(data, Mapping):
+        array = batch_array(name, data)
+        return array, len(array)
+    arrays = {key: batch_array(f"{name}[{key!r}]", value) for key, value in data.items()}
+    return arrays, _common_length(name, {key: len(array) for key, array in arrays.items()})
+
+
+def _common_length(name: str, lengths: dict[Any, int]) -> int:
+    if len(set(lengths.values())) != 1:
+        raise ValueError(
+            f"{name} has arrays of lengths {lengths}, but needs some, all equally long"
+        )
+    return max(lengths.values())
+
+
+def batch_array(name: str, data: Any) -> NDArray[Any]:
+    """Return one batch as an array whose first axis counts samples."""
+    array = real_array(name, data)
+    if not array.ndim:
+        raise ValueError(f"{name} is a single number, but needs an axis that counts samples")
+    return array
+
+
+class Rows:
+    """Samples that stay where they are until a batch of them is asked for."""
+
+    def __init__(self, name: str, data: Any) -> None:
+        indexable = hasattr(data, "__getitem__") and not isinstance(data, (str, bytes, Mapping))
+        shape = getattr(data, "shape", None)
+        if not indexable or shape == () or (shape is None and not hasattr(data, "__len__")):
+            data = batch_array(name, data)
+            shape = data.shape
+        self.name, self.data = name, data
+        self.count = len(data) if shape is None else int(shape[0])
+        # An array-like takes an array of indices. A sequence takes one index at a time.
+        self._one_by_one = isinstance(data, (list, tuple, range))
+        self._maybe_sequence = shape is None
+
+    def take(self, rows: NDArray[np.intp]) -> NDArray[Any]:
+        """Return the samples at ``rows``, which ascend."""
+        data = getattr(self.data, "iloc", self.data)
+        if not self._one_by_one:
+            try:
+                batch = data[rows]
+            except TypeError:
+                if not self._maybe_sequence:
+                    raise
+                self._one_by_one = True
+            else:
+                return batch_array(self.name, batch)
+        return batch_array(self.name, [data[row] for row in rows.tolist()])
+
+    def between(self, start: int, stop: int) -> NDArray[Any]:
+        """Return consecutive samples."""
+        if isinstance(self.data, np.ndarray):
+            return batch_array(self.name, self.data[start:stop])
+        return self.take(np.arange(start, min(stop, self.count)))
+
+
+class Table:
+    """The `Rows` of an array-like, or those of each in a dict."""
+
+    def __init__(self, name: str, data: Any) -> None:
+        self.named = isinstance(data, Mapping)
+        self.columns = (
+            {key: Rows(f"{name}[{key!r}]", value) for key, value in data.items()}
+            if self.named
+            else {"": Rows(name, data)}
+        )
+        self.count = _common_length(name, {key: rows.count for key, rows in self.columns.items()})
+
+    def each(self, read: Callable[[Rows], NDArray[Any]]) -> Batch:
+        """Return a batch with what ``read`` takes from each column."""
+        arrays = {key: read(rows) for key, rows in self.columns.items()}
+        return arrays if self.named else arrays[""]
+
+    def take(self, rows: NDArray[np.intp]) -> Batch:
+        """Return the samples at ``rows``, which ascend."""
+        return self.each(lambda column: column.take(rows))
+
+    def between(self, start: int, stop: int) -> Batch:
+        """Return consecutive samples."""
+        return self.each(lambda column: column.between(start, stop))
+
+    def chunks(self, size: int) -> Iterator[Batch]:
+        """Yield all samples in order, ``size`` at a time."""
+        return (self.between(start, start + size) for start in range(0, self.count, size))
+
+
+def paired_batch(op: str, x: Any, y: Any) -> tuple[Batch, Batch, int]:
+    """Return a batch's inputs and targets, and their number of samples."""
+    (x, inputs), (y, targets) = as_batch(f"{op}: x", x), as_batch(f"{op}: y", y)
+    check_lengths(op, inputs, targets)
+    return x, y, inputs
+
+
+def check_lengths(op: str, inputs: int, targets: int) -> None:
+    """Require one target for each sample."""
+    if inputs != targets:
+        raise ValueError(
+            f"{op}: x has {inputs} samples, but y has {targets}; their lengths must be equal"
+        )
+
+
+def paired_rows(op: str, x: Any, y: Any) -> tuple[Table, Table]:
+    """Return a data set's inputs and targets, of which there must be some."""
+    inputs, targets = Table(f"{op}: x", x), Table(f"{op}: y", y)
+    check_lengths(op, inputs.count, targets.count)
+    if not inputs.count:
+        raise ValueError(f"{op}: x is empty, but needs at least one sample")
+    return inputs, targets
+
+
+def check_stream(op: str, batches: Any, passes: int) -> None:
+    """Require batches that can be read ``passes`` times."""
+    if (
+        hasattr(batches, "shape")
+        or isinstance(batches, Mapping)
+        or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__"))
+    ):
+        raise TypeError(
+            f"{op}: y is missing, so x must be an iterable of (x, y) batches, "
+            f"not {describe(batches)}"
+        )
+    if passes > 1 and isinstance(batches, Iterator):
+        raise TypeError(
+            f"{op}: the batches are an iterator, which one epoch uses up; for {passes} epochs "
+            "pass a list, or an object whose __iter__ starts afresh"
+        )
+
+
+def pairs(op: str, batches: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """Yield the items of a stream, each of which must be a pair."""
+    for batch in batches:
+        if not (isinstance(batch, (tuple, list)) and len(batch) == 2):
+            raise TypeError(f"{op}: each batch must be a pair (x, y), not {describe(batch)}")
+        yield batch[0], batch[1]

@@ -1,0 +1,94 @@
+"""`Input`, and matching a batch to a model's inputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from nativenn.nn._layers.site import sample_shape
+from nativenn.nn._model.data import Batch
+from nativenn.nn._names import check_name, listed
+from nativenn.traits._values import Shape, converted, storage_type
+
+
+@dataclass(frozen=True)
+class Input:
+    """One sample of a model's input: its shape, and an integer type or bool if it is no float.
+
+    Floats always have the model's type, so ``dtype`` is ``None`` for them.
+    """
+
+    shape: int | Shape
+    dtype: DTypeLike | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", sample_shape("Input", "shape", self.shape))
+        if self.dtype is not None:
+            is_bool = self.dtype in (bool, "bool", np.bool_)
+            dtype = np.dtype(bool) if is_bool else storage_type("Input", self.dtype)
+            object.__setattr__(self, "dtype", None if dtype.kind == "f" else dtype.name)
+
+
+class Inputs:
+    """What a model takes: one array, or a dict of them."""
+
+    def __init__(self, given: Any) -> None:
+        self.names = [check_name("Model", n) for n in given] if isinstance(given, Mapping) else []
+        if isinstance(given, Mapping) and not given:
+            raise ValueError("Model: input_shape is an empty dict, but a model needs an input")
+        each: list[Any] = [
+            entry
+            if isinstance(entry, Input)
+            else Input(sample_shape("Model", "input_shape", entry))
+            for entry in (given.values() if self.names else [given])
+        ]
+        self.shapes: list[Shape] = [entry.shape for entry in each]
+        self.dtypes: list[str | None] = [entry.dtype for entry in each]
+        self.plain = not self.names and self.dtypes == [None]
+        """Whether there is one input, of floats."""
+
+    def named(self, values: list[Any]) -> Any:
+        """Return one value for each input as users see them: alone, or in a dict."""
+        return dict(zip(self.names, values, strict=True)) if self.names else values[0]
+
+    def given(self) -> Any:
+        """Return what makes these inputs again."""
+        return self.named([*map(Input, self.shapes, self.dtypes)])
+
+    def encode(self) -> Any:
+        """Return them as a checkpoint has them."""
+        if self.plain:
+            return list(self.shapes[0])
+        names: list[Any] = [*self.names] or [None]
+        each = zip(names, self.shapes, self.dtypes, strict=True)
+        return {"inputs": [{"name": n, "shape": list(s), "dtype": dtype} for n, s, dtype in each]}
+
+    @staticmethod
+    def decode(saved: Any) -> Any:
+        """Return the ``input_shape`` that `encode` was made of."""
+        if not isinstance(saved, dict):
+            return saved
+        named = {entry["name"]: Input(entry["shape"], entry["dtype"]) for entry in saved["inputs"]}
+        return named[None] if list(named) == [None] else named
+
+    def arrange(self, op: str, x: Batch) -> tuple[list[NDArray[Any]], tuple[Shape, ...]]:
+        """Return a batch's arrays in order and in their types, with their shapes."""
+        if not isinstance(x, dict):
+            if self.plain:
+                return [x], (x.shape,)
+            if self.names:
+                raise TypeError(f"{op}: x must be a dict with the inputs {listed(self.names)}")
+            arrays = {"x": x}
+        elif not self.names:
+            raise TypeError(f"{op}: x is a dict, but the model has one input and takes an array")
+        elif x.keys() != set(self.names):
+            raise ValueError(f"{op}: x has {listed(x)}, but the model takes {listed(self.names)}")
+        else:
+            arrays = {f"x[{name!r}]": x[name] for name in self.names}
+        typed = [
+            array if dtype is None else converted(f"{op}: {name}", array, np.dtype(dtype))
+            for (name, array), dtype in zip(arrays.items(), self.dtypes, strict=True)
+        ]
+        return typed, tuple([array.shape for array in typed])

@@ -1,0 +1,49 @@
+"""Turning a checkpoint back into a model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from nativenn._files import Path
+from nativenn._registry import get_backend
+from nativenn.nn._checkpoint.file import Checkpoint, read
+from nativenn.nn._checkpoint.settings import Decoder, custom_classes
+from nativenn.nn._layers.base import Part
+from nativenn.nn._model.inputs import Inputs
+from nativenn.nn._model.model import Model
+from nativenn.traits._values import choice, integer, storage_type
+
+
+def load(
+    path: Path,
+    *,
+    backend: Any = "native",
+    dtype: DTypeLike | None = None,
+    custom: Iterable[type[Part]] = (),
+) -> Model:
+    """Return the model in a file that `Model.save` or `Trainer.save` wrote.
+
+    ``custom`` lists the classes of its custom layers and modules: nothing that a file names is
+    imported or run. ``dtype`` converts the parameters. A damaged file raises `ValueError`.
+    """
+    backend, classes = get_backend(backend), custom_classes(custom)
+    dtype = None if dtype is None else storage_type("load", dtype)
+    with read(path) as file:
+        return read_model(file, backend, classes, dtype)
+
+
+def read_model(
+    file: Checkpoint, backend: Any, classes: dict[str, type[Part]], dtype: Any = None
+) -> Model:
+    """Return a checkpoint's model. Nothing is allocated until its tensors are known to fit."""
+    saved = file.section("model")
+    layers = Decoder(file, classes).layers(saved["layers"])
+    model = Model.__new__(Model)
+    seed = integer("model", "seed", saved["seed"], 0, 2**64 - 1)
+    choice("model", "dtype", saved["dtype"], ("float32", "float64"))
+    dtype = saved["dtype"] if dtype is None else dtype
+    model._build(layers, Inputs.decode(saved["input_shape"]), backend, dtype, seed)
+    file.expect("", {name: (t.shape, t.dtype) for name, t in model._root.tensors().items()})
+    model._restore(saved, file.tensor)
+    return model

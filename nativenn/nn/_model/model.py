@@ -1,0 +1,332 @@
+"""`Model`: layers with their tensors, on one backend."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from nativenn._files import Path
+from nativenn._graph.lower import allocate
+from nativenn._graph.replay import Replay
+from nativenn._graph.tensor import Spec
+from nativenn._graph.trees import unflatten
+from nativenn._graph.workspace import Workspaces
+from nativenn._registry import get_backend
+from nativenn.nn._checkpoint import file
+from nativenn.nn._checkpoint.settings import Encoder
+from nativenn.nn._layers.containers import LayerLike, Sequential, as_layer
+from nativenn.nn._layers.module import Module
+from nativenn.nn._model.data import Rows, Table, as_batch
+from nativenn.nn._model.inputs import Input, Inputs
+from nativenn.nn._model.network import Network, Shapes, Space
+from nativenn.nn._model.profile import Profile, profile
+from nativenn.nn._model.store import Store
+from nativenn.nn._model.summary import summary
+from nativenn.traits._values import FLOATS, Shape, flag, integer, storage_type
+
+# `predict` takes as many samples at a time as keep its widest activation within this many elements.
+_BATCH_ELEMENTS = 2**22
+_MAX_BATCH = 256
+
+
+class Model:
+    """A network: a `Module`, or ``layers`` in turn, given as a list or as a dict that names them.
+
+    ``input_shape`` is one sample's shape without the batch axis, an `Input`, or a dict of those for
+    several inputs. ``seed`` decides the initial parameters, dropout and shuffling, alike on every
+    backend; ``None`` picks a fresh one. Inputs are real array-likes, converted without rescaling.
+    """
+
+    def __init__(
+        self,
+        layers: LayerLike,
+        input_shape: int | Shape | Input | Mapping[str, int | Shape | Input],
+        *,
+        backend: Any = "native",
+        dtype: DTypeLike = "float32",
+        seed: int | None = 0,
+    ) -> None:
+        self._build(layers, input_shape, backend, dtype, seed)
+        self._store.allocate(self._root, None)
+
+    def _build(self, layers: Any, input_shape: Any, backend: Any, dtype: Any, seed: Any) -> None:
+        """Set up everything but the tensors."""
+        op = "Model"
+        top = as_layer(op, "layers", layers)
+        top = top if type(top) is Sequential or isinstance(top, Module) else Sequential([top])
+        dtype = storage_type(op, dtype)
+        if dtype not in FLOATS:
+            raise TypeError(f"{op}: dtype is {dtype}, but must be float32 or float64")
+        if seed is None:
+            seed = int.from_bytes(os.urandom(8), "little")
+        seed = integer(op, "seed", seed, 0, 2**64 - 1)
+        self._inputs, self._store = Inputs(input_shape), Store(get_backend(backend), dtype, seed)
+        self._network = Network(top, self._inputs, self._store)
+        self._root = self._network.root
+        self._training = Space(self._store)
+        self._pending: tuple[Replay, Shapes, int] | None = None
+        self._idle = Workspaces(partial(Space, self._store))
+
+    @property
+    def backend(self) -> Any:
+        """The backend that holds the tensors and runs the layers."""
+        return self._store.backend
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the parameters and of every result."""
+        return self._store.dtype
+
+    @property
+    def input_shape(self) -> Any:
+        """The shape of one sample that the model was built for, or a dict of those."""
+        return self._inputs.named(self._inputs.shapes)
+
+    @property
+    def output_shape(self) -> Any:
+        """The shape of the result for one sample of `input_shape`, or a tuple or dict of those."""
+        return self._root.output_shape
+
+    @property
+    def layers(self) -> Any:
+        """The layers: a tuple, a dict if they are named, or the module."""
+        top = self._root.layer
+        layers = top.layers if isinstance(top, Sequential) else top
+        return dict(layers) if isinstance(layers, dict) else layers
+
+    def __repr__(self) -> str:
+        return summary(self._root, self._store, self.input_shape)
+
+    def predict(self, x: Any, batch_size: int | None = None) -> Any:
+        """Return the outputs for the samples ``x``, without dropout and with running statistics.
+
+        Several threads may call this at once. The default ``batch_size`` keeps memory small.
+        """
+        space = self._idle.take()
+        try:
+            if type(x) is np.ndarray and batch_size is None and x.dtype.kind in "fiub":
+                replay = space.get((x.shape,))
+                if replay is not None and self._inputs.plain:
+                    space.source.batch = 0
+                    replay.feed("x", (x,))
+                    replay.run()
+                    return replay.notes.fetch(replay)
+            return self._predict("predict", space, x, batch_size, ())
+        finally:
+            self._idle.append(space)
+
+    def features(self, x: Any, *names: str) -> dict[str, Any]:
+        """Return the outputs of the layers with these names, as `predict` would compute them.
+
+        Later layers do not run. Of a layer that is called twice, it is the last output.
+        """
+        if not names or not all(isinstance(name, str) for name in names):
+            raise TypeError("features: give the name of each layer as a string, such as '0'")
+        space = self._idle.take()
+        try:
+            found: dict[str, Any] = self._predict("features", space, x, None, names)
+        finally:
+            self._idle.append(space)
+        return found
+
+    def _predict(
+        self, op: str, space: Space, x: Any, batch_size: int | None, names: tuple[str, ...]
+    ) -> Any:
+        table = Table(f"{op}: x", x)
+        if not table.count:
+            return self._without_samples(op, table, names)
+        size, wholes, samples = self._batch_size(op, table, batch_size), [], []
+        for i, batch in enumerate(table.chunks(size)):
+            space.source.batch = i
+            arrays, shapes = self._inputs.arrange(op, batch)
+            replay = self._predicting(space, shapes, names)
+            replay.feed("x", arrays)
+            replay.run()
+            if table.count <= size:
+                return replay.notes.fetch(replay)
+            tensors, found = replay.notes.tensors, [shape[1:] for shape in shapes]
+            if i == 0:
+                wholes = [np.empty((table.count, *t.shape[1:]), t.dtype) for t in tensors]
+                samples = found
+            elif found != samples:
+                first, other = map(self._inputs.named, (samples, found))
+                raise ValueError(f"{op}: x has samples of shapes {first} and {other}")
+            for number, (whole, t) in enumerate(zip(wholes, tensors, strict=True)):
+                if t.shape != (part := whole[i * size : (i + 1) * size]).shape:
+                    raise ValueError(
+                        f"{op}: an output has shape {t.shape} for {len(part)} samples, so those of "
+                        f"several batches cannot be joined; predict with batch_size={table.count}"
+                    )
+                part[...] = replay.to_numpy(replay.ports["y"][number])
+        return unflatten(replay.notes.structure, wholes)
+
+    def _without_samples(self, op: str, table: Table, names: tuple[str, ...]) -> Any:
+        built = dict(zip(self._inputs.names or [""], self._inputs.shapes, strict=True))
+        keys = {rows: key for key, rows in table.columns.items()}
+
+        def nothing(rows: Rows) -> NDArray[Any]:
+            sample = tuple(getattr(rows.data, "shape", ()))[1:] or built.get(keys[rows], ())
+            return np.empty((0, *sample))
+
+        _, shapes = self._inputs.arrange(op, table.each(nothing))
+        results = self._network.predicting(tuple((1, *shape[1:]) for shape in shapes), names).notes
+        empty = (np.empty((0, *t.shape[1:]), t.dtype) for t in results.tensors)
+        return unflatten(results.structure, empty)
+
+    def _batch_size(self, op: str, table: Table, given: int | None) -> int:
+        if given is not None:
+            return integer(op, "batch_size", given, 1)
+        sample = sum(rows.between(0, 1).size for rows in table.columns.values())
+        widest = max(sample * self._network.growth, 1)
+        return 1 << int(math.log2(min(max(_BATCH_ELEMENTS / widest, 1), _MAX_BATCH)))
+
+    def _predicting(self, space: Space, shapes: Shapes, names: tuple[str, ...] = ()) -> Replay:
+        key = shapes + names
+        return space.get(key) or space.bind(key, lambda: self._network.predicting(shapes, names))
+
+    def _differentiating(self, shapes: Shapes, training: bool) -> Replay:
+        space, key = self._training, (shapes, training)
+        return space.get(key) or space.bind(key, lambda: self._network.differentiating(*key))
+
+    def forward(self, x: Any, *, training: bool = False) -> Any:
+        """Return the output for one batch, and keep what `backward` needs.
+
+        With ``training``, dropout is on and batch normalisation updates its statistics.
+        """
+        self._pending = None
+        arrays, shapes = self._inputs.arrange("forward", as_batch("forward: x", x)[0])
+        replay = self._differentiating(shapes, flag("forward", "training", training))
+        if training:
+            self._store.begin_pass()
+        replay.feed("x", arrays)
+        replay.run()
+        self._pending = replay, shapes, self._store.changes
+        return replay.notes.fetch(replay)
+
+    def backward(self, dy: Any, *, input_grad: bool = False) -> Any:
+        """Overwrite the gradients, given that of the last `forward`'s output, in its structure.
+
+        With ``input_grad``, return the gradient of its input, or a dict for those that are floats.
+        """
+        stage = 1 + flag("backward", "input_grad", input_grad)
+        if self._pending is None:
+            raise ValueError("backward: there is no pass to go back through; call forward first")
+        replay, shapes, changes = self._pending
+        if changes != self._store.changes:
+            raise ValueError(
+                "backward: the model has taken a step or new weights since that forward pass, "
+                "whose activations are now stale; call forward again"
+            )
+        floats = [i for i, dtype in enumerate(self._inputs.dtypes) if input_grad and not dtype]
+        if input_grad and not floats:
+            raise ValueError("backward: the model has no input of floats, so none has a gradient")
+        replay.feed(f"dy{stage}", replay.notes.matching(dy))
+        dx = {("dx", i): allocate(self.backend, Spec(shapes[i], self.dtype)) for i in floats}
+        try:
+            replay.lent.update(dx)
+            replay.run(stage)
+        finally:
+            replay.lent.clear()
+        found = {i: replay.to_numpy(dx["dx", i]) for i in floats}
+        if input_grad and self._inputs.names:
+            return {self._inputs.names[i]: grad for i, grad in found.items()}
+        return found.get(0)
+
+    def profile(self, x: Any, *, training: bool = False) -> Profile:
+        """Time each kernel of `predict` on the batch ``x``, or of both passes of training.
+
+        The result prints as a table. The model stays as it is.
+        """
+        arrays, shapes = self._inputs.arrange("profile", as_batch("profile: x", x)[0])
+        if not flag("profile", "training", training):
+            replay = self._predicting(Space(self._store), shapes)
+            return profile(self.backend, replay, [("x", arrays)])
+        twin = Model.__new__(Model)
+        twin.__setstate__(self.__getstate__())
+        replay = twin._differentiating(shapes, True)
+        ones = [np.ones(t.shape, t.dtype) for t in replay.notes.tensors]
+        return profile(self.backend, replay, [("x", arrays), ("dy1", ones)])
+
+    def parameters(self) -> dict[str, Any]:
+        """Return the live backend tensors that training changes, frozen ones too, by name."""
+        return dict(self._store.params)
+
+    def gradients(self) -> dict[str, Any]:
+        """Return the live gradient of each parameter. That of a frozen one is zero."""
+        return {name: self._store.grad(name) for name in self._store.params}
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """Return copies of the parameters and running statistics, named as PyTorch names them."""
+        return {name: array.copy() for name, array in self._store.arrays().items()}
+
+    def load_state_dict(
+        self, d: Mapping[str, Any], strict: bool = True
+    ) -> tuple[list[str], list[str]]:
+        """Copy in the arrays of ``d``, or change nothing if one does not fit.
+
+        Return the names that ``d`` lacks and those that the model lacks. ``strict`` refuses both.
+        """
+        return self._store.assign(d, flag("load_state_dict", "strict", strict))
+
+    def freeze(self, *prefixes: str) -> None:
+        """Stop training the layers or parameters with these names, or all if none is given.
+
+        They get no update and no decay, their statistics stay fixed, and the backward pass stops
+        at the lowest layer that still learns. ``"1"`` covers ``"1.weight"``, not ``"10.weight"``.
+        """
+        self._set_frozen(self._store.frozen | self._store.matching("freeze", prefixes))
+
+    def unfreeze(self, *prefixes: str) -> None:
+        """Undo `freeze` for these names, or for all if none is given."""
+        self._set_frozen(self._store.frozen - self._store.matching("unfreeze", prefixes))
+
+    def _set_frozen(self, names: Iterable[str]) -> None:
+        self._store.set_frozen(names)
+        self._training = Space(self._store)
+        self._pending = None
+
+    def save(self, path: Path, metadata: Mapping[str, Any] | None = None) -> None:
+        """Write the architecture and tensors to one safetensors file, whole or not at all.
+
+        ``metadata`` is a dict of JSON values, which `read_metadata` returns.
+        """
+        self._write(path, {}, {}, metadata)
+
+    def _write(
+        self, path: Path, sections: dict[str, Any], tensors: dict[str, Any], metadata: Any
+    ) -> None:
+        """Save the model beside other sections and tensors, in the oldest format that holds it."""
+        encoder, inputs = Encoder(), self._inputs
+        saved = self._describe(encoder.encode(self._root.layer), inputs.encode())
+        version = 1 if inputs.plain and not encoder.has_modules else 2
+        tensors = self._store.arrays() | encoder.arrays | tensors
+        file.write(path, version, {"model": saved, **sections}, tensors, metadata)
+
+    def _describe(self, layers: Any, inputs: Any) -> dict[str, Any]:
+        store = self._store
+        return {
+            "layers": layers,
+            "input_shape": inputs,
+            "dtype": store.dtype.name,
+            "seed": store.seed,
+            "passes": store.passes,
+            "frozen": sorted(store.frozen),
+        }
+
+    def _restore(self, saved: dict[str, Any], read: Callable[[str], NDArray[Any]]) -> None:
+        """Create the tensors and counters of a model that is built."""
+        self._store.allocate(self._root, read)
+        self._store.passes = integer("model", "passes", saved["passes"])
+        self._store.set_frozen(saved["frozen"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        saved = self._describe(self._root.layer, self._inputs.given())
+        return {**saved, "backend": self.backend, "tensors": self._store.arrays()}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self._build(*(saved[key] for key in ("layers", "input_shape", "backend", "dtype", "seed")))
+        self._restore(saved, saved["tensors"].__getitem__)

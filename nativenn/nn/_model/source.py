@@ -1,0 +1,187 @@
+"""What a running graph takes from its model besides tensors: random draws, and custom layers."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from nativenn._graph.lower import Cell, allocate
+from nativenn._graph.replay import Plan, Replay
+from nativenn._graph.trace import tracing
+from nativenn._graph.workspace import Workspace
+from nativenn.nn._layers.base import Layer
+from nativenn.nn._layers.context import Context, Declared
+from nativenn.nn._layers.scope import Scope, Tracer
+from nativenn.nn._layers.site import Site
+from nativenn.nn._model.store import Store
+from nativenn.ops._transforms import deliver_gradients
+from nativenn.traits._call import Call
+
+Key = tuple[int, int]
+"""A site's index, and how many draws it has made before in this pass."""
+
+
+class Source:
+    """The value of a graph's input ``source``."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.batch = 0
+        """Which batch of one `predict` call is running, so that each draws other numbers."""
+
+    def generator(self, key: Key) -> np.random.Generator:
+        """Return the generator for a draw of this pass."""
+        store, (index, earlier) = self.store, key
+        more = (earlier, self.batch) if earlier or self.batch else ()
+        spawn_key = (store.rank, index, store.passes, *more)
+        return np.random.default_rng(np.random.SeedSequence(store.seed, spawn_key=spawn_key))
+
+    def grad(self, name: str) -> Any:
+        """Return a parameter's gradient, or ``None`` if it is frozen."""
+        return None if name in self.store.frozen else self.store.grad(name)
+
+    def context(self, site: Site, key: Key, mode: tuple[bool, bool]) -> Context:
+        """Return the context for one use of a custom layer."""
+        store, (training, backward) = self.store, mode
+        frozen = site.is_frozen(store.frozen)
+        params = {name: store.params[site.qualify(name)] for name in site.params}
+        state = {name: store.state[site.qualify(name)] for name in site.state}
+        grads = {}
+        for name, param in params.items() if backward and not frozen else ():
+            live = self.grad(site.qualify(name))
+            grads[name] = store.backend.empty(param.shape, param.dtype) if live is None else live
+        drawn: dict[int, np.random.Generator] = {}
+
+        def rng() -> np.random.Generator:
+            if store.attempts not in drawn:
+                drawn.clear()
+                drawn[store.attempts] = self.generator(key)
+            return drawn[store.attempts]
+
+        inherited = _Inherited(self, site, key, mode)
+        tensors = [params, grads, state]
+        return Context(store.backend, store.dtype, training and not frozen, tensors, rng, inherited)
+
+
+@dataclass
+class _Within:
+    """The `Source` of a graph that runs within a custom layer, and shares its generator."""
+
+    outer: Source
+    key: Key
+    ctx: Context
+
+    def _nested(self, key: Key) -> Key:
+        return key[0], key[1] + (self.key[1] << 32)
+
+    def generator(self, key: Key) -> np.random.Generator:
+        return self.ctx.rng if key[0] == self.key[0] else self.outer.generator(self._nested(key))
+
+    def grad(self, name: str) -> Any:
+        return self.outer.grad(name)
+
+    def context(self, site: Site, key: Key, mode: tuple[bool, bool]) -> Context:
+        return self.outer.context(site, self._nested(key), mode)
+
+
+class _Inherited:
+    """Runs a built-in layer's graph for a custom layer, as in ``super().forward(ctx, x)``.
+
+    The layer's own tensors are whatever ``ctx`` holds at the time.
+    """
+
+    def __init__(self, source: Source, site: Site, key: Key, mode: tuple[bool, bool]) -> None:
+        self._source, self._site, self._key, self._mode = source, site, key, mode
+        self._store, self._cell = source.store, Cell()
+        self._runs: list[tuple[Layer, Workspace, Replay]] = []
+        self._spare: list[tuple[Layer, Workspace, Replay]] = []
+
+    def begin_pass(self) -> None:
+        self._runs, self._spare = [], self._runs
+
+    def forward(self, ctx: Context, layer: Layer, x: Any) -> Any:
+        backend, site, cell = self._store.backend, self._site, self._cell
+        if layer._parts() and not _same(layer, site.layer):
+            raise TypeError(
+                f"{site.label} passed its ctx to a {type(layer).__name__}, whose layers have no "
+                "place in the model; to build from other layers, subclass nn.Module"
+            )
+        x = Call(backend, type(layer).__name__, x=x).input(x)
+        known = (space for other, space, _ in self._runs + self._spare if _same(layer, other))
+        workspace = next(known, None)
+        if workspace is None:
+            workspace = Workspace(backend, {"source": lambda _: cell})
+        own = {**ctx.params, **ctx.state}
+        key = (x.shape, x.dtype, ctx.training, *((n, t.shape, t.dtype) for n, t in own.items()))
+        cell.value = _Within(self._source, self._key, ctx)
+        try:
+            replay = workspace.get(key) or workspace.bind(key, lambda: self._plan(ctx, layer, x))
+            self._runs.append((layer, workspace, replay))
+            y = allocate(backend, replay.notes)
+            replay.lent.update({("x", 0): x, ("y", 0): y})
+            self._lend(replay, "tensor", self._store.tensors.get, own)
+            replay.run(0)
+        finally:
+            cell.value = None
+        return y
+
+    def backward(self, ctx: Context, layer: Layer, dy: Any, input_grad: bool) -> Any:
+        backend, op = self._store.backend, type(layer).__name__
+        if not self._runs:
+            raise ValueError(f"{op}: its gradient needs what its forward keeps; call that first")
+        replays = (replay for other, _, replay in reversed(self._runs) if _same(layer, other))
+        replay = next(replays, self._runs[-1][2])
+        call = Call(backend, op, y=replay.lent["y", 0], dy=dy)
+        call.alike(y=replay.lent["y", 0], dy=dy)
+        dx = allocate(backend, replay.lent["x", 0]) if input_grad else None
+        replay.lent.update({("dy", 0): call.input(dy), ("dx", 0): dx})
+        for name in ctx.grads.keys() & ctx.params.keys():
+            Call(backend, op, y=dy).output(ctx.grads[name], ctx.params[name].shape, name)
+        self._lend(replay, "grad", self._source.grad, ctx.grads)
+        self._cell.value = _Within(self._source, self._key, ctx)
+        try:
+            replay.run(1 + input_grad)
+        finally:
+            self._cell.value, replay.lent["dx", 0] = None, None
+        return dx
+
+    def _lend(self, replay: Replay, group: str, find: Any, own: dict[str, Any]) -> None:
+        for child in self._site.children.values():
+            for name in child.parameters() if group == "grad" else child.tensors():
+                replay.lent[group, name] = find(name)
+        for name, t in own.items():
+            call = Call(self._store.backend, self._site.label)
+            call.tensor(name, t)
+            replay.lent[group, self._site.qualify(name)] = call.input(t)
+
+    def _plan(self, ctx: Context, layer: Layer, given: Any) -> Plan:
+        store, (training, backward) = self._store, self._mode
+        params, state = (
+            {name: Declared(t.shape, t.dtype) for name, t in own.items()}
+            for own in (ctx.params, ctx.state)
+        )
+        children = self._site.children if layer._parts() else {}
+        site = replace(self._site, params=params, state=state, children=children)
+        with tracing(store.dtype) as trace:
+            tracer = Tracer(
+                store.backend, training=training, backward=backward, frozen=store.frozen
+            )
+            scope, x = Scope(tracer, site), trace.input(("x", 0), given, outside=True)
+            scope.training = ctx.training
+            with scope.entered():
+                y = layer._trace(scope, x)
+            trace.output(("y", 0), y, outside=True)
+            tracer.store_updates()
+            names = [n for n in site.parameters() if n in tracer.read and n not in store.frozen]
+            wanted: list[Any] = [
+                {("grad", name): tracer.read[name] for name in names},
+                {("dx", 0): x},
+            ]
+            for sources in wanted if backward else ():
+                trace.stage += 1
+                deliver_gradients([(y, trace.input(("dy", 0), y, outside=True))], sources)
+        return Plan(trace.graph, store.backend, y, repeatable=True)
+
+
+def _same(a: object, b: object) -> bool:
+    return a is b or a == b

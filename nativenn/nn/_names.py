@@ -1,0 +1,35 @@
+"""The names of layers and tensors."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from nativenn.traits._values import describe
+
+
+def check_name(op: str, name: Any) -> str:
+    """Require a name that can be one part of a tensor's full name."""
+    if not isinstance(name, str):
+        raise TypeError(f"{op}: a name must be a string, not {describe(name)}")
+    if not name or not name.isprintable() or "." in name or "/" in name:
+        raise ValueError(
+            f"{op}: the name {describe(name)} must be printable, not empty, and without '.' or '/'"
+        )
+    return name
+
+
+def join(prefix: str, name: str) -> str:
+    """Return the full name of something within ``prefix``. Either may be empty."""
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """Quote the first few of ``names``."""
+    quoted = [repr(name)[:80] for name in names]
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest or "none"
+
+
+def mismatch(missing: list[str], unexpected: list[str]) -> str:
+    """Say how one set of tensors differs from another."""
+    kinds = {"missing": missing, "unexpected": unexpected}
+    return "; ".join(f"{kind} tensors {listed(names)}" for kind, names in kinds.items() if names)

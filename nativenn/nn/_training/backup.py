@@ -1,0 +1,37 @@
+"""Undoing what a forward pass does to a model's state."""
+
+import math
+
+import numpy as np
+
+from nativenn._graph.lower import copier
+from nativenn.nn._layers.base import Layer
+from nativenn.nn._layers.site import Site
+from nativenn.nn._model.store import Store
+from nativenn.traits import Backend
+from nativenn.traits._bind import hook
+
+
+class Backup:
+    """A spare tensor for all that a model keeps besides its parameters."""
+
+    def __init__(self, root: Site, store: Store) -> None:
+        backend = store.backend
+        both = {name: (t, backend.empty(t.shape, t.dtype)) for name, t in store.state.items()}
+        self.keep = [copier(backend, spare, t) for t, spare in both.values()]
+        self.restore = [copier(backend, t, spare) for t, spare in both.values()]
+        self._to_numpy = hook(backend, Backend.to_numpy) or backend.to_numpy
+        layers = [(site, site.layer) for site in root.walk() if isinstance(site.layer, Layer)]
+        names = [site.qualify(name) for site, layer in layers for name in layer._variances]
+        self._variances = [(name, *both[name]) for name in names if name in both]
+
+    def spoiled(self) -> str | None:
+        """Name a running variance that was finite when it was kept, and no longer is."""
+        for name, t, spare in self._variances:
+            now = self._to_numpy(t)
+            if (
+                not math.isfinite(np.maximum.reduce(now))
+                and np.isfinite(self._to_numpy(spare)).all()
+            ):
+                return name
+        return None

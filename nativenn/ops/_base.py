@@ -1,0 +1,164 @@
+"""What all the functions share: running at once on arrays, constants, and types."""
+
+import numbers
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, ParamSpec
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from nativenn._graph.compiled import Runner, as_array
+from nativenn._graph.tensor import FUNCTIONS, Spec, Tensor
+from nativenn._graph.trace import ACTIVE, current, operation, users_line
+from nativenn._registry import get_backend
+from nativenn.traits._values import FLOATS, INT64, Shape, broadcast_shape, describe
+
+BOOL = np.dtype(bool)
+Operand = Any
+"""A tensor, an array-like or a number."""
+
+_P = ParamSpec("_P")
+
+
+def public(f: Callable[_P, Any]) -> Callable[_P, Any]:
+    """Let a function of tensors take arrays too, and name the user's line in its errors."""
+
+    @wraps(f)
+    def function(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+        try:
+            if ACTIVE.get() is None:
+                return _runner().run(f.__name__, f, args, kwargs, key=f)
+            return f(*args, **kwargs)
+        except (ValueError, TypeError, IndexError) as error:
+            place = f" ({users_line()})"
+            if len(error.args) == 1 and not str(error).endswith(place):
+                error.args = (f"{error}{place}",)
+            raise
+
+    FUNCTIONS[f.__name__] = function
+    return function
+
+
+@cache
+def _runner() -> Runner:
+    return Runner(get_backend("native"))
+
+
+def tensor(op: str, x: Operand) -> Tensor:
+    """Return ``x`` as a tensor. A float constant gets the trace's type."""
+    return x if isinstance(x, Tensor) else alike(op, x)[0]
+
+
+def floats(op: str, *operands: Operand) -> list[Any]:
+    """Return the operands as tensors of one float type."""
+    return alike(op, *operands, floating=True)
+
+
+def alike(op: str, *operands: Operand, floating: bool = False) -> list[Any]:
+    """Return the operands as tensors of one type.
+
+    That is the widest float tensor's, if there is one: constants and integers never widen it.
+    """
+    trace = current()
+    given = [x if isinstance(x, Tensor) else as_array(op, x) for x in operands]
+    if wide := [x.dtype for x in given if isinstance(x, Tensor) and x.dtype in FLOATS]:
+        dtype = max(wide)
+    elif floating or any(x.dtype in FLOATS for x in given):
+        dtype = trace.dtype
+    else:
+        strong = [x.dtype for x, raw in zip(given, operands, strict=True) if type(raw) is not int]
+        dtype = np.result_type(*strong or [INT64])
+        for n in (raw for raw in operands if type(raw) is int):
+            if dtype == BOOL or not np.iinfo(dtype).min <= n <= np.iinfo(dtype).max:
+                dtype = np.result_type(dtype, np.int64)
+    with np.errstate(over="ignore"):
+        return [
+            astype(x, dtype) if isinstance(x, Tensor) else trace.constant(x.astype(dtype))
+            for x in given
+        ]
+
+
+def filled(shape: Shape, value: float, dtype: np.dtype[Any]) -> Tensor:
+    """Return a constant, which takes no memory until a plan is bound."""
+    return current().constant(np.broadcast_to(np.array(value, dtype), shape))
+
+
+def is_number(x: Operand) -> bool:
+    """Say whether ``x`` is one number that is known while tracing."""
+    return isinstance(x, numbers.Real)
+
+
+@public
+def astype(x: Operand, dtype: DTypeLike) -> Any:
+    """Return ``x`` in another type."""
+    x, wanted = tensor("astype", x), np.dtype(dtype)
+    if not (wanted in FLOATS or (wanted.kind in "biu" and wanted.isnative)):
+        raise TypeError(
+            f"astype: dtype is {describe(str(wanted))}, but must be float32, float64, an integer "
+            "type or bool"
+        )
+    if x.dtype == wanted:
+        return x
+    if (mask := mask_behind(x)) is not None and mask.dtype == wanted:
+        return mask
+    return _convert(x, dtype=wanted)
+
+
+@operation(name="astype")
+def _convert(x: Tensor, dtype: np.dtype[Any], of_mask: bool = False) -> Spec:
+    return Spec(x.shape, dtype)
+
+
+_convert.on_host(lambda x, dtype, of_mask=False: x.astype(dtype))
+_convert.gradient(lambda dy, y, x, dtype: [dy.astype(x.dtype)])
+
+
+def from_mask(mask: Tensor) -> Tensor:
+    """Return floats that are 0 or 1 as booleans. Where floats are wanted, the mask serves again.
+
+    So ``where(x > 0, x, 0)`` stays on the backend, in one chain.
+    """
+    booleans: Tensor = _convert(mask, dtype=BOOL, of_mask=True)
+    return booleans
+
+
+def mask_behind(x: Operand) -> Tensor | None:
+    """Return the mask that `from_mask` made ``x`` of, if it did."""
+    node = current().producers.get(x) if isinstance(x, Tensor) else None
+    return node.inputs[0] if node is not None and node.options.get("of_mask") else None
+
+
+@operation()
+def numpy(*inputs: Tensor, function: Callable[..., Any], spec: Spec, options: Any = ()) -> Spec:
+    """Integer or boolean work."""
+    return spec
+
+
+numpy.on_host(lambda *arrays, function, spec, options=(): function(*arrays, *options))
+
+
+def ufunc(name: str, *inputs: Tensor) -> Any:
+    """Apply NumPy's function of this name on the host."""
+    function, shape = getattr(np, name), broadcast_shape(name, *(t.shape for t in inputs))
+    try:
+        dtype = function(*(np.empty(0, t.dtype) for t in inputs)).dtype
+    except TypeError:
+        raise TypeError(f"{name}: it does not take {inputs[0].dtype} tensors") from None
+    return numpy(*inputs, function=function, spec=Spec(shape, dtype))
+
+
+@operation(view=True)
+def passing(x: Tensor, *others: Tensor, backward: Callable[..., Any]) -> Tensor:
+    """``x`` itself, with ``backward(dy, *others)`` as its rule for the gradient."""
+    return x
+
+
+passing.gradient(lambda dy, y, x, *others, backward: backward(dy, *others))
+
+
+@public
+def stop_gradient(x: Operand) -> Tensor:
+    """Return ``x`` as a value that gradients take for a constant."""
+    stopped: Tensor = passing(tensor("stop_gradient", x), backward=lambda dy: [None])
+    return stopped

@@ -1,0 +1,196 @@
+"""Element-wise functions and activations. Integers are taken as floats."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from nativenn._graph.tensor import Tensor
+from nativenn.ops._arithmetic import clip, where
+from nativenn.ops._base import Operand, filled, floats, passing, public
+from nativenn.ops._table import Function, function
+from nativenn.traits._values import choice, real
+
+_sqrt = function("sqrt", lambda dy, y, x: dy / (2 * y))
+_exp = function("exp", lambda dy, y, x: dy * y)
+_expm1 = function("expm1", lambda dy, y, x: dy * _exp(x))
+_log = function("log", lambda dy, y, x: dy / x)
+_log1p = function("log1p", lambda dy, y, x: dy / (1 + x))
+_sin = function("sin", lambda dy, y, x: dy * _cos(x))
+_cos: Function = function("cos", lambda dy, y, x: -dy * _sin(x))
+_erf = function("erf", lambda dy, y, x: dy * (2 / math.sqrt(math.pi) * _exp(-x * x)))
+_normal_cdf = function("normal_cdf", lambda dy, y, x: dy * _normal_density(x))
+_relu = function("relu", lambda dy, y, x: _relu_grad(y, dy))
+_relu_grad: Function = function("relu_grad", None, lambda dy, y, z, d: _relu_grad(z, dy))
+_sigmoid = function("sigmoid", lambda dy, y, x: _sigmoid_grad(y, dy))
+_sigmoid_grad: Function = function(
+    "sigmoid_grad",
+    lambda dy, y, z, d: dy * d * (1 - 2 * z),
+    lambda dy, y, z, d: _sigmoid_grad(z, dy),
+)
+_tanh = function("tanh", lambda dy, y, x: _tanh_grad(y, dy))
+_tanh_grad: Function = function(
+    "tanh_grad", lambda dy, y, z, d: dy * d * (-2 * z), lambda dy, y, z, d: _tanh_grad(z, dy)
+)
+
+# Past this, GELU's approximation has a slope of exactly 0 or 1, and its cubic must not overflow.
+_GELU_SATURATED = 30.0
+
+
+def _normal_density(x: Tensor) -> Any:
+    return _exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+
+
+def _formula(op: str, x: Operand, value: Callable[..., Any], slope: Callable[..., Any]) -> Any:
+    """Return ``value(x)``, whose backward pass keeps ``x`` alone and none of the steps between."""
+    (x,) = floats(op, x)
+    return passing(value(x), x, backward=lambda dy, x: [None, dy * slope(x)])
+
+
+@public
+def sqrt(x: Operand) -> Any:
+    """Return the square root."""
+    return _sqrt(x)
+
+
+@public
+def exp(x: Operand) -> Any:
+    """Return ``e ** x``."""
+    return _exp(x)
+
+
+@public
+def log(x: Operand) -> Any:
+    """Return the natural logarithm."""
+    return _log(x)
+
+
+@public
+def log1p(x: Operand) -> Any:
+    """Return ``log(1 + x)``, which keeps its digits near 0."""
+    return _log1p(x)
+
+
+@public
+def sin(x: Operand) -> Any:
+    """Return the sine."""
+    return _sin(x)
+
+
+@public
+def cos(x: Operand) -> Any:
+    """Return the cosine."""
+    return _cos(x)
+
+
+@public
+def erf(x: Operand) -> Any:
+    """Return the error function."""
+    return _erf(x)
+
+
+@public
+def tanh(x: Operand) -> Any:
+    """Return the hyperbolic tangent."""
+    return _tanh(x)
+
+
+@public
+def sigmoid(x: Operand) -> Any:
+    """Return ``1 / (1 + exp(-x))``."""
+    return _sigmoid(x)
+
+
+@public
+def relu(x: Operand) -> Any:
+    """Return ``max(x, 0)``. Its gradient at 0 is 0."""
+    return _relu(x)
+
+
+@public
+def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Any:
+    """Return ``x`` where it is positive, and ``negative_slope * x`` elsewhere."""
+    slope = real("leaky_relu", "negative_slope", negative_slope)
+    return _formula(
+        "leaky_relu",
+        x,
+        lambda x: where(x > 0, x, slope * x),
+        lambda x: where(x > 0, 1, filled((), slope, x.dtype)),
+    )
+
+
+@public
+def elu(x: Operand, alpha: float = 1.0) -> Any:
+    """Return ``x`` where it is positive, and ``alpha * (exp(x) - 1)`` elsewhere."""
+    alpha = real("elu", "alpha", alpha)
+    return _formula(
+        "elu",
+        x,
+        lambda x: where(x > 0, x, alpha * _expm1(x)),
+        lambda x: where(x > 0, 1, alpha * _exp(clip(x, None, 0))),
+    )
+
+
+@public
+def gelu(x: Operand, approximate: str = "none") -> Any:
+    """Return ``x * P(X <= x)`` for a standard normal ``X``.
+
+    With ``"tanh"``, that chance is ``(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2``.
+    """
+    choice("gelu", "approximate", approximate, ("none", "tanh"))
+    if approximate == "none":
+        return _formula(
+            "gelu",
+            x,
+            lambda x: x * _normal_cdf(x),
+            lambda x: _normal_cdf(x) + x * _normal_density(x),
+        )
+    linear, cubic = (math.sqrt(8 / math.pi) * factor for factor in (1, 0.044715))
+
+    def chance(x: Tensor) -> Any:
+        return _sigmoid(x * (linear + cubic * (x * x)))
+
+    def slope(x: Tensor) -> Any:
+        x = clip(x, -_GELU_SATURATED, _GELU_SATURATED)
+        p = chance(x)
+        return p + _sigmoid_grad(p, x * (linear + 3 * cubic * (x * x)))
+
+    return _formula("gelu", x, lambda x: x * chance(x), slope)
+
+
+@public
+def silu(x: Operand) -> Any:
+    """Return ``x * sigmoid(x)``."""
+
+    def slope(x: Tensor) -> Any:
+        p = _sigmoid(x)
+        return p + _sigmoid_grad(p, x)
+
+    return _formula("silu", x, lambda x: x * _sigmoid(x), slope)
+
+
+@public
+def softplus(x: Operand) -> Any:
+    """Return ``log(1 + exp(x))``, without overflow."""
+    return _formula("softplus", x, lambda x: _relu(x) + _log1p(_exp(-abs(x))), _sigmoid)
+
+
+@public
+def hard_sigmoid(x: Operand) -> Any:
+    """Return ``clip(x / 6 + 0.5, 0, 1)``. Its gradient at -3 and 3 is 0."""
+    return _formula(
+        "hard_sigmoid",
+        x,
+        lambda x: clip(x + 3, 0, 6) / 6,
+        lambda x: (abs(x) < 3).astype(x.dtype) / 6,
+    )
+
+
+@public
+def hard_swish(x: Operand) -> Any:
+    """Return ``x * hard_sigmoid(x)``."""
+    return _formula(
+        "hard_swish",
+        x,
+        lambda x: x * hard_sigmoid(x),
+        lambda x: where(x <= -3, 0, where(x >= 3, 1, x / 3 + 0.5)),
+    )

@@ -1,0 +1,247 @@
+"""Picking elements: by slices, and by integer tensors."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nativenn._graph.node import Calls
+from nativenn._graph.tensor import Axes, Spec, Tensor
+from nativenn._graph.trace import operation
+from nativenn.ops._arithmetic import where
+from nativenn.ops._base import Operand, filled, numpy, public, tensor
+from nativenn.ops._movement import axes_of
+from nativenn.traits._bind import bind
+from nativenn.traits._values import (
+    INT64,
+    Shape,
+    axis_of,
+    broadcast_shape,
+    choice,
+    describe,
+    first_outside,
+    real,
+    subscript,
+)
+
+
+class OutOfRange(IndexError, ValueError):
+    """An index, a label or an id lies outside its axis."""
+
+
+@operation()
+def _slice(x: Tensor, shape: Shape, starts: Shape, steps: Shape) -> Spec:
+    return Spec(shape, x.dtype)
+
+
+@operation()
+def _place(x: Tensor, shape: Shape, starts: Shape, steps: Shape) -> Spec:
+    """Zeros of ``shape``, with ``x`` as that slice of them."""
+    return Spec(shape, x.dtype)
+
+
+_slice.on_host(lambda x, shape, starts, steps: x[subscript(shape, starts, steps)])
+_slice.gradient(lambda dy, y, x, shape, **spacing: [_place(dy, shape=x.shape, **spacing)])
+_place.gradient(lambda dy, y, x, shape, **spacing: [_slice(dy, shape=x.shape, **spacing)])
+
+
+@_slice.lowering
+def _(backend: Any, out: Any, x: Any, **options: Shape) -> Calls:
+    yield bind(backend, "strided_slice", out=out, x=x, **options)
+
+
+@_place.lowering
+def _(backend: Any, out: Any, x: Any, shape: Shape, **spacing: Shape) -> Calls:
+    yield bind(backend, "strided_slice_backward", out=out, dy=x, input_shape=shape, **spacing)
+
+
+@_place.on_host
+def _(x: NDArray[Any], shape: Shape, starts: Shape, steps: Shape) -> NDArray[Any]:
+    whole = np.zeros(shape, x.dtype)
+    whole[subscript(x.shape, starts, steps)] = x
+    return whole
+
+
+def _sliced(x: Tensor, parts: list[range]) -> Any:
+    if parts == [range(length) for length in x.shape]:
+        return x
+    return _slice(
+        x,
+        shape=tuple(map(len, parts)),
+        starts=tuple(part.start if part else 0 for part in parts),
+        steps=tuple(part.step if len(part) > 1 else 1 for part in parts),
+    )
+
+
+@public
+def flip(x: Operand, axis: Axes = None) -> Any:
+    """Reverse the order of the elements along these axes, or along all."""
+    x = tensor("flip", x)
+    axes = axes_of("flip", axis, x.shape)
+    return _sliced(x, [range(n)[:: -1 if i in axes else 1] for i, n in enumerate(x.shape)])
+
+
+@public
+def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: float = 0) -> Any:
+    """Pad by one width for all, or by ``(before, after)`` for all axes or for each.
+
+    The modes are NumPy's ``"constant"``, ``"edge"``, ``"reflect"``, ``"symmetric"`` and ``"wrap"``.
+    """
+    x, widths = tensor("pad", x), np.asarray(pad_width)
+    choice("pad", "mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
+    fits = widths.shape in [(), (1,), (2,), *((n, k) for n in (1, x.ndim) for k in (1, 2))]
+    if not (fits and widths.dtype.kind in "iu" and (widths >= 0).all()):
+        raise ValueError(
+            f"pad: pad_width is {pad_width}, but for shape {x.shape} it must be a width, a pair of "
+            f"them or {x.ndim} pairs, none negative"
+        )
+    pairs = np.broadcast_to(widths, (x.ndim, 2)).tolist()
+    if mode != "constant":
+        for axis, pair in enumerate(pairs):
+            if any(pair):
+                x = take(x, np.pad(np.arange(x.shape[axis]), pair, mode), axis)  # type: ignore[call-overload]
+        return x
+    shape = tuple(length + sum(pair) for length, pair in zip(x.shape, pairs, strict=True))
+    spacing = {"starts": tuple(before for before, _ in pairs), "steps": (1,) * x.ndim}
+    padded = _place(x, shape=shape, **spacing)
+    if not real("pad", "constant_values", constant_values):
+        return padded
+    inside = _place(filled(x.shape, 1, np.dtype(bool)), shape=shape, **spacing)
+    return where(inside, padded, filled((), constant_values, x.dtype))
+
+
+def positions(op: str, indices: Operand, length: int, lowest: int | None = None) -> Any:
+    """Return indices as int64 from 0, checked on each run. Negative ones count from the end."""
+    if isinstance(indices, (list, tuple)) and not indices:
+        indices = np.zeros(0, INT64)
+    indices = tensor(op, indices)
+    if indices.dtype.kind not in "iu":
+        hint = "; for a mask, write ops.where" if indices.dtype.kind == "b" else ""
+        raise TypeError(f"{op}: the indices are {indices.dtype}, but must be integers{hint}")
+    options = (op, length, -length if lowest is None else lowest)
+    return numpy(indices, function=_checked, spec=Spec(indices.shape, INT64), options=options)
+
+
+def _checked(indices: NDArray[Any], op: str, length: int, lowest: int) -> NDArray[Any]:
+    wide = indices.astype(INT64, copy=False)
+    if first_outside(wide, length) is None:
+        return wide
+    if (wrong := indices[(indices < lowest) | (indices >= length)]).size:
+        raise OutOfRange(
+            f"{op}: index {wrong[0]} is out of range for an axis of length {length}, which takes "
+            f"{lowest} to {length - 1}"
+        )
+    return wide % length
+
+
+@operation()
+def _take(x: Tensor, indices: Tensor, axis: int) -> Spec:
+    return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+
+
+@operation()
+def _take_grad(dy: Tensor, indices: Tensor, axis: int, shape: Shape) -> Spec:
+    return Spec(shape, dy.dtype)
+
+
+_take.on_host(lambda x, indices, axis: x.take(indices, axis))
+_take.gradient(lambda dy, y, x, at, axis: [_take_grad(dy, at, axis=axis, shape=x.shape)])
+_take_grad.gradient(lambda dy, y, x, at, axis, shape: [_take(dy, at, axis=axis)])
+
+
+@_take.lowering
+def _(backend: Any, out: Any, x: Any, indices: Any, axis: int) -> Calls:
+    yield bind(backend, "take", out=out, x=x, indices=indices, axis=axis)
+
+
+@_take_grad.lowering
+def _(backend: Any, out: Any, dy: Any, indices: Any, axis: int, shape: Shape) -> Calls:
+    yield bind(
+        backend, "take_backward", out=out, dy=dy, indices=indices, axis=axis, input_shape=shape
+    )
+
+
+@public
+def take(x: Operand, indices: Operand, axis: int | None = None) -> Any:
+    """Return ``x`` at ``indices`` along ``axis``, or else in C order. Repeats add gradients."""
+    x = tensor("take", x)
+    x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis_of("take", axis, x.shape))
+    return _take(x, positions("take", indices, x.shape[axis]), axis=axis)
+
+
+@public
+def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Any:
+    """Pick from each line along ``axis`` by the same line of ``indices``. Other axes broadcast."""
+    op, x = "take_along_axis", tensor("take_along_axis", x)
+    axis = axis_of(op, axis, x.shape)
+    indices = positions(op, indices, x.shape[axis])
+    if indices.ndim != x.ndim:
+        raise ValueError(f"{op}: shapes {x.shape} and {indices.shape} need equally many axes")
+    lines = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    spec = Spec(broadcast_shape(op, lines, indices.shape), INT64)
+    flat = numpy(indices, function=_flat_positions, spec=spec, options=(x.shape, axis))
+    return _take(x.reshape(x.size), flat, axis=0)
+
+
+def _flat_positions(indices: NDArray[Any], shape: Shape, axis: int) -> Any:
+    lines = np.indices((*shape[:axis], 1, *shape[axis + 1 :]), sparse=True)
+    subscripts = (indices if i == axis else line for i, line in enumerate(lines))
+    return sum(at * math.prod(shape[i + 1 :]) for i, at in enumerate(subscripts))
+
+
+@public
+def index(x: Tensor, key: Any) -> Any:
+    """Return ``x[key]``, for integers, slices, ``None``, ``...`` and one integer tensor."""
+    given = key if isinstance(key, tuple) else (key,)
+    parts: list[range] = []
+    shape: list[int] = []
+    picks = []
+    for entry in _spelled_out(given, x.shape):
+        whole = range(x.shape[len(parts)]) if entry is not None else range(1)
+        if entry is None:
+            shape.append(1)
+        elif isinstance(entry, slice):
+            parts.append(_part(whole, entry))
+            shape.append(len(parts[-1]))
+        elif isinstance(entry, numbers.Integral) and not isinstance(entry, bool):
+            if int(entry) not in range(-len(whole), len(whole)):
+                raise OutOfRange(f"index: {entry} is outside axis {len(parts)} of shape {x.shape}")
+            parts.append(whole[int(entry) :][:1])
+        else:
+            picks.append((len(shape), positions("index", entry, len(whole))))
+            parts.append(whole)
+            shape.append(len(whole))
+    result = _sliced(x, parts).reshape(shape)
+    if not picks:
+        return result
+    if len(picks) > 1:
+        raise TypeError("index: only one index may be a tensor; use ops.take_along_axis for more")
+    ((axis, indices),) = picks
+    result = _take(result, indices, axis=axis)
+    # As in NumPy, the tensor's axes come first if anything stands between it and an integer.
+    kinds = [not (e is None or e is ... or isinstance(e, slice)) for e in given]
+    if all(kinds[kinds.index(True) :][: sum(kinds)]):
+        return result
+    own = range(axis, axis + indices.ndim)
+    return result.transpose([*own, *(i for i in range(result.ndim) if i not in own)])
+
+
+def _spelled_out(key: tuple[Any, ...], shape: Shape) -> list[Any]:
+    """Return the entries with slices for the axes that ``...`` stands for, or that are left."""
+    dots = [i for i, entry in enumerate(key) if entry is ...] or [len(key)]
+    left = len(shape) - sum(entry is not None and entry is not ... for entry in key)
+    if left < 0 or len(dots) > 1:
+        raise IndexError(f"index: there are too many indices, or '...', for shape {shape}")
+    return [*key[: dots[0]], *[slice(None)] * left, *key[dots[0] + 1 :]]
+
+
+def _part(whole: range, entry: slice) -> range:
+    for limit in (entry.start, entry.stop, entry.step):
+        if not (limit is None or isinstance(limit, numbers.Integral)):
+            raise TypeError(
+                f"index: a slice's limits decide a shape, so they must be integers, not "
+                f"{describe(limit)}"
+            )
+    return whole[entry]

@@ -1,0 +1,209 @@
+"""Functions that give elements other places. They keep the type."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from nativenn._graph.node import Calls
+from nativenn._graph.tensor import Axes, Spec, Tensor
+from nativenn._graph.trace import operation
+from nativenn.ops._base import Operand, alike, filled, numpy, public, tensor
+from nativenn.ops._table import function
+from nativenn.traits._bind import bind
+from nativenn.traits._values import (
+    Shape,
+    axis_of,
+    broadcast_shape,
+    describe,
+    integer,
+    is_sequence,
+    permutation,
+    shape_of,
+)
+
+_copy = function("copy", lambda dy, y, x: dy)
+
+
+def axes_of(op: str, axis: Axes, shape: Shape) -> Shape:
+    """Return one axis, several, or for ``None`` all, counted from the front and in order."""
+    if axis is None:
+        return tuple(range(len(shape)))
+    given: Any = axis if is_sequence(axis) else (axis,)
+    axes = sorted(axis_of(op, entry, shape) for entry in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{op}: axis is {axis}, which names an axis of shape {shape} twice")
+    return tuple(axes)
+
+
+@operation(view=True)
+def _reshape(x: Tensor, shape: Shape) -> Spec:
+    return Spec(shape, x.dtype)
+
+
+_reshape.gradient(lambda dy, y, x, shape: [dy.reshape(x.shape)])
+
+
+@public
+def reshape(x: Operand, shape: int | Sequence[int]) -> Any:
+    """Return the elements in another shape, in which one length may be -1. Nothing is copied."""
+    x, given = tensor("reshape", x), shape if is_sequence(shape) else (shape,)
+    wanted = tuple(integer("reshape", "a length", n, -1) for n in given)  # type: ignore[union-attr]
+    known = math.prod(n for n in wanted if n >= 0)
+    found = tuple(x.size // max(known, 1) if n < 0 else n for n in wanted)
+    if math.prod(found) != x.size or wanted.count(-1) > bool(known):
+        raise ValueError(f"reshape: a tensor of shape {x.shape} does not fit shape {wanted}")
+    return x if found == x.shape else _reshape(x, shape=found)
+
+
+@public
+def squeeze(x: Operand, axis: Axes = None) -> Any:
+    """Drop these axes of length 1, or all such."""
+    x = tensor("squeeze", x)
+    axes = axes_of("squeeze", axis, x.shape)
+    if axis is not None and any(x.shape[i] != 1 for i in axes):
+        raise ValueError(f"squeeze: axis {axis} of shape {x.shape} does not have length 1")
+    return x.reshape([n for i, n in enumerate(x.shape) if n != 1 or i not in axes])
+
+
+@public
+def expand_dims(x: Operand, axis: int | tuple[int, ...]) -> Any:
+    """Insert axes of length 1, which have these places in the result."""
+    x, added = tensor("expand_dims", x), len(axis) if isinstance(axis, (tuple, list)) else 1
+    axes, lengths = axes_of("expand_dims", axis, x.shape + (1,) * added), iter(x.shape)
+    return x.reshape([1 if i in axes else next(lengths) for i in range(x.ndim + added)])
+
+
+@operation()
+def _transpose(x: Tensor, axes: Shape) -> Spec:
+    return Spec(tuple(x.shape[axis] for axis in axes), x.dtype)
+
+
+_transpose.on_host(lambda x, axes: x.transpose(axes))
+_transpose.gradient(lambda dy, y, x, axes: [dy.transpose([*map(axes.index, range(x.ndim))])])
+
+
+@_transpose.lowering
+def _(backend: Any, out: Any, x: Any, axes: Shape) -> Calls:
+    yield bind(backend, "transpose", out=out, x=x, axes=axes)
+
+
+@public
+def transpose(x: Operand, axes: Sequence[int] | None = None) -> Any:
+    """Return the tensor whose axis ``i`` is axis ``axes[i]`` of ``x``. The default reverses."""
+    x = tensor("transpose", x)
+    axes = permutation("transpose", range(x.ndim)[::-1] if axes is None else axes, x.shape)
+    moving = [axis for axis in axes if x.shape[axis] != 1]
+    if moving == sorted(moving):
+        return x.reshape([x.shape[axis] for axis in axes])
+    return _transpose(x, axes=axes)
+
+
+@public
+def swapaxes(x: Operand, axis1: int, axis2: int) -> Any:
+    """Let two axes change places."""
+    x = tensor("swapaxes", x)
+    a, b = (axis_of("swapaxes", axis, x.shape) for axis in (axis1, axis2))
+    return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+@public
+def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Any:
+    """Repeat ``x`` along the axes that it lacks or has once."""
+    x, shape = tensor("broadcast_to", x), shape_of("broadcast_to", "shape", shape)
+    if broadcast_shape("broadcast_to", x.shape, shape) != shape:
+        raise ValueError(f"broadcast_to: shape {x.shape} does not broadcast to {shape}")
+    if x.size == math.prod(shape) != 0 or x.shape == shape:
+        return x.reshape(shape)
+    if x.dtype.kind == "f":
+        return _copy(x, shape=shape)
+    return numpy(x, function=np.broadcast_to, spec=Spec(shape, x.dtype), options=(shape,))
+
+
+def zeros_like(x: Tensor) -> Any:
+    """Return zeros, which a chain need never write."""
+    return broadcast_to(filled((), 0, x.dtype), x.shape)
+
+
+@operation()
+def _concat(*parts: Tensor, axis: int) -> Spec:
+    first = parts[0].shape
+    before, after = first[:axis], first[axis + 1 :]
+    for shape in (t.shape for t in parts):
+        if len(shape) != len(first) or (shape[:axis], shape[axis + 1 :]) != (before, after):
+            raise ValueError(f"concat: shapes {first} and {shape} may differ only in axis {axis}")
+    return Spec((*before, sum(t.shape[axis] for t in parts), *after), parts[0].dtype)
+
+
+_concat.on_host(lambda *parts, axis: np.concatenate(parts, axis))
+
+
+@_concat.gradient
+def _(dy: Tensor, y: Tensor, *parts: Tensor, axis: int) -> Any:
+    return _split(dy, sizes=tuple(t.shape[axis] for t in parts), axis=axis)
+
+
+@_concat.lowering
+def _(backend: Any, out: Any, *parts: Any, axis: int) -> Calls:
+    yield bind(backend, "concat", out=out, tensors=parts, axis=axis)
+
+
+def _several(op: str, tensors: Sequence[Operand]) -> list[Tensor]:
+    if not isinstance(tensors, (tuple, list)):
+        raise TypeError(f"{op}: tensors must be a list or a tuple, not {describe(tensors)}")
+    if not tensors:
+        raise ValueError(f"{op}: tensors is empty, but needs at least one")
+    return alike(op, *tensors)
+
+
+@public
+def concat(tensors: Sequence[Operand], axis: int = 0) -> Any:
+    """Join tensors along an axis that they have."""
+    parts = _several("concat", tensors)
+    return _concat(*parts, axis=axis_of("concat", axis, parts[0].shape))
+
+
+@public
+def stack(tensors: Sequence[Operand], axis: int = 0) -> Any:
+    """Join tensors of one shape along a new axis."""
+    parts = _several("stack", tensors)
+    if len(shapes := dict.fromkeys(t.shape for t in parts)) > 1:
+        raise ValueError(f"stack: shapes {' and '.join(map(str, shapes))} must be equal")
+    axis = axis_of("stack", axis, (*parts[0].shape, len(parts)))
+    return concat([expand_dims(t, axis) for t in parts], axis)
+
+
+@operation(several=True)
+def _split(x: Tensor, sizes: Shape, axis: int) -> list[Spec]:
+    return [Spec((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in sizes]
+
+
+@_split.gradient
+def _(dy: Any, y: Any, x: Tensor, sizes: Shape, axis: int) -> Any:
+    return [concat([zeros_like(t) if d is None else d for d, t in zip(dy, y, strict=True)], axis)]
+
+
+@_split.lowering
+def _(backend: Any, out: Any, x: Any, sizes: Shape, axis: int) -> Calls:
+    yield bind(backend, "split", out=out, x=x, sizes=sizes, axis=axis)
+
+
+@public
+def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -> Any:
+    """Return a list of so many equal parts, or of the parts between these indices."""
+    x, cuts = tensor("split", x), indices_or_sections
+    axis = axis_of("split", axis, x.shape)
+    length = x.shape[axis]
+    if is_sequence(cuts):
+        marks = [integer("split", "an index", n, -length) for n in cuts]  # type: ignore[union-attr]
+    else:
+        count = integer("split", "the number of sections", cuts, 1, max(length, 2**16))
+        if length % count:
+            raise ValueError(f"split: axis {axis} of shape {x.shape} has no {count} equal parts")
+        marks = [length // count * i for i in range(1, count)]
+    parts = [range(length)[start:stop] for start, stop in pairwise([0, *marks, length])]
+    if x.dtype.kind == "f" and sum(map(len, parts)) == length:
+        return list(_split(x, sizes=tuple(map(len, parts)), axis=axis))
+    return [x[(slice(None),) * axis + (slice(part.start, part.stop),)] for part in parts]

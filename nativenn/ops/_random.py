@@ -1,0 +1,90 @@
+"""Random draws inside a model. They come from its seed, so a resumed run makes the same."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nativenn._graph.node import Calls
+from nativenn._graph.tensor import PYTHON, Spec, Tensor
+from nativenn._graph.trace import current, operation
+from nativenn.ops._base import Operand, floats, public
+from nativenn.traits._bind import bind
+from nativenn.traits._values import Shape, real, shape_of
+
+
+def _scope(op: str) -> Any:
+    if (scope := current().scope) is None:
+        raise ValueError(
+            f"{op}: it draws from a model's seed, so it works only in a module's forward or in a "
+            "loss; elsewhere, draw with NumPy and pass the array in"
+        )
+    return scope
+
+
+@operation()
+def _seed(source: Tensor, key: Any) -> Spec:
+    return Spec((), PYTHON)
+
+
+@_seed.lowering
+def _(backend: Any, out: Any, source: Any, key: Any) -> Calls:
+    def draw() -> None:
+        out.value = int(source.value.generator(key).integers(2**64, dtype=np.uint64))
+
+    yield draw
+
+
+@operation(in_place=1)
+def _dropout(x: Tensor, seed: Tensor, rate: float) -> Tensor:
+    return x
+
+
+_dropout.gradient(lambda dy, y, x, seed, rate: [_dropout(dy, seed, rate=rate)])
+
+
+@_dropout.lowering
+def _(backend: Any, out: Any, x: Any, seed: Any, rate: float) -> Calls:
+    bind(backend, "dropout", out=out, x=x, rate=rate, seed=0)  # a missing trait shows now
+    yield lambda: bind(backend, "dropout", out=out, x=x, rate=rate, seed=seed.value)()
+
+
+@public
+def dropout(x: Operand, rate: float = 0.5) -> Any:
+    """In training, zero each element with probability ``rate``, and divide by ``1 - rate``."""
+    (x,), rate, scope = floats("dropout", x), real("dropout", "rate", rate), _scope("dropout")
+    if not 0 <= rate <= 1:
+        raise ValueError(f"dropout: rate is {rate}, but must be from 0 to 1")
+    if not (scope.training and rate):
+        return x
+    return _dropout(x, _seed(scope.source, key=scope.next_key()), rate=rate)
+
+
+@operation(name="random")
+def _draw(source: Tensor, key: Any, method: str, shape: Shape) -> Spec:
+    return Spec(shape, current().dtype)
+
+
+@_draw.lowering
+def _(backend: Any, out: Any, source: Any, key: Any, method: str, shape: Shape) -> Calls:
+    # A uniform draw in float64 could round up to 1.
+    dtype = out.dtype if method == "random" else np.float64
+    yield lambda: backend.load(out, getattr(source.value.generator(key), method)(shape, dtype))
+
+
+def _drawn(op: str, method: str, shape: Any) -> Any:
+    scope = _scope(op)
+    shape = shape_of(op, "shape", shape)
+    return _draw(scope.source, key=scope.next_key(), method=method, shape=shape)
+
+
+@public
+def random_normal(shape: int | Sequence[int]) -> Any:
+    """Return standard normal draws. Each training pass has new ones."""
+    return _drawn("random_normal", "standard_normal", shape)
+
+
+@public
+def random_uniform(shape: int | Sequence[int]) -> Any:
+    """Return draws from ``[0, 1)``. Each training pass has new ones."""
+    return _drawn("random_uniform", "random", shape)

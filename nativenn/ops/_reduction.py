@@ -1,0 +1,152 @@
+"""Reductions. ``axis`` is one axis, a tuple of them, or ``None`` for all."""
+
+import math
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from nativenn._graph.node import Calls
+from nativenn._graph.tensor import Axes, Spec, Tensor
+from nativenn._graph.trace import Primitive, operation
+from nativenn.ops._arithmetic import where
+from nativenn.ops._base import Operand, floats, passing, public, stop_gradient, tensor
+from nativenn.ops._elementwise import exp, log
+from nativenn.ops._indexing import flip
+from nativenn.ops._movement import axes_of, broadcast_to, expand_dims
+from nativenn.traits._bind import bind
+from nativenn.traits._values import INT64, Shape, axis_of, flag, non_negative
+
+
+def _along_axis(name: str, on_host: Any) -> Primitive:
+    """Define the operation of the trait `Reduce` that has this name."""
+
+    @operation(name=name)
+    def op(x: Tensor, axis: int) -> Spec:
+        shape = x.shape if name == "cumsum" else x.shape[:axis] + x.shape[axis + 1 :]
+        return Spec(shape, INT64 if name == "argmax" else x.dtype)
+
+    @op.lowering
+    def _(backend: Any, out: Any, x: Any, axis: int) -> Calls:
+        yield bind(backend, name, out=out, x=x, axis=axis)
+
+    op.on_host(on_host)
+    return op
+
+
+_sum = _along_axis("reduce_sum", np.sum)
+_max = _along_axis("reduce_max", np.max)
+_min = _along_axis("reduce_min", np.min)
+_argmax = _along_axis("argmax", np.argmax)
+_cumsum = _along_axis("cumsum", np.cumsum)
+
+_sum.gradient(lambda dy, y, x, axis: [broadcast_to(expand_dims(dy, axis), x.shape)])
+_cumsum.gradient(lambda dy, y, x, axis: [flip(_cumsum(flip(dy, axis), axis=axis), axis)])
+
+
+def _reduce(op: Primitive, x: Tensor, axes: Shape) -> Any:
+    """Reduce each run of neighbouring axes at once, the last first. They stay, with length 1."""
+    shape = list(x.shape)
+    for reduced, run in groupby(reversed(range(x.ndim)), axes.__contains__):
+        *_, first = neighbours = list(run)
+        end = first + len(neighbours)
+        if reduced and (length := math.prod(shape[first:end])) != 1:
+            x = op(x.reshape(*shape[:first], length, *shape[end:]), axis=first)
+            shape[first:end] = [1] * len(neighbours)
+    return x.reshape(shape)
+
+
+def _finish(op: str, y: Tensor, axes: Shape, keepdims: bool) -> Any:
+    kept = flag(op, "keepdims", keepdims)
+    return y.reshape([n for axis, n in enumerate(y.shape) if kept or axis not in axes])
+
+
+def _summable(x: Tensor) -> Tensor:
+    return x if x.dtype.kind == "f" or x.dtype == np.uint64 else x.astype(INT64)
+
+
+def _require_elements(op: str, x: Tensor, axes: Shape) -> None:
+    if any(not x.shape[axis] for axis in axes):
+        raise ValueError(f"{op}: shape {x.shape} has no elements along axes {axes}")
+
+
+@public
+def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """Return the sum. That of integers or booleans is int64."""
+    x = _summable(tensor("sum", x))
+    axes = axes_of("sum", axis, x.shape)
+    return _finish("sum", _reduce(_sum, x, axes), axes, keepdims)
+
+
+@public
+def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """Return the mean, which is NaN for no elements."""
+    (x,) = floats("mean", x)
+    axes = axes_of("mean", axis, x.shape)
+    return sum(x, axes, keepdims=keepdims) / math.prod(x.shape[i] for i in axes)
+
+
+@public
+def var(x: Operand, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+    """Return ``sum((x - mean)**2) / (count - ddof)``. The mean is found first, so digits stay."""
+    (x,) = floats("var", x)
+    axes = axes_of("var", axis, x.shape)
+    freedom = math.prod(x.shape[i] for i in axes) - non_negative("var", "ddof", ddof)
+    squares = (x - mean(x, axes, keepdims=True)) ** 2
+    return sum(squares, axes, keepdims=keepdims) / (freedom if freedom > 0 else 0)
+
+
+def _extreme(name: str, op: Primitive, x: Operand, axis: Axes, keepdims: bool) -> Any:
+    x = tensor(name, x)
+    axes = axes_of(name, axis, x.shape)
+    _require_elements(name, x, axes)
+    y = _reduce(op, x, axes)
+
+    def backward(dy: Tensor, x: Tensor) -> list[Any]:
+        winners = (x == y).astype(x.dtype)
+        return [None, winners * (dy / sum(winners, axes, keepdims=True))]
+
+    return _finish(name, passing(y, x, backward=backward), axes, keepdims)
+
+
+@public
+def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """Return the largest element, or NaN if there is one. Equal ones share the gradient."""
+    return _extreme("max", _max, x, axis, keepdims)
+
+
+@public
+def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """Return the smallest element, or NaN if there is one. Equal ones share the gradient."""
+    return _extreme("min", _min, x, axis, keepdims)
+
+
+@public
+def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """Return ``log(sum(exp(x)))``, without overflow."""
+    (x,) = floats("logsumexp", x)
+    axes = axes_of("logsumexp", axis, x.shape)
+    top: Any = 0
+    if x.size:
+        top = max(stop_gradient(x), axes, keepdims=True)
+        top = where(abs(top) == math.inf, 0, top)
+    return _finish("logsumexp", log(sum(exp(x - top), axes, keepdims=True)) + top, axes, keepdims)
+
+
+@public
+def argmax(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    """Return the index of the first maximum along one axis, or else in C order, as int64."""
+    x = tensor("argmax", x)
+    axes = axes_of("argmax", None if axis is None else axis_of("argmax", axis, x.shape), x.shape)
+    _require_elements("argmax", x, axes)
+    found = _argmax(x.reshape(x.size), axis=0) if axis is None else _argmax(x, axis=axes[0])
+    return _finish("argmax", expand_dims(found, axes), axes, keepdims)
+
+
+@public
+def cumsum(x: Operand, axis: int | None = None) -> Any:
+    """Return the running sums along one axis, or else in C order."""
+    x = _summable(tensor("cumsum", x))
+    if axis is None:
+        return _cumsum(x.reshape(x.size), axis=0)
+    return _cumsum(x, axis=axis_of("cumsum", axis, x.shape))

@@ -1,0 +1,139 @@
+"""Functions of functions: `compile`, `grad` and `value_and_grad`."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import update_wrapper
+from typing import Any
+
+import numpy as np
+
+from nativenn._graph.compiled import Runner, is_array
+from nativenn._graph.gradients import gradients
+from nativenn._graph.tensor import Tensor
+from nativenn._graph.trace import ACTIVE, Port, current
+from nativenn._graph.trees import flatten, mapped, unflatten
+from nativenn._registry import get_backend
+from nativenn.ops._base import filled, passing, tensor
+from nativenn.ops._movement import zeros_like
+from nativenn.traits._values import FLOAT32, describe, integer
+
+Function = Callable[..., Any]
+
+
+class _Compiled:
+    """``f``, as a graph. Inside a trace it becomes part of that one."""
+
+    def __init__(self, op: str, f: Function, backend: Any) -> None:
+        if not callable(f):
+            raise TypeError(f"{op}: f must be a function, not {describe(f)}")
+        update_wrapper(self, f, updated=())
+        self._op, self._f, self._backend = op, f, get_backend(backend)
+        self._runner = Runner(self._backend)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return own_name(self) or super().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return f"{self._op}({getattr(self._f, '__name__', self._f)})"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if ACTIVE.get() is None:
+            return self._runner.run(self._op, self._trace, args, kwargs)
+        args, kwargs = mapped(lambda x: tensor(self._op, x) if is_array(x) else x, (args, kwargs))
+        return self._trace(*args, **kwargs)
+
+    def _trace(self, *args: Any, **kwargs: Any) -> Any:
+        return self._f(*args, **kwargs)
+
+
+class _Gradient(_Compiled):
+    def __init__(self, op: str, f: Function, argnums: Any, backend: Any) -> None:
+        super().__init__(op, f, backend)
+        self._several = isinstance(argnums, (tuple, list))
+        given = argnums if self._several else [argnums]
+        self._argnums = [integer(op, "argnums", n) for n in given]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (last := max(self._argnums, default=-1)) >= len(args):
+            raise TypeError(
+                f"{self._op}: argnums has {last}, but {len(args)} arguments came by position"
+            )
+        # A number is data here, and no constant. It does not widen float32 arrays.
+        types = {x.dtype for x in flatten((args, kwargs))[0] if isinstance(x, (np.ndarray, Tensor))}
+        dtype = FLOAT32 if {t for t in types if t.kind == "f"} == {FLOAT32} else None
+
+        def data(x: Any) -> Any:
+            return np.asarray(x, dtype) if isinstance(x, (float, np.floating)) else x
+
+        args = tuple(mapped(data, x) if i in self._argnums else x for i, x in enumerate(args))
+        return super().__call__(*args, **kwargs)
+
+    def _trace(self, *args: Any, **kwargs: Any) -> Any:
+        start, given = len(current().graph), list(args)
+        for i in set(self._argnums):
+            given[i] = mapped(self._source, args[i])
+        value = scalar(self._op, "f", self._f(*given, **kwargs))
+        sources, structure = flatten(tuple(given[i] for i in self._argnums))
+        found = gradients([(value, filled(value.shape, 1, value.dtype))], sources, start)
+        pairs = zip(found, sources, strict=True)
+        grads = unflatten(structure, (zeros_like(x) if g is None else g for g, x in pairs))
+        grads = grads if self._several else grads[0]
+        return grads if self._op == "grad" else (value, grads)
+
+    def _source(self, x: Any) -> Any:
+        """Return a value of its own, so that other uses of ``x`` do not count as this argument."""
+        if not (isinstance(x, Tensor) and x.dtype.kind == "f"):
+            found = f"{x.dtype} values" if isinstance(x, Tensor) else describe(x)
+            raise TypeError(f"{self._op}: only floats have gradients, but argnums picks {found}")
+        return passing(x, backward=lambda dy: [dy])
+
+
+def own_name(wrapper: object) -> str | None:
+    """Return the name under which a decorator has put ``wrapper``, which is then pickled by it."""
+    module, name = sys.modules.get(wrapper.__module__), getattr(wrapper, "__qualname__", "")
+    return name if getattr(module, name, None) is wrapper else None
+
+
+def scalar(op: str, what: str, value: Any) -> Tensor:
+    """Require the result of a function that is to be differentiated to be one float."""
+    t = tensor(op, value) if is_array(value) or isinstance(value, (float, np.floating)) else None
+    if t is None or t.dtype.kind != "f":
+        found = describe(value) if t is None else f"{t.dtype} values"
+        raise TypeError(f"{op}: {what} returned {found}, but must return one float")
+    if t.shape:
+        raise ValueError(
+            f"{op}: {what} returned shape {t.shape}, but must return a scalar; take its ops.mean "
+            "or ops.sum"
+        )
+    return t
+
+
+def deliver_gradients(seeds: list[tuple[Tensor, Tensor]], sources: dict[Port, Tensor]) -> None:
+    """Make the gradient of each of ``sources`` an output, at the outside port that names it."""
+    found = gradients(seeds, list(sources.values()))
+    for (port, x), g in zip(sources.items(), found, strict=True):
+        current().output(port, zeros_like(x) if g is None else g, outside=True)
+
+
+def compile(f: Function, *, backend: Any = "native") -> Function:
+    """Return ``f`` as a graph, which is traced once for each shape of its arguments.
+
+    Arguments and results are arrays, or tuples, lists and dicts of them, and ``f`` sees a `Tensor`
+    for each array. Other arguments are constants, and so is whatever else ``f`` reads.
+    """
+    return _Compiled("compile", f, backend)
+
+
+def grad(f: Function, argnums: int | Sequence[int] = 0, *, backend: Any = "native") -> Function:
+    """Return the compiled gradient of ``f``, which returns a scalar.
+
+    The gradient has the structure of argument ``argnums``. For several, it is a tuple of those.
+    """
+    return _Gradient("grad", f, argnums, backend)
+
+
+def value_and_grad(
+    f: Function, argnums: int | Sequence[int] = 0, *, backend: Any = "native"
+) -> Function:
+    """As `grad`, but the function returns ``(value, gradient)``."""
+    return _Gradient("value_and_grad", f, argnums, backend)
