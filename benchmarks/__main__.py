@@ -8,7 +8,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import nativenn
-from benchmarks import contention, networks, operations, process, report
+from benchmarks import contention, modules, networks, operations, process, report
 from benchmarks.peers import ONNX
 from benchmarks.race import race
 from benchmarks.report import Figure, spread_of
@@ -26,6 +26,10 @@ def prediction_targets(title, rows):
         yield Figure(f"`{row.name}` against {peer}", row.ratio(peer), least=target)
 
 
+def module_targets(title, rows):
+    return [Figure(f"{row.name} against PyTorch", row.ratio(), least=2) for row in rows]
+
+
 def spread(mean=None, lowest=None):
     return lambda title, rows: spread_of(title, rows, mean, lowest)
 
@@ -33,6 +37,7 @@ def spread(mean=None, lowest=None):
 GROUPS = {
     "training": ("Training at batch 64", networks.training, training_targets),
     "prediction": ("Prediction at batch 1", networks.prediction, prediction_targets),
+    "modules": ("Training the examples of modules", modules.training, module_targets),
     "gemm": ("GEMM", operations.gemms, spread(1.0, 0.85)),
     "conv": ("Convolution", operations.convolutions, spread(1.3, 0.8)),
     "streaming": (

@@ -108,7 +108,7 @@ def _like_numpy(ours, on_positions, x):
 
 
 def _movement(rng, x):
-    axes = rng.sample(range(x.ndim), x.ndim)
+    axes, key = rng.sample(range(x.ndim), x.ndim), _subscript(rng, x.shape)
     choices = [
         lambda m, x: m.transpose(x, axes),
         lambda m, x: m.expand_dims(x, -1).reshape(x.shape[::-1]),
@@ -116,7 +116,7 @@ def _movement(rng, x):
         lambda m, x: m.broadcast_to(m.expand_dims(x, 0), (2, *x.shape)),
         lambda m, x: m.flip(x, tuple(axes[:2])),
         lambda m, x: m.stack([x, m.flip(x)], -1),
-        *[lambda m, x, key=_subscript(rng, x.shape): x[key]] * 4,
+        *[lambda m, x: x[key]] * 4,
     ]
     if x.ndim:
         axis = axes[0]

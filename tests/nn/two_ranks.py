@@ -10,6 +10,7 @@ import pytest
 
 from nativenn import nn, optim
 from tests.bounds import assert_within
+from tests.nn.modules import Everything, both, everything, samples
 from tests.nn.support import SAME_FORMULA, Gain, Noise, assert_same_state, classifier, labelled
 
 
@@ -80,6 +81,23 @@ def only_rank_0_prints_and_saves(comm, backend, folder):
     assert_same_state(*comm.allgather(resumed.model.state_dict()))
 
 
+def modules_train_and_resume(comm, backend, folder):
+    (x, y), path = samples(9), folder / "module"
+    alone, joined = everything(backend), everything(backend, comm=comm)
+    for trainer in (alone, joined):
+        trainer.model.freeze("blocks.0.body.norm", "blocks.1.body.norm")
+    histories = [trainer.fit(x, y, epochs=2, batch_size=4) for trainer in (alone, joined)]
+    assert_same_state(*histories, SAME_FORMULA)
+    assert_same_state(joined.model, alone.model, SAME_FORMULA)
+
+    whole = everything(backend, rate=0.3, comm=comm)
+    whole.fit(x, y, batch_size=4)
+    whole.save(path)
+    comm.Barrier()
+    resumed = nn.Trainer.load(path, backend=backend, comm=comm, loss=both, custom=[Everything])
+    assert resumed.fit(x, y, batch_size=4) == whole.fit(x, y, batch_size=4)
+
+
 def main(backend, folder):
     from mpi4py import MPI
 
@@ -89,6 +107,7 @@ def main(backend, folder):
     streams_may_differ_in_length(comm, backend)
     trouble_on_one_rank_stops_both(comm, backend)
     only_rank_0_prints_and_saves(comm, backend, Path(folder))
+    modules_train_and_resume(comm, backend, Path(folder))
     print("passed")
 
 
