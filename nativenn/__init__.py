@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from nativenn import _threadpoolctl, traits
-from nativenn._chain import Chain
-from nativenn._registry import get_backend, list_backends
+from nativenn._dispatch.chain import Chain
+from nativenn._dispatch.registry import get_backend, list_backends
 from nativenn._threads import get_num_threads, set_num_threads
 from nativenn.traits import Unsupported
 

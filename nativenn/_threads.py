@@ -3,8 +3,8 @@
 import os
 from collections import Counter
 
+from nativenn._arguments import integer
 from nativenn._cpus import allowed_cpus, quotas, usable_cpus
-from nativenn.traits._values import integer
 
 MAX_THREADS = 1024
 

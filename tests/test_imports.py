@@ -1,6 +1,8 @@
 """Imports point one way, and nothing heavy or optional loads before it is needed."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,55 +13,91 @@ import nativenn
 
 ROOT = Path(nativenn.__file__).parent
 
-# The private modules at the top, such as the registry, count as one part, "_".
+# The private files at the top, such as the argument checks, count as one part, "_". All may use it.
 MAY_IMPORT = {
+    "_": set(),
     "traits": set(),
-    "_": {"traits"},
+    "_dispatch": {"traits"},
     "backends.reference": {"traits"},
     "backends.numpy": {"traits"},
-    "backends.native": {"traits", "_"},
-    "datasets": {"traits"},
-    "optim": {"traits"},
-    "nn": {"traits", "_", "optim"},
-    "models": {"traits", "nn"},
-    "check": {"traits", "_"},
-    "bench": {"traits", "_", "check"},
-    "cli": {"traits", "_", "optim", "nn", "models", "datasets", "check", "bench"},
+    "backends.native": {"traits"},
+    "datasets": set(),
+    "_graph": {"traits", "_dispatch"},
+    "ops": {"traits", "_dispatch", "_graph"},
+    "optim": {"traits", "_dispatch"},
+    "nn": {"traits", "_dispatch", "_graph", "ops", "optim"},
+    "models": {"ops", "nn"},
+    "check": {"traits", "_dispatch"},
+    "bench": {"traits", "_dispatch", "check"},
+    "cli": {"traits", "_dispatch", "optim", "nn", "models", "datasets", "check", "bench"},
 }
 
 
-def part_of(names):
-    """Return the part that holds a module, given the names after ``nativenn``."""
+def module_of(file):
+    parts = file.relative_to(ROOT.parent).with_suffix("").parts
+    return ".".join(parts[:-1] if parts[-1] == "__init__" else parts)
+
+
+FILES = [file for file in ROOT.rglob("*") if file.suffix in (".py", ".pyi", ".pyx", ".pxd")]
+MODULES = set(map(module_of, FILES))
+
+
+def part_of(module):
+    names = module.split(".")[1:]
     part = ".".join(names[:2]) if names[0] == "backends" else names[0]
     return part if (ROOT / names[0]).is_dir() else "_"
 
 
-def imports_of(node):
-    """Yield the dotted names that a tree imports at run time."""
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        assert node.level == 0, "imports are absolute"
-        yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imports_of(child)
+def names_in_python(text):
+    """Yield the dotted names that are imported anywhere: in functions and for type checkers too."""
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def names_in_cython(text, package):
+    yield from re.findall(r"^ *c?import ([\w.]+)", text, re.MULTILINE)
+    found = re.findall(r"^ *from (\.*)([\w.]*) c?import (\([^)]*|.*)", text, re.MULTILINE)
+    for dots, module, names in found:
+        start = package[: len(package) + 1 - len(dots)] if dots else ()
+        for name in re.findall(r"\w+", names):
+            yield ".".join(filter(None, (*start, module, name)))
+
+
+def imports_of(file):
+    """Return our modules that a file names."""
+    text, package = file.read_text(), file.relative_to(ROOT.parent).parent.parts
+    cython = file.suffix in (".pyx", ".pxd")
+    names = names_in_cython(text, package) if cython else names_in_python(text)
+    return {name if name in MODULES else name.rpartition(".")[0] for name in names} & MODULES
 
 
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_imports_point_one_way(part):
     folder = ROOT.joinpath(*part.split("."))
-    files = list(ROOT.glob("_[a-z]*.py") if part == "_" else folder.rglob("*.py"))
+    files = [*ROOT.glob("_[a-z]*.py")] if part == "_" else [f for f in FILES if folder in f.parents]
     assert files
     for file in files:
-        names = [name.split(".") for name in imports_of(ast.parse(file.read_text()))]
-        used = {part_of(name[1:]) for name in names if name[0] == "nativenn" and name[1:]}
-        assert used - {part} <= MAY_IMPORT[part], file
+        used = {part_of(module) for module in imports_of(file) - {"nativenn"}}
+        assert used - {part, "_"} <= MAY_IMPORT[part], file
 
 
 def test_every_package_has_a_rule():
-    folders = [path.parent.relative_to(ROOT).parts for path in ROOT.glob("*/**/__init__.py")]
-    assert {part_of(names) for names in folders} - {"backends"} == MAY_IMPORT.keys() - {"_"}
+    packages = {part_of(module_of(path)) for path in ROOT.glob("*/**/__init__.py")}
+    assert packages - {"backends"} == MAY_IMPORT.keys() - {"_"}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    imports = {module: set() for module in MODULES}
+    for file in FILES:
+        imports[module_of(file)] |= imports_of(file)
+    native = "nativenn.backends.native"
+    assert f"{native}.gemm._product" in imports[f"{native}.linalg._matmul"]
+    assert "nativenn._graph.tensor" in imports["nativenn"], "those for type checkers count"
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(MODULES)
 
 
 def test_training_loads_no_optional_package():

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nativenn._arguments import FLOAT32, FLOAT64, FLOATS, describe, real_array
 from nativenn._graph.lower import allocate
 from nativenn._graph.replay import Plan
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import stray, tracing
 from nativenn._graph.trees import Structure, flatten, unflatten
 from nativenn._graph.workspace import Workspace, Workspaces
-from nativenn.traits._values import FLOAT32, FLOAT64, FLOATS, describe, real_array
 
 # From this many elements, binding a node to the caller's array costs less than copying that.
 _LARGE = 2**14

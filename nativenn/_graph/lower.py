@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn import traits
+from nativenn._dispatch.bind import bind, unchecked
 from nativenn._graph.node import Call, Node
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
-from nativenn.traits._bind import bind
 
 
 class Cell:
@@ -61,10 +61,11 @@ def lower(backend: Any, node: Node, find: Callable[[Tensor], Any]) -> list[Call]
 def _on_host(backend: Any, node: Node, out: Any, inputs: Sequence[Any]) -> Call:
     rule, dtype = node.op.rules["host"], node.outputs[0].dtype
     typed = [(tensor, t.dtype) for tensor, t in zip(inputs, node.inputs, strict=True)]
+    load, to_numpy = unchecked(backend, "load"), unchecked(backend, "to_numpy")
 
     def run() -> None:
-        arrays = [backend.to_numpy(tensor).astype(kind, copy=False) for tensor, kind in typed]
+        arrays = [to_numpy(tensor).astype(kind, copy=False) for tensor, kind in typed]
         with np.errstate(all="ignore"):
-            backend.load(out, np.asarray(rule(*arrays, **node.options), dtype))
+            load(out, np.asarray(rule(*arrays, **node.options), dtype))
 
     return run

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nativenn._dispatch.bind import unchecked
 from nativenn._graph.lower import allocate, copier, lower, upload
 from nativenn._graph.memory import Buffer, Memory
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Call, Graph, Node
 from nativenn._graph.passes import optimise
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import Port
-from nativenn.traits import Backend
-from nativenn.traits._bind import hook
 
 Held = Mapping[str, Callable[[Any], Any]]
 """For each group of outside ports whose tensors stay the same, the function that finds them."""
@@ -107,9 +106,8 @@ class Replay:
             if calls:
                 self.kernels.append((node, calls))
             self._stages[node.stage] += calls
-        self._load = hook(backend, Backend.load) or backend.load
-        self.to_numpy: Callable[[Any], NDArray[Any]]
-        self.to_numpy = hook(backend, Backend.to_numpy) or backend.to_numpy
+        self._load = unchecked(backend, "load")
+        self.to_numpy: Callable[[Any], NDArray[Any]] = unchecked(backend, "to_numpy")
 
     def feed(self, group: str, arrays: Sequence[NDArray[np.generic]]) -> None:
         """Copy arrays of the traced shapes to the numbered inputs of a group that are read."""

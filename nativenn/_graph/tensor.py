@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nativenn.traits._values import Shape
+from nativenn._arguments import Shape
 
 FUNCTIONS: dict[str, Callable[..., "Tensor"]] = {}
 """The functions behind the operators, by NumPy's names. `nativenn.ops` enters them."""

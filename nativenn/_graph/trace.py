@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nativenn._arguments import MAX_AXES, check_size
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Graph, Node, Operation, Origin
 from nativenn._graph.tensor import Spec, Tensor
-from nativenn.traits._values import MAX_AXES, check_size
 
 Port = tuple[str, Any]
 """The name of an input or an output: its group, and its name or number in that."""

@@ -10,9 +10,17 @@ from typing import Any
 import numpy as np
 
 import nativenn
-from nativenn._calls import STORAGE, call_of, invoke, map_tensors, returned, signature, tensors
 from nativenn._cpus import usable_cpus
-from nativenn._registry import get_backend
+from nativenn._dispatch.calls import (
+    STORAGE,
+    call_of,
+    invoke,
+    map_tensors,
+    returned,
+    signature,
+    tensors,
+)
+from nativenn._dispatch.registry import get_backend
 from nativenn.bench._results import Result, Results
 from nativenn.bench._timer import Schedule
 from nativenn.check._case import Case, find_operation, select_operations

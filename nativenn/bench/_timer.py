@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from nativenn.traits._values import describe, integer, non_negative
+from nativenn._arguments import describe, integer, non_negative
 
 # A batch of calls lasts at least this long, so that reading the clock costs next to nothing.
 _BATCH_SECONDS = 1e-4

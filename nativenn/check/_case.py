@@ -9,11 +9,11 @@ from operator import attrgetter
 
 import numpy as np
 
-from nativenn._calls import Arguments, is_written, signature, tensors
+from nativenn._arguments import choice, integer
+from nativenn._dispatch.calls import Arguments, is_written, signature, tensors
 from nativenn.check._cases import CATALOG
 from nativenn.check._draw import VALUES, Draw
 from nativenn.check._operation import Operation, Params, deal
-from nativenn.traits._values import choice, integer
 
 IN_PLACE = "in place on "
 LAYOUTS = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._calls import (
+from nativenn._dispatch.calls import (
     STORAGE,
     Arguments,
     invoke,

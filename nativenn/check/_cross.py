@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._calls import Arguments, describe, invoke, is_written, map_tensors, tensors
-from nativenn._composite import TALLY_LOCK, Composite
-from nativenn._registry import get_backend
+from nativenn._dispatch.calls import Arguments, describe, invoke, is_written, map_tensors, tensors
+from nativenn._dispatch.composite import TALLY_LOCK, Composite
+from nativenn._dispatch.registry import get_backend
 from nativenn.check._compare import Expectation, Mismatch, Verdict, collect, evaluate
 from nativenn.traits import Backend
 from nativenn.traits._catalog import TRAITS

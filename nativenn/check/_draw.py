@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from nativenn._arguments import Shape
 from nativenn.check._rounding import Array
-from nativenn.traits._values import Shape
 
 _Option = TypeVar("_Option")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._calls import METHODS, Arguments, named, with_defaults
+from nativenn._dispatch.calls import METHODS, Arguments, named, with_defaults
 from nativenn.check._cases import CATALOG
 from nativenn.check._compare import Verdict, evaluate
 from nativenn.check._operation import Results

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._calls import Arguments, settings
-from nativenn._registry import get_backend
+from nativenn._dispatch.calls import Arguments, settings
+from nativenn._dispatch.registry import get_backend
 from nativenn.check._rounding import Array, Rounding
 
 Params = dict[str, Any]

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from nativenn._calls import STORAGE
+from nativenn._dispatch.calls import STORAGE
 from nativenn.check._case import LAYOUTS, Case
 from nativenn.check._draw import VALUES
 

@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from nativenn._calls import METHODS
+from nativenn._arguments import choice, flag, integer, non_negative
 from nativenn._cpus import usable_cpus
-from nativenn._registry import get_backend
+from nativenn._dispatch.calls import METHODS
+from nativenn._dispatch.registry import get_backend
 from nativenn.check._case import Case, find_operation, list_cases, select_operations
 from nativenn.check._compare import Mismatch, Verdict
 from nativenn.check._report import Failure, Outcome, Report
@@ -15,7 +16,6 @@ from nativenn.check._shrink import common_conditions, shrink
 from nativenn.check._trial import STALE_READ, UNWRITTEN
 from nativenn.check._worker import CRASHED, HUNG, ISOLATIONS, Workers
 from nativenn.traits import Backend, Unsupported
-from nativenn.traits._values import choice, flag, integer, non_negative
 
 BackendLike = str | Backend[Any] | type[Backend[Any]]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._calls import METHODS, STORAGE, describe
-from nativenn._registry import get_backend
+from nativenn._dispatch.calls import METHODS, STORAGE, describe
+from nativenn._dispatch.registry import get_backend
 from nativenn.check._case import SMALL, Case, fixed_cases
 from nativenn.check._cases import CATALOG
 from nativenn.check._compare import Expectation, Verdict, evaluate, widened

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from nativenn._calls import STORAGE
+from nativenn._dispatch.calls import STORAGE
 from nativenn.check._case import select_operations
 from nativenn.check._report import Report
 from nativenn.check._run import BackendLike, check_backend

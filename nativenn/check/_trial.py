@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._calls import (
+from nativenn._dispatch.calls import (
     Arguments,
     invoke,
     is_written,

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nativenn._arguments import Shape
 from nativenn.datasets._idx import FILE_NAME, find_files, read_idx
 from nativenn.datasets._npz import read_npz
 from nativenn.datasets._scaled import ScaledImages
-from nativenn.traits._values import Shape
 
 _CHANNEL_COUNTS = (1, 3, 4)
 # A larger label is an identifier or damage, and would size an output layer of gigabytes.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from nativenn.traits._values import FLOAT32, Shape
+from nativenn._arguments import FLOAT32, Shape
 
 _WHITE = np.float32(255)
 

@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn.traits._values import Shape, shape_of
+from nativenn._arguments import Shape, shape_of
 
 Stream = IO[bytes] | io.BufferedIOBase
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nativenn import nn
-from nativenn.traits._values import Shape
+from nativenn._arguments import Shape
 
 __all__ = ["convnet", "mlp", "resnet18", "small_cnn"]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from nativenn.traits._values import describe
+from nativenn._arguments import describe
 
 
 def check_name(op: str, name: Any) -> str:

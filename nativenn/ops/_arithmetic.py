@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nativenn._arguments import broadcast_shape
 from nativenn._graph.tensor import FUNCTIONS, Spec, Tensor
 from nativenn.ops._base import (
     BOOL,
@@ -21,7 +22,6 @@ from nativenn.ops._base import (
     ufunc,
 )
 from nativenn.ops._table import Function, function
-from nativenn.traits._values import broadcast_shape
 
 # The largest whole power that is a product. Its few roundings lose no more than `power` does.
 _MULTIPLIED_OUT = 8

@@ -8,11 +8,11 @@ from typing import Any, ParamSpec
 import numpy as np
 from numpy.typing import DTypeLike
 
+from nativenn._arguments import FLOATS, INT64, Shape, broadcast_shape, describe
+from nativenn._dispatch.registry import get_backend
 from nativenn._graph.compiled import Runner, as_array
 from nativenn._graph.tensor import FUNCTIONS, Spec, Tensor
 from nativenn._graph.trace import ACTIVE, current, operation, users_line
-from nativenn._registry import get_backend
-from nativenn.traits._values import FLOATS, INT64, Shape, broadcast_shape, describe
 
 BOOL = np.dtype(bool)
 Operand = Any

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
+from nativenn._arguments import Shape, integer, per_axis
+from nativenn._dispatch.bind import bind
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, public
 from nativenn.ops._products import bias_add, bias_grad, check_bias, with_bias
 from nativenn.ops._window import Sliding, lift, slide, spatial_shape
-from nativenn.traits._bind import bind
-from nativenn.traits._values import Shape, integer, per_axis
 from nativenn.traits.window import MAX_STEP, Padding, PerAxis, padding_pairs
 
 

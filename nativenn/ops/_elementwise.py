@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from nativenn._arguments import choice, real
 from nativenn._graph.tensor import Tensor
 from nativenn.ops._arithmetic import clip, where
 from nativenn.ops._base import Operand, filled, floats, passing, public
 from nativenn.ops._table import Function, function
-from nativenn.traits._values import choice, real
 
 _sqrt = function("sqrt", lambda dy, y, x: dy / (2 * y))
 _exp = function("exp", lambda dy, y, x: dy * y)

@@ -7,14 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._graph.node import Calls
-from nativenn._graph.tensor import Axes, Spec, Tensor
-from nativenn._graph.trace import operation
-from nativenn.ops._arithmetic import where
-from nativenn.ops._base import Operand, filled, numpy, public, tensor
-from nativenn.ops._movement import axes_of
-from nativenn.traits._bind import bind
-from nativenn.traits._values import (
+from nativenn._arguments import (
     INT64,
     Shape,
     axis_of,
@@ -25,6 +18,13 @@ from nativenn.traits._values import (
     real,
     subscript,
 )
+from nativenn._dispatch.bind import bind
+from nativenn._graph.node import Calls
+from nativenn._graph.tensor import Axes, Spec, Tensor
+from nativenn._graph.trace import operation
+from nativenn.ops._arithmetic import where
+from nativenn.ops._base import Operand, filled, numpy, public, tensor
+from nativenn.ops._movement import axes_of
 
 
 class OutOfRange(IndexError, ValueError):

@@ -7,13 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._graph.node import Calls
-from nativenn._graph.tensor import Axes, Spec, Tensor
-from nativenn._graph.trace import operation
-from nativenn.ops._base import Operand, alike, filled, numpy, public, tensor
-from nativenn.ops._table import function
-from nativenn.traits._bind import bind
-from nativenn.traits._values import (
+from nativenn._arguments import (
     Shape,
     axis_of,
     broadcast_shape,
@@ -23,6 +17,12 @@ from nativenn.traits._values import (
     permutation,
     shape_of,
 )
+from nativenn._dispatch.bind import bind
+from nativenn._graph.node import Calls
+from nativenn._graph.tensor import Axes, Spec, Tensor
+from nativenn._graph.trace import operation
+from nativenn.ops._base import Operand, alike, filled, numpy, public, tensor
+from nativenn.ops._table import function
 
 _copy = function("copy", lambda dy, y, x: dy)
 

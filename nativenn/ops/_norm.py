@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from nativenn._dispatch.bind import bind
 from nativenn._graph.lower import copier
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
-from nativenn.traits._bind import bind
 
 
 @operation(several=True)

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from nativenn._arguments import Shape, flag
+from nativenn._dispatch.bind import bind
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, floats, public
 from nativenn.ops._window import Sliding, lift, slide, spatial_shape
-from nativenn.traits._bind import bind
-from nativenn.traits._values import Shape, flag
 from nativenn.traits.window import Padding, PerAxis
 
 

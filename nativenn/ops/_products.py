@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
+from nativenn._arguments import broadcast_shape
+from nativenn._dispatch.bind import bind
 from nativenn._graph.lower import copier
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import current, operation
 from nativenn.ops._base import Operand, floats, public
 from nativenn.ops._movement import broadcast_to
-from nativenn.traits._bind import bind
-from nativenn.traits._values import broadcast_shape
 
 _FORMS = {(False, False): "", (False, True): "_nt", (True, False): "_tn", (True, True): "_tt"}
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from nativenn._arguments import Shape, real, shape_of
+from nativenn._dispatch.bind import bind, unchecked
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import current, operation
 from nativenn.ops._base import Operand, floats, public
-from nativenn.traits._bind import bind
-from nativenn.traits._values import Shape, real, shape_of
 
 
 def _scope(op: str) -> Any:
@@ -68,8 +68,14 @@ def _draw(source: Tensor, key: Any, method: str, shape: Shape) -> Spec:
 @_draw.lowering
 def _(backend: Any, out: Any, source: Any, key: Any, method: str, shape: Shape) -> Calls:
     # A uniform draw in float64 could round up to 1.
-    dtype = out.dtype if method == "random" else np.float64
-    yield lambda: backend.load(out, getattr(source.value.generator(key), method)(shape, dtype))
+    values = np.empty(shape, out.dtype if method == "random" else np.float64)
+    generator, load = np.random.Generator(np.random.PCG64(0)), unchecked(backend, "load")
+
+    def draw() -> None:
+        generator.bit_generator.state = source.value.state(key)
+        load(out, getattr(generator, method)(dtype=values.dtype, out=values))
+
+    yield draw
 
 
 def _drawn(op: str, method: str, shape: Any) -> Any:

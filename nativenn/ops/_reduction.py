@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from nativenn._arguments import INT64, Shape, axis_of, flag, non_negative
+from nativenn._dispatch.bind import bind
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Axes, Spec, Tensor
 from nativenn._graph.trace import Primitive, operation
@@ -14,8 +16,6 @@ from nativenn.ops._base import Operand, floats, passing, public, stop_gradient, 
 from nativenn.ops._elementwise import exp, log
 from nativenn.ops._indexing import flip
 from nativenn.ops._movement import axes_of, broadcast_to, expand_dims
-from nativenn.traits._bind import bind
-from nativenn.traits._values import INT64, Shape, axis_of, flag, non_negative
 
 
 def _along_axis(name: str, on_host: Any) -> Primitive:

@@ -4,13 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
-from nativenn._graph.node import Calls
-from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import operation
-from nativenn.ops._base import Operand, floats, public
-from nativenn.ops._window import spatial_shape
-from nativenn.traits._bind import bind
-from nativenn.traits._values import (
+from nativenn._arguments import (
     MAX_ELEMENTS,
     Shape,
     choice,
@@ -21,6 +15,12 @@ from nativenn.traits._values import (
     per_axis,
     sequence,
 )
+from nativenn._dispatch.bind import bind
+from nativenn._graph.node import Calls
+from nativenn._graph.tensor import Spec, Tensor
+from nativenn._graph.trace import operation
+from nativenn.ops._base import Operand, floats, public
+from nativenn.ops._window import spatial_shape
 from nativenn.traits.resample import MODES
 from nativenn.traits.window import PerAxis
 

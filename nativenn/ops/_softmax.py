@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from nativenn._arguments import axis_of
+from nativenn._dispatch.bind import bind
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import Primitive, operation
 from nativenn.ops._base import Operand, floats, public
 from nativenn.ops._indexing import positions
-from nativenn.traits._bind import bind
-from nativenn.traits._values import axis_of
 
 
 def _with_gradient(name: str) -> Primitive:

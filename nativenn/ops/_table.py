@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from nativenn._arguments import Shape, broadcast_shape
+from nativenn._dispatch.bind import bind, replaces
 from nativenn._graph.lower import copier
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import Primitive, operation
 from nativenn.ops._base import Operand, floats
-from nativenn.traits._bind import bind, replaces
 from nativenn.traits._catalog import OPERATIONS
-from nativenn.traits._values import Shape, broadcast_shape
 
 Function = Callable[..., Any]
 Slope = Callable[..., Any] | None

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from nativenn._arguments import FLOAT32, describe, integer
+from nativenn._dispatch.registry import get_backend
 from nativenn._graph.compiled import Runner, is_array
 from nativenn._graph.gradients import gradients
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import ACTIVE, Port, current
 from nativenn._graph.trees import flatten, mapped, unflatten
-from nativenn._registry import get_backend
 from nativenn.ops._base import filled, passing, tensor
 from nativenn.ops._movement import zeros_like
-from nativenn.traits._values import FLOAT32, describe, integer
 
 Function = Callable[..., Any]
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from nativenn._arguments import Shape, plain
 from nativenn._graph.tensor import Tensor
 from nativenn.traits import Window
-from nativenn.traits._values import Shape, plain
 from nativenn.traits.window import resolve_window
 
 

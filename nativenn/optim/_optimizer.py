@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from nativenn._arguments import Shape, describe, flag, non_negative, real, sequence
 from nativenn.optim._interrupts import uninterrupted
 from nativenn.traits import Unsupported
-from nativenn.traits._values import Shape, describe, flag, non_negative, real, sequence
 
 Rate = float | Callable[[int], float]
 

@@ -8,8 +8,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from nativenn import traits
+from nativenn._dispatch.bind import hook
 from nativenn.optim._optimizer import Optimizer, Rate, State
-from nativenn.traits._bind import hook
 
 
 @dataclass(eq=False, kw_only=True)

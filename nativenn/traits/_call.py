@@ -4,7 +4,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from nativenn.traits._values import FLOATS, INT64, Shape, check_size, describe, first_outside
+from nativenn._arguments import FLOATS, INT64, Shape, check_size, describe, first_outside
 
 
 class Tensor(Protocol):

@@ -2,8 +2,8 @@
 
 from abc import abstractmethod
 
+from nativenn._arguments import axis_of
 from nativenn.traits._call import binary, unary
-from nativenn.traits._values import axis_of
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = ["ReLU", "Sigmoid", "Softmax", "Tanh"]

@@ -7,8 +7,7 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from nativenn.traits._call import Call, Tensor
-from nativenn.traits._values import (
+from nativenn._arguments import (
     FLOAT64,
     FLOATS,
     Shape,
@@ -20,6 +19,7 @@ from nativenn.traits._values import (
     shape_of,
     storage_type,
 )
+from nativenn.traits._call import Call, Tensor
 
 __all__ = ["Backend", "Tensor", "Unsupported"]
 

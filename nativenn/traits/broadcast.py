@@ -4,9 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from nativenn.traits._call import Call
-from nativenn.traits._functions import FUNCTIONS
-from nativenn.traits._values import (
+from nativenn._arguments import (
     Shape,
     broadcast_shape,
     choice,
@@ -15,6 +13,8 @@ from nativenn.traits._values import (
     is_sequence,
     shape_of,
 )
+from nativenn.traits._call import Call
+from nativenn.traits._functions import FUNCTIONS
 from nativenn.traits.backend import Backend, T
 
 __all__ = ["Elementwise"]

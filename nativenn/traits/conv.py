@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
+from nativenn._arguments import Shape, integer, shape_of
 from nativenn.traits._call import Call
-from nativenn.traits._values import Shape, integer, shape_of
 from nativenn.traits.activation import ReLU
 from nativenn.traits.backend import Backend, T, Unsupported
 from nativenn.traits.linalg import Bias, apply_epilogue, check_epilogue

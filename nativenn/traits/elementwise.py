@@ -7,8 +7,8 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 
+from nativenn._arguments import axis_of, describe, integer, is_sequence, real
 from nativenn.traits._call import Call, binary, unary, update
-from nativenn.traits._values import axis_of, describe, integer, is_sequence, real
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = ["Add", "Axpy", "Axpys", "Concat", "Copy", "Dropout", "Maximum", "Mul", "Scale", "Sub"]

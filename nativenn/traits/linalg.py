@@ -5,8 +5,8 @@ from abc import abstractmethod
 from functools import lru_cache
 from typing import Any
 
+from nativenn._arguments import Shape, axis_of, check_size, choice, flag, real
 from nativenn.traits._call import Call
-from nativenn.traits._values import Shape, axis_of, check_size, choice, flag, real
 from nativenn.traits.activation import ReLU
 from nativenn.traits.backend import Backend, T, Unsupported
 

@@ -2,8 +2,8 @@
 
 from abc import abstractmethod
 
+from nativenn._arguments import real
 from nativenn.traits._call import Call, binary
-from nativenn.traits._values import real
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = ["CrossEntropy", "Mse"]

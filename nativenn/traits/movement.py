@@ -4,8 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from nativenn.traits._call import Call
-from nativenn.traits._values import (
+from nativenn._arguments import (
     MAX_ELEMENTS,
     Shape,
     axis_of,
@@ -14,6 +13,7 @@ from nativenn.traits._values import (
     sequence,
     shape_of,
 )
+from nativenn.traits._call import Call
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = ["Gather", "Slice", "Transpose"]

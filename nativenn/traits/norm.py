@@ -2,8 +2,8 @@
 
 from abc import abstractmethod
 
+from nativenn._arguments import Shape, flag, non_negative
 from nativenn.traits._call import Call
-from nativenn.traits._values import Shape, flag, non_negative
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = ["BatchNorm"]

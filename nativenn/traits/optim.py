@@ -3,8 +3,8 @@
 import math
 from abc import abstractmethod
 
+from nativenn._arguments import flag, integer, non_negative, real, sequence
 from nativenn.traits._call import Call
-from nativenn.traits._values import flag, integer, non_negative, real, sequence
 from nativenn.traits.backend import Backend, T
 from nativenn.traits.elementwise import Axpy, Axpys, Maximum, Scale
 

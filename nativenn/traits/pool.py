@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
+from nativenn._arguments import INT64, Shape, flag, shape_of
 from nativenn.traits._call import Call
-from nativenn.traits._values import INT64, Shape, flag, shape_of
 from nativenn.traits.backend import Backend, T, Unsupported
 from nativenn.traits.window import Padding, PerAxis, Window, check_layout, resolve_window
 

@@ -3,8 +3,8 @@
 from abc import abstractmethod
 from typing import Any
 
+from nativenn._arguments import INT64, Shape, axis_of
 from nativenn.traits._call import Call
-from nativenn.traits._values import INT64, Shape, axis_of
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = ["Reduce"]

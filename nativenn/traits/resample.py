@@ -2,8 +2,8 @@
 
 from abc import abstractmethod
 
+from nativenn._arguments import FLOATS, Shape, choice, flag, per_axis, shape_of
 from nativenn.traits._call import Call
-from nativenn.traits._values import FLOATS, Shape, choice, flag, per_axis, shape_of
 from nativenn.traits.backend import Backend, T, Unsupported
 from nativenn.traits.window import PerAxis
 

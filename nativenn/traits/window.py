@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from nativenn.traits._values import Shape, choice, is_sequence, per_axis, sequence
+from nativenn._arguments import Shape, choice, is_sequence, per_axis, sequence
 
 __all__ = ["Window"]
 

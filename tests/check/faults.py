@@ -9,9 +9,9 @@ import time
 import numpy as np
 
 from nativenn import Unsupported
+from nativenn._arguments import subscript
 from nativenn.backends.numpy import NumpyBackend
 from nativenn.traits import Window
-from nativenn.traits._values import subscript
 
 FAULTS = {}
 base = NumpyBackend()

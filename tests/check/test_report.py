@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from nativenn import Unsupported, traits
-from nativenn._calls import METHODS
+from nativenn._dispatch.calls import METHODS
 from nativenn.backends.numpy import NumpyBackend
 from nativenn.check import (
     BackendTests,

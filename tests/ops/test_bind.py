@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nativenn import Unsupported, traits
-from nativenn.traits._bind import bind
+from nativenn._dispatch.bind import bind
 from tests.bounds import assert_exact
 from tests.ops.examples import REFERENCE
 

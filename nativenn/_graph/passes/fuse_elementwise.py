@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
+from nativenn._dispatch.bind import bind, replaces
 from nativenn._graph.node import Calls, Graph, Node, Operation
 from nativenn._graph.tensor import Tensor
-from nativenn.traits._bind import bind, replaces
 
 # A longer chain saves nothing more, and its blocks would no longer fit the L1 cache together.
 MAX_STEPS = 32

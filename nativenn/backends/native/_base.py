@@ -6,11 +6,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from nativenn._arguments import describe, integer
 from nativenn._threads import MAX_THREADS, get_num_threads
 from nativenn.backends.native.runtime import _storage
 from nativenn.backends.native.runtime._engine import THREADED, Engine, instruction_sets
 from nativenn.traits import Backend
-from nativenn.traits._values import describe, integer
 
 Array = NDArray[Any]
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from nativenn._arguments import Shape, subscript
 from nativenn.backends.numpy._arrays import Array, at, quiet
 from nativenn.traits import Gather, Slice, Transpose
-from nativenn.traits._values import Shape, subscript
 
 __all__: list[str] = []
 

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from nativenn._calls import Arguments
+from nativenn._arguments import Shape
+from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases.elementwise import pointwise
 from nativenn.check._cases.fixed import loss as fixed
 from nativenn.check._cases.linalg import axes
@@ -23,7 +24,6 @@ from nativenn.check._operation import (
 )
 from nativenn.check._propagation import function_error
 from nativenn.check._rounding import EXP, Array, Rounding, size
-from nativenn.traits._values import Shape
 
 __all__: list[str] = []
 

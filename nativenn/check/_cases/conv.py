@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._calls import Arguments
+from nativenn._arguments import Shape
+from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._windows import geometry, random_window, resolve, taps
 from nativenn.check._cases.fixed import conv as fixed
 from nativenn.check._cases.fixed.linalg import EPILOGUES
@@ -25,7 +26,6 @@ from nativenn.check._operation import (
     vectorised,
 )
 from nativenn.check._rounding import Array, Rounding, size
-from nativenn.traits._values import Shape
 
 __all__: list[str] = []
 

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from nativenn._calls import Arguments
+from nativenn._arguments import Shape
+from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases.activation import LOGIT_VALUES, log_softmax_error, softmax_error
 from nativenn.check._cases.elementwise import SCALED, pointwise
 from nativenn.check._cases.fixed import flat
@@ -24,7 +25,6 @@ from nativenn.check._operation import (
     vectorised,
 )
 from nativenn.check._rounding import Array, Rounding, size
-from nativenn.traits._values import Shape
 
 __all__: list[str] = []
 

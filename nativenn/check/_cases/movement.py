@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from nativenn._calls import Arguments
+from nativenn._arguments import Shape
+from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases.fixed import movement as fixed
 from nativenn.check._draw import Draw, pick
 from nativenn.check._operation import (
@@ -22,7 +23,6 @@ from nativenn.check._operation import (
     vectorised,
 )
 from nativenn.check._rounding import Array, Rounding, size
-from nativenn.traits._values import Shape
 
 __all__: list[str] = []
 

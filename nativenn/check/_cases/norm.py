@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._calls import Arguments
+from nativenn._arguments import Shape
+from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases.fixed import norm as fixed
 from nativenn.check._covering import each
 from nativenn.check._draw import Draw
@@ -23,7 +24,6 @@ from nativenn.check._operation import (
     deal,
 )
 from nativenn.check._rounding import Array, Rounding, size
-from nativenn.traits._values import Shape
 
 __all__: list[str] = []
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._calls import Arguments
+from nativenn._arguments import Shape
+from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases.elementwise import pointwise
 from nativenn.check._cases.fixed import resample as fixed
 from nativenn.check._covering import each
@@ -25,7 +26,6 @@ from nativenn.check._operation import (
     vectorised,
 )
 from nativenn.check._rounding import Array, Rounding, size
-from nativenn.traits._values import Shape
 from nativenn.traits.resample import MODES
 
 __all__: list[str] = []

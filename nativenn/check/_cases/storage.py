@@ -5,7 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from nativenn._calls import Arguments
+from nativenn._arguments import Shape
+from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases.fixed import storage as fixed
 from nativenn.check._covering import Option, each, together
 from nativenn.check._draw import Draw, pick
@@ -18,7 +19,6 @@ from nativenn.check._operation import (
     lengths,
 )
 from nativenn.check._rounding import Array
-from nativenn.traits._values import Shape
 
 __all__: list[str] = []
 

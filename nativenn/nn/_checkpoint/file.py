@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nativenn._arguments import Shape, describe
 from nativenn._files import Path, replace
 from nativenn.nn._names import mismatch
-from nativenn.traits._values import Shape, describe
 
 VERSION = 2
 KEY = "nativenn"

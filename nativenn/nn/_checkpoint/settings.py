@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nativenn._arguments import FLOAT64, FLOATS, INT64, describe
 from nativenn.nn._checkpoint.file import Checkpoint
 from nativenn.nn._layers.base import ALLOWANCE, BUILT_IN, MAX_DEPTH, MAX_LAYERS, Part, is_built_in
 from nativenn.nn._layers.module import ARGUMENTS, Module, Parameter, attributes
-from nativenn.traits._values import FLOAT64, FLOATS, INT64, describe
 
 # A container and its list are a level each, and a layer's settings add a few.
 _MAX_NESTING = 2 * MAX_DEPTH + 16

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from nativenn import ops, traits
+from nativenn._arguments import Shape, real
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import TracedLayer, built_in
 from nativenn.nn._layers.scope import Scope
-from nativenn.traits._values import Shape, real
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
+from nativenn._arguments import Shape
 from nativenn._graph.trace import ACTIVE
 from nativenn.nn._layers.context import Context, InitContext
 from nativenn.nn._names import check_name
-from nativenn.traits._values import Shape
 
 MAX_DEPTH = 32
 MAX_LAYERS = 10_000

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Union
 
 from nativenn import ops, traits
+from nativenn._arguments import Shape, describe
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import Part, TracedLayer, built_in, check_depth
 from nativenn.nn._layers.scope import Scope
 from nativenn.nn._names import check_name
-from nativenn.traits._values import Shape, describe
 
 Layers = Union[Sequence["LayerLike"], Mapping[str, "LayerLike"]]  # noqa: UP007
 LayerLike = Union[Part, Layers]  # noqa: UP007

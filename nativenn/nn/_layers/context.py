@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from nativenn.traits._values import INT64, Shape, real_array, shape_of, storage_type
+from nativenn._arguments import INT64, Shape, real_array, shape_of, storage_type
 
 
 @dataclass(frozen=True)

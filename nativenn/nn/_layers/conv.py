@@ -4,13 +4,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from nativenn import ops, traits
+from nativenn._arguments import Shape, flag, integer
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import add_weights, built_in
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.scope import Scope
 from nativenn.nn._layers.window import WindowLayer
 from nativenn.ops._conv import check_output_padding, transposed_size
-from nativenn.traits._values import Shape, flag, integer
 from nativenn.traits.window import Padding, PerAxis, resolve_window
 
 

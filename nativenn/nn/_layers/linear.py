@@ -4,11 +4,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from nativenn import ops, traits
+from nativenn._arguments import Shape, flag, integer
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import TracedLayer, add_weights, built_in
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.scope import Scope
-from nativenn.traits._values import Shape, flag, integer
 
 
 @built_in

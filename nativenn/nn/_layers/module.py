@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from nativenn._arguments import FLOAT32, Shape, real_array, shape_of
+from nativenn._dispatch.registry import get_backend
 from nativenn._graph.tensor import Spec
 from nativenn._graph.trace import tracing
 from nativenn._graph.trees import flatten
-from nativenn._registry import get_backend
 from nativenn.nn._layers.base import Part, check_depth
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.scope import Scope, Tracer
 from nativenn.nn._layers.site import lay_out
 from nativenn.nn._names import check_name, join
-from nativenn.traits._values import FLOAT32, Shape, real_array, shape_of
 
 _Module = TypeVar("_Module", bound="Module")
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from nativenn import traits
+from nativenn._arguments import Shape, flag, non_negative
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import TracedLayer, built_in
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.scope import Scope
 from nativenn.ops._base import filled
 from nativenn.ops._norm import batch_moments, batch_norm, increment, running_average
-from nativenn.traits._values import Shape, flag, non_negative
 
 
 @built_in

@@ -5,12 +5,12 @@ The forward node makes the layer's `Context`, and the two backward nodes take it
 
 from typing import Any
 
+from nativenn._arguments import Shape
 from nativenn._graph.lower import copier
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import operation
 from nativenn.nn._layers.site import Site
-from nativenn.traits._values import Shape
 
 
 @operation(name="copy", in_place=1)

@@ -5,13 +5,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from nativenn import ops, traits
+from nativenn._arguments import Shape, flag
+from nativenn._dispatch.registry import get_backend
 from nativenn._graph.tensor import Tensor
-from nativenn._registry import get_backend
 from nativenn.nn._layers.base import TracedLayer, built_in
 from nativenn.nn._layers.scope import Scope
 from nativenn.nn._layers.window import WindowLayer
 from nativenn.ops._window import lift, slide
-from nativenn.traits._values import Shape, flag
 from nativenn.traits.window import Padding, PerAxis, resolve_window
 
 

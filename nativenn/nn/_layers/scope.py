@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nativenn._arguments import Shape, describe
 from nativenn._graph.node import Origin
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import current
@@ -16,7 +17,6 @@ from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.opaque import custom, lend
 from nativenn.nn._layers.site import Site, lay_out, sample_shape
 from nativenn.ops._base import tensor
-from nativenn.traits._values import Shape, describe
 
 
 class Tracer:

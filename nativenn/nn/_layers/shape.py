@@ -5,12 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nativenn import ops, traits
-from nativenn._graph.tensor import Tensor
-from nativenn.nn._layers.base import TracedLayer, built_in
-from nativenn.nn._layers.scope import Scope
-from nativenn.nn._layers.window import WindowLayer
-from nativenn.ops._resample import check_target, new_size, reframe
-from nativenn.traits._values import (
+from nativenn._arguments import (
     MAX_AXES,
     Shape,
     choice,
@@ -19,6 +14,11 @@ from nativenn.traits._values import (
     is_sequence,
     plain,
 )
+from nativenn._graph.tensor import Tensor
+from nativenn.nn._layers.base import TracedLayer, built_in
+from nativenn.nn._layers.scope import Scope
+from nativenn.nn._layers.window import WindowLayer
+from nativenn.ops._resample import check_target, new_size, reframe
 from nativenn.traits.resample import MODES
 from nativenn.traits.window import Padding, Pairs, PerAxis, padding_pairs
 

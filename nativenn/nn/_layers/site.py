@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+from nativenn._arguments import Shape, shape_of
 from nativenn.nn._layers.base import MAX_LAYERS, Part, check_depth
 from nativenn.nn._layers.context import Declared
 from nativenn.nn._names import join
-from nativenn.traits._values import Shape, shape_of
 
 
 @dataclass(eq=False)

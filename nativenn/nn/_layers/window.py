@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
+from nativenn._arguments import Shape, per_axis, plain
 from nativenn.nn._layers.base import TracedLayer
-from nativenn.traits._values import Shape, per_axis, plain
 from nativenn.traits.window import MAX_STEP, padding_pairs
 
 _LAYOUTS = {1: "(C, L)", 2: "(C, H, W)", 3: "(C, D, H, W)"}

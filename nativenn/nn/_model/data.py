@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn.traits._values import describe, real_array
+from nativenn._arguments import describe, real_array
 
 Batch = NDArray[Any] | dict[str, NDArray[Any]]
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from nativenn._arguments import Shape, converted, storage_type
 from nativenn.nn._layers.site import sample_shape
 from nativenn.nn._model.data import Batch
 from nativenn.nn._names import check_name, listed
-from nativenn.traits._values import Shape, converted, storage_type
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from nativenn._arguments import choice, integer, storage_type
+from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
-from nativenn._registry import get_backend
 from nativenn.nn._checkpoint.file import Checkpoint, read
 from nativenn.nn._checkpoint.settings import Decoder, custom_classes
 from nativenn.nn._layers.base import Part
 from nativenn.nn._model.inputs import Inputs
 from nativenn.nn._model.model import Model
-from nativenn.traits._values import choice, integer, storage_type
 
 
 def load(

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from nativenn._arguments import FLOATS, Shape, flag, integer, storage_type
+from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
 from nativenn._graph.lower import allocate
 from nativenn._graph.replay import Replay
 from nativenn._graph.tensor import Spec
 from nativenn._graph.trees import unflatten
 from nativenn._graph.workspace import Workspaces
-from nativenn._registry import get_backend
 from nativenn.nn._checkpoint import file
 from nativenn.nn._checkpoint.settings import Encoder
 from nativenn.nn._layers.containers import LayerLike, Sequential, as_layer
@@ -26,7 +27,6 @@ from nativenn.nn._model.network import Network, Shapes, Space
 from nativenn.nn._model.profile import Profile, profile
 from nativenn.nn._model.store import Store
 from nativenn.nn._model.summary import summary
-from nativenn.traits._values import FLOATS, Shape, flag, integer, storage_type
 
 # `predict` takes as many samples at a time as keep its widest activation within this many elements.
 _BATCH_ELEMENTS = 2**22

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nativenn._arguments import Shape, describe, real_array
 from nativenn._graph.gradients import downstream
 from nativenn._graph.lower import Cell
 from nativenn._graph.replay import Plan, Replay
@@ -26,7 +27,6 @@ from nativenn.nn._model.store import Store
 from nativenn.nn._names import listed
 from nativenn.ops._transforms import deliver_gradients
 from nativenn.traits import Unsupported
-from nativenn.traits._values import Shape, describe, real_array
 
 MAX_OPERATIONS = 250_000
 

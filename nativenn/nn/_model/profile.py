@@ -5,9 +5,9 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from nativenn._arguments import Shape
 from nativenn._graph.node import OUTPUT, Node
 from nativenn._graph.replay import Replay
-from nativenn.traits._values import Shape
 
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.5
 

@@ -1,5 +1,7 @@
 """What a running graph takes from its model besides tensors: random draws, and custom layers."""
 
+import hashlib
+import struct
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,6 +37,14 @@ class Source:
         more = (earlier, self.batch) if earlier or self.batch else ()
         spawn_key = (store.rank, index, store.passes, *more)
         return np.random.default_rng(np.random.SeedSequence(store.seed, spawn_key=spawn_key))
+
+    def state(self, key: Key) -> dict[str, Any]:
+        """Return the state of a PCG64 for a draw of this pass. That is quicker than `generator`."""
+        store = self.store
+        numbers = struct.pack("<6Q", store.seed, store.rank, store.passes, self.batch, *key)
+        state, step = divmod(int.from_bytes(hashlib.sha256(numbers).digest(), "little"), 2**128)
+        position = {"state": state, "inc": step | 1}
+        return {"bit_generator": "PCG64", "state": position, "has_uint32": 0, "uinteger": 0}
 
     def grad(self, name: str) -> Any:
         """Return a parameter's gradient, or ``None`` if it is frozen."""
@@ -76,6 +86,9 @@ class _Within:
 
     def generator(self, key: Key) -> np.random.Generator:
         return self.ctx.rng if key[0] == self.key[0] else self.outer.generator(self._nested(key))
+
+    def state(self, key: Key) -> dict[str, Any]:
+        return self.outer.state(self._nested(key))
 
     def grad(self, name: str) -> Any:
         return self.outer.grad(name)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nativenn._arguments import describe, real_array
 from nativenn.nn._layers.site import Site
 from nativenn.nn._names import listed, mismatch
-from nativenn.traits._values import describe, real_array
 
 
 class Store:

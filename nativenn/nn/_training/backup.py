@@ -4,12 +4,11 @@ import math
 
 import numpy as np
 
+from nativenn._dispatch.bind import unchecked
 from nativenn._graph.lower import copier
 from nativenn.nn._layers.base import Layer
 from nativenn.nn._layers.site import Site
 from nativenn.nn._model.store import Store
-from nativenn.traits import Backend
-from nativenn.traits._bind import hook
 
 
 class Backup:
@@ -20,7 +19,7 @@ class Backup:
         both = {name: (t, backend.empty(t.shape, t.dtype)) for name, t in store.state.items()}
         self.keep = [copier(backend, spare, t) for t, spare in both.values()]
         self.restore = [copier(backend, t, spare) for t, spare in both.values()]
-        self._to_numpy = hook(backend, Backend.to_numpy) or backend.to_numpy
+        self._to_numpy = unchecked(backend, "to_numpy")
         layers = [(site, site.layer) for site in root.walk() if isinstance(site.layer, Layer)]
         names = [site.qualify(name) for site, layer in layers for name in layer._variances]
         self._variances = [(name, *both[name]) for name in names if name in both]

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn import traits
+from nativenn._arguments import INT64, Shape, describe, first_outside
+from nativenn._dispatch.bind import bind, unchecked
 from nativenn._graph.gradients import downstream
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
@@ -18,8 +20,6 @@ from nativenn._graph.trees import flatten, mapped
 from nativenn.ops._base import filled
 from nativenn.ops._softmax import mean_cross_entropy
 from nativenn.ops._transforms import own_name, scalar, value_and_grad
-from nativenn.traits._bind import bind, hook
-from nativenn.traits._values import INT64, Shape, describe, first_outside
 
 Loss = Callable[[Any, Any, Any], tuple[float, Any]]
 Seeds = list[tuple[Tensor, Tensor]]
@@ -200,7 +200,7 @@ def _as_float(value: Tensor) -> Spec:
 
 @_as_float.lowering
 def _(backend: Any, out: Any, value: Any) -> Calls:
-    to_numpy = hook(backend, traits.Backend.to_numpy) or backend.to_numpy
+    to_numpy = unchecked(backend, "to_numpy")
     yield lambda: setattr(out, "value", float(to_numpy(value)))
 
 

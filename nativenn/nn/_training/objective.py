@@ -5,6 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from nativenn._arguments import INT64, Shape, describe
 from nativenn._graph.node import Calls
 from nativenn._graph.replay import Plan, Replay
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
@@ -22,7 +23,6 @@ from nativenn.nn._training.losses import (
     is_column_of,
 )
 from nativenn.ops._transforms import deliver_gradients
-from nativenn.traits._values import INT64, Shape, describe
 
 
 @dataclass

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from nativenn._arguments import describe
 from nativenn._cpus import allowed_cpus
 from nativenn._threads import share_machine
 from nativenn.nn._model.store import Store
-from nativenn.traits._values import describe
 
 _SAMPLES, _LOSS, _FAILURES, _HEADER = range(4)
 

@@ -6,11 +6,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from nativenn import optim
+from nativenn._arguments import integer
 from nativenn.nn._checkpoint.file import Checkpoint
 from nativenn.nn._model.model import Model
 from nativenn.nn._training.losses import LOSSES, Loss
 from nativenn.optim._optimizer import Rate, State
-from nativenn.traits._values import integer
 
 _GROUP = "optimizer"
 _OPTIMIZERS: dict[str, type[optim.Optimizer]] = {

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nativenn._arguments import describe, flag, integer
+from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
-from nativenn._registry import get_backend
 from nativenn.nn._checkpoint.file import read
 from nativenn.nn._checkpoint.settings import custom_classes
 from nativenn.nn._layers.base import Part
@@ -25,7 +26,6 @@ from nativenn.nn._training.ranks import Ranks
 from nativenn.optim import Optimizer
 from nativenn.optim._optimizer import Rate
 from nativenn.traits import Unsupported
-from nativenn.traits._values import describe, flag, integer
 
 _CHECKED_AT_ONCE = 2**16
 

@@ -1,9 +1,9 @@
 """Transposes, slices and gathers."""
 
 from nativenn import traits
+from nativenn._arguments import Shape
 from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.movement import _strided, _take
-from nativenn.traits._values import Shape
 
 __all__: list[str] = []
 

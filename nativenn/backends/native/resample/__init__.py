@@ -3,12 +3,12 @@
 import numpy as np
 
 from nativenn import traits
+from nativenn._arguments import Shape
 from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.movement import _strided
 from nativenn.backends.native.resample import _resample
 from nativenn.backends.native.resample._taps import sparse_matrix
 from nativenn.backends.native.runtime._engine import Engine
-from nativenn.traits._values import Shape
 
 __all__: list[str] = []
 

@@ -1,8 +1,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nativenn.backends.native._base import Array
-
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array: ...
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]: ...
 def are_plain(out: object, /, *inputs: object) -> bool: ...

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from nativenn._arguments import Shape
 from nativenn.check._cases.fixed._windows import (
     fitting,
     flattened,
@@ -14,7 +15,6 @@ from nativenn.check._cases.fixed._windows import (
 )
 from nativenn.check._covering import IN_FLOAT64, Option, cover, each, together
 from nativenn.check._operation import Params, given
-from nativenn.traits._values import Shape
 
 
 def _widths(channels: int, filters: int, groups: int | None = None) -> Params:

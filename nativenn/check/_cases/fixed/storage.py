@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from nativenn._arguments import Shape
 from nativenn.check._covering import IN_FLOAT64, Option, cover, each, together
 from nativenn.check._operation import Params
-from nativenn.traits._values import Shape
 
 _SHAPES = each("shape", (64,), (128, 128), (2, 3, 8, 8), (2, 3, 111, 113), (2, 3, 128, 128))
 

@@ -4,9 +4,17 @@ from collections import Counter
 from typing import Any
 
 from nativenn import traits
-from nativenn._calls import METHODS, Arguments, invoke, is_written, map_tensors, returned, tensors
-from nativenn._composite import TALLY_LOCK, Composite
-from nativenn._registry import get_backend
+from nativenn._dispatch.calls import (
+    METHODS,
+    Arguments,
+    invoke,
+    is_written,
+    map_tensors,
+    returned,
+    tensors,
+)
+from nativenn._dispatch.composite import TALLY_LOCK, Composite
+from nativenn._dispatch.registry import get_backend
 from nativenn.traits import Backend, Unsupported, Window
 from nativenn.traits._catalog import TRAITS
 

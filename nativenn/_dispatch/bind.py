@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from nativenn._dispatch.composite import Composite
 from nativenn.traits._catalog import OPERATIONS
 from nativenn.traits.backend import Backend, Unsupported
 
@@ -16,6 +17,12 @@ def _is_inherited(backend: Backend[Any], method: Callable[..., Any]) -> bool:
 def hook(backend: Backend[Any], public: Callable[..., Any]) -> Any:
     """Return the hook behind a trait's method, or ``None`` if the backend overrides that method."""
     return getattr(backend, "_" + public.__name__) if _is_inherited(backend, public) else None
+
+
+def unchecked(backend: Backend[Any], name: str) -> Callable[..., Any]:
+    """Return ``load`` or ``to_numpy`` for a caller's own tensors: the hook, where that will do."""
+    found: Callable[..., Any] = hook(backend, getattr(Backend, name)) or getattr(backend, name)
+    return found
 
 
 def bind(backend: Backend[Any], op: str, via: str = "", /, **arguments: Any) -> Callable[[], Any]:
@@ -50,8 +57,8 @@ def replaces(backend: Backend[Any], new: str, old: str) -> bool:
     change to run, and the inherited kernel may not even know that subclass's tensors.
     """
     owner, replaced = OPERATIONS[new], OPERATIONS[old]
-    if members := getattr(backend, "_members", None) if hasattr(backend, "_recipe") else None:
-        users = [member for member in members if isinstance(member, (owner, replaced))]
+    if isinstance(backend, Composite):
+        users = [member for member in backend._members if isinstance(member, (owner, replaced))]
         return isinstance(backend, owner) and replaces(users[0], new, old)
     kernel = getattr(type(backend), f"_{new}", None)
     if not isinstance(backend, owner) or kernel is getattr(owner, f"_{new}"):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import cache, wraps
 from typing import Any
 
-from nativenn._calls import METHODS, Arguments, named
+from nativenn._dispatch.calls import METHODS, Arguments, named
 from nativenn.traits.backend import Backend
 
 Traits = tuple[type[Backend[Any]], ...]
@@ -34,6 +34,7 @@ class Composite(Backend[Any]):
         self._members = members
         self._recipe = (type(self), tuple(traits))
         self.name = f"{type(self).name}({', '.join(member.name for member in members)})"
+        # A subclass may choose its members in its own __init__, so __new__ cannot know the traits.
         self.__class__ = _with_traits(*self._recipe)
 
     def __reduce__(self) -> tuple[Any, ...]:
