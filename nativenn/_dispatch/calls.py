@@ -28,6 +28,8 @@ _WRITTEN = {
     "adam_step": ("dst", "moms", "vels", "max_vels"),
     "sgd_step": ("dst", "velocity"),
     "cross_entropy": ("grad",),
+    "lstm": ("out", "saved"),
+    "gru": ("out", "saved"),
 }
 
 

@@ -66,7 +66,7 @@ class Runner:
         arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)}
         floats = [array.dtype for array in arrays.values() if array.dtype in FLOATS]
         large = [i for i, a in arrays.items() if a.size >= _LARGE and a.dtype in FLOATS]
-        with tracing(np.result_type(*floats) if floats else FLOAT64) as trace:
+        with tracing(np.result_type(*floats) if floats else FLOAT64, self._backend) as trace:
             given = {i: trace.input(("x", i), a, outside=i in large) for i, a in arrays.items()}
             args, kwargs = unflatten(structure, (given.get(i, v) for i, v in enumerate(leaves)))
             results, structure = flatten(f(*args, **kwargs))

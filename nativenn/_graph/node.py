@@ -31,6 +31,10 @@ class Operation:
     elementwise: bool = False
     """Whether it is the function of this name in the traits' table."""
     takes_activation: bool = False
+    main_results: int = 0
+    """If set, later results serve its gradient, and are left out where nothing reads them."""
+    trait: type = object
+    """What a backend needs to run it. Others get its decomposition."""
     rules: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
     def gradient(self, rule: _Rule) -> _Rule:
@@ -41,6 +45,11 @@ class Operation:
     def lowering(self, rule: _Rule) -> _Rule:
         """``rule(backend, out, *inputs)`` gets the backend's tensors, and yields calls to make."""
         self.rules["lowering"] = rule
+        return rule
+
+    def decomposition(self, rule: _Rule) -> _Rule:
+        """``rule(*inputs)`` makes the results from simpler operations, without `trait`."""
+        self.rules["decomposition"] = rule
         return rule
 
     def on_host(self, rule: _Rule) -> _Rule:

@@ -26,8 +26,8 @@ ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 class Trace:
     """The graph so far. ``dtype`` is the float type for work that has no float tensor to follow."""
 
-    def __init__(self, dtype: np.dtype[Any], most_nodes: int) -> None:
-        self.dtype, self._most_nodes = dtype, most_nodes
+    def __init__(self, dtype: np.dtype[Any], backend: Any, most_nodes: int) -> None:
+        self.dtype, self.backend, self._most_nodes = dtype, backend, most_nodes
         self.graph = Graph()
         self.producers: dict[Tensor, Node] = {}
         self.stage = 0
@@ -68,9 +68,9 @@ class Trace:
 
 
 @contextmanager
-def tracing(dtype: np.dtype[Any], most_nodes: int = sys.maxsize) -> Iterator[Trace]:
+def tracing(dtype: np.dtype[Any], backend: Any, most_nodes: int = sys.maxsize) -> Iterator[Trace]:
     """Note the operations of this thread in a new trace."""
-    trace = Trace(dtype, most_nodes)
+    trace = Trace(dtype, backend, most_nodes)
     token = ACTIVE.set(trace)
     try:
         yield trace
@@ -106,6 +106,8 @@ class Primitive(Operation):
 
     def __call__(self, *inputs: Tensor | None, **options: Any) -> Any:
         specs = self.rules["shape"](*inputs, **options)
+        if not isinstance(current().backend, self.trait):
+            return self.rules["decomposition"](*inputs, **options)
         outputs = current().add(self, inputs, specs if self.several else [specs], options)
         return outputs if self.several else outputs[0]
 

@@ -1,6 +1,7 @@
 """Traits: groups of operations that a backend may have. All argument checks live here."""
 
 from nativenn.traits.activation import ReLU, Sigmoid, Softmax, Tanh
+from nativenn.traits.attention import Attention, Heads
 from nativenn.traits.backend import Backend, Tensor, Unsupported
 from nativenn.traits.broadcast import Elementwise
 from nativenn.traits.conv import Conv2d, Conv3d, Im2col
@@ -22,13 +23,16 @@ from nativenn.traits.movement import Gather, Slice, Transpose
 from nativenn.traits.norm import BatchNorm
 from nativenn.traits.optim import Adam, Sgd
 from nativenn.traits.pool import AvgPool2d, AvgPool3d, MaxPool2d, MaxPool3d
+from nativenn.traits.recurrent import Gru, Lstm
 from nativenn.traits.reduction import Reduce
 from nativenn.traits.resample import Interpolate, PaddingCopy2d
+from nativenn.traits.sample_norm import GroupNorm, LayerNorm, RmsNorm
 from nativenn.traits.window import Window
 
 __all__ = [
     "Adam",
     "Add",
+    "Attention",
     "AvgPool2d",
     "AvgPool3d",
     "Axpy",
@@ -45,9 +49,14 @@ __all__ = [
     "Elementwise",
     "Gather",
     "Gemm",
+    "GroupNorm",
+    "Gru",
+    "Heads",
     "Im2col",
     "Interpolate",
+    "LayerNorm",
     "Linear",
+    "Lstm",
     "MaxPool2d",
     "MaxPool3d",
     "Maximum",
@@ -56,6 +65,7 @@ __all__ = [
     "PaddingCopy2d",
     "ReLU",
     "Reduce",
+    "RmsNorm",
     "Scale",
     "Sgd",
     "Sigmoid",

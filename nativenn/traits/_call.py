@@ -121,6 +121,11 @@ class Call:
             raise self.error(f"out has {len(out)} tensors, but the result has {count}")
         return tuple(out)
 
+    def outputs(self, out: object, *shapes: Shape) -> list[Any]:
+        """Declare the float results of an operation that has several."""
+        given = zip(self.several(out, len(shapes)), shapes, strict=True)
+        return [self.output(t, shape, f"out[{i}]") for i, (t, shape) in enumerate(given)]
+
     def input(self, t: T, *, in_place: bool = False) -> T:
         """Return an input as the hook needs it. ``in_place`` lets it be the first output."""
         backend = self._backend

@@ -16,8 +16,7 @@ class BatchNorm(Backend[T]):
         """Return each channel's mean and biased variance, which are NaN for an empty batch."""
         call = Call(self, "batch_moments", x=x)
         channels = _channels(call, x)
-        mean, var = call.several(out, 2)
-        mean, var = call.output(mean, channels, "out[0]"), call.output(var, channels, "out[1]")
+        mean, var = call.outputs(out, channels, channels)
         self._batch_moments(mean, var, call.input(x))
         return mean, var
 
@@ -58,10 +57,7 @@ class BatchNorm(Backend[T]):
         call.alike(x=x, dy=dy)
         channels = _channels(call, x, mean=mean, var=var, weight=weight)
         eps, training = non_negative(call.op, "eps", eps), flag(call.op, "training", training)
-        dx, dweight, dbias = call.several(out, 3)
-        dx = call.output(dx, x.shape, "out[0]")
-        dweight = call.output(dweight, channels, "out[1]")
-        dbias = call.output(dbias, channels, "out[2]")
+        dx, dweight, dbias = call.outputs(out, x.shape, channels, channels)
         dy, x, mean, var, weight = map(call.input, inputs.values())
         self._batch_norm_backward(dx, dweight, dbias, dy, x, mean, var, weight, eps, training)
         return dx, dweight, dbias

@@ -225,5 +225,5 @@ class Program:
 
 
 def _shape_of(f, arrays):
-    with tracing(np.dtype("float64")) as trace:
+    with tracing(np.dtype("float64"), None) as trace:
         return f(*(trace.input(("x", i), a) for i, a in enumerate(arrays))).shape

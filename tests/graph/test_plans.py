@@ -19,7 +19,7 @@ FLOAT = np.dtype("float32")
 
 
 def planned(f, *shapes, backend="native"):
-    with tracing(FLOAT) as trace:
+    with tracing(FLOAT, None) as trace:
         inputs = [trace.input(("x", i), Spec(shape, FLOAT)) for i, shape in enumerate(shapes)]
         for i, y in enumerate(flatten(f(*inputs))[0]):
             trace.output(("y", i), y)

@@ -1,5 +1,6 @@
 """Dropping what nothing needs."""
 
+from dataclasses import replace
 from typing import Any
 
 from nativenn._graph.node import Graph
@@ -13,5 +14,8 @@ def prune(graph: Graph, backend: Any) -> Graph:
     for node in reversed(graph):
         if node.op.effect or not needed.isdisjoint(node.outputs):
             needed.update(node.reads())
+            unread = needed.isdisjoint(spare := node.outputs[node.op.main_results :])
+            if node.op.main_results and spare and unread:
+                node = replace(node, outputs=node.outputs[: node.op.main_results])
             kept.append(node)
     return Graph(reversed(kept))

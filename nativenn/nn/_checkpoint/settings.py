@@ -21,7 +21,8 @@ class Encoder:
     """Writes layers as JSON values, and collects the arrays that modules were given."""
 
     def __init__(self) -> None:
-        self.has_modules = False
+        self.version = 1
+        """The oldest format that holds all that has been encoded."""
         self.arrays: dict[str, NDArray[Any]] = {}
 
     def encode(self, value: Any, in_module: bool = False) -> Any:
@@ -58,7 +59,7 @@ class Encoder:
         )
 
     def _module(self, module: Module) -> dict[str, Any]:
-        self.has_modules, cls = True, type(module)
+        self.version, cls = 2, type(module)
         args, kwargs = vars(module)[ARGUMENTS]
         encoded = {
             "module": cls.__name__,

@@ -62,8 +62,8 @@ class Module(Part):
     def output_shape(self, input_shape: Shape) -> Shape:
         """Return the shape that `forward` makes of one sample of floats."""
         root = lay_out(self)
-        with tracing(FLOAT32) as trace:
-            tracer = Tracer(get_backend("numpy"), rng=np.random.default_rng(0))
+        with tracing(FLOAT32, get_backend("numpy")) as trace:
+            tracer = Tracer(rng=np.random.default_rng(0))
             Scope(tracer, root)(trace.input(("x", 0), Spec((2, *input_shape), FLOAT32)))
         shape: Shape = root.output_shape
         return shape

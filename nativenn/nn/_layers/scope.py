@@ -27,14 +27,13 @@ class Tracer:
 
     def __init__(
         self,
-        backend: Any,
         *,
         training: bool = False,
         backward: bool = False,
         frozen: Collection[str] = (),
         rng: np.random.Generator | None = None,
     ) -> None:
-        self.backend, self.rng, self.frozen = backend, rng, frozen
+        self.rng, self.frozen = rng, frozen
         self.training, self.backward = training, backward
         self.source = current().input(("source", 0), Spec((), PYTHON), outside=True)
         """What gives random generators, and the contexts of custom layers."""
@@ -159,7 +158,7 @@ class Scope:
             return
         first = tracer.rng is not None and not site.declared and not self._inlined
         rng = tracer.rng if first and tracer.rng is not None else np.random.default_rng(0)
-        ctx = InitContext(tracer.backend, current().dtype, rng)
+        ctx = InitContext(current().backend, current().dtype, rng)
         site.layer._declare(ctx, input_shape)
         params, state = ctx._declared(ctx.params), ctx._declared(ctx.state)
         if first:

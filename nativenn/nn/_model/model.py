@@ -294,15 +294,20 @@ class Model:
 
         ``metadata`` is a dict of JSON values, which `read_metadata` returns.
         """
-        self._write(path, {}, {}, metadata)
+        self._write(path, {}, {}, metadata, 1)
 
     def _write(
-        self, path: Path, sections: dict[str, Any], tensors: dict[str, Any], metadata: Any
+        self,
+        path: Path,
+        sections: dict[str, Any],
+        tensors: dict[str, Any],
+        metadata: Any,
+        version: int,
     ) -> None:
-        """Save the model beside other sections and tensors, in the oldest format that holds it."""
+        """Save the model beside other sections and tensors, which need the format ``version``."""
         encoder, inputs = Encoder(), self._inputs
         saved = self._describe(encoder.encode(self._root.layer), inputs.encode())
-        version = 1 if inputs.plain and not encoder.has_modules else 2
+        version = max(version, encoder.version, 1 if inputs.plain else 2)
         tensors = self._store.arrays() | encoder.arrays | tensors
         file.write(path, version, {"model": saved, **sections}, tensors, metadata)
 

@@ -130,8 +130,10 @@ class Network:
         """Trace the layers for a batch of these shapes, and leave the trace open for more."""
         store, inputs = self.store, self.inputs
         samples = [shape[1:] for shape in shapes]
-        with tracing(store.dtype, MAX_OPERATIONS if "rng" in mode else 2**62) as trace:
-            scope = Scope(Tracer(store.backend, frozen=store.frozen, **mode), self.root)
+        with tracing(
+            store.dtype, store.backend, MAX_OPERATIONS if "rng" in mode else 2**62
+        ) as trace:
+            scope = Scope(Tracer(frozen=store.frozen, **mode), self.root)
             specs = map(Spec, shapes, (np.dtype(dtype or store.dtype) for dtype in inputs.dtypes))
             given = [trace.input(("x", i), spec) for i, spec in enumerate(specs)]
             try:

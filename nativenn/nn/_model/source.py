@@ -175,10 +175,8 @@ class _Inherited:
         )
         children = self._site.children if layer._parts() else {}
         site = replace(self._site, params=params, state=state, children=children)
-        with tracing(store.dtype) as trace:
-            tracer = Tracer(
-                store.backend, training=training, backward=backward, frozen=store.frozen
-            )
+        with tracing(store.dtype, store.backend) as trace:
+            tracer = Tracer(training=training, backward=backward, frozen=store.frozen)
             scope, x = Scope(tracer, site), trace.input(("x", 0), given, outside=True)
             scope.training = ctx.training
             with scope.entered():

@@ -267,7 +267,7 @@ class Trainer:
         if self._is_first_rank():
             state = self.loss, self.optimizer, self.epoch, self.history
             section, tensors = resume.describe(self._model, *state)
-            self._model._write(path, {"trainer": section}, tensors, metadata)
+            self._model._write(path, {"trainer": section}, tensors, metadata, 1)
 
     @classmethod
     def load(

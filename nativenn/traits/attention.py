@@ -1,0 +1,178 @@
+"""Scaled dot-product attention."""
+
+import math
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+from nativenn._arguments import Shape, flag, integer, real
+from nativenn.traits._call import Call
+from nativenn.traits.backend import Backend, T, Unsupported
+
+__all__ = ["Attention", "Heads"]
+
+
+class Heads(NamedTuple):
+    """The sizes and settings of one call of attention, as its hooks get them."""
+
+    batch: int
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    width: int
+    value_width: int
+    causal: bool
+    scale: float
+    dropout: float
+    interleaved: bool
+
+
+class Attention(Backend[T]):
+    """``softmax(scale * q @ k.T + mask) @ v`` for each sample and head.
+
+    ``q`` is ``(N, H, L, D)``, ``k`` is ``(N, G, S, D)`` and ``v`` is ``(N, G, S, E)``. ``G``
+    divides ``H``, and query head ``h`` uses head ``h // (H / G)`` of those two. ``scale`` defaults
+    to ``1 / sqrt(D)``. With ``interleaved``, these three, the result and their gradients have axes
+    1 and 2 swapped, which is how a linear layer gives and takes them.
+
+    ``mask`` has four axes, and broadcasts to the scores ``(N, H, L, S)``. Where it is ``-inf``, the
+    key is hidden. ``causal`` also hides key ``j`` from query ``i`` if ``j > i + S - L``. A query
+    that sees no key gives zeros. Whether a hidden NaN or infinity spreads is left open.
+
+    ``dropout`` and ``seed`` drop weights as `Dropout` would in a tensor of the scores' shape.
+    """
+
+    def attention(
+        self,
+        q: T,
+        k: T,
+        v: T,
+        *,
+        mask: T | None = None,
+        causal: bool = False,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        seed: int = 0,
+        interleaved: bool = False,
+        out: tuple[T, T] | None = None,
+    ) -> tuple[T, T]:
+        """Return the result ``(N, H, L, E)``, and ``(N, H, L, 2)`` statistics for going back.
+
+        Those are each query's largest score ``m``, and ``sum(exp(score - m))``. For a query that
+        sees no key, both are 0.
+        """
+        call = Call(self, "attention", q=q, k=k, v=v)
+        heads = _checked(call, q, k, v, mask, causal, scale, dropout, interleaved)
+        seed = integer(call.op, "seed", seed, 0, 2**64 - 1)
+        y, stats = call.outputs(out, *result_shapes(heads))
+        mask = None if mask is None else call.input(mask)
+        self._attention(y, stats, call.input(q), call.input(k), call.input(v), mask, heads, seed)
+        return y, stats
+
+    def attention_backward(
+        self,
+        dy: T,
+        q: T,
+        k: T,
+        v: T,
+        y: T,
+        stats: T,
+        *,
+        mask: T | None = None,
+        causal: bool = False,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        seed: int = 0,
+        interleaved: bool = False,
+        out: tuple[T, T, T] | None = None,
+    ) -> tuple[T, T, T]:
+        """Return ``(dq, dk, dv)``, given both results of `attention` for these arguments.
+
+        With the weights ``p = exp(score - m) / sum`` and ``drop`` for dropout, ``dv`` is
+        ``drop(p).T @ dy``, and the scores' gradient is ``p * (drop(dy @ v.T) - sum(dy * y, -1))``.
+        """
+        inputs = {"dy": dy, "q": q, "k": k, "v": v, "y": y, "stats": stats}
+        call = Call(self, "attention_backward", **inputs)
+        heads = _checked(call, q, k, v, mask, causal, scale, dropout, interleaved)
+        seed = integer(call.op, "seed", seed, 0, 2**64 - 1)
+        for name, shape in zip(("y", "stats"), result_shapes(heads), strict=True):
+            call.shaped(name, inputs[name], shape, "as attention returns it")
+        call.alike(y=y, dy=dy)
+        dq, dk, dv = call.outputs(out, q.shape, k.shape, v.shape)
+        dy, q, k, v, y, stats = map(call.input, inputs.values())
+        mask = None if mask is None else call.input(mask)
+        self._attention_backward(dq, dk, dv, dy, q, k, v, y, stats, mask, heads, seed)
+        return dq, dk, dv
+
+    @abstractmethod
+    def _attention(
+        self, y: T, stats: T, q: T, k: T, v: T, mask: T | None, heads: Heads, seed: int
+    ) -> None: ...
+
+    def _attention_backward(
+        self,
+        dq: T,
+        dk: T,
+        dv: T,
+        dy: T,
+        q: T,
+        k: T,
+        v: T,
+        y: T,
+        stats: T,
+        mask: T | None,
+        heads: Heads,
+        seed: int,
+    ) -> None:
+        raise Unsupported(f"{self.name} has no attention_backward")
+
+
+def resolve_heads(
+    op: str, q: Any, k: Any, v: Any, mask: Any, causal: Any, scale: Any, dropout: Any, swapped: Any
+) -> Heads:
+    """Check the settings, and the shapes of tensors of any kind."""
+    swapped = flag(op, "interleaved", swapped)
+    layout = "(N, length, heads, width)" if swapped else "(N, heads, length, width)"
+    given = f"{op}: q, k and v have shapes {q.shape}, {k.shape} and {v.shape}"
+    if any(len(t.shape) != 4 for t in (q, k, v)):
+        raise ValueError(f"{given}, but each must be {layout}")
+    (batch, heads, queries, width), (_, key_heads, keys, _) = (
+        _in_order(t.shape, swapped) for t in (q, k)
+    )
+    if k.shape[:3] != v.shape[:3] or (k.shape[0], k.shape[3]) != (batch, width):
+        raise ValueError(
+            f"{given}, but as {layout}, k needs the batch and width of q, and v may differ from k "
+            "only in its width"
+        )
+    if heads % key_heads if key_heads else heads:
+        raise ValueError(f"{given}, but the {key_heads} heads of k must divide the {heads} of q")
+    scores = (batch, heads, queries, keys)
+    if mask is not None and not (
+        len(mask.shape) == 4 and all(n in (1, m) for n, m in zip(mask.shape, scores, strict=True))
+    ):
+        raise ValueError(
+            f"{op}: mask has shape {mask.shape}, but needs four axes that broadcast to {scores}"
+        )
+    scale = 1 / math.sqrt(max(width, 1)) if scale is None else real(op, "scale", scale)
+    if not math.isfinite(scale):
+        raise ValueError(f"{op}: scale is {scale}, but must be finite")
+    if not 0 <= (dropout := real(op, "dropout", dropout)) <= 1:
+        raise ValueError(f"{op}: dropout is {dropout}, but must be from 0 to 1")
+    sizes = batch, heads, key_heads, queries, keys, width, v.shape[3]
+    return Heads(*sizes, flag(op, "causal", causal), scale, dropout, swapped)
+
+
+def result_shapes(heads: Heads) -> tuple[Shape, Shape]:
+    """Return the shapes of the result and of its statistics."""
+    rows = (heads.batch, heads.heads, heads.queries)
+    return _in_order((*rows, heads.value_width), heads.interleaved), (*rows, 2)
+
+
+def _in_order(shape: Shape, swapped: bool) -> Shape:
+    return (shape[0], shape[2], shape[1], shape[3]) if swapped else shape
+
+
+def _checked(call: Call, q: T, k: T, v: T, mask: T | None, *settings: Any) -> Heads:
+    if mask is not None:
+        call.floating("mask", mask)
+    return resolve_heads(call.op, q, k, v, mask, *settings)

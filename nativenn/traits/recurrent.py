@@ -1,0 +1,224 @@
+"""One direction of one recurrent layer, with PyTorch's formulas and order of gates.
+
+Time comes first. ``x`` is ``(T, N, gates * H)``, and already holds the input's products and biases,
+which one `Linear` makes for all steps. ``weight`` is ``(gates * H, H)``, and a state is ``(N, H)``.
+
+Sample ``n`` has only its first ``lengths[n]`` steps, from 0 to ``T``, and ``reverse`` starts at the
+last of those. At other steps its state stays, its inputs are ignored, and all that is written is 0.
+
+A forward pass fills ``saved``, if that is given, for the backward pass. ``saved[0]`` has the ``h``
+that each step started from, so the weight's gradient is one product with it.
+"""
+
+from abc import abstractmethod
+
+from nativenn._arguments import Shape, flag
+from nativenn.traits._call import Call
+from nativenn.traits.backend import Backend, T, Unsupported
+
+__all__ = ["Gru", "Lstm"]
+
+LSTM_SAVED, GRU_SAVED = 6, 5
+
+
+class Lstm(Backend[T]):
+    """Long short-term memory. A step splits ``x[t] + h @ weight.T`` into four gates::
+
+    i, f, g, o = sigmoid, sigmoid, tanh and sigmoid of those
+    c = f * c + i * g
+    h = y[t] = o * tanh(c)
+    """
+
+    def lstm(
+        self,
+        x: T,
+        weight: T,
+        h: T,
+        c: T,
+        *,
+        lengths: T | None = None,
+        reverse: bool = False,
+        saved: T | None = None,
+        out: tuple[T, T, T] | None = None,
+    ) -> tuple[T, T, T]:
+        """Return ``y``, of shape ``(T, N, H)``, and the final ``h`` and ``c``.
+
+        ``saved`` is ``(6, T, N, H)``, and gets each step's old ``h`` and ``c``, and ``i, f, g, o``.
+        """
+        call = Call(self, "lstm", x=x, weight=weight, h=h, c=c)
+        shape, reverse = _forward(call, 4, x, weight, h=h, c=c), flag(call.op, "reverse", reverse)
+        y, last_h, last_c = call.outputs(out, shape, h.shape, h.shape)
+        saved = None if saved is None else call.output(saved, (LSTM_SAVED, *shape), "saved")
+        x, weight, h, c = map(call.input, (x, weight, h, c))
+        lengths = _lengths(call, lengths, shape)
+        self._lstm(y, last_h, last_c, saved, x, weight, h, c, lengths, reverse)
+        return y, last_h, last_c
+
+    def lstm_backward(
+        self,
+        dy: T,
+        dh: T,
+        dc: T,
+        saved: T,
+        weight: T,
+        *,
+        lengths: T | None = None,
+        reverse: bool = False,
+        out: tuple[T, T, T] | None = None,
+    ) -> tuple[T, T, T]:
+        """Return the gradients of ``x`` and of the first ``h`` and ``c``, given the results'."""
+        call = Call(self, "lstm_backward", dy=dy, dh=dh, dc=dc, saved=saved, weight=weight)
+        wide = _backward(call, 4, LSTM_SAVED, dy, saved, weight, dh=dh, dc=dc)
+        reverse = flag(call.op, "reverse", reverse)
+        dx, first_dh, first_dc = call.outputs(out, wide, dh.shape, dh.shape)
+        dy, dh, dc, saved, weight = map(call.input, (dy, dh, dc, saved, weight))
+        lengths = _lengths(call, lengths, wide)
+        self._lstm_backward(dx, first_dh, first_dc, dy, dh, dc, saved, weight, lengths, reverse)
+        return dx, first_dh, first_dc
+
+    @abstractmethod
+    def _lstm(
+        self,
+        y: T,
+        last_h: T,
+        last_c: T,
+        saved: T | None,
+        x: T,
+        weight: T,
+        h: T,
+        c: T,
+        lengths: T | None,
+        reverse: bool,
+    ) -> None:
+        """``lengths`` is int64, and in range."""
+
+    def _lstm_backward(
+        self,
+        dx: T,
+        first_dh: T,
+        first_dc: T,
+        dy: T,
+        dh: T,
+        dc: T,
+        saved: T,
+        weight: T,
+        lengths: T | None,
+        reverse: bool,
+    ) -> None:
+        raise Unsupported(f"{self.name} has no lstm_backward")
+
+
+class Gru(Backend[T]):
+    """Gated recurrent units. A step splits ``x[t]`` and ``p = h @ weight.T + bias`` in three::
+
+    r, z = sigmoid(x_r + p_r), sigmoid(x_z + p_z)
+    n = tanh(x_n + r * p_n)
+    h = y[t] = (1 - z) * n + z * h
+    """
+
+    def gru(
+        self,
+        x: T,
+        weight: T,
+        bias: T,
+        h: T,
+        *,
+        lengths: T | None = None,
+        reverse: bool = False,
+        saved: T | None = None,
+        out: tuple[T, T] | None = None,
+    ) -> tuple[T, T]:
+        """Return ``y``, of shape ``(T, N, H)``, and the final ``h``.
+
+        ``saved`` is ``(5, T, N, H)``, and gets each step's old ``h``, and ``r, z, n, p_n``.
+        """
+        call = Call(self, "gru", x=x, weight=weight, bias=bias, h=h)
+        shape, reverse = _forward(call, 3, x, weight, h=h), flag(call.op, "reverse", reverse)
+        call.shaped("bias", bias, weight.shape[:1], "to match the rows of weight")
+        y, last_h = call.outputs(out, shape, h.shape)
+        saved = None if saved is None else call.output(saved, (GRU_SAVED, *shape), "saved")
+        x, weight, bias, h = map(call.input, (x, weight, bias, h))
+        self._gru(y, last_h, saved, x, weight, bias, h, _lengths(call, lengths, shape), reverse)
+        return y, last_h
+
+    def gru_backward(
+        self,
+        dy: T,
+        dh: T,
+        saved: T,
+        weight: T,
+        *,
+        lengths: T | None = None,
+        reverse: bool = False,
+        out: tuple[T, T, T] | None = None,
+    ) -> tuple[T, T, T]:
+        """Return the gradients of ``x``, of each step's ``p`` and of the first ``h``."""
+        call = Call(self, "gru_backward", dy=dy, dh=dh, saved=saved, weight=weight)
+        wide = _backward(call, 3, GRU_SAVED, dy, saved, weight, dh=dh)
+        reverse = flag(call.op, "reverse", reverse)
+        dx, dp, first_dh = call.outputs(out, wide, wide, dh.shape)
+        dy, dh, saved, weight = map(call.input, (dy, dh, saved, weight))
+        lengths = _lengths(call, lengths, wide)
+        self._gru_backward(dx, dp, first_dh, dy, dh, saved, weight, lengths, reverse)
+        return dx, dp, first_dh
+
+    @abstractmethod
+    def _gru(
+        self,
+        y: T,
+        last_h: T,
+        saved: T | None,
+        x: T,
+        weight: T,
+        bias: T,
+        h: T,
+        lengths: T | None,
+        reverse: bool,
+    ) -> None:
+        """``lengths`` is int64, and in range."""
+
+    def _gru_backward(
+        self,
+        dx: T,
+        dp: T,
+        first_dh: T,
+        dy: T,
+        dh: T,
+        saved: T,
+        weight: T,
+        lengths: T | None,
+        reverse: bool,
+    ) -> None:
+        raise Unsupported(f"{self.name} has no gru_backward")
+
+
+def _hidden(call: Call, gates: int, weight: T, name: str, steps: T, states: dict[str, T]) -> int:
+    """Check the weight and the states against a tensor of all steps, and return ``H``."""
+    if len(weight.shape) != 2 or weight.shape[0] != gates * weight.shape[1]:
+        raise call.error(f"weight has shape {weight.shape}, but must be ({gates} * H, H)")
+    if len(steps.shape) != 3:
+        raise call.error(f"{name} has shape {steps.shape}, but must be (T, N, features)")
+    for label, state in states.items():
+        call.shaped(label, state, (steps.shape[1], weight.shape[1]), f"to match {name} and weight")
+    return weight.shape[1]
+
+
+def _forward(call: Call, gates: int, x: T, weight: T, **states: T) -> Shape:
+    """Check a forward pass, and return the shape of ``y``."""
+    hidden = _hidden(call, gates, weight, "x", x, states)
+    call.shaped("x", x, (*x.shape[:2], gates * hidden), "to match the rows of weight")
+    return (*x.shape[:2], hidden)
+
+
+def _backward(call: Call, gates: int, parts: int, dy: T, saved: T, weight: T, **states: T) -> Shape:
+    """Check a backward pass, and return the shape of ``x``."""
+    hidden = _hidden(call, gates, weight, "dy", dy, states)
+    call.shaped("dy", dy, (*dy.shape[:2], hidden), "to match the columns of weight")
+    call.shaped("saved", saved, (parts, *dy.shape), "to match dy")
+    return (*dy.shape[:2], gates * hidden)
+
+
+def _lengths(call: Call, lengths: T | None, shape: Shape) -> T | None:
+    if lengths is None:
+        return None
+    return call.positions("lengths", lengths, shape[1:2], shape[0] + 1, f"{shape[0]} steps")

@@ -1,0 +1,154 @@
+"""Normalisation within each sample, which keeps its digits when the mean is large.
+
+Each operation cuts ``x`` into sets of ``n`` elements. With ``inv = 1 / sqrt(var + eps)`` for a
+set's biased variance, and ``xhat = (x - mean) * inv``, it returns ``xhat * weight + bias``.
+
+A backward pass finds the statistics again. ``dbias`` sums ``dy``, ``dweight`` sums ``dy * xhat``,
+and with ``g = dy * weight``, ``dx = inv * (g - sum(g) / n - xhat * sum(g * xhat) / n)``.
+"""
+
+from abc import abstractmethod
+
+from nativenn._arguments import Shape, integer, non_negative
+from nativenn.traits._call import Call
+from nativenn.traits.backend import Backend, T, Unsupported
+
+__all__ = ["GroupNorm", "LayerNorm", "RmsNorm"]
+
+
+class LayerNorm(Backend[T]):
+    """The sets are the lines along the last axis, whose length ``weight`` and ``bias`` have."""
+
+    def layer_norm(self, x: T, weight: T, bias: T, *, eps: float = 1e-5, out: T | None = None) -> T:
+        """Return ``(x - mean) / sqrt(var + eps) * weight + bias``."""
+        call = Call(self, "layer_norm", x=x, weight=weight, bias=bias)
+        _features(call, x, weight=weight, bias=bias)
+        out, (x, weight, bias) = _forward(call, out, x, weight, bias)
+        self._layer_norm(out, x, weight, bias, non_negative(call.op, "eps", eps))
+        return out
+
+    def layer_norm_backward(
+        self, dy: T, x: T, weight: T, *, eps: float = 1e-5, out: tuple[T, T, T] | None = None
+    ) -> tuple[T, T, T]:
+        """Return ``(dx, dweight, dbias)``."""
+        call = Call(self, "layer_norm_backward", dy=dy, x=x, weight=weight)
+        _features(call, x, weight=weight)
+        eps = non_negative(call.op, "eps", eps)
+        dx, dweight, dbias, dy, x, weight = _backward(call, out, 3, dy, x, weight)
+        self._layer_norm_backward(dx, dweight, dbias, dy, x, weight, eps)
+        return dx, dweight, dbias
+
+    @abstractmethod
+    def _layer_norm(self, out: T, x: T, weight: T, bias: T, eps: float) -> None:
+        """``out`` may be ``x``."""
+
+    def _layer_norm_backward(
+        self, dx: T, dweight: T, dbias: T, dy: T, x: T, weight: T, eps: float
+    ) -> None:
+        """``dx`` may be ``dy``."""
+        raise Unsupported(f"{self.name} has no layer_norm_backward")
+
+
+class RmsNorm(Backend[T]):
+    """As `LayerNorm` with a mean of 0 and no bias, so ``dx`` lacks the term ``sum(g) / n``."""
+
+    def rms_norm(self, x: T, weight: T, *, eps: float = 1e-5, out: T | None = None) -> T:
+        """Return ``x / sqrt(mean(x**2) + eps) * weight``."""
+        call = Call(self, "rms_norm", x=x, weight=weight)
+        _features(call, x, weight=weight)
+        out, (x, weight) = _forward(call, out, x, weight)
+        self._rms_norm(out, x, weight, non_negative(call.op, "eps", eps))
+        return out
+
+    def rms_norm_backward(
+        self, dy: T, x: T, weight: T, *, eps: float = 1e-5, out: tuple[T, T] | None = None
+    ) -> tuple[T, T]:
+        """Return ``(dx, dweight)``."""
+        call = Call(self, "rms_norm_backward", dy=dy, x=x, weight=weight)
+        _features(call, x, weight=weight)
+        eps = non_negative(call.op, "eps", eps)
+        dx, dweight, dy, x, weight = _backward(call, out, 2, dy, x, weight)
+        self._rms_norm_backward(dx, dweight, dy, x, weight, eps)
+        return dx, dweight
+
+    @abstractmethod
+    def _rms_norm(self, out: T, x: T, weight: T, eps: float) -> None:
+        """``out`` may be ``x``."""
+
+    def _rms_norm_backward(self, dx: T, dweight: T, dy: T, x: T, weight: T, eps: float) -> None:
+        """``dx`` may be ``dy``."""
+        raise Unsupported(f"{self.name} has no rms_norm_backward")
+
+
+class GroupNorm(Backend[T]):
+    """A set is one sample's ``C / groups`` neighbouring channels of ``(N, C, *spatial)``.
+
+    ``weight`` and ``bias`` have an entry for each channel.
+    """
+
+    def group_norm(
+        self, x: T, weight: T, bias: T, groups: int, *, eps: float = 1e-5, out: T | None = None
+    ) -> T:
+        """Return ``(x - mean) / sqrt(var + eps) * weight + bias``."""
+        call = Call(self, "group_norm", x=x, weight=weight, bias=bias)
+        groups = _groups(call, x, groups, weight=weight, bias=bias)
+        out, (x, weight, bias) = _forward(call, out, x, weight, bias)
+        self._group_norm(out, x, weight, bias, groups, non_negative(call.op, "eps", eps))
+        return out
+
+    def group_norm_backward(
+        self,
+        dy: T,
+        x: T,
+        weight: T,
+        groups: int,
+        *,
+        eps: float = 1e-5,
+        out: tuple[T, T, T] | None = None,
+    ) -> tuple[T, T, T]:
+        """Return ``(dx, dweight, dbias)``."""
+        call = Call(self, "group_norm_backward", dy=dy, x=x, weight=weight)
+        groups, eps = _groups(call, x, groups, weight=weight), non_negative(call.op, "eps", eps)
+        dx, dweight, dbias, dy, x, weight = _backward(call, out, 3, dy, x, weight)
+        self._group_norm_backward(dx, dweight, dbias, dy, x, weight, groups, eps)
+        return dx, dweight, dbias
+
+    @abstractmethod
+    def _group_norm(self, out: T, x: T, weight: T, bias: T, groups: int, eps: float) -> None:
+        """``out`` may be ``x``."""
+
+    def _group_norm_backward(
+        self, dx: T, dweight: T, dbias: T, dy: T, x: T, weight: T, groups: int, eps: float
+    ) -> None:
+        """``dx`` may be ``dy``."""
+        raise Unsupported(f"{self.name} has no group_norm_backward")
+
+
+def _features(call: Call, x: T, **vectors: T) -> None:
+    if not x.shape:
+        raise call.error("x has shape (), but needs an axis to normalise")
+    for name, vector in vectors.items():
+        call.shaped(name, vector, x.shape[-1:], "to match the last axis of x")
+
+
+def _groups(call: Call, x: T, groups: int, **vectors: T) -> int:
+    if len(x.shape) < 2:
+        raise call.error(f"x has shape {x.shape}, but must be (N, C, *spatial)")
+    if x.shape[1] % (groups := integer(call.op, "groups", groups, 1, max(x.shape[1], 1))):
+        raise call.error(f"groups is {groups}, but must divide the {x.shape[1]} channels of x")
+    for name, vector in vectors.items():
+        call.shaped(name, vector, x.shape[1:2], "to match the channels of x")
+    return groups
+
+
+def _forward(call: Call, out: T | None, x: T, *vectors: T) -> tuple[T, list[T]]:
+    out = call.output(out, x.shape)
+    return out, [call.input(x, in_place=True), *map(call.input, vectors)]
+
+
+def _backward(call: Call, out: object, count: int, dy: T, x: T, weight: T) -> list[T]:
+    """Return the hook's tensors: ``count`` outputs, and then the inputs."""
+    call.alike(x=x, dy=dy)
+    shapes: list[Shape] = [x.shape, weight.shape, weight.shape]
+    results = call.outputs(out, *shapes[:count])
+    return [*results, call.input(dy, in_place=True), call.input(x), call.input(weight)]
