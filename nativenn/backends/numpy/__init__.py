@@ -1,6 +1,7 @@
 """The vectorised NumPy backend: the oracle at large sizes, and the baseline for speed."""
 
 from nativenn.backends.numpy.activation import Activation
+from nativenn.backends.numpy.attention import Attention
 from nativenn.backends.numpy.broadcast import Broadcast
 from nativenn.backends.numpy.conv import Conv
 from nativenn.backends.numpy.elementwise import Elementwise
@@ -10,8 +11,10 @@ from nativenn.backends.numpy.movement import Movement
 from nativenn.backends.numpy.norm import Norm
 from nativenn.backends.numpy.optim import Optim
 from nativenn.backends.numpy.pool import Pool
+from nativenn.backends.numpy.recurrent import Recurrent
 from nativenn.backends.numpy.reduction import Reduction
 from nativenn.backends.numpy.resample import Resample
+from nativenn.backends.numpy.sample_norm import SampleNorm
 
 __all__ = ["NumpyBackend"]
 
@@ -22,6 +25,9 @@ class NumpyBackend(
     Pool,
     Resample,
     Norm,
+    SampleNorm,
+    Attention,
+    Recurrent,
     Activation,
     Loss,
     Optim,

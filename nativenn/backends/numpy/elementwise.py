@@ -62,11 +62,16 @@ class Elementwise(
 
     @quiet
     def _dropout(self, out: Array, x: Array, rate: float, seed: int) -> None:
-        counters = np.arange(1, x.size + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-        hashes = _mix(counters + _mix(np.array([seed], np.uint64)))
-        kept = (hashes >> np.uint64(11)) * 2.0**-53 >= rate
-        factor = x.dtype.type(1 / (1 - rate) if rate < 1 else 0)
-        np.multiply(x, (kept * factor).reshape(x.shape), out=out)
+        factors = dropout_factors(np.arange(x.size), rate, seed).astype(x.dtype, copy=False)
+        np.multiply(x, factors.reshape(x.shape), out=out)
+
+
+def dropout_factors(positions: Array, rate: float, seed: int) -> Array:
+    """Return what dropout multiplies the elements at these flat positions by."""
+    counters = (positions + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    hashes = _mix(counters + _mix(np.array([seed], np.uint64)))
+    kept = (hashes >> np.uint64(11)) * 2.0**-53 >= rate
+    return np.asarray(kept * (1 / (1 - rate) if rate < 1 else 0.0))
 
 
 def _mix(z: Array) -> Array:

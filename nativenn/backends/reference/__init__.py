@@ -5,6 +5,7 @@ rounded, and a float32 result is rounded once, when it is stored.
 """
 
 from nativenn.backends.reference.activation import Activation
+from nativenn.backends.reference.attention import Attention
 from nativenn.backends.reference.broadcast import Broadcast
 from nativenn.backends.reference.conv import Conv
 from nativenn.backends.reference.elementwise import Elementwise
@@ -14,8 +15,10 @@ from nativenn.backends.reference.movement import Movement
 from nativenn.backends.reference.norm import Norm
 from nativenn.backends.reference.optim import Optim
 from nativenn.backends.reference.pool import Pool
+from nativenn.backends.reference.recurrent import Recurrent
 from nativenn.backends.reference.reduction import Reduction
 from nativenn.backends.reference.resample import Resample
+from nativenn.backends.reference.sample_norm import SampleNorm
 
 __all__ = ["ReferenceBackend"]
 
@@ -26,6 +29,9 @@ class ReferenceBackend(
     Pool,
     Resample,
     Norm,
+    SampleNorm,
+    Attention,
+    Recurrent,
     Activation,
     Loss,
     Optim,

@@ -23,6 +23,12 @@ def store(t: Array, elements: Iterable[float]) -> None:
         t[...] = np.array(list(elements), t.dtype).reshape(t.shape)
 
 
+def rounded(elements: Vector, dtype: np.dtype[Any]) -> Vector:
+    """Return the numbers as a tensor of this type would hold them."""
+    store(held := np.empty(len(elements), dtype), elements)
+    return values(held)
+
+
 def apply(out: Array, formula: Callable[..., float], *inputs: Array) -> None:
     """Store ``formula`` of the elements that the inputs have at each position."""
     store(out, map(formula, *map(values, inputs)))

@@ -56,11 +56,12 @@ class Elementwise(
             store(part, (v for row in rows for v in islice(row, part.size // len(rows))))
 
     def _dropout(self, out: Array, x: Array, rate: float, seed: int) -> None:
-        def factor(i: int) -> float:
-            h = mix((mix(seed) + (i + 1) * 0x9E3779B97F4A7C15) % 2**64)
-            return 1 / (1 - rate) if (h >> 11) / 2**53 >= rate else 0.0
+        store(out, (v * dropout_factor(i, rate, seed) for i, v in enumerate(values(x))))
 
-        store(out, (v * factor(i) for i, v in enumerate(values(x))))
+
+def dropout_factor(position: int, rate: float, seed: int) -> float:
+    h = mix((mix(seed) + (position + 1) * 0x9E3779B97F4A7C15) % 2**64)
+    return 1 / (1 - rate) if (h >> 11) / 2**53 >= rate else 0.0
 
 
 def mix(z: int) -> int:
