@@ -9,14 +9,11 @@ from numpy.typing import NDArray
 
 from nativenn._arguments import FLOAT32, FLOAT64, FLOATS, describe, real_array
 from nativenn._graph.lower import allocate
-from nativenn._graph.replay import Plan
+from nativenn._graph.replay import LARGE, Plan
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import stray, tracing
 from nativenn._graph.trees import Structure, flatten, unflatten
 from nativenn._graph.workspace import Workspace, Workspaces
-
-# From this many elements, binding a node to the caller's array costs less than copying that.
-_LARGE = 2**14
 
 
 def is_array(value: Any) -> bool:
@@ -65,7 +62,7 @@ class Runner:
     def _plan(self, f: Callable[..., Any], leaves: list[Any], structure: Structure) -> Plan:
         arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)}
         floats = [array.dtype for array in arrays.values() if array.dtype in FLOATS]
-        large = [i for i, a in arrays.items() if a.size >= _LARGE and a.dtype in FLOATS]
+        large = [i for i, a in arrays.items() if a.size >= LARGE and a.dtype in FLOATS]
         with tracing(np.result_type(*floats) if floats else FLOAT64, self._backend) as trace:
             given = {i: trace.input(("x", i), a, outside=i in large) for i, a in arrays.items()}
             args, kwargs = unflatten(structure, (given.get(i, v) for i, v in enumerate(leaves)))
@@ -74,9 +71,9 @@ class Runner:
                 if isinstance(result, np.ndarray):
                     results[i] = result = trace.constant(as_array("a result", result).copy())
                 if isinstance(result, Tensor):
-                    trace.output(("y", i), result, outside=bool(large) or result.size >= _LARGE)
+                    trace.output(("y", i), result, outside=bool(large) or result.size >= LARGE)
         lent = [i for i, t in enumerate(results) if isinstance(t, Tensor)]
-        lent = [i for i in lent if large or results[i].size >= _LARGE]
+        lent = [i for i in lent if large or results[i].size >= LARGE]
         return Plan(trace.graph, self._backend, (results, structure, large, lent))
 
     def _replay(
@@ -94,7 +91,7 @@ class Runner:
             found = {i: replay.to_numpy(t).copy() for i, t in replay.ports["y"].items()}
             found |= {i: replay.to_numpy(replay.lent["y", i]) for i in lent}
         finally:
-            replay.lent.clear()
+            replay.give_back()
         return unflatten(
             structure,
             (

@@ -16,6 +16,9 @@ from nativenn._graph.passes import optimise
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import Port
 
+LARGE = 2**14
+"""From this many elements, binding a node to a lent tensor costs less than copying that."""
+
 Held = Mapping[str, Callable[[Any], Any]]
 """For each group of outside ports whose tensors stay the same, the function that finds them."""
 
@@ -38,6 +41,7 @@ class _Tensors:
         self._buffers = plan.memory.buffers
         self._views: dict[Any, dict[tuple[int, ...], Any]] = {}
         self.lent: dict[Port, Any] = {}
+        self.bound: dict[Node, tuple[list[int], list[Any], list[Call]]] = {}
 
     def is_lent(self, port: Port | None) -> bool:
         return port is not None and port[0] not in self._held
@@ -70,8 +74,13 @@ class _Tensors:
             return lower(self._backend, node, self.find)
         return [copier(self._backend, self.at(node.options["port"]), self.find(node.inputs[0]))]
 
-    def run(self, node: Node) -> None:
-        for call in self.calls(node):
+    def run(self, node: Node, ports: list[Port]) -> None:
+        """Run a node that touches these lent ports. It is bound anew if one has another tensor."""
+        tensors = [self.lent[port] for port in ports]
+        identities = list(map(id, tensors))
+        if node not in self.bound or self.bound[node][0] != identities:
+            self.bound[node] = identities, tensors, self.calls(node)
+        for call in self.bound[node][2]:
             call()
 
 
@@ -79,12 +88,13 @@ class Replay:
     """A plan's calls, bound to an arena and to the caller's tensors.
 
     An outside port that is not ``held`` takes whatever ``lent`` has for it when the plan runs, and
-    only the nodes that touch it are bound anew each time.
+    only the nodes that touch it are bound anew when that changes.
     """
 
     def __init__(self, backend: Any, plan: Plan, arena: Mapping[Any, Any], held: Held) -> None:
         tensors, buffers = _Tensors(backend, plan, arena, held), plan.memory.buffers
         self.plan, self.notes, self.lent = plan, plan.notes, tensors.lent
+        self._bound = tensors.bound
         self.ports: dict[str, dict[Any, Any]] = defaultdict(dict)
         """The plan's own tensors for its inputs and outputs, by group and name."""
         self.kernels: list[tuple[Node, list[Call]]] = []
@@ -101,8 +111,8 @@ class Replay:
                 ports.append(port)
             elif node.op.view or node.op is CONSTANT:
                 continue
-            late = any(map(tensors.is_lent, ports))
-            calls: list[Call] = [partial(tensors.run, node)] if late else tensors.calls(node)
+            late: list[Any] = [*filter(tensors.is_lent, ports)]
+            calls: list[Call] = [partial(tensors.run, node, late)] if late else tensors.calls(node)
             if calls:
                 self.kernels.append((node, calls))
             self._stages[node.stage] += calls
@@ -113,6 +123,12 @@ class Replay:
         """Copy arrays of the traced shapes to the numbered inputs of a group that are read."""
         for number, tensor in self.ports[group].items():
             self._load(tensor, arrays[number])
+
+    def give_back(self, *ports: Port) -> None:
+        """Let go of the tensors that were lent for these ports, or for all."""
+        for port in ports or list(self.lent):
+            del self.lent[port]
+        self._bound.clear()
 
     def run(self, stage: int = 0) -> None:
         """Make the calls of a stage."""

@@ -3,9 +3,11 @@
 The forward node makes the layer's `Context`, and the two backward nodes take it from there.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from nativenn._arguments import Shape
+from nativenn._dispatch.bind import unchecked
 from nativenn._graph.lower import copier
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
@@ -61,11 +63,12 @@ def _(dy: Any, y: Any, x: Tensor, source: Tensor, *params: Tensor, site: Site, *
 @custom.lowering
 def _(backend: Any, out: Any, x: Any, source: Any, *params: Any, shape: Shape, **use: Any) -> Calls:
     (y, cell), site, ctx = out, use["site"], source.value.context(**use)
+    deliver = _delivery(backend, site, "forward", y)
 
     def run() -> None:
         ctx.saved, cell.value = {}, ctx
         ctx._inherited.begin_pass()
-        _deliver(backend, site, "forward", y, ctx._call(site.layer.forward, x))
+        deliver(ctx._call(site.layer.forward, x))
 
     yield run
 
@@ -81,16 +84,22 @@ def _(backend: Any, out: Any, dy: Any, ctx: Any, x: Any, source: Any, site: Any)
 
 @_backward_input.lowering
 def _(backend: Any, out: Any, dy: Any, ctx: Any, x: Any, site: Any) -> Calls:
-    method = site.layer.backward_input
-    yield lambda: _deliver(backend, site, "backward_input", out, ctx.value._call(method, dy))
+    deliver = _delivery(backend, site, "backward_input", out)
+    yield lambda: deliver(ctx.value._call(site.layer.backward_input, dy))
 
 
-def _deliver(backend: Any, site: Site, method: str, dst: Any, result: Any) -> None:
-    shape = getattr(result, "shape", None)
-    if shape != dst.shape:
-        found = f"{type(result).__name__}, not a tensor" if shape is None else f"shape {shape}"
-        raise (TypeError if shape is None else ValueError)(
-            f"{type(site.layer).__name__}.{method} of layer {site.name!r} returned {found}; "
-            f"the model expects shape {dst.shape}"
-        )
-    backend.load(dst, backend.to_numpy(backend.asarray(result)))
+def _delivery(backend: Any, site: Site, method: str, dst: Any) -> Callable[[Any], None]:
+    """Return a function that checks what a layer's method returned, and copies it to ``dst``."""
+    load, to_numpy = unchecked(backend, "load"), unchecked(backend, "to_numpy")
+
+    def deliver(result: Any) -> None:
+        shape = getattr(result, "shape", None)
+        if shape != dst.shape:
+            found = f"{type(result).__name__}, not a tensor" if shape is None else f"shape {shape}"
+            raise (TypeError if shape is None else ValueError)(
+                f"{type(site.layer).__name__}.{method} of layer {site.name!r} returned {found}; "
+                f"the model expects shape {dst.shape}"
+            )
+        load(dst, to_numpy(backend.asarray(result)))
+
+    return deliver

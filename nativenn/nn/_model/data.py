@@ -40,7 +40,9 @@ class Rows:
     """Samples that stay where they are until a batch of them is asked for."""
 
     def __init__(self, name: str, data: Any) -> None:
-        indexable = hasattr(data, "__getitem__") and not isinstance(data, (str, bytes, Mapping))
+        indexable = type(data) is np.ndarray or (
+            hasattr(data, "__getitem__") and not isinstance(data, (str, bytes, Mapping))
+        )
         shape = getattr(data, "shape", None)
         if not indexable or shape == () or (shape is None and not hasattr(data, "__len__")):
             data = batch_array(name, data)
@@ -67,6 +69,8 @@ class Rows:
 
     def between(self, start: int, stop: int) -> NDArray[Any]:
         """Return consecutive samples."""
+        if type(self.data) is np.ndarray and self.data.dtype.kind in "biuf":
+            return self.data[start:stop]
         if isinstance(self.data, np.ndarray):
             return batch_array(self.name, self.data[start:stop])
         return self.take(np.arange(start, min(stop, self.count)))
@@ -76,18 +80,23 @@ class Table:
     """The `Rows` of an array-like, or those of each in a dict."""
 
     def __init__(self, name: str, data: Any) -> None:
-        self.named = isinstance(data, Mapping)
-        self.columns = (
-            {key: Rows(f"{name}[{key!r}]", value) for key, value in data.items()}
-            if self.named
-            else {"": Rows(name, data)}
-        )
-        self.count = _common_length(name, {key: rows.count for key, rows in self.columns.items()})
+        self.named = type(data) is not np.ndarray and isinstance(data, Mapping)
+        if self.named:
+            self.columns = {key: Rows(f"{name}[{key!r}]", value) for key, value in data.items()}
+            self.count = _common_length(name, {key: c.count for key, c in self.columns.items()})
+        else:
+            self.columns = {"": Rows(name, data)}
+            self.count = self.columns[""].count
+
+    def sample_size(self) -> int:
+        """Return the number of elements of the first sample."""
+        return sum([rows.between(0, 1).size for rows in self.columns.values()])
 
     def each(self, read: Callable[[Rows], NDArray[Any]]) -> Batch:
         """Return a batch with what ``read`` takes from each column."""
-        arrays = {key: read(rows) for key, rows in self.columns.items()}
-        return arrays if self.named else arrays[""]
+        if not self.named:
+            return read(self.columns[""])
+        return {key: read(rows) for key, rows in self.columns.items()}
 
     def take(self, rows: NDArray[np.intp]) -> Batch:
         """Return the samples at ``rows``, which ascend."""
@@ -99,7 +108,8 @@ class Table:
 
     def chunks(self, size: int) -> Iterator[Batch]:
         """Yield all samples in order, ``size`` at a time."""
-        return (self.between(start, start + size) for start in range(0, self.count, size))
+        between = self.between if self.named else self.columns[""].between
+        return (between(start, start + size) for start in range(0, self.count, size))
 
 
 def paired_batch(op: str, x: Any, y: Any) -> tuple[Batch, Batch, int]:

@@ -14,7 +14,7 @@ from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
 from nativenn._graph.lower import allocate
 from nativenn._graph.replay import Replay
-from nativenn._graph.tensor import Spec
+from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trees import unflatten
 from nativenn._graph.workspace import Workspaces
 from nativenn.nn._checkpoint import file
@@ -139,29 +139,29 @@ class Model:
         table = Table(f"{op}: x", x)
         if not table.count:
             return self._without_samples(op, table, names)
-        size, wholes, samples = self._batch_size(op, table, batch_size), [], []
+        size = self._batch_size(op, table, batch_size)
+        wholes: list[NDArray[Any]] = []
+        known: Shapes = ()
         for i, batch in enumerate(table.chunks(size)):
             space.source.batch = i
             arrays, shapes = self._inputs.arrange(op, batch)
-            replay = self._predicting(space, shapes, names)
+            if shapes != known:
+                replay = self._predicting(space, shapes, names)
+                tensors = replay.notes.tensors
+                if table.count > size:
+                    if known and any(a[1:] != b[1:] for a, b in zip(known, shapes, strict=True)):
+                        first, other = (
+                            self._inputs.named([shape[1:] for shape in s]) for s in (known, shapes)
+                        )
+                        raise ValueError(f"{op}: x has samples of shapes {first} and {other}")
+                    wholes = _room_for(op, wholes, tensors, shapes[0][0], table.count)
+                known = shapes
             replay.feed("x", arrays)
             replay.run()
             if table.count <= size:
                 return replay.notes.fetch(replay)
-            tensors, found = replay.notes.tensors, [shape[1:] for shape in shapes]
-            if i == 0:
-                wholes = [np.empty((table.count, *t.shape[1:]), t.dtype) for t in tensors]
-                samples = found
-            elif found != samples:
-                first, other = map(self._inputs.named, (samples, found))
-                raise ValueError(f"{op}: x has samples of shapes {first} and {other}")
-            for number, (whole, t) in enumerate(zip(wholes, tensors, strict=True)):
-                if t.shape != (part := whole[i * size : (i + 1) * size]).shape:
-                    raise ValueError(
-                        f"{op}: an output has shape {t.shape} for {len(part)} samples, so those of "
-                        f"several batches cannot be joined; predict with batch_size={table.count}"
-                    )
-                part[...] = replay.to_numpy(replay.ports["y"][number])
+            for number, t in replay.ports["y"].items():
+                wholes[number][i * size : (i + 1) * size] = replay.to_numpy(t)
         return unflatten(replay.notes.structure, wholes)
 
     def _without_samples(self, op: str, table: Table, names: tuple[str, ...]) -> Any:
@@ -180,8 +180,7 @@ class Model:
     def _batch_size(self, op: str, table: Table, given: int | None) -> int:
         if given is not None:
             return integer(op, "batch_size", given, 1)
-        sample = sum(rows.between(0, 1).size for rows in table.columns.values())
-        widest = max(sample * self._network.growth, 1)
+        widest = max(table.sample_size() * self._network.growth, 1)
         return 1 << int(math.log2(min(max(_BATCH_ELEMENTS / widest, 1), _MAX_BATCH)))
 
     def _predicting(self, space: Space, shapes: Shapes, names: tuple[str, ...] = ()) -> Replay:
@@ -230,7 +229,7 @@ class Model:
             replay.lent.update(dx)
             replay.run(stage)
         finally:
-            replay.lent.clear()
+            replay.give_back()
         found = {i: replay.to_numpy(dx["dx", i]) for i in floats}
         if input_grad and self._inputs.names:
             return {self._inputs.names[i]: grad for i, grad in found.items()}
@@ -335,3 +334,17 @@ class Model:
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._build(*(saved[key] for key in ("layers", "input_shape", "backend", "dtype", "seed")))
         self._restore(saved, saved["tensors"].__getitem__)
+
+
+def _room_for(
+    op: str, wholes: list[NDArray[Any]], outputs: list[Tensor], samples: int, count: int
+) -> list[NDArray[Any]]:
+    """Return arrays for all ``count`` samples, which a batch's ``outputs`` must be parts of."""
+    wholes = wholes or [np.empty((count, *t.shape[1:]), t.dtype) for t in outputs]
+    for whole, t in zip(wholes, outputs, strict=True):
+        if t.shape != (samples, *whole.shape[1:]):
+            raise ValueError(
+                f"{op}: an output has shape {t.shape} for {samples} samples, so those of several "
+                f"batches cannot be joined; predict with batch_size={count}"
+            )
+    return wholes

@@ -1,15 +1,16 @@
 """What a running graph takes from its model besides tensors: random draws, and custom layers."""
 
 import hashlib
+import math
 import struct
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nativenn._graph.lower import Cell, allocate
-from nativenn._graph.replay import Plan, Replay
-from nativenn._graph.trace import tracing
+from nativenn._graph.replay import LARGE, Plan, Replay
+from nativenn._graph.trace import Port, tracing
 from nativenn._graph.workspace import Workspace
 from nativenn.nn._layers.base import Layer
 from nativenn.nn._layers.context import Context, Declared
@@ -97,75 +98,104 @@ class _Within:
         return self.outer.context(site, self._nested(key), mode)
 
 
+class _Use(NamedTuple):
+    """A layer's forward pass, which its backward pass goes on from."""
+
+    layer: Layer
+    workspace: Workspace
+    replay: Replay
+
+
 class _Inherited:
     """Runs a built-in layer's graph for a custom layer, as in ``super().forward(ctx, x)``.
 
-    The layer's own tensors are whatever ``ctx`` holds at the time.
+    The layer's own tensors are whatever ``ctx`` holds at the time. Results are new tensors.
     """
 
     def __init__(self, source: Source, site: Site, key: Key, mode: tuple[bool, bool]) -> None:
         self._source, self._site, self._key, self._mode = source, site, key, mode
         self._store, self._cell = source.store, Cell()
-        self._runs: list[tuple[Layer, Workspace, Replay]] = []
-        self._spare: list[tuple[Layer, Workspace, Replay]] = []
+        self._uses: list[_Use] = []
+        self._spare: list[_Use] = []
 
     def begin_pass(self) -> None:
-        self._runs, self._spare = [], self._runs
+        self._uses, self._spare = [], self._uses
 
     def forward(self, ctx: Context, layer: Layer, x: Any) -> Any:
         backend, site, cell = self._store.backend, self._site, self._cell
-        if layer._parts() and not _same(layer, site.layer):
+        if not _same(layer, site.layer) and layer._parts():
             raise TypeError(
                 f"{site.label} passed its ctx to a {type(layer).__name__}, whose layers have no "
                 "place in the model; to build from other layers, subclass nn.Module"
             )
-        x = Call(backend, type(layer).__name__, x=x).input(x)
-        known = (space for other, space, _ in self._runs + self._spare if _same(layer, other))
-        workspace = next(known, None)
-        if workspace is None:
+        if not backend._are_plain(None, x):
+            x = Call(backend, type(layer).__name__, x=x).input(x)
+        for use in self._uses + self._spare:
+            if _same(layer, use.layer):
+                workspace = use.workspace
+                break
+        else:
             workspace = Workspace(backend, {"source": lambda _: cell})
-        own = {**ctx.params, **ctx.state}
-        key = (x.shape, x.dtype, ctx.training, *((n, t.shape, t.dtype) for n, t in own.items()))
+        own = ctx.params | ctx.state
+        key = (x.shape, x.dtype, ctx.training, *[(n, t.shape, t.dtype) for n, t in own.items()])
         cell.value = _Within(self._source, self._key, ctx)
         try:
             replay = workspace.get(key) or workspace.bind(key, lambda: self._plan(ctx, layer, x))
-            self._runs.append((layer, workspace, replay))
-            y = allocate(backend, replay.notes)
-            replay.lent.update({("x", 0): x, ("y", 0): y})
+            self._uses.append(_Use(layer, workspace, replay))
+            replay.lent["x", 0] = x
             self._lend(replay, "tensor", self._store.tensors.get, own)
-            replay.run(0)
+            return self._run(replay, 0, ("y", 0), replay.notes)
         finally:
             cell.value = None
-        return y
 
     def backward(self, ctx: Context, layer: Layer, dy: Any, input_grad: bool) -> Any:
         backend, op = self._store.backend, type(layer).__name__
-        if not self._runs:
+        if not self._uses:
             raise ValueError(f"{op}: its gradient needs what its forward keeps; call that first")
-        replays = (replay for other, _, replay in reversed(self._runs) if _same(layer, other))
-        replay = next(replays, self._runs[-1][2])
-        call = Call(backend, op, y=replay.lent["y", 0], dy=dy)
-        call.alike(y=replay.lent["y", 0], dy=dy)
-        dx = allocate(backend, replay.lent["x", 0]) if input_grad else None
-        replay.lent.update({("dy", 0): call.input(dy), ("dx", 0): dx})
-        for name in ctx.grads.keys() & ctx.params.keys():
-            Call(backend, op, y=dy).output(ctx.grads[name], ctx.params[name].shape, name)
+        replays = (use.replay for use in reversed(self._uses) if _same(layer, use.layer))
+        replay = next(replays, self._uses[-1].replay)
+        y = replay.lent["y", 0]
+        if not (backend._are_plain(None, y, dy) and y.shape == dy.shape):
+            call = Call(backend, op, y=y, dy=dy)
+            call.alike(y=y, dy=dy)
+            dy = call.input(dy)
+        replay.lent["dy", 0] = dy
+        for name, grad in ctx.grads.items():
+            if name in ctx.params and grad is not replay.lent.get(
+                ("grad", self._site.qualify(name))
+            ):
+                Call(backend, op, y=dy).output(grad, ctx.params[name].shape, name)
         self._lend(replay, "grad", self._source.grad, ctx.grads)
         self._cell.value = _Within(self._source, self._key, ctx)
         try:
-            replay.run(1 + input_grad)
+            if input_grad:
+                return self._run(replay, 2, ("dx", 0), replay.lent["x", 0])
+            return replay.run(1)
         finally:
-            self._cell.value, replay.lent["dx", 0] = None, None
-        return dx
+            self._cell.value = None
+
+    def _run(self, replay: Replay, stage: int, port: Port, like: Any) -> Any:
+        """Return a stage's result. Copying a small one costs less than binding to a new tensor."""
+        backend, small = self._store.backend, math.prod(like.shape) < LARGE
+        if not (small and port in replay.lent):
+            replay.lent[port] = allocate(backend, like)
+        replay.run(stage)
+        result = replay.lent[port]
+        if small:
+            return backend._clone(result)
+        if stage:  # the backward pass may read the output, but nothing reads a gradient again
+            replay.give_back(port)
+        return result
 
     def _lend(self, replay: Replay, group: str, find: Any, own: dict[str, Any]) -> None:
         for child in self._site.children.values():
             for name in child.parameters() if group == "grad" else child.tensors():
                 replay.lent[group, name] = find(name)
         for name, t in own.items():
-            call = Call(self._store.backend, self._site.label)
-            call.tensor(name, t)
-            replay.lent[group, self._site.qualify(name)] = call.input(t)
+            if replay.lent.get(port := (group, self._site.qualify(name))) is not t:
+                call = Call(self._store.backend, self._site.label)
+                call.tensor(name, t)
+                replay.lent[port] = call.input(t)
 
     def _plan(self, ctx: Context, layer: Layer, given: Any) -> Plan:
         store, (training, backward) = self._store, self._mode
