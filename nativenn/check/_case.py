@@ -38,6 +38,8 @@ _TYPES = ("float32", "float64")
 _KERNEL_LAYOUTS = ("plain", "no out", "shifted", "fenced", "reused")
 # A fast path may ask for aligned tensors, so most fixed cases have them.
 _FIXED_LAYOUTS = ("plain", "plain", "no out", "reused", "fenced")
+# These replace the values of some inputs.
+_CHANGING_LAYOUTS = ("broadcast", "same inputs")
 _CASE_KEYS = ("dtype", "values", "layout")
 
 # Limits on `Case.effort`.
@@ -178,6 +180,8 @@ def _plan(op: Operation, rng: np.random.Generator) -> Iterator[Case]:
     """
     in_place = [IN_PLACE + name for name in op.in_place]
     every = [layout for layout in LAYOUTS if layout != "gradient"]
+    if op.derived:
+        every = [layout for layout in every if layout not in _CHANGING_LAYOUTS]
     layouts = (
         [*every, *_KERNEL_LAYOUTS, *in_place * 4],
         [*_KERNEL_LAYOUTS, "concurrent", "strided", *in_place],

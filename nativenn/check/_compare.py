@@ -44,7 +44,7 @@ class Verdict:
 
 def overwrites(op: str, label: str, arguments: Arguments) -> bool:
     """Say whether a call writes a tensor without reading it."""
-    pure = label.startswith("out") or op == "cross_entropy"
+    pure = label.startswith(("out", "saved")) or op == "cross_entropy"
     return pure and is_written(op, label) and not arguments.get("beta")
 
 

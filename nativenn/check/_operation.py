@@ -68,6 +68,8 @@ class Operation:
     multiplies: bool = False
     """Whether its speed is counted in arithmetic, and not in bytes."""
     derivative: Derivative | None = None
+    derived: bool = False
+    """Whether some inputs must be what a forward pass made of the others."""
     out_over: Callable[[Arguments, str], Any] = operator.getitem
     """Returns the ``out`` that overwrites one of `in_place`, or ``None`` if none can here."""
     fixed: Callable[[], Iterable[Params]] = field(kw_only=True)

@@ -83,6 +83,11 @@ class Rounding:
         return np.where((magnitude * self.unit < 1) & np.isfinite(bound), 0.0, bound)
 
 
+def finite(values: Array) -> Array:
+    """Return ``values`` with 0 for NaN and infinity."""
+    return np.where(np.isfinite(values), values, 0.0)
+
+
 def size(values: Any) -> Array:
     """Return absolute values, and 0 for NaN and infinity, whose results need no bound."""
     absolute = np.abs(values)

@@ -208,7 +208,11 @@ def _with_out(case: Case, arguments: Arguments, expectation: Expectation) -> Arg
     parameters = signature(case.operation).parameters
     if "out" in arguments or "out" not in parameters or case.layout == "no out":
         return arguments
-    outs = {n: np.empty(a.shape, expectation.types[n]) for n, a in expectation.want.items()}
+    outs = {
+        label: np.empty(want.shape, expectation.types[label])
+        for label, want in expectation.want.items()
+        if label.startswith("out")
+    }
     return arguments | {"out": outs["out"] if "out" in outs else tuple(outs.values())}
 
 

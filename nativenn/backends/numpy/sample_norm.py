@@ -96,7 +96,7 @@ def _sets(x: Array, groups: int) -> Array:
 
 
 def _average(sets: Array) -> Array:
-    return sum_along(sets, 1) / sets.shape[1]
+    return np.asarray(sum_along(sets, 1) / sets.shape[1])
 
 
 def _normalised(sets: Array, eps: float, centred: bool) -> tuple[Array, Array]:

@@ -2,6 +2,7 @@
 
 from nativenn.check._cases import (
     activation,
+    attention,
     broadcast,
     conv,
     elementwise,
@@ -11,15 +12,17 @@ from nativenn.check._cases import (
     norm,
     optim,
     pool,
+    recurrent,
     reduction,
     resample,
+    sample_norm,
     storage,
 )
 from nativenn.check._operation import Operation
 
 _FAMILIES = (
     *(storage, linalg, elementwise, activation, loss, optim, conv, pool, resample, norm),
-    *(broadcast, reduction, movement),
+    *(broadcast, reduction, movement, sample_norm, attention, recurrent),
 )
 
 CATALOG: dict[str, Operation] = {op.name: op for family in _FAMILIES for op in family.OPERATIONS}

@@ -1,0 +1,134 @@
+"""Cases for attention."""
+
+import math
+from collections.abc import Iterator
+from functools import partial, wraps
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nativenn._arguments import Shape, choice
+from nativenn._dispatch.calls import Arguments, settings
+from nativenn.check._cases._attention_bounds import backward_bound, forward_bound
+from nativenn.check._cases.fixed import attention as fixed
+from nativenn.check._covering import each
+from nativenn.check._draw import Draw
+from nativenn.check._operation import (
+    Derivative,
+    Operation,
+    Params,
+    Run,
+    around,
+    deal,
+    vectorised,
+)
+from nativenn.check._rounding import Array
+
+__all__: list[str] = []
+
+
+def _sizes(rng: np.random.Generator) -> Iterator[Params]:
+    few, widths = deal(rng, (1, 1, 2)), deal(rng, (1, 2, 3, 5, 8, 17))
+    lengths = around(2, 6, 16)
+    queries = deal(rng, lengths)
+    shapes: list[Shape] = [(next(few), next(few), next(queries), s, next(widths)) for s in lengths]
+    shapes += [(2, 2, 3, 4, 3), (1, 2, 4, 4, 2), (1, 1, 5, 3, 33), (1, 1, 7, 65, 3)]
+    shapes += [(*(2,) * axis, 0, *(3,) * (4 - axis)) for axis in range(5)]
+    shapes += [(1, 1, 3, int(rng.integers(257, 600)), 2), (1, 1, int(rng.integers(129, 400)), 3, 2)]
+    shapes += [(3, 2, 33, 35, 9)]
+    options = [deal(rng, o) for o in (*fixed.OPTIONS, each("value_width", None, None, 1, 7, 18))]
+    for shape in shapes:
+        yield {"shape": shape} | {k: v for option in options for k, v in next(option).items()}
+    for shape in ((1, 1, 1, 2**16, 2), (1, 1, 2**16, 2, 2)):
+        yield {"shape": shape, "values": "constant", "dtype": "float32"}
+
+
+def _mask(draw: Draw, kind: str, shape: Shape) -> Array:
+    choice("check", "mask", kind, fixed.MASKS)
+    keys = np.arange(shape[3])
+    if kind == "bias":
+        return draw(shape, "normal")
+    if kind == "rising":  # so steeply that exp overflows unless the largest score is followed
+        return draw.cast(draw(shape, "normal") + 200 * keys / max(shape[3], 1))
+    if kind == "holes":
+        mask = draw(shape, "masked")
+        mask[:1, :1, 1::5] = -np.inf
+        return mask
+    padded = keys > draw.rng.integers(0, max(shape[3], 1), (*shape[:3], 1))
+    filler = {"-1e9": -1e9, "lowest": np.finfo(draw.dtype).min}.get(kind, -np.inf)
+    return draw.cast(np.where(padded[..., ::-1] if kind == "left padding" else padded, filler, 0))
+
+
+def _forward(
+    draw: Draw,
+    shape: Shape,
+    group: int = 1,
+    value_width: int | None = None,
+    mask: str | None = None,
+    mask_axes: str = "NHLS",
+    **options: Any,
+) -> Arguments:
+    """``shape`` is ``(N, G, L, S, D)``, and ``group`` heads of queries share each head of keys.
+
+    The mask has a length of 1 along the axes that ``mask_axes`` lacks.
+    """
+    batch, key_heads, queries, keys, width = shape
+    q = draw.tame((batch, key_heads * group, queries, width))
+    k = draw.tame((batch, key_heads, keys, width))
+    v = draw((batch, key_heads, keys, width if value_width is None else value_width))
+    if draw.values == "constant":
+        # Equal scores would make every exponential exactly 1, whose sum cannot drift.
+        k[:, :, :1] += 1
+    tensors = {"q": q, "k": k, "v": v}
+    if options.get("interleaved"):
+        tensors = {name: draw.cast(t.swapaxes(1, 2)) for name, t in tensors.items()}
+    if mask is not None:
+        axes = zip("NHLS", (*q.shape[:3], keys), strict=True)
+        tensors["mask"] = _mask(draw, mask, tuple(n if a in mask_axes else 1 for a, n in axes))
+    return tensors | options
+
+
+@wraps(_forward)
+def _backward(draw: Draw, **params: Any) -> Arguments:
+    arguments = _forward(draw, **params)
+    y, stats = vectorised().attention(**arguments)
+    return {"dy": draw.tame(y.shape), "y": y, "stats": stats} | arguments
+
+
+def _work(products: int, params: Params) -> int:
+    """Count so many products of each kind: over the keys' width, and over the values'."""
+    *sizes, width = params["shape"]
+    widths = width + params.get("value_width", width)
+    return int(products * math.prod(sizes) * params.get("group", 1) * widths)
+
+
+def _function(run: Run, call: SimpleNamespace, q: Array) -> object:
+    options = {name: getattr(call, name) for name in ("mask", *settings("attention"))}
+    return run("attention", q, call.k, call.v, **options)[0]
+
+
+_operation = partial(
+    Operation,
+    grid=_sizes,
+    timed=(
+        {"shape": (16, 4, 64, 64, 32), "interleaved": True},
+        {"shape": (1, 4, 512, 512, 64), "causal": True},
+    ),
+    values=("special", "offset", "spread", "sparse", "special", "extreme"),
+    rearranges=True,
+    multiplies=True,
+    fixed=fixed.blocks,
+)
+
+OPERATIONS = (
+    _operation("attention", _forward, bound=forward_bound, work=partial(_work, 1)),
+    _operation(
+        "attention_backward",
+        _backward,
+        bound=backward_bound,
+        work=partial(_work, 2),
+        derivative=Derivative(_function, "dy", lambda call: call.q, "out[0]"),
+        derived=True,
+    ),
+)

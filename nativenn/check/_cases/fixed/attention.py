@@ -1,0 +1,54 @@
+"""Fixed cases for attention."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+from nativenn.check._covering import IN_FLOAT64, cover, each, together
+from nativenn.check._operation import Params
+
+MASKS = ("bias", "rising", "holes", "padding", "left padding", "-1e9", "lowest")
+
+_AXES = each("mask_axes", *("".join(c) for n in range(5) for c in combinations("NHLS", n)))
+_CAUSAL = each("causal", None, True)
+_LAYOUTS = each("interleaved", None, True)
+_GROUPS = each("group", None, 2)
+_DROPOUT: list[Params] = [{}, {"dropout": 0.25, "seed": 2**63 + 5}]
+_WIDTHS = each("value_width", None, 19)
+_USUAL_MASKS: list[Params] = [{}, {"mask": "holes"}, {"mask": "padding", "mask_axes": "NS"}]
+
+OPTIONS = (
+    _CAUSAL,
+    _LAYOUTS,
+    each("group", None, None, 2, 3),
+    each("mask", None, None, None, *MASKS),
+    [*_AXES, *[{}] * 8],
+    [*_DROPOUT, {}, {}, {"dropout": 0.9}],
+    each("scale", None, None, None, 1.0, -0.3),
+)
+"""The options that the seeded cases are dealt."""
+
+# Whole vectors and register tiles, ragged ones, one query as in decoding, and many heads.
+_ONE_BLOCK = (
+    *((2, 2, 12, 16, 16), (1, 2, 24, 64, 64), (2, 1, 7, 19, 5), (1, 1, 67, 67, 33)),
+    *((2, 2, 1, 70, 32), (2, 1, 21, 9, 8), (7, 5, 17, 17, 24)),
+)
+# Several blocks of queries, of keys and of both, with one head that threads have to share.
+_BLOCKS = ((1, 1, 5, 600, 4), (1, 1, 300, 20, 4), (1, 1, 133, 290, 3), (1, 1, 270, 270, 8))
+
+
+def blocks() -> Iterator[Params]:
+    options = _USUAL_MASKS, _CAUSAL, _LAYOUTS, _GROUPS, _DROPOUT, _WIDTHS
+    departures = [*IN_FLOAT64, *each("values", "last NaN")]
+    for shape in (*_ONE_BLOCK, *_BLOCKS):
+        yield from cover({"shape": shape}, *options, apart=departures)
+    for shape in ((2, 2, 7, 19, 5), (1, 1, 7, 530, 4)):
+        edges = [*each("scale", 0.0, -0.5, 30.0), {"dropout": 1.0}, {"value_width": 0}]
+        yield from cover({"shape": shape}, each("mask", None, *MASKS), _CAUSAL, apart=edges)
+        yield from cover({"shape": shape, "mask": "left padding"} | IN_FLOAT64[0], _DROPOUT)
+    yield from together([{"shape": (2, 2, 7, 19, 5), "group": 2, "mask": "holes"}], _AXES)
+    for axes in ("L", "S", "LS"):
+        yield {"shape": (1, 1, 133, 290, 3), "mask": "left padding", "mask_axes": axes}
+    yield {"shape": (1, 1, 133, 290, 3), "mask": "holes", "mask_axes": "L"}
+    yield {"shape": (1, 1, 400, 260, 2), "causal": True}  # a whole block of queries sees no key
+    yield {"shape": (1, 1, 13, 21, 130), "value_width": 70}
+    yield from together([{"shape": (1, 1, 330, 330, 48)}], _CAUSAL)
