@@ -69,14 +69,15 @@ def _(backend: Any, out: Any, logits: Any, labels: Any, grad: bool) -> Calls:
 
 
 @operation()
-def _as_tensor(number: Tensor, dtype: np.dtype[Any]) -> Spec:
+def as_tensor(number: Tensor, dtype: np.dtype[Any]) -> Spec:
+    """A Python float, such as that loss, as a scalar."""
     return Spec((), dtype)
 
 
-_as_tensor.gradient(lambda dy, y, number, dtype: [dy])
+as_tensor.gradient(lambda dy, y, number, dtype: [dy])
 
 
-@_as_tensor.lowering
+@as_tensor.lowering
 def _(backend: Any, out: Any, cell: Any, dtype: np.dtype[Any]) -> Calls:
     yield lambda: backend.load(out, np.array(cell.value))
 
@@ -94,4 +95,4 @@ def cross_entropy(logits: Operand, labels: Operand) -> Any:
             f"{op}: logits has shape {logits.shape} and labels has {labels.shape}, but they must "
             "be (N, C, *spatial) and (N, *spatial)"
         )
-    return _as_tensor(mean_cross_entropy(logits, labels, grad=False)[0], dtype=logits.dtype)
+    return as_tensor(mean_cross_entropy(logits, labels, grad=False)[0], dtype=logits.dtype)

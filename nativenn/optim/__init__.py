@@ -2,5 +2,8 @@
 
 from nativenn.optim._optimizer import Optimizer
 from nativenn.optim._rules import Adam, AdamW, RmsProp, Sgd
+from nativenn.optim._schedules import cosine
 
-__all__ = ["Adam", "AdamW", "Optimizer", "RmsProp", "Sgd"]
+SGD, RMSprop = Sgd, RmsProp
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "RmsProp", "Sgd", "cosine"]

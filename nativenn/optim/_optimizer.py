@@ -1,14 +1,14 @@
 """What all optimizers share: checked settings, a schedule, and state for each parameter."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from nativenn._arguments import Shape, describe, flag, non_negative, real, sequence
+from nativenn._arguments import Shape, describe, non_negative
 from nativenn.optim._interrupts import uninterrupted
+from nativenn.optim._settings import CHECKS, Groups, Rate, checked_groups
 from nativenn.traits import Unsupported
 
-Rate = float | Callable[[int], float]
+_Needs = tuple[tuple[str, ...], tuple[str, ...]]
 
 
 class State(dict[str, Any]):
@@ -37,38 +37,19 @@ class State(dict[str, Any]):
         return self._scratch[name]
 
 
-def _rate(op: str, name: str, value: Any) -> Rate:
-    return value if callable(value) else non_negative(op, name, value)
-
-
-def _betas(op: str, name: str, value: Any) -> tuple[float, ...]:
-    return tuple(non_negative(op, name, beta, 1.0) for beta in sequence(op, name, value, 2))
-
-
-def _fraction(op: str, name: str, value: Any) -> float:
-    if not 0 <= (number := real(op, name, value)) <= 1:
-        raise ValueError(f"{op}: {name} is {number}, but must be from 0 to 1")
-    return number
-
-
-_CHECKS: dict[str, Callable[[str, str, Any], Any]] = {
-    "lr": _rate,
-    "betas": _betas,
-    "alpha": _fraction,
-    **dict.fromkeys(("eps", "momentum", "weight_decay"), non_negative),
-    **dict.fromkeys(("amsgrad", "centered", "nesterov"), flag),
-}
-
-
 @dataclass(eq=False)
 class Optimizer:
     """The base of the optimizers. Each instance serves one model.
 
     Every setting can be assigned at any time. ``lr`` is a number, or a function of the step, which
     counts from 1. ``steps`` is the number of steps taken.
+
+    ``groups`` is ``{prefix: {setting: value}}``. A parameter belongs to the longest prefix of its
+    name, if any, and has the optimizer's own settings where that group gives none.
     """
 
     lr: Rate = 1e-3
+    groups: Groups | None = field(default=None, kw_only=True, repr=False)
 
     _traits: ClassVar[tuple[type, ...]] = ()
 
@@ -76,13 +57,15 @@ class Optimizer:
         self.steps = 0
         self._model: Any = None
         self._states: dict[str, State] = {}
-        self._work: list[tuple[str, Any, Any, State]] = []
+        self._work: list[tuple[int, Any, Any, State]] = []
         self._prepared: Any = None
-        self._check()
+        self._rules()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _CHECKS:
-            value = _CHECKS[name](type(self).__name__, name, value)
+        if name in CHECKS:
+            value = CHECKS[name](type(self).__name__, name, value)
+        elif name == "groups" and value is not None:
+            value = checked_groups(self, value)
         object.__setattr__(self, name, value)
 
     def step(self, model: Any) -> None:
@@ -92,34 +75,59 @@ class Optimizer:
         """
         if model is not self._model:
             self._attach(model)
-        self._check()
-        lr, step = self.lr, self.steps + 1
-        if callable(lr):
-            lr = non_negative(type(self).__name__, f"lr({step})", lr(step))
-        store, needs = model._store, self._needs()
-        if self._prepared != (store, store.frozen, needs):
-            self._prepare(store, *needs)
-        uninterrupted(self._apply, store, lr, step)
+        store, step = model._store, self.steps + 1
+        rates, needs = [], []
+        for rule in (rules := self._rules()):
+            lr = rule.lr
+            rates.append(
+                non_negative(type(self).__name__, f"lr({step})", lr(step)) if callable(lr) else lr
+            )
+            needs.append(rule._needs())
+        if self._prepared != (key := (store, store.frozen, needs, *(self.groups or ()))):
+            self._prepare(store, needs)
+            self._prepared = key
+        uninterrupted(self._apply, store, rules, rates, step)
 
-    def _prepare(self, store: Any, kept: tuple[str, ...], scratch: tuple[str, ...]) -> None:
-        work = [
-            (n, p, g, self._states.get(n, State(store.backend, p))) for n, p, g in store.trainable()
-        ]
-        new = [
-            {k: store.backend.zeros(s.shape, s.dtype) for k in kept if k not in s} for *_, s in work
-        ]
-        for *_, state in work:
-            for name in scratch:
-                state.scratch(name)
-        for (name, *_, state), tensors in zip(work, new, strict=True):
+    def _rules(self) -> list["Optimizer"]:
+        """Return this optimizer, and for each group a twin with that group's settings."""
+        self._check()
+        rules = [self]
+        # The dicts are checked again, since they can be changed in place.
+        for settings in checked_groups(self, self.groups).values() if self.groups else ():
+            rules.append(twin := object.__new__(type(self)))
+            vars(twin).update(vars(self), **settings)
+            twin._check()
+        return rules
+
+    def _membership(self, store: Any) -> dict[str, int]:
+        """Return the place in `_rules` of each parameter that belongs to a group."""
+        op, places = f"{type(self).__name__}: groups", dict[str, int]()
+        for place, prefix in sorted(enumerate(self.groups or (), 1), key=lambda p: len(p[1])):
+            names = store.matching(op, (prefix,)) & store.params.keys()
+            if not names:
+                raise ValueError(f"{op}: {prefix!r} names no parameter, only statistics")
+            places |= dict.fromkeys(names, place)
+        return places
+
+    def _prepare(self, store: Any, needs: list[_Needs]) -> None:
+        backend, places, work, new = store.backend, self._membership(store), [], []
+        for name, param, grad in store.trainable():
+            state, place = self._states.get(name, State(backend, param)), places.get(name, 0)
+            kept, scratch = needs[place]
+            for key in scratch:
+                state.scratch(key)
+            missing = [key for key in kept if key not in state]
+            new.append((name, state, {k: backend.zeros(state.shape, state.dtype) for k in missing}))
+            work.append((place, param, grad, state))
+        for name, state, tensors in new:
             state.update(tensors)
             self._states[name] = state
-        self._work, self._prepared = work, (store, store.frozen, (kept, scratch))
+        self._work = work
 
-    def _apply(self, store: Any, lr: float, step: int) -> None:
+    def _apply(self, store: Any, rules: list["Optimizer"], rates: list[float], step: int) -> None:
         store.changes += 1
-        for _, param, grad, state in self._work:
-            self._update(store.backend, param, grad, state, lr)
+        for place, param, grad, state in self._work:
+            rules[place]._update(store.backend, param, grad, state, rates[place])
             state.steps += 1
         object.__setattr__(self, "steps", step)
 
@@ -138,12 +146,13 @@ class Optimizer:
                 raise Unsupported(
                     f"{op}: the {model.backend.name} backend lacks the trait {trait.__name__}"
                 )
+        self._membership(model._store)
         self._model = model
 
     def _check(self) -> None:
         """Refuse settings that do not go together."""
 
-    def _needs(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    def _needs(self) -> _Needs:
         """Name the state that `_update` uses with these settings, and then the scratch."""
         return (), ()
 

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 
 from nativenn import traits
 from nativenn._dispatch.bind import hook
-from nativenn.optim._optimizer import Optimizer, Rate, State
+from nativenn.optim._optimizer import Optimizer, State
+from nativenn.optim._settings import Rate
 
 
 @dataclass(eq=False, kw_only=True)

@@ -57,7 +57,7 @@ def test_fifty_steps_follow_pytorch(torch, backend, name, settings):
 def test_defaults_are_pytorchs(torch, name):
     theirs = inspect.signature(getattr(torch.optim, THEIRS[name])).parameters
     for key, parameter in inspect.signature(getattr(optim, name)).parameters.items():
-        assert parameter.default == theirs[key].default
+        assert parameter.default == (None if key == "groups" else theirs[key].default)
 
 
 def test_a_schedule_counts_from_one_and_lr_can_be_assigned(torch):

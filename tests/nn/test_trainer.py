@@ -197,7 +197,7 @@ X, Y = labelled(6)
         (X, [0, 0, 0, 0, 0, 1e30], ValueError, "label 1e.30 is out of range"),
         (X, [0, 0, 0, 0, 0, 1.5], ValueError, "1.5, but must be a whole number"),
         (X, [0, 0, 0, 0, 0, np.nan], ValueError, "nan, but must be a whole number"),
-        (X, np.eye(3)[Y], ValueError, "one-hot"),
+        (X, np.eye(3, dtype=int)[Y], ValueError, "one-hot"),
         (X, list("abcabc"), TypeError, "real numbers"),
         (X, 1, ValueError, "single number"),
         (X[:, :3], Y, ValueError, r"built for \(4,\)"),

@@ -1,83 +1,202 @@
-"""The trainer's part of a checkpoint."""
+"""The trainer's part of a checkpoint. What format 1 lacks is written only where it is in use."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from nativenn import optim
-from nativenn._arguments import integer
+from nativenn._arguments import integer, non_negative, real
 from nativenn.nn._checkpoint.file import Checkpoint
 from nativenn.nn._model.model import Model
-from nativenn.nn._training.losses import LOSSES, Loss
-from nativenn.optim._optimizer import Rate, State
+from nativenn.nn._names import listed
+from nativenn.nn._training.evaluation import Metrics
+from nativenn.nn._training.losses import LOSSES, BuiltInLoss, Loss
+from nativenn.nn._training.step import Stepper
+from nativenn.nn._training.stopping import Best
+from nativenn.optim._optimizer import State
+from nativenn.optim._schedules import Cosine
+from nativenn.optim._settings import Groups, Rate, checked_groups
 
-_GROUP = "optimizer"
+Arrays = dict[str, NDArray[Any]]
+
 _OPTIMIZERS: dict[str, type[optim.Optimizer]] = {
     cls.__name__: cls for cls in (optim.Sgd, optim.RmsProp, optim.Adam, optim.AdamW)
 }
+_LOSSES_OF_FORMAT_1 = (None, "CrossEntropyLoss", "MseLoss")
+
+
+class Run(NamedTuple):
+    """All that a trainer keeps besides its loss and its optimizer."""
+
+    epoch: int
+    history: dict[str, list[float]]
+    best: Best | None
+    stepper: Stepper
+    metrics: Metrics
 
 
 def describe(
-    model: Model, loss: Loss, optimizer: optim.Optimizer, epoch: int, history: Any
-) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
-    """Return the trainer's section of the description, and its optimizer's tensors."""
+    loss: Loss, optimizer: optim.Optimizer, run: Run
+) -> tuple[dict[str, Any], Arrays, int]:
+    """Return the trainer's section of the description, its tensors, and the format they need."""
+    model, kind = run.stepper.model, type(optimizer)
     optimizer._attach(model)
-    kind, backend = type(optimizer), model.backend
     if kind not in _OPTIMIZERS.values():
         raise TypeError(f"save: {kind.__name__} is not a built-in optimizer; use model.save")
-    settings = {field.name: getattr(optimizer, field.name) for field in dataclasses.fields(kind)}
-    if callable(optimizer.lr):
-        settings["lr"] = None
+    names = [field.name for field in dataclasses.fields(kind) if field.name != "groups"]
     states = optimizer._states.items()
     section = {
-        "epoch": epoch,
-        "history": history,
+        "epoch": run.epoch,
+        "history": run.history,
         "loss": type(loss).__name__ if type(loss) in LOSSES.values() else None,
         "optimizer": kind.__name__,
-        "settings": settings,
+        "settings": _encoded({name: getattr(optimizer, name) for name in names}),
         "steps": optimizer.steps,
         "state": {name: {"steps": s.steps, "tensors": list(s)} for name, s in states},
     }
-    tensors = {
-        f"{_GROUP}/{name}/{key}": backend.to_numpy(t) for name, s in states for key, t in s.items()
+    to_numpy = model.backend.to_numpy
+    tensors = {f"optimizer/{name}/{key}": to_numpy(t) for name, s in states for key, t in s.items()}
+    newer = _describe_run(run, tensors)
+    if optimizer.groups:
+        groups = checked_groups(optimizer, optimizer.groups)
+        newer["groups"] = {prefix: _encoded(settings) for prefix, settings in groups.items()}
+    if section["loss"] and isinstance(loss, BuiltInLoss) and loss._options:
+        arrays = {name: v for name, v in loss._options.items() if isinstance(v, np.ndarray)}
+        newer["loss_settings"] = {**loss._options, **{n: {"array": f"loss/{n}"} for n in arrays}}
+        tensors |= _grouped("loss", arrays)
+    old = section["loss"] in _LOSSES_OF_FORMAT_1 and type(optimizer.lr) is not Cosine and not newer
+    return section | newer, tensors, 1 if old else 2
+
+
+def _describe_run(run: Run, tensors: Arrays) -> dict[str, Any]:
+    """Return the fields that format 1 lacks, and add their ``tensors``."""
+    stepper, gathered = run.stepper, run.stepper.gathered
+    fields: dict[str, Any] = {
+        "metrics": list(run.metrics),
+        "clip_norm": stepper.clip_norm,
+        "accumulate": stepper.accumulate > 1 and stepper.accumulate,
     }
-    return section, tensors
+    if gathered.own is not None:
+        raise ValueError("save: the ranks are between two updates of an epoch; save in on_epoch")
+    if gathered.count:
+        means = gathered.means if gathered.divisor else {}
+        sums = {"batches": gathered.count, "divisor": gathered.divisor, "weight": gathered.weight}
+        fields["gathered"] = {**sums, "tensors": list(means)}
+        to_numpy = stepper.model.backend.to_numpy
+        tensors |= _grouped("gathered", {name: to_numpy(t) for name, t in means.items()})
+    if run.best:
+        fields["best"] = {"loss": run.best.loss, "epochs_since": run.best.epochs_since}
+        tensors |= _grouped("best", run.best.tensors)
+    return {name: value for name, value in fields.items() if value}
 
 
-def restore(
-    file: Checkpoint, model: Model, lr: Rate | None, loss: Loss | None
-) -> tuple[Loss, optim.Optimizer, int, dict[str, list[float]]]:
-    """Return the loss, the optimizer, the epoch and the history of a checkpoint."""
+def _grouped(group: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{group}/{name}": array for name, array in arrays.items()}
+
+
+def _encoded(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an optimizer's settings, with ``None`` for a schedule that is the user's code."""
+    if not callable(lr := settings.get("lr")):
+        return dict(settings)
+    return {**settings, "lr": {"cosine": dataclasses.asdict(lr)} if type(lr) is Cosine else None}
+
+
+def _decoded(saved: Any, given: Mapping[str, Any], remedy: str) -> dict[str, Any]:
+    """Undo `_encoded`. The settings that are ``given`` take the place of the saved ones."""
+    settings = dict(saved)
+    if isinstance(lr := settings.get("lr", 0), dict):
+        settings["lr"] = optim.cosine(**lr["cosine"])
+    elif lr is None and "lr" not in given:
+        raise ValueError(f"it was trained with a learning-rate schedule; pass that again {remedy}")
+    return settings | dict(given)
+
+
+def _section(file: Checkpoint) -> dict[str, Any]:
     if not file.has("trainer"):
         raise ValueError("it holds a model without a trainer; open it with nn.load")
-    saved = file.section("trainer")
-    if loss is None:
-        if saved["loss"] is None:
-            raise ValueError("it was trained with a custom loss; pass that again as loss=")
-        loss = _named("loss", LOSSES, saved["loss"])()
+    return file.section("trainer")
+
+
+def read_loss(file: Checkpoint, given: Loss | None) -> Loss:
+    """Return a checkpoint's loss, unless another is given."""
+    saved = _section(file)
+    if given is not None:
+        return given
+    if saved["loss"] is None:
+        raise ValueError("it was trained with a custom loss; pass that again as loss=")
+    settings = dict(saved.get("loss_settings", {}))
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            if value["array"] not in file.names:
+                raise ValueError(f"it lacks the array of its loss's {name[:60]}")
+            settings[name] = file.tensor(value["array"])
+    loss: Loss = _named("loss", LOSSES, saved["loss"])(**settings)
+    return loss
+
+
+def read_run(file: Checkpoint, model: Model, metrics: Metrics) -> Run:
+    """Return how far a checkpoint's training has come, and how it goes on."""
+    op, saved = "trainer", _section(file)
     history = dict(saved["history"])
     if not all(isinstance(values, list) for values in history.values()):
         raise ValueError("its history is not a dict of lists")
-    epoch = integer("trainer", "epoch", saved["epoch"])
-    return loss, _optimizer(file, saved, model, lr), epoch, history
+    if missing := [name for name in saved.get("metrics", ()) if name not in metrics]:
+        raise ValueError(
+            f"it was trained with the metrics {listed(missing)}; pass them as metrics="
+        )
+    stepper, best = Stepper(model), None
+    stepper.configure(saved.get("clip_norm"), saved.get("accumulate", 1))
+    if "gathered" in saved:
+        gathered, entry = stepper.gathered, dict(saved["gathered"])
+        gathered.count = integer(op, "batches", entry["batches"], 1)
+        gathered.divisor = non_negative(op, "divisor", entry["divisor"])
+        gathered.weight = non_negative(op, "weight", entry["weight"])
+        if gathered.weight > gathered.divisor:
+            raise ValueError("its gathered batches weigh more than their divisor")
+        for name, array in _read(file, "gathered", model.parameters(), entry["tensors"]).items():
+            gathered.means[name] = model.backend.empty(array.shape, model.dtype)
+            model.backend.load(gathered.means[name], array)
+    if "best" in saved:
+        entry, tensors = dict(saved["best"]), model._store.tensors
+        loss = real(op, "the best loss", entry["loss"])
+        if np.isnan(loss):
+            raise ValueError("its best loss is NaN")
+        since = integer(op, "epochs_since", entry["epochs_since"])
+        best = Best(loss, since, _read(file, "best", tensors, tensors if loss < np.inf else ()))
+    return Run(integer(op, "epoch", saved["epoch"]), history, best, stepper, metrics)
 
 
-def _optimizer(
-    file: Checkpoint, saved: dict[str, Any], model: Model, lr: Rate | None
+def _read(file: Checkpoint, group: str, like: Mapping[str, Any], names: Iterable[Any]) -> Arrays:
+    """Return a group's tensors, which must be these, and each like the model's of its name."""
+    if unknown := [name for name in names if name not in like]:
+        raise ValueError(f"it has {group} values for {listed(unknown)}, which the model lacks")
+    file.expect(group, _grouped(group, {n: (like[n].shape, like[n].dtype) for n in names}))
+    return {name: file.tensor(f"{group}/{name}") for name in names}
+
+
+def read_optimizer(
+    file: Checkpoint, model: Model, lr: Rate | None, groups: Groups | None
 ) -> optim.Optimizer:
-    settings = dict(saved["settings"])
-    if lr is not None:
-        settings["lr"] = lr
-    elif settings["lr"] is None:
-        raise ValueError("it was trained with a learning-rate schedule; pass that again as lr=")
+    """Return a checkpoint's optimizer with its state. ``lr`` and ``groups`` replace settings."""
+    saved = _section(file)
+    settings = _decoded(saved["settings"], {} if lr is None else {"lr": lr}, "as lr=")
     optimizer: optim.Optimizer = _named("optimizer", _OPTIMIZERS, saved["optimizer"])(**settings)
+    given = {} if groups is None else checked_groups(optimizer, groups)
+    kept = {
+        prefix: _decoded(own, given.pop(prefix, {}), f"as groups={{{prefix!r}: {{'lr': ...}}}}")
+        for prefix, own in dict(saved.get("groups", {})).items()
+    }
+    optimizer.groups = kept | given or None
+    optimizer._attach(model)
     optimizer.steps = integer("trainer", "steps", saved["steps"])
-    params, entries = model.parameters(), dict(saved["state"])
+    params, entries, group = model.parameters(), dict(saved["state"]), "optimizer"
     if unknown := entries.keys() - params.keys():
         raise ValueError(f"it has optimizer state for {min(unknown)!r}, which is no parameter")
-    names = {f"{_GROUP}/{n}/{key}": (n, key) for n, e in entries.items() for key in e["tensors"]}
-    file.expect(_GROUP, {full: (params[n].shape, model.dtype) for full, (n, _) in names.items()})
+    names = {f"{group}/{n}/{key}": (n, key) for n, e in entries.items() for key in e["tensors"]}
+    file.expect(group, {full: (params[n].shape, model.dtype) for full, (n, _) in names.items()})
     for name, entry in entries.items():
         state = optimizer._states[name] = State(model.backend, params[name])
         state.steps = integer("trainer", "steps", entry["steps"])

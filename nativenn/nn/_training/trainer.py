@@ -1,12 +1,11 @@
 """`Trainer`: a model, a loss and an optimizer, and the loop round them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nativenn._arguments import describe, flag, integer
 from nativenn._dispatch.registry import get_backend
@@ -14,24 +13,20 @@ from nativenn._files import Path
 from nativenn.nn._checkpoint.file import read
 from nativenn.nn._checkpoint.settings import custom_classes
 from nativenn.nn._layers.base import Part
-from nativenn.nn._model.data import as_batch, check_stream, paired_batch, paired_rows, pairs
 from nativenn.nn._model.load import read_model
 from nativenn.nn._model.model import Model
 from nativenn.nn._training import resume
-from nativenn.nn._training.backup import Backup
-from nativenn.nn._training.losses import BuiltInLoss, CrossEntropyLoss, Loss
-from nativenn.nn._training.objective import Targets, run_forward
+from nativenn.nn._training.batches import NOTHING, Given, training_stream, validation_data
+from nativenn.nn._training.evaluation import Evaluator, Metrics, checked_metrics
+from nativenn.nn._training.losses import BuiltInLoss, Loss
+from nativenn.nn._training.objective import checked_data
 from nativenn.nn._training.progress import Progress
 from nativenn.nn._training.ranks import Ranks
+from nativenn.nn._training.step import Stepper, require
+from nativenn.nn._training.stopping import Best
 from nativenn.optim import Optimizer
-from nativenn.optim._optimizer import Rate
-from nativenn.traits import Unsupported
-
-_CHECKED_AT_ONCE = 2**16
-
-
-class NonFiniteLoss(FloatingPointError, ValueError):
-    """A training loss, or a statistic, was not finite. The model is as it was before that batch."""
+from nativenn.optim._interrupts import uninterrupted
+from nativenn.optim._settings import Groups, Rate
 
 
 class Trainer:
@@ -39,97 +34,82 @@ class Trainer:
 
     ``epoch`` counts the finished epochs, and ``history`` lists each one's results by name.
     With ``comm``, an mpi4py communicator, every rank takes rank 0's weights and seed, and each
-    step averages the ranks' gradients.
+    update averages the ranks' gradients.
     """
 
-    def __init__(self, model: Model, loss: Loss, optimizer: Optimizer, *, comm: Any = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        loss: Loss,
+        optimizer: Optimizer,
+        *,
+        comm: Any = None,
+        metrics: Metrics | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+    ) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"Trainer: model must be an nn.Model, not {describe(model)}")
         if isinstance(loss, type) or not callable(loss):
             raise TypeError(f"Trainer: loss must be a callable such as nn.MseLoss(), not {loss!r}")
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"Trainer: optimizer must be like optim.Adam(), not {optimizer!r}")
-        if isinstance(loss, BuiltInLoss) and not isinstance(model.backend, loss._trait):
-            raise Unsupported(
-                f"Trainer: the {model.backend.name} backend lacks the trait "
-                f"{loss._trait.__name__}, which {loss!r} needs"
-            )
-        optimizer._attach(model)
         self._model, self.loss, self.optimizer = model, loss, optimizer
+        if isinstance(loss, BuiltInLoss):
+            require(model.backend, loss._traits(), repr(loss))
+        self._stepper, self._evaluator = Stepper(model), Evaluator(model)
+        self._metrics = checked_metrics(metrics)
+        self._stepper.configure(clip_norm, accumulate)
+        optimizer._attach(model)
         self.epoch = 0
         self.history: dict[str, list[float]] = {}
-        self._ranks = None if comm is None else Ranks(comm, model._store)
-        self._backup: Backup | None = None
+        self._best: Best | None = None
+        self._join(comm)
+
+    def _join(self, comm: Any) -> None:
+        self._ranks = self._stepper.ranks = None if comm is None else Ranks(comm, self._model)
 
     @property
     def model(self) -> Model:
         """The model in training."""
         return self._model
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_backup": None}
+    @property
+    def metrics(self) -> Metrics:
+        """Functions ``f(y_true, output)`` by name, which `evaluate` applies to all of its data."""
+        return self._metrics
 
-    def step(self, x: Any, y: Any) -> float:
-        """Update the model from one batch, and return its loss before the update.
+    @metrics.setter
+    def metrics(self, metrics: Metrics | None) -> None:
+        self._metrics = checked_metrics(metrics)
 
-        An error, `NonFiniteLoss` among them, leaves the weights and statistics as they were. An
-        empty batch changes nothing and gives NaN. With ``comm``, pass this rank's part of a batch.
+    @property
+    def clip_norm(self) -> float | None:
+        """The largest 2-norm of all gradients together. With one, they must be finite."""
+        return self._stepper.clip_norm
+
+    @clip_norm.setter
+    def clip_norm(self, limit: float | None) -> None:
+        self._stepper.configure(limit, self._stepper.accumulate)
+
+    @property
+    def accumulate(self) -> int:
+        """How many batches make one update, which is that of the joined batch."""
+        return self._stepper.accumulate
+
+    @accumulate.setter
+    def accumulate(self, batches: int) -> None:
+        self._stepper.configure(self._stepper.clip_norm, batches)
+
+    def step(self, x: Any, y: Any, *, sample_weight: Any = None) -> float:
+        """Update the model from one batch, or gather it for an update. Return its loss before.
+
+        An error, `NonFiniteLoss` among them, leaves everything as it was. A batch that is empty or
+        has no weight adds nothing and gives NaN. With ``comm``, pass this rank's part of a batch.
         """
-        return self._step(x, y)[0]
-
-    def _step(self, x: Any, y: Any) -> tuple[float, int]:
-        """Return the loss and the number of samples, over all ranks."""
-        store, optimizer = self._model._store, self.optimizer
-        if self._backup is None:
-            self._backup = Backup(self._model._root, store)
-        backup, passes, steps, updated = self._backup, store.passes, optimizer.steps, False
-        for call in backup.keep:
-            call()
-        try:
-            store.begin_pass()
-            loss, samples = self._gradients(x, y) if self._ranks is None else self._joined(x, y)
-            if samples and not math.isfinite(loss):
-                raise self._stopped(f"the loss is {'NaN' if math.isnan(loss) else loss}")
-            if samples:
-                optimizer.step(self._model)
-                updated = True
-        finally:
-            # An interrupt that came during the update is raised after all of it.
-            if not updated and optimizer.steps == steps:
-                store.passes = passes
-                for call in backup.restore:
-                    call()
-        return loss, samples
-
-    def _stopped(self, why: str) -> NonFiniteLoss:
-        return NonFiniteLoss(
-            f"{why} at step {self.optimizer.steps + 1}, so training stopped before that update; "
-            "look for NaN or infinity in the data, scale the inputs, or lower the learning rate"
-        )
-
-    def _gradients(self, x: Any, y: Any) -> tuple[float, int]:
-        x, y, samples = paired_batch("step", x, y)
-        if not samples:
-            return math.nan, 0
-        model = self._model
-        model._store.changes += 1
-        replay, loss, _ = run_forward(
-            "step", model._network, model._training, self.loss, x, y, True
-        )
-        if math.isfinite(loss):
-            if self._backup and (name := self._backup.spoiled()):
-                raise self._stopped(f"{name!r} would not be finite")
-            replay.run(1)
-        return loss, samples
-
-    def _joined(self, x: Any, y: Any) -> tuple[float, int]:
-        assert self._ranks is not None
-        try:
-            loss, samples = self._gradients(x, y)
-        except Exception:
-            self._ranks.average(math.nan, 0, failed=True)
-            raise
-        return self._ranks.average(loss, samples)
+        given = x, y, sample_weight
+        loss, divisor, weight, _ = self._stepper.step(self.loss, self.optimizer, given, False)
+        return loss * (divisor / weight) if weight else math.nan
 
     def fit(
         self,
@@ -141,120 +121,108 @@ class Trainer:
         validation: Any = None,
         shuffle: bool = True,
         progress: bool = False,
+        sample_weight: Any = None,
+        patience: int | None = None,
+        on_epoch: Callable[["Trainer"], object] | None = None,
     ) -> dict[str, list[float]]:
         """Train for ``epochs`` more epochs, and return a copy of `history`.
 
         ``x`` and ``y`` are array-likes or dicts of them, read a batch at a time in a new order each
-        epoch. Without ``y``, ``x`` is a re-iterable of ``(x, y)`` batches. ``validation`` is a
-        tuple ``(x, y)`` or such batches. ``history`` gets ``"loss"``, and `evaluate`'s results with
-        ``val_`` in front.
+        epoch. Without ``y``, ``x`` is a re-iterable of ``(x, y)`` or ``(x, y, sample_weight)``
+        batches. ``validation`` is one such tuple, or such batches. ``history`` gets ``"loss"``, and
+        `evaluate`'s results with ``val_`` in front. Then ``on_epoch(trainer)`` is called.
+
+        With ``patience``, it stops once that many epochs in a row have not lowered the validation
+        loss, and whenever it ends, the model gets the tensors of the best epoch back.
 
         With ``comm``, each rank passes the same arrays and takes its share of every batch of
         ``batch_size``. A stream holds that rank's batches alone.
         """
-        op = "fit"
+        op, model, ranks = "fit", self._model, self._ranks
         epochs, size = integer(op, "epochs", epochs), integer(op, "batch_size", batch_size, 1)
         shuffle = flag(op, "shuffle", shuffle)
         shown = flag(op, "progress", progress) and self._is_first_rank()
-        rows = self._checked(op, x, y, epochs)
-        if validation is not None:
-            held_out = _validation_arguments(validation)
-            self._checked("fit: validation", *held_out, epochs)
+        if not (on_epoch is None or callable(on_epoch)):
+            raise TypeError(f"{op}: on_epoch must be a function, not {describe(on_epoch)}")
+        if patience is not None:
+            patience = integer(op, "patience", patience, 1)
+            if validation is None:
+                raise ValueError(f"{op}: patience watches the validation loss; pass validation=")
+        data = checked_data(op, model._network, self.loss, (x, y, sample_weight), epochs)
+        held_out = None if validation is None else validation_data(validation)
+        if held_out:
+            checked_data("fit: validation", model._network, self.loss, held_out, epochs)
+        self._best = (self._best or Best()) if patience else None
         for _ in range(epochs):
-            if rows is None:
-                batches, count = self._stream(x), len(x) if hasattr(x, "__len__") else None
+            if patience and self._best and self._best.epochs_since >= patience:
+                break
+            if data is None:
+                batches = training_stream(x, ranks)
+                count = len(x) if hasattr(x, "__len__") else None
             else:
-                batches, count = self._batches(*rows, size, shuffle), -(-rows[0].count // size)
+                seed = np.random.SeedSequence(model._store.seed, spawn_key=(self.epoch,))
+                batches = data.epoch(size, seed if shuffle else None, ranks)
+                count = -(-data.count // size)
             with closing(Progress(f"epoch {self.epoch + 1}", count, shown)) as bar:
-                results = {"loss": self._run_epoch(batches, bar)}
-                if validation is not None:
-                    results |= {f"val_{k}": v for k, v in self.evaluate(*held_out).items()}
+                results = {"loss": self._train(batches, bar)}
+                if held_out:
+                    results |= self._validate(*held_out)
                 bar.show(results)
-            for name, value in results.items():
-                self.history.setdefault(name, []).append(value)
-            self.epoch += 1
+            self._record(results)
+            if on_epoch is not None:
+                on_epoch(self)
+        if self._best and self._best.tensors:
+            uninterrupted(model._store.assign, self._best.tensors, True)
+        self._best = None
         return {name: list(values) for name, values in self.history.items()}
 
-    def _checked(self, op: str, x: Any, y: Any, epochs: int) -> tuple[Any, Any] | None:
-        """Find what is wrong with a data set before any training. Return any rows it has."""
-        if y is None:
-            check_stream(op, x, epochs)
-            return None
-        inputs, targets = paired_rows(op, x, y)
-        model = self._model
-        _, shapes = model._inputs.arrange(op, inputs.between(0, 1))
-        output = model._network.output_for(shapes)
-        if (whole := Targets.of(self.loss, output).output_shape) is not None:
-            shape, every = whole[1:], isinstance(self.loss, CrossEntropyLoss)
-            size = _CHECKED_AT_ONCE // max(math.prod(shape), 1) + 1
-            for chunk in targets.chunks(size) if every else [targets.between(0, 1)]:
-                Targets(self.loss, (as_batch(op, chunk)[1], *shape)).arrays(chunk)
-        return inputs, targets
-
-    def _batches(self, x: Any, y: Any, size: int, shuffle: bool) -> Iterator[tuple[Any, Any]]:
-        order = np.arange(x.count)
-        if shuffle:
-            seed = np.random.SeedSequence(self._model._store.seed, spawn_key=(self.epoch,))
-            np.random.default_rng(seed).shuffle(order)
-        for start in range(0, x.count, size):
-            # Ascending rows read faster from a file, and HDF5 accepts no other order.
-            rows = np.sort(order[start : start + size])
-            if self._ranks is not None:
-                rows = self._ranks.share(rows)
-            yield (x.take(rows), y.take(rows)) if len(rows) else ([], [])
-
-    def _stream(self, batches: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-        """Yield a stream's batches, and then empty ones while another rank still has some."""
-        for x, y in pairs("fit", batches):
-            x, samples = as_batch("fit: x", x)
-            if samples:
-                yield x, y
-        while self._ranks is not None:
-            yield [], []
-
-    def _run_epoch(self, batches: Iterable[tuple[Any, Any]], bar: Progress) -> float:
-        total, seen = 0.0, 0
-        for x, y in batches:
-            loss, samples = self._step(x, y)
-            if not samples:
-                break
-            total, seen = total + loss * samples, seen + samples
-            bar.advance(total / seen)
+    def _train(self, batches: Iterable[Given], bar: Progress) -> float:
+        """Return the mean loss of an epoch, which leaves no batch waiting for an update."""
+        stepper, total, weights, seen = self._stepper, 0.0, 0.0, 0
+        try:
+            for batch in batches:
+                loss, divisor, weight, samples = stepper.step(
+                    self.loss, self.optimizer, batch, True
+                )
+                if not samples:
+                    break
+                total += divisor and loss * divisor
+                weights, seen = weights + weight, seen + samples
+                bar.advance(total / weights if weights else math.nan)
+            if stepper.gathered.count:
+                stepper.step(self.loss, self.optimizer, NOTHING, True, flush=True)
+        finally:
+            stepper.gathered.clear()
         if not seen:
             raise ValueError("fit: the batches hold no samples; an iterator serves only one epoch")
-        return total / seen
+        if not weights:
+            raise ValueError("fit: no sample counts: each has a weight of 0, or is ignored")
+        return total / weights
 
-    def evaluate(self, x: Any, y: Any = None, *, batch_size: int | None = None) -> dict[str, float]:
-        """Return the mean ``"loss"``, and with `CrossEntropyLoss` the ``"accuracy"`` too.
+    def _validate(self, x: Any, y: Any, sample_weight: Any) -> dict[str, float]:
+        # A subclass's `evaluate` need not know the keyword.
+        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
+        return {f"val_{name}": value for name, value in self.evaluate(x, y, **weights).items()}
+
+    def _record(self, results: dict[str, float]) -> None:
+        if self._best:
+            loss = results["val_loss"]
+            # Rank 0 decides, so that all stop together even if they validate on different data.
+            loss = loss if self._ranks is None else self._ranks.comm.bcast(loss, root=0)
+            self._best = self._best.after(loss, self._model)
+        for name, value in results.items():
+            self.history.setdefault(name, []).append(value)
+        self.epoch += 1
+
+    def evaluate(
+        self, x: Any, y: Any = None, *, batch_size: int | None = None, sample_weight: Any = None
+    ) -> dict[str, float]:
+        """Return the mean ``"loss"``, a classification loss's ``"accuracy"``, and the metrics.
 
         The data is given as to `fit`, and run as in `Model.predict`. No other rank takes part.
         """
-        op, model = "evaluate", self._model
-        if y is None:
-            check_stream(op, x, 1)
-            batches: Iterable[Any] = pairs(op, x)
-        else:
-            inputs, targets = paired_rows(op, x, y)
-            size = model._batch_size(op, inputs, batch_size)
-            batches = zip(inputs.chunks(size), targets.chunks(size), strict=True)
-        total, seen, right, labels = 0.0, 0, 0, 0
-        space = model._idle.take()
-        try:
-            for i, pair in enumerate(batches):
-                space.source.batch, (x, y, samples) = i, paired_batch(op, *pair)
-                if samples:
-                    replay, loss, given = run_forward(
-                        op, model._network, space, self.loss, x, y, False
-                    )
-                    total, seen = total + loss * samples, seen + samples
-                    if isinstance(self.loss, CrossEntropyLoss):
-                        right += _count_right(replay.to_numpy(replay.ports["y"][0]), given[0])
-                        labels += given[0].size
-        finally:
-            model._idle.append(space)
-        if not seen:
-            raise ValueError(f"{op}: the batches hold no samples")
-        return {"loss": total / seen, **({"accuracy": right / labels} if labels else {})}
+        batches = self._evaluator.batches(x, y, sample_weight, batch_size)
+        return self._evaluator.score(self.loss, self._metrics, batches)
 
     def _is_first_rank(self) -> bool:
         return self._ranks is None or self._ranks.rank == 0
@@ -265,9 +233,9 @@ class Trainer:
         With ``comm``, only rank 0 writes, and the others return at once.
         """
         if self._is_first_rank():
-            state = self.loss, self.optimizer, self.epoch, self.history
-            section, tensors = resume.describe(self._model, *state)
-            self._model._write(path, {"trainer": section}, tensors, metadata, 1)
+            run = resume.Run(self.epoch, self.history, self._best, self._stepper, self._metrics)
+            section, tensors, version = resume.describe(self.loss, self.optimizer, run)
+            self._model._write(path, {"trainer": section}, tensors, metadata, version)
 
     @classmethod
     def load(
@@ -279,31 +247,23 @@ class Trainer:
         lr: Rate | None = None,
         loss: Loss | None = None,
         custom: Iterable[type[Part]] = (),
+        metrics: Metrics | None = None,
+        groups: Groups | None = None,
     ) -> "Trainer":
         """Return the trainer that `save` wrote, ready to go on as if it had never stopped.
 
-        A file holds no code, so pass a schedule again as ``lr``, a custom loss as ``loss``, and
-        the classes of custom layers and modules as ``custom``. ``lr`` also replaces a saved
-        constant rate.
+        A file holds no code, so pass a schedule of your own again as ``lr`` or in ``groups``, a
+        custom loss as ``loss``, the ``metrics``, and the classes of custom layers and modules as
+        ``custom``. ``lr`` and ``groups`` also replace saved settings.
         """
         backend, classes = get_backend(backend), custom_classes(custom)
+        metrics = checked_metrics(metrics)
         with read(path) as file:
             model = read_model(file, backend, classes)
-            loss, optimizer, epoch, history = resume.restore(file, model, lr, loss)
+            loss, run = resume.read_loss(file, loss), resume.read_run(file, model, metrics)
+            optimizer = resume.read_optimizer(file, model, lr, groups)
         trainer = cls(model, loss, optimizer, comm=comm)
-        trainer.epoch, trainer.history = epoch, history
+        trainer.epoch, trainer.history, trainer._best = run.epoch, run.history, run.best
+        trainer._metrics, trainer._stepper.gathered = metrics, run.stepper.gathered
+        trainer._stepper.configure(run.stepper.clip_norm, run.stepper.accumulate)
         return trainer
-
-
-def _count_right(logits: NDArray[Any], labels: NDArray[Any]) -> int:
-    """Count the labels at which the logits are largest. Those that hold NaN pick no class."""
-    return int(np.count_nonzero((logits.argmax(1) == labels) & ~np.isnan(logits).any(1)))
-
-
-def _validation_arguments(validation: Any) -> tuple[Any, Any]:
-    """Return ``(x, y)`` for a pair of array-likes, and ``(batches, None)`` for a stream."""
-    if isinstance(validation, (tuple, list)) and len(validation) == 2:
-        x, y = validation
-        if isinstance(validation, tuple) or not isinstance(x, (tuple, list)):
-            return x, y
-    return validation, None

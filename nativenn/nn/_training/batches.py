@@ -1,0 +1,122 @@
+"""The batches that a trainer takes from arrays and from streams."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from nativenn._arguments import describe
+from nativenn.nn._model.data import Batch, as_batch, paired_batch, paired_rows
+from nativenn.nn._training.losses.base import Array, checked_weights
+from nativenn.nn._training.ranks import Ranks
+
+Examples = tuple[Batch, Batch, Array | None, int]
+"""A batch's inputs, its targets, any sample weights, and its number of samples."""
+
+Given = tuple[Any, Any, Any]
+"""The same three as a user has them, still to be checked."""
+
+NOTHING: Given = (np.empty(0), np.empty(0), None)
+
+
+def examples(op: str, x: Any, y: Any, sample_weight: Any) -> Examples:
+    """Check one batch."""
+    x, y, count = paired_batch(op, x, y)
+    return x, y, None if sample_weight is None else _weights(op, sample_weight, count), count
+
+
+def _weights(op: str, given: Any, count: int) -> Array:
+    weights = checked_weights(f"{op}: sample_weight", given)
+    if weights.shape not in ((count,), (count, 1)):
+        raise ValueError(
+            f"{op}: sample_weight has shape {weights.shape}, but needs one weight for each of the "
+            f"{count} samples"
+        )
+    return weights.reshape(count)
+
+
+class DataSet:
+    """Inputs and targets that stay where they are, with any sample weights."""
+
+    def __init__(self, op: str, x: Any, y: Any, sample_weight: Any) -> None:
+        self.x, self.y = paired_rows(op, x, y)
+        self.count = self.x.count
+        self.weights = None if sample_weight is None else _weights(op, sample_weight, self.count)
+
+    def in_order(self, size: int) -> Iterator[Given]:
+        """Yield consecutive batches."""
+        for start in range(0, self.count, size):
+            stop = start + size
+            weights = None if self.weights is None else self.weights[start:stop]
+            yield self.x.between(start, stop), self.y.between(start, stop), weights
+
+    def epoch(self, size: int, seed: Any, ranks: Ranks | None) -> Iterator[Given]:
+        """Yield this rank's part of each batch. They are shuffled, unless ``seed`` is ``None``."""
+        order = np.arange(self.count)
+        if seed is not None:
+            np.random.default_rng(seed).shuffle(order)
+        for start in range(0, self.count, size):
+            # Ascending rows read faster from a file, and HDF5 accepts no other order.
+            rows = np.sort(order[start : start + size])
+            if ranks is not None:
+                rows = ranks.share(rows)
+            weights = None if self.weights is None else self.weights[rows]
+            yield (self.x.take(rows), self.y.take(rows), weights) if len(rows) else NOTHING
+
+
+def check_stream(op: str, batches: Any, sample_weight: Any, passes: int) -> None:
+    """Require batches that can be read ``passes`` times."""
+    if (
+        hasattr(batches, "shape")
+        or isinstance(batches, Mapping)
+        or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__"))
+    ):
+        raise TypeError(
+            f"{op}: y is missing, so x must be an iterable of (x, y) batches, "
+            f"not {describe(batches)}"
+        )
+    if sample_weight is not None:
+        raise TypeError(f"{op}: a stream carries its own weights, as (x, y, sample_weight) batches")
+    if passes > 1 and isinstance(batches, Iterator):
+        raise TypeError(
+            f"{op}: the batches are an iterator, which one epoch uses up; for {passes} epochs "
+            "pass a list, or an object whose __iter__ starts afresh"
+        )
+
+
+def stream(op: str, batches: Iterable[Any]) -> Iterator[Given]:
+    """Yield the items of a stream, each of which must be a pair or a triple."""
+    for batch in batches:
+        if not (isinstance(batch, (tuple, list)) and len(batch) in (2, 3)):
+            raise TypeError(
+                f"{op}: each batch must be a pair (x, y), or (x, y, sample_weight), "
+                f"not {describe(batch)}"
+            )
+        yield batch[0], batch[1], batch[2] if len(batch) == 3 else None
+
+
+def training_stream(batches: Iterable[Any], ranks: Ranks | None) -> Iterator[Given]:
+    """Yield a stream's batches, and then empty ones while another rank may still have some."""
+    for x, y, sample_weight in stream("fit", batches):
+        x, samples = as_batch("fit: x", x)
+        if samples:
+            yield x, y, sample_weight
+    while ranks is not None:
+        yield NOTHING
+
+
+def validation_data(validation: Any) -> Given:
+    """Return the two or three array-likes of ``validation``, or a stream and ``None`` twice."""
+    if isinstance(validation, (tuple, list)):
+        if len(validation) == 2:
+            x, y = validation
+            if isinstance(validation, tuple) or not isinstance(x, (tuple, list)):
+                return x, y, None
+        elif len(validation) == 3 and not _is_batch(validation[2]):
+            return validation[0], validation[1], validation[2]
+    return validation, None, None
+
+
+def _is_batch(item: Any) -> bool:
+    """Tell a stream's third batch from sample weights, which are numbers."""
+    return isinstance(item, (tuple, list)) and len(item) in (2, 3) and not np.isscalar(item[0])

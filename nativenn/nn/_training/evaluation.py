@@ -1,0 +1,121 @@
+"""The mean loss, the accuracy and the metrics of a data set."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from nativenn._arguments import Shape, describe
+from nativenn._graph.trees import flatten, mapped, unflatten
+from nativenn.nn._model.model import Model
+from nativenn.nn._training.batches import DataSet, Examples, check_stream, examples, stream
+from nativenn.nn._training.losses.base import Array, BuiltInLoss, Loss, per_sample
+from nativenn.nn._training.objective import load_batch
+
+Metrics = Mapping[str, Callable[[Any, Any], Any]]
+
+_OP = "evaluate"
+
+
+def checked_metrics(metrics: Any) -> Metrics:
+    """Return a copy of a dict of functions by name."""
+    if not (metrics is None or isinstance(metrics, Mapping)):
+        raise TypeError(f"Trainer: metrics must be a dict of functions, not {describe(metrics)}")
+    for name, metric in (metrics or {}).items():
+        if not (isinstance(name, str) and callable(metric)):
+            raise TypeError(
+                f"Trainer: metrics has {describe(metric)} under {describe(name)}, but needs "
+                "functions f(y_true, output) under names"
+            )
+        if name == "loss":
+            raise ValueError("Trainer: a metric is named 'loss', which is the loss's own name")
+    return dict(metrics or {})
+
+
+class Evaluator:
+    """Runs a model on data as `Model.predict` does, and scores its outputs."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._batch_sizes: dict[Shape, int] = {}
+
+    def batches(self, x: Any, y: Any, sample_weight: Any, size: int | None) -> Iterable[Examples]:
+        """Return the data of a call of `Trainer.evaluate`, a batch at a time."""
+        plain = size is None and type(x) is np.ndarray and type(y) is np.ndarray and x.ndim > 0
+        if plain and 0 < len(x) <= self._batch_sizes.get(x.shape[1:], 0):
+            return [examples(_OP, x, y, sample_weight)]
+        if y is None:
+            check_stream(_OP, x, sample_weight, 1)
+            given = stream(_OP, x)
+        else:
+            data = DataSet(_OP, x, y, sample_weight)
+            given = data.in_order(size := self._model._batch_size(_OP, data.x, size))
+            if plain:
+                self._batch_sizes[x.shape[1:]] = size
+        return (examples(_OP, *batch) for batch in given)
+
+    def score(self, loss: Loss, metrics: Metrics, batches: Iterable[Examples]) -> dict[str, float]:
+        """Return the results by name. A mean over nothing that counts is NaN."""
+        model, classifies = self._model, isinstance(loss, BuiltInLoss) and loss._classifies
+        total = weights = right = answers = 0.0
+        seen, kept = 0, []
+        space = model._idle.take()
+        try:
+            for space.source.batch, batch in enumerate(batches):
+                if not batch[3]:
+                    continue
+                replay, y, divisor, weight = load_batch(
+                    _OP, model._network, space, loss, batch, False
+                )
+                replay.run(0)
+                if divisor:
+                    total += replay.ports["loss"][0].value * divisor
+                seen, weights = seen + batch[3], weights + weight
+                if classifies:
+                    hits, of = _count(loss, replay.to_numpy(replay.ports["y"][0]), y, batch[2])
+                    right, answers = right + hits, answers + of
+                if metrics:
+                    kept.append((mapped(np.copy, batch[1]), replay.notes.results.fetch(replay)))
+        finally:
+            model._idle.append(space)
+        if not seen:
+            raise ValueError(f"{_OP}: the batches hold no samples")
+        results = {"loss": total / weights if weights else math.nan}
+        if classifies:
+            results["accuracy"] = right / answers if answers else math.nan
+        # Each metric gets arrays of its own, which it may change.
+        for name, metric in metrics.items():
+            results[name] = _number(name, metric(*_joined(kept)))
+        return results
+
+
+def _count(loss: Any, output: Array, y: Array, sample_weight: Array | None) -> tuple[float, float]:
+    """Return the weight of a classifier's right answers, and that of all."""
+    right, counted = loss._hits(output, y)
+    if counted is None and sample_weight is None:
+        return int(np.count_nonzero(right)), right.size
+    weights = np.ones(right.shape) if counted is None else counted.astype(np.float64)
+    if sample_weight is not None:
+        weights *= per_sample(sample_weight, right.ndim)
+    return float(weights[right].sum()), float(weights.sum())
+
+
+def _joined(batches: list[Any]) -> Any:
+    """Join the arrays that lie at the same place of each batch."""
+    columns = list(zip(*(flatten(batch)[0] for batch in batches), strict=True))
+    for column in columns:
+        if len(column) > 1 and (len({a.shape[1:] for a in column}) > 1 or not column[0].ndim):
+            raise ValueError(
+                f"{_OP}: a metric takes all batches at once, but arrays of shapes "
+                f"{sorted({a.shape for a in column})[:4]} cannot be joined along axis 0"
+            )
+    arrays = (np.concatenate(column) if column[0].ndim else column[0].copy() for column in columns)
+    return unflatten(flatten(batches[0])[1], arrays)
+
+
+def _number(name: str, value: Any) -> float:
+    if not (isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()):
+        raise TypeError(f"{_OP}: the metric {name!r} returned {describe(value)}, not one number")
+    return float(value)

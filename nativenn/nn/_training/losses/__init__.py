@@ -1,0 +1,22 @@
+"""Losses. A loss is any callable ``(backend, output, target) -> (float, gradient)``."""
+
+from nativenn.nn._training.losses.base import BuiltInLoss, Loss
+from nativenn.nn._training.losses.cross_entropy import CrossEntropyLoss
+from nativenn.nn._training.losses.elementwise import BCEWithLogitsLoss, HuberLoss, L1Loss, MseLoss
+from nativenn.nn._training.losses.traced import loss
+
+__all__ = [
+    "LOSSES",
+    "BCEWithLogitsLoss",
+    "BuiltInLoss",
+    "CrossEntropyLoss",
+    "HuberLoss",
+    "L1Loss",
+    "Loss",
+    "MseLoss",
+    "loss",
+]
+
+LOSSES: dict[str, type[BuiltInLoss]] = {
+    cls.__name__: cls for cls in (BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MseLoss)
+}
