@@ -11,6 +11,7 @@ import numpy as np
 from nativenn import Unsupported
 from nativenn._arguments import subscript
 from nativenn.backends.numpy import NumpyBackend
+from nativenn.check._runner import CaseRunner
 from nativenn.traits import Window
 
 FAULTS = {}
@@ -25,6 +26,14 @@ def fault(op, hook=None, problem="wrong values"):
         FAULTS[function.__name__] = type(function.__name__, (NumpyBackend,), method), op, problem
 
     return register
+
+
+def first_problem(backend, cases):
+    """Run cases in this process until one fails."""
+    runner = CaseRunner(backend, base)
+    replies = (runner.run(case, list(runner.variants)) for case in cases)
+    problems = (verdict.problem for _, *verdicts in replies for verdict in verdicts)
+    return next(filter(None, problems), None)
 
 
 def rounded(x, bits):

@@ -6,12 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import nativenn
 from nativenn.check import check_backend, list_cases, list_operations
 from nativenn.check._case import fixed_cases
 from nativenn.check._covering import cover, each
-from nativenn.check._runner import CaseRunner
 from tests.check.fast_paths import FAST_PATHS
+from tests.check.faults import first_problem
 
 
 @pytest.mark.parametrize("op", list_operations())
@@ -31,10 +30,7 @@ def test_changing_a_listed_case_changes_no_later_one():
 @pytest.mark.parametrize("name", FAST_PATHS)
 def test_a_fixed_case_finds_the_fault(name):
     backend, op = FAST_PATHS[name]
-    runner = CaseRunner(backend(), nativenn.get_backend("numpy"))
-    replies = (runner.run(case, list(runner.variants)) for case in fixed_cases(op))
-    problems = (verdict.problem for _, *verdicts in replies for verdict in verdicts)
-    assert next(filter(None, problems), None) == "wrong values"
+    assert first_problem(backend(), fixed_cases(op)) == "wrong values"
 
 
 @pytest.mark.parametrize("name", ["pointwise_path_ignores_groups", "labels_are_kept_as_int16"])

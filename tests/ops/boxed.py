@@ -1,12 +1,12 @@
 """A backend whose tensors are not arrays, as those of a GPU backend would not be."""
 
 import nativenn
+from nativenn.traits import Backend
 from nativenn.traits._catalog import TRAITS
 from tests.ops.examples import HOOKS, mapped
 from tests.ops.support import default_of
 
 _NUMPY = nativenn.get_backend("numpy")
-_STORAGE = ["_empty", "_clone", "_fill_scalar", "_is_contiguous", "_is_writable", "_overlaps"]
 
 
 class Box:
@@ -35,15 +35,26 @@ def _unboxing(hook):
     return run
 
 
+class BoxStorage(Backend):
+    """Holds boxes, and has no trait."""
+
+    _empty, _clone, _load = map(_unboxing, ("_empty", "_clone", "_load"))
+    _fill_scalar, _overlaps = map(_unboxing, ("_fill_scalar", "_overlaps"))
+    _is_contiguous, _is_writable = map(_unboxing, ("_is_contiguous", "_is_writable"))
+
+    def _is_tensor(self, value):
+        return isinstance(value, Box)
+
+    def _asarray(self, array):
+        return Box(array)
+
+    def _to_numpy(self, t):
+        return t._array
+
+
 # The fused hooks keep their default bodies, which therefore meet boxes too.
 Boxed = type(
     "Boxed",
-    tuple(t for t in TRAITS if not any(t in other.__bases__ for other in TRAITS)),
-    {
-        **{hook: _unboxing(hook) for hook in HOOKS if default_of(hook) != "fused"},
-        **{hook: _unboxing(hook) for hook in [*_STORAGE, "_load"]},
-        "_is_tensor": lambda self, value: isinstance(value, Box),
-        "_asarray": lambda self, array: Box(array),
-        "_to_numpy": lambda self, t: t._array,
-    },
+    (BoxStorage, *(t for t in TRAITS if not any(t in other.__bases__ for other in TRAITS))),
+    {hook: _unboxing(hook) for hook in HOOKS if default_of(hook) != "fused"},
 )

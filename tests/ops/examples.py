@@ -8,6 +8,7 @@ import pytest
 
 import nativenn
 from nativenn.traits._catalog import OPERATIONS, TRAITS
+from nativenn.traits.recurrent import GRU_SAVED, LSTM_SAVED
 
 REFERENCE = nativenn.get_backend("reference")
 NAMES = sorted(OPERATIONS)
@@ -20,6 +21,11 @@ HOOKS = {
 
 # The arguments that an operation writes to. `adam_p` only reads its state.
 _WRITTEN = ("dst", "moms", "vels", "max_vels", "velocity", "out")
+_WRITTEN_BY = {
+    "adam_p": ("dst",),
+    "cross_entropy": ("grad",),
+    **dict.fromkeys(("lstm", "gru"), ("out", "saved")),
+}
 
 
 def example(op, dtype="float64", n=2, c=3):
@@ -45,10 +51,15 @@ def _example(op, dtype, n, c):
 
     if op.startswith(("conv", "max_pool", "avg_pool")):
         return _windowed(op, t, rng, n, c)
+    if op.startswith("attention"):
+        return _attention(op, t, n, c)
+    if op.startswith(("lstm", "gru")):
+        return _recurrent(op, t, n, c)
     unfold = {"kernel_size": (2, 3), "padding": (1, 0)}
     # No output falls on an input, so no weight is zero.
     cubic = {"mode": "cubic", "align_corners": False}
     stats = {"mean": t(c), "var": positive(c), "weight": t(c)}
+    grouped = {"weight": t(c), "groups": c or 1, "eps": 0.1}
     state = {**like("dst", "moms"), "vels": positive(n, c, 5)}
     spacing = {"starts": (0, 0, 4), "steps": (1, 1, -2)}
     picks = {"indices": np.array([[4, 0], [2, 4]]), "axis": 2}
@@ -91,6 +102,14 @@ def _example(op, dtype, n, c):
         "copy_with_padding2d": {"dst": t(n, c, 5, 6), "src": t(n, c, 3, 4), "dst_offset": (1, 2)},
         "batch_norm": {**like("x"), **stats, "bias": t(c)},
         "batch_norm_backward": {**like("dy", "x"), **stats},
+        "layer_norm": {"x": t(n, 4, c), "weight": t(c), "bias": t(c), "eps": 0.1},
+        "rms_norm": {"x": t(n, 4, c), "weight": t(c), "eps": 0.1},
+        **{
+            f"{f}_backward": {"dy": t(n, 4, c), "x": t(n, 4, c), "weight": t(c), "eps": 0.1}
+            for f in ("layer_norm", "rms_norm")
+        },
+        "group_norm": {**like("x"), **grouped, "bias": t(c)},
+        "group_norm_backward": {**like("dy", "x"), **grouped},
         "elementwise": {"function": "subtract", "inputs": [t(n, c, 5), t(c, 1)]},
         "elementwise_chain": {
             "steps": (("multiply", 0, 1), ("tanh", 3), ("subtract", 4, 2)),
@@ -130,6 +149,28 @@ def _windowed(op, t, rng, n, c):
     return {"dy": t(*dy), "x": t(*x), "indices": rng.integers(20, size=dy), **geometry}
 
 
+def _attention(op, t, n, c):
+    args = {"q": t(n, 2, c, 4), "k": t(n, 3, c, 4), "v": t(n, 3, c, 5), "mask": t(n, 1, 2, 3)}
+    args |= {"causal": False, "scale": 0.5, "dropout": 0.0, "seed": 7, "interleaved": True}
+    if op == "attention":
+        return args
+    y, stats = REFERENCE.attention(**args)
+    return {"dy": t(*y.shape), **args, "y": y, "stats": stats}
+
+
+def _recurrent(op, t, n, c):
+    layer = op.removesuffix("_backward")
+    gates, parts, states = (4, LSTM_SAVED, "hc") if layer == "lstm" else (3, GRU_SAVED, "h")
+    shared = {"weight": t(gates * c, c), "saved": t(parts, 3, n, c)}
+    shared |= {"lengths": np.array([2, 3][:n], np.int64), "reverse": True}
+    args = {"x": t(3, n, gates * c), **{name: t(n, c) for name in states}, **shared}
+    args |= {"bias": t(gates * c)} if layer == "gru" else {}
+    if op == layer:
+        return args
+    getattr(REFERENCE, layer)(**args)
+    return {"dy": t(3, n, c), **{f"d{name}": t(n, c) for name in states}, **shared}
+
+
 @cache
 def parameters(op):
     """Return the names of all the parameters of ``op``."""
@@ -154,7 +195,7 @@ def mapped(value, change, kind=np.ndarray):
     """Return an argument, or a dict of them, with ``change`` applied to each tensor in it."""
     if isinstance(value, dict):
         return {name: mapped(v, change, kind) for name, v in value.items()}
-    if isinstance(value, (tuple, list)):
+    if type(value) in (tuple, list):
         return type(value)(mapped(v, change, kind) for v in value)
     return change(value) if isinstance(value, kind) else value
 
@@ -181,7 +222,7 @@ def replaced(args, name, value):
 
 def outputs(op, args):
     """Return the tensors that the call writes."""
-    names = {"adam_p": ("dst",), "cross_entropy": ("grad",)}.get(op, _WRITTEN)
+    names = _WRITTEN_BY.get(op, _WRITTEN)
     return tensors({name: args[name] for name in names if name in args})
 
 

@@ -114,6 +114,11 @@ def test_nan_and_infinity_propagate(backend, op, dtype):
         if op.startswith("interpolate") or (op.startswith("conv") and name in ("w", "dy")):
             assert not np.isfinite(results[0][~np.isfinite(expected[0])]).any()
             results = [np.where(np.isnan(results[0]) | np.isnan(expected[0]), *expected, *results)]
+        # Equal formulas disagree on whether an infinity gives infinity or NaN.
+        if op == "attention_backward":
+            results, expected = (
+                [np.where(np.isinf(t), NAN, t) for t in side] for side in (results, expected)
+            )
         assert_all_rounded(results, expected, dtype)
 
 

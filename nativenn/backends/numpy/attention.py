@@ -90,7 +90,8 @@ def _store_by_group(out: Array, gradients: Array) -> None:
 
 def _blocks(heads: Heads) -> Iterator[slice]:
     step = max(_BLOCK_SCORES // max(heads.batch * heads.heads * heads.keys, 1), _FEWEST_QUERIES)
-    return (slice(i, min(i + step, heads.queries)) for i in range(0, heads.queries, step))
+    count = heads.queries if heads.batch * heads.heads else 0
+    return (slice(i, min(i + step, count)) for i in range(0, count, step))
 
 
 def _scores(

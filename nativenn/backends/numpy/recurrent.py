@@ -28,7 +28,7 @@ class Recurrent(Lstm[Array], Gru[Array]):
     ) -> None:
         weight, h, c = _copies(weight, h, c)
         _clear(y, saved)
-        for t, rows in _steps(len(x), lengths, reverse):
+        for t, rows in _steps(x, lengths, reverse):
             i, f, g, o = np.split(x[t, rows] + product(h[rows], weight.T), 4, 1)
             i, f, g, o = sigmoid(i), sigmoid(f), np.tanh(g), sigmoid(o)
             if saved is not None:
@@ -53,7 +53,7 @@ class Recurrent(Lstm[Array], Gru[Array]):
     ) -> None:
         weight, dh, dc = _copies(weight, dh, dc)
         _clear(dx)
-        for t, rows in _steps(len(dy), lengths, not reverse):
+        for t, rows in _steps(dy, lengths, not reverse):
             _, c, i, f, g, o = wide(saved[:, t, rows])
             squashed, above = np.tanh(f * c + i * g), dh[rows] + dy[t, rows]
             cell = dc[rows] + above * o * (1 - squashed * squashed)
@@ -77,7 +77,7 @@ class Recurrent(Lstm[Array], Gru[Array]):
     ) -> None:
         weight, h = _copies(weight, h)
         _clear(y, saved)
-        for t, rows in _steps(len(x), lengths, reverse):
+        for t, rows in _steps(x, lengths, reverse):
             x_r, x_z, x_n = np.split(x[t, rows], 3, 1)
             p_r, p_z, p_n = np.split(product(h[rows], weight.T) + bias, 3, 1)
             r, z = sigmoid(x_r + p_r), sigmoid(x_z + p_z)
@@ -102,7 +102,7 @@ class Recurrent(Lstm[Array], Gru[Array]):
     ) -> None:
         weight, dh = _copies(weight, dh)
         _clear(dx, dp)
-        for t, rows in _steps(len(dy), lengths, not reverse):
+        for t, rows in _steps(dy, lengths, not reverse):
             h, r, z, n, p_n = wide(saved[:, t, rows])
             above = dh[rows] + dy[t, rows]
             dn = above * (1 - z) * (1 - n * n)
@@ -123,7 +123,8 @@ def _clear(*outputs: Array | None) -> None:
             out.fill(0)
 
 
-def _steps(count: int, lengths: Array | None, falling: bool) -> Iterator[tuple[int, slice | Array]]:
+def _steps(x: Array, lengths: Array | None, falling: bool) -> Iterator[tuple[int, slice | Array]]:
     """Yield each time, with the samples that have a step then."""
+    count = len(x) if x.size else 0
     for t in reversed(range(count)) if falling else range(count):
         yield t, slice(None) if lengths is None else np.flatnonzero(lengths > t)
