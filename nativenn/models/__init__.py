@@ -1,11 +1,14 @@
-"""Ready-made networks. Each takes ``num_classes``, ``input_shape`` and `nn.Model`'s keywords."""
+"""Ready-made networks. Each also takes `nn.Model`'s keywords."""
 
 from typing import Any
 
 from nativenn import nn
 from nativenn._arguments import Shape
+from nativenn.models._mobilenet import mobilenet_v2
+from nativenn.models._resnet import resnet18, resnet50
+from nativenn.nn._layers.gpt import GPT
 
-__all__ = ["convnet", "mlp", "resnet18", "small_cnn"]
+__all__ = ["convnet", "gpt", "mlp", "mobilenet_v2", "resnet18", "resnet50", "small_cnn"]
 
 
 def mlp(num_classes: int = 10, *, input_shape: Shape = (1, 28, 28), **options: Any) -> nn.Model:
@@ -31,37 +34,23 @@ def convnet(num_classes: int = 10, *, input_shape: Shape = (1, 28, 28), **option
     return nn.Model(layers, input_shape, **options)
 
 
-def resnet18(
-    num_classes: int = 1000, *, input_shape: Shape = (3, 224, 224), **options: Any
+def gpt(
+    vocab_size: int,
+    *,
+    width: int,
+    depth: int,
+    heads: int,
+    length: int,
+    dropout: float = 0.0,
+    **options: Any,
 ) -> nn.Model:
-    """Return a ResNet-18, which takes torchvision's or timm's state dict unchanged."""
-    layers = {
-        "conv1": nn.Conv2d(64, 7, stride=2, padding=3, bias=False),
-        "bn1": nn.BatchNorm(),
-        "relu": nn.ReLU(),
-        "maxpool": nn.MaxPool2d(3, stride=2, padding=1),
-        "layer1": _stage(64, stride=1),
-        "layer2": _stage(128, stride=2),
-        "layer3": _stage(256, stride=2),
-        "layer4": _stage(512, stride=2),
-        "avgpool": nn.GlobalAvgPool(),
-        "fc": nn.Linear(num_classes),
-    }
-    return nn.Model(layers, input_shape, **options)
+    """Return a causal transformer, from ids ``(N, T)`` to logits ``(N, T, vocab_size)``.
 
-
-def _stage(channels: int, stride: int) -> nn.Layer:
-    first, second = _block(channels, stride), _block(channels, 1)
-    return nn.Sequential({"0": first, "relu0": nn.ReLU(), "1": second, "relu1": nn.ReLU()})
-
-
-def _block(channels: int, stride: int) -> nn.Layer:
-    body = {
-        "conv1": nn.Conv2d(channels, 3, stride=stride, padding=1, bias=False),
-        "bn1": nn.BatchNorm(),
-        "relu": nn.ReLU(),
-        "conv2": nn.Conv2d(channels, 3, padding=1, bias=False),
-        "bn2": nn.BatchNorm(),
-    }
-    shortcut = [nn.Conv2d(channels, 1, stride=stride, bias=False), nn.BatchNorm()]
-    return nn.Residual(body, shortcut if stride > 1 else None)
+    ``T`` is at most ``length``. It has learned positions, ``depth`` blocks with GELU and the norm
+    first, a last norm, and one table for both its embeddings and its logits. Train it on the next
+    ids with ``nn.CrossEntropyLoss(axis=-1)``.
+    """
+    network = GPT(
+        vocab_size=vocab_size, width=width, depth=depth, heads=heads, length=length, dropout=dropout
+    )
+    return nn.Model(network, nn.Input((length,), "int64"), **options)

@@ -4,6 +4,7 @@ On a `nativenn.Tensor`, each adds to the graph that is being traced. On arrays, 
 """
 
 from nativenn.ops._arithmetic import abs, clip, maximum, minimum, square, where
+from nativenn.ops._attention import attention
 from nativenn.ops._base import stop_gradient
 from nativenn.ops._conv import conv, conv_transpose
 from nativenn.ops._elementwise import (
@@ -42,11 +43,13 @@ from nativenn.ops._products import linear, matmul
 from nativenn.ops._random import dropout, random_normal, random_uniform
 from nativenn.ops._reduction import argmax, cumsum, logsumexp, max, mean, min, sum, var
 from nativenn.ops._resample import interpolate
+from nativenn.ops._sample_norm import group_norm, layer_norm, rms_norm
 from nativenn.ops._softmax import cross_entropy, log_softmax, softmax
 
 __all__ = [
     "abs",
     "argmax",
+    "attention",
     "avg_pool",
     "broadcast_to",
     "clip",
@@ -63,9 +66,11 @@ __all__ = [
     "expand_dims",
     "flip",
     "gelu",
+    "group_norm",
     "hard_sigmoid",
     "hard_swish",
     "interpolate",
+    "layer_norm",
     "leaky_relu",
     "linear",
     "log",
@@ -84,6 +89,7 @@ __all__ = [
     "random_uniform",
     "relu",
     "reshape",
+    "rms_norm",
     "sigmoid",
     "silu",
     "sin",

@@ -23,7 +23,7 @@ from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Axes, Spec, Tensor
 from nativenn._graph.trace import operation
 from nativenn.ops._arithmetic import where
-from nativenn.ops._base import Operand, filled, numpy, public, tensor
+from nativenn.ops._base import Operand, filled, numpy, passing, public, tensor
 from nativenn.ops._movement import axes_of
 
 
@@ -120,18 +120,23 @@ def positions(op: str, indices: Operand, length: int, lowest: int | None = None)
     if indices.dtype.kind not in "iu":
         hint = "; for a mask, write ops.where" if indices.dtype.kind == "b" else ""
         raise TypeError(f"{op}: the indices are {indices.dtype}, but must be integers{hint}")
-    options = (op, length, -length if lowest is None else lowest)
-    return numpy(indices, function=_checked, spec=Spec(indices.shape, INT64), options=options)
+    lowest = -length if lowest is None else lowest
+    return in_range(f"{op}: index", indices, length, f"an axis of length {length}", lowest)
 
 
-def _checked(indices: NDArray[Any], op: str, length: int, lowest: int) -> NDArray[Any]:
+def in_range(what: str, values: Tensor, length: int, owner: str, lowest: int = 0) -> Any:
+    """As `positions`, for an integer tensor. ``what`` and ``owner`` word the error."""
+    options = (what, length, owner, lowest)
+    return numpy(values, function=_checked, spec=Spec(values.shape, INT64), options=options)
+
+
+def _checked(indices: NDArray[Any], what: str, length: int, owner: str, lowest: int) -> Any:
     wide = indices.astype(INT64, copy=False)
     if first_outside(wide, length) is None:
         return wide
     if (wrong := indices[(indices < lowest) | (indices >= length)]).size:
         raise OutOfRange(
-            f"{op}: index {wrong[0]} is out of range for an axis of length {length}, which takes "
-            f"{lowest} to {length - 1}"
+            f"{what} {wrong[0]} is out of range for {owner}, which takes {lowest} to {length - 1}"
         )
     return wide % length
 
@@ -169,6 +174,15 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Any:
     x = tensor("take", x)
     x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis_of("take", axis, x.shape))
     return _take(x, positions("take", indices, x.shape[axis]), axis=axis)
+
+
+def embedding(op: str, table: Tensor, ids: Tensor, padding_id: int | None) -> Any:
+    """Return the rows of ``table`` at integer ``ids``. Those at ``padding_id`` pass no gradient."""
+    ids = in_range(f"{op}: id", ids, len(table), f"a table of {len(table)} rows")
+    rows = _take(table, ids, axis=0)
+    if padding_id is None:
+        return rows
+    return passing(rows, backward=lambda dy: [where(ids[..., None] == padding_id, 0, dy)])
 
 
 @public

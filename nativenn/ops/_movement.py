@@ -20,7 +20,7 @@ from nativenn._arguments import (
 from nativenn._dispatch.bind import bind
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Axes, Spec, Tensor
-from nativenn._graph.trace import operation
+from nativenn._graph.trace import current, operation
 from nativenn.ops._base import Operand, alike, filled, numpy, public, tensor
 from nativenn.ops._table import function
 
@@ -90,11 +90,21 @@ def _(backend: Any, out: Any, x: Any, axes: Shape) -> Calls:
     yield bind(backend, "transpose", out=out, x=x, axes=axes)
 
 
+def transposed_from(t: Tensor) -> tuple[Tensor, Shape]:
+    """Return what ``t`` is a transpose of, and by which axes. That may be itself, in order."""
+    node = current().producers.get(t)
+    if node is not None and node.op is _transpose:
+        return node.inputs[0], node.options["axes"]
+    return t, tuple(range(t.ndim))
+
+
 @public
 def transpose(x: Operand, axes: Sequence[int] | None = None) -> Any:
     """Return the tensor whose axis ``i`` is axis ``axes[i]`` of ``x``. The default reverses."""
     x = tensor("transpose", x)
     axes = permutation("transpose", range(x.ndim)[::-1] if axes is None else axes, x.shape)
+    x, earlier = transposed_from(x)
+    axes = tuple(earlier[axis] for axis in axes)
     moving = [axis for axis in axes if x.shape[axis] != 1]
     if moving == sorted(moving):
         return x.reshape([x.shape[axis] for axis in axes])
@@ -162,7 +172,8 @@ def _several(op: str, tensors: Sequence[Operand]) -> list[Tensor]:
 def concat(tensors: Sequence[Operand], axis: int = 0) -> Any:
     """Join tensors along an axis that they have."""
     parts = _several("concat", tensors)
-    return _concat(*parts, axis=axis_of("concat", axis, parts[0].shape))
+    axis = axis_of("concat", axis, parts[0].shape)
+    return _concat(*parts, axis=axis) if len(parts) > 1 else parts[0]
 
 
 @public
@@ -204,6 +215,6 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
             raise ValueError(f"split: axis {axis} of shape {x.shape} has no {count} equal parts")
         marks = [length // count * i for i in range(1, count)]
     parts = [range(length)[start:stop] for start, stop in pairwise([0, *marks, length])]
-    if x.dtype.kind == "f" and sum(map(len, parts)) == length:
+    if x.dtype.kind == "f" and len(parts) > 1 and sum(map(len, parts)) == length:
         return list(_split(x, sizes=tuple(map(len, parts)), axis=axis))
     return [x[(slice(None),) * axis + (slice(part.start, part.stop),)] for part in parts]

@@ -8,9 +8,9 @@ from nativenn._dispatch.bind import bind
 from nativenn._graph.lower import copier
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import current, operation
+from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, floats, public
-from nativenn.ops._movement import broadcast_to
+from nativenn.ops._movement import broadcast_to, transposed_from
 
 _FORMS = {(False, False): "", (False, True): "_nt", (True, False): "_tn", (True, True): "_tt"}
 
@@ -49,11 +49,8 @@ def _matrix(t: Any) -> Any:
 
 def _untransposed(t: Tensor) -> tuple[Tensor, bool]:
     """Return what ``t`` is the transpose of, if anything, since a product reads that as well."""
-    node = current().producers[t]
-    swap = (*range(t.ndim - 2), t.ndim - 1, t.ndim - 2)
-    if node.op.name == "transpose" and node.options["axes"] == swap:
-        return node.inputs[0], True
-    return t, False
+    source, axes = transposed_from(t)
+    return (source, True) if axes == (*range(t.ndim - 2), t.ndim - 1, t.ndim - 2) else (t, False)
 
 
 @public
@@ -88,9 +85,14 @@ def _linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Spec:
     return Spec((*x.shape[:-1], w.shape[0]), x.dtype)
 
 
+def weight_grad(dy: Tensor, x: Tensor) -> Any:
+    """Return the gradient of the weight in ``y = linear(x, weight)``."""
+    return _times(_matrix(dy), _matrix(x), True, False)
+
+
 @_linear.gradient
 def _(dy: Tensor, y: Tensor, x: Tensor, w: Tensor, bias: Tensor | None) -> Any:
-    dw, dbias = _times(_matrix(dy), _matrix(x), True, False), bias_grad(dy, axis=dy.ndim - 1)
+    dw, dbias = weight_grad(dy, x), bias_grad(dy, axis=dy.ndim - 1)
     return _times(_matrix(dy), w, False, False).reshape(x.shape), dw, dbias
 
 

@@ -7,10 +7,17 @@ import numpy as np
 
 from nativenn._arguments import Shape, real, shape_of
 from nativenn._dispatch.bind import bind, unchecked
-from nativenn._graph.node import Calls
+from nativenn._graph.node import Call, Calls
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import current, operation
 from nativenn.ops._base import Operand, floats, public
+
+
+def fraction(op: str, name: str, value: Any) -> float:
+    """Return ``value``, such as a rate of dropout, as a ``float`` from 0 to 1."""
+    if not 0 <= (number := real(op, name, value)) <= 1:
+        raise ValueError(f"{op}: {name} is {number}, but must be from 0 to 1")
+    return number
 
 
 def _scope(op: str) -> Any:
@@ -35,6 +42,18 @@ def _(backend: Any, out: Any, source: Any, key: Any) -> Calls:
     yield draw
 
 
+def dropout_seed(op: str, rate: float) -> Any:
+    """Return the seed of a new mask, or ``None`` if this pass drops nothing."""
+    scope = _scope(op)
+    return _seed(scope.source, key=scope.next_key()) if scope.training and rate else None
+
+
+def bind_seeded(backend: Any, op: str, seed: Any, **arguments: Any) -> Call:
+    """As `bind`, with the value that ``seed``, if there is one, has when the call is made."""
+    unseeded = bind(backend, op, seed=0, **arguments)  # a missing trait shows now
+    return unseeded if seed is None else lambda: bind(backend, op, seed=seed.value, **arguments)()
+
+
 @operation(in_place=1)
 def _dropout(x: Tensor, seed: Tensor, rate: float) -> Tensor:
     return x
@@ -45,19 +64,19 @@ _dropout.gradient(lambda dy, y, x, seed, rate: [_dropout(dy, seed, rate=rate)])
 
 @_dropout.lowering
 def _(backend: Any, out: Any, x: Any, seed: Any, rate: float) -> Calls:
-    bind(backend, "dropout", out=out, x=x, rate=rate, seed=0)  # a missing trait shows now
-    yield lambda: bind(backend, "dropout", out=out, x=x, rate=rate, seed=seed.value)()
+    yield bind_seeded(backend, "dropout", seed, out=out, x=x, rate=rate)
+
+
+def seeded_dropout(x: Tensor, seed: Tensor | None, rate: float) -> Any:
+    """Apply the mask of what `dropout_seed` returned."""
+    return x if seed is None else _dropout(x, seed, rate=rate)
 
 
 @public
 def dropout(x: Operand, rate: float = 0.5) -> Any:
     """In training, zero each element with probability ``rate``, and divide by ``1 - rate``."""
-    (x,), rate, scope = floats("dropout", x), real("dropout", "rate", rate), _scope("dropout")
-    if not 0 <= rate <= 1:
-        raise ValueError(f"dropout: rate is {rate}, but must be from 0 to 1")
-    if not (scope.training and rate):
-        return x
-    return _dropout(x, _seed(scope.source, key=scope.next_key()), rate=rate)
+    (x,), rate = floats("dropout", x), fraction("dropout", "rate", rate)
+    return seeded_dropout(x, dropout_seed("dropout", rate), rate)
 
 
 @operation(name="random")

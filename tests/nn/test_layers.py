@@ -78,6 +78,34 @@ TWINS = [
     (nn.BatchNorm(affine=False), (2, 2, 2, 2), lambda t: t.BatchNorm3d(2, affine=False)),
     (nn.Flatten(), (2, 3), lambda t: t.Flatten()),
     (nn.Reshape((-1, 2)), (6,), lambda t: t.Unflatten(1, (3, 2))),
+    (nn.GELU(), (7,), lambda t: t.GELU()),
+    (nn.GELU("tanh"), (7,), lambda t: t.GELU("tanh")),
+    (nn.SiLU(), (7,), lambda t: t.SiLU()),
+    (nn.LeakyReLU(), (7,), lambda t: t.LeakyReLU()),
+    (nn.LeakyReLU(-0.3), (7,), lambda t: t.LeakyReLU(-0.3)),
+    (nn.ELU(), (7,), lambda t: t.ELU()),
+    (nn.ELU(0.4), (7,), lambda t: t.ELU(0.4)),
+    (nn.ReLU6(), (7,), lambda t: t.ReLU6()),
+    (nn.Hardswish(), (7,), lambda t: t.Hardswish()),
+    (nn.Softplus(), (7,), lambda t: t.Softplus()),
+    (nn.Softplus(2, 1), (7,), lambda t: t.Softplus(2, 1)),
+    (nn.Softmax(axis=-1), (3, 4), lambda t: t.Softmax(-1)),
+    (nn.LogSoftmax(axis=2), (3, 4, 2), lambda t: t.LogSoftmax(2)),
+    (nn.LayerNorm(), (2, 5), lambda t: t.LayerNorm(5)),
+    (nn.LayerNorm(eps=0.1, affine=False), (5,), lambda t: t.LayerNorm(5, 0.1, False)),
+    (nn.RMSNorm(), (2, 5), lambda t: t.RMSNorm(5, 1e-5)),
+    (nn.RMSNorm(eps=0.1, affine=False), (5,), lambda t: t.RMSNorm(5, 0.1, False)),
+    (nn.GroupNorm(2), (6, 2, 3), lambda t: t.GroupNorm(2, 6)),
+    (nn.GroupNorm(2, eps=0.1, affine=False), (6,), lambda t: t.GroupNorm(2, 6, 0.1, False)),
+    (
+        nn.ConvTranspose1d(4, 3, stride=2, padding=1, output_padding=1, groups=2),
+        (2, 5),
+        lambda t: t.ConvTranspose1d(2, 4, 3, 2, 1, 1, 2),
+    ),
+    (nn.AdaptiveAvgPool2d(2), (2, 4, 6), lambda t: t.AdaptiveAvgPool2d(2)),
+    (nn.AdaptiveAvgPool2d((3, 4)), (2, 7, 3), lambda t: t.AdaptiveAvgPool2d((3, 4))),
+    (nn.AdaptiveAvgPool2d((2, 4)), (2, 4, 9), lambda t: t.AdaptiveAvgPool2d((2, 4))),
+    (nn.AdaptiveAvgPool2d([None, 3]), (1, 4, 5), lambda t: t.AdaptiveAvgPool2d((None, 3))),
     (
         nn.Sequential([nn.Conv2d(3, 2), nn.ReLU(), nn.MaxPool2d(3, 1, 1), nn.ReLU()]),
         (2, 5, 5),
@@ -110,7 +138,8 @@ def test_layer_matches_pytorch(backend, torch, rng, layer, shape, make, training
 
 def test_every_layer_is_covered():
     model = nn.Model(every_layer(), (2, 6, 6), backend="numpy")
-    assert {type(node.layer).__name__ for node in model._root.walk()} == set(BUILT_IN)
+    found = {type(node.layer).__name__ for node in model._root.walk()}
+    assert found == {name for name, cls in BUILT_IN.items() if cls._format == 1}
 
 
 def test_gradients_of_every_layer(backend, rng):

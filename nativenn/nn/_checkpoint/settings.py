@@ -9,7 +9,16 @@ from numpy.typing import NDArray
 
 from nativenn._arguments import FLOAT64, FLOATS, INT64, describe
 from nativenn.nn._checkpoint.file import Checkpoint
-from nativenn.nn._layers.base import ALLOWANCE, BUILT_IN, MAX_DEPTH, MAX_LAYERS, Part, is_built_in
+from nativenn.nn._layers import gpt  # noqa: F401 (a file may name it, and `nn` does not)
+from nativenn.nn._layers.base import (
+    ALLOWANCE,
+    BUILT_IN,
+    MAX_DEPTH,
+    MAX_LAYERS,
+    SINCE_FORMAT,
+    Part,
+    is_built_in,
+)
 from nativenn.nn._layers.module import ARGUMENTS, Module, Parameter, attributes
 
 # A container and its list are a level each, and a layer's settings add a few.
@@ -37,14 +46,10 @@ class Encoder:
             return {"list": self.encode(tuple(value), in_module)}
         if isinstance(value, dict):
             return {"dict": self.encode(tuple(value.items()), in_module)}
-        if isinstance(value, Module):
+        if isinstance(value, Module) and not is_built_in(value):
             return self._module(value)
         if isinstance(value, Part):
-            settings = {name: self.encode(v) for name, v in _fields(value).items()}
-            return {
-                "layer" if is_built_in(value) else "custom": type(value).__name__,
-                "settings": settings,
-            }
+            return self._layer(value)
         if in_module and isinstance(value, Parameter):
             return {"parameter": self.encode(value.shape)}
         if in_module and type(value) is np.ndarray and value.dtype.kind in "biuf":
@@ -57,6 +62,16 @@ class Encoder:
             f"save: {what.format(describe(value))}, but only None, booleans, numbers, strings, "
             f"{'arrays, ' * in_module}layers, and tuples, lists and dicts of those can be saved"
         )
+
+    def _layer(self, layer: Part) -> dict[str, Any]:
+        self.version, settings = max(self.version, layer._format), {}
+        for field in _fields(layer):
+            value, since = getattr(layer, field.name), field.metadata.get(SINCE_FORMAT, 1)
+            if since == 1 or value != field.default:
+                self.version = max(self.version, since)
+                settings[field.name] = self.encode(value)
+        kind = "layer" if is_built_in(layer) else "custom"
+        return {kind: type(layer).__name__, "settings": settings}
 
     def _module(self, module: Module) -> dict[str, Any]:
         self.version, cls = 2, type(module)
@@ -96,7 +111,7 @@ def _alike(a: Any, b: Any) -> bool:
     return not isinstance(a, (int, float, str)) or repr(a) == repr(b)
 
 
-def _fields(layer: Part) -> dict[str, Any]:
+def _fields(layer: Part) -> list[dataclasses.Field[Any]]:
     cls = type(layer)
     fields: Any = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     # The settings go back through __init__, which only matches the fields if dataclass wrote it.
@@ -106,7 +121,7 @@ def _fields(layer: Part) -> dict[str, Any]:
             f"save: {cls.__name__} has its own __init__, so its settings are unknown; "
             "make it a dataclass"
         )
-    return {field.name: getattr(layer, field.name) for field in fields if field.init}
+    return [field for field in fields if field.init]
 
 
 def custom_classes(custom: Iterable[type[Part]]) -> dict[str, type[Part]]:

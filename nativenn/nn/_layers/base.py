@@ -14,6 +14,9 @@ from nativenn.nn._names import check_name
 MAX_DEPTH = 32
 MAX_LAYERS = 10_000
 
+SINCE_FORMAT = "nativenn.format"
+"""In a setting's metadata, the oldest checkpoint format that has it. Its default is not saved."""
+
 ALLOWANCE: ContextVar[Iterator[int] | None] = ContextVar("allowance", default=None)
 """While a file's arguments drive constructors, what is left of the layers that they may make."""
 
@@ -25,6 +28,8 @@ class Part:
 
     requires: ClassVar[tuple[type, ...]] = ()
     """The traits that it needs. A model checks them when it is built."""
+    _format: ClassVar[int] = 1
+    """The oldest checkpoint format that knows its class."""
 
     def __new__(cls: "type[Made]", *args: Any, **kwargs: Any) -> "Made":
         allowed = getattr(cls, "__match_args__", ())
@@ -116,6 +121,21 @@ class TracedLayer(Layer):
         ctx._inherited.backward(ctx, self, dy, input_grad=False)
 
 
+class Format2Layer(TracedLayer):
+    """A layer that format 1 lacks. A subclass is traced too, unless it defines a pass."""
+
+    _format = 2
+
+
+class SequenceLayer(Format2Layer):
+    """A layer over ``(N, T, C)``. Its call takes all the arguments that its `_trace` names."""
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        if len(input_shape) != 2:
+            raise ValueError("it needs (T, C) after the batch axis")
+        return input_shape
+
+
 BUILT_IN: dict[str, type[Part]] = {}
 
 P = TypeVar("P", bound=type[Part])
@@ -130,6 +150,15 @@ def built_in(cls: P) -> P:
 def is_built_in(layer: Part) -> bool:
     """Say whether ``layer`` is one of ours. A subclass is not: it may do anything."""
     return BUILT_IN.get(type(layer).__name__) is type(layer)
+
+
+def is_traced(layer: Part) -> bool:
+    """Say whether the `_trace` of a layer is all that it does."""
+    passes = ("forward", "backward_input", "backward_params")
+    return is_built_in(layer) or (
+        isinstance(layer, Format2Layer)
+        and all(getattr(type(layer), name) is getattr(TracedLayer, name) for name in passes)
+    )
 
 
 def check_depth(op: str, depth: int) -> None:

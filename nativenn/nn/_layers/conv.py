@@ -6,7 +6,7 @@ from typing import Any
 from nativenn import ops, traits
 from nativenn._arguments import Shape, flag, integer
 from nativenn._graph.tensor import Tensor
-from nativenn.nn._layers.base import add_weights, built_in
+from nativenn.nn._layers.base import Format2Layer, add_weights, built_in
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.scope import Scope
 from nativenn.nn._layers.window import WindowLayer
@@ -115,6 +115,14 @@ class Conv3d(_Conv):
 
     _axes = 3
     requires = (traits.Conv3d,)
+
+
+@built_in
+class ConvTranspose1d(_ConvTranspose, Format2Layer):
+    """The adjoint of `Conv1d`, with the size rule of `ConvTranspose2d`."""
+
+    _axes = 1
+    requires = (traits.Conv2d,)
 
 
 @built_in

@@ -185,8 +185,9 @@ class _BoundLayer:
 
     def __getattr__(self, name: str) -> Any:
         scope, site = self._scope, self._scope.site
-        if (found := scope.tensor(name)) is not None:
-            return found
+        for owner in filter(None, (scope, scope.children.get(""))):  # that part adds no prefix
+            if (found := owner.tensor(name)) is not None:
+                return found
         if name in scope.children:
             return self[name]
         # The setting `bias` must not be taken for the tensor.

@@ -4,15 +4,19 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import numpy as np
+
 from nativenn import ops, traits
-from nativenn._arguments import Shape, flag
+from nativenn._arguments import Shape, flag, is_sequence, per_axis, plain
 from nativenn._dispatch.registry import get_backend
 from nativenn._graph.tensor import Tensor
-from nativenn.nn._layers.base import TracedLayer, built_in
+from nativenn.nn._layers.base import Format2Layer, TracedLayer, built_in
 from nativenn.nn._layers.scope import Scope
 from nativenn.nn._layers.window import WindowLayer
 from nativenn.ops._window import lift, slide
 from nativenn.traits.window import Padding, PerAxis, resolve_window
+
+_MAX_ADAPTIVE = 2**16
 
 
 @dataclass(frozen=True)
@@ -140,3 +144,49 @@ class GlobalAvgPool(TracedLayer):
     def _trace(self, scope: Scope, x: Tensor) -> Any:
         window = (1, math.prod(x.shape[2:]))
         return ops.avg_pool(x.reshape(x.shape[:2] + window), window).reshape(x.shape[:2])
+
+
+@built_in
+@dataclass(frozen=True)
+class AdaptiveAvgPool2d(Format2Layer):
+    """Average images down to ``size``: one length, or two, of which ``None`` keeps the input's.
+
+    Output ``i`` of ``m`` covers inputs from ``floor(i * n / m)`` to ``ceil((i + 1) * n / m)``.
+    """
+
+    size: int | tuple[int | None, int | None]
+
+    requires = (traits.AvgPool2d,)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", plain(self.size))
+        self._lengths((1, 1))
+
+    def _lengths(self, spatial: Shape) -> Shape:
+        given: Any = self.size if is_sequence(self.size) else (self.size,) * 2
+        known = [1 if length is None else length for length in given]
+        per_axis("AdaptiveAvgPool2d", "size", known, 2, 1, _MAX_ADAPTIVE)
+        return tuple(length or n for length, n in zip(given, spatial, strict=True))
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        if len(input_shape) != 3:
+            raise ValueError("it needs (C, H, W) after the batch axis")
+        return (input_shape[0], *self._lengths(input_shape[1:]))
+
+    def _trace(self, scope: Scope, x: Tensor) -> Any:
+        size = self._lengths(x.shape[2:])
+        even = [1 if n % m else n // m for n, m in zip(x.shape[2:], size, strict=True)]
+        x = x if even == [1, 1] else ops.avg_pool(x, even)
+        for axis, length in enumerate(size, 2):
+            x = x if x.shape[axis] == length else _uneven_means(x, axis, length)
+        return x
+
+
+def _uneven_means(x: Tensor, axis: int, count: int) -> Any:
+    """Return the means of ``count`` windows along an axis whose length that does not divide."""
+    edges = np.arange(count + 1)[:, None] * x.shape[axis]
+    starts, stops = edges[:-1] // count, -(-edges[1:] // count)
+    places = starts + np.arange((stops - starts).max())
+    windows = ops.take(x, np.minimum(places, stops - 1), axis)
+    inside = (places < stops).reshape(places.shape + (1,) * (x.ndim - 1 - axis))
+    return ops.where(inside, windows, 0).sum(axis + 1) / inside.sum(1)

@@ -1,5 +1,6 @@
 """Tracing a tree of layers: their tensors, their random draws, and their errors."""
 
+import inspect
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from nativenn._graph.node import Origin
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import current
 from nativenn._graph.trees import mapped
-from nativenn.nn._layers.base import Layer, Part, is_built_in
+from nativenn.nn._layers.base import Layer, Part, SequenceLayer, is_built_in, is_traced
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.opaque import custom, lend
 from nativenn.nn._layers.site import Site, lay_out, sample_shape
@@ -113,7 +114,10 @@ class Scope:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         site, layer = self.site, self.site.layer
         with self.entered():
-            if isinstance(layer, Layer) and not (is_built_in(layer) and layer._holds_parts):
+            if isinstance(layer, SequenceLayer) and is_traced(layer):
+                (_, x), *others = self._arguments(args, kwargs).items()
+                y = self._apply(layer, self.single((x,), {}), **dict(others))
+            elif isinstance(layer, Layer) and not (is_built_in(layer) and layer._holds_parts):
                 y = self._apply(layer, self.single(args, kwargs))
             else:
                 y = layer._trace(self, *args, **kwargs)
@@ -123,29 +127,51 @@ class Scope:
             self.tracer.outputs[site.name] = y
         return y
 
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments of a call by name, in the order that the layer takes them."""
+        _, *taken = inspect.signature(self.site.layer._trace).parameters.values()
+        signature = inspect.Signature([p.replace(annotation=p.empty) for p in taken])
+        try:
+            return signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"{self.site.label} is called as {signature}: {error}") from None
+
     def single(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """Return the one tensor that a layer takes."""
         if kwargs or len(args) != 1 or not isinstance(args[0], (Tensor, np.ndarray)):
             given = ", ".join([*map(describe, args), *(f"{name}=" for name in kwargs)])
             raise TypeError(
                 f"{self.site.label} takes one tensor, but got {given or 'nothing'}; an nn.Module "
-                "can take several"
+                "can take several, and pass them to the layers in its attributes"
             )
         return tensor(self.site.label, args[0])
 
-    def _apply(self, layer: Layer, x: Tensor) -> Any:
-        tracer, site, ours = self.tracer, self.site, is_built_in(layer)
+    def floats(self, value: Any) -> Tensor:
+        """Return a further argument as a tensor of the model's type."""
+        return tensor(self.site.label, value).astype(current().dtype)
+
+    def integers(self, name: str, value: Any) -> Tensor:
+        """Return an argument that counts or names things. Floats may have lost its digits."""
+        if (t := tensor(self.site.label, value)).dtype.kind not in "iu":
+            raise TypeError(
+                f"{self.site.label}: the {name} are {t.dtype}, but must be integers; declare that "
+                'input as nn.Input(shape, "int64")'
+            )
+        return t
+
+    def _apply(self, layer: Layer, x: Tensor, /, **others: Any) -> Any:
+        tracer, site, ours = self.tracer, self.site, is_traced(layer)
         if not (ours and layer._keeps_integers):
             x = x.astype(current().dtype)
-        if site.children and tracer.rng is not None:
-            layer._trace(self, x)  # a container's subclass: its parts declare their tensors
+        if site.children and tracer.rng is not None and not ours:
+            layer._trace(self, x)  # a subclass of a layer with parts: those declare their tensors
         with self.fitting(x):
             if not x.ndim:
                 raise ValueError("it needs a batch axis")
             shape = sample_shape("output_shape", "its result", layer.output_shape(x.shape[1:]))
             self.declare(x.shape[1:])
         if ours:
-            return layer._trace(self, x)
+            return layer._trace(self, x, **others)
         params = [tracer.tensor(name, spec) for name, spec in site.parameters().items()]
         use = {"site": site, "key": self.next_key(), "mode": (tracer.training, tracer.backward)}
         x = lend(x, self.source)

@@ -12,10 +12,11 @@ from nativenn._arguments import (
     flag,
     integer,
     is_sequence,
+    permutation,
     plain,
 )
 from nativenn._graph.tensor import Tensor
-from nativenn.nn._layers.base import TracedLayer, built_in
+from nativenn.nn._layers.base import Format2Layer, TracedLayer, built_in
 from nativenn.nn._layers.scope import Scope
 from nativenn.nn._layers.window import WindowLayer
 from nativenn.ops._resample import check_target, new_size, reframe
@@ -69,6 +70,43 @@ class Reshape(_View):
         if math.prod(shape) != size:
             raise ValueError(f"{size} elements do not fill shape {self.shape}")
         return shape
+
+
+@built_in
+@dataclass(frozen=True)
+class Transpose(Format2Layer):
+    """Reorder each sample's axes: ``(1, 0)`` makes ``(N, C, T)`` of ``(N, T, C)``.
+
+    ``axes`` may also list the batch axis, which stays first, so ``(0, 2, 1)`` does the same.
+    """
+
+    axes: Shape
+
+    requires = (traits.Transpose,)
+    _keeps_integers = True
+
+    def __post_init__(self) -> None:
+        count = len(self.axes) if is_sequence(self.axes) else 1
+        if count > MAX_AXES:
+            raise ValueError(f"Transpose: axes has {count} entries, but at most {MAX_AXES} work")
+        object.__setattr__(self, "axes", permutation("Transpose", self.axes, (1,) * count))
+
+    def _order(self, sample: Shape) -> Shape:
+        """Return the order of all the axes, with the batch axis."""
+        if len(self.axes) == len(sample):
+            return (0, *(axis + 1 for axis in self.axes))
+        if len(self.axes) != len(sample) + 1 or self.axes[0]:
+            raise ValueError(
+                f"axes is {self.axes}, but must list a sample's {len(sample)} axes, or the batch "
+                "axis 0 and then the others"
+            )
+        return self.axes
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        return tuple(input_shape[axis - 1] for axis in self._order(input_shape)[1:])
+
+    def _trace(self, scope: Scope, x: Tensor) -> Any:
+        return x.transpose(self._order(x.shape[1:]))
 
 
 @built_in

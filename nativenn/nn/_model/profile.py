@@ -14,7 +14,7 @@ _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.5
 
 @dataclass(frozen=True)
 class Row:
-    """One kernel. ``flops`` is 0 unless it is a product or a convolution."""
+    """One kernel. ``flops`` counts its products alone, as in a convolution or in attention."""
 
     layer: str
     kernel: str
@@ -83,7 +83,7 @@ def _row(node: Node, seconds: float) -> Row:
     if activation := node.options.get("activation"):
         kernel += f"+{activation}"
     count = node.op.rules.get("arithmetic")
-    flops = 2 * count(*node.outputs, *node.inputs, **node.options) if count else 0
+    flops = 2 * count(node.result(node.outputs), *node.inputs, **node.options) if count else 0
     moved = sum(t.size * t.dtype.itemsize for t in (*node.reads(), *node.outputs))
     inputs = tuple(t.shape for t in node.reads() if t.shape)
     layer = node.origin.layer.removeprefix("layer ").replace("'", "")

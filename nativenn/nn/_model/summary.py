@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from nativenn.nn._layers.base import SequenceLayer
 from nativenn.nn._layers.containers import Sequential
 from nativenn.nn._layers.site import Site
 from nativenn.nn._model.store import Store
@@ -30,9 +31,12 @@ def summary(root: Site, store: Store, input_shape: object) -> str:
 
 
 def _rows(site: Site, depth: int) -> Iterator[tuple[str, str, str, str]]:
-    text = type(site.layer).__name__ if site.children else repr(site.layer)
-    count = sum(math.prod(param.shape) for param in site.params.values())
+    # The parts of such a layer follow from its settings, so it takes one row.
+    children = {} if isinstance(site.layer, SequenceLayer) else site.children
+    text = type(site.layer).__name__ if children else repr(site.layer)
+    params = site.params if children else site.parameters()
+    count = sum(math.prod(param.shape) for param in params.values())
     output = "not called" if site.output_shape is None else str(site.output_shape)
     yield site.name, "  " * depth + text, output, f"{count:,}" if count else ""
-    for child in site.children.values():
+    for child in children.values():
         yield from _rows(child, depth + 1)

@@ -1,0 +1,70 @@
+"""The network of `nativenn.models.gpt`. It is built in, so that its checkpoints open anywhere."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nativenn import ops
+from nativenn._arguments import Shape, integer
+from nativenn._graph.tensor import Tensor
+from nativenn.nn._layers.activation import Dropout
+from nativenn.nn._layers.attention import TransformerEncoderLayer
+from nativenn.nn._layers.base import built_in
+from nativenn.nn._layers.context import InitContext
+from nativenn.nn._layers.embedding import Embedding
+from nativenn.nn._layers.module import Module
+from nativenn.nn._layers.norm import LayerNorm
+from nativenn.ops._random import fraction
+
+MAX_BLOCKS = 1000
+
+
+class SmallEmbedding(Embedding):
+    """It starts with a deviation of 0.02, so that logits made with its weight start near 0."""
+
+    def init(self, ctx: InitContext, input_shape: Shape) -> None:
+        shape = self.num_embeddings, self.embedding_dim
+        ctx.add_param("weight", shape, partial(ctx.rng.normal, 0, 0.02))
+
+
+@built_in
+@dataclass(kw_only=True, eq=False)
+class GPT(Module):
+    """Logits ``(N, T, vocab_size)`` for the token that follows each of the ids ``(N, T)``."""
+
+    vocab_size: int
+    width: int
+    depth: int
+    heads: int
+    length: int
+    dropout: float
+
+    _format = 2
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "width", "heads", "length"):
+            integer("gpt", name, getattr(self, name), 1)
+        integer("gpt", "depth", self.depth, 1, MAX_BLOCKS)
+        if self.width % self.heads:
+            raise ValueError(f"gpt: heads is {self.heads}, but must divide the width, {self.width}")
+        rate = fraction("gpt", "dropout", self.dropout)
+        block = TransformerEncoderLayer(
+            self.heads, 4 * self.width, dropout=rate, activation="gelu", norm_first=True
+        )
+        self.tokens: Any = SmallEmbedding(self.vocab_size, self.width)
+        self.positions = SmallEmbedding(self.length, self.width)
+        self.blocks = [block] * self.depth
+        self.norm = LayerNorm()
+
+    def forward(self, ids: Tensor) -> Any:
+        if ids.ndim != 2 or ids.shape[1] > self.length:
+            raise ValueError(
+                f"gpt: a sample has shape {ids.shape[1:]}, but must be a row of at most "
+                f"length={self.length} ids"
+            )
+        x = Dropout(self.dropout)(self.tokens(ids) + self.positions(np.arange(ids.shape[1])))
+        for block in self.blocks:
+            x = block(x, causal=True)
+        return ops.linear(self.norm(x), self.tokens.weight)
