@@ -1,6 +1,7 @@
 """The default backend: Cython around vector micro-kernels, on a thread pool."""
 
 from nativenn.backends.native.activation import NativeActivation
+from nativenn.backends.native.attention import NativeAttention
 from nativenn.backends.native.broadcast import NativeBroadcast
 from nativenn.backends.native.conv import NativeConv
 from nativenn.backends.native.elementwise import NativeElementwise
@@ -10,6 +11,7 @@ from nativenn.backends.native.movement import NativeMovement
 from nativenn.backends.native.norm import NativeNorm
 from nativenn.backends.native.optim import NativeOptim
 from nativenn.backends.native.pool import NativePool
+from nativenn.backends.native.recurrent import NativeRecurrent
 from nativenn.backends.native.reduction import NativeReduction
 from nativenn.backends.native.resample import NativeResample
 
@@ -29,6 +31,8 @@ class NativeBackend(
     NativeBroadcast,
     NativeReduction,
     NativeMovement,
+    NativeAttention,
+    NativeRecurrent,
 ):
     """Every trait, vectorised for this CPU and threaded."""
 

@@ -24,3 +24,7 @@ cdef struct Product:  # c, of m by n, from a, of m by k, and b, of k by n, once 
 cdef Product part_of(const Product* p, Range rows, Range columns) noexcept nogil
 cdef Product transposed(const Product* p) noexcept nogil
 cdef void multiply(const Product* p, Workspace* space) noexcept nogil
+cdef Py_ssize_t packed_size(const Kernels* kernels, Py_ssize_t n, Py_ssize_t k) noexcept nogil
+cdef void multiply_packed(
+    const Product* p, Workspace* space, char* panels, bint filled
+) noexcept nogil

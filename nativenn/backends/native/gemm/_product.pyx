@@ -25,13 +25,26 @@ cdef void multiply(const Product* p, Workspace* space) noexcept nogil:
     if p.m == 0 or p.n == 0:
         return
     if not p.trans_b or p.trans_a:
-        by_tiles(p, space)
+        by_tiles(p, space, NULL, False)
     elif p.k >= 32 and min(p.m, p.n) <= (32 if p.k >= 512 else 12):
         by_dots(p)
     elif p.m * (p.k + 2 * p.n) < p.n * p.k and p.m <= 256:
         by_transposing_result(p, space)
     else:
-        by_tiles(p, space)
+        by_tiles(p, space, NULL, False)
+
+
+cdef Py_ssize_t packed_size(const Kernels* kernels, Py_ssize_t n, Py_ssize_t k) noexcept nogil:
+    """The most bytes that all blocks of a b take. Only the last is less than 64 terms deep."""
+    cdef Py_ssize_t panel = k * kernels.tile_columns * kernels.itemsize + (k // 64 + 1) * CACHE_LINE
+    return round_up(ceil_div(n, kernels.tile_columns) * panel, CACHE_LINE)
+
+
+cdef void multiply_packed(
+    const Product* p, Workspace* space, char* panels, bint filled
+) noexcept nogil:
+    """For many products by one b, none with a transposed a. The first fills `panels`."""
+    by_tiles(p, space, panels, filled)
 
 
 cdef inline Matrix shifted(
@@ -85,11 +98,12 @@ cdef inline void next_rows(TileRow* s, Py_ssize_t itemsize) noexcept nogil:
         s.epilogue.row_bias += s.rows * itemsize
 
 
-cdef void by_tiles(const Product* p, Workspace* space) noexcept nogil:
+cdef void by_tiles(const Product* p, Workspace* space, char* kept, bint filled) noexcept nogil:
     cdef Py_ssize_t size = p.kernels.itemsize, width = p.kernels.tile_columns
     cdef Py_ssize_t room, depth, columns, j = 0, done, edge, i
     cdef bint small = not p.b.offsets and p.k * p.b.stride * size <= IN_PLACE_BYTES
-    cdef bint packed = p.trans_b or (p.m > IN_PLACE_ROWS and not small), tall, long_rows
+    cdef bint packed = kept != NULL or p.trans_b or (p.m > IN_PLACE_ROWS and not small)
+    cdef bint tall, long_rows
     cdef Matrix source, target
     cdef TileRow s
     if packed or p.b.offsets:
@@ -119,8 +133,10 @@ cdef void by_tiles(const Product* p, Workspace* space) noexcept nogil:
                 s.columns -= edge
                 source, target = shifted(&s.b, 0, s.columns, size), edge_of(space)
                 p.kernels.transpose(&target, &source, s.depth, edge, 0)
-            if packed:
-                pack(&s, p, space.panels)
+            if kept:
+                kept += pack(&s, p, kept, filled)
+            elif packed:
+                pack(&s, p, space.panels, False)
             if s.b.offsets == NULL:
                 for i in range(s.depth):
                     space.offsets[i] = i * s.b.stride
@@ -136,8 +152,8 @@ cdef inline Matrix edge_of(Workspace* space) noexcept nogil:
     return Matrix(&space.edge[0], MAX_DEPTH, NULL)
 
 
-cdef void pack(TileRow* s, const Product* p, char* panels) noexcept nogil:
-    """Copy the current block of b into panels, and point s at them."""
+cdef Py_ssize_t pack(TileRow* s, const Product* p, char* panels, bint filled) noexcept nogil:
+    """Point s at the panels of its block of b, fill those if need be, and return their bytes."""
     cdef Py_ssize_t size = p.kernels.itemsize, width = p.kernels.tile_columns
     cdef Py_ssize_t row_bytes = width * size, depth = s.depth, j, k, left, half
     # One line more keeps the panels from all starting in the same cache set.
@@ -146,13 +162,11 @@ cdef void pack(TileRow* s, const Product* p, char* panels) noexcept nogil:
     cdef const char* row
     cdef char* to
     s.b, s.panel_stride = Matrix(panels, width, NULL), panel_bytes // size
-    if p.trans_b:
-        for j in range(ceil_div(s.columns, width)):
-            source = shifted(&block, j * width, 0, size)
-            panel = Matrix(panels + j * panel_bytes, width, NULL)
-            p.kernels.transpose(&panel, &source, min(width, s.columns - j * width), depth, 0)
-        return
-    for k in range(depth):
+    for j in range(ceil_div(s.columns, width) if p.trans_b and not filled else 0):
+        source = shifted(&block, j * width, 0, size)
+        panel = Matrix(panels + j * panel_bytes, width, NULL)
+        p.kernels.transpose(&panel, &source, min(width, s.columns - j * width), depth, 0)
+    for k in range(0 if p.trans_b or filled else depth):
         row, to = block.data + row_offset(&block, k) * size, panels + k * row_bytes
         left = block_bytes
         while left >= row_bytes:
@@ -165,6 +179,7 @@ cdef void pack(TileRow* s, const Product* p, char* panels) noexcept nogil:
             row, to, left = row + row_bytes, to + panel_bytes, left - row_bytes
         if left:
             memcpy(to, row, left)
+    return ceil_div(s.columns, width) * panel_bytes
 
 
 cdef void sweep_block(
@@ -239,6 +254,6 @@ cdef void by_transposing_result(const Product* p, Workspace* space) noexcept nog
         part = part_of(p, Range(0, p.m), Range(j, min(columns, p.n - j)))
         swapped = transposed(&part)
         swapped.c, swapped.epilogue.beta = Matrix(&space.result[0], stride, NULL), 0
-        by_tiles(&swapped, space)
+        by_tiles(&swapped, space, NULL, False)
         p.kernels.transpose(&part.c, &swapped.c, part.n, part.m, p.epilogue.beta)
         j += columns

@@ -1,13 +1,19 @@
-"""Batch normalisation."""
+"""Normalisation over a batch, and within samples."""
 
 from nativenn import traits
 from nativenn.backends.native._base import Array, Native
-from nativenn.backends.native.norm import _norm
+from nativenn.backends.native.norm import _norm, _sample_norm
 
 __all__: list[str] = []
 
 
-class NativeNorm(Native, traits.BatchNorm[Array]):
+class NativeNorm(
+    Native,
+    traits.BatchNorm[Array],
+    traits.LayerNorm[Array],
+    traits.RmsNorm[Array],
+    traits.GroupNorm[Array],
+):
     def _batch_moments(self, mean: Array, var: Array, x: Array) -> None:
         _norm.moments(self._engine, mean, var, x)
 
@@ -30,3 +36,44 @@ class NativeNorm(Native, traits.BatchNorm[Array]):
         training: bool,
     ) -> None:
         _norm.backward(self._engine, dx, dweight, dbias, dy, x, mean, var, weight, eps, training)
+
+    def _layer_norm(self, out: Array, x: Array, weight: Array, bias: Array, eps: float) -> None:
+        _sample_norm.forward(self._engine, out, x, weight, bias, 0, eps)
+
+    def _layer_norm_backward(
+        self,
+        dx: Array,
+        dweight: Array,
+        dbias: Array,
+        dy: Array,
+        x: Array,
+        weight: Array,
+        eps: float,
+    ) -> None:
+        _sample_norm.backward(self._engine, dx, dweight, dbias, dy, x, weight, 0, eps)
+
+    def _rms_norm(self, out: Array, x: Array, weight: Array, eps: float) -> None:
+        _sample_norm.forward(self._engine, out, x, weight, None, 0, eps)
+
+    def _rms_norm_backward(
+        self, dx: Array, dweight: Array, dy: Array, x: Array, weight: Array, eps: float
+    ) -> None:
+        _sample_norm.backward(self._engine, dx, dweight, None, dy, x, weight, 0, eps)
+
+    def _group_norm(
+        self, out: Array, x: Array, weight: Array, bias: Array, groups: int, eps: float
+    ) -> None:
+        _sample_norm.forward(self._engine, out, x, weight, bias, groups, eps)
+
+    def _group_norm_backward(
+        self,
+        dx: Array,
+        dweight: Array,
+        dbias: Array,
+        dy: Array,
+        x: Array,
+        weight: Array,
+        groups: int,
+        eps: float,
+    ) -> None:
+        _sample_norm.backward(self._engine, dx, dweight, dbias, dy, x, weight, groups, eps)

@@ -1,5 +1,8 @@
 # The C micro-kernels. simd/kernels.h says what each one does.
 
+from libc.stdint cimport uint64_t
+
+
 cdef extern from "kernels.h" nogil:
     enum:
         TILE_ROWS
@@ -50,6 +53,27 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct AdamSettings:
         double beta1, beta2, eps, step_size, vel_scale, decay, shrink
 
+    ctypedef struct Dropout:
+        uint64_t key, threshold
+        double factor
+
+    ctypedef struct Line:
+        const char* x
+        const char* weight
+        Py_ssize_t size
+        double mean, inverse
+        bint shared
+
+    ctypedef struct Step:
+        char* x
+        char* p
+        char* y
+        char* h
+        char* c
+        char* saved
+        Py_ssize_t units, hidden, part
+
+    ctypedef void (*Stepper)(const Step*) noexcept nogil
     ctypedef void (*Map)(void*, const void*, const void*, const void*, ptrdiff_t) noexcept nogil
 
     ctypedef struct Function:
@@ -85,13 +109,23 @@ cdef extern from "kernels.h" nogil:
             void*, const Matrix*, ptrdiff_t, ptrdiff_t, ptrdiff_t, bint
         ) noexcept nogil
         const Function* functions
-        Map exp
+        Map exp, add
         double (*exp_below)(void*, const void*, double, ptrdiff_t) noexcept nogil
+        void (*dropout)(void*, const void*, ptrdiff_t, const Dropout*, uint64_t) noexcept nogil
+        void (*score_grads)(
+            void*, void*, const void*, ptrdiff_t, double, double, double
+        ) noexcept nogil
+        void (*deviations)(double*, const void*, ptrdiff_t, double) noexcept nogil
+        void (*normalise)(void*, const Line*, const void*) noexcept nogil
+        void (*norm_sums)(double*, void*, void*, const Line*, const void*) noexcept nogil
+        void (*norm_grad)(void*, const Line*, const void*, const double*) noexcept nogil
+        Stepper steps[2][2]
         void (*adam)(
             void*, const void*, void*, void*, void*, ptrdiff_t, const AdamSettings*
         ) noexcept nogil
 
     void prefetch "__builtin_prefetch"(const void*) noexcept
     Py_ssize_t row_offset(const Matrix*, Py_ssize_t) noexcept
+    Dropout dropout_of(double, uint64_t) noexcept
     unsigned flush_subnormals() noexcept
     void restore_subnormals(unsigned) noexcept

@@ -6,11 +6,15 @@
 
 #include "activation.h"
 #include "adam.h"
+#include "attention.h"
+#include "dropout.h"
 #include "functions.h"
 #include "movement.h"
 #include "product.h"
 #include "panel.h"
+#include "recurrent.h"
 #include "reduction.h"
+#include "norm.h"
 #include "window.h"
 
 const Kernels TABLE = {
@@ -41,5 +45,13 @@ const Kernels TABLE = {
     .functions = FUNCTIONS,
     .exp = map_exp,
     .exp_below = exp_below,
+    .add = map_add,
+    .dropout = dropout,
+    .score_grads = score_grads,
+    .deviations = deviations,
+    .normalise = normalise,
+    .norm_sums = norm_sums,
+    .norm_grad = norm_grad,
+    .steps = {{gru_step, gru_step_back}, {lstm_step, lstm_step_back}},
     .adam = adam,
 };

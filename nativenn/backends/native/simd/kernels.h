@@ -4,6 +4,7 @@
 #define NATIVENN_KERNELS_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 enum { TILE_ROWS = 6, THIN_TILE_ROWS = 9, DOT_ROWS = 3, MAX_WINDOW_TAPS = 256 };
 
@@ -69,6 +70,40 @@ typedef struct {
     double decay, shrink;  /* weight decay: added to the gradient, and as a factor of dst */
 } AdamSettings;
 
+/* The trait Dropout defines the mask. MIX works on a number, and on a vector of them. */
+#define DROPOUT_STEP 0x9E3779B97F4A7C15u
+#define MIX(z)                                                                                     \
+    (z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9u, z = (z ^ z >> 27) * 0x94D049BB133111EBu, z ^= z >> 31)
+
+typedef struct {
+    uint64_t key, threshold;
+    double factor;
+} Dropout;
+
+static inline Dropout dropout_of(double rate, uint64_t seed) {
+    MIX(seed);
+    return (Dropout){seed, __builtin_ceil(rate * 0x1p53), rate < 1 ? 1 / (1 - rate) : 0};
+}
+
+/* Elements whose normalised values are xhat = (x - mean) * inverse. */
+typedef struct {
+    const char *x, *weight;
+    ptrdiff_t size;
+    double mean, inverse;
+    int shared; /* whether one weight and one bias serve them all */
+} Line;
+
+/* Some hidden units of one sample at one step. Gates lie `hidden` apart, and the parts of `saved`,
+ * which may be null going forward, lie `part` apart.
+ * Forward, p has the product, with its gates `units` apart, and is overwritten. y and c change.
+ * Backward, all but `saved` are gradients: x and a GRU's p are written, and h and c are updated,
+ * but for h's share through the product. */
+typedef struct {
+    char *x, *p, *y, *h, *c, *saved;
+    ptrdiff_t units, hidden, part;
+} Step;
+typedef void (*Stepper)(const Step *);
+
 /* out = f(a, b, c) for n elements. out may be any operand, and those that f lacks are not read. */
 typedef void (*Map)(void *out, const void *a, const void *b, const void *c, ptrdiff_t n);
 
@@ -126,9 +161,28 @@ typedef struct {
                             ptrdiff_t columns, int least);
 
     const Function *functions; /* in the same order in every table, and then one without a name */
-    Map exp;
+    Map exp, add;
     /* Returns the sum of exp(x - top), for x <= top, and stores its terms unless out is null. */
     double (*exp_below)(void *out, const void *x, double top, ptrdiff_t n);
+
+    /* Drops from the n elements at positions `first` and on. A null x stands for ones. */
+    void (*dropout)(void *out, const void *x, ptrdiff_t n, const Dropout *, uint64_t first);
+    /* With w = exp(scores - top) * inverse, sets grads = w * (grads * kept - delta) and scores =
+     * w * kept. A null `kept` stands for ones. */
+    void (*score_grads)(void *scores, void *grads, const void *kept, ptrdiff_t n, double top,
+                        double inverse, double delta);
+
+    /* Adds the sums of x - centre and of its squares, in float64. */
+    void (*deviations)(double sums[2], const void *x, ptrdiff_t n, double centre);
+    /* out = xhat * weight + bias. Unless it is shared, the bias may be null. */
+    void (*normalise)(void *out, const Line *, const void *bias);
+    /* Adds the sums of g and of g * xhat. With a shared weight, g is dy. Otherwise it is
+     * dy * weight, and dy * xhat and dy are added to dweight and dbias. */
+    void (*norm_sums)(double sums[2], void *dweight, void *dbias, const Line *, const void *dy);
+    /* dx = (dy * weight - means[0] - xhat * means[1]) * inverse. */
+    void (*norm_grad)(void *dx, const Line *, const void *dy, const double means[2]);
+
+    Stepper steps[2][2]; /* a GRU's and an LSTM's; forward and backward */
 
     void (*adam)(void *dst, const void *grad, void *moms, void *vels, void *max_vels, ptrdiff_t n,
                  const AdamSettings *);

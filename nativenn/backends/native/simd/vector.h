@@ -120,7 +120,7 @@ INLINE vec load_part(const real *p, ptrdiff_t n) {
 }
 INLINE void store_part(real *p, vec v, ptrdiff_t n) {
     if (n == LANES) store(p, v);
-    else for (int i = 0; i < n; i++) p[i] = v[i];
+    else for (int i = 0; i < MIN(n, LANES); i++) p[i] = v[i];
 }
 #endif
 

@@ -1,0 +1,324 @@
+"""Attention, a block of scores at a time, so that they stay in cache and memory stays linear.
+
+Going forward, each query keeps a running maximum and sum. Going back, a block's weights are found
+again from those two. Heads are matrices with a stride, and so are read where they lie.
+"""
+
+cimport numpy as np
+from cython cimport floating
+from libc.math cimport INFINITY, exp
+from libc.stdint cimport uint64_t
+from libc.string cimport memset
+
+from .._arrays cimport for_type
+from ..gemm._product cimport Product, Workspace, multiply
+from ..runtime._engine cimport PRODUCT_GRAIN, Engine
+from ..runtime._ranges cimport LINE_ELEMENTS, Range, ceil_div, elements_of, even_step, round_up
+from ..runtime._scratch cimport scratch_for
+from ..runtime._thread_pool cimport Body, parallel_for
+from ..simd._kernels cimport (
+    TILE_ROWS, Dropout, Epilogue, Kernels, Matrix, dropout_of, flush_subnormals, restore_subnormals
+)
+
+cdef enum:
+    MAX_QUERIES = 96
+    MAX_KEYS = 256
+    SHORT = 512  # with fewer keys, a causal block has half the queries, which wastes less
+    SOFTMAX_COST = 32  # of a score, in multiply-adds
+    BLOCK_BYTES = MAX_QUERIES * (MAX_KEYS + LINE_ELEMENTS) * 8
+
+cdef enum:
+    Q, K, V, Y, STATS, DQ, DK, DV, DY, MASK
+
+cdef struct Operand:  # with strides in elements, which are 0 where it is broadcast
+    char* data
+    Py_ssize_t sample, head, row, column, width
+
+cdef struct Job:
+    const Kernels* kernels
+    Operand of[MASK + 1]
+    Py_ssize_t heads, key_heads, group, queries, keys
+    Py_ssize_t query_step, key_step, query_blocks, stride  # of a block of scores
+    Py_ssize_t parts  # into which the backward pass cuts each head of k, or 0 if it does not
+    bint causal, drops
+    double scale
+    Dropout dropout
+
+cdef struct Space:
+    Workspace products
+    char scores[BLOCK_BYTES]
+    char grads[BLOCK_BYTES]
+    double line[MAX_KEYS]  # of a mask or of dropout's factors
+    double tops[MAX_QUERIES]
+    double sums[MAX_QUERIES]
+
+cdef struct Block:
+    Py_ssize_t sample, head, key_head
+    Range queries, keys
+
+np.import_array()
+
+
+def attend(Engine engine not None, heads, uint64_t seed, np.ndarray mask, tuple tensors):
+    """`tensors` are Q up to STATS for the forward pass, and up to DY for the backward one."""
+    cdef Job job
+    cdef np.ndarray q = tensors[Q]
+    cdef Py_ssize_t samples, width, value_width, tasks, i
+    cdef double rate
+    cdef bint interleaved
+    (
+        samples, job.heads, job.key_heads, job.queries, job.keys, width, value_width,
+        job.causal, job.scale, rate, interleaved,
+    ) = heads
+    for i in range(len(tensors)):
+        job.of[i] = operand(tensors[i], interleaved and i != STATS)
+    job.of[MASK] = Operand(NULL, 0, 0, 0, 0, 0) if mask is None else operand(mask, False)
+    job.kernels = engine.kernels(np.PyArray_ITEMSIZE(q))
+    job.group = job.heads // max(job.key_heads, 1)
+    job.drops, job.dropout = rate > 0, dropout_of(rate, seed)
+    cdef bint narrow = job.causal and job.keys < SHORT
+    job.query_step = even_step(job.queries, MAX_QUERIES // (1 + narrow), TILE_ROWS)
+    job.key_step = even_step(job.keys, MAX_KEYS, 4 * LINE_ELEMENTS)
+    job.query_blocks = ceil_div(job.queries, job.query_step)
+    job.stride = round_up(job.key_step, LINE_ELEMENTS) | LINE_ELEMENTS
+
+    # For a few queries, reading the keys takes longer than the arithmetic.
+    cdef double work = <double>samples * job.heads * max(job.queries, 4) * job.keys
+    work *= width + value_width + SOFTMAX_COST
+    cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
+    if len(tensors) == DQ:
+        body = for_type(q, <Body>forward[float], <Body>forward[double])
+        tasks = samples * job.heads * job.query_blocks
+    else:
+        body = for_type(q, <Body>backward[float], <Body>backward[double])
+        tasks = samples * job.key_heads
+        # Parts of a head need seven products in place of five, so that none writes another's rows.
+        job.parts = threads if 5 * ceil_div(tasks, threads) * threads > 7 * tasks else 0
+        tasks *= max(2 * job.parts, 1)
+    parallel_for(body, &job, tasks, threads, scratch_for(threads, sizeof(Space)), work)
+
+
+cdef Operand operand(np.ndarray t, bint interleaved) noexcept:
+    cdef Py_ssize_t strides[4]
+    cdef Py_ssize_t size = 1
+    cdef int i
+    for i in reversed(range(4)):
+        strides[i] = size if t.shape[i] > 1 else 0
+        size *= t.shape[i]
+    return Operand(
+        t.data, strides[0], strides[1 + interleaved], strides[2 - interleaved], strides[3],
+        t.shape[3],
+    )
+
+
+cdef inline Matrix rows_of(const Job* job, int which, const Block* b) noexcept nogil:
+    """A tensor's rows for the block's keys, or else for its queries."""
+    cdef const Operand* t = &job.of[which]
+    cdef Py_ssize_t at
+    if which in (K, V, DK, DV):
+        at = b.key_head * t.head + b.keys.start * t.row
+    else:
+        at = b.head * t.head + b.queries.start * t.row
+    return Matrix(t.data + (b.sample * t.sample + at) * job.kernels.itemsize, t.row, NULL)
+
+
+cdef inline Py_ssize_t seen(const Job* job, const Block* b, Py_ssize_t row) noexcept nogil:
+    """How many of the block's keys are not later than one of its queries."""
+    if not job.causal:
+        return b.keys.size
+    cdef Py_ssize_t end = b.queries.start + row + 1 + job.keys - job.queries
+    return min(max(end - b.keys.start, 0), b.keys.size)
+
+
+cdef inline bint trim(const Job* job, Block* b, floating* _) noexcept nogil:
+    """Leave out the last keys that no query sees, as those of padding. Say whether any are left."""
+    cdef const floating* mask
+    b.keys.size = seen(job, b, b.queries.size - 1)
+    if job.of[MASK].column and not job.of[MASK].row:
+        mask = <floating*>rows_of(job, MASK, b).data + b.keys.start
+        while b.keys.size and mask[b.keys.size - 1] == -INFINITY:
+            b.keys.size -= 1
+    return b.keys.size > 0
+
+
+cdef void find_scores(
+    const Job* job, const Block* b, int left, int right, double scale, char* out, Space* space
+) noexcept nogil:
+    """out = scale * left @ right.T"""
+    cdef Product p = Product(
+        job.kernels, rows_of(job, left, b), rows_of(job, right, b), Matrix(out, job.stride, NULL),
+        b.queries.size, b.keys.size, job.of[left].width, False, True,
+        Epilogue(scale, 0, NULL, NULL, False),
+    )
+    multiply(&p, &space.products)
+
+
+cdef void add_product(
+    const Job* job, const Block* b, int out, char* scores, int right, double scale, Space* space
+) noexcept nogil:
+    """out += scale * scores @ right, where the scores are transposed if out has the keys' rows."""
+    cdef bint by_keys = out in (DK, DV)
+    cdef Product p = Product(
+        job.kernels, Matrix(scores, job.stride, NULL), rows_of(job, right, b), rows_of(job, out, b),
+        b.keys.size if by_keys else b.queries.size, job.of[out].width,
+        b.queries.size if by_keys else b.keys.size, by_keys, False,
+        Epilogue(scale, 1, NULL, NULL, False),
+    )
+    multiply(&p, &space.products)
+
+
+cdef void clear(const Job* job, const Block* b, int which, Py_ssize_t rows) noexcept nogil:
+    cdef Matrix m = rows_of(job, which, b)
+    cdef Py_ssize_t size = job.kernels.itemsize, i
+    for i in range(rows):
+        memset(m.data + i * m.stride * size, 0, job.of[which].width * size)
+
+
+cdef inline Py_ssize_t mask_row(
+    const Job* job, const Block* b, Py_ssize_t row, floating* scores, Space* space
+) noexcept nogil:
+    """Add the mask to a query's scores, clear those of later keys, and return how many it sees."""
+    cdef Py_ssize_t n = seen(job, b, row)
+    cdef const floating* mask
+    if job.of[MASK].data:
+        mask = <floating*>rows_of(job, MASK, b).data + row * job.of[MASK].row
+        if job.of[MASK].column:
+            mask += b.keys.start
+        else:
+            job.kernels.fill(space.line, mask, n)
+            mask = <floating*>space.line
+        job.kernels.add(scores, scores, mask, NULL, n)
+    if n < b.keys.size:
+        memset(scores + n, 0, (b.keys.size - n) * sizeof(floating))
+    return n
+
+
+cdef inline uint64_t position(const Job* job, const Block* b, Py_ssize_t row) noexcept nogil:
+    """That of a query's first score in the block, among all scores."""
+    cdef uint64_t query = (b.sample * job.heads + b.head) * job.queries + b.queries.start + row
+    return query * job.keys + b.keys.start
+
+
+cdef inline void scale_row(floating* row, Py_ssize_t n, floating factor) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        row[i] *= factor
+
+
+cdef void forward(const void* context, Range tasks, floating* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Space* space = <Space*>scratch
+    cdef unsigned mode = flush_subnormals()
+    cdef Py_ssize_t task, i
+    cdef floating* stats
+    cdef Matrix y
+    cdef Block b
+    for task in range(tasks.start, tasks.start + tasks.size):
+        i = task // job.query_blocks
+        b.sample, b.head, b.key_head = i // job.heads, i % job.heads, i % job.heads // job.group
+        b.queries = elements_of(Range(task % job.query_blocks, 1), job.query_step, job.queries)
+        clear(job, &b, Y, b.queries.size)
+        for i in range(b.queries.size):
+            space.tops[i], space.sums[i] = -INFINITY, 0
+        for i in range(ceil_div(job.keys, job.key_step)):
+            b.keys = elements_of(Range(i, 1), job.key_step, job.keys)
+            if trim(job, &b, scratch):
+                find_scores(job, &b, Q, K, job.scale, space.scores, space)
+                weigh(job, &b, <floating*>space.scores, space)
+                add_product(job, &b, Y, space.scores, V, 1, space)
+        y, stats = rows_of(job, Y, &b), <floating*>rows_of(job, STATS, &b).data
+        for i in range(b.queries.size):
+            stats[2 * i] = <floating>(space.tops[i] if space.sums[i] else 0)
+            stats[2 * i + 1] = <floating>space.sums[i]
+            if space.sums[i]:
+                scale_row(<floating*>y.data + i * y.stride, job.of[Y].width, 1 / stats[2 * i + 1])
+    restore_subnormals(mode)
+
+
+cdef void weigh(const Job* job, const Block* b, floating* scores, Space* space) noexcept nogil:
+    """Turn scores into weights below the new maxima, and bring the earlier results to those."""
+    cdef Matrix y = rows_of(job, Y, b)
+    cdef Py_ssize_t i, n
+    cdef double top, factor
+    cdef floating* row
+    # In separate loops, the CPU can work on several rows at once.
+    for i in range(b.queries.size):
+        row = scores + i * job.stride
+        top = job.kernels.largest(row, mask_row(job, b, i, row, space))
+        if top > space.tops[i]:
+            if space.sums[i]:
+                factor = exp(space.tops[i] - top)
+                space.sums[i] *= factor
+                scale_row(<floating*>y.data + i * y.stride, job.of[Y].width, <floating>factor)
+            space.tops[i] = top
+    for i in range(b.queries.size):
+        row, n, top = scores + i * job.stride, seen(job, b, i), space.tops[i]
+        space.sums[i] += job.kernels.exp_below(row, row, 0 if top == -INFINITY else top, n)
+        if job.drops:
+            job.kernels.dropout(row, row, n, &job.dropout, position(job, b, i))
+
+
+cdef void backward(const void* context, Range tasks, floating* scratch) noexcept nogil:
+    """A task has a head of k and all its queries. Or else it has every so many blocks of keys, for
+    dk and dv, or of queries, for dq."""
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t cuts = max(2 * job.parts, 1), parts = max(job.parts, 1), task, part, i, j
+    cdef unsigned mode = flush_subnormals()
+    cdef bint for_keys, for_queries
+    cdef Range keys
+    cdef Block b
+    for task in range(tasks.start, tasks.start + tasks.size):
+        b.sample, b.key_head = task // cuts // job.key_heads, task // cuts % job.key_heads
+        part, for_keys = task % cuts // 2, task % cuts % 2 == 0
+        for_queries = not (for_keys and job.parts)
+        for j in range(max(ceil_div(job.keys, job.key_step), 1)):
+            if not for_queries and j % parts != part:
+                continue
+            b.keys = keys = elements_of(Range(j, 1), job.key_step, job.keys)
+            if for_keys:
+                clear(job, &b, DK, keys.size)
+                clear(job, &b, DV, keys.size)
+            for i in range(job.group * job.query_blocks):
+                if not for_keys and i % parts != part:
+                    continue
+                b.head, b.keys = b.key_head * job.group + i // job.query_blocks, keys
+                b.queries = elements_of(Range(i % job.query_blocks, 1), job.query_step, job.queries)
+                if for_queries and j == 0:
+                    clear(job, &b, DQ, b.queries.size)
+                if trim(job, &b, scratch):
+                    go_back(job, &b, for_keys, for_queries, scratch)
+    restore_subnormals(mode)
+
+
+cdef void go_back(
+    const Job* job, const Block* b, bint for_keys, bint for_queries, floating* scratch
+) noexcept nogil:
+    cdef Space* space = <Space*>scratch
+    cdef Matrix y = rows_of(job, Y, b), dy = rows_of(job, DY, b)
+    cdef const floating* stats = <floating*>rows_of(job, STATS, b).data
+    cdef floating* scores = <floating*>space.scores
+    cdef floating* grads = <floating*>space.grads
+    cdef Py_ssize_t i, n
+    find_scores(job, b, Q, K, job.scale, space.scores, space)
+    find_scores(job, b, DY, V, 1, space.grads, space)
+    for i in range(b.queries.size):
+        space.sums[i] = job.kernels.dot(
+            <floating*>y.data + i * y.stride, 0, <floating*>dy.data + i * y.stride, 0,
+            job.of[Y].width,
+        )
+    for i in range(b.queries.size):
+        n = mask_row(job, b, i, scores, space)
+        if n < b.keys.size:
+            memset(grads + n, 0, (b.keys.size - n) * sizeof(floating))
+        if job.drops:
+            job.kernels.dropout(space.line, NULL, n, &job.dropout, position(job, b, i))
+        job.kernels.score_grads(
+            scores, grads, <double*>space.line if job.drops else NULL, n, stats[0],
+            1 / stats[1] if stats[1] else 0, space.sums[i],
+        )
+        scores, grads, stats = scores + job.stride, grads + job.stride, stats + 2
+    if for_keys:
+        add_product(job, b, DV, space.scores, DY, 1, space)
+        add_product(job, b, DK, space.grads, Q, job.scale, space)
+    if for_queries:
+        add_product(job, b, DQ, space.grads, K, job.scale, space)
