@@ -18,6 +18,8 @@ from nativenn.check._rounding import Array, Rounding, size
 _PROBES = 8
 # In mean sizes of a probe: four standard deviations, were every step as bad as it may be.
 _MARGIN = 5
+# Once a chaotic layer has moved an argument this far, slopes say nothing, and the sample is open.
+_LINEAR = 0.25
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ class Rounded:
 
     def _mapped(self, function: str, result: Array, slope: Array) -> "Rounded":
         error = self.error * slope + function_error(self.r, function, [self.value], result)
-        return Rounded(self.r, result, error, self.probes * slope)
+        probes = np.where(np.abs(self.probes) > _LINEAR, np.inf, self.probes * slope)
+        return Rounded(self.r, result, error, probes)
 
     def plus_product(self, a: "Rounded", weight: "Weight") -> "Rounded":
         """Return ``self + a @ weight``, whose terms may be added in any order."""

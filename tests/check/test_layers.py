@@ -35,12 +35,12 @@ def test_bounds_hold_under_masks_that_hide_whole_rows(both, filler, causal, dtyp
     assert all(np.isfinite(t).all() for t in (y, *gradients))
 
 
-def long_sequence(backend, op, memory, rng):
+def long_sequence(backend, op, rng, memory=0, gain=1):
     """Run both passes over 300 steps, with ``memory`` added to the gate that keeps the state."""
     gates, states = (4, 2) if op == "lstm" else (3, 1)
     x = rng.standard_normal((300, 3, gates, 32), np.float32)
     x[:, :, 1] += memory
-    weight = rng.uniform(-1, 1, (gates * 32, 32)).astype(np.float32) / np.float32(32**0.5)
+    weight = rng.uniform(-gain, gain, (gates * 32, 32)).astype(np.float32) / np.float32(32**0.5)
     zeros = [np.zeros((3, 32), np.float32)] * states
     bias, lengths = [weight[:, 0]] * (op == "gru"), np.array([300, 0, 170])
     saved = np.empty((gates + 2, 300, 3, 32), np.float32)
@@ -50,10 +50,10 @@ def long_sequence(backend, op, memory, rng):
     getattr(backend, f"{op}_backward")(y, *last, saved, weight, lengths=lengths)
 
 
-@pytest.mark.parametrize("memory", [0, 6])
+@pytest.mark.parametrize("kind", [{}, {"memory": 6}, {"gain": 14}], ids=["new", "slow", "chaotic"])
 @pytest.mark.parametrize("op", ["lstm", "gru"])
-def test_bounds_hold_over_long_sequences(both, op, memory, rng):
-    long_sequence(both, op, memory, rng)
+def test_bounds_hold_over_long_sequences(both, op, kind, rng):
+    long_sequence(both, op, rng, **kind)
     assert both.calls == 2
 
 
@@ -65,7 +65,7 @@ def test_bounds_stay_tight_at_the_end_of_a_long_sequence(op, rng):
 
     faulty = type("Faulty", (NumpyBackend,), {f"_{op}": staticmethod(hook)})
     with pytest.raises(Mismatch, match=f"^{op}: "):
-        long_sequence(CrossCheck(faulty, "numpy"), op.removesuffix("_backward"), 0, rng)
+        long_sequence(CrossCheck(faulty, "numpy"), op.removesuffix("_backward"), rng)
 
 
 @pytest.mark.parametrize("op", ["attention", "attention_backward", "lstm", "gru", "gru_backward"])

@@ -40,7 +40,7 @@ def _sizes(rng: np.random.Generator) -> Iterator[Params]:
     options = [deal(rng, o) for o in (*fixed.OPTIONS, each("value_width", None, None, 1, 7, 18))]
     for shape in shapes:
         yield {"shape": shape} | {k: v for option in options for k, v in next(option).items()}
-    for shape in ((1, 1, 1, 2**16, 2), (1, 1, 2**16, 2, 2)):
+    for shape in ((1, 1, 1, 2**16, 3), (1, 1, 2**16, 2, 2)):
         yield {"shape": shape, "values": "constant", "dtype": "float32"}
 
 
@@ -112,6 +112,7 @@ _operation = partial(
     Operation,
     grid=_sizes,
     timed=(
+        {"shape": (1, 2, 32, 32, 32)},
         {"shape": (16, 4, 64, 64, 32), "interleaved": True},
         {"shape": (1, 4, 512, 512, 64), "causal": True},
     ),

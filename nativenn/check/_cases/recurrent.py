@@ -158,7 +158,7 @@ def _gru_backward_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Re
 def _passes(op: str, forward: Bound, backward: Bound) -> tuple[Operation, Operation]:
     operation = partial(
         Operation,
-        timed=({"shape": (32, 32, 128)}, {"shape": (32, 1, 512)}),
+        timed=[{"shape": shape} for shape in ((8, 4, 32), (32, 32, 128), (32, 1, 512))],
         work=lambda params: _GATES[op] * math.prod(params["shape"]) * params["shape"][2],
         values=("special", "spread", "sparse", "special", "extreme"),
         rearranges=True,

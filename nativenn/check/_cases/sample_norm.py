@@ -169,9 +169,9 @@ def _passes(op: str) -> tuple[Operation, Operation]:
         Operation,
         grid=crossed(_groups if grouped else _rows, {}, {}, {"eps": 1e-12}, {"eps": 0.5}),
         timed=(
-            [{"shape": (8, 64, 56, 56), "groups": 32}, {"shape": (32, 256, 7, 7), "groups": 8}]
+            [{"shape": (2, 128, 7, 7), "groups": 8}, {"shape": (8, 64, 56, 56), "groups": 32}]
             if grouped
-            else [{"shape": (2048, 128)}, {"shape": (1024, 768)}]
+            else [{"shape": (64, 256)}, {"shape": (1024, 768)}]
         ),
         values=("offset", "special", "offset", "sparse", "extreme"),
         rearranges=True,
