@@ -8,7 +8,16 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import nativenn
-from benchmarks import contention, modules, networks, operations, process, report
+from benchmarks import (
+    contention,
+    modules,
+    networks,
+    operations,
+    process,
+    report,
+    sequences,
+    transformers,
+)
 from benchmarks.peers import ONNX
 from benchmarks.race import race
 from benchmarks.report import Figure, spread_of
@@ -30,6 +39,11 @@ def module_targets(title, rows):
     return [Figure(f"{row.name} against PyTorch", row.ratio(), least=2) for row in rows]
 
 
+def sequence_targets(title, rows):
+    for row, target in zip(rows, (2.5, 1.3, 3), strict=False):
+        yield Figure(f"{row.name}, against PyTorch", row.ratio(), least=target)
+
+
 def spread(mean=None, lowest=None):
     return lambda title, rows: spread_of(title, rows, mean, lowest)
 
@@ -38,6 +52,8 @@ GROUPS = {
     "training": ("Training at batch 64", networks.training, training_targets),
     "prediction": ("Prediction at batch 1", networks.prediction, prediction_targets),
     "modules": ("Training the examples of modules", modules.training, module_targets),
+    "sequences": ("Training on sequences", sequences.training, sequence_targets),
+    "transformers": ("Attention, norms and GELU", transformers.kernels, spread(1.2, 0.85)),
     "gemm": ("GEMM", operations.gemms, spread(1.0, 0.85)),
     "conv": ("Convolution", operations.convolutions, spread(1.3, 0.8)),
     "streaming": (

@@ -14,7 +14,7 @@ from benchmarks.networks import batches, our_step
 from benchmarks.operations import NATIVE, normal
 from benchmarks.race import paired_ratio
 from benchmarks.report import Figure
-from nativenn import models
+from nativenn import grad, models, ops
 from nativenn.backends.native import NativeBackend
 from nativenn.bench import measure
 
@@ -40,7 +40,8 @@ _PRINT_PEAK = "print(*[line.split()[1] for line in open('/proc/self/status') if 
 
 
 def figures(rounds):
-    for part in (thread_scaling, import_time, peak_memory, batch_scaling, steady_state):
+    scaling = batch_scaling, length_scaling, graph_scaling
+    for part in (thread_scaling, import_time, peak_memory, *scaling, steady_state):
         yield from part(rounds)
 
 
@@ -113,6 +114,29 @@ def batch_scaling(rounds):
         what = f"Ten times the batch, convolution {name}"
         yield Figure(f"{what}: time", _ratio(large[name], small[name], rounds), most=10)
         yield Figure(f"{what}: scratch", _scratch(large[name]) / _scratch(small[name]), most=1)
+
+
+def length_scaling(rounds):
+    def gradients(length):
+        """A new function plans anew, so all its memory is counted."""
+        attend = grad(lambda *qkv: ops.attention(*qkv, causal=True).sum(), (0, 1, 2))
+        return attend(*normal(3, 1, 4, length, 64))
+
+    short, long = (_scratch(partial(gradients, length)) for length in (512, 5120))
+    yield Figure("Ten times the length, attention in both passes: memory", long / short, most=10)
+
+
+def graph_scaling(rounds):
+    def first_call(steps):
+        def chain(x):
+            for _ in range(steps):
+                x = ops.tanh(x @ x) + x
+            return x.sum()
+
+        grad(chain)(np.zeros((2, 2)))
+
+    ratio = _ratio(partial(first_call, 3400), partial(first_call, 340), rounds)
+    yield Figure("Ten times the nodes, up to 10,000: time to plan a gradient", ratio)
 
 
 def steady_state(rounds):
