@@ -97,24 +97,27 @@ class _Run:
                 f"{path} is for images of shape {model.input_shape} in {model.output_shape[0]} "
                 f"classes, but the data has shape {data.input_shape} and {data.num_classes} classes"
             )
-        self.settings["lr"] = trainer.optimizer.lr
+        if not callable(trainer.optimizer.lr):
+            self.settings["lr"] = trainer.optimizer.lr
         return trainer
 
     def join_ranks(self) -> None:
         """Connect the trainers, now that every rank is known to have one."""
         if self.group.comm is None:
             return
-        alone, data = self.trainer, self.data
-        schedule = alone.epoch, self.args.epochs, self.settings["batch_size"], self.settings["lr"]
+        trainer, data = self.trainer, self.data
+        schedule = (
+            trainer.epoch,
+            self.args.epochs,
+            self.settings["batch_size"],
+            trainer.optimizer.lr,
+        )
         mine = data.x_train.shape, zlib.crc32(data.y_train.tobytes()), schedule
         everyone = self.group.gather(mine)
         with self.group.together():
             if any(other != mine for other in everyone):
                 raise ValueError("the ranks have different data or settings, but need the same")
-            self.trainer = nn.Trainer(
-                alone.model, alone.loss, alone.optimizer, comm=self.group.comm
-            )
-        self.trainer.epoch, self.trainer.history = alone.epoch, alone.history
+            trainer._join(self.group.comm)
 
     def introduce(self) -> None:
         """Say what is about to run, and cross-check it."""

@@ -37,6 +37,10 @@ class State(dict[str, Any]):
         return self._scratch[name]
 
 
+Work = list[tuple[Any, Any, State]]
+"""Parameters that share their settings, each with its gradient and its state."""
+
+
 @dataclass(eq=False)
 class Optimizer:
     """The base of the optimizers. Each instance serves one model.
@@ -57,7 +61,7 @@ class Optimizer:
         self.steps = 0
         self._model: Any = None
         self._states: dict[str, State] = {}
-        self._work: list[tuple[int, Any, Any, State]] = []
+        self._work: list[Work] = []
         self._prepared: Any = None
         self._rules()
 
@@ -110,7 +114,8 @@ class Optimizer:
         return places
 
     def _prepare(self, store: Any, needs: list[_Needs]) -> None:
-        backend, places, work, new = store.backend, self._membership(store), [], []
+        backend, places, new = store.backend, self._membership(store), []
+        work: list[Work] = [[] for _ in needs]
         for name, param, grad in store.trainable():
             state, place = self._states.get(name, State(backend, param)), places.get(name, 0)
             kept, scratch = needs[place]
@@ -118,7 +123,7 @@ class Optimizer:
                 state.scratch(key)
             missing = [key for key in kept if key not in state]
             new.append((name, state, {k: backend.zeros(state.shape, state.dtype) for k in missing}))
-            work.append((place, param, grad, state))
+            work[place].append((param, grad, state))
         for name, state, tensors in new:
             state.update(tensors)
             self._states[name] = state
@@ -126,9 +131,10 @@ class Optimizer:
 
     def _apply(self, store: Any, rules: list["Optimizer"], rates: list[float], step: int) -> None:
         store.changes += 1
-        for place, param, grad, state in self._work:
-            rules[place]._update(store.backend, param, grad, state, rates[place])
-            state.steps += 1
+        for rule, work, lr in zip(rules, self._work, rates, strict=True):
+            rule._update(store.backend, work, lr)
+            for _, _, state in work:
+                state.steps += 1
         object.__setattr__(self, "steps", step)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -156,5 +162,5 @@ class Optimizer:
         """Name the state that `_update` uses with these settings, and then the scratch."""
         return (), ()
 
-    def _update(self, backend: Any, param: Any, grad: Any, state: State, lr: float) -> None:
+    def _update(self, backend: Any, work: Work, lr: float) -> None:
         raise NotImplementedError("use Sgd, RmsProp, Adam or AdamW")

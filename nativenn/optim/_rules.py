@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from nativenn import traits
 from nativenn._dispatch.bind import hook
-from nativenn.optim._optimizer import Optimizer, State
+from nativenn.optim._optimizer import Optimizer, State, Work
 from nativenn.optim._settings import Rate
 
 
@@ -30,21 +30,23 @@ class Sgd(Optimizer):
     def _needs(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return ("momentum_buffer",) * bool(self.momentum), ()
 
-    def _update(self, backend: Any, param: Any, grad: Any, state: State, lr: float) -> None:
+    def _update(self, backend: Any, work: Work, lr: float) -> None:
         momentum, nesterov, decay = self.momentum, self.nesterov, self.weight_decay
-        velocity = state["momentum_buffer"] if momentum else None
-        if direct := hook(backend, traits.Sgd.sgd_step):
-            direct(param, grad, velocity, lr, momentum, nesterov, decay)
-        else:
-            backend.sgd_step(
-                param,
-                grad,
-                velocity,
-                lr=lr,
-                momentum=momentum,
-                nesterov=nesterov,
-                weight_decay=decay,
-            )
+        direct = hook(backend, traits.Sgd.sgd_step)
+        for param, grad, state in work:
+            velocity = state["momentum_buffer"] if momentum else None
+            if direct:
+                direct(param, grad, velocity, lr, momentum, nesterov, decay)
+            else:
+                backend.sgd_step(
+                    param,
+                    grad,
+                    velocity,
+                    lr=lr,
+                    momentum=momentum,
+                    nesterov=nesterov,
+                    weight_decay=decay,
+                )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -62,23 +64,25 @@ class Adam(Optimizer):
     def _needs(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return ("exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * self.amsgrad, ()
 
-    def _update(self, backend: Any, param: Any, grad: Any, state: State, lr: float) -> None:
-        tensors = param, grad, state["exp_avg"], state["exp_avg_sq"]
-        peaks = state["max_exp_avg_sq"] if self.amsgrad else None
-        step, decay = state.steps + 1, self.weight_decay
-        if direct := hook(backend, traits.Adam.adam_step):
-            direct(*tensors, peaks, step, lr, *self.betas, self.eps, decay, self._decoupled)
-        else:
-            backend.adam_step(
-                *tensors,
-                max_vels=peaks,
-                step=step,
-                lr=lr,
-                betas=self.betas,
-                eps=self.eps,
-                weight_decay=decay,
-                decoupled=self._decoupled,
-            )
+    def _update(self, backend: Any, work: Work, lr: float) -> None:
+        direct = hook(backend, traits.Adam.adam_step)
+        for param, grad, state in work:
+            tensors = param, grad, state["exp_avg"], state["exp_avg_sq"]
+            peaks = state["max_exp_avg_sq"] if self.amsgrad else None
+            step, decay = state.steps + 1, self.weight_decay
+            if direct:
+                direct(*tensors, peaks, step, lr, *self.betas, self.eps, decay, self._decoupled)
+            else:
+                backend.adam_step(
+                    *tensors,
+                    max_vels=peaks,
+                    step=step,
+                    lr=lr,
+                    betas=self.betas,
+                    eps=self.eps,
+                    weight_decay=decay,
+                    decoupled=self._decoupled,
+                )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -113,7 +117,11 @@ class RmsProp(Optimizer):
         scratch = ("grad",) * bool(self.weight_decay) + ("spread",) * self.centered
         return kept + ("momentum_buffer",) * bool(self.momentum), scratch
 
-    def _update(self, backend: Any, param: Any, grad: Any, state: State, lr: float) -> None:
+    def _update(self, backend: Any, work: Work, lr: float) -> None:
+        for param, grad, state in work:
+            self._update_one(backend, param, grad, state, lr)
+
+    def _update_one(self, backend: Any, param: Any, grad: Any, state: State, lr: float) -> None:
         if self.weight_decay:
             grad = state.scratch_copy("grad", grad)
             backend.axpy(grad, self.weight_decay, param)

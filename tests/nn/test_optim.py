@@ -1,6 +1,7 @@
 """Optimizers, beside PyTorch's."""
 
 import inspect
+import pickle
 
 import numpy as np
 import pytest
@@ -71,6 +72,53 @@ def test_a_schedule_counts_from_one_and_lr_can_be_assigned(torch):
     assert trainer.optimizer.steps == 6
 
 
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("Sgd", {"momentum": 0.9, "nesterov": True}),
+        ("RmsProp", {"centered": True, "alpha": 0.5}),
+        ("AdamW", {"amsgrad": True, "betas": (0.5, 0.6)}),
+    ],
+)
+def test_groups_follow_pytorchs(torch, name, own):
+    trainer, twin, theirs, step = _twins(torch, "numpy", name, {"lr": 0.01})
+    ours = trainer.optimizer
+    ours.groups = {"0.bias": {"weight_decay": 0.3}, "0": {"lr": lambda n: 0.02 / n, **own}}
+    theirs.param_groups[0]["params"] = list(twin[2].parameters())
+    theirs.add_param_group({"params": [twin[0].bias], "weight_decay": 0.3})
+    theirs.add_param_group({"params": [twin[0].weight], **own})
+    rest, bias, weight = theirs.param_groups
+    for i in range(20):
+        weight["lr"] = 0.02 / (i + 1)
+        if i == 5:
+            ours.lr = rest["lr"] = bias["lr"] = 0.003
+            ours.weight_decay = rest["weight_decay"] = weight["weight_decay"] = 0.1
+        if i == 10:
+            ours.groups["0.bias"]["weight_decay"] = bias["weight_decay"] = 0
+        step(i)
+
+
+def test_cosine_is_pytorchs_after_an_even_warmup(torch):
+    theirs = torch.optim.SGD([torch.zeros(1)], 0.4)
+    annealing, expected = torch.optim.lr_scheduler.CosineAnnealingLR(theirs, 6), []
+    for _ in range(6):
+        expected += annealing.get_last_lr()
+        theirs.step(), annealing.step()
+    for warmup, rise in [(0, []), (4, [0.1, 0.2, 0.3, 0.4])]:
+        schedule = pickle.loads(pickle.dumps(optim.cosine(0.4, 6 + warmup, warmup=warmup)))
+        rates = [schedule(step) for step in range(1, 9 + warmup)]
+        assert_within(rates, [*rise, *expected, 0, 0], SAME_FORMULA)
+
+
+def test_pytorchs_spellings_are_the_same_classes():
+    assert (optim.SGD, optim.RMSprop, nn.MSELoss) == (optim.Sgd, optim.RmsProp, nn.MseLoss)
+
+
+def _grouped(prefix):
+    model = nn.Model({"head": nn.BatchNorm()}, 1, backend="numpy")
+    return nn.Trainer(model, nn.MseLoss(), optim.Sgd(groups={prefix: {"lr": 1}}))
+
+
 def test_a_thawed_parameter_starts_its_own_count(torch):
     trainer, twin, _, step = _twins(torch, "numpy", "AdamW", {"lr": 0.05})
     for i in range(8):
@@ -99,6 +147,15 @@ def test_a_step_reads_the_live_gradients_and_keeps_them(backend, kind):
         (lambda: optim.RmsProp(alpha=2), ValueError, "from 0 to 1"),
         (lambda: setattr(optim.Sgd(), "lr", float("nan")), ValueError, "lr is nan"),
         (lambda: optim.Sgd().step({}), TypeError, "nn.Model"),
+        (lambda: optim.Sgd(groups=[{"lr": 1}]), TypeError, "dict of dicts"),
+        (lambda: optim.Sgd(groups={0: {"lr": 1}}), TypeError, "must be a string"),
+        (lambda: optim.Sgd(groups={"a": {}, "a.": {}}), ValueError, "'a' twice"),
+        (lambda: optim.Sgd(groups={"a": {"eps": 1}}), ValueError, "'eps', but .* only lr, mom"),
+        (lambda: optim.Sgd(groups={"a": {"lr": -1}}), ValueError, "group 'a': lr is -1"),
+        (lambda: optim.Sgd(groups={"a": {"nesterov": True}}), ValueError, "needs a momentum"),
+        (lambda: _grouped("hea"), ValueError, "no parameter is named 'hea'"),
+        (lambda: _grouped("head.running_var"), ValueError, "only statistics"),
+        (lambda: optim.cosine(0.1, 5, warmup=5), ValueError, "warmup is 5"),
     ],
 )
 def test_wrong_settings_are_refused(make, error, message):

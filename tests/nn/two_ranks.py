@@ -9,16 +9,21 @@ import numpy as np
 import pytest
 
 from nativenn import nn, optim
-from tests.bounds import assert_within
+from tests.bounds import assert_rounded, assert_within
 from tests.nn.modules import Everything, both, everything, samples
 from tests.nn.support import SAME_FORMULA, Gain, Noise, assert_same_state, classifier, labelled
+from tests.nn.tuning import padded, tuned
 
 
 class Counting:
-    """A communicator that lists the methods used."""
+    """A communicator that lists the methods used, and the size of each all-reduce."""
 
     def __init__(self, comm):
-        self.comm, self.used = comm, []
+        self.comm, self.used, self.sizes = comm, [], []
+
+    def Allreduce(self, mine, total):
+        self.sizes.append(mine.size)
+        self.__getattr__("Allreduce")(mine, total)
 
     def __getattr__(self, name):
         self.used.append(name)
@@ -98,6 +103,74 @@ def modules_train_and_resume(comm, backend, folder):
     assert resumed.fit(x, y, batch_size=4) == whole.fit(x, y, batch_size=4)
 
 
+def weights_and_accumulation_match_one_process(comm, backend):
+    x, y, weights = padded(22)
+    for scale in (1, 1e-30):
+        counting = Counting(comm)
+        alone, joined = tuned(backend), tuned(backend, comm=counting, accumulate=3)
+        options = {"epochs": 2, "shuffle": False, "sample_weight": weights * scale}
+        history = joined.fit(x, y, batch_size=4, **options)
+        assert_same_state(history, alone.fit(x, y, batch_size=12, **options), SAME_FORMULA)
+        assert_same_state(joined.model, alone.model, SAME_FORMULA)
+        gradients = sum(p.size for p in joined.model.parameters().values())
+        assert sum(size > gradients for size in counting.sizes) == joined.optimizer.steps == 4
+
+
+def float32_holds_extreme_weights_and_gradients(comm, backend):
+    for weight in (1e-60, 1e60, 1):
+        model = nn.Model([nn.Linear(1, bias=False)], 1, backend=backend)
+        model.load_state_dict({"0.weight": [[0]]})
+        trainer = nn.Trainer(model, nn.L1Loss(), optim.Sgd(1), comm=comm, clip_norm=2)
+        trainer.step([[2e38]] * 4, [1] * 4, sample_weight=[weight] * 4)
+        assert_rounded(model.state_dict()["0.weight"], [[2]])
+
+
+def a_gradient_that_is_not_finite_stops_both(comm, backend):
+    x, y = labelled(4)
+    x[0, 0] = [0, np.inf][comm.rank]
+    for accumulate in (1, 3):
+        trainer = tuned(backend, comm=comm, accumulate=accumulate)
+        with pytest.raises(nn.NonFiniteLoss, match="gradient"):
+            trainer.fit([(x, y)])
+        assert_same_state(trainer.model, tuned(backend).model)
+
+
+def a_resume_is_exact_between_updates_and_with_patience(comm, backend, folder):
+    (x, y, _), path = padded(22), folder / "patience"
+    mine = x[comm.rank :: 2], y[comm.rank :: 2]
+
+    def save(trainer):
+        if trainer.epoch in (0, 2):
+            trainer.save(path)
+        comm.Barrier()
+
+    def load():
+        resumed = nn.Trainer.load(path, backend=backend, comm=comm)
+        comm.Barrier()
+        return resumed
+
+    whole = tuned(backend, comm=comm, accumulate=3)
+    whole.step(*mine)
+    save(whole)
+    # Rank 0's validation loss rises, and the other's falls.
+    held_out = x[y == 1], y[y == 1] + 1 - comm.rank
+    options = {"batch_size": 4, "patience": 3, "validation": held_out}
+    between, history = load(), whole.fit(x, y, epochs=9, on_epoch=save, **options)
+    assert whole.epoch < 9
+    for resumed in (between, load()):
+        assert resumed.fit(x, y, epochs=9 - resumed.epoch, **options)["loss"] == history["loss"]
+        assert_same_state(resumed.model, whole.model)
+    assert_same_state(*comm.allgather(whole.model.state_dict()))
+
+    def saving():
+        yield x, y
+        if comm.rank == 0:
+            with pytest.raises(ValueError, match="save in on_epoch"):
+                whole.save(path)
+
+    whole.fit(saving())
+
+
 def main(backend, folder):
     from mpi4py import MPI
 
@@ -108,6 +181,10 @@ def main(backend, folder):
     trouble_on_one_rank_stops_both(comm, backend)
     only_rank_0_prints_and_saves(comm, backend, Path(folder))
     modules_train_and_resume(comm, backend, Path(folder))
+    weights_and_accumulation_match_one_process(comm, backend)
+    float32_holds_extreme_weights_and_gradients(comm, backend)
+    a_gradient_that_is_not_finite_stops_both(comm, backend)
+    a_resume_is_exact_between_updates_and_with_patience(comm, backend, Path(folder))
     print("passed")
 
 

@@ -1,12 +1,12 @@
 """Reading users' data a batch at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._arguments import describe, real_array
+from nativenn._arguments import real_array
 
 Batch = NDArray[Any] | dict[str, NDArray[Any]]
 
@@ -114,6 +114,9 @@ class Table:
 
 def paired_batch(op: str, x: Any, y: Any) -> tuple[Batch, Batch, int]:
     """Return a batch's inputs and targets, and their number of samples."""
+    plain = type(x) is type(y) is np.ndarray and x.dtype.kind in "biuf" and y.dtype.kind in "biuf"
+    if plain and x.ndim and x.shape[:1] == y.shape[:1]:
+        return x, y, x.shape[0]
     (x, inputs), (y, targets) = as_batch(f"{op}: x", x), as_batch(f"{op}: y", y)
     check_lengths(op, inputs, targets)
     return x, y, inputs
@@ -134,29 +137,3 @@ def paired_rows(op: str, x: Any, y: Any) -> tuple[Table, Table]:
     if not inputs.count:
         raise ValueError(f"{op}: x is empty, but needs at least one sample")
     return inputs, targets
-
-
-def check_stream(op: str, batches: Any, passes: int) -> None:
-    """Require batches that can be read ``passes`` times."""
-    if (
-        hasattr(batches, "shape")
-        or isinstance(batches, Mapping)
-        or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__"))
-    ):
-        raise TypeError(
-            f"{op}: y is missing, so x must be an iterable of (x, y) batches, "
-            f"not {describe(batches)}"
-        )
-    if passes > 1 and isinstance(batches, Iterator):
-        raise TypeError(
-            f"{op}: the batches are an iterator, which one epoch uses up; for {passes} epochs "
-            "pass a list, or an object whose __iter__ starts afresh"
-        )
-
-
-def pairs(op: str, batches: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-    """Yield the items of a stream, each of which must be a pair."""
-    for batch in batches:
-        if not (isinstance(batch, (tuple, list)) and len(batch) == 2):
-            raise TypeError(f"{op}: each batch must be a pair (x, y), not {describe(batch)}")
-        yield batch[0], batch[1]

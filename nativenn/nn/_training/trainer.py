@@ -67,6 +67,7 @@ class Trainer:
         self._join(comm)
 
     def _join(self, comm: Any) -> None:
+        """Connect to the other ranks, all of which must call this."""
         self._ranks = self._stepper.ranks = None if comm is None else Ranks(comm, self._model)
 
     @property
