@@ -131,5 +131,7 @@ def follow(
 
 def _carried(old: Rounded, new: Rounded, signs: Array, rows: Array) -> Rounded:
     """Return the state for the next step, with this step's errors moved into its probes."""
-    probes = np.where(rows, new.probes + signs * new.error, old.probes)
+    # A gradient that has exploded this far may overflow in the next step, in some order of factors.
+    error = np.where(size(new.value) > new.r.huge * new.r.unit, np.inf, new.error)
+    probes = np.where(rows, new.probes + signs * error, old.probes)
     return Rounded(old.r, np.where(rows, new.value, old.value), old.error, probes)

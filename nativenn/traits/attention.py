@@ -59,7 +59,7 @@ class Attention(Backend[T]):
         """Return the result ``(N, H, L, E)``, and ``(N, H, L, 2)`` statistics for going back.
 
         Those are each query's largest score ``m``, and ``sum(exp(score - m))``. For a query that
-        sees no key, both are 0.
+        sees no key, both are 0. If a score is NaN, so is the sum, and ``m`` may be anything.
         """
         call = Call(self, "attention", q=q, k=k, v=v)
         heads = _checked(call, q, k, v, mask, causal, scale, dropout, interleaved)

@@ -114,8 +114,11 @@ def test_nan_and_infinity_propagate(backend, op, dtype):
         if op.startswith("interpolate") or (op.startswith("conv") and name in ("w", "dy")):
             assert not np.isfinite(results[0][~np.isfinite(expected[0])]).any()
             results = [np.where(np.isnan(results[0]) | np.isnan(expected[0]), *expected, *results)]
+        # The largest of scores that include NaN is left open.
+        if op == "attention":
+            results[1][np.isnan(expected[1]) & [True, False]] = NAN
         # Equal formulas disagree on whether an infinity gives infinity or NaN.
-        if op == "attention_backward":
+        if op in ("attention_backward", "group_norm_backward"):
             results, expected = (
                 [np.where(np.isinf(t), NAN, t) for t in side] for side in (results, expected)
             )

@@ -60,7 +60,8 @@ class Attention(traits.Attention[Array]):
         key_sums, value_sums = np.zeros(k.shape), np.zeros(v.shape)
         for rows in _blocks(heads):
             scores, above = _scores(q, k, mask, heads, rows, stats.dtype), dy[:, :, rows]
-            p = _weights(np.exp(scores - stats[:, :, rows, :1]), stats[:, :, rows, 1:])
+            top, total = np.split(stats[:, :, rows], 2, 3)
+            p = _weights(np.exp(np.minimum(scores - top, 0)), total)
             kept = _dropped(p, heads, rows, seed)
             dscores = kept * product(above, v.swapaxes(2, 3))
             dscores -= p * sum_along(above * y[:, :, rows], 3)

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from nativenn import traits
-from nativenn.backends.reference._ieee import dot, exp, maximum, total
+from nativenn.backends.reference._ieee import dot, exp, maximum, minimum, total
 from nativenn.backends.reference._storage import Array, Vector, rounded, store, values
 from nativenn.backends.reference.elementwise import dropout_factor
 from nativenn.traits import Heads
@@ -112,7 +112,8 @@ def scores(q: Vector, keys: Array, mask: Array | None, heads: Heads, query: Quer
 
 
 def weights(row: Vector, top: float, norm: float) -> Vector:
-    return [exp(score - top) / norm if norm else 0.0 for score in row]
+    """No score counts as above ``top``, which another backend may have rounded differently."""
+    return [exp(minimum(score - top, 0.0)) / norm if norm else 0.0 for score in row]
 
 
 def dropped(row: Vector, heads: Heads, query: Query, seed: int) -> Vector:
