@@ -19,11 +19,11 @@ FLOAT = np.dtype("float32")
 
 
 def planned(f, *shapes, backend="native"):
-    with tracing(FLOAT, None) as trace:
+    with tracing(FLOAT, nativenn.get_backend(backend)) as trace:
         inputs = [trace.input(("x", i), Spec(shape, FLOAT)) for i, shape in enumerate(shapes)]
         for i, y in enumerate(flatten(f(*inputs))[0]):
             trace.output(("y", i), y)
-    return Plan(trace.graph, nativenn.get_backend(backend), None).memory
+    return Plan(trace.graph, trace.backend, None).memory
 
 
 def kernels(f, *shapes, **options):

@@ -1,13 +1,16 @@
 """The ready-made networks, beside their PyTorch twins."""
 
 import importlib
+import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from nativenn import models, nn, optim
-from tests.bounds import assert_within
+from tests.bounds import assert_exact, assert_within
 from tests.nn.support import (
     PRETRAINED_LOGITS,
     SAME_FORMULA,
@@ -59,3 +62,68 @@ def test_pretrained_resnet18_matches_pytorch(torch, twins, rng, backend, downloa
     x = rng.normal(size=(2, 3, 224, 224)).astype(np.float32)
     with torch.inference_mode():
         assert_within(model.predict(x), twin(torch.from_numpy(x)), PRETRAINED_LOGITS)
+
+
+@pytest.fixture
+def later_twins(torch):
+    return importlib.import_module("tests.nn.twins")
+
+
+def test_pretrained_resnet50_matches_pytorch(later_twins, rng, download):
+    weights = load_file(download("timm/resnet50.a1_in1k", "model.safetensors"))
+    model, x = models.resnet50(), rng.normal(size=(1, 3, 224, 224)).astype(np.float32)
+    assert model.load_state_dict(weights) == ([], [])
+    assert_within(model.predict(x), later_twins.resnet50(weights, x), PRETRAINED_LOGITS)
+
+
+def test_mobilenet_v2_matches_pytorch(later_twins, rng):
+    model = models.mobilenet_v2()  # PyTorch's depthwise convolution in float64 takes seconds
+    assert sum(p.size for p in model.parameters().values()) == 3_504_872  # as in torchvision
+    # With the initial filters, the signal dies out long before the logits.
+    for p in model.parameters().values():
+        p *= 2.2 if p.ndim == 4 else 1
+    x = rng.normal(0, 3, (2, 3, 40, 40)).astype(np.float32)
+    logits = model.predict(x)
+    assert np.abs(logits[0] - logits[1]).max() > 100 * PRETRAINED_LOGITS
+    assert_within(logits, later_twins.mobilenet_v2(model.state_dict(), x), PRETRAINED_LOGITS)
+
+
+GPT = {"width": 8, "depth": 2, "heads": 2, "length": 6}
+
+
+@fast_backends
+def test_twenty_steps_of_the_gpt_match_pytorch(torch, later_twins, rng, backend):
+    model = models.gpt(11, **GPT, backend=backend, dtype="float64")
+    twin = to_torch(torch, model, later_twins.Gpt(11, **GPT))
+    trainer = nn.Trainer(model, nn.CrossEntropyLoss(axis=-1), optim.Sgd(0.01))
+    optimizer = torch.optim.SGD(twin.parameters(), 0.01)
+    for step in range(20):
+        ids = torch.from_numpy(rng.integers(11, size=(3, (7, 4, 2)[step % 3])))
+        trainer.step(ids[:, :-1], ids[:, 1:])
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(twin(ids[:, :-1]).mT, ids[:, 1:]).backward()
+        optimizer.step()
+    assert_same_state(model, torch_state(twin), SAME_FORMULA)
+
+
+def test_the_gpt_starts_out_guessing_evenly(rng):
+    model, ids = models.gpt(500, **GPT | {"width": 128}), rng.integers(500, size=(64, 7))
+    trainer = nn.Trainer(model, nn.CrossEntropyLoss(axis=-1), optim.Sgd())
+    # Logits that deviate by 0.02 * sqrt(128) cost half their variance, 0.03. Those of a standard
+    # normal table would cost tens.
+    assert_within(trainer.step(ids[:, :-1], ids[:, 1:]), np.log(500), 0.1)
+
+
+def test_a_saved_gpt_opens_in_a_process_that_knows_only_nn(tmp_path):
+    model = models.gpt(11, **GPT, dropout=0.1)
+    model.save(tmp_path / "gpt")
+    code = "from nativenn import nn; print(nn.load('gpt').predict([[1, 2]]).tolist())"
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert_exact(json.loads(done.stdout), model.predict([[1, 2]]))
+
+
+def test_the_gpt_refuses_what_does_not_fit():
+    with pytest.raises(ValueError, match=r"shape \(7,\), but must be a row of at most length=6"):
+        models.gpt(11, **GPT).predict(np.zeros((1, 7), int))
+    with pytest.raises(ValueError, match="gpt: depth is 1000000000, but must be at most 1000"):
+        models.gpt(11, **GPT | {"depth": 10**9})

@@ -8,6 +8,7 @@ from typing import Any
 from nativenn import ops, traits
 from nativenn._arguments import Shape, choice, flag, integer
 from nativenn._graph.tensor import Tensor
+from nativenn._graph.trace import current
 from nativenn.nn._layers.activation import Dropout
 from nativenn.nn._layers.base import Part, SequenceLayer, add_weights, built_in
 from nativenn.nn._layers.context import InitContext
@@ -115,7 +116,7 @@ class MultiheadAttention(_WithHeads):
         key_mask: Any = None,
         causal: bool = False,
     ) -> Any:
-        op, (batch, _, width) = scope.site.label, query.shape
+        op, (batch, queries, width) = scope.site.label, query.shape
         key = query if key is None else scope.floats(key)
         value = key if value is None else scope.floats(value)
         if not (key.ndim == value.ndim == 3 and key.shape[:2] == value.shape[:2]) or (
@@ -129,24 +130,31 @@ class MultiheadAttention(_WithHeads):
             t.reshape(*t.shape[:2], self.num_heads, width // self.num_heads).transpose(SWAP)
             for t in scope.children[""](query, key, value)
         )
-        mask = _joined_masks(op, mask, key_mask, key)
+        scores = (batch, self.num_heads, queries, key.shape[1])
+        mask = None if mask is None else _score_mask(scope, mask, scores)
+        if key_mask is not None:
+            real = _real_keys(op, key_mask, key)[:, None, None]
+            mask = real if mask is None else ops.where(real, mask, -math.inf)
         y = ops.attention(*split, mask=mask, causal=causal, dropout=self.dropout)
         return scope.children["out_proj"](y.transpose(SWAP).reshape(query.shape), width)
 
 
-def _joined_masks(op: str, mask: Any, key_mask: Any, key: Tensor) -> Any:
-    """Return one mask for `ops.attention`, with no axis longer than it needs to be."""
-    if mask is not None:
-        mask = tensor(op, additive(op, mask, key.dtype)).astype(key.dtype)
-        if not 2 <= mask.ndim <= 4:
-            raise ValueError(
-                f"{op}: mask has shape {mask.shape}, but must be (L, S), (N, L, S) or "
-                "(N, heads, L, S)"
-            )
-        mask = mask[:, None] if mask.ndim == 3 else mask
-    if key_mask is None:
-        return mask
-    key_mask = tensor(op, key_mask)
+def _score_mask(scope: Scope, given: Any, scores: Shape) -> Tensor:
+    """Return floats that broadcast to the scores, with no axis longer than it was."""
+    op = scope.site.label
+    mask = scope.floats(additive(op, given, current().dtype))
+    shape = (len(mask), 1, *mask.shape[1:]) if mask.ndim == 3 else mask.shape
+    pairs = zip(reversed(shape), reversed(scores), strict=False)
+    if len(shape) not in (2, 4) or any(n not in (1, length) for n, length in pairs):
+        raise ValueError(
+            f"{op}: mask has shape {mask.shape}, but must be (L, S), (N, L, S) or "
+            f"(N, heads, L, S), and broadcast to {scores}"
+        )
+    return mask.reshape(shape)
+
+
+def _real_keys(op: str, given: Any, key: Tensor) -> Tensor:
+    key_mask = tensor(op, given)
     if key_mask.dtype.kind == "f":
         raise TypeError(
             f"{op}: key_mask is {key_mask.dtype}, but must be boolean or integer, and true for "
@@ -157,8 +165,7 @@ def _joined_masks(op: str, mask: Any, key_mask: Any, key: Tensor) -> Any:
             f"{op}: key_mask has shape {key_mask.shape}, but must be (N, S), which is "
             f"{key.shape[:2]}"
         )
-    real = key_mask.astype(bool)[:, None, None]
-    return real if mask is None else ops.where(real, mask, -math.inf)
+    return key_mask.astype(bool)
 
 
 @built_in
