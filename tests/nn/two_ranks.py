@@ -1,6 +1,7 @@
 """What each rank of `test_mpi` runs: ``python -m tests.nn.two_ranks BACKEND FOLDER``."""
 
 import contextlib
+import copy
 import io
 import sys
 from pathlib import Path
@@ -82,7 +83,9 @@ def only_rank_0_prints_and_saves(comm, backend, folder):
     assert [file.name for file in folder.iterdir()] == ["rank0"]
 
     resumed = nn.Trainer.load(folder / "rank0", backend=backend, comm=comm, custom=[Gain, Noise])
-    assert resumed.fit(x, y, batch_size=8) == whole.fit(x, y, batch_size=8)
+    copied = copy.deepcopy(whole, {id(comm): comm})
+    history = whole.fit(x, y, batch_size=8)
+    assert resumed.fit(x, y, batch_size=8) == copied.fit(x, y, batch_size=8) == history
     assert_same_state(*comm.allgather(resumed.model.state_dict()))
 
 
