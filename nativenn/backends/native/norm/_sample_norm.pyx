@@ -4,23 +4,25 @@
 """
 
 cimport numpy as np
-from cython cimport floating
-from libc.math cimport sqrt
+from libc.math cimport isfinite, ldexp, sqrt
 from libc.string cimport memset
 
-from .._arrays cimport data_of, for_type, layout_of, size_of
-from .._sums cimport SUM_BLOCK
+from .._arrays cimport data_of, layout_of, size_of
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport Range, share
 from ..runtime._scratch cimport Scratch, scratch_for
-from ..runtime._thread_pool cimport Body, parallel_for
+from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport Kernels, Line
 
 cdef enum:
-    PASSES = 3  # over a set, which is the work that repays a thread
+    PASSES = 2  # over a set, which is the work that repays a thread
     # Sums in the tensors' own type take this many terms, before they are added to those in float64.
-    SHORT_LINE = 512
-    FEW_SAMPLES = 64
+    SHORT_LINE = 1024
+    FEW_SAMPLES = 128
+    # Several small sets take each pass together, so that none waits for its sums and its root.
+    BAND = 8
+    BAND_ELEMENTS = 2048
+    TRIES = 4
 
 cdef struct Job:
     const Kernels* kernels
@@ -33,7 +35,9 @@ cdef struct Job:
     Py_ssize_t channels, inner, lines  # of a set
     double eps
     bint centred
-    # Each part of the sets has its own sums of dweight and dbias: in float64, then the recent ones.
+    Py_ssize_t band
+    # Each part of the sets has three times 2 * C numbers for dweight and dbias: their totals in
+    # float64, the sums of recent terms in their own type, and one set's sums.
     Py_ssize_t parts, stride
     char* sums
 
@@ -70,9 +74,9 @@ def backward(
     cdef int threads = engine.threads_for(<double>PASSES * size_of(x), CHEAP_GRAIN)
     cdef Py_ssize_t n = size_of(weight)
     job.dy, job.centred, job.parts = data_of(dy), dbias is not None, max(min(threads, job.sets), 1)
-    cdef Scratch scratch = scratch_for(job.parts, 2 * n * (sizeof(double) + job.kernels.itemsize))
+    cdef Scratch scratch = scratch_for(job.parts, 3 * 2 * n * sizeof(double))
     job.sums, job.stride = scratch.part(0), scratch.stride
-    parallel_for(for_type(x, <Body>go_back[float], <Body>go_back[double]), &job, job.parts, threads)
+    parallel_for(go_back, &job, job.parts, threads)
     add_parts(&job, data_of(dweight), 0, n)
     if job.centred:
         add_parts(&job, data_of(dbias), n, n)
@@ -89,6 +93,7 @@ cdef Job job_of(
     job.channels = size_of(weight) // job.groups
     job.size, job.lines = job.channels * job.inner, job.channels if job.inner > 1 else 1
     job.sets = size_of(x) // job.size if job.size else 0
+    job.band = min(BAND_ELEMENTS // max(job.size, 1) + 1, BAND)
     return job
 
 
@@ -106,106 +111,126 @@ cdef void add_parts(const Job* job, char* out, Py_ssize_t first, Py_ssize_t n) n
 
 
 cdef inline Line first_line(const Job* job, Py_ssize_t index) noexcept nogil:
-    """A set's statistics, with its first channel, or with all of them if each is one element.
-
-    Deviations from the first element keep every digit of float32 in float64. For float64 itself,
-    a second pass takes them from the mean.
-    """
-    cdef Py_ssize_t itemsize = job.kernels.itemsize, done, _
-    cdef Line line = Line(
-        job.x + index * job.size * itemsize, job.weight, job.size, 0, 0, job.inner > 1
+    """A set's first channel, or all of them if each is one element."""
+    cdef Py_ssize_t channel = index % job.groups * job.channels if job.groups > 1 else 0
+    return Line(
+        job.x + index * job.size * job.kernels.itemsize,
+        job.weight + channel * job.kernels.itemsize,
+        job.inner if job.inner > 1 else job.size, 0, 1, 0, 0, job.inner > 1,
     )
-    cdef double sums[2]
-    cdef double shift = 0, fraction = 1.0 / job.size
-    if job.centred:
-        line.mean = (<float*>line.x)[0] if itemsize == sizeof(float) else (<double*>line.x)[0]
-    for _ in range(2 if job.centred and itemsize == sizeof(double) else 1):
-        sums[0] = sums[1] = done = 0
-        while done < job.size:
-            job.kernels.deviations(
-                sums, line.x + done * itemsize, min(job.size - done, SUM_BLOCK), line.mean
-            )
-            done += SUM_BLOCK
-        if job.centred:
-            shift = sums[0] * fraction
-            line.mean += shift
-    cdef double variance = sums[1] * fraction - shift * shift
-    line.inverse = 1 / sqrt((0 if variance < 0 else variance) + job.eps)
-    if job.groups > 1:
-        line.weight += index % job.groups * job.channels * itemsize
-    if line.shared:
-        line.size = job.inner
-    return line
 
 
-cdef void normalise_sets(const void* context, Range sets, char* scratch) noexcept nogil:
+cdef inline void sum_run(const Job* job, Line line, Py_ssize_t n, double* sums) noexcept nogil:
+    """Sum the deviations of n elements, which start where the line does."""
+    sums[0] = sums[1] = sums[2] = sums[3] = 0
+    while n:
+        line.size = min(n, SHORT_LINE)
+        job.kernels.deviations(sums, &line, job.dy + (line.x - job.x) if job.dy else NULL)
+        line.x += line.size * job.kernels.itemsize
+        if not line.shared:
+            line.weight += line.size * job.kernels.itemsize
+        n -= line.size
+
+
+cdef inline void sum_set(const Job* job, Line line, double* sums, double* own) noexcept nogil:
+    """Going back with shared weights, `own` gets each channel's sums of dy and of dy * xhat."""
+    cdef Py_ssize_t c
+    cdef double part[4]
+    cdef double weight
+    sum_run(job, line, 0 if line.shared and job.dy else job.size, sums)
+    for c in range(job.channels if line.shared and job.dy else 0):
+        sum_run(job, line, job.inner, part)
+        weight, own[2 * c], own[2 * c + 1] = entry(job, line.weight, c), part[2], part[3]
+        sums[0], sums[1] = sums[0] + part[0], sums[1] + part[1]
+        sums[2], sums[3] = sums[2] + weight * part[2], sums[3] + weight * part[3]
+        line.x += job.inner * job.kernels.itemsize
+
+
+cdef inline double entry(const Job* job, const char* vector, Py_ssize_t i) noexcept nogil:
+    return (<float*>vector)[i] if job.kernels.itemsize == sizeof(float) else (<double*>vector)[i]
+
+
+cdef void measure(const Job* job, Line* line, double* totals) noexcept nogil:
+    """Find a set's statistics, and add the gradients of weights and biases that are shared.
+
+    One pass sums the deviations from 0 and their squares. If that has lost digits, since the mean
+    is large or the squares are out of range, another starts from a better centre or scale.
+    """
+    cdef bint single = job.kernels.itemsize == sizeof(float)
+    cdef Py_ssize_t n = job.groups * job.channels, tries = 0, c
+    cdef double* own = totals + 4 * n if totals else NULL
+    cdef double sums[4]
+    cdef double fraction = 1.0 / job.size, least = 1e-30 if single else 1e-290, mean, square, eps
+    while True:
+        sum_set(job, line[0], sums, own)
+        mean, square = sums[0] * fraction if job.centred else 0, sums[1] * fraction
+        eps, tries = job.eps * line.inverse * line.inverse, tries + 1
+        if tries == TRIES:
+            break
+        if line.inverse == 1 and not isfinite(square):
+            line.inverse = ldexp(1, -80 if single else -600)
+        elif line.inverse == 1 and square + eps < least and -1 < line.mean < 1:
+            line.inverse = ldexp(1, 80 if single else 600)
+        elif 2 * mean * mean > square:
+            line.mean += mean / line.inverse
+            line.mean = <float>line.mean if single else line.mean
+        else:
+            break
+    square -= mean * mean
+    cdef double inverse = 1 / sqrt((0 if square < 0 else square) + eps)
+    if line.inverse < 1 and square <= 0 and job.eps:
+        inverse = 1 / sqrt(job.eps) / line.inverse  # the scaled eps may have vanished
+    line.mean += mean / line.inverse
+    line.inverse *= inverse
+    line.shift = sums[2] * fraction if job.centred else 0
+    line.slope = (sums[3] - mean * sums[2]) * inverse * fraction
+    if line.shared and totals:
+        totals += (line.weight - job.weight) // job.kernels.itemsize
+        for c in range(job.channels):
+            totals[c] += (own[2 * c + 1] - mean * own[2 * c]) * inverse
+            totals[n + c] += own[2 * c]
+
+
+cdef void take_sets(const Job* job, Range sets, double* totals) noexcept nogil:
+    cdef Py_ssize_t n = job.groups * job.channels, size = job.kernels.itemsize, count, i, at, c, _
+    cdef char* recent = <char*>(totals + 2 * n) if totals else NULL
+    cdef Line lines[BAND]
+    cdef Line* line
+    while sets.size:
+        count = min(sets.size, job.band)
+        for i in range(count):
+            lines[i] = first_line(job, sets.start + i)
+            measure(job, &lines[i], totals)
+        for i in range(count):
+            line = &lines[i]
+            for _ in range(job.lines):
+                at, c = line.x - job.x, line.weight - job.weight
+                if totals:
+                    job.kernels.norm_grad(
+                        job.out + at, recent + c, recent + n * size + c, line, job.dy + at
+                    )
+                else:
+                    job.kernels.normalise(job.out + at, line, job.bias + c if job.bias else NULL)
+                line.x, line.weight = line.x + line.size * size, line.weight + size
+        sets = Range(sets.start + count, sets.size - count)
+
+
+cdef void normalise_sets(const void* job, Range sets, char* _) noexcept nogil:
+    take_sets(<Job*>job, sets, NULL)
+
+
+cdef void go_back(const void* context, Range parts, char* _) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef Py_ssize_t index, _
-    cdef const char* bias
-    cdef Line line
-    for index in range(sets.start, sets.start + sets.size):
-        line = first_line(job, index)
-        for _ in range(job.lines):
-            bias = job.bias + (line.weight - job.weight) if job.bias else NULL
-            job.kernels.normalise(job.out + (line.x - job.x), &line, bias)
-            next_line(job, &line)
-
-
-cdef inline void next_line(const Job* job, Line* line) noexcept nogil:
-    line.x += line.size * job.kernels.itemsize
-    line.weight += job.kernels.itemsize * (1 if line.shared else line.size)
-
-
-cdef void go_back(const void* context, Range parts, floating* scratch) noexcept nogil:
-    cdef const Job* job = <Job*>context
-    cdef Py_ssize_t n = job.groups * job.channels, part, index, c, at, waiting, _
+    cdef Py_ssize_t n = job.groups * job.channels, part, count, c
     cdef double* totals
-    cdef floating* recent
-    cdef double means[2]
     cdef Range sets
-    cdef Line line
     for part in range(parts.start, parts.start + parts.size):
         totals, sets = <double*>(job.sums + part * job.stride), share(job.sets, job.parts, part)
-        recent, waiting = <floating*>(totals + 2 * n), 0
-        memset(totals, 0, job.stride)
-        for index in range(sets.start, sets.start + sets.size):
-            line = first_line(job, index)
-            sum_set(job, line, means, totals, recent)
-            means[0], means[1] = means[0] / job.size if job.centred else 0, means[1] / job.size
-            for _ in range(job.lines):
-                at = line.x - job.x
-                job.kernels.norm_grad(job.out + at, &line, job.dy + at, means)
-                next_line(job, &line)
-            waiting += 1
-            if waiting == FEW_SAMPLES * job.groups or index == sets.start + sets.size - 1:
-                for c in range(2 * n):
-                    totals[c] += recent[c]
-                    recent[c] = 0
-                waiting = 0
-
-
-cdef inline void sum_set(
-    const Job* job, Line line, double* sums, double* totals, floating* recent
-) noexcept nogil:
-    """Find a set's sums of g and of g * xhat, and add its terms of dweight and dbias."""
-    cdef Py_ssize_t n = job.groups * job.channels, length = line.size, c = 0, done, _
-    cdef const floating* weight
-    cdef double own[2]
-    sums[0] = sums[1] = 0
-    for _ in range(job.lines):
-        own[0] = own[1] = done = 0
-        weight = <floating*>line.weight
-        while done < length:
-            line.size = min(length - done, SHORT_LINE)
-            line.weight = <char*>(weight + (0 if line.shared else done))
-            c = <floating*>line.weight - <floating*>job.weight
-            job.kernels.norm_sums(own, recent + c, recent + n + c, &line, job.dy + (line.x - job.x))
-            line.x += line.size * sizeof(floating)
-            done += line.size
-        if line.shared:
-            totals[c] += own[1]
-            totals[n + c] += own[0]
-            own[0], own[1] = own[0] * weight[0], own[1] * weight[0]
-            line.weight += sizeof(floating)
-        sums[0] += own[0]
-        sums[1] += own[1]
+        memset(totals, 0, 2 * n * sizeof(double))
+        while sets.size:
+            count = min(sets.size, FEW_SAMPLES * job.groups)
+            memset(totals + 2 * n, 0, 2 * n * job.kernels.itemsize)
+            take_sets(job, Range(sets.start, count), totals)
+            for c in range(2 * n):
+                totals[c] += entry(job, <char*>(totals + 2 * n), c)
+            sets = Range(sets.start + count, sets.size - count)

@@ -61,7 +61,7 @@ cdef extern from "kernels.h" nogil:
         const char* x
         const char* weight
         Py_ssize_t size
-        double mean, inverse
+        double mean, inverse, shift, slope
         bint shared
 
     ctypedef struct Step:
@@ -115,10 +115,9 @@ cdef extern from "kernels.h" nogil:
         void (*score_grads)(
             void*, void*, const void*, ptrdiff_t, double, double, double
         ) noexcept nogil
-        void (*deviations)(double*, const void*, ptrdiff_t, double) noexcept nogil
+        void (*deviations)(double*, const Line*, const void*) noexcept nogil
         void (*normalise)(void*, const Line*, const void*) noexcept nogil
-        void (*norm_sums)(double*, void*, void*, const Line*, const void*) noexcept nogil
-        void (*norm_grad)(void*, const Line*, const void*, const double*) noexcept nogil
+        void (*norm_grad)(void*, void*, void*, const Line*, const void*) noexcept nogil
         Stepper steps[2][2]
         void (*adam)(
             void*, const void*, void*, void*, void*, ptrdiff_t, const AdamSettings*

@@ -115,7 +115,7 @@ INLINE vec sine(vec x, int quarters, real (*exact)(real)) {
 
 /* erfc(t) = exp(-t^2) P(u) / (t + c) for t >= 0, where u = (t - c) / (t + c) and P is a Chebyshev
  * fit up to TOP. Past that, erfc is 0. The caller may know t^2 better than t does. */
-INLINE vec erfc_of(vec t, vec square) {
+INLINE void erfc_of(vec *t, const vec *square, int count) {
     static const real CENTRE = BY_TYPE(2.5, 4), TOP = BY_TYPE(10.1, 27.3);
 #if REAL_BITS == 32 /* within 1.9e-8 */
     static const real P[] = {
@@ -130,11 +130,17 @@ INLINE vec erfc_of(vec t, vec square) {
         -8.525842337339482e-7, -8.629365949188262e-8, 1.2783129390278686e-7, 1.0239305427585203e-8,
         -1.511416736792333e-8, -3.2935294818640305e-9};
 #endif
-    t = -greater(splat(-TOP), -t);
-    const vec inverse = 1 / (t + CENTRE);
-    vec decay = -square;
-    exp_negative(&decay, 1);
-    return decay * (polynomial(2 * t * inverse - 1, P, sizeof P / sizeof(real)) * inverse);
+    enum { TERMS = sizeof P / sizeof(real) };
+    vec u[CHAINS], inverse[CHAINS], decay[CHAINS];
+    EACH t[c] = -greater(splat(-TOP), -t[c]);
+    EACH inverse[c] = 1 / (t[c] + CENTRE);
+    EACH u[c] = 2 * t[c] * inverse[c] - 1;
+    EACH t[c] = splat(P[TERMS - 1]);
+    _Pragma("GCC unroll 32") for (int k = TERMS - 2; k >= 0; k--) EACH t[c] = t[c] * u[c] + P[k];
+    EACH t[c] *= inverse[c];
+    EACH decay[c] = -square[c];
+    exp_negative(decay, count);
+    EACH t[c] *= decay[c];
 }
 
 /* Near 0, where 1 - erfc would cancel, it is Taylor's series. */
@@ -143,18 +149,22 @@ INLINE vec erf_of(vec x) {
         1, -1. / 3, 1. / 10, -1. / 42, 1. / 216, -1. / 1320, 1. / 9360, -1. / 75600, 1. / 685440,
         -1. / 6894720, 1. / 76204800, -1. / 918086400, 1. / 11975040000, -1. / 168129561600,
         1. / 2528170444800, -1. / 40537905408000};
-    const vec t = absolute(x);
-    const vec near = t * ((real)1.1283791670955126 * polynomial(t * t, ERF, BY_TYPE(8, 16)));
-    return with_sign_of(x, choose(t < (real)0.75, near, 1 - erfc_of(t, t * t)));
+    const vec t = absolute(x), square = t * t;
+    vec far = t;
+    erfc_of(&far, &square, 1);
+    const vec near = t * ((real)1.1283791670955126 * polynomial(square, ERF, BY_TYPE(8, 16)));
+    return with_sign_of(x, choose(t < (real)0.75, near, 1 - far));
 }
 
-INLINE vec normal_cdf_of(vec x) {
-    const vec tail = erfc_of(absolute(x) * (real)0.7071067811865476, x * x / 2) / 2;
-    return choose(x < 0, tail, 1 - tail);
+INLINE void normal_cdf_of(vec *x, int count) {
+    vec tail[CHAINS], square[CHAINS];
+    EACH tail[c] = absolute(x[c]) * (real)0.7071067811865476, square[c] = x[c] * x[c] / 2;
+    erfc_of(tail, square, count);
+    EACH x[c] = choose(x[c] < 0, tail[c] / 2, 1 - tail[c] / 2);
 }
 
 /* A row has the name in the traits' table; whether a few thousand elements repay a thread; and
- * either a formula in the operands A, B and C, or one of the functions of activation.h. */
+ * either a formula in the operands A, B and C, or a function of several vectors side by side. */
 enum { CHEAP, COSTLY };
 #define EACH_FUNCTION(FORMULA, CHAINED)                                                            \
     FORMULA(copy, CHEAP, A)                                                                        \
@@ -180,7 +190,7 @@ enum { CHEAP, COSTLY };
     FORMULA(sin, COSTLY, sine(A, 0, LIBM(sin)))                                                    \
     FORMULA(cos, COSTLY, sine(A, 1, LIBM(cos)))                                                    \
     FORMULA(erf, COSTLY, erf_of(A))                                                                \
-    FORMULA(normal_cdf, COSTLY, normal_cdf_of(A))                                                  \
+    CHAINED(normal_cdf, COSTLY, normal_cdf_of)                                                     \
     CHAINED(relu, CHEAP, relu_of)                                                                  \
     FORMULA(relu_grad, CHEAP, choose(A <= 0, splat(0), B))                                         \
     CHAINED(sigmoid, COSTLY, sigmoid_of)                                                           \

@@ -10,11 +10,11 @@
 #include "dropout.h"
 #include "functions.h"
 #include "movement.h"
+#include "norm.h"
 #include "product.h"
 #include "panel.h"
 #include "recurrent.h"
 #include "reduction.h"
-#include "norm.h"
 #include "window.h"
 
 const Kernels TABLE = {
@@ -50,7 +50,6 @@ const Kernels TABLE = {
     .score_grads = score_grads,
     .deviations = deviations,
     .normalise = normalise,
-    .norm_sums = norm_sums,
     .norm_grad = norm_grad,
     .steps = {{gru_step, gru_step_back}, {lstm_step, lstm_step_back}},
     .adam = adam,

@@ -90,7 +90,8 @@ typedef struct {
     const char *x, *weight;
     ptrdiff_t size;
     double mean, inverse;
-    int shared; /* whether one weight and one bias serve them all */
+    double shift, slope; /* the means of dy * weight, and of that times xhat */
+    int shared;          /* whether one weight and one bias serve them all */
 } Line;
 
 /* Some hidden units of one sample at one step. Gates lie `hidden` apart, and the parts of `saved`,
@@ -172,15 +173,15 @@ typedef struct {
     void (*score_grads)(void *scores, void *grads, const void *kept, ptrdiff_t n, double top,
                         double inverse, double delta);
 
-    /* Adds the sums of x - centre and of its squares, in float64. */
-    void (*deviations)(double sums[2], const void *x, ptrdiff_t n, double centre);
+    /* Adds the sums of xhat and of its squares, for a `mean` of the table's type and an `inverse`
+     * that is a power of two. Unless dy is null, it then adds those of g and of g * xhat, where g
+     * is dy * weight, or dy alone if the weight is shared. */
+    void (*deviations)(double sums[4], const Line *, const void *dy);
     /* out = xhat * weight + bias. Unless it is shared, the bias may be null. */
     void (*normalise)(void *out, const Line *, const void *bias);
-    /* Adds the sums of g and of g * xhat. With a shared weight, g is dy. Otherwise it is
-     * dy * weight, and dy * xhat and dy are added to dweight and dbias. */
-    void (*norm_sums)(double sums[2], void *dweight, void *dbias, const Line *, const void *dy);
-    /* dx = (dy * weight - means[0] - xhat * means[1]) * inverse. */
-    void (*norm_grad)(void *dx, const Line *, const void *dy, const double means[2]);
+    /* dx = (dy * weight - shift - xhat * slope) * inverse. Unless the weight is shared, dy * xhat
+     * and dy are added to dweight and dbias. */
+    void (*norm_grad)(void *dx, void *dweight, void *dbias, const Line *, const void *dy);
 
     Stepper steps[2][2]; /* a GRU's and an LSTM's; forward and backward */
 

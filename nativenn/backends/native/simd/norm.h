@@ -1,79 +1,69 @@
 /* Normalising a line of elements, and its gradients. */
 
-/* The mean is in two parts, since float32 cannot hold all the digits of a large one. */
-#define STANDARDISE                                                                                \
-    const real high = line->mean, low = line->mean - high, inverse = line->inverse;                \
-    const real *const x = (const real *)line->x, *const weight = (const real *)line->weight
-#define XHAT ((load_n(x + i, n) - high - low) * inverse)
+#define X_AT(at) load_n((const real *)line.x + (at), n)
+#define WEIGHT_AT(at) load_n((const real *)line.weight + (at), n)
+#define DY_AT(at) load_n((const real *)dy + (at), n)
 
-INLINE double wide_sum(const wide sums[WAYS]) {
-    const wide all = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    double even = all[0], odd = all[1];
-    UNROLLED for (int i = 2; i < WIDE_LANES; i += 2) even += all[i], odd += all[i + 1];
-    return even + odd;
-}
-
-static void deviations(double sums[2], const void *data, ptrdiff_t count, double centre) {
-    const real *x = data;
-    wide first[WAYS] = {{0}}, second[WAYS] = {{0}};
-    ptrdiff_t i = 0;
-    for (; i + WAYS * WIDE_LANES <= count; i += WAYS * WIDE_LANES)
-        UNROLLED for (int w = 0; w < WAYS; w++) {
-            const wide d = load_wide(x + i + w * WIDE_LANES) - centre;
-            first[w] += d, second[w] += d * d;
+INLINE void sum_deviations(double sums[4], Line line, const void *dy, bool going_back) {
+    const real scale = line.inverse, centre = line.mean * line.inverse;
+    vec ways[2][4] = {{{0}}};
+    EACH_CHAIN(line.size, EACH {
+        const ptrdiff_t j = at + c * LANES;
+        const vec all = X_AT(j) * scale - centre;
+        const vec d = IS_WHOLE(n) ? all : choose(first_lanes(n), all, splat(0));
+        vec *const sum = ways[c % 2];
+        sum[0] += d, sum[1] += d * d;
+        if (going_back) {
+            const vec g = line.shared ? DY_AT(j) : DY_AT(j) * WEIGHT_AT(j);
+            sum[2] += g, sum[3] += g * d;
         }
-    for (; i + WIDE_LANES <= count; i += WIDE_LANES) {
-        const wide d = load_wide(x + i) - centre;
-        first[0] += d, second[0] += d * d;
-    }
-    double total = wide_sum(first), squares = wide_sum(second);
-    for (; i < count; i++) total += x[i] - centre, squares += (x[i] - centre) * (x[i] - centre);
-    sums[0] += total, sums[1] += squares;
-}
-
-static void normalise(void *out, const Line *line, const void *shift) {
-    STANDARDISE;
-    const real *const bias = shift;
-    const ptrdiff_t size = line->size;
-    real *const y = out;
-    if (line->shared) {
-        const real w = *weight, b = *bias;
-        EACH_VECTOR(size, store_n(y + i, XHAT * w + b, n));
-    } else if (bias) {
-        EACH_VECTOR(size, store_n(y + i, XHAT * load_n(weight + i, n) + load_n(bias + i, n), n));
-    } else {
-        EACH_VECTOR(size, store_n(y + i, XHAT * load_n(weight + i, n), n));
-    }
-}
-
-static void norm_sums(double sums[2], void *dweight, void *dbias, const Line *line,
-                      const void *upstream) {
-    STANDARDISE;
-    const real *const dy = upstream;
-    const ptrdiff_t size = line->size;
-    const bool shared = line->shared;
-    real *const dw = dweight, *const db = dbias;
-    vec first = splat(0), second = first;
-    EACH_VECTOR(size, {
-        const vec xhat = n == LANES ? XHAT : choose(first_lanes(n), XHAT, splat(0));
-        vec g = load_n(dy + i, n);
-        if (!shared) {
-            store_n(dw + i, load_n(dw + i, n) + g * xhat, n);
-            store_n(db + i, load_n(db + i, n) + g, n);
-            g *= load_n(weight + i, n);
-        }
-        first += g, second += g * xhat;
     });
-    sums[0] += lane_sum(first), sums[1] += lane_sum(second);
+    const int wanted = going_back ? 4 : 2, together = MIN(wanted, GROUP);
+    UNROLLED for (int k = 0; k < wanted; k++) ways[0][k] += ways[1][k];
+    UNROLLED for (int k = 0; k < wanted; k += together) {
+        const vec totals = lane_sums(ways[0] + k, together);
+        UNROLLED for (int lane = 0; lane < together; lane++) sums[k + lane] += totals[lane];
+    }
 }
 
-static void norm_grad(void *out, const Line *line, const void *upstream, const double means[2]) {
-    STANDARDISE;
-    const real *const dy = upstream, shift = means[0], slope = means[1];
-    const ptrdiff_t size = line->size;
-    const bool shared = line->shared;
-    EACH_VECTOR(size, {
-        const vec g = load_n(dy + i, n) * (shared ? splat(*weight) : load_n(weight + i, n));
-        store_n((real *)out + i, (g - shift - XHAT * slope) * inverse, n);
+static void deviations(double sums[4], const Line *line, const void *dy) {
+    if (dy) sum_deviations(sums, *line, dy, true);
+    else sum_deviations(sums, *line, dy, false);
+}
+
+/* The mean is in two parts, since float32 cannot hold all the digits of a large one. */
+#define STANDARDISE(given)                                                                         \
+    const Line line = *given;                                                                      \
+    const real high = line.mean, inverse = line.inverse, low = (line.mean - high) * line.inverse
+#define XHAT ((X_AT(i) - high) * inverse - low)
+
+static void normalise(void *out, const Line *given, const void *shift) {
+    STANDARDISE(given);
+    const real *const bias = shift;
+    real *const y = out;
+    if (line.shared) {
+        const real w = *(const real *)line.weight, b = *bias;
+        EACH_VECTOR(line.size, store_n(y + i, XHAT * w + b, n));
+    } else if (bias) {
+        EACH_VECTOR(line.size, store_n(y + i, XHAT * WEIGHT_AT(i) + load_n(bias + i, n), n));
+    } else {
+        EACH_VECTOR(line.size, store_n(y + i, XHAT * WEIGHT_AT(i), n));
+    }
+}
+
+static void norm_grad(void *out, void *dweight, void *dbias, const Line *given, const void *dy) {
+    STANDARDISE(given);
+    const real shift = line.shift, slope = line.slope;
+    real *const dx = out, *const dw = dweight, *const db = dbias;
+    if (line.shared) {
+        const real w = *(const real *)line.weight;
+        EACH_VECTOR(line.size, store_n(dx + i, (DY_AT(i) * w - shift - XHAT * slope) * inverse, n));
+        return;
+    }
+    EACH_VECTOR(line.size, {
+        const vec d = DY_AT(i), xhat = XHAT, g = d * WEIGHT_AT(i);
+        store_n(dw + i, load_n(dw + i, n) + d * xhat, n);
+        store_n(db + i, load_n(db + i, n) + d, n);
+        store_n(dx + i, (g - shift - xhat * slope) * inverse, n);
     });
 }
