@@ -141,6 +141,37 @@ def test_only_what_format_1_lacks_makes_format_2(tmp_path, layer, version, setti
     assert found["model"]["layers"]["settings"]["layers"][0]["settings"] == settings
 
 
+@dataclasses.dataclass(frozen=True)
+class SoftmaxAlong(nn.Softmax):
+    axis: int
+
+    def forward(self, ctx, x):
+        return super().forward(ctx, x.swapaxes(1, self.axis).copy()).swapaxes(1, self.axis)
+
+
+class SoftmaxAlongLast(nn.Softmax):
+    axis = -1
+
+    def forward(self, ctx, x):
+        return super().forward(ctx, x.swapaxes(1, self.axis).copy()).swapaxes(1, self.axis)
+
+
+@pytest.mark.parametrize("layer", [SoftmaxAlong(2), SoftmaxAlongLast()])
+def test_a_subclass_of_softmax_keeps_its_own_axis(tmp_path, layer):
+    nn.Model([layer], (2, 4)).save(path := tmp_path / "model")
+    assert description(path)["version"] == 1
+    found = nn.load(path, custom=[type(layer)]).predict(np.zeros((1, 2, 4)))
+    assert_exact(found, np.full((1, 2, 4), 0.25))
+
+
+def test_the_axis_of_softmax_is_a_frozen_setting():
+    layer = nn.Softmax(axis=-1)
+    assert nn.Softmax(axis=1) == nn.Softmax() != layer != nn.LogSoftmax(axis=-1)
+    assert (layer.axis, repr(layer), repr(nn.Softmax())) == (-1, "Softmax(axis=-1)", "Softmax()")
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        layer.axis = 1
+
+
 def test_a_file_with_too_many_stacked_layers_is_refused(tmp_path):
     def deepen(found):
         found["model"]["layers"]["settings"]["layers"][0]["settings"]["num_layers"] = 10**9

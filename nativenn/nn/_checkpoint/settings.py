@@ -10,15 +10,7 @@ from numpy.typing import NDArray
 from nativenn._arguments import FLOAT64, FLOATS, INT64, describe
 from nativenn.nn._checkpoint.file import Checkpoint
 from nativenn.nn._layers import gpt  # noqa: F401 (a file may name it, and `nn` does not)
-from nativenn.nn._layers.base import (
-    ALLOWANCE,
-    BUILT_IN,
-    MAX_DEPTH,
-    MAX_LAYERS,
-    SINCE_FORMAT,
-    Part,
-    is_built_in,
-)
+from nativenn.nn._layers.base import ALLOWANCE, BUILT_IN, MAX_DEPTH, MAX_LAYERS, Part, is_built_in
 from nativenn.nn._layers.module import ARGUMENTS, Module, Parameter, attributes
 
 # A container and its list are a level each, and a layer's settings add a few.
@@ -64,12 +56,9 @@ class Encoder:
         )
 
     def _layer(self, layer: Part) -> dict[str, Any]:
-        self.version, settings = max(self.version, layer._format), {}
-        for field in _fields(layer):
-            value, since = getattr(layer, field.name), field.metadata.get(SINCE_FORMAT, 1)
-            if since == 1 or value != field.default:
-                self.version = max(self.version, since)
-                settings[field.name] = self.encode(value)
+        later = layer._format_2_settings()
+        self.version = max(self.version, 2 if later else layer._format)
+        settings = {name: self.encode(value) for name, value in (_fields(layer) | later).items()}
         kind = "layer" if is_built_in(layer) else "custom"
         return {kind: type(layer).__name__, "settings": settings}
 
@@ -111,7 +100,7 @@ def _alike(a: Any, b: Any) -> bool:
     return not isinstance(a, (int, float, str)) or repr(a) == repr(b)
 
 
-def _fields(layer: Part) -> list[dataclasses.Field[Any]]:
+def _fields(layer: Part) -> dict[str, Any]:
     cls = type(layer)
     fields: Any = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     # The settings go back through __init__, which only matches the fields if dataclass wrote it.
@@ -121,7 +110,7 @@ def _fields(layer: Part) -> list[dataclasses.Field[Any]]:
             f"save: {cls.__name__} has its own __init__, so its settings are unknown; "
             "make it a dataclass"
         )
-    return [field for field in fields if field.init]
+    return {field.name: getattr(layer, field.name) for field in fields if field.init}
 
 
 def custom_classes(custom: Iterable[type[Part]]) -> dict[str, type[Part]]:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from nativenn import ops, traits
 from nativenn._arguments import MAX_AXES, Shape, choice, integer, real
 from nativenn._graph.tensor import Tensor
-from nativenn.nn._layers.base import SINCE_FORMAT, Format2Layer, TracedLayer, built_in
+from nativenn.nn._layers.base import Format2Layer, TracedLayer, built_in
 from nativenn.nn._layers.scope import Scope
 from nativenn.ops._base import passing
 from nativenn.ops._random import fraction
@@ -22,22 +22,39 @@ class _Activation(TracedLayer):
         return type(self)._function(x)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class _OverClasses(_Activation):
-    axis: int = field(default=1, kw_only=True, metadata={SINCE_FORMAT: 2})
+    """Its axis is no field, so that a subclass's own ``axis`` is not taken for it."""
 
-    def __post_init__(self) -> None:
-        self._settle("axis", integer, -MAX_AXES, MAX_AXES)
+    _axis = 1
+
+    def __init__(self, *, axis: int = 1) -> None:
+        vars(self)["_axis"] = integer(type(self).__name__, "axis", axis, -MAX_AXES, MAX_AXES)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._axis if name == "axis" else object.__getattribute__(self, name)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__qualname__}({f'axis={self._axis}' * (self._axis != 1)})"
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and other._axis == self._axis
+
+    def __hash__(self) -> int:
+        return hash(self._axis)
+
+    def _format_2_settings(self) -> dict[str, Any]:
+        return {} if self._axis == 1 else {"axis": self._axis}
 
     def output_shape(self, input_shape: Shape) -> Shape:
-        if not 0 < abs(self.axis) <= len(input_shape):
+        if not 0 < abs(self._axis) <= len(input_shape):
             raise ValueError(
-                f"it needs an axis of classes after the batch axis, and axis={self.axis} is none"
+                f"it needs an axis of classes after the batch axis, and axis={self._axis} is none"
             )
         return input_shape
 
     def _trace(self, scope: Scope, x: Tensor) -> Any:
-        return type(self)._function(x, axis=self.axis)
+        return type(self)._function(x, axis=self._axis)
 
 
 @built_in
@@ -65,6 +82,7 @@ class Tanh(_Activation):
 
 
 @built_in
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Softmax(_OverClasses):
     """Probabilities along ``axis``. `CrossEntropyLoss` takes logits, so leave this out there."""
 
@@ -73,6 +91,7 @@ class Softmax(_OverClasses):
 
 
 @built_in
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class LogSoftmax(_OverClasses):
     """Log-probabilities along ``axis``, where the batch is axis 0."""
 

@@ -126,9 +126,11 @@ class MultiheadAttention(_WithHeads):
                 f"{op}: key has shape {key.shape} and value has {value.shape}, but for a query of "
                 f"{query.shape} each must be ({batch}, S, features), with one S"
             )
+        with scope.fitting(query):
+            projected = scope.children[""](query, key, value)
         split = (
             t.reshape(*t.shape[:2], self.num_heads, width // self.num_heads).transpose(SWAP)
-            for t in scope.children[""](query, key, value)
+            for t in projected
         )
         scores = (batch, self.num_heads, queries, key.shape[1])
         mask = None if mask is None else _score_mask(scope, mask, scores)

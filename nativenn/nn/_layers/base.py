@@ -14,9 +14,6 @@ from nativenn.nn._names import check_name
 MAX_DEPTH = 32
 MAX_LAYERS = 10_000
 
-SINCE_FORMAT = "nativenn.format"
-"""In a setting's metadata, the oldest checkpoint format that has it. Its default is not saved."""
-
 ALLOWANCE: ContextVar[Iterator[int] | None] = ContextVar("allowance", default=None)
 """While a file's arguments drive constructors, what is left of the layers that they may make."""
 
@@ -56,6 +53,10 @@ class Part:
     def output_shape(self, input_shape: Shape) -> Shape:
         """Return one sample's shape after this layer, or raise `ValueError` if it does not fit."""
         return input_shape
+
+    def _format_2_settings(self) -> dict[str, Any]:
+        """Return the keywords that make it again, besides its fields. Format 1 has none."""
+        return {}
 
     def _parts(self) -> list[tuple[str, "Part"]]:
         """List each part within this one, with the name that prefixes its tensors."""

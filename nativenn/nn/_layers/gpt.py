@@ -45,13 +45,13 @@ class GPT(Module):
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "width", "heads", "length"):
-            integer("gpt", name, getattr(self, name), 1)
-        integer("gpt", "depth", self.depth, 1, MAX_BLOCKS)
+            setattr(self, name, integer("gpt", name, getattr(self, name), 1))
+        self.depth = integer("gpt", "depth", self.depth, 1, MAX_BLOCKS)
         if self.width % self.heads:
             raise ValueError(f"gpt: heads is {self.heads}, but must divide the width, {self.width}")
-        rate = fraction("gpt", "dropout", self.dropout)
+        self.dropout = fraction("gpt", "dropout", self.dropout)
         block = TransformerEncoderLayer(
-            self.heads, 4 * self.width, dropout=rate, activation="gelu", norm_first=True
+            self.heads, 4 * self.width, dropout=self.dropout, activation="gelu", norm_first=True
         )
         self.tokens: Any = SmallEmbedding(self.vocab_size, self.width)
         self.positions = SmallEmbedding(self.length, self.width)
