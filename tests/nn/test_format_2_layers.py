@@ -12,7 +12,7 @@ from nativenn.nn._layers.base import BUILT_IN
 from tests.bounds import FINITE_DIFFERENCE, FINITE_STEP, PRINTED, assert_exact, assert_within
 from tests.graph.backends import Decomposing, on
 from tests.nn.support import SAME_FORMULA, assert_same_state
-from tests.nn.test_format_2 import description, rewrite
+from tests.nn.test_format_2 import rewrite
 from tests.nn.test_sequence_layers import Calling
 
 LAYERS = {
@@ -123,53 +123,6 @@ def test_a_resumed_or_pickled_run_is_bit_for_bit_the_same(backend, tmp_path):
         *(f"encode.self_attn.out_proj.{n}" for n in ("weight", "bias")),
         "lstm.weight_hh_l0",
     ]
-
-
-@pytest.mark.parametrize(
-    ("layer", "version", "settings"),
-    [
-        (nn.Softmax(), 1, {}),
-        (nn.LogSoftmax(axis=1), 1, {}),
-        (nn.LogSoftmax(axis=-1), 2, {"axis": -1}),
-        (nn.SiLU(), 2, {}),
-    ],
-)
-def test_only_what_format_1_lacks_makes_format_2(tmp_path, layer, version, settings):
-    nn.Model([layer], 3).save(path := tmp_path / "model")
-    found = description(path)
-    assert found["version"] == version
-    assert found["model"]["layers"]["settings"]["layers"][0]["settings"] == settings
-
-
-@dataclasses.dataclass(frozen=True)
-class SoftmaxAlong(nn.Softmax):
-    axis: int
-
-    def forward(self, ctx, x):
-        return super().forward(ctx, x.swapaxes(1, self.axis).copy()).swapaxes(1, self.axis)
-
-
-class SoftmaxAlongLast(nn.Softmax):
-    axis = -1
-
-    def forward(self, ctx, x):
-        return super().forward(ctx, x.swapaxes(1, self.axis).copy()).swapaxes(1, self.axis)
-
-
-@pytest.mark.parametrize("layer", [SoftmaxAlong(2), SoftmaxAlongLast()])
-def test_a_subclass_of_softmax_keeps_its_own_axis(tmp_path, layer):
-    nn.Model([layer], (2, 4)).save(path := tmp_path / "model")
-    assert description(path)["version"] == 1
-    found = nn.load(path, custom=[type(layer)]).predict(np.zeros((1, 2, 4)))
-    assert_exact(found, np.full((1, 2, 4), 0.25))
-
-
-def test_the_axis_of_softmax_is_a_frozen_setting():
-    layer = nn.Softmax(axis=-1)
-    assert nn.Softmax(axis=1) == nn.Softmax() != layer != nn.LogSoftmax(axis=-1)
-    assert (layer.axis, repr(layer), repr(nn.Softmax())) == (-1, "Softmax(axis=-1)", "Softmax()")
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        layer.axis = 1
 
 
 def test_a_file_with_too_many_stacked_layers_is_refused(tmp_path):

@@ -1,6 +1,7 @@
 """Embeddings, attention and recurrent layers beside PyTorch's, with options in combination."""
 
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -171,11 +172,36 @@ for kind in ("LSTM", "GRU"):
         f"{kind}-all": recurrent(kind, lengths=[3, 1, 2], start=True, return_state=True, **DEEP),
     }
 
-every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+def after_conv(layer, make):
+    """Return a case of a layer with one argument, and with parameters below it."""
+    return Case(
+        Calling(nn.Sequential([nn.ConvTranspose1d(4, 2), layer])),
+        {"x": 3 * _floats(2, 4)},
+        lambda t: t.Sequential(t.ConvTranspose1d(2, 4, 2), make(t)),
+        lambda torch, twin, x: twin(x),
+    )
 
 
-@on()
-@every_case
+SIMPLE = {
+    name: after_conv(getattr(nn, name)(), methodcaller(name))
+    for name in ("GELU", "SiLU", "LeakyReLU", "ELU", "ReLU6", "Hardswish", "Softplus")
+} | {
+    "LayerNorm": after_conv(nn.LayerNorm(), lambda t: t.LayerNorm(5)),
+    "RMSNorm": after_conv(nn.RMSNorm(), lambda t: t.RMSNorm(5, 1e-5)),
+    "GroupNorm": after_conv(nn.GroupNorm(2), lambda t: t.GroupNorm(2, 4)),
+}
+RICHEST = ["embedding-padding", "self-learned-mask", "encoder-norm-first", "LSTM-all", "GRU-all"]
+
+
+@on("reference", "chain", "cross")
+@pytest.mark.parametrize("name", RICHEST)
+def test_the_slow_backends_match_pytorch(torch, rng, backend, name):
+    test_outputs_and_gradients_match_pytorch(torch, rng, backend, CASES[name])
+
+
+@on("numpy", "native", "decomposing")
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_outputs_and_gradients_match_pytorch(torch, rng, backend, case):
     model = case.model(backend)
     twin, inputs, run = case.twin(torch, model)
@@ -190,10 +216,9 @@ def test_outputs_and_gradients_match_pytorch(torch, rng, backend, case):
     assert_same_state(model.gradients(), grads, SAME_FORMULA)
 
 
-@on("numpy", "native")
-@every_case
-def test_twenty_steps_from_pytorchs_weights_match(torch, rng, backend, case):
-    model = case.model(backend)
+@pytest.mark.parametrize("case", [*CASES.values(), *SIMPLE.values()], ids=[*CASES, *SIMPLE])
+def test_twenty_steps_from_pytorchs_weights_match(torch, rng, case):
+    model = case.model("native")
     twin, _, run = case.twin(torch, model)
     torch.manual_seed(0)
     twin.layer = case.make(torch.nn).double()

@@ -51,7 +51,7 @@ class _InProjection(Part):
 
 
 @dataclass(frozen=True)
-class _OutProjection(Part):
+class OutProjection(Part):
     """A `Linear` back to the width of a layer's input, which only the call can tell."""
 
     bias: bool = True
@@ -103,7 +103,7 @@ class MultiheadAttention(_WithHeads):
         self._settle("bias", flag)
 
     def _parts(self) -> list[tuple[str, Part]]:
-        return [("", _InProjection(self.bias)), ("out_proj", _OutProjection(self.bias, True))]
+        return [("", _InProjection(self.bias)), ("out_proj", OutProjection(self.bias, True))]
 
     def _trace(
         self,
@@ -195,7 +195,7 @@ class TransformerEncoderLayer(_WithHeads):
         return [
             ("self_attn", MultiheadAttention(self.num_heads, dropout=self.dropout)),
             ("linear1", Linear(self.dim_feedforward)),
-            ("linear2", _OutProjection()),
+            ("linear2", OutProjection()),
             ("norm1", LayerNorm()),
             ("norm2", LayerNorm()),
         ]

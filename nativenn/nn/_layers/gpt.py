@@ -10,8 +10,8 @@ from nativenn import ops
 from nativenn._arguments import Shape, integer
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.activation import Dropout
-from nativenn.nn._layers.attention import TransformerEncoderLayer
-from nativenn.nn._layers.base import built_in
+from nativenn.nn._layers.attention import MultiheadAttention, OutProjection, TransformerEncoderLayer
+from nativenn.nn._layers.base import Part, built_in
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.embedding import Embedding
 from nativenn.nn._layers.module import Module
@@ -27,6 +27,26 @@ class SmallEmbedding(Embedding):
     def init(self, ctx: InitContext, input_shape: Shape) -> None:
         shape = self.num_embeddings, self.embedding_dim
         ctx.add_param("weight", shape, partial(ctx.rng.normal, 0, 0.02))
+
+
+class _SmallProjection(OutProjection):
+    def _declare(self, ctx: InitContext, shape: Shape) -> None:
+        ctx.add_param("weight", shape, partial(ctx.rng.normal, 0, 0.01))
+        ctx.add_param("bias", shape[0])
+
+
+class _Attention(MultiheadAttention):
+    def _parts(self) -> list[tuple[str, Part]]:
+        return list((dict(super()._parts()) | {"out_proj": _SmallProjection()}).items())
+
+
+class GptBlock(TransformerEncoderLayer):
+    """Its branches start small. At the usual size they drown the embeddings, and learning lags."""
+
+    def _parts(self) -> list[tuple[str, Part]]:
+        attention = _Attention(self.num_heads, dropout=self.dropout)
+        small = {"self_attn": attention, "linear2": _SmallProjection()}
+        return list((dict(super()._parts()) | small).items())
 
 
 @built_in
@@ -50,7 +70,7 @@ class GPT(Module):
         if self.width % self.heads:
             raise ValueError(f"gpt: heads is {self.heads}, but must divide the width, {self.width}")
         self.dropout = fraction("gpt", "dropout", self.dropout)
-        block = TransformerEncoderLayer(
+        block = GptBlock(
             self.heads, 4 * self.width, dropout=self.dropout, activation="gelu", norm_first=True
         )
         self.tokens: Any = SmallEmbedding(self.vocab_size, self.width)
