@@ -1,15 +1,40 @@
 """Layers, modules, models, losses, training and checkpoints, on any backend."""
 
 from nativenn.nn._checkpoint.file import read_metadata
-from nativenn.nn._layers.activation import Dropout, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
+from nativenn.nn._layers.activation import (
+    ELU,
+    GELU,
+    Dropout,
+    Hardsigmoid,
+    Hardswish,
+    LeakyReLU,
+    LogSoftmax,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
+from nativenn.nn._layers.attention import MultiheadAttention, TransformerEncoderLayer
 from nativenn.nn._layers.base import Layer
 from nativenn.nn._layers.containers import Concat, Residual, Sequential
 from nativenn.nn._layers.context import Context, InitContext
-from nativenn.nn._layers.conv import Conv1d, Conv2d, Conv3d, ConvTranspose2d, ConvTranspose3d
+from nativenn.nn._layers.conv import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
+from nativenn.nn._layers.embedding import Embedding
 from nativenn.nn._layers.linear import Linear
 from nativenn.nn._layers.module import Module, Parameter
-from nativenn.nn._layers.norm import BatchNorm
+from nativenn.nn._layers.norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from nativenn.nn._layers.pool import (
+    AdaptiveAvgPool2d,
     AvgPool1d,
     AvgPool2d,
     AvgPool3d,
@@ -18,51 +43,85 @@ from nativenn.nn._layers.pool import (
     MaxPool2d,
     MaxPool3d,
 )
-from nativenn.nn._layers.shape import Flatten, Interpolate, Reshape, ZeroPadding2d
+from nativenn.nn._layers.recurrent import GRU, LSTM
+from nativenn.nn._layers.shape import Flatten, Interpolate, Reshape, Transpose, ZeroPadding2d
 from nativenn.nn._model.inputs import Input
 from nativenn.nn._model.load import load
 from nativenn.nn._model.model import Model
-from nativenn.nn._training.losses import CrossEntropyLoss, MseLoss, loss
-from nativenn.nn._training.trainer import NonFiniteLoss, Trainer
+from nativenn.nn._training.losses import (
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    HuberLoss,
+    L1Loss,
+    MseLoss,
+    loss,
+)
+from nativenn.nn._training.step import NonFiniteLoss
+from nativenn.nn._training.trainer import Trainer
+
+MSELoss = MseLoss
 
 __all__ = [
+    "ELU",
+    "GELU",
+    "GRU",
+    "LSTM",
+    "AdaptiveAvgPool2d",
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
+    "BCEWithLogitsLoss",
     "BatchNorm",
     "Concat",
     "Context",
     "Conv1d",
     "Conv2d",
     "Conv3d",
+    "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
     "CrossEntropyLoss",
     "Dropout",
+    "Embedding",
     "Flatten",
     "GlobalAvgPool",
+    "GroupNorm",
+    "Hardsigmoid",
+    "Hardswish",
+    "HuberLoss",
     "InitContext",
     "Input",
     "Interpolate",
+    "L1Loss",
     "Layer",
+    "LayerNorm",
+    "LeakyReLU",
     "Linear",
     "LogSoftmax",
+    "MSELoss",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
     "Model",
     "Module",
     "MseLoss",
+    "MultiheadAttention",
     "NonFiniteLoss",
     "Parameter",
+    "RMSNorm",
     "ReLU",
+    "ReLU6",
     "Reshape",
     "Residual",
     "Sequential",
+    "SiLU",
     "Sigmoid",
     "Softmax",
+    "Softplus",
     "Tanh",
     "Trainer",
+    "TransformerEncoderLayer",
+    "Transpose",
     "ZeroPadding2d",
     "load",
     "loss",
