@@ -86,6 +86,8 @@ class _Fork:
 
 def _fork(runner: CaseRunner, pipe: Connection) -> int | OSError:
     """Start a child that serves ``pipe``, and return its id, or else what stood in the way."""
+    # The child inherits this thread's mask, so Ctrl-C cannot reach it before it is ignored.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         pid = os.fork()
     except OSError as error:
