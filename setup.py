@@ -63,6 +63,16 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if CH
 if CHECKED:
     FLAGS += ["-O1", "-g1", *SANITIZERS]
 
+# Unrolling speeds the loops of a few modules by a fifth, and only slows the build of the others.
+# Some have no loop over elements at all.
+MODULE_FLAGS = {
+    **dict.fromkeys(("_bias", "_norm", "_softmax"), ("-funroll-loops",)),
+    **dict.fromkeys(
+        ("_conv", "_engine", "_matmul", "_memoryviews", "_scratch", "_storage", "_thread_pool"),
+        ("-Os",),
+    ),
+}
+
 
 class BuildNative(build_ext):
     def finalize_options(self) -> None:
@@ -77,7 +87,8 @@ class BuildNative(build_ext):
         with ThreadPoolExecutor(self.parallel) as pool:
             kernels = list(pool.map(lambda job: self.compile_kernels(*job), jobs))
         for extension in self.extensions:
-            extension.extra_compile_args = [*FLAGS, "-funroll-loops", *extension.extra_compile_args]
+            own = MODULE_FLAGS.get(extension.name.rpartition(".")[2], ())
+            extension.extra_compile_args = [*FLAGS, *own]
             extension.extra_link_args = [*SANITIZERS, "-pthread"]
             if extension.name.endswith("._engine"):
                 extension.include_dirs = [*extension.include_dirs, str(work)]
@@ -130,7 +141,6 @@ def extensions() -> list[Extension]:
     ]
     # One copy of Cython's memoryview support serves all the modules.
     shared = Extension(f"{PACKAGE}.runtime._memoryviews", [str(RUNTIME / "_memoryviews.c")])
-    shared.extra_compile_args = ["-O2"]  # it has no loops to gain from more, and is the largest
     return cythonize(
         [shared, *modules],
         nthreads=os.cpu_count(),

@@ -25,7 +25,7 @@ def unchecked(backend: Backend[Any], name: str) -> Callable[..., Any]:
     return found
 
 
-def bind(backend: Backend[Any], op: str, via: str = "", /, **arguments: Any) -> Callable[[], Any]:
+def bind(backend: Backend[Any], op: str, via: str = "", /, **arguments: Any) -> "partial[Any]":
     """Return a function that runs ``op`` on the tensors' current values, with no checks.
 
     It calls the hook ``_op``, or the one named ``via``. For a backend that overrides the public

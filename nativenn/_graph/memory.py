@@ -39,8 +39,8 @@ class Memory:
     """
 
     def __init__(self, graph: Graph, repeatable: bool) -> None:
-        rank = {INPUT: 0, OUTPUT: 2}
-        self.graph = Graph(sorted(graph, key=lambda node: (node.stage, rank.get(node.op, 1))))
+        rank = {INPUT: 0, OUTPUT: 3}
+        self.graph = Graph(sorted(graph, key=lambda n: (n.stage, rank.get(n.op, 2 - n.op.early))))
         self.buffers: dict[Tensor, Buffer] = {}
         self._find_lifetimes(repeatable)
         self._deliver_directly()

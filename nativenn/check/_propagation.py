@@ -20,9 +20,19 @@ def _sigmoid(r: Rounding, result: Array, x: Array) -> Array:
     return r.steps(EXP + np.clip(-2 * np.nan_to_num(x), 0, 2000), size(result))
 
 
-def _normal_cdf(r: Rounding, result: Array, x: Array) -> Array:
-    # In the lower tail, each rounding of x / sqrt(2) costs x * x units.
-    return r.steps(EXP + 3 * np.clip(np.nan_to_num(x), -40, 0) ** 2, size(result))
+def _in_tail(r: Rounding, magnitude: Array, x: Array) -> Array:
+    # In the lower tail of the normal distribution, each rounding of x / sqrt(2) costs x * x units.
+    # There its mass may be flushed to 0 before x multiplies it.
+    below = np.clip(np.nan_to_num(x), -40, 0)
+    return r.steps(EXP + 2 + 3 * below**2, magnitude) - r.tiny * below
+
+
+def _gelu_grad(r: Rounding, result: Array, x: Array, d: Array) -> Array:
+    # The two terms of the slope cancel near -0.75, where neither exceeds the bell curve.
+    near = np.clip(np.nan_to_num(x), -40, 40)
+    terms = np.where(near < 0, np.exp(-near * near / 2) * (0.5 - 0.4 * near), 1.13)
+    bound = _in_tail(r, terms, x) * size(d) + r.steps(1, size(result))
+    return np.where(np.isinf(d) & (near < 0), np.inf, bound)
 
 
 def _power(r: Rounding, result: Array, x: Array, y: Array) -> Array:
@@ -42,7 +52,8 @@ _ILL_CONDITIONED: dict[str, Callable[..., Array]] = {
     "sin": _periodic,
     "cos": _periodic,
     "sigmoid": _sigmoid,
-    "normal_cdf": _normal_cdf,
+    "gelu": lambda r, result, x: _in_tail(r, size(result), x),
+    "gelu_grad": _gelu_grad,
     "power": _power,
     "sigmoid_grad": lambda r, _, z, d: _slope(r, z, d, size(z) * (1 + size(z))),
     "tanh_grad": lambda r, _, z, d: _slope(r, z, d, 1 + size(z) ** 2),
@@ -92,10 +103,17 @@ def _power_jumps(x: _Interval, y: _Interval) -> Array:
     return np.asarray(((x.low < 0) & (y.width > 0)) | ((x.width > 0) & ~np.isfinite(y.exact)))
 
 
+def _between_ends(x: _Interval, most: float) -> Array:
+    """GELU and its slope turn only within 1.5 of 0, and neither has a second derivative above 1."""
+    return np.where((x.low < 1.5) & (x.high > -1.5), np.minimum(x.width**2 / 8, most), 0.0)
+
+
 # How far a function may go, between `_Interval.points`, beyond its values at them.
 _OVERSHOOT: dict[str, Callable[..., Array]] = {
     "sin": lambda x: np.minimum(x.width**2 / 8, 2),
     "cos": lambda x: np.minimum(x.width**2 / 8, 2),
+    "gelu": lambda x: _between_ends(x, 0.17),
+    "gelu_grad": lambda x, d: _between_ends(x, 0.13) * (size(d.exact) + d.width),
     "sigmoid_grad": lambda z, d: z.width**2 / 4 * (size(d.exact) + d.width),
     "equal": lambda a, b: np.where(_meet(a, b), np.inf, 0.0),
     "power": lambda x, y: np.where(_power_jumps(x, y), np.inf, 0.0),

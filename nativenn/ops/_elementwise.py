@@ -18,7 +18,12 @@ _log1p = function("log1p", lambda dy, y, x: dy / (1 + x))
 _sin = function("sin", lambda dy, y, x: dy * _cos(x))
 _cos: Function = function("cos", lambda dy, y, x: -dy * _sin(x))
 _erf = function("erf", lambda dy, y, x: dy * (2 / math.sqrt(math.pi) * _exp(-x * x)))
-_normal_cdf = function("normal_cdf", lambda dy, y, x: dy * _normal_density(x))
+_gelu = function("gelu", lambda dy, y, x: _gelu_grad(x, dy))
+_gelu_grad: Function = function(
+    "gelu_grad",
+    lambda dy, y, x, d: dy * d * _gelu_curvature(x),
+    lambda dy, y, x, d: _gelu_grad(x, dy),
+)
 _relu = function("relu", lambda dy, y, x: _relu_grad(y, dy))
 _relu_grad: Function = function("relu_grad", None, lambda dy, y, z, d: _relu_grad(z, dy))
 _sigmoid = function("sigmoid", lambda dy, y, x: _sigmoid_grad(y, dy))
@@ -32,12 +37,13 @@ _tanh_grad: Function = function(
     "tanh_grad", lambda dy, y, z, d: dy * d * (-2 * z), lambda dy, y, z, d: _tanh_grad(z, dy)
 )
 
-# Past this, GELU's approximation has a slope of exactly 0 or 1, and its cubic must not overflow.
-_GELU_SATURATED = 30.0
+# Past this, either GELU has a slope of exactly 0 or 1, and powers of x must not overflow.
+_GELU_SATURATED = 40.0
 
 
-def _normal_density(x: Tensor) -> Any:
-    return _exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+def _gelu_curvature(x: Tensor) -> Any:
+    x = clip(x, -_GELU_SATURATED, _GELU_SATURATED)
+    return _exp(-0.5 * x * x) * (2 - x * x) * (1 / math.sqrt(2 * math.pi))
 
 
 def _formula(op: str, x: Operand, value: Callable[..., Any], slope: Callable[..., Any]) -> Any:
@@ -138,12 +144,7 @@ def gelu(x: Operand, approximate: str = "none") -> Any:
     """
     choice("gelu", "approximate", approximate, ("none", "tanh"))
     if approximate == "none":
-        return _formula(
-            "gelu",
-            x,
-            lambda x: x * _normal_cdf(x),
-            lambda x: _normal_cdf(x) + x * _normal_density(x),
-        )
+        return _gelu(x)
     linear, cubic = (math.sqrt(8 / math.pi) * factor for factor in (1, 0.044715))
 
     def chance(x: Tensor) -> Any:

@@ -1,6 +1,7 @@
 """Random draws inside a model. They come from its seed, so a resumed run makes the same."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def _scope(op: str) -> Any:
     return scope
 
 
-@operation()
+@operation(early=True)
 def _seed(source: Tensor, key: Any) -> Spec:
     return Spec((), PYTHON)
 
@@ -50,8 +51,13 @@ def dropout_seed(op: str, rate: float) -> Any:
 
 def bind_seeded(backend: Any, op: str, seed: Any, **arguments: Any) -> Call:
     """As `bind`, with the value that ``seed``, if there is one, has when the call is made."""
-    unseeded = bind(backend, op, seed=0, **arguments)  # a missing trait shows now
-    return unseeded if seed is None else lambda: bind(backend, op, seed=seed.value, **arguments)()
+    call = bind(backend, op, seed=0, **arguments)
+    if seed is None:
+        return call
+    if "seed" in call.keywords:
+        return lambda: call(seed=seed.value)
+    rest = partial(call.func, *call.args[:-1], **call.keywords)  # otherwise it comes last
+    return lambda: rest(seed.value)
 
 
 @operation(in_place=1)

@@ -26,8 +26,9 @@ class Elementwise(Backend[T]):
     """Arithmetic, comparisons and functions by name, alone or in chains.
 
     ``less``, ``less_equal`` and ``equal`` give 1 or 0, and ``where(c, a, b)`` gives ``b`` where
-    ``c`` is 0. ``maximum``, ``minimum`` and ``sign`` keep NaN. ``normal_cdf`` is
-    ``erfc(-x / sqrt(2)) / 2``. Those with another trait's names have its formulas.
+    ``c`` is 0. ``maximum``, ``minimum`` and ``sign`` keep NaN. ``gelu(x)`` is ``x * P(x)``
+    for the standard normal distribution ``P``, and ``gelu_grad(x, d)`` is ``d`` times its slope.
+    Both have their limits at infinity. Those with another trait's names have its formulas.
 
     Later releases may add functions, so a hook raises `Unsupported` for a name that it lacks.
     """

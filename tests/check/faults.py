@@ -375,10 +375,10 @@ def expm1_cancels(out, function, inputs):
 
 
 @fault("elementwise")
-def normal_cdf_loses_its_lower_tail(out, function, inputs):
-    if function == "normal_cdf":
+def gelu_loses_its_lower_tail(out, function, inputs):
+    if function == "gelu":
         erf = base.elementwise("erf", [np.asarray(inputs[0] / np.sqrt(2, dtype=out.dtype))])
-        function, inputs = "copy", ((1 + erf) / 2,)
+        function, inputs = "multiply", (inputs[0], np.asarray((1 + erf) / 2))
     base._elementwise(out, function, inputs)
 
 

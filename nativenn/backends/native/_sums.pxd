@@ -64,6 +64,11 @@ cdef inline void sum_channels(
     """`sum_line` over all the elements of each channel. x0 and y0 have an entry for each."""
     cdef double block[MAX_CHANNELS]
     cdef Py_ssize_t o, c, at
+    cdef Matrix rows
+    if layout.inner == 1 and layout.outer and not y:
+        rows = Matrix(<char*>(x + channels.start), layout.channels, NULL)
+        sum_columns(kernels, totals, &rows, layout.outer, channels.size)
+        return
     for c in range(channels.size):
         totals[c] = block[c] = 0
     for o in range(layout.outer if layout.inner and channels.size else 0):
@@ -75,12 +80,9 @@ cdef inline void sum_channels(
                 else:
                     block[c] += sum_line(kernels, x + at, 0, y, 0, layout.inner)
                 at += layout.inner
-        elif y:
-            for c in range(channels.size):
-                block[c] += (x[at + c] - x0[c]) * (y[at + c] - y0[c])
         else:
             for c in range(channels.size):
-                block[c] += x[at + c]
+                block[c] += (x[at + c] - x0[c]) * (y[at + c] - y0[c])
         if o % 256 == 255 or o == layout.outer - 1:
             for c in range(channels.size):
                 totals[c] += block[c]

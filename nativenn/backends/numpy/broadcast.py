@@ -27,6 +27,16 @@ def _power(x: Array, y: Array) -> Array:
 # NumPy has no error function.
 _erf: Callable[[Array], Array] = np.frompyfunc(math.erf, 1, 1)
 _erfc: Callable[[Array], Array] = np.frompyfunc(math.erfc, 1, 1)
+_FLAT = 40.0  # beyond this, the normal density is 0 in float64
+
+
+def _normal_cdf(x: Array) -> Array:
+    return wide(_erfc(wide(x) / -math.sqrt(2))) / 2
+
+
+def _gelu_slope(x: Array) -> Array:
+    return wide(_normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
+
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "copy": lambda x: x,
@@ -52,7 +62,8 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "sin": np.sin,
     "cos": np.cos,
     "erf": lambda x: wide(_erf(x)),
-    "normal_cdf": lambda x: wide(_erfc(wide(x) / -math.sqrt(2))) / 2,
+    "gelu": lambda x: np.where(x == -np.inf, 0, x * _normal_cdf(x)),
+    "gelu_grad": lambda x, d: d * _gelu_slope(np.clip(wide(x), -_FLAT, _FLAT)),
     "relu": lambda x: np.maximum(x, 0),
     "relu_grad": lambda z, d: np.where(z <= 0, 0, d),
     "sigmoid": sigmoid,

@@ -47,6 +47,19 @@ def power(x: float, y: float) -> float:
         return math.copysign(math.inf, x) if y % 2 == 1 else math.inf
 
 
+def normal_cdf(x: float) -> float:
+    return math.erfc(-x / math.sqrt(2)) / 2
+
+
+def gelu(x: float) -> float:
+    return 0.0 if x == -math.inf else x * normal_cdf(x)
+
+
+def gelu_slope(x: float) -> float:
+    density = math.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+    return normal_cdf(x) + (x * density if density else 0.0)
+
+
 def _above(pole: float, logarithm: Callable[[float], float]) -> Callable[[float], float]:
     return lambda x: logarithm(x) if x > pole else -math.inf if x == pole else math.nan
 
@@ -75,7 +88,8 @@ DEFINITIONS: dict[str, Callable[..., float]] = {
     "sin": lambda x: math.nan if math.isinf(x) else math.sin(x),
     "cos": lambda x: math.nan if math.isinf(x) else math.cos(x),
     "erf": math.erf,
-    "normal_cdf": lambda x: math.erfc(-x / math.sqrt(2)) / 2,
+    "gelu": gelu,
+    "gelu_grad": lambda x, d: d * gelu_slope(x),
     "relu": relu,
     "relu_grad": lambda z, d: 0.0 if z <= 0 else d,
     "sigmoid": sigmoid,

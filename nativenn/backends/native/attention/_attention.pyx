@@ -228,7 +228,8 @@ cdef void forward(const void* context, Range tasks, floating* scratch) noexcept 
                 add_product(job, &b, Y, space.scores, V, 1, space)
         y, stats = rows_of(job, Y, &b), <floating*>rows_of(job, STATS, &b).data
         for i in range(b.queries.size):
-            stats[2 * i] = <floating>(space.tops[i] if space.sums[i] else 0)
+            # A sum of 0 or NaN stands for the maximum too.
+            stats[2 * i] = <floating>(space.tops[i] if space.sums[i] > 0 else space.sums[i])
             stats[2 * i + 1] = <floating>space.sums[i]
             if space.sums[i]:
                 scale_row(<floating*>y.data + i * y.stride, job.of[Y].width, 1 / stats[2 * i + 1])

@@ -57,7 +57,8 @@ def bias_grad(Engine engine not None, np.ndarray out, np.ndarray d, int axis):
     job.tensor, job.vector = data_of(d), data_of(out)
     cdef int threads = engine.threads_for(size_of(d), CHEAP_GRAIN)
     cdef Py_ssize_t n = job.layout.channels
-    if threads > 1 and job.layout.outer >= 8 * threads and n <= MAX_CHANNELS:
+    cdef bint tall = job.layout.outer >= (8 if n <= MAX_CHANNELS else 128) * threads
+    if threads > 1 and tall:
         if job.kernels.itemsize == sizeof(float):
             sum_by_samples(&job, threads, <float*>job.vector)
         else:
@@ -101,12 +102,14 @@ cdef int sum_by_samples(Job* job, int threads, floating* out) except -1:
 
 cdef void sum_samples(const void* context, Range parts, floating* _) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef Py_ssize_t n = job.layout.channels, inner = job.layout.inner, part
-    cdef Range samples
+    cdef Py_ssize_t n = job.layout.channels, inner = job.layout.inner, part, block
+    cdef Range samples, channels
     for part in range(parts.start, parts.start + parts.size):
         samples = share(job.layout.outer, job.parts, part)
-        sum_channels(
-            job.kernels, <double*>(job.sums + part * job.stride),
-            <floating*>job.tensor + samples.start * n * inner, NULL, <floating*>NULL, NULL,
-            Layout(samples.size, n, inner), Range(0, n),
-        )
+        for block in range(ceil_div(n, MAX_CHANNELS)):
+            channels = elements_of(Range(block, 1), MAX_CHANNELS, n)
+            sum_channels(
+                job.kernels, <double*>(job.sums + part * job.stride) + channels.start,
+                <floating*>job.tensor + samples.start * n * inner, NULL, <floating*>NULL, NULL,
+                Layout(samples.size, n, inner), channels,
+            )

@@ -3,8 +3,10 @@
 from cython cimport floating
 
 from ..gemm._product cimport Product, Workspace, multiply, part_of, transposed
-from ..runtime._engine cimport PRODUCT_GRAIN, Engine
-from ..runtime._ranges cimport LINE_ELEMENTS, Range, address, aligned_share, gcd, share
+from ..runtime._engine cimport CHEAP_GRAIN, PRODUCT_GRAIN, Engine
+from ..runtime._ranges cimport (
+    LINE_ELEMENTS, Range, address, aligned_share, ceil_div, elements_of, gcd, share
+)
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport Epilogue, Matrix
@@ -13,11 +15,14 @@ cdef struct Grid:  # each c of a stack is cut into so many parts each way
     const Product* product
     Py_ssize_t rows, columns
 
-cdef struct RowJob:  # a task sums one of `parts` ranges of the terms
+cdef struct Split:  # a task sums one of `parts` ranges of the terms
     const Product* product
     Py_ssize_t parts
     char* sums  # of all parts but the first, which goes to c
     Py_ssize_t stride
+
+cdef enum:
+    SPLIT_BYTES = 1 << 20  # of the largest c of which each thread gets a copy
 
 
 def gemm(
@@ -54,39 +59,56 @@ def gemm(
     cdef Py_ssize_t stack = out.shape[0] // (p.m * p.n)
     # Under a few rows, reading b takes longer than the arithmetic.
     cdef int threads = engine.threads_for(<double>stack * max(p.m, 4) * p.n * k, PRODUCT_GRAIN)
-    if stack == p.m == 1 < threads <= k // 16 and not p.trans_b and bias is None and not relu:
-        multiply_row(&p, threads, out)
+    cdef bint plain = stack == 1 and not p.trans_b and bias is None and not relu
+    if plain and threads > 1 and is_deep(&p, threads):
+        multiply_by_terms(&p, threads)
     else:
         multiply_stack(&p, threads, stack)
 
 
-cdef int multiply_row(const Product* p, int threads, floating[::1] out) except -1:
-    """A row times a matrix. Whole rows of b stream best, so each thread sums some of the terms."""
-    cdef Scratch scratch = scratch_for(threads, sizeof(Workspace) + p.n * sizeof(floating))
-    cdef RowJob job = RowJob(p, threads, scratch.part(0) + sizeof(Workspace), scratch.stride)
-    cdef Py_ssize_t i, j
-    cdef const floating* partial
+cdef bint is_deep(const Product* p, int threads) noexcept:
+    """Whether each thread should sum some of the terms, and so read whole rows of the factors.
+
+    Those stream best for a single row. For a weight's gradient they are some of the samples, which
+    that thread is likely to have written, and neither factor is packed twice.
+    """
+    if p.m == 1:
+        return threads <= p.k // 16
+    cdef bint small = p.m * p.n * p.kernels.itemsize <= SPLIT_BYTES
+    return p.trans_a and small and p.k // threads >= max(min(p.m, p.n), 128)
+
+
+cdef int multiply_by_terms(const Product* p, int threads) except -1:
+    cdef Py_ssize_t size = p.m * p.n
+    cdef Scratch scratch = scratch_for(threads, sizeof(Workspace) + size * p.kernels.itemsize)
+    cdef Split job = Split(p, threads, scratch.part(0) + sizeof(Workspace), scratch.stride)
     parallel_for(multiply_terms, &job, threads, threads, scratch)
-    for i in range(1, threads):
-        partial = <floating*>(job.sums + i * job.stride)
-        for j in range(p.n):
-            out[j] += partial[j]
-    return 0
+    threads = min(threads, size * threads // (2 * CHEAP_GRAIN) + 1)
+    return parallel_for(add_parts, &job, ceil_div(size, LINE_ELEMENTS), threads)
 
 
 cdef void multiply_terms(const void* context, Range tasks, char* scratch) noexcept nogil:
-    cdef const RowJob* job = <RowJob*>context
+    cdef const Split* job = <Split*>context
     cdef Product part
     cdef Range terms
     cdef Py_ssize_t i
     for i in range(tasks.start, tasks.start + tasks.size):
         part, terms = job.product[0], share(job.product.k, job.parts, i)
         part.k = terms.size
-        part.a.data += terms.start * part.kernels.itemsize
+        part.a.data += terms.start * part.m * part.kernels.itemsize
         part.b.data += terms.start * part.n * part.kernels.itemsize
         if i:
             part.c.data, part.epilogue.beta = job.sums + i * job.stride, 0
         multiply(&part, <Workspace*>scratch)
+
+
+cdef void add_parts(const void* context, Range lines, char* _) noexcept nogil:
+    cdef const Split* job = <Split*>context
+    cdef const Product* p = job.product
+    cdef Range own = elements_of(lines, LINE_ELEMENTS, p.m * p.n)
+    cdef Py_ssize_t at = own.start * p.kernels.itemsize, i
+    for i in range(1, job.parts):
+        p.kernels.add(p.c.data + at, p.c.data + at, job.sums + i * job.stride + at, NULL, own.size)
 
 
 cdef int multiply_stack(const Product* p, int threads, Py_ssize_t stack) except -1:

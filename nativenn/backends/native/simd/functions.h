@@ -31,6 +31,13 @@ INLINE vec polynomial(vec x, const real *c, int terms) {
     return odd * x + even;
 }
 
+/* The same with fewer operations, for where other work fills the waits. */
+INLINE vec horner(vec x, const real *c, int terms) {
+    vec sum = splat(c[terms - 1]);
+    UNROLLED for (int k = terms - 2; k >= 0; k--) sum = sum * x + c[k];
+    return sum;
+}
+
 INLINE vec expm1_of(vec x) {
     vec q = greater(splat(LOWEST), x), rounded;
     reduce(&q, &rounded, 1);
@@ -113,15 +120,32 @@ INLINE vec sine(vec x, int quarters, real (*exact)(real)) {
     return result;
 }
 
-/* erfc(t) = exp(-t^2) P(u) / (t + c) for t >= 0, where u = (t - c) / (t + c) and P is a Chebyshev
- * fit up to TOP. Past that, erfc is 0. The caller may know t^2 better than t does. */
-INLINE void erfc_of(vec *t, const vec *square, int count) {
-    static const real CENTRE = BY_TYPE(2.5, 4), TOP = BY_TYPE(10.1, 27.3);
-#if REAL_BITS == 32 /* within 1.9e-8 */
-    static const real P[] = {
-        1.054031828, -.8046517703, .453913536, -.1712537949, .02836756139, .008418419891,
-        -.00483044831, -.0005306111629, .000662562459, .0001627926422};
-#else /* within 4.5e-17 */
+/* The standard normal distribution has bell(t) * ratio(t) of its mass beyond t >= 0, where bell(t)
+ * is exp(-t^2 / 2). At FAR that comes out as 0. */
+static const real FAR = BY_TYPE(13.27, 38.6);
+INLINE vec distance_of(vec x) { return -greater(splat(-FAR), minus_abs(x)); }
+
+#if REAL_BITS == 32 /* minimax fits, within 9.2e-8 and 5.3e-9 */
+INLINE vec bell(vec t) {
+    static const real EXP2[] = {1, .693146978, .240222421, .0555073375, .00967151329, .00132647265};
+    const vec y = t * t * (LOG2_E / -2), rounded = y + ROUNDER;
+    return horner(y - (rounded - ROUNDER), EXP2, 6) * power_of_two(rounded);
+}
+
+INLINE vec ratio(vec t) {
+    static const real OVER[] = {.5, .435000918, .180777127, .0397992584, .00399083863};
+    static const real UNDER[] = {1, 1.66788664, 1.19233186, .462976398, .0997694737, .0100034025};
+    return horner(t, OVER, 5) / horner(t, UNDER, 6);
+}
+#else
+INLINE vec bell(vec t) {
+    vec y = t * t / -2;
+    exp_negative(&y, 1);
+    return y;
+}
+
+/* With s = t / sqrt(2), it is P((s - 4) / (s + 4)) / (s + 4) / 2: a fit within 4.5e-17. */
+INLINE vec ratio(vec t) {
     static const real P[] = {
         1.095995661000491, -.976548729080882, .7732087022652445, -.5408538313132373,
         .33085158787760494, -.17401093724002412, .07638151491798655, -.026370053335792152,
@@ -129,19 +153,10 @@ INLINE void erfc_of(vec *t, const vec *square, int count) {
         -3.637365139750899e-6, -1.8863385851451652e-5, 4.699378095850966e-6, 1.4309369258020254e-6,
         -8.525842337339482e-7, -8.629365949188262e-8, 1.2783129390278686e-7, 1.0239305427585203e-8,
         -1.511416736792333e-8, -3.2935294818640305e-9};
-#endif
-    enum { TERMS = sizeof P / sizeof(real) };
-    vec u[CHAINS], inverse[CHAINS], decay[CHAINS];
-    EACH t[c] = -greater(splat(-TOP), -t[c]);
-    EACH inverse[c] = 1 / (t[c] + CENTRE);
-    EACH u[c] = 2 * t[c] * inverse[c] - 1;
-    EACH t[c] = splat(P[TERMS - 1]);
-    _Pragma("GCC unroll 32") for (int k = TERMS - 2; k >= 0; k--) EACH t[c] = t[c] * u[c] + P[k];
-    EACH t[c] *= inverse[c];
-    EACH decay[c] = -square[c];
-    exp_negative(decay, count);
-    EACH t[c] *= decay[c];
+    const vec s = t * 0.7071067811865476, inverse = 1 / (s + 4);
+    return polynomial(2 * s * inverse - 1, P, sizeof P / sizeof(real)) * inverse / 2;
 }
+#endif
 
 /* Near 0, where 1 - erfc would cancel, it is Taylor's series. */
 INLINE vec erf_of(vec x) {
@@ -149,22 +164,23 @@ INLINE vec erf_of(vec x) {
         1, -1. / 3, 1. / 10, -1. / 42, 1. / 216, -1. / 1320, 1. / 9360, -1. / 75600, 1. / 685440,
         -1. / 6894720, 1. / 76204800, -1. / 918086400, 1. / 11975040000, -1. / 168129561600,
         1. / 2528170444800, -1. / 40537905408000};
-    const vec t = absolute(x), square = t * t;
-    vec far = t;
-    erfc_of(&far, &square, 1);
+    const vec t = absolute(x), square = t * t, far = distance_of(x * (real)1.4142135623730951);
     const vec near = t * ((real)1.1283791670955126 * polynomial(square, ERF, BY_TYPE(8, 16)));
-    return with_sign_of(x, choose(t < (real)0.75, near, 1 - far));
+    return with_sign_of(x, choose(t < (real)0.75, near, 1 - 2 * bell(far) * ratio(far)));
 }
 
-INLINE void normal_cdf_of(vec *x, int count) {
-    vec tail[CHAINS], square[CHAINS];
-    EACH tail[c] = absolute(x[c]) * (real)0.7071067811865476, square[c] = x[c] * x[c] / 2;
-    erfc_of(tail, square, count);
-    EACH x[c] = choose(x[c] < 0, tail[c] / 2, 1 - tail[c] / 2);
+INLINE vec gelu_of(vec x) {
+    const vec t = distance_of(x);
+    return greater(splat(0), x) - t * ratio(t) * bell(t);
+}
+
+INLINE vec gelu_slope(vec x) {
+    const vec t = distance_of(x), below = (ratio(t) - t * (real)0.3989422804014327) * bell(t);
+    return choose(x < 0, below, 1 - below);
 }
 
 /* A row has the name in the traits' table; whether a few thousand elements repay a thread; and
- * either a formula in the operands A, B and C, or a function of several vectors side by side. */
+ * either a formula in the operands A, B and C, or one of the functions of activation.h. */
 enum { CHEAP, COSTLY };
 #define EACH_FUNCTION(FORMULA, CHAINED)                                                            \
     FORMULA(copy, CHEAP, A)                                                                        \
@@ -190,7 +206,8 @@ enum { CHEAP, COSTLY };
     FORMULA(sin, COSTLY, sine(A, 0, LIBM(sin)))                                                    \
     FORMULA(cos, COSTLY, sine(A, 1, LIBM(cos)))                                                    \
     FORMULA(erf, COSTLY, erf_of(A))                                                                \
-    CHAINED(normal_cdf, COSTLY, normal_cdf_of)                                                     \
+    FORMULA(gelu, COSTLY, gelu_of(A))                                                              \
+    FORMULA(gelu_grad, COSTLY, B * gelu_slope(A))                                                  \
     CHAINED(relu, CHEAP, relu_of)                                                                  \
     FORMULA(relu_grad, CHEAP, choose(A <= 0, splat(0), B))                                         \
     CHAINED(sigmoid, COSTLY, sigmoid_of)                                                           \

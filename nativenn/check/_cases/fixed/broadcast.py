@@ -23,10 +23,10 @@ _PATTERNS = (
 GATE: Params = {"steps": (("add", 0, 1), ("sigmoid", 2), ("multiply", 2, 3)), "inputs": 2}
 _TRAINING: tuple[Params, ...] = (
     GATE,
-    # GELU's gradient needs the input again at the end.
+    # A gradient often needs the input again at the end.
     {
         "steps": (
-            *(("normal_cdf", 0), ("multiply", 0, 0), ("multiply", 4, 2), ("exp", 5)),
+            *(("erf", 0), ("multiply", 0, 0), ("multiply", 4, 2), ("exp", 5)),
             *(("multiply", 6, 0), ("add", 7, 3), ("multiply", 8, 1)),
         ),
         "inputs": 3,
