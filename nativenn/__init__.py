@@ -3,11 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from nativenn import _threadpoolctl, traits
-from nativenn._dispatch.chain import Chain
-from nativenn._dispatch.registry import get_backend, list_backends
+from nativenn import _threadpoolctl
 from nativenn._threads import get_num_threads, set_num_threads
-from nativenn.traits import Unsupported
 
 __version__ = "0.1.0"
 
@@ -28,17 +25,30 @@ __all__ = [
 _threadpoolctl.introduce(__version__)
 
 # These load on first use, which keeps ``import nativenn`` nearly as quick as ``import numpy``.
-_SUBPACKAGES = ("bench", "check", "datasets", "models", "nn", "ops", "optim")
-_TRANSFORMS = ("Tensor", "compile", "grad", "value_and_grad")
+_SUBPACKAGES = ("bench", "check", "datasets", "models", "nn", "ops", "optim", "traits")
+_HOMES = {
+    "Chain": "_dispatch.chain",
+    "Unsupported": "traits",
+    **dict.fromkeys(("get_backend", "list_backends"), "_dispatch.registry"),
+    **dict.fromkeys(("Tensor", "compile", "grad", "value_and_grad"), "ops._transforms"),
+}
 
 if TYPE_CHECKING:
+    from nativenn import traits
+    from nativenn._dispatch.chain import Chain
+    from nativenn._dispatch.registry import get_backend, list_backends
     from nativenn._graph.tensor import Tensor
     from nativenn.ops._transforms import compile, grad, value_and_grad
+    from nativenn.traits import Unsupported
 else:
 
     def __getattr__(name: str) -> object:
         if name in _SUBPACKAGES:
             return importlib.import_module(f"{__name__}.{name}")
-        if name in _TRANSFORMS:
-            return getattr(importlib.import_module(f"{__name__}.ops._transforms"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

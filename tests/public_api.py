@@ -13,8 +13,8 @@ import nativenn
 from nativenn.cli import _parser
 from nativenn.traits import Backend
 
-# Only a model creates these, so their constructors are free to change.
-HANDED_OUT = (nativenn.nn.Context, nativenn.nn.InitContext)
+# Only a model or a trace creates these, so their constructors are free to change.
+HANDED_OUT = (nativenn.nn.Context, nativenn.nn.InitContext, nativenn.Tensor)
 PROTOCOLS = ("__init__", "__call__", "__len__", "__iter__", "__getitem__")
 PINNED = Path(__file__).with_suffix(".txt")
 
@@ -52,7 +52,7 @@ def members(cls):
         member = inspect.getattr_static(cls, name, None)
         function = inspect.isfunction(getattr(member, "__func__", member))
         hook = is_trait and function and not name.startswith("__")
-        special = name in PROTOCOLS and function and cls not in HANDED_OUT
+        special = name in PROTOCOLS and function and not (cls in HANDED_OUT and name == "__init__")
         if special or not name.startswith("_") or hook:
             abstract = " is abstract" * (name in getattr(cls, "__abstractmethods__", ()))
             yield f"{name}{signature(getattr(cls, name))}{abstract}" if function else name
