@@ -92,12 +92,11 @@ def commands():
 
 
 def lines():
-    seen = set()
+    homes = {}
     for module in public_modules():
         for name in sorted(module.__all__):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            first = id(value) not in seen
-            seen.add(id(value))
+            first = homes.setdefault(id(value), module) is module
             yield path + (signature(value) if first and inspect.isfunction(value) else "")
             if first and inspect.isclass(value):
                 yield from (f"{path} is a {base}" for base in bases(value))

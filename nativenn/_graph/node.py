@@ -32,7 +32,7 @@ class Operation:
     """Whether it is the function of this name in the traits' table."""
     takes_activation: bool = False
     early: bool = False
-    """Whether it reads only inputs, and runs first: Python is slow after kernels clear the cache."""
+    """Whether it reads only inputs, and runs first: after a kernel, Python starts cold."""
     main_results: int = 0
     """If set, later results serve its gradient, and are left out where nothing reads them."""
     trait: type = object

@@ -24,7 +24,7 @@ def _in_tail(r: Rounding, magnitude: Array, x: Array) -> Array:
     # In the lower tail of the normal distribution, each rounding of x / sqrt(2) costs x * x units.
     # There its mass may be flushed to 0 before x multiplies it.
     below = np.clip(np.nan_to_num(x), -40, 0)
-    return r.steps(EXP + 2 + 3 * below**2, magnitude) - r.tiny * below
+    return r.steps(EXP + 2 + 3 * below**2, magnitude) + r.tiny * size(below)
 
 
 def _gelu_grad(r: Rounding, result: Array, x: Array, d: Array) -> Array:
