@@ -162,7 +162,7 @@ def _recurrent(op, t, n, c):
     layer = op.removesuffix("_backward")
     gates, parts, states = (4, LSTM_SAVED, "hc") if layer == "lstm" else (3, GRU_SAVED, "h")
     shared = {"weight": t(gates * c, c), "saved": t(parts, 3, n, c)}
-    shared |= {"lengths": np.array([2, 3][:n], np.int64), "reverse": True}
+    shared |= {"lengths": np.resize(np.int64([2, 3]), n), "reverse": True}
     args = {"x": t(3, n, gates * c), **{name: t(n, c) for name in states}, **shared}
     args |= {"bias": t(gates * c)} if layer == "gru" else {}
     if op == layer:

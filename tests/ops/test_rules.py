@@ -114,11 +114,12 @@ def test_nan_and_infinity_propagate(backend, op, dtype):
         if op.startswith("interpolate") or (op.startswith("conv") and name in ("w", "dy")):
             assert not np.isfinite(results[0][~np.isfinite(expected[0])]).any()
             results = [np.where(np.isnan(results[0]) | np.isnan(expected[0]), *expected, *results)]
-        # The largest of scores that include NaN is left open.
+        # The largest score is left open where the sum beside it is NaN.
         if op == "attention":
-            results[1][np.isnan(expected[1]) & [True, False]] = NAN
+            for stats in (results[1], expected[1]):
+                stats[np.isnan(expected[1][..., 1]), 0] = NAN
         # Equal formulas disagree on whether an infinity gives infinity or NaN.
-        if op in ("attention_backward", "group_norm_backward"):
+        if op in [f"{f}_backward" for f in ("attention", "layer_norm", "rms_norm", "group_norm")]:
             results, expected = (
                 [np.where(np.isinf(t), NAN, t) for t in side] for side in (results, expected)
             )
