@@ -33,6 +33,8 @@ class Operation:
     takes_activation: bool = False
     early: bool = False
     """Whether it reads only inputs, and runs first: after a kernel, Python starts cold."""
+    prepares: bool = False
+    """Whether its result is worth keeping while the weights stay the same."""
     main_results: int = 0
     """If set, later results serve its gradient, and are left out where nothing reads them."""
     trait: type = object

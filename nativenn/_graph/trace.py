@@ -32,6 +32,8 @@ class Trace:
         self.producers: dict[Tensor, Node] = {}
         self.stage = 0
         self.origin = Origin()
+        self.winograd = False
+        """Whether convolutions may use Winograd's method, which rounds more than the direct sum."""
         self.scope: Any = None
         """The layer or module that is running, if the trace is a model's."""
 
@@ -68,9 +70,12 @@ class Trace:
 
 
 @contextmanager
-def tracing(dtype: np.dtype[Any], backend: Any, most_nodes: int = sys.maxsize) -> Iterator[Trace]:
+def tracing(
+    dtype: np.dtype[Any], backend: Any, most_nodes: int = sys.maxsize, *, winograd: bool = False
+) -> Iterator[Trace]:
     """Note the operations of this thread in a new trace."""
     trace = Trace(dtype, backend, most_nodes)
+    trace.winograd = winograd
     token = ACTIVE.set(trace)
     try:
         yield trace

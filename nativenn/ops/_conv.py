@@ -7,7 +7,7 @@ from nativenn._arguments import Shape, integer, per_axis
 from nativenn._dispatch.bind import bind
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import operation
+from nativenn._graph.trace import current, operation
 from nativenn.ops._base import Operand, public
 from nativenn.ops._products import bias_add, bias_grad, check_bias, with_bias
 from nativenn.ops._window import Sliding, lift, slide, spatial_shape
@@ -60,6 +60,7 @@ def _(
     shape: Shape,
     sliding: Sliding,
     groups: int,
+    winograd: bool,
     activation: str | None = None,
 ) -> Calls:
     name, arguments = f"conv{sliding.axes}d", sliding.arguments(out=out, x=x, w=w)
@@ -70,7 +71,7 @@ def _(
 
 @_conv_transpose.lowering
 def _(
-    backend: Any, out: Any, dy: Any, w: Any, shape: Shape, sliding: Sliding, groups: int
+    backend: Any, out: Any, dy: Any, w: Any, shape: Shape, sliding: Sliding, groups: int, **_: Any
 ) -> Calls:
     arguments = sliding.arguments(out=out, dy=dy, w=w) | {"input_shape": lift(out).shape}
     yield bind(backend, f"conv{sliding.axes}d_backward_input", groups=groups, **arguments)
@@ -78,7 +79,7 @@ def _(
 
 @_conv_filter_grad.lowering
 def _(
-    backend: Any, out: Any, x: Any, dy: Any, shape: Shape, sliding: Sliding, groups: int
+    backend: Any, out: Any, x: Any, dy: Any, shape: Shape, sliding: Sliding, groups: int, **_: Any
 ) -> Calls:
     arguments = sliding.arguments(out=out, x=x, dy=dy) | {"filter_shape": lift(out).shape}
     yield bind(backend, f"conv{sliding.axes}d_backward_filter", groups=groups, **arguments)
@@ -107,7 +108,8 @@ def conv(
         raise _misfit("conv", x, w, groups, "(filters, C / groups, *kernel)")
     check_bias("conv", bias, w.shape[0])
     sliding, size = slide("conv", spatial, w.shape[2:], stride, padding, dilation)
-    return _conv(x, w, bias, shape=(x.shape[0], w.shape[0], *size), sliding=sliding, groups=groups)
+    geometry = {"sliding": sliding, "groups": groups, "winograd": current().winograd}
+    return _conv(x, w, bias, shape=(x.shape[0], w.shape[0], *size), **geometry)
 
 
 @public
@@ -132,7 +134,9 @@ def conv_transpose(
     size = transposed_size(op, spatial, w.shape[2:], stride, padding, dilation, output_padding)
     sliding, _ = slide(op, size, w.shape[2:], stride, padding, dilation)
     shape = (x.shape[0], w.shape[1] * groups, *size)
-    y = _conv_transpose(x, w, shape=shape, sliding=sliding, groups=groups)
+    y = _conv_transpose(
+        x, w, shape=shape, sliding=sliding, groups=groups, winograd=current().winograd
+    )
     return y if bias is None else bias_add(y, bias, axis=1)
 
 
