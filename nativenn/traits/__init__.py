@@ -4,6 +4,7 @@ from nativenn.traits.activation import ReLU, Sigmoid, Softmax, Tanh
 from nativenn.traits.attention import Attention, Heads
 from nativenn.traits.backend import Backend, Tensor, Unsupported
 from nativenn.traits.broadcast import Elementwise
+from nativenn.traits.channels_last import ChannelsLastConv, Winograd
 from nativenn.traits.conv import Conv2d, Conv3d, Im2col
 from nativenn.traits.elementwise import (
     Add,
@@ -20,7 +21,7 @@ from nativenn.traits.elementwise import (
 from nativenn.traits.linalg import Bias, Gemm, Linear
 from nativenn.traits.loss import CrossEntropy, Mse
 from nativenn.traits.movement import Gather, Slice, Transpose
-from nativenn.traits.norm import BatchNorm
+from nativenn.traits.norm import BatchNorm, ChannelsLastBatchNorm
 from nativenn.traits.optim import Adam, Sgd
 from nativenn.traits.pool import AvgPool2d, AvgPool3d, MaxPool2d, MaxPool3d
 from nativenn.traits.recurrent import Gru, Lstm
@@ -40,6 +41,8 @@ __all__ = [
     "Backend",
     "BatchNorm",
     "Bias",
+    "ChannelsLastBatchNorm",
+    "ChannelsLastConv",
     "Concat",
     "Conv2d",
     "Conv3d",
@@ -77,4 +80,5 @@ __all__ = [
     "Transpose",
     "Unsupported",
     "Window",
+    "Winograd",
 ]

@@ -2,20 +2,16 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Generic
 
-from nativenn._arguments import Shape, integer, shape_of
+from nativenn._arguments import Shape, shape_of
 from nativenn.traits._call import Call
+from nativenn.traits._convolution import Convolution
 from nativenn.traits.activation import ReLU
 from nativenn.traits.backend import Backend, T, Unsupported
-from nativenn.traits.linalg import Bias, apply_epilogue, check_epilogue
+from nativenn.traits.linalg import Bias, apply_epilogue
 from nativenn.traits.window import Padding, PerAxis, Window, check_layout, resolve_window
 
 __all__ = ["Conv2d", "Conv3d", "Im2col"]
-
-_Hook = Callable[..., None]
 
 
 class Conv2d(Bias[T], ReLU[T]):
@@ -35,7 +31,7 @@ class Conv2d(Bias[T], ReLU[T]):
         out: T | None = None,
     ) -> T:
         """Correlate ``x`` with ``w``, add ``bias``, and apply ``activation`` (``"relu"``)."""
-        conv = _Convolution(self, 2, groups, stride, padding, dilation)
+        conv = Convolution(self, "conv2d", 2, groups, stride, padding, dilation)
         return conv.forward(self._conv2d_forward, self._conv2d_fused, out, x, w, bias, activation)
 
     def conv2d_backward_input(
@@ -51,7 +47,7 @@ class Conv2d(Bias[T], ReLU[T]):
         out: T | None = None,
     ) -> T:
         """Return the gradient of the input. This is also the transposed convolution of ``dy``."""
-        conv = _Convolution(self, 2, groups, stride, padding, dilation)
+        conv = Convolution(self, "conv2d", 2, groups, stride, padding, dilation)
         return conv.backward_input(self._conv2d_backward_input, out, dy, w, input_shape)
 
     def conv2d_backward_filter(
@@ -67,7 +63,7 @@ class Conv2d(Bias[T], ReLU[T]):
         out: T | None = None,
     ) -> T:
         """Return the gradient of the filters, summed over the batch."""
-        conv = _Convolution(self, 2, groups, stride, padding, dilation)
+        conv = Convolution(self, "conv2d", 2, groups, stride, padding, dilation)
         return conv.backward_filter(self._conv2d_backward_filter, out, x, dy, filter_shape)
 
     @abstractmethod
@@ -111,7 +107,7 @@ class Conv3d(Bias[T], ReLU[T]):
         out: T | None = None,
     ) -> T:
         """Correlate ``x`` with ``w``, add ``bias``, and apply ``activation`` (``"relu"``)."""
-        conv = _Convolution(self, 3, groups, stride, padding, dilation)
+        conv = Convolution(self, "conv3d", 3, groups, stride, padding, dilation)
         return conv.forward(self._conv3d_forward, self._conv3d_fused, out, x, w, bias, activation)
 
     def conv3d_backward_input(
@@ -127,7 +123,7 @@ class Conv3d(Bias[T], ReLU[T]):
         out: T | None = None,
     ) -> T:
         """Return the gradient of the input. This is also the transposed convolution of ``dy``."""
-        conv = _Convolution(self, 3, groups, stride, padding, dilation)
+        conv = Convolution(self, "conv3d", 3, groups, stride, padding, dilation)
         return conv.backward_input(self._conv3d_backward_input, out, dy, w, input_shape)
 
     def conv3d_backward_filter(
@@ -143,7 +139,7 @@ class Conv3d(Bias[T], ReLU[T]):
         out: T | None = None,
     ) -> T:
         """Return the gradient of the filters, summed over the batch."""
-        conv = _Convolution(self, 3, groups, stride, padding, dilation)
+        conv = Convolution(self, "conv3d", 3, groups, stride, padding, dilation)
         return conv.backward_filter(self._conv3d_backward_filter, out, x, dy, filter_shape)
 
     @abstractmethod
@@ -217,78 +213,6 @@ class Im2col(Backend[T]):
     def _col2im(self, out: T, cols: T, window: Window) -> None:
         """``cols`` comes as ``(N, C, kh, kw, OH, OW)``."""
         raise Unsupported(f"{self.name} has no col2im")
-
-
-@dataclass
-class _Convolution(Generic[T]):
-    """The checks of the three passes, for any number of spatial axes."""
-
-    backend: Backend[T]
-    axes: int
-    groups: int
-    stride: PerAxis
-    padding: Padding
-    dilation: PerAxis
-
-    def forward(
-        self,
-        plain: _Hook,
-        fused: _Hook,
-        out: T | None,
-        x: T,
-        w: T,
-        bias: T | None,
-        activation: str | None,
-    ) -> T:
-        call = Call(self.backend, f"conv{self.axes}d_forward", x=x, w=w)
-        window, groups, shape = self._resolve(call, x.shape, w.shape)
-        check_epilogue(call, bias, activation, w.shape[0])
-        out = call.output(out, shape)
-        x, w = call.input(x), call.input(w)
-        if bias is None and activation is None:
-            plain(out, x, w, window, groups)
-        else:
-            fused(out, x, w, None if bias is None else call.input(bias), activation, window, groups)
-        return out
-
-    def backward_input(self, hook: _Hook, out: T | None, dy: T, w: T, input_shape: Shape) -> T:
-        call = Call(self.backend, f"conv{self.axes}d_backward_input", dy=dy, w=w)
-        input_shape = shape_of(call.op, "input_shape", input_shape)
-        window, groups, shape = self._resolve(call, input_shape, w.shape)
-        call.shaped("dy", dy, shape, "like the forward output")
-        out = call.output(out, input_shape)
-        hook(out, call.input(dy), call.input(w), window, groups)
-        return out
-
-    def backward_filter(self, hook: _Hook, out: T | None, x: T, dy: T, filter_shape: Shape) -> T:
-        call = Call(self.backend, f"conv{self.axes}d_backward_filter", x=x, dy=dy)
-        filter_shape = shape_of(call.op, "filter_shape", filter_shape)
-        window, groups, shape = self._resolve(call, x.shape, filter_shape)
-        call.shaped("dy", dy, shape, "like the forward output")
-        out = call.output(out, filter_shape)
-        hook(out, call.input(x), call.input(dy), window, groups)
-        return out
-
-    def _resolve(self, call: Call, x: Shape, w: Shape) -> tuple[Window, int, Shape]:
-        """Return the window, the groups and the forward output's shape."""
-        check_layout(call.op, "x", x, self.axes)
-        if len(w) != len(x):
-            raise call.error(
-                f"w has shape {w}, but must be (C_out, C_in / groups, *kernel) "
-                f"with {self.axes} kernel lengths"
-            )
-        groups = integer(call.op, "groups", self.groups, 1)
-        if w[0] % groups:
-            raise call.error(f"w of shape {w} has {w[0]} filters; groups={groups} must divide that")
-        if x[1] != w[1] * groups:
-            raise call.error(
-                f"x has {x[1]} channels, but w of shape {w} with groups={groups} "
-                f"expects {w[1] * groups}"
-            )
-        window, size = resolve_window(
-            call.op, x[2:], w[2:], self.stride, self.padding, self.dilation
-        )
-        return window, groups, (x[0], w[0], *size)
 
 
 def _columns(

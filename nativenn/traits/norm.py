@@ -1,21 +1,22 @@
-"""Batch normalisation. Channels are on axis 1, and statistics are taken over all other axes."""
+"""Batch normalisation. Statistics are taken over all axes but that of the channels."""
 
 from abc import abstractmethod
 
 from nativenn._arguments import Shape, flag, non_negative
 from nativenn.traits._call import Call
+from nativenn.traits._epilogue import Clip, check_clip, check_residual, optional_input
 from nativenn.traits.backend import Backend, T, Unsupported
 
-__all__ = ["BatchNorm"]
+__all__ = ["BatchNorm", "ChannelsLastBatchNorm"]
 
 
 class BatchNorm(Backend[T]):
-    """Per-channel statistics and normalisation, which keep their digits when the mean is large."""
+    """Statistics and normalisation of the channels on axis 1. A large mean costs no digits."""
 
     def batch_moments(self, x: T, *, out: tuple[T, T] | None = None) -> tuple[T, T]:
         """Return each channel's mean and biased variance, which are NaN for an empty batch."""
         call = Call(self, "batch_moments", x=x)
-        channels = _channels(call, x)
+        channels = _channels(call, x, 1)
         mean, var = call.outputs(out, channels, channels)
         self._batch_moments(mean, var, call.input(x))
         return mean, var
@@ -26,7 +27,7 @@ class BatchNorm(Backend[T]):
         """Return ``(x - mean) / sqrt(var + eps) * weight + bias``."""
         vectors = {"mean": mean, "var": var, "weight": weight, "bias": bias}
         call = Call(self, "batch_norm", x=x, **vectors)
-        _channels(call, x, **vectors)
+        _channels(call, x, 1, **vectors)
         eps = non_negative(call.op, "eps", eps)
         out = call.output(out, x.shape)
         mean, var, weight, bias = map(call.input, vectors.values())
@@ -55,7 +56,7 @@ class BatchNorm(Backend[T]):
         inputs = {"dy": dy, "x": x, "mean": mean, "var": var, "weight": weight}
         call = Call(self, "batch_norm_backward", **inputs)
         call.alike(x=x, dy=dy)
-        channels = _channels(call, x, mean=mean, var=var, weight=weight)
+        channels = _channels(call, x, 1, mean=mean, var=var, weight=weight)
         eps, training = non_negative(call.op, "eps", eps), flag(call.op, "training", training)
         dx, dweight, dbias = call.outputs(out, x.shape, channels, channels)
         dy, x, mean, var, weight = map(call.input, inputs.values())
@@ -85,10 +86,114 @@ class BatchNorm(Backend[T]):
         raise Unsupported(f"{self.name} has no batch_norm_backward")
 
 
-def _channels(call: Call, x: T, **vectors: T) -> Shape:
+class ChannelsLastBatchNorm(Backend[T]):
+    """Batch normalisation of ``(N, *spatial, C)``, fused with a residual and a clip."""
+
+    def batch_norm_nhwc(
+        self,
+        x: T,
+        mean: T,
+        var: T,
+        weight: T,
+        bias: T,
+        *,
+        residual: T | None = None,
+        clip: Clip | None = None,
+        eps: float = 1e-5,
+        out: T | None = None,
+    ) -> T:
+        """Return ``(x - mean) / sqrt(var + eps) * weight + bias + residual``, held within ``clip``.
+
+        ``clip`` is ``(low, high)``, and keeps NaN.
+        """
+        vectors = {"mean": mean, "var": var, "weight": weight, "bias": bias}
+        call = Call(self, "batch_norm_nhwc", x=x, **vectors)
+        _channels(call, x, -1, **vectors)
+        check_residual(call, residual, x.shape)
+        clip, eps = check_clip(call, clip), non_negative(call.op, "eps", eps)
+        out = call.output(out, x.shape)
+        mean, var, weight, bias = map(call.input, vectors.values())
+        x, residual = call.input(x, in_place=True), optional_input(call, residual, in_place=True)
+        self._batch_norm_nhwc(out, x, mean, var, weight, bias, residual, clip, eps)
+        return out
+
+    def batch_norm_nhwc_backward(
+        self,
+        dy: T,
+        x: T,
+        mean: T,
+        var: T,
+        weight: T,
+        *,
+        y: T | None = None,
+        clip: Clip | None = None,
+        eps: float = 1e-5,
+        training: bool = True,
+        out: tuple[T, T, T] | None = None,
+    ) -> tuple[T, T, T]:
+        """Return ``(dx, dweight, dbias)``, as `BatchNorm.batch_norm_backward` does.
+
+        Given the forward result ``y`` and its ``clip``, ``dy`` counts as 0 where ``y <= low`` or
+        ``y >= high``, with both limits rounded to the tensors' type.
+        """
+        vectors = {"mean": mean, "var": var, "weight": weight}
+        call = Call(self, "batch_norm_nhwc_backward", dy=dy, x=x, **vectors)
+        call.alike(x=x, dy=dy)
+        channels = _channels(call, x, -1, **vectors)
+        if (y is None) != (clip is None):
+            raise call.error("only one of y and clip is given, but they must come together")
+        if y is not None:
+            call.floating("y", y)
+            call.alike(x=x, y=y)
+        clip = check_clip(call, clip)
+        eps, training = non_negative(call.op, "eps", eps), flag(call.op, "training", training)
+        dx, dweight, dbias = call.outputs(out, x.shape, channels, channels)
+        mean, var, weight = map(call.input, vectors.values())
+        dy, x, y = call.input(dy, in_place=True), call.input(x), optional_input(call, y)
+        self._batch_norm_nhwc_backward(
+            dx, dweight, dbias, dy, x, mean, var, weight, y, clip, eps, training
+        )
+        return dx, dweight, dbias
+
+    @abstractmethod
+    def _batch_norm_nhwc(
+        self,
+        out: T,
+        x: T,
+        mean: T,
+        var: T,
+        weight: T,
+        bias: T,
+        residual: T | None,
+        clip: Clip,
+        eps: float,
+    ) -> None:
+        """``out`` may be ``x`` or ``residual``. No clip comes as ``(-inf, inf)``."""
+
+    @abstractmethod
+    def _batch_norm_nhwc_backward(
+        self,
+        dx: T,
+        dweight: T,
+        dbias: T,
+        dy: T,
+        x: T,
+        mean: T,
+        var: T,
+        weight: T,
+        y: T | None,
+        clip: Clip,
+        eps: float,
+        training: bool,
+    ) -> None:
+        """``dx`` may be ``dy``."""
+
+
+def _channels(call: Call, x: T, axis: int, **vectors: T) -> Shape:
     """Return the shape of a vector with one entry per channel, which ``vectors`` must have."""
     if len(x.shape) < 2:
-        raise call.error(f"x has shape {x.shape}, but must be (N, C, *spatial)")
+        layout = "(N, C, *spatial)" if axis == 1 else "(N, *spatial, C)"
+        raise call.error(f"x has shape {x.shape}, but must be {layout}")
     for name, vector in vectors.items():
-        call.shaped(name, vector, x.shape[1:2], "to match the channels of x")
-    return x.shape[1:2]
+        call.shaped(name, vector, (x.shape[axis],), "to match the channels of x")
+    return (x.shape[axis],)

@@ -3,6 +3,7 @@
 from nativenn.backends.numpy.activation import Activation
 from nativenn.backends.numpy.attention import Attention
 from nativenn.backends.numpy.broadcast import Broadcast
+from nativenn.backends.numpy.channels_last import ChannelsLast
 from nativenn.backends.numpy.conv import Conv
 from nativenn.backends.numpy.elementwise import Elementwise
 from nativenn.backends.numpy.linalg import Linalg
@@ -21,10 +22,11 @@ __all__ = ["NumpyBackend"]
 
 class NumpyBackend(
     Linalg,
+    ChannelsLast,
+    Norm,
     Conv,
     Pool,
     Resample,
-    Norm,
     SampleNorm,
     Attention,
     Recurrent,

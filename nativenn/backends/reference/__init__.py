@@ -7,6 +7,7 @@ rounded, and a float32 result is rounded once, when it is stored.
 from nativenn.backends.reference.activation import Activation
 from nativenn.backends.reference.attention import Attention
 from nativenn.backends.reference.broadcast import Broadcast
+from nativenn.backends.reference.channels_last import ChannelsLast
 from nativenn.backends.reference.conv import Conv
 from nativenn.backends.reference.elementwise import Elementwise
 from nativenn.backends.reference.linalg import Linalg
@@ -25,10 +26,11 @@ __all__ = ["ReferenceBackend"]
 
 class ReferenceBackend(
     Linalg,
+    ChannelsLast,
+    Norm,
     Conv,
     Pool,
     Resample,
-    Norm,
     SampleNorm,
     Attention,
     Recurrent,

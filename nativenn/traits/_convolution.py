@@ -1,0 +1,90 @@
+"""The argument checks that all convolutions share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic
+
+from nativenn._arguments import Shape, integer, shape_of
+from nativenn.traits._call import Call
+from nativenn.traits.backend import Backend, T
+from nativenn.traits.linalg import check_epilogue
+from nativenn.traits.window import Padding, PerAxis, Window, check_layout, resolve_window
+
+Hook = Callable[..., None]
+
+
+@dataclass
+class Convolution(Generic[T]):
+    """The checks of the three passes, for any number of spatial axes."""
+
+    backend: Backend[T]
+    name: str
+    axes: int
+    groups: int
+    stride: PerAxis
+    padding: Padding
+    dilation: PerAxis
+
+    def forward(
+        self,
+        plain: Hook,
+        fused: Hook,
+        out: T | None,
+        x: T,
+        w: T,
+        bias: T | None,
+        activation: str | None,
+    ) -> T:
+        call = Call(self.backend, f"{self.name}_forward", x=x, w=w)
+        window, groups, shape = self.resolve(call, x.shape, w.shape)
+        check_epilogue(call, bias, activation, w.shape[0])
+        out = call.output(out, shape)
+        x, w = call.input(x), call.input(w)
+        if bias is None and activation is None:
+            plain(out, x, w, window, groups)
+        else:
+            fused(out, x, w, None if bias is None else call.input(bias), activation, window, groups)
+        return out
+
+    def backward_input(self, hook: Hook, out: T | None, dy: T, w: T, input_shape: Shape) -> T:
+        call = Call(self.backend, f"{self.name}_backward_input", dy=dy, w=w)
+        input_shape = shape_of(call.op, "input_shape", input_shape)
+        window, groups = self.resolve_backward(call, input_shape, w.shape, dy)
+        out = call.output(out, input_shape)
+        hook(out, call.input(dy), call.input(w), window, groups)
+        return out
+
+    def backward_filter(self, hook: Hook, out: T | None, x: T, dy: T, filter_shape: Shape) -> T:
+        call = Call(self.backend, f"{self.name}_backward_filter", x=x, dy=dy)
+        filter_shape = shape_of(call.op, "filter_shape", filter_shape)
+        window, groups = self.resolve_backward(call, x.shape, filter_shape, dy)
+        out = call.output(out, filter_shape)
+        hook(out, call.input(x), call.input(dy), window, groups)
+        return out
+
+    def resolve_backward(self, call: Call, x: Shape, w: Shape, dy: T) -> tuple[Window, int]:
+        """Return the window and the groups, and require ``dy`` to fit them."""
+        window, groups, shape = self.resolve(call, x, w)
+        call.shaped("dy", dy, shape, "like the forward output")
+        return window, groups
+
+    def resolve(self, call: Call, x: Shape, w: Shape) -> tuple[Window, int, Shape]:
+        """Return the window, the groups and the forward output's shape."""
+        check_layout(call.op, "x", x, self.axes)
+        if len(w) != len(x):
+            raise call.error(
+                f"w has shape {w}, but must be (C_out, C_in / groups, *kernel) "
+                f"with {self.axes} kernel lengths"
+            )
+        groups = integer(call.op, "groups", self.groups, 1)
+        if w[0] % groups:
+            raise call.error(f"w of shape {w} has {w[0]} filters; groups={groups} must divide that")
+        if x[1] != w[1] * groups:
+            raise call.error(
+                f"x has {x[1]} channels, but w of shape {w} with groups={groups} "
+                f"expects {w[1] * groups}"
+            )
+        window, size = resolve_window(
+            call.op, x[2:], w[2:], self.stride, self.padding, self.dilation
+        )
+        return window, groups, (x[0], w[0], *size)

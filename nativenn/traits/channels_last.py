@@ -1,0 +1,256 @@
+"""Convolution of images ``(N, H, W, C)``. Plain filters are ``(C_out, C_in / groups, kh, kw)``."""
+
+from abc import abstractmethod
+
+from nativenn._arguments import Shape, integer, shape_of
+from nativenn.traits._call import Call
+from nativenn.traits._convolution import Convolution, Hook
+from nativenn.traits._epilogue import Clip, check_clip, check_residual, optional_input
+from nativenn.traits.backend import Backend, T
+from nativenn.traits.linalg import check_epilogue
+from nativenn.traits.window import Padding, PerAxis, Window
+
+__all__ = ["ChannelsLastConv", "Winograd"]
+
+LANES = 16
+"""How many filters lie side by side in the packed layout."""
+
+
+class ChannelsLastConv(Backend[T]):
+    """The three passes of `Conv2d`, with their contracts and bounds, for channels kept last."""
+
+    def pack_filters(self, w: T, *, out: T | None = None) -> T:
+        """Return ``(ceil(C_out / 16), C_in / groups, kh, kw, 16)``, for use in many calls.
+
+        Filter ``k`` is at ``[k // 16, :, :, :, k % 16]``, and the spare lanes are 0.
+        """
+        call = Call(self, "pack_filters", w=w)
+        if len(w.shape) != 4:
+            raise call.error(f"w has shape {w.shape}, but must be (C_out, C_in / groups, kh, kw)")
+        out = call.output(out, packed_shape(w.shape))
+        self._pack_filters(out, call.input(w))
+        return out
+
+    def conv2d_nhwc(
+        self,
+        x: T,
+        w: T,
+        *,
+        filters: int | None = None,
+        bias: T | None = None,
+        residual: T | None = None,
+        clip: Clip | None = None,
+        groups: int = 1,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        out: T | None = None,
+    ) -> T:
+        """Correlate ``x`` with ``w``, add ``bias`` and ``residual``, and hold that within ``clip``.
+
+        ``w`` is plain, or packed and then ``filters`` says how many it holds. Its spare lanes never
+        reach a result. ``clip`` is ``(low, high)``, and keeps NaN.
+        """
+        conv = _ChannelsLast(self, "conv2d_nhwc", 2, groups, stride, padding, dilation)
+        return conv.fused(self._conv2d_nhwc, out, x, w, filters, bias, residual, clip)
+
+    def conv2d_nhwc_backward_input(
+        self,
+        dy: T,
+        w: T,
+        input_shape: Shape,
+        *,
+        residual: T | None = None,
+        groups: int = 1,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        out: T | None = None,
+    ) -> T:
+        """Return the gradient of the input, plus ``residual``. ``w`` is plain."""
+        conv = _ChannelsLast(self, "conv2d_nhwc", 2, groups, stride, padding, dilation)
+        hook = self._conv2d_nhwc_backward_input
+        return conv.fused_backward_input(hook, out, dy, w, input_shape, residual)
+
+    def conv2d_nhwc_backward_filter(
+        self,
+        x: T,
+        dy: T,
+        filter_shape: Shape,
+        *,
+        groups: int = 1,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        out: T | None = None,
+    ) -> T:
+        """Return the gradient of plain filters, summed over the batch."""
+        conv = _ChannelsLast(self, "conv2d_nhwc", 2, groups, stride, padding, dilation)
+        return conv.backward_filter(self._conv2d_nhwc_backward_filter, out, x, dy, filter_shape)
+
+    @abstractmethod
+    def _pack_filters(self, out: T, w: T) -> None: ...
+
+    @abstractmethod
+    def _conv2d_nhwc(
+        self,
+        out: T,
+        x: T,
+        w: T,
+        bias: T | None,
+        residual: T | None,
+        clip: Clip,
+        window: Window,
+        groups: int,
+    ) -> None:
+        """``w`` is packed if it has five axes, and ``out`` may be ``residual``.
+
+        No clip comes as ``(-inf, inf)``.
+        """
+
+    @abstractmethod
+    def _conv2d_nhwc_backward_input(
+        self, out: T, dy: T, w: T, residual: T | None, window: Window, groups: int
+    ) -> None:
+        """``out`` may be ``residual``."""
+
+    @abstractmethod
+    def _conv2d_nhwc_backward_filter(
+        self, out: T, x: T, dy: T, window: Window, groups: int
+    ) -> None: ...
+
+
+class Winograd(ChannelsLastConv[T]):
+    """The same passes for 3x3 and 5x5 filters at stride 1, under a wider bound of their own.
+
+    A backend may use Winograd's algorithm, with output tiles of at most 4 by 4, or the direct sum.
+    The rounding error of a result then follows the largest inputs of any tile that could hold it,
+    and a NaN or an infinity may spread that far.
+    """
+
+    def winograd_conv2d(
+        self,
+        x: T,
+        w: T,
+        *,
+        filters: int | None = None,
+        bias: T | None = None,
+        residual: T | None = None,
+        clip: Clip | None = None,
+        padding: Padding = 0,
+        out: T | None = None,
+    ) -> T:
+        """Return what `conv2d_nhwc` does."""
+        conv, hook = _Winograd(self, padding), _one_group(self._winograd_conv2d)
+        return conv.fused(hook, out, x, w, filters, bias, residual, clip)
+
+    def winograd_conv2d_backward_input(
+        self,
+        dy: T,
+        w: T,
+        input_shape: Shape,
+        *,
+        residual: T | None = None,
+        padding: Padding = 0,
+        out: T | None = None,
+    ) -> T:
+        """Return what `conv2d_nhwc_backward_input` does."""
+        conv, hook = _Winograd(self, padding), _one_group(self._winograd_conv2d_backward_input)
+        return conv.fused_backward_input(hook, out, dy, w, input_shape, residual)
+
+    def winograd_conv2d_backward_filter(
+        self, x: T, dy: T, filter_shape: Shape, *, padding: Padding = 0, out: T | None = None
+    ) -> T:
+        """Return what `conv2d_nhwc_backward_filter` does."""
+        conv, hook = _Winograd(self, padding), _one_group(self._winograd_conv2d_backward_filter)
+        return conv.backward_filter(hook, out, x, dy, filter_shape)
+
+    @abstractmethod
+    def _winograd_conv2d(
+        self, out: T, x: T, w: T, bias: T | None, residual: T | None, clip: Clip, window: Window
+    ) -> None:
+        """The arguments come as they do to `_conv2d_nhwc`."""
+
+    @abstractmethod
+    def _winograd_conv2d_backward_input(
+        self, out: T, dy: T, w: T, residual: T | None, window: Window
+    ) -> None:
+        """``out`` may be ``residual``."""
+
+    @abstractmethod
+    def _winograd_conv2d_backward_filter(self, out: T, x: T, dy: T, window: Window) -> None: ...
+
+
+def packed_shape(w: Shape) -> Shape:
+    """Return the shape that plain filters of shape ``w`` have once they are packed."""
+    return -(-w[0] // LANES), *w[1:], LANES
+
+
+class _ChannelsLast(Convolution[T]):
+    def fused(
+        self,
+        hook: Hook,
+        out: T | None,
+        x: T,
+        w: T,
+        filters: int | None,
+        bias: T | None,
+        residual: T | None,
+        clip: Clip | None,
+    ) -> T:
+        call = Call(self.backend, self.name, x=x, w=w)
+        window, groups, shape = self.resolve(call, x.shape, _plain_shape(call, w.shape, filters))
+        check_epilogue(call, bias, None, shape[3])
+        check_residual(call, residual, shape)
+        clip = check_clip(call, clip)
+        out = call.output(out, shape)
+        bias, residual = optional_input(call, bias), optional_input(call, residual, in_place=True)
+        hook(out, call.input(x), call.input(w), bias, residual, clip, window, groups)
+        return out
+
+    def fused_backward_input(
+        self, hook: Hook, out: T | None, dy: T, w: T, input_shape: Shape, residual: T | None
+    ) -> T:
+        call = Call(self.backend, f"{self.name}_backward_input", dy=dy, w=w)
+        input_shape = shape_of(call.op, "input_shape", input_shape)
+        window, groups = self.resolve_backward(call, input_shape, w.shape, dy)
+        check_residual(call, residual, input_shape)
+        out = call.output(out, input_shape)
+        residual = optional_input(call, residual, in_place=True)
+        hook(out, call.input(dy), call.input(w), residual, window, groups)
+        return out
+
+    def resolve(self, call: Call, x: Shape, w: Shape) -> tuple[Window, int, Shape]:
+        if len(x) != 4:
+            raise call.error(f"x has shape {x}, but must be (N, H, W, C)")
+        window, groups, (n, k, *size) = super().resolve(call, (x[0], x[3], *x[1:3]), w)
+        return window, groups, (n, *size, k)
+
+
+class _Winograd(_ChannelsLast[T]):
+    def __init__(self, backend: Backend[T], padding: Padding) -> None:
+        super().__init__(backend, "winograd_conv2d", 2, 1, 1, padding, 1)
+
+    def resolve(self, call: Call, x: Shape, w: Shape) -> tuple[Window, int, Shape]:
+        if len(w) == 4 and w[2:] not in ((3, 3), (5, 5)):
+            raise call.error(f"the filters are {w[2]}x{w[3]}, but must be 3x3 or 5x5")
+        return super().resolve(call, x, w)
+
+
+def _one_group(hook: Hook) -> Hook:
+    """Adapt a hook that lacks the last argument, ``groups``."""
+    return lambda *arguments: hook(*arguments[:-1])
+
+
+def _plain_shape(call: Call, w: Shape, filters: int | None) -> Shape:
+    if filters is None:
+        if len(w) == 5:
+            raise call.error(f"w of shape {w} is packed, so filters must say how many it holds")
+        return w
+    plain = (integer(call.op, "filters", filters), *w[1:4])
+    if len(w) not in (4, 5) or w not in (plain, packed_shape(plain)):
+        raise call.error(
+            f"w has shape {w}, but for filters={plain[0]} must be ({plain[0]}, C_in / groups, kh, "
+            f"kw), or ({packed_shape(plain)[0]}, C_in / groups, kh, kw, {LANES}) if it is packed"
+        )
+    return plain
