@@ -64,6 +64,18 @@ cdef extern from "kernels.h" nogil:
         double mean, inverse, shift, slope
         bint shared
 
+    ctypedef struct Batch:
+        const char* x
+        const char* dy
+        const char* residual
+        const char* y
+        const char* mean
+        const char* scale
+        const char* shift
+        const char* slope
+        Py_ssize_t columns
+        double low, high
+
     ctypedef struct Step:
         char* x
         char* p
@@ -98,6 +110,9 @@ cdef extern from "kernels.h" nogil:
         void (*window_argmax)(const Spacing*, const Window*) noexcept nogil
         void (*window_mean)(const Spacing*, const Window*, double) noexcept nogil
         void (*window_route)(const Spacing*, const Window*, void*) noexcept nogil
+        void (*window_credit)(
+            const Spacing*, const Window*, void*, ptrdiff_t, ptrdiff_t
+        ) noexcept nogil
         double (*sum)(const void*, ptrdiff_t) noexcept nogil
         double (*dot)(const void*, double, const void*, double, ptrdiff_t) noexcept nogil
         double (*distance)(const void*, const void*, ptrdiff_t) noexcept nogil
@@ -118,6 +133,11 @@ cdef extern from "kernels.h" nogil:
         void (*deviations)(double*, const Line*, const void*) noexcept nogil
         void (*normalise)(void*, const Line*, const void*) noexcept nogil
         void (*norm_grad)(void*, void*, void*, const Line*, const void*) noexcept nogil
+        void (*batch_sums)(
+            double*, double*, const double*, const Batch*, ptrdiff_t, ptrdiff_t
+        ) noexcept nogil
+        void (*batch_normalise)(void*, const Batch*, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*batch_grad)(void*, const Batch*, ptrdiff_t, ptrdiff_t) noexcept nogil
         Stepper steps[2][2]
         void (*adam)(
             void*, const void*, void*, void*, void*, ptrdiff_t, const AdamSettings*

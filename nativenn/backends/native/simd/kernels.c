@@ -15,6 +15,7 @@
 #include "panel.h"
 #include "recurrent.h"
 #include "reduction.h"
+#include "batch_norm.h"
 #include "window.h"
 
 const Kernels TABLE = {
@@ -34,6 +35,7 @@ const Kernels TABLE = {
     .window_argmax = window_argmax,
     .window_mean = window_mean,
     .window_route = window_route,
+    .window_credit = window_credit,
     .sum = sum,
     .dot = dot,
     .distance = distance,
@@ -51,6 +53,9 @@ const Kernels TABLE = {
     .deviations = deviations,
     .normalise = normalise,
     .norm_grad = norm_grad,
+    .batch_sums = batch_sums,
+    .batch_normalise = batch_normalise,
+    .batch_grad = batch_grad,
     .steps = {{gru_step, gru_step_back}, {lstm_step, lstm_step_back}},
     .adam = adam,
 };

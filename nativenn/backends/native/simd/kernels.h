@@ -94,6 +94,16 @@ typedef struct {
     int shared;          /* whether one weight and one bias serve them all */
 } Line;
 
+/* Tensors of contiguous rows, and vectors with an entry for each column. */
+typedef struct {
+    const char *x, *dy;
+    const char *residual; /* may be null */
+    const char *y;        /* unless it is null, dy counts as 0 where y <= low or y >= high */
+    const char *mean, *scale, *shift, *slope;
+    ptrdiff_t columns;
+    double low, high;
+} Batch;
+
 /* Some hidden units of one sample at one step. Gates lie `hidden` apart, and the parts of `saved`,
  * which may be null going forward, lie `part` apart.
  * Forward, p has the product, with its gates `units` apart, and is overwritten. y and c change.
@@ -145,6 +155,10 @@ typedef struct {
     /* In dx, which is laid out like spaced, sets each window's winner to its element of dense and
      * its other taps to 0. Windows are two wide, with a step of 2, and do not overlap. */
     void (*window_route)(const Spacing *, const Window *, void *dx);
+    /* Adds each element of dense to its window's winner in dx, if that is one of the taps from
+     * `first` up to `end`. The step is 1, and only windows of different rows overlap. */
+    void (*window_credit)(const Spacing *, const Window *, void *dx, ptrdiff_t first,
+                          ptrdiff_t end);
 
     /* Sums in float64: of x, of (x - x0) * (y - y0), and of (x - y)^2. */
     double (*sum)(const void *x, ptrdiff_t n);
@@ -182,6 +196,15 @@ typedef struct {
     /* dx = (dy * weight - shift - xhat * slope) * inverse. Unless the weight is shared, dy * xhat
      * and dy are added to dweight and dbias. */
     void (*norm_grad)(void *dx, void *dweight, void *dbias, const Line *, const void *dy);
+
+    /* These three take the rows from `first` up to `end`. With d = x - centres, the first adds the
+     * columns' sums of dy and of dy * d. A null dy stands for d. Its arrays are whole vectors. */
+    void (*batch_sums)(double *sums, double *products, const double *centres, const Batch *,
+                       ptrdiff_t first, ptrdiff_t end);
+    /* out = clip((x - mean) * scale + shift + residual). */
+    void (*batch_normalise)(void *out, const Batch *, ptrdiff_t first, ptrdiff_t end);
+    /* dx = (dy - shift - (x - mean) * slope) * scale, or dy * scale if slope is null. */
+    void (*batch_grad)(void *dx, const Batch *, ptrdiff_t first, ptrdiff_t end);
 
     Stepper steps[2][2]; /* a GRU's and an LSTM's; forward and backward */
 

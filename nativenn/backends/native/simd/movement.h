@@ -179,6 +179,15 @@ INLINE void add_spread(real *p, vec v, ptrdiff_t span) {
     if (high) store_n(p + LANES, load_n(p + LANES, high) + SHUFFLE(v, nothing, SPREAD, 1), high);
 }
 
+/* Short rows go in pieces, since a masked store would hold up the load of the next row. */
+#define ADD_PIECE(length)                                                                          \
+    if (length < LANES && s.columns & length) {                                                    \
+        real __attribute__((vector_size(length * sizeof(real)))) a, b;                             \
+        memcpy(&a, to + i, sizeof a), memcpy(&b, from + i, sizeof b);                              \
+        a += b;                                                                                    \
+        memcpy(to + i, &a, sizeof a), i += length;                                                 \
+    }
+
 static void scatter_add(const Spacing *spacing) {
     const Spacing s = *spacing;
     const ptrdiff_t end = s.columns - LANES;
@@ -190,6 +199,9 @@ static void scatter_add(const Spacing *spacing) {
             const vec last = load(to + end) + load(from + end);
             for (; i < end; i += LANES) store(to + i, load(to + i) + load(from + i));
             store(to + end, last);
+        } else if (s.step == 1) {
+            ADD_PIECE(8) ADD_PIECE(4) ADD_PIECE(2)
+            if (s.columns & 1) to[i] += from[i];
         } else if (s.step == 2 && end >= 0) {
             for (; i < end; i += LANES) add_spread(to + 2 * i, load(from + i), 2 * LANES);
             add_spread(to + 2 * i, load_part(from + i, s.columns - i), 2 * (s.columns - i) - 1);

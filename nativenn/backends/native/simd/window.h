@@ -56,6 +56,30 @@ static void window_route(const Spacing *spacing, const Window *window, void *dx)
     EACH_STACK(s, 2, route(at, taps, (real *)dx + (at.spaced - (real *)s.spaced)));
 }
 
+INLINE void credit(Stack at, Window taps, real *dx, ptrdiff_t first, ptrdiff_t end) {
+    vec winners[STACK_ROWS], dy[STACK_ROWS], number = splat(first);
+    find_winners(winners, at, taps);
+    EACH_ROW dy[r] = load_n(at.dense + r * at.dense_stride, at.n);
+    for (ptrdiff_t t = first; t < end; t++, number += 1) EACH_ROW {
+        real *to = dx + taps.offsets[t] + r * at.spaced_stride;
+        store_n(to, load_n(to, at.n) + (vec)((winners[r] == number) & (mask)dy[r]), at.n);
+    }
+}
+
+static void window_credit(const Spacing *spacing, const Window *window, void *dx, ptrdiff_t first,
+                          ptrdiff_t end) {
+    const Spacing s = *spacing;
+    const Window taps = *window;
+    ptrdiff_t top = 0;
+#define CREDIT(height)                                                                             \
+    for (; top + height <= s.rows; top += height)                                                  \
+        EACH_VECTOR(s.columns, AT(s, 1, height, i, n, {                                            \
+            credit(at, taps, (real *)dx + (at.spaced - (real *)s.spaced), first, end);             \
+        }))
+    CREDIT(STACK_ROWS);
+    CREDIT(1);
+}
+
 INLINE void mean_of(Stack at, Window taps, real divisor) {
     vec total[STACK_ROWS];
     EACH_ROW total[r] = TAP(0);
