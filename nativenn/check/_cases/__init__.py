@@ -4,6 +4,7 @@ from nativenn.check._cases import (
     activation,
     attention,
     broadcast,
+    channels_last,
     conv,
     elementwise,
     linalg,
@@ -22,7 +23,7 @@ from nativenn.check._operation import Operation
 
 _FAMILIES = (
     *(storage, linalg, elementwise, activation, loss, optim, conv, pool, resample, norm),
-    *(broadcast, reduction, movement, sample_norm, attention, recurrent),
+    *(broadcast, reduction, movement, sample_norm, attention, recurrent, channels_last),
 )
 
 CATALOG: dict[str, Operation] = {op.name: op for family in _FAMILIES for op in family.OPERATIONS}

@@ -30,83 +30,82 @@ from nativenn.check._rounding import Array, Rounding, size
 __all__: list[str] = []
 
 
-def _layer(
-    batch: int, channels: int, size: Shape, filters: int, kernel: Any, **rest: Any
-) -> Params:
+def layer(batch: int, channels: int, size: Shape, filters: int, kernel: Any, **rest: Any) -> Params:
     """Name a convolution's sizes. ``channels`` and ``filters`` count those of one group."""
     sizes = {"batch": batch, "channels": channels, "size": size, "filters": filters}
     return sizes | {"kernel": kernel} | rest
 
 
-_DRIFT = {"values": "constant", "dtype": "float32"}
+DRIFT = {"values": "constant", "dtype": "float32"}
 _LAYERS = {
     2: (
-        _layer(0, 2, (3, 5), 3, 2),
-        _layer(2, 0, (3, 5), 3, 2),
-        _layer(2, 2, (3, 5), 0, 2),
-        _layer(1, 1, (1, 1), 1, 1),
-        _layer(2, 3, (4, 4), 3, 4),
-        _layer(1, 2, (2, 3), 2, 1, padding=3),
-        _layer(1, 2, (13, 14), 3, 11, padding=2),
-        _layer(67, 1, (12, 12), 8, 3),  # many small images
-        _layer(9, 8, (13, 13), 8, 3),
-        _layer(3, 1, (28, 28), 32, 5, padding=2),
-        _layer(3, 32, (14, 14), 64, 3, padding=1),
-        _layer(1, 3, (131, 127), 18, 3, padding=1),  # one large image
-        _layer(1, 3, (67, 70), 33, 7, stride=2, padding=3),
-        _layer(1, 2, (260, 259), 2, 3, padding="same"),
-        _layer(1, 5, (2, 9001), 7, (2, 5), padding=(0, 2)),  # very long rows
-        _layer(1, 17, (1, 5003), 17, (1, 3), stride=(1, 2), dilation=(1, 3)),
-        _layer(2, 270, (5, 6), 19, 3, padding=1),  # many channels
-        _layer(2, 21, (7, 7), 261, 3, padding=1),
-        _layer(1, 530, (6, 7), 133, 1),
-        _layer(3, 67, (15, 17), 35, 1, stride=2),
-        _layer(2, 33, (21, 23), 3, 3, padding=1),  # few filters
-        _layer(2, 19, (23, 25), 37, 3, stride=2, padding=1),
-        _layer(2, 9, (25, 29), 20, 4, stride=3, padding=((1, 2), (0, 3)), dilation=2),
-        _layer(3, 1, (29, 35), 1, 3, padding=1, groups=35),  # depthwise
-        _layer(2, 1, (33, 37), 2, 5, stride=2, padding="same", groups=17),
-        _layer(2, 9, (15, 18), 17, 3, padding=2, dilation=2, groups=3),
-        _layer(2, 1, (71, 73), 1, 3, stride=2, padding=1, groups=19),
-        _layer(64, 1, (64, 64), 2, 1, **_DRIFT),
-        _layer(2, 1, (200, 200), 1, 2, groups=8, **_DRIFT),
-        _layer(3, 8, (230, 230), 16, 3, **_DRIFT),
-        _layer(2**15, 2, (1, 2), 2, 1, **_DRIFT),
-        _layer(1, 2, (400, 400), 2, 2, **_DRIFT),
+        layer(0, 2, (3, 5), 3, 2),
+        layer(2, 0, (3, 5), 3, 2),
+        layer(2, 2, (3, 5), 0, 2),
+        layer(1, 1, (1, 1), 1, 1),
+        layer(2, 3, (4, 4), 3, 4),
+        layer(1, 2, (2, 3), 2, 1, padding=3),
+        layer(1, 2, (13, 14), 3, 11, padding=2),
+        layer(67, 1, (12, 12), 8, 3),  # many small images
+        layer(9, 8, (13, 13), 8, 3),
+        layer(3, 1, (28, 28), 32, 5, padding=2),
+        layer(3, 32, (14, 14), 64, 3, padding=1),
+        layer(1, 3, (131, 127), 18, 3, padding=1),  # one large image
+        layer(1, 3, (67, 70), 33, 7, stride=2, padding=3),
+        layer(1, 2, (260, 259), 2, 3, padding="same"),
+        layer(1, 5, (2, 9001), 7, (2, 5), padding=(0, 2)),  # very long rows
+        layer(1, 17, (1, 5003), 17, (1, 3), stride=(1, 2), dilation=(1, 3)),
+        layer(2, 270, (5, 6), 19, 3, padding=1),  # many channels
+        layer(2, 21, (7, 7), 261, 3, padding=1),
+        layer(1, 530, (6, 7), 133, 1),
+        layer(3, 67, (15, 17), 35, 1, stride=2),
+        layer(2, 33, (21, 23), 3, 3, padding=1),  # few filters
+        layer(2, 19, (23, 25), 37, 3, stride=2, padding=1),
+        layer(2, 9, (25, 29), 20, 4, stride=3, padding=((1, 2), (0, 3)), dilation=2),
+        layer(3, 1, (29, 35), 1, 3, padding=1, groups=35),  # depthwise
+        layer(2, 1, (33, 37), 2, 5, stride=2, padding="same", groups=17),
+        layer(2, 9, (15, 18), 17, 3, padding=2, dilation=2, groups=3),
+        layer(2, 1, (71, 73), 1, 3, stride=2, padding=1, groups=19),
+        layer(64, 1, (64, 64), 2, 1, **DRIFT),
+        layer(2, 1, (200, 200), 1, 2, groups=8, **DRIFT),
+        layer(3, 8, (230, 230), 16, 3, **DRIFT),
+        layer(2**15, 2, (1, 2), 2, 1, **DRIFT),
+        layer(1, 2, (400, 400), 2, 2, **DRIFT),
     ),
     3: (
-        _layer(0, 2, (2, 3, 5), 3, 2),
-        _layer(1, 0, (2, 3, 5), 3, 2),
-        _layer(1, 1, (1, 1, 1), 1, 1),
-        _layer(35, 1, (5, 6, 7), 8, 3),
-        _layer(2, 8, (9, 10, 17), 18, 3, padding=1),
-        _layer(1, 2, (33, 35, 37), 3, 3, padding="same"),
-        _layer(1, 3, (17, 19, 21), 33, (3, 5, 3), stride=2, padding=(1, 2, 1)),
-        _layer(1, 2, (2, 2, 4099), 5, (2, 1, 3)),
-        _layer(1, 131, (3, 4, 5), 19, 3, padding=1),
-        _layer(2, 35, (5, 6, 7), 133, 1),
-        _layer(2, 1, (9, 11, 19), 1, 3, padding=1, groups=17),
-        _layer(1, 5, (11, 12, 13), 9, 2, stride=(3, 1, 2), dilation=(1, 3, 2), groups=2),
-        _layer(8, 1, (32, 32, 32), 2, 1, **_DRIFT),
+        layer(0, 2, (2, 3, 5), 3, 2),
+        layer(1, 0, (2, 3, 5), 3, 2),
+        layer(1, 1, (1, 1, 1), 1, 1),
+        layer(35, 1, (5, 6, 7), 8, 3),
+        layer(2, 8, (9, 10, 17), 18, 3, padding=1),
+        layer(1, 2, (33, 35, 37), 3, 3, padding="same"),
+        layer(1, 3, (17, 19, 21), 33, (3, 5, 3), stride=2, padding=(1, 2, 1)),
+        layer(1, 2, (2, 2, 4099), 5, (2, 1, 3)),
+        layer(1, 131, (3, 4, 5), 19, 3, padding=1),
+        layer(2, 35, (5, 6, 7), 133, 1),
+        layer(2, 1, (9, 11, 19), 1, 3, padding=1, groups=17),
+        layer(1, 5, (11, 12, 13), 9, 2, stride=(3, 1, 2), dilation=(1, 3, 2), groups=2),
+        layer(8, 1, (32, 32, 32), 2, 1, **DRIFT),
     ),
 }
-_TIMED = {
+TIMED = {
     2: (
-        _layer(1, 1, (28, 28), 8, 3),
-        _layer(64, 1, (28, 28), 8, 3),
-        _layer(64, 32, (14, 14), 64, 5, padding=2),
-        _layer(8, 64, (56, 56), 64, 3, padding=1),
-        _layer(8, 256, (56, 56), 64, 1),
-        _layer(8, 1, (56, 56), 1, 3, padding=1, groups=96),
+        layer(1, 1, (28, 28), 8, 3),
+        layer(64, 1, (28, 28), 8, 3),
+        layer(64, 32, (14, 14), 64, 5, padding=2),
+        layer(8, 64, (56, 56), 64, 3, padding=1),
+        layer(8, 256, (56, 56), 64, 1),
+        layer(8, 1, (56, 56), 1, 3, padding=1, groups=96),
     ),
     3: (
-        _layer(1, 1, (8, 8, 8), 8, 3),
-        _layer(2, 16, (24, 24, 24), 16, 3, padding=1),
+        layer(1, 1, (8, 8, 8), 8, 3),
+        layer(2, 16, (24, 24, 24), 16, 3, padding=1),
     ),
 }
 
 
-def _layers(axes: int, rng: np.random.Generator) -> Iterator[Params]:
+def layers(axes: int, rng: np.random.Generator) -> Iterator[Params]:
+    """Yield layers of every kind and size, and small ones with random windows."""
     yield from _LAYERS[axes]
     few, many = (1, 1, 2, 3, 4), (5, 7, 8, 9, 15, 16, 17, 31, 33, 65)
     kinds = deal(rng, ((few, few), (few, few), (few, many), (many, few), ((1,), (1, 1, 2))))
@@ -117,7 +116,7 @@ def _layers(axes: int, rng: np.random.Generator) -> Iterator[Params]:
         yield sizes | random_window(rng, axes, pooling=False)
 
 
-def _convolution(
+def convolution(
     which: str,
     draw: Draw,
     batch: int,
@@ -128,6 +127,7 @@ def _convolution(
     bias: bool = False,
     **options: Any,
 ) -> Arguments:
+    """Return the arguments of the pass ``which``."""
     groups = options.get("groups", 1)
     window, lengths = resolve(size, kernel, options)
     x, w = (batch, channels * groups, *size), (filters * groups, channels, *window.kernel)
@@ -139,7 +139,7 @@ def _convolution(
     return {"x": draw(x), "dy": draw(dy), "filter_shape": w} | options
 
 
-def _bound(which: str, axes: int, r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def pass_bound(which: str, axes: int, r: Rounding, call: SimpleNamespace, want: Results) -> Array:
     """Bound one pass, which multiplies a tensor that is padded with zeros by one that is not."""
     operation = partial(getattr(vectorised(), f"conv{axes}d_{which}"), **geometry(call))
     total, spatial = want["out"], (1,) * axes
@@ -155,7 +155,10 @@ def _bound(which: str, axes: int, r: Rounding, call: SimpleNamespace, want: Resu
     magnitude = operation(size(padded), size(other), *shape)
     if which == "forward" and call.bias is not None:
         magnitude += size(call.bias).reshape(call.bias.shape + spatial)
-    bound = r.dot(terms, magnitude, magnitude if getattr(call, "activation", None) else total)
+    if (residual := getattr(call, "residual", None)) is not None:
+        terms, magnitude, total = terms + 1, magnitude + size(residual), total - residual
+    clipped = getattr(call, "activation", None) or getattr(call, "clip", None) is not None
+    bound = r.dot(terms, magnitude, magnitude if clipped else total)
     special = (~np.isfinite(other)).astype(np.float64)
     if not special.any():
         return bound
@@ -171,6 +174,11 @@ def _bound(which: str, axes: int, r: Rounding, call: SimpleNamespace, want: Resu
     return np.where(met < held, np.inf, bound)
 
 
+def multiply_adds(params: Params) -> int:
+    """Count those of the direct sum."""
+    return int(taps(params) * params["channels"] * params["filters"] * params.get("groups", 1))
+
+
 def _passes(axes: int) -> Iterator[Operation]:
     forward = f"conv{axes}d_forward"
     derivatives = {
@@ -179,14 +187,14 @@ def _passes(axes: int) -> Iterator[Operation]:
         "backward_filter": Derivative(lambda run, c, w: run(forward, c.x, w, **geometry(c)), "dy"),
     }
     for which, derivative in derivatives.items():
-        grid = partial(_layers, axes)
+        grid = partial(layers, axes)
         yield Operation(
             f"conv{axes}d_{which}",
-            partial(_convolution, which),
+            partial(convolution, which),
             grid if derivative else crossed(grid, {}, *EPILOGUES),
-            partial(_bound, which, axes),
-            _TIMED[axes],
-            lambda p: taps(p) * p["channels"] * p["filters"] * p.get("groups", 1),
+            partial(pass_bound, which, axes),
+            TIMED[axes],
+            multiply_adds,
             multiplies=True,
             derivative=derivative,
             fixed=partial(fixed.layers, axes, *([] if derivative else [EPILOGUES])),

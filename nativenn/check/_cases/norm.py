@@ -10,8 +10,10 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
+from nativenn.check._cases import _channels_last as last
 from nativenn.check._cases.fixed import norm as fixed
-from nativenn.check._covering import each
+from nativenn.check._cases.fixed.channels_last import CLIPS, RELU, RESIDUALS
+from nativenn.check._covering import each, together
 from nativenn.check._draw import Draw
 from nativenn.check._operation import (
     Derivative,
@@ -22,6 +24,7 @@ from nativenn.check._operation import (
     around,
     crossed,
     deal,
+    given,
 )
 from nativenn.check._rounding import Array, Rounding, size
 
@@ -129,8 +132,61 @@ def _forward(run: Run, call: SimpleNamespace, x: Array) -> object:
     return run("batch_norm", x, mean, var, call.weight, np.ones_like(call.weight), eps=call.eps)
 
 
+def _batches_nhwc(rng: np.random.Generator) -> Iterator[Params]:
+    for params in _batches(rng):
+        n, c, *spatial = params["shape"]
+        yield params | {"shape": (n, *spatial, c)}
+
+
+def _norm_nhwc(
+    draw: Draw, shape: Shape, unit_weight: bool = False, residual: bool = False, **options: Any
+) -> Arguments:
+    arguments = last.moved(_norm(draw, (shape[0], shape[-1], *shape[1:-1]), unit_weight, **options))
+    return arguments | given(residual=draw.tame(shape) if residual else None)
+
+
+def _backward_nhwc(
+    draw: Draw, shape: Shape, unit_weight: bool = False, **options: Any
+) -> Arguments:
+    first = (shape[0], shape[-1], *shape[1:-1])
+    y = np.clip(3 * draw.tame(shape), *options["clip"]) if "clip" in options else None
+    return last.moved(_backward(draw, first, unit_weight, **options)) | given(y=y)
+
+
+def _norm_nhwc_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+    bound = np.moveaxis(_norm_bound(r, last.as_first(call), want), 1, -1)
+    if call.residual is not None:
+        bound = bound + r.steps(10, size(call.residual))
+    return np.asarray(bound + last.clip_rounding(r, call))
+
+
+def _unclipped(call: SimpleNamespace, t: Array) -> Array:
+    """Return ``t`` with zeros where the forward pass has clipped."""
+    if call.y is None:
+        return t
+    return np.where((call.y <= call.clip[0]) | (call.y >= call.clip[1]), 0.0, t)
+
+
+def _backward_nhwc_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+    bounds = _backward_bound(r, last.as_first(call, dy=_unclipped(call, call.dy)), want)
+    return bounds | {"out[0]": np.moveaxis(bounds["out[0]"], 1, -1)}
+
+
+def _forward_nhwc(run: Run, call: SimpleNamespace, x: Array) -> object:
+    rows = x.reshape(-1, x.shape[-1])
+    mean, var = run("batch_moments", rows) if call.training else (call.mean, call.var)
+    y = run("batch_norm_nhwc", x, mean, var, call.weight, np.ones_like(call.weight), eps=call.eps)
+    return _unclipped(call, y)
+
+
+def _dx_over_dy(arguments: Arguments, name: str) -> tuple[Array, Array, Array]:
+    return arguments[name], np.empty_like(arguments["mean"]), np.empty_like(arguments["mean"])
+
+
 _EPSILONS: tuple[Params, ...] = ({}, {}, {"eps": 1e-3}, {"eps": 0.5})
 _WEIGHTS = each("unit_weight", None, True)  # as in a new layer, or one that is not affine
+_MODES = each("training", None, False)
+_TIMED_NHWC = ({"shape": (64, 256)}, {"shape": (8, 56, 56, 64)} | RELU)
 _norm_operation = partial(
     Operation,
     timed=({"shape": (64, 256)}, {"shape": (8, 64, 56, 56)}),
@@ -159,7 +215,28 @@ OPERATIONS = (
         _backward,
         crossed(crossed(_batches, *_EPSILONS), {}, {}, {"training": False}),
         _backward_bound,
-        fixed=partial(fixed.batches, each("training", None, False), _EPSILONS[1:3], _WEIGHTS),
+        fixed=partial(fixed.batches, _MODES, _EPSILONS[1:3], _WEIGHTS),
         derivative=Derivative(_forward, "dy", lambda call: call.x, "out[0]"),
+    ),
+    _norm_operation(
+        "batch_norm_nhwc",
+        _norm_nhwc,
+        crossed(crossed(_batches_nhwc, *_EPSILONS), *together(RESIDUALS, CLIPS)),
+        _norm_nhwc_bound,
+        timed=_TIMED_NHWC,
+        in_place=("x", "residual"),
+        out_over=dict.get,
+        fixed=partial(fixed.batches_nhwc, RESIDUALS, CLIPS, _EPSILONS[1:3], _WEIGHTS),
+    ),
+    _norm_operation(
+        "batch_norm_nhwc_backward",
+        _backward_nhwc,
+        crossed(crossed(_batches_nhwc, *_EPSILONS), *together([{}, *_MODES], CLIPS)),
+        _backward_nhwc_bound,
+        timed=_TIMED_NHWC,
+        in_place=("dy",),
+        out_over=_dx_over_dy,
+        fixed=partial(fixed.batches_nhwc, _MODES, CLIPS, _EPSILONS[1:3], _WEIGHTS),
+        derivative=Derivative(_forward_nhwc, "dy", lambda call: call.x, "out[0]"),
     ),
 )

@@ -17,16 +17,22 @@ from nativenn.check._covering import IN_FLOAT64, Option, cover, each, together
 from nativenn.check._operation import Params, given
 
 
-def _widths(channels: int, filters: int, groups: int | None = None) -> Params:
+def widths_of(channels: int, filters: int, groups: int | None = None) -> Params:
+    """Name the channels and filters of one group."""
     return given(channels=channels, filters=filters, groups=groups)
 
 
-_GREY, _STEM, _WIDENING, _EVEN = _widths(1, 32), _widths(3, 32), _widths(16, 32), _widths(32, 32)
-_GROUPED, _DEPTHWISE, _MULTIPLIED = _widths(16, 16, 2), _widths(1, 1, 32), _widths(1, 2, 16)
+_GREY, _STEM, _WIDENING, _EVEN = (
+    widths_of(1, 32),
+    widths_of(3, 32),
+    widths_of(16, 32),
+    widths_of(32, 32),
+)
+_GROUPED, _DEPTHWISE, _MULTIPLIED = widths_of(16, 16, 2), widths_of(1, 1, 32), widths_of(1, 2, 16)
 _USUAL = [_STEM, _EVEN, _DEPTHWISE]
 _OTHERS = [_WIDENING, _GROUPED, _MULTIPLIED]
-_RARER = [_GREY, _widths(64, 64), _widths(5, 19), _widths(8, 1), _widths(4, 4, 32)]
-_RARER += [_widths(4, 2, 4), _widths(1, 1, 35)]
+_RARER = [_GREY, widths_of(64, 64), widths_of(5, 19), widths_of(8, 1), widths_of(4, 4, 32)]
+_RARER += [widths_of(4, 2, 4), widths_of(1, 1, 35)]
 
 # Each row has some widths, the kernels and strides to try them with, and whether generously too.
 _LAYERS: dict[int, list[tuple[Option, list[tuple[Any, Any]], bool]]] = {
@@ -49,16 +55,16 @@ _LAYERS: dict[int, list[tuple[Option, list[tuple[Any, Any]], bool]]] = {
 # The layers of real networks, which pass thresholds of size: (batch, size, widths, kernel).
 _REAL: dict[int, list[tuple[int, Shape, Params, int]]] = {
     2: [
-        (1, (64, 64), _widths(3, 64), 7),
-        (1, (32, 32), _widths(32, 32), 3),
-        (32, (8, 8), _widths(16, 16), 3),
-        (2, (7, 7), _widths(128, 128), 3),
-        (2, (14, 14), _widths(256, 64), 1),
-        (8, (1, 1), _widths(64, 256), 1),
-        (2, (56, 56), _widths(1, 1, 32), 3),
-        (4, (14, 14), _widths(1, 1, 192), 5),
+        (1, (64, 64), widths_of(3, 64), 7),
+        (1, (32, 32), widths_of(32, 32), 3),
+        (32, (8, 8), widths_of(16, 16), 3),
+        (2, (7, 7), widths_of(128, 128), 3),
+        (2, (14, 14), widths_of(256, 64), 1),
+        (8, (1, 1), widths_of(64, 256), 1),
+        (2, (56, 56), widths_of(1, 1, 32), 3),
+        (4, (14, 14), widths_of(1, 1, 192), 5),
     ],
-    3: [(2, (8, 16, 16), _widths(16, 16), 3), (2, (4, 4, 4), _widths(64, 64), 1)],
+    3: [(2, (8, 16, 16), widths_of(16, 16), 3), (2, (4, 4, 4), widths_of(64, 64), 1)],
 }
 _BATCHES = each("batch", 1, 3)
 

@@ -17,3 +17,14 @@ def batches(first: Option = ({},), *others: Option) -> Iterator[Params]:
     departures = [*IN_FLOAT64, *IN_PLACE, *each("values", "offset", "last NaN")]
     for shape in _SHAPES:
         yield from cover({"shape": shape}, first, *others, apart=together(first, departures))
+
+
+_SHAPES_NHWC = (
+    *((1, 16), (2, 8), (259, 64), (16, 530), (8, 1, 1, 64), (1, 32, 32, 3), (8, 16, 16, 1)),
+    *((4, 8, 8, 16), (4, 7, 7, 96), (3, 9, 11, 35), (2, 4, 8, 8, 24), (3, 33, 35, 32)),
+)
+
+
+def batches_nhwc(*options: Option) -> Iterator[Params]:
+    departures = [{}, {}, *IN_FLOAT64, *IN_PLACE, *each("values", "offset", "many NaNs")]
+    return cover({}, each("shape", *_SHAPES_NHWC), departures, *options)

@@ -1,0 +1,172 @@
+"""Cases for convolution with the channels last, by the direct sum and by Winograd's algorithm."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nativenn._arguments import Shape
+from nativenn._dispatch.calls import Arguments
+from nativenn.check._cases import _channels_last as last
+from nativenn.check._cases import conv
+from nativenn.check._cases._windows import geometry, random_window, resolve
+from nativenn.check._cases._winograd_bound import winograd_bound
+from nativenn.check._cases.conv import DRIFT, layer
+from nativenn.check._cases.fixed import channels_last as fixed
+from nativenn.check._draw import Draw, pick
+from nativenn.check._operation import (
+    MIXED_VALUES,
+    POINTWISE_VALUES,
+    Derivative,
+    Grid,
+    Operation,
+    Params,
+    Results,
+    Run,
+    around,
+    crossed,
+    vectorised,
+)
+from nativenn.check._rounding import Array, Rounding
+from nativenn.traits.channels_last import LANES
+
+__all__: list[str] = []
+
+_WINOGRAD_LAYERS = (
+    layer(0, 16, (3, 5), 16, 3),
+    layer(2, 0, (3, 5), 16, 3),
+    layer(2, 16, (5, 5), 0, 5),
+    layer(1, 16, (1, 1), 16, 3, padding=1),
+    layer(1, 17, (2, 3), 18, 3, padding=9),  # tiles of nothing but padding
+    layer(67, 16, (6, 6), 16, 3),  # many small images
+    layer(1, 16, (67, 70), 18, 3, padding=1),  # one large image
+    layer(1, 17, (2, 1001), 16, 5, padding=2),  # very long rows
+    layer(2, 270, (5, 6), 19, 3, padding=1),  # many channels
+    layer(2, 21, (7, 7), 261, 3, padding=1),
+    layer(1, 530, (6, 7), 17, 3, padding=1, **DRIFT),
+    layer(1, 17, (6, 7), 530, 5, padding=2, **DRIFT),
+    layer(1, 16, (200, 200), 16, 3, **DRIFT),
+    layer(2**12, 16, (2, 2), 16, 3, padding=1, **DRIFT),
+)
+_WINOGRAD_TIMED = (
+    layer(1, 16, (8, 8), 16, 3),
+    layer(1, 256, (14, 14), 256, 3, padding=1),
+    layer(64, 32, (14, 14), 64, 5, padding=2),
+    layer(8, 64, (56, 56), 64, 3, padding=1),
+)
+
+
+def _winograd_layers(rng: np.random.Generator) -> Iterator[Params]:
+    yield from _WINOGRAD_LAYERS
+    for widths in [(1, 2, 3)] * 8 + [(16, 16, 17, 24, 31, 32, 33, 48, 65)] * 16:
+        sizes = {"batch": pick(rng, (1, 2, 3))}
+        sizes |= {name: pick(rng, widths) for name in ("channels", "filters")}
+        plain = {"kernel": pick(rng, (3, 3, 5)), "stride": None, "dilation": None}
+        yield sizes | random_window(rng, 2, False, **plain)
+
+
+def _convolution(
+    which: str,
+    draw: Draw,
+    batch: int,
+    channels: int,
+    size: Shape,
+    filters: int,
+    kernel: Any,
+    bias: bool = False,
+    residual: bool = False,
+    packed: bool = False,
+    **options: Any,
+) -> Arguments:
+    first = conv.convolution(which, draw, batch, channels, size, filters, kernel, bias, **options)
+    arguments, count = last.moved(first), filters * options.get("groups", 1)
+    if residual:
+        shape = arguments.get("input_shape") or (batch, *resolve(size, kernel, options)[1], count)
+        arguments["residual"] = draw(shape)
+    if packed:
+        w = vectorised().pack_filters(arguments["w"])
+        # A case of integers must stay one, so that its results are exact.
+        w[count // LANES :, ..., count % LANES :] = 1000 if draw.values == "integers" else np.nan
+        arguments |= {"w": w, "filters": count}
+    return arguments
+
+
+def _direct_bound(which: str, r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+    if which == "backward_filter":
+        return conv.pass_bound(which, 2, r, last.as_first(call), want)
+    bound = conv.pass_bound(
+        which, 2, r, last.as_first(call), {"out": np.moveaxis(want["out"], 3, 1)}
+    )
+    return np.moveaxis(bound, 1, 3) + last.clip_rounding(r, call)
+
+
+def _of_input(name: str, run: Run, call: SimpleNamespace, x: Array) -> Array:
+    """Return the terms of the loss whose gradient is that of the input, plus the residual."""
+    terms = call.dy * run(name, x, call.w, **geometry(call))
+    return np.append(terms, 0.0 if call.residual is None else call.residual * x)
+
+
+def _passes(
+    name: str,
+    grid: Grid,
+    bound: Callable[..., Array],
+    timed: Sequence[Params],
+    fixed_layers: Callable[..., Iterable[Params]],
+    **rest: Any,
+) -> Iterator[Operation]:
+    derivatives = {
+        "forward": None,
+        "backward_input": Derivative(partial(_of_input, name), None),
+        "backward_filter": Derivative(lambda run, c, w: run(name, c.x, w, **geometry(c)), "dy"),
+    }
+    for which, derivative in derivatives.items():
+        options, crossed_grid = fixed.OPTIONS[which], grid
+        for option in options:
+            crossed_grid = crossed(crossed_grid, *option)
+        yield Operation(
+            name if which == "forward" else f"{name}_{which}",
+            partial(_convolution, which),
+            crossed_grid,
+            partial(bound, which),
+            timed,
+            conv.multiply_adds,
+            in_place=("residual",) * bool(options),
+            out_over=dict.get,
+            multiplies=True,
+            derivative=derivative,
+            fixed=partial(fixed_layers, *options),
+            **rest,
+        )
+
+
+def _filter_shapes(rng: np.random.Generator) -> Iterator[Params]:
+    for filters in (*around(1, 16, 32, 64), 100):
+        kernel = (pick(rng, (1, 2, 3, 5)), pick(rng, (1, 3, 7)))
+        yield {"shape": (filters, pick(rng, (1, 3, 8, 17, 33)), *kernel)}
+    yield from ({"shape": shape} for shape in ((3, 0, 3, 3), (19, 270, 3, 3), (261, 67, 3, 3)))
+
+
+OPERATIONS = (
+    Operation(
+        "pack_filters",
+        lambda draw, shape: {"w": draw(shape)},
+        _filter_shapes,
+        None,
+        ({"shape": (32, 16, 3, 3)}, {"shape": (256, 256, 3, 3)}),
+        values=POINTWISE_VALUES,
+        mixes=False,
+        fixed=fixed.filter_shapes,
+    ),
+    *_passes("conv2d_nhwc", partial(conv.layers, 2), _direct_bound, conv.TIMED[2], fixed.layers),
+    *_passes(
+        "winograd_conv2d",
+        _winograd_layers,
+        winograd_bound,
+        _WINOGRAD_TIMED,
+        fixed.winograd_layers,
+        values=(*MIXED_VALUES, "spread"),
+        rearranges=True,
+    ),
+)

@@ -1,0 +1,86 @@
+"""Winograd's algorithm in the call's own type, which the bound of its operations must allow."""
+
+from functools import cache
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.polynomial.polynomial import polyfromroots
+
+from nativenn.backends.numpy import NumpyBackend
+
+# By the length of an input tile. The last point is at infinity.
+POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5), 8: (0, 1, -1, 0.5, -0.5, 2, -2)}
+
+
+@cache
+def matrices(tile, kernel):
+    """Return ``A``, ``G`` and ``B``, with which ``A.T @ ((G @ w) * (B.T @ x))`` correlates."""
+    points = np.array(POINTS[tile + kernel - 1], float)
+    others = [np.delete(points, i) for i in range(len(points))]
+    a, g = (np.vstack([np.vander(points, n, True), np.eye(n)[-1]]) for n in (tile, kernel))
+    g[:-1] /= [[np.prod(p - rest)] for p, rest in zip(points, others, strict=True)]
+    b = [*(np.append(polyfromroots(rest), 0) for rest in others), polyfromroots(points)]
+    return a, g, np.transpose(b)
+
+
+class Tiled(NumpyBackend):
+    """Its steps are methods, so that a fault can replace one."""
+
+    def __init__(self, tile=4):
+        self.tile = tile
+
+    def matrices(self, kernel):
+        return matrices(self.tile, kernel)
+
+    def transform(self, matrix, t):
+        """Return ``matrix @ t @ matrix.T``, for the first two axes of ``t``."""
+        for _ in range(2):
+            t = np.tensordot(matrix.astype(t.dtype), t, (1, 1))
+        return t
+
+    def tiles(self, x, starts, lengths, span):
+        """Return ``(span, span, N, rows, columns, C)`` for results of ``lengths``."""
+        ends = [n + -n % self.tile + span - self.tile for n in lengths]
+        for axis, start, end in zip((1, 2), starts, ends, strict=True):
+            widths = [(max(-start, 0), end) if i == axis else (0, 0) for i in range(4)]
+            x = np.pad(x, widths).take(max(start, 0) + np.arange(end), axis, mode="clip")
+        windows = sliding_window_view(x, (span, span), (1, 2))[:, :: self.tile, :: self.tile]
+        return np.moveaxis(windows, (4, 5), (0, 1))
+
+    def product(self, a, b):
+        """Sum in blocks, as a kernel must."""
+        starts = range(0, a.shape[-1] + 1, 256)
+        return sum(a[..., i : i + 256] @ b[..., i : i + 256, :] for i in starts)
+
+    def correlate(self, x, w, starts, shape):
+        """Return the result of ``shape`` whose first window is at ``starts``."""
+        if not (x.size and w.size):
+            return np.zeros(shape, x.dtype)
+        a, g, b = self.matrices(w.shape[2])
+        v = self.transform(b.T, self.tiles(x, starts, shape[1:3], len(b)))
+        u = self.transform(g, w.transpose(2, 3, 1, 0))
+        m = self.product(v.reshape(*u.shape[:2], -1, x.shape[3]), u)
+        y = self.transform(a.T, m.reshape(*v.shape[:5], -1)).transpose(2, 3, 0, 4, 1, 5)
+        return y.reshape(len(x), -1, y.shape[3] * self.tile, len(w))[:, : shape[1], : shape[2]]
+
+    def _winograd_conv2d(self, out, x, w, bias, residual, clip, window):
+        if w.ndim == 5:
+            w = np.moveaxis(w, 4, 1).reshape(16 * len(w), *w.shape[1:4])[: out.shape[3]]
+        y = self.correlate(x, w, [-before for before, _ in window.padding], out.shape)
+        np.clip(sum((t for t in (bias, residual) if t is not None), y), *clip, out=out)
+
+    def _winograd_conv2d_backward_input(self, out, dy, w, residual, window):
+        starts = [before + 1 - w.shape[2] for before, _ in window.padding]
+        dx = self.correlate(dy, w[:, :, ::-1, ::-1].swapaxes(0, 1), starts, out.shape)
+        out[...] = dx if residual is None else dx + residual
+
+    def _winograd_conv2d_backward_filter(self, out, x, dy, window):
+        if not (x.size and dy.size):
+            out.fill(0)
+            return
+        a, g, b = self.matrices(out.shape[2])
+        starts, lengths = [-before for before, _ in window.padding], dy.shape[1:3]
+        v = self.transform(b.T, self.tiles(x, starts, lengths, len(b)))
+        d = self.transform(a, self.tiles(dy, (0, 0), lengths, self.tile))
+        v, d = (t.reshape(len(b), len(b), -1, t.shape[-1]) for t in (v, d))
+        out[...] = self.transform(g.T, self.product(d.swapaxes(2, 3), v)).transpose(2, 3, 0, 1)
