@@ -26,8 +26,15 @@ Held = Mapping[str, Callable[[Any], Any]]
 class Plan:
     """A graph after the passes, with its memory planned. ``notes`` is for whoever traced it."""
 
-    def __init__(self, graph: Graph, backend: Any, notes: Any, repeatable: bool = False) -> None:
-        self.memory = Memory(optimise(graph, backend), repeatable)
+    def __init__(
+        self,
+        graph: Graph,
+        backend: Any,
+        notes: Any,
+        repeatable: bool = False,
+        rewrite: Callable[[Graph, Any], Graph] = optimise,
+    ) -> None:
+        self.memory = Memory(rewrite(graph, backend), repeatable)
         self.notes = notes
         self.bytes = sum(size * dtype.itemsize for dtype, size in self.memory.sizes.items())
         self.opaque = any(n.op.effect and n.op is not OUTPUT for n in self.memory.graph)

@@ -131,10 +131,13 @@ class Optimizer:
 
     def _apply(self, store: Any, rules: list["Optimizer"], rates: list[float], step: int) -> None:
         store.changes += 1
-        for rule, work, lr in zip(rules, self._work, rates, strict=True):
-            rule._update(store.backend, work, lr)
-            for _, _, state in work:
-                state.steps += 1
+        try:
+            for rule, work, lr in zip(rules, self._work, rates, strict=True):
+                rule._update(store.backend, work, lr)
+                for _, _, state in work:
+                    state.steps += 1
+        finally:
+            store.touch()
         object.__setattr__(self, "steps", step)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from nativenn._arguments import choice, integer, storage_type
+from nativenn._arguments import choice, flag, integer, storage_type
 from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
 from nativenn.nn._checkpoint.file import Checkpoint, read
@@ -21,20 +21,27 @@ def load(
     backend: Any = "native",
     dtype: DTypeLike | None = None,
     custom: Iterable[type[Part]] = (),
+    winograd: bool | None = None,
 ) -> Model:
     """Return the model in a file that `Model.save` or `Trainer.save` wrote.
 
     ``custom`` lists the classes of its custom layers and modules: nothing that a file names is
-    imported or run. ``dtype`` converts the parameters. A damaged file raises `ValueError`.
+    imported or run. ``dtype`` converts the parameters, and ``winograd`` replaces the saved setting.
+    A damaged file raises `ValueError`.
     """
     backend, classes = get_backend(backend), custom_classes(custom)
     dtype = None if dtype is None else storage_type("load", dtype)
+    winograd = None if winograd is None else flag("load", "winograd", winograd)
     with read(path) as file:
-        return read_model(file, backend, classes, dtype)
+        return read_model(file, backend, classes, dtype, winograd)
 
 
 def read_model(
-    file: Checkpoint, backend: Any, classes: dict[str, type[Part]], dtype: Any = None
+    file: Checkpoint,
+    backend: Any,
+    classes: dict[str, type[Part]],
+    dtype: Any = None,
+    winograd: bool | None = None,
 ) -> Model:
     """Return a checkpoint's model. Nothing is allocated until its tensors are known to fit."""
     saved = file.section("model")
@@ -43,7 +50,8 @@ def read_model(
     seed = integer("model", "seed", saved["seed"], 0, 2**64 - 1)
     choice("model", "dtype", saved["dtype"], ("float32", "float64"))
     dtype = saved["dtype"] if dtype is None else dtype
-    model._build(layers, Inputs.decode(saved["input_shape"]), backend, dtype, seed)
+    winograd = saved.get("winograd", True) if winograd is None else winograd
+    model._build(layers, Inputs.decode(saved["input_shape"]), backend, dtype, seed, winograd)
     file.expect("", {name: (t.shape, t.dtype) for name, t in model._root.tensors().items()})
     model._restore(saved, file.tensor)
     return model

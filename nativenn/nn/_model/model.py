@@ -39,6 +39,7 @@ class Model:
     ``input_shape`` is one sample's shape without the batch axis, an `Input`, or a dict of those for
     several inputs. ``seed`` decides the initial parameters, dropout and shuffling, alike on every
     backend; ``None`` picks a fresh one. Inputs are real array-likes, converted without rescaling.
+    ``winograd`` lets convolutions use Winograd's method, which is quicker and rounds a little more.
     """
 
     def __init__(
@@ -49,11 +50,14 @@ class Model:
         backend: Any = "native",
         dtype: DTypeLike = "float32",
         seed: int | None = 0,
+        winograd: bool = True,
     ) -> None:
-        self._build(layers, input_shape, backend, dtype, seed)
+        self._build(layers, input_shape, backend, dtype, seed, winograd)
         self._store.allocate(self._root, None)
 
-    def _build(self, layers: Any, input_shape: Any, backend: Any, dtype: Any, seed: Any) -> None:
+    def _build(
+        self, layers: Any, input_shape: Any, backend: Any, dtype: Any, seed: Any, winograd: Any
+    ) -> None:
         """Set up everything but the tensors."""
         op = "Model"
         top = as_layer(op, "layers", layers)
@@ -64,7 +68,8 @@ class Model:
         if seed is None:
             seed = int.from_bytes(os.urandom(8), "little")
         seed = integer(op, "seed", seed, 0, 2**64 - 1)
-        self._inputs, self._store = Inputs(input_shape), Store(get_backend(backend), dtype, seed)
+        self._inputs = Inputs(input_shape)
+        self._store = Store(get_backend(backend), dtype, seed, flag(op, "winograd", winograd))
         self._network = Network(top, self._inputs, self._store)
         self._root = self._network.root
         self._training = Space(self._store)
@@ -80,6 +85,11 @@ class Model:
     def dtype(self) -> np.dtype[Any]:
         """The type of the parameters and of every result."""
         return self._store.dtype
+
+    @property
+    def winograd(self) -> bool:
+        """Whether convolutions may use Winograd's method."""
+        return self._store.winograd
 
     @property
     def input_shape(self) -> Any:
@@ -202,7 +212,11 @@ class Model:
         if training:
             self._store.begin_pass()
         replay.feed("x", arrays)
-        replay.run()
+        try:
+            replay.run()
+        finally:
+            if training:
+                self._store.touch()
         self._pending = replay, shapes, self._store.changes
         return replay.notes.fetch(replay)
 
@@ -251,8 +265,11 @@ class Model:
         return profile(self.backend, replay, [("x", arrays), ("dy1", ones)])
 
     def parameters(self) -> dict[str, Any]:
-        """Return the live backend tensors that training changes, frozen ones too, by name."""
-        return dict(self._store.params)
+        """Return the live backend tensors that training changes, frozen ones too, by name.
+
+        While you hold a convolution's, or a view of one, each `predict` packs its filters anew.
+        """
+        return self._store.lend()
 
     def gradients(self) -> dict[str, Any]:
         """Return the live gradient of each parameter. That of a frozen one is zero."""
@@ -319,6 +336,7 @@ class Model:
             "seed": store.seed,
             "passes": store.passes,
             "frozen": sorted(store.frozen),
+            **({} if store.winograd else {"winograd": False}),
         }
 
     def _restore(self, saved: dict[str, Any], read: Callable[[str], NDArray[Any]]) -> None:
@@ -332,7 +350,9 @@ class Model:
         return {**saved, "backend": self.backend, "tensors": self._store.arrays()}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._build(*(saved[key] for key in ("layers", "input_shape", "backend", "dtype", "seed")))
+        saved = {"winograd": True, **saved}
+        keys = "layers", "input_shape", "backend", "dtype", "seed", "winograd"
+        self._build(*(saved[key] for key in keys))
         self._restore(saved, saved["tensors"].__getitem__)
 
 

@@ -17,11 +17,12 @@ from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import Port, current, tracing
 from nativenn._graph.trees import Structure, flatten, leaves_like, unflatten
 from nativenn._graph.workspace import Workspace
-from nativenn.nn._layers.base import Part
+from nativenn.nn._layers.base import Layer, Part, is_traced
 from nativenn.nn._layers.module import SEALED, Module
 from nativenn.nn._layers.scope import Scope, Tracer
 from nativenn.nn._layers.site import lay_out, sample_shape
 from nativenn.nn._model.inputs import Inputs
+from nativenn.nn._model.preparation import Preparation
 from nativenn.nn._model.source import Source
 from nativenn.nn._model.store import Store
 from nativenn.nn._names import listed
@@ -43,7 +44,7 @@ class Space(Workspace):
         cell = Cell()
         self.source = cell.value = Source(store)
         held = {"source": lambda _: cell, "tensor": store.tensors.__getitem__, "grad": store.grad}
-        super().__init__(store.backend, held)
+        super().__init__(store.backend, {**held, "prepared": lambda prepared: prepared.tensor})
 
 
 @dataclass
@@ -109,6 +110,10 @@ class Network:
         self.growth = max(t.size for t in values) / sum(map(math.prod, shapes))
         """How many times larger than the inputs the largest activation is."""
         self._check_traits()
+        # A custom layer gets its live tensors, and may write to them whenever it likes.
+        layers = (site for site in self.root.walk() if isinstance(site.layer, Layer))
+        volatile = {name for site in layers if not is_traced(site.layer) for name in site.tensors()}
+        self.preparation = Preparation(store, volatile)
         for module in modules:
             vars(module)[SEALED] = True
 
@@ -130,9 +135,8 @@ class Network:
         """Trace the layers for a batch of these shapes, and leave the trace open for more."""
         store, inputs = self.store, self.inputs
         samples = [shape[1:] for shape in shapes]
-        with tracing(
-            store.dtype, store.backend, MAX_OPERATIONS if "rng" in mode else 2**62
-        ) as trace:
+        most = MAX_OPERATIONS if "rng" in mode else 2**62
+        with tracing(store.dtype, store.backend, most, winograd=store.winograd) as trace:
             scope = Scope(Tracer(frozen=store.frozen, **mode), self.root)
             specs = map(Spec, shapes, (np.dtype(dtype or store.dtype) for dtype in inputs.dtypes))
             given = [trace.input(("x", i), spec) for i, spec in enumerate(specs)]
@@ -179,7 +183,7 @@ class Network:
                     f"{listed(filter(None, known), 20)}"
                 )
             results = Results.deliver({name: known[name] for name in features} or traced.output)
-            return Plan(current().graph, self.store.backend, results)
+            return self.preparation.plan(current().graph, results)
 
     def differentiating(self, shapes: Shapes, training: bool) -> Plan:
         """Plan a pass, then its parameters' gradients as stage 1, and as 2 its inputs' too."""

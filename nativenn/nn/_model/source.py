@@ -205,7 +205,7 @@ class _Inherited:
         )
         children = self._site.children if layer._parts() else {}
         site = replace(self._site, params=params, state=state, children=children)
-        with tracing(store.dtype, store.backend) as trace:
+        with tracing(store.dtype, store.backend, winograd=store.winograd) as trace:
             tracer = Tracer(training=training, backward=backward, frozen=store.frozen)
             scope, x = Scope(tracer, site), trace.input(("x", 0), given, outside=True)
             scope.training = ctx.training

@@ -8,15 +8,17 @@ from numpy.typing import NDArray
 
 from nativenn._arguments import describe, real_array
 from nativenn.nn._layers.site import Site
+from nativenn.nn._model.loans import Loans
 from nativenn.nn._names import listed, mismatch
 
 
 class Store:
     """Everything about a model that changes. Tensors are updated in place, never replaced."""
 
-    def __init__(self, backend: Any, dtype: np.dtype[Any], seed: int) -> None:
+    def __init__(self, backend: Any, dtype: np.dtype[Any], seed: int, winograd: bool) -> None:
         self.backend = backend
         self.dtype = dtype
+        self.winograd = winograd
         self.tensors: dict[str, Any] = {}
         self.params: dict[str, Any] = {}
         self.state: dict[str, Any] = {}
@@ -30,11 +32,25 @@ class Store:
         """Like ``passes``, but it also counts those that were undone."""
         self.changes = 0
         """Counts what makes the activations of an earlier pass stale, such as an update."""
+        self.version = object()
+        """Is another object whenever a tensor may have other values."""
+        self.loans = Loans()
+
+    def touch(self) -> None:
+        """Note that tensors may have changed. Every writer calls this last, even if it fails."""
+        self.version = object()
+
+    def lend(self) -> dict[str, Any]:
+        """Return the parameters for users' code, which may write to them while it holds them."""
+        lent = {name: self.loans.lend(name, param) for name, param in self.params.items()}
+        self.touch()
+        return lent
 
     def begin_pass(self) -> None:
         """Move on to the next training pass's random draws."""
         self.passes += 1
         self.attempts += 1
+        self.touch()
 
     def allocate(self, root: Site, read: Callable[[str], NDArray[Any]] | None) -> None:
         """Create the tensors of ``root``, with the values of ``read`` or else initial ones."""
@@ -121,8 +137,11 @@ class Store:
             with np.errstate(over="ignore"):
                 arrays[name] = array.astype(tensor.dtype)
         self.changes += 1
-        for name, array in arrays.items():
-            self.backend.load(self.tensors[name], array)
+        try:
+            for name, array in arrays.items():
+                self.backend.load(self.tensors[name], array)
+        finally:
+            self.touch()
         return missing, unexpected
 
 

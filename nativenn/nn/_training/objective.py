@@ -143,9 +143,9 @@ def _plan(
             params = network.learning(traced)
             trace.stage = 1
             deliver_gradients(seeds, params)
-        else:
-            objective.results = Results.deliver(traced.output)
-        return Plan(trace.graph, network.store.backend, objective)
+            return Plan(trace.graph, network.store.backend, objective)
+        objective.results = Results.deliver(traced.output)
+        return network.preparation.plan(trace.graph, objective)
 
 
 def _apply(

@@ -156,7 +156,7 @@ def read_run(file: Checkpoint, model: Model, metrics: Metrics) -> Run:
         gathered.weight = non_negative(op, "weight", entry["weight"])
         if gathered.weight > gathered.divisor:
             raise ValueError("its gathered batches weigh more than their divisor")
-        for name, array in _read(file, "gathered", model.parameters(), entry["tensors"]).items():
+        for name, array in _read(file, "gathered", model._store.params, entry["tensors"]).items():
             gathered.means[name] = model.backend.empty(array.shape, model.dtype)
             model.backend.load(gathered.means[name], array)
     if "best" in saved:
@@ -192,7 +192,7 @@ def read_optimizer(
     optimizer.groups = kept | given or None
     optimizer._attach(model)
     optimizer.steps = integer("trainer", "steps", saved["steps"])
-    params, entries, group = model.parameters(), dict(saved["state"]), "optimizer"
+    params, entries, group = model._store.params, dict(saved["state"]), "optimizer"
     if unknown := entries.keys() - params.keys():
         raise ValueError(f"it has optimizer state for {min(unknown)!r}, which is no parameter")
     names = {f"{group}/{n}/{key}": (n, key) for n, e in entries.items() for key in e["tensors"]}

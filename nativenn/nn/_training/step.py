@@ -112,6 +112,7 @@ class Stepper:
                 store.passes = passes
                 for call in self._backup.restore:
                     call()
+            store.touch()
 
     def _gradients(self, loss: Loss, given: Given) -> Tally:
         """Run both passes on this rank's samples, unless none of them counts."""
