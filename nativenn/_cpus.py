@@ -1,10 +1,11 @@
-"""Which CPUs this process may use, and how much of their time."""
+"""Which CPUs this process may use, how much of their time, and their caches."""
 
 import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 _OPENMP_BINDING = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}
 
@@ -19,6 +20,16 @@ def allowed_cpus() -> set[int]:
     if not hasattr(os, "sched_getaffinity"):
         return set(range(os.cpu_count() or 1))
     return {*os.sched_getaffinity(0), *_openmp_places()}
+
+
+@cache
+def cache_bytes() -> int:
+    """Return the size of a core's L2 cache, within the range that the kernels' blocks suit."""
+    try:
+        with open("/sys/devices/system/cpu/cpu0/cache/index2/size") as file:
+            return min(max(int(file.read().removesuffix("K\n")), 256), 2048) << 10
+    except (OSError, ValueError):
+        return 1 << 20
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 # A window over three spatial axes. Images are volumes of depth one.
 
 from .runtime._ranges cimport Range, ceil_div, share
-from .simd._kernels cimport Kernels
+from .simd._kernels cimport Finish, Kernels
 
 cdef struct Axis:
     Py_ssize_t size, out  # the lengths of the input and of the output
@@ -17,9 +17,9 @@ cdef struct Operands:  # of a convolution. In a backward pass, y and one other a
     char* x
     char* w
     char* y
-    const char* bias
-    bint relu
     Py_ssize_t groups
+    bint packed  # whether w is
+    Finish finish  # of the result
 
 cdef struct Cuts:  # into how many parts each axis of the output is cut
     Py_ssize_t images, depths, rows, columns

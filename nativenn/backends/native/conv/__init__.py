@@ -1,27 +1,28 @@
 """Convolution."""
 
+import math
+
 from nativenn import traits
 from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.conv import _conv, _im2col
+from nativenn.backends.native.conv._conv import NCHW, NHWC, WINOGRAD
 from nativenn.traits import Window
 
 __all__: list[str] = []
 
+Clip = tuple[float, float]
+_CLIPS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf)}
 
-class NativeConv(Native, traits.Conv2d[Array], traits.Conv3d[Array], traits.Im2col[Array]):
+
+class NativeConv(
+    Native,
+    traits.Conv2d[Array],
+    traits.Conv3d[Array],
+    traits.Im2col[Array],
+    traits.Winograd[Array],
+):
     def _conv2d_forward(self, out: Array, x: Array, w: Array, window: Window, groups: int) -> None:
-        _conv.forward(
-            self._engine,
-            out.ravel(),
-            x.ravel(),
-            w.ravel(),
-            None,
-            False,
-            x.shape,
-            out.shape,
-            window,
-            groups,
-        )
+        _conv.forward(self._engine, NCHW, out, x, w, None, None, _CLIPS[None], window, groups)
 
     def _conv2d_fused(
         self,
@@ -33,39 +34,71 @@ class NativeConv(Native, traits.Conv2d[Array], traits.Conv3d[Array], traits.Im2c
         window: Window,
         groups: int,
     ) -> None:
-        relu = activation == "relu"
-        _conv.forward(
-            self._engine,
-            out.ravel(),
-            x.ravel(),
-            w.ravel(),
-            bias,
-            relu,
-            x.shape,
-            out.shape,
-            window,
-            groups,
-        )
+        _conv.forward(self._engine, NCHW, out, x, w, bias, None, _CLIPS[activation], window, groups)
 
     def _conv2d_backward_input(
         self, out: Array, dy: Array, w: Array, window: Window, groups: int
     ) -> None:
-        _conv.backward_input(
-            self._engine, out.ravel(), dy.ravel(), w.ravel(), out.shape, dy.shape, window, groups
-        )
+        _conv.backward_input(self._engine, NCHW, out, dy, w, None, window, groups)
 
     def _conv2d_backward_filter(
         self, out: Array, x: Array, dy: Array, window: Window, groups: int
     ) -> None:
-        _conv.backward_filter(
-            self._engine, out.ravel(), x.ravel(), dy.ravel(), x.shape, dy.shape, window, groups
-        )
+        _conv.backward_filter(self._engine, NCHW, out, x, dy, window, groups)
 
     # The kernels take either number of spatial axes.
     _conv3d_forward = _conv2d_forward
     _conv3d_fused = _conv2d_fused
     _conv3d_backward_input = _conv2d_backward_input
     _conv3d_backward_filter = _conv2d_backward_filter
+
+    def _pack_filters(self, out: Array, w: Array) -> None:
+        _conv.pack(self._engine, out, w)
+
+    def _conv2d_nhwc(
+        self,
+        out: Array,
+        x: Array,
+        w: Array,
+        bias: Array | None,
+        residual: Array | None,
+        clip: Clip,
+        window: Window,
+        groups: int,
+    ) -> None:
+        _conv.forward(self._engine, NHWC, out, x, w, bias, residual, clip, window, groups)
+
+    def _conv2d_nhwc_backward_input(
+        self, out: Array, dy: Array, w: Array, residual: Array | None, window: Window, groups: int
+    ) -> None:
+        _conv.backward_input(self._engine, NHWC, out, dy, w, residual, window, groups)
+
+    def _conv2d_nhwc_backward_filter(
+        self, out: Array, x: Array, dy: Array, window: Window, groups: int
+    ) -> None:
+        _conv.backward_filter(self._engine, NHWC, out, x, dy, window, groups)
+
+    def _winograd_conv2d(
+        self,
+        out: Array,
+        x: Array,
+        w: Array,
+        bias: Array | None,
+        residual: Array | None,
+        clip: Clip,
+        window: Window,
+    ) -> None:
+        _conv.forward(self._engine, WINOGRAD, out, x, w, bias, residual, clip, window, 1)
+
+    def _winograd_conv2d_backward_input(
+        self, out: Array, dy: Array, w: Array, residual: Array | None, window: Window
+    ) -> None:
+        _conv.backward_input(self._engine, WINOGRAD, out, dy, w, residual, window, 1)
+
+    def _winograd_conv2d_backward_filter(
+        self, out: Array, x: Array, dy: Array, window: Window
+    ) -> None:
+        _conv.backward_filter(self._engine, WINOGRAD, out, x, dy, window, 1)
 
     def _im2col(self, out: Array, x: Array, window: Window) -> None:
         _im2col.convert(self._engine, out.ravel(), x.ravel(), x.shape, out.shape, window, True)

@@ -11,8 +11,9 @@ from ..runtime._engine cimport PRODUCT_GRAIN
 from ..runtime._ranges cimport ceil_div, reserve
 from ..runtime._scratch cimport scratch_for
 from ..runtime._thread_pool cimport parallel_for
-from ..simd._kernels cimport THIN_TILE_ROWS, Matrix
+from ..simd._kernels cimport Matrix
 from ._input_tiles cimport MAX_TAPS, input_tiles_for, interior_of, list_pixels, move_outputs
+from ._panels cimport blank_panel
 
 cdef enum:
     TILE_BYTES = 128 << 10  # roughly. Long runs of each channel stream best
@@ -43,9 +44,9 @@ cdef ChannelBlocks channel_blocks_for(
     pixels = b.tiles.pixels
     b.tile = reserve(&total, b.tiles.size * size)
     b.places = reserve(&total, b.tiles.plane // lanes * sizeof(ptrdiff_t))
-    b.pixels = reserve(&total, (pixels + THIN_TILE_ROWS) * sizeof(ptrdiff_t))
-    b.outputs = reserve(&total, (pixels * outputs + THIN_TILE_ROWS) * lanes * size)
-    b.weights = reserve(&total, (g.taps + THIN_TILE_ROWS) * lanes * size)
+    b.pixels = reserve(&total, pixels * sizeof(ptrdiff_t))
+    b.outputs = reserve(&total, pixels * outputs * lanes * size)
+    b.weights = reserve(&total, g.taps * lanes * size)
     b.scratch_bytes = total
     return b
 
@@ -75,10 +76,11 @@ cdef Region enter(
         for x in range(seen.across.size):
             places[y * seen.across.size + x] = y * b.row + x * b.column
     list_pixels(b, &patch, pixels)
-    cdef Panel panel = Panel(
-        scratch + blocks.tile, scratch + blocks.weights, scratch + blocks.outputs, pixels, taps,
-        patch.pixels, b.g.taps, 1, NULL, False, blocks.at.relu,
-    )
+    cdef Panel panel = blank_panel()
+    panel.a, panel.b = scratch + blocks.tile, scratch + blocks.weights
+    panel.rows, panel.terms, panel.count, panel.depth = pixels, taps, patch.pixels, b.g.taps
+    panel.columns = panel.b_step = panel.b_block = panel.c.stride = blocks.at.kernels.lanes
+    panel.c.data, panel.finish = scratch + blocks.outputs, blocks.at.finish
     return Region(blocks, scratch, patch, seen, panel)
 
 
@@ -119,7 +121,7 @@ cdef void move_pixels(
 ) noexcept nogil:
     """Fill the panel's c from y (`inward`), or y from it."""
     cdef Patch patch = r.patch
-    cdef Matrix pixels = Matrix(r.panel.c, r.blocks.at.kernels.lanes, NULL)
+    cdef Matrix pixels = r.panel.c
     if inward and channels.size < pixels.stride:
         memset(pixels.data, 0, patch.pixels * pixels.stride * r.blocks.at.kernels.itemsize)
     patch.images.start = image

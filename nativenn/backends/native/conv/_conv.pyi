@@ -2,35 +2,33 @@ from nativenn.backends.native._base import Array
 from nativenn.backends.native.runtime._engine import Engine
 from nativenn.traits import Window
 
+NCHW: int
+NHWC: int
+WINOGRAD: int
+
 def forward(
     engine: Engine,
+    family: int,
     out: Array,
     x: Array,
     w: Array,
     bias: Array | None,
-    relu: bool,
-    x_shape: tuple[int, ...],
-    y_shape: tuple[int, ...],
+    residual: Array | None,
+    clip: tuple[float, float],
     window: Window,
     groups: int,
 ) -> None: ...
 def backward_input(
     engine: Engine,
+    family: int,
     out: Array,
     dy: Array,
     w: Array,
-    x_shape: tuple[int, ...],
-    y_shape: tuple[int, ...],
+    residual: Array | None,
     window: Window,
     groups: int,
 ) -> None: ...
 def backward_filter(
-    engine: Engine,
-    out: Array,
-    x: Array,
-    dy: Array,
-    x_shape: tuple[int, ...],
-    y_shape: tuple[int, ...],
-    window: Window,
-    groups: int,
+    engine: Engine, family: int, out: Array, x: Array, dy: Array, window: Window, groups: int
 ) -> None: ...
+def pack(engine: Engine, out: Array, w: Array) -> None: ...

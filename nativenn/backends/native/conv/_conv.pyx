@@ -1,35 +1,61 @@
 """The three passes of convolution. Each goes to the method that is quickest for its shape.
 
-The methods estimate their own speed, from each cost that does not grow with the arithmetic. The
-constants are fitted to timings with AVX2. A poor choice costs time, and never accuracy.
+The methods estimate their own speed, from each cost that does not grow with the arithmetic. A poor
+choice costs time, and never more accuracy than the operation's bound allows.
 """
 
-from cython cimport floating
+cimport numpy as np
+from libc.string cimport memset
 
+from .._arrays cimport data_of, size_of
 from .._geometry cimport Geometry, Operands, geometry_of, reversed_geometry
-from ..runtime._engine cimport Engine
-from ..runtime._ranges cimport address
-from . cimport _depthwise, _depthwise_input, _direct, _direct_filter, _implicit_gemm
+from ..runtime._engine cimport CHEAP_GRAIN, Engine
+from ..runtime._ranges cimport Range, elements_of
+from ..runtime._thread_pool cimport parallel_for
+from ..simd._kernels cimport BLOCK_LANES, Finish, Panel
+from . cimport (
+    _depthwise, _depthwise_input, _direct, _direct_filter, _implicit_gemm, _nhwc, _nhwc_filter,
+    _winograd, _winograd_filter,
+)
+from ._filters cimport Filters, place_filters
+from ._panels cimport adding
+from ._tiling cimport Tiling, best_tiling
+
+cpdef enum:  # the families of operations
+    NCHW, NHWC, WINOGRAD
+
+cdef struct Packing:
+    Filters w
+    Py_ssize_t count
+    char* out
+
+np.import_array()
 
 
 def forward(
     Engine engine not None,
-    floating[::1] out,
-    const floating[::1] x,
-    const floating[::1] w,
-    const floating[::1] bias,
-    bint relu,
-    tuple x_shape,
-    tuple y_shape,
+    int family,
+    np.ndarray out,
+    np.ndarray x,
+    np.ndarray w,
+    np.ndarray bias,
+    np.ndarray residual,
+    tuple clip,
     window,
     Py_ssize_t groups,
 ):
-    if out.shape[0] == 0:
+    """With `NCHW` there is no residual, and the clip is ReLU's or none."""
+    if size_of(out) == 0:
         return
-    cdef Geometry g = geometry_of(x_shape, y_shape, window)
-    cdef Operands at = operands(engine, address(x), address(w), address(out), groups)
-    at.bias, at.relu = <char*>address(bias), relu
-    if _depthwise.suits(&at, &g):
+    cdef Geometry g = geometry_in(family, x, out, window)
+    cdef Operands at = operands(engine, x, w, out, groups)
+    cdef Tiling tiling = tiling_in(family, &at, &g)
+    at.packed, at.finish = w.ndim > x.ndim, Finish(data_of(residual), data_of(bias), clip[0], clip[1])
+    if tiling.algorithm:
+        _winograd.convolve(engine, &at, &tiling, False)
+    elif family != NCHW:
+        _nhwc.convolve(engine, &at, &g, False)
+    elif _depthwise.suits(&at, &g):
         _depthwise.forward(engine, &at, &g)
     elif _direct.speed(&at, &g) > _implicit_gemm.forward_speed(&at, &g):
         _direct.forward(engine, &at, &g, False)
@@ -39,23 +65,29 @@ def forward(
 
 def backward_input(
     Engine engine not None,
-    floating[::1] out,
-    const floating[::1] dy,
-    const floating[::1] w,
-    tuple x_shape,
-    tuple y_shape,
+    int family,
+    np.ndarray out,
+    np.ndarray dy,
+    np.ndarray w,
+    np.ndarray residual,
     window,
     Py_ssize_t groups,
 ):
-    if out.shape[0] == 0:
+    if size_of(out) == 0:
         return
-    cdef Geometry g = geometry_of(x_shape, y_shape, window), back = reversed_geometry(&g)
-    cdef Operands at = operands(engine, address(out), address(w), address(dy), groups)
-    cdef Operands swapped = operands(engine, address(dy), address(w), address(out), groups)
+    cdef Geometry g = geometry_in(family, out, dy, window), back = reversed_geometry(&g)
+    cdef Operands at = operands(engine, out, w, dy, groups)
+    cdef Operands swapped = operands(engine, dy, w, out, groups)
+    cdef Tiling tiling = tiling_in(family, &at, &back)
     cdef double useful = <double>g.out_volume / g.volume  # the reverse also sums over padding
-    if _depthwise_input.try_backward_input(engine, &at, &g):
+    at.finish.addend = swapped.finish.addend = data_of(residual)
+    if tiling.algorithm:
+        _winograd.convolve(engine, &swapped, &tiling, True)
+    elif family != NCHW:
+        _nhwc.convolve(engine, &at, &g, True)
+    elif _depthwise_input.try_backward_input(engine, &at, &g):
         return
-    if g.d.stride == g.h.stride == g.w.stride == 1 and (
+    elif g.d.stride == g.h.stride == g.w.stride == 1 and (
         useful * _direct.speed(&swapped, &back) > _implicit_gemm.input_speed(&at, &g)
     ):
         _direct.forward(engine, &swapped, &back, True)
@@ -65,20 +97,24 @@ def backward_input(
 
 def backward_filter(
     Engine engine not None,
-    floating[::1] out,
-    const floating[::1] x,
-    const floating[::1] dy,
-    tuple x_shape,
-    tuple y_shape,
+    int family,
+    np.ndarray out,
+    np.ndarray x,
+    np.ndarray dy,
     window,
     Py_ssize_t groups,
 ):
-    if out.shape[0] == 0 or dy.shape[0] == 0:
-        out[:] = 0
+    if size_of(out) == 0 or size_of(dy) == 0:
+        memset(out.data, 0, np.PyArray_NBYTES(out))
         return
-    cdef Geometry g = geometry_of(x_shape, y_shape, window)
-    cdef Operands at = operands(engine, address(x), address(out), address(dy), groups)
-    if _depthwise.suits(&at, &g):
+    cdef Geometry g = geometry_in(family, x, dy, window)
+    cdef Operands at = operands(engine, x, out, dy, groups)
+    cdef Tiling tiling = tiling_in(family, &at, &g)
+    if tiling.algorithm:
+        _winograd_filter.backward_filter(engine, &at, &tiling)
+    elif family != NCHW:
+        _nhwc_filter.backward_filter(engine, &at, &g)
+    elif _depthwise.suits(&at, &g):
         _depthwise.backward_filter(engine, &at, &g)
     elif not _direct_filter.try_backward_filter(
         engine, &at, &g, _implicit_gemm.filter_speed(&at, &g)
@@ -86,9 +122,43 @@ def backward_filter(
         _implicit_gemm.backward_filter(engine, &at, &g)
 
 
-cdef inline Operands operands(
-    Engine engine, floating* x, floating* w, floating* y, Py_ssize_t groups
+def pack(Engine engine not None, np.ndarray out, np.ndarray w):
+    cdef Packing job
+    job.w = Filters(
+        engine.kernels(np.PyArray_ITEMSIZE(w)), w.data, w.shape[1], w.shape[2] * w.shape[3], False
+    )
+    job.count, job.out = w.shape[0], out.data
+    parallel_for(pack_blocks, &job, out.shape[0], engine.threads_for(size_of(out), CHEAP_GRAIN))
+
+
+cdef void pack_blocks(const void* context, Range blocks, char* _) noexcept nogil:
+    cdef const Packing* job = <Packing*>context
+    cdef Py_ssize_t each = job.w.channels * job.w.taps * job.w.kernels.itemsize
+    cdef Range filters = elements_of(blocks, BLOCK_LANES, job.count)
+    cdef Panel p
+    place_filters(&p, &job.w, filters, Range(0, job.w.channels), job.out + filters.start * each)
+
+
+cdef Geometry geometry_in(int family, x, y, window) except *:
+    if family == NCHW:
+        return geometry_of(x.shape, y.shape, window)
+    return geometry_of(channels_first(x.shape), channels_first(y.shape), window)
+
+
+cdef tuple channels_first(tuple shape):
+    return shape[0], shape[3], shape[1], shape[2]
+
+
+cdef Tiling tiling_in(int family, const Operands* at, const Geometry* g) noexcept:
+    cdef Tiling none
+    none.algorithm = NULL
+    return best_tiling(at.kernels, g) if family == WINOGRAD else none
+
+
+cdef Operands operands(
+    Engine engine, np.ndarray x, np.ndarray w, np.ndarray y, Py_ssize_t groups
 ) noexcept:
     return Operands(
-        engine.kernels(sizeof(floating)), <char*>x, <char*>w, <char*>y, NULL, False, groups
+        engine.kernels(np.PyArray_ITEMSIZE(x)), data_of(x), data_of(w), data_of(y), groups, False,
+        adding(NULL),
     )

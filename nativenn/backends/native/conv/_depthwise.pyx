@@ -7,15 +7,13 @@ from cython cimport floating
 from libc.string cimport memcpy, memset
 
 from ..runtime._ranges cimport CACHE_LINE, Range, reserve
-from ..simd._kernels cimport THIN_TILE_ROWS, Panel
+from ..simd._kernels cimport Panel
 from ._channel_blocks cimport (
     ChannelBlocks, Region, channel_blocks_for, channels_at, enter, is_depthwise, load_tile,
     load_weights, move_pixels, region_pixels, run,
 )
 from ._input_tiles cimport is_compact, list_terms
-
-cdef enum:
-    SUMMED_PIXELS = 512  # that go into one sum, so that a filter gradient does not drift
+from ._panels cimport SUMMED_TERMS
 
 cdef struct Job:
     ChannelBlocks blocks
@@ -28,7 +26,7 @@ cdef bint suits(const Operands* at, const Geometry* g) noexcept:
 
 cdef Job job_for(const Operands* at, const Geometry* g) noexcept:
     cdef Job job = Job(channel_blocks_for(at, g, region_pixels(at, g), 1), 0, 0)
-    job.taps = reserve(&job.blocks.scratch_bytes, (g.taps + THIN_TILE_ROWS) * sizeof(ptrdiff_t))
+    job.taps = reserve(&job.blocks.scratch_bytes, g.taps * sizeof(ptrdiff_t))
     return job
 
 
@@ -53,9 +51,9 @@ cdef void slide(const void* context, Range tasks, char* scratch) noexcept nogil:
             image = task // job.blocks.count
             channels = channels_at(&job.blocks, task % job.blocks.count)
             load_weights(&r, channels, NULL)
-            if at.bias:
-                memcpy(bias, at.bias + channels.start * size, channels.size * size)
-                r.panel.bias = bias
+            if at.finish.bias:
+                memcpy(bias, at.finish.bias + channels.start * size, channels.size * size)
+                r.panel.finish.bias = bias
             load_tile(&r, image, channels)
             at.kernels.lanewise(&r.panel)
             move_pixels(&r, image, channels, False)
@@ -106,10 +104,10 @@ cdef inline void add_products(const Region* r, double* totals, floating* sums) n
     """This is the forward sum, with the pixels and the taps in each other's place."""
     cdef Py_ssize_t lanes = r.blocks.at.kernels.lanes, done = 0, i
     cdef Panel p = r.panel
-    p.c, p.rows, p.count = <char*>sums, r.panel.terms, r.panel.depth
+    p.c.data, p.rows, p.count = <char*>sums, r.panel.terms, r.panel.depth
     while done < r.panel.count:
-        p.b, p.terms = r.panel.c + done * lanes * sizeof(floating), r.panel.rows + done
-        p.depth = min(r.panel.count - done, SUMMED_PIXELS)
+        p.b, p.terms = r.panel.c.data + done * lanes * sizeof(floating), r.panel.rows + done
+        p.depth = min(r.panel.count - done, SUMMED_TERMS)
         r.blocks.at.kernels.lanewise(&p)
         for i in range(p.count * lanes):
             totals[i] += sums[i]

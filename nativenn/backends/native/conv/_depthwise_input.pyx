@@ -110,7 +110,7 @@ cdef void slide(const void* context, Range tasks, char* scratch) noexcept nogil:
             load_weights(&r, channels, &job.order[0])
             load_tile(&r, image, channels)
             for phase in range(job.cells.g.taps):
-                p.b, p.c = r.panel.b + done * vector, r.panel.c + phase * p.count * vector
+                p.b, p.c.data = r.panel.b + done * vector, r.panel.c.data + phase * p.count * vector
                 p.terms, p.depth = r.panel.terms + done, job.ends[phase] - done
                 done += p.depth
                 job.blocks.at.kernels.lanewise(&p)
@@ -149,7 +149,7 @@ cdef void store_phases(
         depth = filled.deep.start + z
         start = depth % g.d.stride * g.h.stride * g.w.stride * r.patch.pixels
         start += depth // g.d.stride * r.patch.rows.size * r.patch.columns.size
-        sums.data = r.panel.c + start * at.kernels.lanes * size
+        sums.data = r.panel.c.data + start * at.kernels.lanes * size
         for y in range(filled.down.size // rows):
             sums.offsets = <ptrdiff_t*>(r.scratch + job.sources) + y * width
             dx.data = at.y + (first + (z * g.h.size + y) * g.w.size) * size

@@ -5,19 +5,20 @@ each tap. In exchange, the filters are transposed on their way in and the sums o
 which repays itself where there are many pixels and each has many terms.
 """
 
-from libc.string cimport memcpy, memset
-
 from .._geometry cimport Patch, patch_at
 from ..runtime._engine cimport PRODUCT_GRAIN
-from ..runtime._ranges cimport Range, aligned_share, balancing_parts, ceil_div, even_step, reserve
+from ..runtime._ranges cimport (
+    Range, aligned_share, balancing_parts, ceil_div, elements_of, even_step, reserve
+)
 from ..runtime._scratch cimport scratch_for
 from ..runtime._thread_pool cimport parallel_for
-from ..simd._kernels cimport THIN_TILE_ROWS, Kernels, Matrix, Panel
+from ..simd._kernels cimport Kernels, Matrix, Panel
+from ._filters cimport Filters, filters_of, place_filters, place_transposed
 from ._input_tiles cimport (
     MAX_TAPS, InputTiles, clear_tiles, fill_tiles, input_tiles_for, is_compact, list_pixels,
     list_terms, move_outputs,
 )
-from ._panels cimport panel_speed, rows_at, select_panel
+from ._panels cimport blank_panel, finish_part, panel_speed, panel_width
 
 cdef enum:
     MIN_PIXELS = 128  # of a patch
@@ -29,12 +30,13 @@ cdef enum:
 cdef struct Job:
     Operands at
     InputTiles tiles
+    Filters w
     bint flipped
     Py_ssize_t channels, filters  # of one group
     Py_ssize_t parts  # a task is one patch, one group and one of these parts of its filters
     Py_ssize_t channel_step
     Py_ssize_t panel_sums  # the bytes of one panel's sums
-    Py_ssize_t tile, pixels, terms, panel, bias, sums  # where each lies in scratch memory
+    Py_ssize_t tile, pixels, terms, panel, sums  # where each lies in scratch memory
 
 
 cdef double speed(const Operands* at, const Geometry* g) noexcept:
@@ -49,11 +51,12 @@ cdef double speed(const Operands* at, const Geometry* g) noexcept:
 
 cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flipped) except -1:
     """With `flipped`, the filters are those of the convolution that `g` is the reverse of."""
-    cdef Py_ssize_t size = at.kernels.itemsize, width = at.kernels.tile_columns
+    cdef Py_ssize_t size = at.kernels.itemsize, width = panel_width(at.kernels)
     cdef Py_ssize_t pixels = MAX_PIXELS, total = 0
     cdef Job job
     job.at, job.flipped = at[0], flipped
     job.channels, job.filters = g.channels // at.groups, g.out_channels // at.groups
+    job.w = filters_of(at, job.filters if flipped else job.channels, g.taps)
     job.channel_step = even_step(job.channels, max(DEPTH // g.taps, 1), 1)
     while pixels > MIN_PIXELS and not (
         is_compact(g, pixels)
@@ -66,16 +69,15 @@ cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flip
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
     cdef Py_ssize_t panels = ceil_div(job.filters, width), depth = job.channel_step * g.taps
     cdef Py_ssize_t whole = job.tiles.cuts.patches * at.groups
-    pixels = job.tiles.pixels + THIN_TILE_ROWS
-    job.panel_sums = (patch_at(g, &job.tiles.cuts, 0).pixels + THIN_TILE_ROWS) * width * size
+    pixels = job.tiles.pixels
+    job.panel_sums = patch_at(g, &job.tiles.cuts, 0).pixels * width * size
     job.parts = ceil_div(panels, max(SUM_BYTES // job.panel_sums, 1))
     job.parts *= balancing_parts(whole * job.parts, threads, panels // job.parts)
 
     job.tile = reserve(&total, job.channel_step * job.tiles.size * size)
     job.pixels = reserve(&total, pixels * sizeof(ptrdiff_t))
-    job.terms = reserve(&total, (depth + THIN_TILE_ROWS) * sizeof(ptrdiff_t))
+    job.terms = reserve(&total, depth * sizeof(ptrdiff_t))
     job.panel = reserve(&total, depth * width * size)
-    job.bias = reserve(&total, width * size)
     job.sums = reserve(&total, max(SUM_BYTES, pixels * width * size))
     parallel_for(run_tasks, &job, whole * job.parts, threads, scratch_for(threads, total), work)
     return 0
@@ -90,7 +92,7 @@ cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept no
     for i in range(tasks.start, tasks.start + tasks.size):
         whole = i // job.parts
         patch = patch_at(&job.tiles.g, &job.tiles.cuts, whole // job.at.groups)
-        filters = aligned_share(job.filters, job.parts, i % job.parts, job.at.kernels.tile_columns)
+        filters = aligned_share(job.filters, job.parts, i % job.parts, panel_width(job.at.kernels))
         sum_patch(job, &patch, whole % job.at.groups, filters, scratch)
 
 
@@ -98,10 +100,10 @@ cdef void sum_patch(
     const Job* job, const Patch* patch, Py_ssize_t group, Range filters, char* scratch
 ) noexcept nogil:
     cdef const Kernels* kernels = job.at.kernels
-    cdef Py_ssize_t size = kernels.itemsize, width = kernels.tile_columns, done = 0, i
+    cdef Py_ssize_t size = kernels.itemsize, width = panel_width(kernels), done = 0, i
     cdef Range block, inputs, lanes
-    cdef Panel p
-    p.a, p.b, p.count = scratch + job.tile, scratch + job.panel, patch.pixels
+    cdef Panel p = blank_panel()
+    p.a, p.count = scratch + job.tile, patch.pixels
     p.rows, p.terms = <ptrdiff_t*>(scratch + job.pixels), <ptrdiff_t*>(scratch + job.terms)
     list_pixels(&job.tiles, patch, <ptrdiff_t*>p.rows)
     clear_tiles(&job.tiles, &job.at, job.channel_step, <char*>p.a)
@@ -109,35 +111,21 @@ cdef void sum_patch(
         block = Range(done, min(job.channel_step, job.channels - done))
         inputs = Range(group * job.channels + done, block.size)
         fill_tiles(&job.tiles, &job.at, patch, inputs, <char*>p.a)
-        p.depth, p.add = block.size * job.tiles.g.taps, done > 0
+        p.depth = block.size * job.tiles.g.taps
         done += block.size
         for i in range(ceil_div(filters.size, width)):
-            lanes = select_panel(&p, kernels, filters, i)
-            p.c = scratch + job.sums + i * job.panel_sums
-            pack_filters(job, &p, group, lanes, block)
+            lanes = elements_of(Range(i, 1), width, filters.size)
+            lanes.start += filters.start
+            if job.flipped:
+                place_transposed(&p, &job.w, lanes, inputs, NULL, scratch + job.panel)
             lanes.start += group * job.filters
-            p.bias, p.relu = NULL, job.at.relu and done == job.channels
-            if job.at.bias and done == job.channels:
-                p.bias = <char*>memset(scratch + job.bias, 0, width * size)
-                memcpy(<char*>p.bias, job.at.bias + lanes.start * size, lanes.size * size)
+            if not job.flipped:
+                place_filters(&p, &job.w, lanes, block, scratch + job.panel)
+            p.c = Matrix(scratch + job.sums + i * job.panel_sums, width, NULL)
+            p.finish = finish_part(
+                &job.at.finish, p.c.data, 0, lanes.start * size, not block.start,
+                done == job.channels,
+            )
             kernels.panel(&p)
             if done == job.channels:
-                move_outputs(&job.tiles.g, &job.at, patch, lanes, rows_at(p.c, &p, kernels), False)
-
-
-cdef void pack_filters(
-    const Job* job, const Panel* p, Py_ssize_t group, Range filters, Range channels
-) noexcept nogil:
-    cdef const Kernels* kernels = job.at.kernels
-    cdef Py_ssize_t size = kernels.itemsize, taps = job.tiles.g.taps, c
-    cdef Matrix target = rows_at(p.b, p, kernels), source
-    cdef char* w = job.at.w + group * job.filters * job.channels * taps * size
-    if not job.flipped:
-        w += (filters.start * job.channels + channels.start) * taps * size
-        source = Matrix(w, job.channels * taps, NULL)
-        kernels.transpose(&target, &source, filters.size, p.depth, 0)
-        return
-    for c in range(channels.start, channels.start + channels.size):
-        source = Matrix(w + (c * job.filters + filters.start) * taps * size, taps, NULL)
-        kernels.transpose(&target, &source, filters.size, taps, 0)
-        target.data += taps * target.stride * size
+                move_outputs(&job.tiles.g, &job.at, patch, lanes, p.c, False)

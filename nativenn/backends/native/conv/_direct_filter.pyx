@@ -3,23 +3,26 @@
 A task sums one block of the gradient over the whole batch, so threads share no partial sums.
 """
 
+from libc.string cimport memset
+
 from .._geometry cimport Patch, patch_at
 from ..runtime._engine cimport PRODUCT_GRAIN
-from ..runtime._ranges cimport Range, aligned_share, balancing_parts, ceil_div, reserve, share
+from ..runtime._ranges cimport (
+    Range, aligned_share, balancing_parts, ceil_div, elements_of, reserve, share
+)
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport parallel_for
-from ..simd._kernels cimport THIN_TILE_ROWS, Kernels, Matrix, Panel
+from ..simd._kernels cimport BLOCK_LANES, Kernels, Matrix, Panel
 from ._input_tiles cimport (
     InputTiles, clear_tiles, fill_tiles, input_tiles_for, is_compact, list_pixels, list_terms,
     move_outputs,
 )
-from ._panels cimport panel_speed, rows_at, select_panel
+from ._panels cimport SUMMED_BLOCKS, adding, blank_panel, panel_speed, panel_width
 
 cdef enum:
     PIXELS = 512  # of a patch
     ROWS = 512  # terms of the filters that a task sums
     SUM_BYTES = 256 << 10
-    SUMMED_PATCHES = 256  # that go into one sum, so that it does not drift
 
 cdef struct Job:
     Operands at
@@ -58,7 +61,7 @@ cdef double speed(const Job* job, Py_ssize_t tasks) noexcept:
 
 
 cdef Job job_for(Engine engine, const Operands* at, const Geometry* g) except *:
-    cdef Py_ssize_t size = at.kernels.itemsize, width = at.kernels.tile_columns
+    cdef Py_ssize_t size = at.kernels.itemsize, width = panel_width(at.kernels)
     cdef Job job
     job.at, job.tiles = at[0], input_tiles_for(g, PIXELS, False, 1)
     job.channels, job.filters = g.channels // at.groups, g.out_channels // at.groups
@@ -74,10 +77,10 @@ cdef Job job_for(Engine engine, const Operands* at, const Geometry* g) except *:
     job.channel_parts *= balancing_parts(tasks, job.threads, job.channels // job.channel_parts)
 
     cdef Py_ssize_t channels = ceil_div(job.channels, job.channel_parts)
-    cdef Py_ssize_t rows = channels * g.taps + THIN_TILE_ROWS, pixels = job.tiles.pixels
+    cdef Py_ssize_t rows = channels * g.taps, pixels = job.tiles.pixels
     job.panel_sums, job.scratch_bytes = rows * width * size, 0
     job.tile = reserve(&job.scratch_bytes, channels * job.tiles.size * size)
-    job.pixels = reserve(&job.scratch_bytes, (pixels + THIN_TILE_ROWS) * sizeof(ptrdiff_t))
+    job.pixels = reserve(&job.scratch_bytes, pixels * sizeof(ptrdiff_t))
     job.terms = reserve(&job.scratch_bytes, rows * sizeof(ptrdiff_t))
     job.panel = reserve(&job.scratch_bytes, pixels * width * size)
     job.sums = reserve(&job.scratch_bytes, ceil_div(panels, job.filter_parts) * job.panel_sums)
@@ -86,7 +89,7 @@ cdef Job job_for(Engine engine, const Operands* at, const Geometry* g) except *:
 
 cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef Py_ssize_t width = job.at.kernels.tile_columns, i, whole, group
+    cdef Py_ssize_t width = panel_width(job.at.kernels), i, whole, group
     cdef Range channels, filters
     for i in range(tasks.start, tasks.start + tasks.size):
         whole = i // job.filter_parts
@@ -102,14 +105,13 @@ cdef void sum_block(
 ) noexcept nogil:
     cdef const InputTiles* b = &job.tiles
     cdef const Kernels* kernels = job.at.kernels
-    cdef Py_ssize_t size = kernels.itemsize, width = kernels.tile_columns, index, i
+    cdef Py_ssize_t size = kernels.itemsize, width = panel_width(kernels), index, i
     cdef Range lanes, inputs = Range(group * job.channels + channels.start, channels.size)
-    cdef Matrix sums, dw = Matrix(NULL, job.channels * b.g.taps, NULL)
+    cdef Matrix dw = Matrix(NULL, job.channels * b.g.taps, NULL)
     cdef Patch patch
-    cdef Panel p
+    cdef Panel p = blank_panel()
     p.a, p.b, p.count = scratch + job.tile, scratch + job.panel, channels.size * b.g.taps
     p.rows, p.terms = <ptrdiff_t*>(scratch + job.terms), <ptrdiff_t*>(scratch + job.pixels)
-    p.bias, p.relu = NULL, False
     list_terms(b, channels.size, <ptrdiff_t*>p.rows, False)
     for index in range(b.cuts.patches):
         patch = patch_at(&b.g, &b.cuts, index)
@@ -117,13 +119,29 @@ cdef void sum_block(
         if index == 0 or b.cuts.patches > b.cuts.images:  # the padding has moved
             clear_tiles(b, &job.at, channels.size, <char*>p.a)
         fill_tiles(b, &job.at, &patch, inputs, <char*>p.a)
-        p.depth, p.add = patch.pixels, index % SUMMED_PATCHES
+        p.depth, p.b_block = patch.pixels, patch.pixels * BLOCK_LANES
         for i in range(ceil_div(filters.size, width)):
-            lanes = select_panel(&p, kernels, filters, i)
-            p.c = scratch + job.sums + i * job.panel_sums
-            move_outputs(&b.g, &job.at, &patch, lanes, rows_at(p.b, &p, kernels), True)
+            lanes = elements_of(Range(i, 1), width, filters.size)
+            lanes.start += filters.start
+            place_outputs(job, &p, &patch, lanes)
+            p.c = Matrix(scratch + job.sums + i * job.panel_sums, width, NULL)
+            p.finish = adding(p.c.data if index % SUMMED_BLOCKS else NULL)
             kernels.panel(&p)
-            if index + 1 == b.cuts.patches or (index + 1) % SUMMED_PATCHES == 0:
-                sums = rows_at(p.c, &p, kernels)
+            if index + 1 == b.cuts.patches or (index + 1) % SUMMED_BLOCKS == 0:
                 dw.data = job.at.w + (lanes.start * dw.stride + channels.start * b.g.taps) * size
-                kernels.transpose(&dw, &sums, p.count, lanes.size, index >= SUMMED_PATCHES)
+                kernels.transpose(&dw, &p.c, p.count, lanes.size, index >= SUMMED_BLOCKS)
+
+
+cdef void place_outputs(const Job* job, Panel* p, const Patch* patch, Range filters) noexcept nogil:
+    """Fill the panel's b from dy."""
+    cdef Py_ssize_t block_bytes = p.b_block * job.at.kernels.itemsize, i
+    cdef Matrix block = Matrix(<char*>p.b, BLOCK_LANES, NULL)
+    cdef Range lanes
+    p.columns = filters.size
+    for i in range(ceil_div(filters.size, BLOCK_LANES)):
+        lanes = elements_of(Range(i, 1), BLOCK_LANES, filters.size)
+        lanes.start += filters.start
+        if lanes.size % job.at.kernels.lanes:
+            memset(block.data, 0, block_bytes)
+        move_outputs(&job.tiles.g, &job.at, patch, lanes, block, True)
+        block.data += block_bytes

@@ -162,9 +162,9 @@ cdef void forward_task(
         p.epilogue = Epilogue(1, done > 0, NULL, NULL, False)
         done += block.size
         if done == channels.size:
-            p.epilogue.relu = job.at.relu
-            if job.at.bias:
-                p.epilogue.row_bias = job.at.bias + filters.start * t.kernels.itemsize
+            p.epilogue.relu = job.at.finish.low == 0
+            if job.at.finish.bias:
+                p.epilogue.row_bias = job.at.finish.bias + filters.start * t.kernels.itemsize
         multiply(&p, <Workspace*>(scratch + job.workspace))
         if done == channels.size:
             break

@@ -8,7 +8,7 @@ from libc.string cimport memset
 
 from .._geometry cimport Axis, cuts_for, patch_at, patch_start, position, reach
 from ..runtime._ranges cimport ceil_div, inside, round_up
-from ..simd._kernels cimport THIN_TILE_ROWS, Spacing
+from ..simd._kernels cimport Spacing
 
 
 cdef bint is_compact(const Geometry* g, Py_ssize_t pixels) noexcept:
@@ -68,7 +68,7 @@ cdef Interior interior_of(const InputTiles* b, const Patch* patch) noexcept nogi
 cdef void list_terms(
     const InputTiles* b, Py_ssize_t channels, ptrdiff_t* offsets, bint flipped
 ) noexcept nogil:
-    """The taps in each of so many tiles, and then the spare entries that a `Panel` needs."""
+    """The taps in each of so many tiles."""
     cdef const Geometry* g = &b.g
     cdef Py_ssize_t tap = 0, kz, ky, kx, start
     for kz in range(g.d.kernel):
@@ -79,11 +79,10 @@ cdef void list_terms(
                 tap += 1
     for tap in range(g.taps, channels * g.taps):
         offsets[tap] = offsets[tap - g.taps] + b.size
-    memset(offsets + channels * g.taps, 0, THIN_TILE_ROWS * sizeof(ptrdiff_t))
 
 
 cdef void list_pixels(const InputTiles* b, const Patch* patch, ptrdiff_t* offsets) noexcept nogil:
-    """Where each window starts, and then spare entries too."""
+    """Where each window starts."""
     cdef const Geometry* g = &b.g
     cdef Py_ssize_t columns = patch.columns.size, step = g.w.stride * b.column, i, z, y, x, start
     for i in range(patch.images.size):
@@ -93,7 +92,6 @@ cdef void list_pixels(const InputTiles* b, const Patch* patch, ptrdiff_t* offset
                 for x in range(columns):
                     offsets[x] = start + x * step
                 offsets += columns
-    memset(offsets, 0, THIN_TILE_ROWS * sizeof(ptrdiff_t))
 
 
 cdef void clear_tiles(

@@ -1,9 +1,13 @@
-# Panels with one filter in each lane, which the direct method's passes share.
+# What the callers of the `panel` and `lanewise` kernels share.
 
-from libc.string cimport memset
+from libc.math cimport INFINITY
 
-from ..runtime._ranges cimport Range, ceil_div, elements_of, round_up
-from ..simd._kernels cimport Kernels, Matrix, Panel
+from ..runtime._ranges cimport CACHE_LINE, ceil_div, round_up
+from ..simd._kernels cimport TILE_ROWS, Ahead, Finish, Kernels, Panel
+
+cdef enum:
+    SUMMED_TERMS = 512  # that go into one sum, so that it does not drift
+    SUMMED_BLOCKS = 256  # and so many of those into the next
 
 
 cdef inline double panel_speed(const Kernels* kernels, Py_ssize_t filters) noexcept:
@@ -11,18 +15,35 @@ cdef inline double panel_speed(const Kernels* kernels, Py_ssize_t filters) noexc
     return (0.92 if filters > kernels.lanes else 0.7) * filters / round_up(filters, kernels.lanes)
 
 
-cdef inline Range select_panel(
-    Panel* p, const Kernels* kernels, Range filters, Py_ssize_t index
+cdef inline Py_ssize_t panel_width(const Kernels* kernels) noexcept nogil:
+    """The fewest columns that make whole tiles and whole blocks."""
+    return max(kernels.tile_columns, 16)
+
+
+cdef inline Finish adding(const char* addend) noexcept nogil:
+    return Finish(addend, NULL, -INFINITY, INFINITY)
+
+
+cdef inline Panel blank_panel() noexcept nogil:
+    cdef Panel p
+    p.c.offsets, p.finish, p.ahead = NULL, adding(NULL), Ahead(NULL, 0, 0, 0)
+    return p
+
+
+cdef inline Finish finish_part(
+    const Finish* whole, const char* c, Py_ssize_t at, Py_ssize_t column, bint first, bint last
 ) noexcept nogil:
-    """Fit p to one panel of `filters`, clear the lanes that are left over, and return its own."""
-    cdef Range own = elements_of(Range(index, 1), kernels.tile_columns, filters.size)
-    own.start += filters.start
-    p.vectors = ceil_div(own.size, kernels.lanes)
-    if own.size % kernels.lanes:
-        memset(<char*>p.b, 0, p.depth * p.vectors * kernels.lanes * kernels.itemsize)
-    return own
+    """For some terms of the sums at c, which lie so many bytes into the result and its row."""
+    cdef Finish part = whole[0] if last else adding(NULL)
+    part.addend = c if not first else whole.addend + at if whole.addend else NULL
+    if part.bias:
+        part.bias += column
+    return part
 
 
-cdef inline Matrix rows_at(const char* data, const Panel* p, const Kernels* kernels) noexcept nogil:
-    """p's b or c, as a matrix."""
-    return Matrix(<char*>data, p.vectors * kernels.lanes, NULL)
+cdef inline Ahead spread_over(
+    const Panel* p, const char* start, Py_ssize_t runs, Py_ssize_t stride, Py_ssize_t length
+) noexcept nogil:
+    """Fetch runs of `length` bytes evenly while p's first column of tiles is computed."""
+    cdef Py_ssize_t terms = max(ceil_div(p.count, TILE_ROWS) // runs * p.depth, 1)
+    return Ahead(start, runs, stride, min(ceil_div(length, terms), CACHE_LINE))

@@ -10,6 +10,7 @@ cdef enum:
 cdef class Engine:
     cdef readonly str isa
     cdef int fixed_threads
+    cdef Py_ssize_t cache  # the bytes of one core's L2 cache
     cdef const Kernels* for_float
     cdef const Kernels* for_double
 

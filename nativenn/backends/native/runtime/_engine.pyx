@@ -1,5 +1,6 @@
 """A backend's choice of instruction set and of thread count."""
 
+from nativenn._cpus import cache_bytes
 from nativenn._threads import threads_in_use
 
 cimport cython
@@ -38,7 +39,7 @@ cdef class Engine:
             usable = ", ".join(name for name in known if known[name])
             raise ValueError(f"{why} the instruction set {isa!r}; use one of {usable}")
         cdef InstructionSet entry = instruction_set(list(known).index(isa))
-        self.isa, self.fixed_threads = isa, threads
+        self.isa, self.fixed_threads, self.cache = isa, threads, cache_bytes()
         self.for_float, self.for_double = entry.for_float, entry.for_double
 
     @property

@@ -9,6 +9,7 @@ cdef extern from "kernels.h" nogil:
         THIN_TILE_ROWS
         DOT_ROWS
         MAX_WINDOW_TAPS
+        BLOCK_LANES
 
     ctypedef struct Matrix:
         char* data
@@ -26,15 +27,37 @@ cdef extern from "kernels.h" nogil:
         Py_ssize_t rows, columns, depth, panel_stride
         Epilogue epilogue
 
+    ctypedef struct Finish:
+        const char* addend
+        const char* bias
+        double low, high
+
+    ctypedef struct Ahead:
+        const char* start
+        Py_ssize_t runs, stride, step
+
     ctypedef struct Panel:
         const char* a
         const char* b
-        char* c
+        Matrix c
         const ptrdiff_t* rows
         const ptrdiff_t* terms
-        Py_ssize_t count, depth, vectors
-        const char* bias
-        bint add, relu
+        Py_ssize_t count, depth, columns, b_block, b_step
+        Finish finish
+        Ahead ahead
+
+    ctypedef struct Transform:
+        char* tile
+        char* spectrum
+        ptrdiff_t[8] rows, columns
+        Py_ssize_t plane, length, tile_block, spectrum_block
+        Finish finish
+
+    ctypedef void (*Transformer)(const Transform*) noexcept nogil
+
+    ctypedef struct Winograd:
+        Py_ssize_t outputs, kernel
+        Transformer input, filter, output, output_grad, filter_grad
 
     ctypedef struct Spacing:
         char* dense
@@ -99,6 +122,7 @@ cdef extern from "kernels.h" nogil:
         void (*panel)(const Panel*) noexcept nogil
         void (*lanewise)(const Panel*) noexcept nogil
         void (*dots)(const TileRow*) noexcept nogil
+        const Winograd* winograd
         void (*transpose)(const Matrix*, const Matrix*, ptrdiff_t, ptrdiff_t, double) noexcept nogil
         void (*fill)(void*, const void*, ptrdiff_t) noexcept nogil
         void (*gather)(const Spacing*) noexcept nogil

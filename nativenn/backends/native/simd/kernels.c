@@ -17,6 +17,7 @@
 #include "reduction.h"
 #include "batch_norm.h"
 #include "window.h"
+#include "winograd.h"
 
 const Kernels TABLE = {
     .itemsize = sizeof(real),
@@ -26,6 +27,7 @@ const Kernels TABLE = {
     .panel = panel,
     .lanewise = lanewise,
     .dots = dots,
+    .winograd = WINOGRAD,
     .transpose = transpose,
     .fill = fill,
     .gather = gather,

@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 enum { TILE_ROWS = 6, THIN_TILE_ROWS = 9, DOT_ROWS = 3, MAX_WINDOW_TAPS = 256 };
+enum { BLOCK_LANES = 16 }; /* of packed filters, and of all that is laid out like them */
 
 /* Contiguous rows: row i starts at offsets[i], or at i * stride if there is no such table. */
 typedef struct {
@@ -34,17 +35,47 @@ typedef struct {
     Epilogue epilogue;
 } TileRow;
 
-/* One panel of a product whose a is scattered: its element (i, k) is at rows[i] + terms[k]. The
- * rows of b and of c are `vectors` whole vectors long, and follow each other without a gap. Whole
- * tiles are computed, so `rows` and c need THIN_TILE_ROWS spare entries past the first `count`. */
+/* What becomes of a sum s: clip(s + addend + bias, low, high). */
+typedef struct {
+    const char *addend; /* laid out like the result, which it may be; or null */
+    const char *bias;   /* one for each column, or null */
+    double low, high;
+} Finish;
+
+/* Runs of memory to fetch into the cache meanwhile. The tiles take the runs in turn, and go `step`
+ * further with each term. These count bytes. */
+typedef struct {
+    const char *start; /* null for none */
+    ptrdiff_t runs, stride, step;
+} Ahead;
+
+/* A product whose a is scattered: its element (i, k) is at rows[i] + terms[k]. b comes in blocks of
+ * BLOCK_LANES columns, the last one filled up, which lie b_block apart. */
 typedef struct {
     const char *a, *b;
-    char *c;
+    Matrix c;
     const ptrdiff_t *rows, *terms;
-    ptrdiff_t count, depth, vectors;
-    const char *bias; /* a row to add to each of c, or null */
-    int add, relu;
+    ptrdiff_t count, depth, columns;
+    ptrdiff_t b_block, b_step; /* only `lanewise` has a step from row to row of a block */
+    Finish finish;
+    Ahead ahead;
 } Panel;
+
+/* One square tile and its spectrum, `length` lanes of each. Both come in blocks of BLOCK_LANES. */
+typedef struct {
+    char *tile, *spectrum;
+    ptrdiff_t rows[8], columns[8]; /* an element is at their sum, or absent if one is negative */
+    ptrdiff_t plane;               /* from one frequency to the next */
+    ptrdiff_t length, tile_block, spectrum_block;
+    Finish finish; /* of a tile that is written */
+} Transform;
+typedef void (*Transformer)(const Transform *);
+
+/* F(outputs, kernel): the transforms of inputs, filters and outputs, and the last two transposed. */
+typedef struct {
+    ptrdiff_t outputs, kernel;
+    Transformer input, filter, output, output_grad, filter_grad;
+} Winograd;
 
 /* A block of contiguous rows, and one whose elements lie `step` apart along its rows. */
 typedef struct {
@@ -129,13 +160,14 @@ typedef struct {
 
     /* c = a @ b for up to TILE_ROWS rows. b must have offsets. Rows of c may overlap. */
     void (*tile_row)(const TileRow *);
-    /* c = a @ b, or c += a @ b, for up to tile_columns columns. */
+    /* c = a @ b, finished. */
     void (*panel)(const Panel *);
-    /* The same for one vector of columns, where a has a whole vector at each of its places, so
-     * that each lane is a product of its own. */
+    /* The same where a has a whole row at each of its places, filled up to whole vectors, so that
+     * each column is a product of its own. */
     void (*lanewise)(const Panel *);
     /* c = a @ b.T for up to DOT_ROWS rows. */
     void (*dots)(const TileRow *);
+    const Winograd *winograd; /* and then one without outputs */
 
     /* dst = src.T + beta * dst, where src has that many rows and columns. */
     void (*transpose)(const Matrix *dst, const Matrix *src, ptrdiff_t rows, ptrdiff_t columns,

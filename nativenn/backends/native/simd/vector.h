@@ -146,13 +146,15 @@ INLINE void store_n(real *p, vec v, ptrdiff_t n) {
         }                                                                                          \
     } while (0)
 
-/* greater(a, b) is a > b ? a : b, and so b if either is NaN. */
+/* greater(a, b) is a > b ? a : b, and so b if either is NaN. So is lesser. */
 #ifdef X86
 INLINE vec greater(vec a, vec b) { return X86(max)(a, b); }
+INLINE vec lesser(vec a, vec b) { return X86(min)(a, b); }
 INLINE vec root(vec v) { return X86(sqrt)(v); }
 #else
 #define ROOT(i, v) BY_TYPE(sqrtf, sqrt)(v[i])
 INLINE vec greater(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec lesser(vec a, vec b) { return choose(a < b, a, b); }
 INLINE vec root(vec v) { return (vec){EACH_LANE(ROOT, v)}; }
 #endif
 

@@ -1,0 +1,233 @@
+"""Direct convolution with channels last, and its input gradient, which is one too (_sweeps.pyx).
+
+The *lanes* are the channels of the result, and a panel's sums go straight to it. A task is one
+patch, one group, and some of its lanes. In a depthwise layer, each lane has its own input.
+"""
+
+from libc.string cimport memset
+
+from .._geometry cimport Patch, patch_at
+from ..runtime._engine cimport PRODUCT_GRAIN
+from ..runtime._ranges cimport (
+    Range, aligned_share, balancing_parts, ceil_div, even_step, reserve, round_up
+)
+from ..runtime._scratch cimport Scratch, scratch_for
+from ..runtime._thread_pool cimport parallel_for
+from ..simd._kernels cimport BLOCK_LANES, Ahead, Panel
+from ._filters cimport Filters, TapOrder, filters_of, place_filters, place_transposed, runs_of
+from ._panels cimport SUMMED_TERMS, blank_panel, finish_part, panel_width, spread_over
+from ._sweeps cimport Sweep, cut, lay_out, list_cells, phase_of, sweep_of, tap_in_tile, tile_of
+from ._tune cimport knob
+
+cdef struct Job:
+    Operands at
+    Sweep sweep
+    Filters w
+    bint backward, depthwise
+    const char* source
+    char* target
+    Py_ssize_t groups, channels, lanes  # the last two of one group
+    Py_ssize_t channel_step, width, parts
+    Py_ssize_t phases
+    # The taps are sorted by phase. These tables serve all threads.
+    TapOrder order
+    ptrdiff_t* ends  # of each phase's terms
+    ptrdiff_t* terms
+    Py_ssize_t tile, sources, targets, panel, room  # where each lies in scratch memory
+
+
+cdef int convolve(Engine engine, const Operands* at, const Geometry* g, bint backward) except -1:
+    cdef Job job
+    job.at, job.backward, job.sweep = at[0], backward, sweep_of(at.kernels, g, backward)
+    job.source, job.target = at.y if backward else at.x, at.x if backward else at.y
+    job.depthwise = at.groups == g.channels == g.out_channels > 1
+    job.groups = 1 if job.depthwise else at.groups
+    job.channels = job.sweep.channels // at.groups
+    job.lanes = (g.channels if backward else g.out_channels) // job.groups
+    job.w = filters_of(at, g.channels // at.groups, g.taps)
+    if job.depthwise and backward:
+        job.w.channels = job.lanes  # as if they were one filter
+    job.phases = job.sweep.h.phases * job.sweep.w.phases
+
+    cdef double work = <double>g.batch * g.out_volume * g.out_channels
+    work *= job.w.channels * g.taps + 16 if not job.depthwise else 2 * g.taps + 32
+    cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
+    choose_blocks(&job, threads, engine.cache)
+
+    cdef Py_ssize_t size = at.kernels.itemsize, depth = job.channel_step * g.taps, total = 0
+    job.tile = reserve(&total, job.sweep.size * size)
+    job.sources = reserve(&total, job.sweep.pixels * sizeof(ptrdiff_t))
+    job.targets = reserve(&total, job.sweep.pixels * sizeof(ptrdiff_t))
+    job.panel = reserve(&total, depth * job.width * size)
+    job.room = reserve(&total, g.taps * sizeof(ptrdiff_t))
+    cdef Py_ssize_t tables = reserve(&total, (depth + 2 * g.taps + job.phases + 2) * 8)
+    cdef Scratch scratch = scratch_for(threads, total)
+    sort_taps(&job, <ptrdiff_t*>(scratch.part(0) + tables))
+    cdef Py_ssize_t tasks = job.sweep.cuts.patches * job.groups * job.parts
+    return parallel_for(run_tasks, &job, tasks, threads, scratch, work)
+
+
+cdef void choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
+    cdef Py_ssize_t size = job.at.kernels.itemsize, taps = job.w.taps, pixels, unit
+    cdef Py_ssize_t cells = job.sweep.grid.batch * job.sweep.grid.out_volume
+    cdef Py_ssize_t narrowest = panel_width(job.at.kernels)
+    if job.depthwise:
+        job.channel_step, job.width = 1, min(knob(0, 128), round_up(job.lanes, BLOCK_LANES))
+        job.width = unit = round_up(even_step(job.lanes, job.width, BLOCK_LANES), BLOCK_LANES)
+        pixels = cache // knob(1, 8) // (job.width * size * job.phases)
+        pixels = max(pixels // min(job.sweep.h.step * job.sweep.w.step, taps), 16)
+    else:
+        unit = max(min(knob(2, 256) * min(job.phases, 4) // taps, SUMMED_TERMS), 1)
+        unit = round_up(unit, 16) if unit > 8 else unit
+        job.channel_step = min(even_step(job.channels, unit, 16 if unit > 8 else 1), unit)
+        job.width = round_up(job.lanes, BLOCK_LANES) if job.lanes <= 1.5 * narrowest else narrowest
+        # An odd number of cache lines spreads the pixels over the cache's sets.
+        unit = job.channel_step + 16 * (job.channel_step % 64 == 0)
+        # Filters that are copied for each patch need larger ones.
+        pixels = knob(3, 256) if job.at.packed else knob(4, 768) // min(job.phases, 3)
+        pixels = max(min(pixels, cache // 4 // (unit * size * min(job.sweep.w.step, 4))), 16)
+    # Threads share the pixels, unless there are more filters to read than inputs.
+    cdef bint by_pixels = job.depthwise or cells >= threads * 48 and cells > knob(5, 1) * job.lanes * taps // 2
+    cut(&job.sweep, pixels, threads if by_pixels else 1)
+    lay_out(&job.sweep, unit, not job.depthwise or job.lanes % job.at.kernels.lanes == 0)
+
+    cdef Py_ssize_t panels = ceil_div(job.lanes, job.width)
+    cdef Py_ssize_t sums = min(job.sweep.pixels, cells) * job.phases * job.width * size
+    job.parts = 1
+    if job.channels > job.channel_step:
+        job.parts = ceil_div(panels, max(cache // knob(6, 4) // sums, 1))
+    cdef Py_ssize_t tasks = job.sweep.cuts.patches * job.groups * job.parts
+    job.parts *= balancing_parts(tasks, threads, job.lanes // BLOCK_LANES // 2 // job.parts)
+
+
+cdef void sort_taps(Job* job, ptrdiff_t* room) noexcept:
+    """Within a phase, the terms go channel by channel. So a smaller block has the first of them."""
+    cdef Py_ssize_t taps = job.w.taps, phase, tap, c, count, at
+    cdef ptrdiff_t* first = room
+    cdef ptrdiff_t* step = room + taps
+    job.terms = step + taps
+    job.ends = job.terms + job.channel_step * taps + 1
+    job.order = TapOrder(first, step, NULL, job.channel_step * taps)
+    memset(job.ends - 1, 0, (job.phases + 2) * sizeof(ptrdiff_t))
+    for tap in range(taps):
+        step[tap] = phase = phase_of(&job.sweep, tap)
+        first[tap] = job.ends[phase]
+        job.ends[phase] += 1
+    for phase in range(job.phases + 1):
+        job.ends[phase] = job.ends[phase - 1] + job.ends[phase] * job.channel_step
+    for tap in range(taps):
+        phase, at = step[tap], tap_in_tile(&job.sweep, tap)
+        step[tap] = count = (job.ends[phase] - job.ends[phase - 1]) // job.channel_step
+        first[tap] += job.ends[phase - 1]
+        for c in range(job.channel_step):
+            job.terms[first[tap] + c * count] = at + c
+
+
+cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t i, whole
+    cdef Patch patch
+    cdef Range lanes
+    if job.depthwise and job.lanes % job.at.kernels.lanes:  # spare lanes may be subnormal, and slow
+        memset(scratch + job.tile, 0, job.sweep.size * job.at.kernels.itemsize)
+    for i in range(tasks.start, tasks.start + tasks.size):
+        whole = i % (job.sweep.cuts.patches * job.groups)
+        patch = patch_at(&job.sweep.grid, &job.sweep.cuts, whole // job.groups)
+        lanes = part_of_lanes(job, i // (job.sweep.cuts.patches * job.groups))
+        sum_patch(job, &patch, whole % job.groups, lanes, scratch)
+
+
+cdef inline Range part_of_lanes(const Job* job, Py_ssize_t part) noexcept nogil:
+    """Parts are whole panels where that leaves them about equal."""
+    cdef Py_ssize_t panels = ceil_div(job.lanes, job.width)
+    cdef bint whole = panels >= 4 * job.parts or job.lanes % (job.parts * job.width) == 0
+    return aligned_share(job.lanes, job.parts, part, job.width if whole else BLOCK_LANES)
+
+
+cdef inline Range next_lanes(const Job* job, Range lanes, Py_ssize_t start) noexcept nogil:
+    return Range(start, min(job.width, lanes.start + lanes.size - start))
+
+
+cdef void sum_patch(
+    const Job* job, const Patch* patch, Py_ssize_t group, Range lanes, char* scratch
+) noexcept nogil:
+    cdef Range block = Range(0, 0), own, inputs
+    cdef Panel p = blank_panel()
+    cdef TapOrder order = job.order
+    order.room, p.b_step = <ptrdiff_t*>(scratch + job.room), BLOCK_LANES
+    p.rows, p.c.offsets = <ptrdiff_t*>(scratch + job.sources), <ptrdiff_t*>(scratch + job.targets)
+    if job.phases == 1:
+        select_phase(job, &p, patch, 0)
+    while True:
+        block.size = min(job.channel_step, job.channels - block.start)
+        inputs = Range(group * job.channels + block.start, block.size)
+        if block.size and not job.depthwise:
+            p.a = tile_of(&job.sweep, patch, job.source, inputs, scratch + job.tile)
+        own = next_lanes(job, lanes, lanes.start)
+        while own.size:
+            if job.depthwise:
+                p.a = tile_of(&job.sweep, patch, job.source, own, scratch + job.tile)
+            if job.backward:
+                place_transposed(
+                    &p, &job.w, own, inputs, &order if job.phases > 1 else NULL, scratch + job.panel
+                )
+            else:
+                inputs = Range(group * job.lanes + own.start, own.size)
+                place_filters(&p, &job.w, inputs, block, scratch + job.panel)
+            p.ahead = next_filters(job, group, lanes, own, block)
+            sum_panel(job, p, patch, group * job.lanes + own.start, block)
+            own = next_lanes(job, lanes, own.start + own.size)
+        block.start += block.size
+        if block.start == job.channels:
+            return
+
+
+cdef Ahead next_filters(
+    const Job* job, Py_ssize_t group, Range lanes, Range own, Range block
+) noexcept nogil:
+    own = next_lanes(job, lanes, own.start + own.size)
+    if not own.size:
+        own, block.start = next_lanes(job, lanes, lanes.start), block.start + block.size
+    if block.start == job.channels or job.depthwise or not job.at.packed:
+        return Ahead(NULL, 1, 0, 0)
+    own.start += group * job.lanes
+    return runs_of(&job.w, own, block)
+
+
+cdef inline void select_phase(
+    const Job* job, Panel* p, const Patch* patch, Py_ssize_t phase
+) noexcept nogil:
+    p.count = list_cells(
+        &job.sweep, patch, phase, <ptrdiff_t*>p.rows, <ptrdiff_t*>p.c.offsets,
+        job.groups * job.lanes,
+    )
+
+
+cdef void sum_panel(
+    const Job* job, Panel p, const Patch* patch, Py_ssize_t lane, Range block
+) noexcept nogil:
+    """Add one block of channels to some lanes of the result, in each phase."""
+    cdef Py_ssize_t size = job.at.kernels.itemsize, at = lane * size, phase, first, start, end
+    cdef bint last = block.start + block.size == job.channels
+    cdef const char* b = p.b
+    cdef Ahead runs = p.ahead
+    p.c.data = job.target + at
+    for phase in range(job.phases):
+        start = first = job.ends[phase - 1]
+        end = first + (job.ends[phase] - first) // job.channel_step * block.size
+        if first == end and block.start:
+            continue
+        if job.phases > 1:
+            select_phase(job, &p, patch, phase)
+        while True:
+            p.terms, p.b = job.terms + start, b + start * BLOCK_LANES * size
+            p.depth = min(end - start, SUMMED_TERMS)
+            p.finish = finish_part(
+                &job.at.finish, p.c.data, at, at, start == first and not block.start,
+                last and start + p.depth == end,
+            )
+            p.ahead = spread_over(&p, runs.start, runs.runs, runs.stride, runs.step)
+            (job.at.kernels.lanewise if job.depthwise else job.at.kernels.panel)(&p)
+            start += p.depth
+            if start == end:
+                break

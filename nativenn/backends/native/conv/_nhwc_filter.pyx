@@ -1,0 +1,121 @@
+"""The direct filter gradient with channels last: _nhwc.pyx, with pixels and terms swapped."""
+
+from libc.string cimport memset
+
+from .._geometry cimport Patch, patch_at
+from ..runtime._engine cimport PRODUCT_GRAIN
+from ..runtime._ranges cimport Range, ceil_div, elements_of, even_step, reserve, round_up
+from ..simd._kernels cimport BLOCK_LANES, Kernels, Matrix, Panel, Spacing
+from ._filter_sums cimport Share, Shares, balance, deliver, most_channels, run_shares, share_at
+from ._panels cimport SUMMED_BLOCKS, adding, blank_panel, panel_width
+from ._sweeps cimport Sweep, cut, lay_out, list_cells, sweep_of, tap_in_tile, tile_of
+from ._tune cimport knob
+
+cdef struct Job:
+    Shares shares
+    Operands at
+    Sweep sweep
+    bint depthwise
+    Py_ssize_t panel_sums  # the bytes of one panel's sums
+    Py_ssize_t tile, sources, targets, rows, panel, sums  # where each lies in scratch memory
+
+
+cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) except -1:
+    cdef Py_ssize_t size = at.kernels.itemsize, total = 0
+    cdef Job job
+    cdef Shares* s = &job.shares
+    job.at, job.sweep = at[0], sweep_of(at.kernels, g, False)
+    job.depthwise = at.groups == g.channels == g.out_channels > 1
+    s.kernels, s.dw, s.taps, s.groups = at.kernels, at.w, g.taps, 1 if job.depthwise else at.groups
+    s.channels, s.filters = g.channels // at.groups, g.out_channels // s.groups
+    s.width = 128 if job.depthwise else panel_width(at.kernels)
+    s.width = round_up(even_step(s.filters, s.width, BLOCK_LANES), BLOCK_LANES)
+    cdef double work = <double>g.batch * g.out_volume * g.out_channels
+    work *= s.channels * g.taps if not job.depthwise else 2 * g.taps + 32
+    cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
+
+    cdef Py_ssize_t steps = min(g.h.stride * g.w.stride, g.taps), panels
+    cut(&job.sweep, max(knob(7, 256) // (steps if job.depthwise else 1), 16), threads)
+    s.units, panels = job.sweep.cuts.patches, ceil_div(s.filters, s.width)
+    s.channel_parts = ceil_div(s.channels, max(min(knob(8, 576) // g.taps, knob(9, 256)), 1))
+    job.panel_sums = most_channels(s) * g.taps * s.width * size
+    s.filter_parts = ceil_div(panels, max(engine.cache // knob(10, 3) // job.panel_sums, 1))
+    balance(s, threads, engine.cache)
+
+    cdef Py_ssize_t channels = most_channels(s), pixels = job.sweep.pixels
+    # An odd number of cache lines spreads the pixels over the cache's sets.
+    cdef Py_ssize_t unit = s.width if job.depthwise else channels + 16 * (channels % 32 == 0)
+    lay_out(&job.sweep, unit, False)
+    job.panel_sums = channels * g.taps * s.width * size
+    job.tile = reserve(&total, job.sweep.size * size)
+    job.sources = reserve(&total, pixels * sizeof(ptrdiff_t))
+    job.targets = reserve(&total, pixels * sizeof(ptrdiff_t))
+    job.rows = reserve(&total, channels * g.taps * sizeof(ptrdiff_t))
+    job.panel = reserve(&total, (pixels + 1) * s.width * size)
+    job.sums = reserve(&total, ceil_div(panels, s.filter_parts) * job.panel_sums)
+    return run_shares(run_tasks, s, threads, total, work)
+
+
+cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef ptrdiff_t* rows = <ptrdiff_t*>(scratch + job.rows)
+    cdef Py_ssize_t taps = job.shares.taps, i
+    cdef Share own
+    for i in range(most_channels(&job.shares) * taps):
+        rows[i] = tap_in_tile(&job.sweep, i) if i < taps else rows[i - taps] + 1
+    if job.shares.filters % job.at.kernels.lanes:  # spare lanes may be subnormal, and slow
+        memset(scratch + job.tile, 0, job.sources - job.tile)
+        memset(scratch + job.panel, 0, job.sums - job.panel)
+    for i in range(tasks.start, tasks.start + tasks.size):
+        own = share_at(&job.shares, i)
+        sum_share(job, &own, scratch)
+
+
+cdef void sum_share(const Job* job, const Share* own, char* scratch) noexcept nogil:
+    cdef const Shares* s = &job.shares
+    cdef ptrdiff_t* targets = <ptrdiff_t*>(scratch + job.targets)
+    cdef Range inputs = Range(own.group * s.channels + own.channels.start, own.channels.size), lanes
+    cdef Py_ssize_t index, i
+    cdef Patch patch
+    cdef Panel p = blank_panel()
+    p.rows, p.terms = <ptrdiff_t*>(scratch + job.rows), <ptrdiff_t*>(scratch + job.sources)
+    p.b, p.b_step, p.count = scratch + job.panel, BLOCK_LANES, own.channels.size * s.taps
+    for index in range(own.units.size):
+        patch = patch_at(&job.sweep.grid, &job.sweep.cuts, own.units.start + index)
+        p.depth = list_cells(
+            &job.sweep, &patch, 0, <ptrdiff_t*>p.terms, targets, s.groups * s.filters
+        )
+        for i in range(ceil_div(own.filters.size, s.width)):
+            lanes = elements_of(Range(i, 1), s.width, own.filters.size)
+            lanes.start += own.filters.start
+            if job.depthwise or i == 0:
+                inputs = lanes if job.depthwise else inputs
+                p.a = tile_of(&job.sweep, &patch, job.at.x, inputs, scratch + job.tile)
+            place_outputs(job, &p, &patch, targets, own.group * s.filters + lanes.start, lanes.size)
+            p.c = Matrix(scratch + job.sums + i * job.panel_sums, s.width, NULL)
+            p.finish = adding(p.c.data if index % SUMMED_BLOCKS else NULL)
+            (s.kernels.lanewise if job.depthwise else s.kernels.panel)(&p)
+            if index + 1 == own.units.size or (index + 1) % SUMMED_BLOCKS == 0:
+                deliver(s, own, lanes, own.channels, &p.c, index >= SUMMED_BLOCKS)
+
+
+cdef void place_outputs(
+    const Job* job, Panel* p, const Patch* patch, const ptrdiff_t* targets, Py_ssize_t first,
+    Py_ssize_t lanes,
+) noexcept nogil:
+    """Fill the panel's b from dy, a row of the patch at a time."""
+    cdef const Kernels* kernels = job.at.kernels
+    cdef Py_ssize_t size = kernels.itemsize, filters = job.shares.groups * job.shares.filters
+    cdef Py_ssize_t run = patch.columns.size, start = 0, i
+    if run == job.sweep.w.cells:
+        run = min(p.depth, 32)
+    cdef Spacing copy = Spacing(NULL, NULL, BLOCK_LANES, filters, 1, run, 0)
+    p.columns, p.b_block = lanes, (p.depth | 1) * BLOCK_LANES
+    while start < p.depth:
+        copy.rows = min(run, p.depth - start)
+        for i in range(ceil_div(lanes, BLOCK_LANES)):
+            copy.dense = <char*>p.b + (i * p.b_block + start * BLOCK_LANES) * size
+            copy.spaced = job.at.y + (targets[start] + first + i * BLOCK_LANES) * size
+            copy.columns = min(lanes - i * BLOCK_LANES, BLOCK_LANES)
+            kernels.gather(&copy)
+        start += copy.rows

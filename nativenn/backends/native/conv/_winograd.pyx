@@ -1,0 +1,205 @@
+"""Winograd convolution with channels last, which is also its input gradient.
+
+A task takes one block of tiles through all three stages for some of the filters: the inputs'
+spectra, one product for each frequency, and the way back. The filters' spectra are four times their
+size, and cost less to compute than to fetch from memory. So they are made a block at a time, in the
+cache, unless all of them fit there.
+"""
+
+from ..runtime._engine cimport PRODUCT_GRAIN
+from ..runtime._ranges cimport (
+    Range, aligned_share, balancing_parts, ceil_div, elements_of, even_step, reserve, round_up, share
+)
+from ..runtime._scratch cimport Scratch, scratch_for
+from ..runtime._thread_pool cimport parallel_for
+from ..simd._kernels cimport BLOCK_LANES, Ahead, Matrix, Panel, Transform
+from ._filters cimport Filters, filters_of, place_filters, place_transposed, runs_of
+from ._panels cimport adding, blank_panel, finish_part, panel_width, spread_over
+from ._tiling cimport aim
+from ._tune cimport knob
+
+cdef enum:
+    MAX_TILES = 96  # of a block
+    MAX_DEPTH = 256  # channels in a block
+    ITEM = 4  # bytes: there is no algorithm for float64
+
+cdef struct Job:
+    Operands at
+    Tiling tiling
+    Filters w
+    bint flipped
+    bint keeps  # whether a thread keeps the spectra of its part of the filters
+    Py_ssize_t blocks, parts  # of tiles and of filters. A task is one of each
+    Py_ssize_t depth, width  # the channels and the filters of a panel
+    Py_ssize_t input_plane, filter_plane, sum_plane  # from one frequency to the next
+    Py_ssize_t kept, inputs, panel, filters, sums  # where each lies in scratch memory
+    ptrdiff_t rows[MAX_TILES]
+    ptrdiff_t terms[MAX_DEPTH]
+
+
+cdef int convolve(Engine engine, const Operands* at, const Tiling* tiling, bint flipped) except -1:
+    """With `flipped`, the filters are those of the convolution that this is the reverse of."""
+    cdef Py_ssize_t channels = tiling.g.channels, filters = tiling.g.out_channels, total = 0, i
+    cdef Job job
+    job.at, job.tiling, job.flipped = at[0], tiling[0], flipped
+    job.w = filters_of(at, filters if flipped else channels, tiling.g.taps)
+    cdef double work = <double>tiling.count * tiling.frequencies * (channels + 16) * (filters + 16)
+    cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
+    cdef Py_ssize_t tiles = choose_blocks(&job, threads, engine.cache)
+
+    # An odd number of cache lines spreads the frequencies over the cache's sets.
+    job.input_plane = round_up(tiles * job.depth, 16) | 16
+    job.filter_plane, job.sum_plane = job.depth * job.width | 16, tiles * job.width | 16
+    cdef Py_ssize_t spectrum = tiling.frequencies * ITEM, depths = ceil_div(channels, job.depth)
+    cdef Py_ssize_t panels = ceil_div(ceil_div(filters, job.width), job.parts)
+    job.kept = reserve(&total, sizeof(Py_ssize_t))
+    job.inputs = reserve(&total, depths * job.input_plane * spectrum)
+    job.panel = reserve(&total, job.depth * job.w.taps * BLOCK_LANES * ITEM)
+    job.filters = reserve(&total, (depths * panels if job.keeps else 1) * job.filter_plane * spectrum)
+    job.sums = reserve(&total, job.sum_plane * spectrum)
+    for i in range(tiles):
+        job.rows[i] = i * job.depth
+    for i in range(job.depth):
+        job.terms[i] = i
+    cdef Scratch scratch = scratch_for(threads, total)
+    for i in range(threads):
+        (<Py_ssize_t*>(scratch.part(i) + job.kept))[0] = -1
+    return parallel_for(run_tasks, &job, job.blocks * job.parts, threads, scratch, work)
+
+
+cdef Py_ssize_t choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
+    """Return the most tiles that a block can have."""
+    cdef const Tiling* t = &job.tiling
+    cdef Py_ssize_t channels = t.g.channels, filters = t.g.out_channels
+    cdef Py_ssize_t spectrum = t.frequencies * ITEM, tiles, depth
+    job.keeps = channels * filters * spectrum <= cache * knob(12, 6) // 8 and t.count > 32 * threads
+    if job.keeps:
+        job.width, depth, tiles = panel_width(job.at.kernels), MAX_DEPTH, knob(13, 24)
+    else:
+        job.width, depth, tiles = knob(14, 32), knob(15, 64), knob(16, 66)
+    job.width = min(job.width, round_up(filters, BLOCK_LANES))
+    job.depth = round_up(even_step(channels, depth, BLOCK_LANES), job.at.kernels.lanes)
+    job.blocks = ceil_div(t.count, tiles)
+    if job.keeps or t.count > knob(17, 1) * filters:
+        job.blocks = min(round_up(job.blocks, threads), t.count)
+    job.parts = balancing_parts(job.blocks, threads, ceil_div(filters, job.width))
+    return ceil_div(t.count, job.blocks)
+
+
+cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t* kept = <Py_ssize_t*>(scratch + job.kept)
+    cdef Py_ssize_t task, part, i
+    cdef Range tiles, filters
+    for task in range(tasks.start, tasks.start + tasks.size):
+        tiles, part = share(job.tiling.count, job.blocks, task % job.blocks), task // job.blocks
+        filters = aligned_share(job.tiling.g.out_channels, job.parts, part, job.width)
+        transform_inputs(job, tiles, scratch + job.inputs)
+        for i in range(ceil_div(filters.size, job.width)):
+            sum_panel(job, tiles.size, filters, i, kept[0] == part, scratch)
+            transform_outputs(job, tiles, panel_at(job, filters, i), scratch + job.sums)
+        if job.keeps:
+            kept[0] = part
+
+
+cdef inline Range panel_at(const Job* job, Range filters, Py_ssize_t index) noexcept nogil:
+    cdef Range own = elements_of(Range(index, 1), job.width, filters.size)
+    return Range(filters.start + own.start, own.size)
+
+
+cdef void transform_inputs(const Job* job, Range tiles, char* spectra) noexcept nogil:
+    """Each block of channels gets a matrix for each frequency, with a row for each tile."""
+    cdef Py_ssize_t channels = job.tiling.g.channels, i, j
+    cdef Transform t
+    t.plane, t.tile_block, t.spectrum_block = job.input_plane, BLOCK_LANES, BLOCK_LANES
+    for i in range(tiles.size):
+        aim(&t, &job.tiling, tiles.start + i, True)
+        for j in range(ceil_div(channels, job.depth)):
+            t.tile, t.length = job.at.x + j * job.depth * ITEM, min(job.depth, channels - j * job.depth)
+            t.spectrum = spectra + (j * job.tiling.frequencies * t.plane + i * job.depth) * ITEM
+            job.tiling.algorithm.input(&t)
+
+
+cdef void transform_filters(
+    const Job* job, Range filters, Range channels, char* spectra, char* room
+) noexcept nogil:
+    cdef Py_ssize_t kernel = job.tiling.algorithm.kernel, i
+    cdef Range lanes
+    cdef Panel p
+    cdef Transform t
+    t.plane, t.tile_block, t.spectrum_block = job.filter_plane, job.w.taps * BLOCK_LANES, BLOCK_LANES
+    t.length = channels.size * BLOCK_LANES
+    for i in range(kernel):
+        t.columns[i] = (kernel - 1 - i if job.flipped else i) * BLOCK_LANES
+        t.rows[i] = t.columns[i] * kernel
+    for i in range(ceil_div(filters.size, BLOCK_LANES)):
+        lanes = elements_of(Range(i, 1), BLOCK_LANES, filters.size)
+        lanes.start += filters.start
+        if job.flipped:
+            place_transposed(&p, &job.w, lanes, channels, NULL, room)
+        else:
+            place_filters(&p, &job.w, lanes, channels, room)
+        t.tile, t.spectrum = <char*>p.b, spectra + i * job.depth * BLOCK_LANES * ITEM
+        job.tiling.algorithm.filter(&t)
+
+
+cdef void sum_panel(
+    const Job* job, Py_ssize_t tiles, Range filters, Py_ssize_t index, bint ready, char* scratch
+) noexcept nogil:
+    cdef Py_ssize_t frequencies = job.tiling.frequencies, channels = job.tiling.g.channels
+    cdef Py_ssize_t depths = ceil_div(channels, job.depth), j, f
+    cdef Range own = panel_at(job, filters, index), block
+    cdef char* spectra = scratch + job.filters
+    cdef Ahead runs
+    cdef Panel p = blank_panel()
+    p.rows, p.terms, p.count, p.columns = &job.rows[0], &job.terms[0], tiles, own.size
+    p.columns = round_up(own.size, job.at.kernels.lanes)
+    p.b_block, p.c.stride = job.depth * BLOCK_LANES, job.width
+    for j in range(depths):
+        block = elements_of(Range(j, 1), job.depth, channels)
+        if job.keeps:
+            spectra = scratch + job.filters + (index * depths + j) * frequencies * job.filter_plane * ITEM
+        if not ready:
+            transform_filters(job, own, block, spectra, scratch + job.panel)
+        p.depth = block.size
+        runs = next_filters(job, &p, filters, index + (j + 1) // depths, (j + 1) % depths)
+        for f in range(frequencies):
+            p.a = scratch + job.inputs + (j * frequencies + f) * job.input_plane * ITEM
+            p.b = spectra + f * job.filter_plane * ITEM
+            p.c.data = scratch + job.sums + f * job.sum_plane * ITEM
+            p.finish.addend = p.c.data if j else NULL
+            if job.keeps:
+                p.ahead = spread_over(&p, p.b + job.filter_plane * ITEM, 1, 0, job.filter_plane * ITEM)
+            elif runs.runs:
+                p.ahead = turn_of(&p, runs, f, frequencies)
+            job.at.kernels.panel(&p)
+
+
+cdef inline Ahead next_filters(
+    const Job* job, const Panel* p, Range filters, Py_ssize_t index, Py_ssize_t depth
+) noexcept nogil:
+    cdef Range own = panel_at(job, filters, index)
+    cdef Range block = elements_of(Range(depth, 1), job.depth, job.tiling.g.channels)
+    return runs_of(&job.w, block, own) if job.flipped else runs_of(&job.w, own, block)
+
+
+cdef inline Ahead turn_of(
+    const Panel* p, Ahead all, unsigned turn, unsigned turns
+) noexcept nogil:
+    """What one of several products fetches: some of the runs, or a piece of one."""
+    cdef unsigned runs = (<unsigned>all.runs + turns - 1) // turns, pieces = max(turns // <unsigned>all.runs, 1)
+    cdef unsigned length = <unsigned>all.step // pieces
+    all.start += turn // pieces * runs * all.stride + turn % pieces * length
+    return spread_over(p, all.start, runs, all.stride, length)
+
+
+cdef void transform_outputs(const Job* job, Range tiles, Range filters, char* sums) noexcept nogil:
+    cdef Py_ssize_t at = filters.start * ITEM, i
+    cdef Transform t
+    t.plane, t.tile_block, t.spectrum_block = job.sum_plane, BLOCK_LANES, BLOCK_LANES
+    t.tile, t.length = job.at.y + at, filters.size
+    t.finish = finish_part(&job.at.finish, NULL, at, at, True, True)
+    for i in range(tiles.size):
+        aim(&t, &job.tiling, tiles.start + i, False)
+        t.spectrum = sums + i * job.width * ITEM
+        job.tiling.algorithm.output(&t)

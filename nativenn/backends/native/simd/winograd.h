@@ -1,0 +1,137 @@
+/* Winograd's transforms, with one channel or filter in each lane.
+ *
+ * A tile of `size` values is taken at the points 0, pairs of +p and -p, and infinity. The two of a
+ * pair share their even and their odd terms. These points lose fewer digits than 1, 2, 3 do. */
+
+typedef struct {
+    int size;
+    real point[3];
+    real all[4];       /* the coefficients, in x^2, of the product of x^2 - p^2 over the pairs */
+    real others[3][3]; /* the same without one pair */
+    real scale[4];     /* 1 over the product of a point's distances: for 0, then for each pair */
+} Points;
+
+#define SIX_POINTS(p, q, a, b)                                                                     \
+    {6, {p, q}, {a * b, -(a + b), 1}, {{-b, 1}, {-a, 1}},                                          \
+     {1 / (a * b), 0.5 / (a * (a - b)), 0.5 / (b * (b - a))}}
+static const Points FOUR = {4, {1}, {-1, 1}, {{1}}, {-1, 0.5}};
+static const Points SIX = SIX_POINTS(0.625, 1.5, 0.390625, 2.25);
+static const Points EIGHT = {
+    8, {1, 0.5, 2}, {-1, 5.25, -5.25, 1}, {{1, -4.25, 1}, {4, -5, 1}, {0.25, -1.25, 1}},
+    {-1, -2. / 9, 32. / 45, 1. / 90},
+};
+
+enum { MOST_POINTS = 8 };
+typedef enum { INPUT, SCALED, PLAIN } Kind; /* the literature's B, G and A */
+
+#define EACH_PAIR UNROLLED for (int pair = 0; pair < points->size / 2 - 1; pair++)
+
+/* What value j of a tile adds to the first point of a pair. */
+INLINE real weight(const Points *points, Kind kind, int pair, int j) {
+    const real p = points->point[pair];
+    if (kind == INPUT) return points->others[pair][(j - 1) / 2] * (j % 2 ? p : 1);
+    const real power = (j > 0 ? p : 1) * (j > 1 ? p : 1) * (j > 2 ? p : 1) * (j > 3 ? p : 1);
+    return kind == SCALED ? power * points->scale[1 + pair] : power;
+}
+
+/* From n values to one at each point. */
+INLINE void evaluate(vec *out, const vec *in, const Points *points, Kind kind, int n) {
+    const int last = points->size - 1, first = kind == INPUT, end = kind == INPUT ? last : n;
+    EACH_PAIR {
+        vec half[2];
+        UNROLLED for (int j = first; j < end; j++) {
+            const vec term = weight(points, kind, pair, j) * in[j];
+            half[j % 2] = j < first + 2 ? term : half[j % 2] + term;
+        }
+        out[2 * pair + 1] = half[0] + half[1], out[2 * pair + 2] = half[0] - half[1];
+    }
+    out[0] = kind == INPUT ? in[n - 2] : kind == SCALED ? points->scale[0] * in[0] : in[0];
+    out[last] = in[n - 1];
+    if (kind == INPUT) EACH_PAIR {
+        out[0] += points->all[pair] * in[2 * pair];
+        out[last] += points->all[pair] * in[2 * pair + 1];
+    }
+}
+
+/* The transpose of that. */
+INLINE void combine(vec *out, const vec *in, const Points *points, Kind kind, int n) {
+    EACH_PAIR {
+        const vec plus = in[2 * pair + 1], minus = in[2 * pair + 2];
+        const vec half[2] = {plus + minus, plus - minus};
+        UNROLLED for (int j = 0; j < n; j++) {
+            const vec term = weight(points, kind, pair, j) * half[j % 2];
+            out[j] = pair ? out[j] + term : term;
+        }
+    }
+    out[0] += kind == SCALED ? points->scale[0] * in[0] : in[0];
+    out[n - 1] += in[points->size - 1];
+}
+
+#define ROLLED _Pragma("GCC unroll 1")
+
+INLINE void to_spectrum(const Transform *t, const Points *points, Kind kind, int n) {
+    const int size = points->size;
+    const ptrdiff_t plane = t->plane;
+    for (ptrdiff_t lane = 0; lane < t->length; lane += LANES) {
+        const ptrdiff_t lanes = kind == SCALED ? LANES : MIN(t->length - lane, LANES);
+        const real *tile = (const real *)t->tile + IN_BLOCKS((size_t)lane, t->tile_block);
+        real *to = (real *)t->spectrum + IN_BLOCKS((size_t)lane, t->spectrum_block);
+        vec in[MOST_POINTS], out[MOST_POINTS], between[MOST_POINTS][MOST_POINTS];
+        ROLLED for (int j = 0; j < n; j++) {
+            const ptrdiff_t column = t->columns[j];
+            UNROLLED for (int i = 0; i < n; i++) {
+                const bool padding = kind != SCALED && (t->rows[i] | column) < 0;
+                in[i] = padding ? splat(0) : load_n(tile + t->rows[i] + column, lanes);
+            }
+            evaluate(out, in, points, kind, n);
+            UNROLLED for (int i = 0; i < size; i++) between[i][j] = out[i];
+        }
+        ROLLED for (int i = 0; i < size; i++) {
+            evaluate(out, between[i], points, kind, n);
+            UNROLLED for (int j = 0; j < size; j++, to += plane) store(to, out[j]);
+        }
+    }
+}
+
+INLINE void from_spectrum(const Transform *t, const Points *points, Kind kind, int n) {
+    const int size = points->size;
+    const ptrdiff_t plane = t->plane;
+    const Finish f = t->finish;
+    for (ptrdiff_t lane = 0; lane < t->length; lane += LANES) {
+        const ptrdiff_t lanes = MIN(t->length - lane, LANES);
+        const ptrdiff_t start = IN_BLOCKS((size_t)lane, t->tile_block);
+        const real *from = (const real *)t->spectrum + IN_BLOCKS((size_t)lane, t->spectrum_block);
+        vec in[MOST_POINTS], out[MOST_POINTS], between[MOST_POINTS][MOST_POINTS];
+        ROLLED for (int i = 0; i < size; i++) {
+            UNROLLED for (int j = 0; j < size; j++, from += plane) in[j] = load(from);
+            combine(out, in, points, kind, n);
+            UNROLLED for (int j = 0; j < n; j++) between[j][i] = out[j];
+        }
+        ROLLED for (int j = 0; j < n && t->columns[j] >= 0; j++) {
+            combine(out, between[j], points, kind, n);
+            UNROLLED for (int i = 0; i < n; i++) if (t->rows[i] >= 0)
+                finish((real *)t->tile, start + t->rows[i] + t->columns[j], lane, out[i], lanes, &f);
+        }
+    }
+}
+
+#define TRANSFORM(name, direction, points, kind, n)                                                \
+    static void name(const Transform *t) { direction(t, &points, kind, n); }
+#define TRANSFORMS(points, outputs, kernel)                                                        \
+    TRANSFORM(points##_input, to_spectrum, points, INPUT, outputs + kernel - 1)                    \
+    TRANSFORM(points##_filter, to_spectrum, points, SCALED, kernel)                                \
+    TRANSFORM(points##_output, from_spectrum, points, PLAIN, outputs)                              \
+    TRANSFORM(points##_output_grad, to_spectrum, points, PLAIN, outputs)                           \
+    TRANSFORM(points##_filter_grad, from_spectrum, points, SCALED, kernel)
+#define ALGORITHM(points, outputs, kernel)                                                         \
+    {outputs, kernel, points##_input, points##_filter, points##_output, points##_output_grad,      \
+     points##_filter_grad},
+#define EACH_ALGORITHM(X) X(FOUR, 2, 3) X(SIX, 4, 3) X(EIGHT, 4, 5)
+
+/* In float64, accuracy comes first. */
+#if REAL_BITS == 32
+EACH_ALGORITHM(TRANSFORMS)
+static const Winograd WINOGRAD[] = {EACH_ALGORITHM(ALGORITHM){0}};
+#else
+static const Winograd WINOGRAD[] = {{0}};
+#endif
