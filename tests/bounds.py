@@ -15,6 +15,12 @@ A block of ``b`` terms loses up to ``b / 4`` units, and blocks hold up to about 
 running sum in float32 loses thousands.
 """
 
+WINOGRAD = 128
+"""Rounding units for Winograd's algorithm on ordinary values, relative to the largest result.
+
+Its transforms magnify the rounding of the direct sum about tenfold, and more for 5x5 filters.
+"""
+
 PRINTED = 1e-6
 """For known answers that are written with six or seven digits: a unit in the last of them."""
 

@@ -48,6 +48,20 @@ def cover(shape: Params, *options: Option, apart: Option = ()) -> Iterator[Param
         yield rows[int(rng.random() * len(rows))] | departure
 
 
+def meet(shape: Params, *options: Option) -> Iterator[Params]:
+    """Yield ``shape`` with every setting of ``options``, in as few cases as the longest one has.
+
+    That suits many similar shapes, since each has its own arrangement, and so its own pairs.
+    """
+    rng = random.Random(repr(shape))
+    count = max(map(len, options), default=1)
+    columns = [
+        sorted(itertools.islice(itertools.cycle(option), count), key=lambda _: rng.random())
+        for option in options
+    ]
+    return (_merged([shape, *(column[i] for column in columns)]) for i in range(count))
+
+
 def _merged(settings: Sequence[Params]) -> Params:
     return {name: value for setting in settings for name, value in setting.items()}
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from nativenn.check import check_backend, list_cases, list_operations
 from nativenn.check._case import fixed_cases
-from nativenn.check._covering import cover, each
+from nativenn.check._covering import cover, each, meet
 from tests.check.fast_paths import FAST_PATHS
 from tests.check.faults import first_problem
 
@@ -49,3 +49,12 @@ def test_a_cover_has_every_setting_and_every_pair_of_them(counts, shape):
             assert any(all(s.items() <= row.items() for s in settings) for row in rows)
     assert last in [row | {"rare": True} for row in rows]
     assert len(rows) <= 2 * max(counts, default=1) ** 2
+
+
+@given(st.lists(st.integers(1, 6), max_size=6), st.integers())
+def test_a_shape_meets_every_setting_in_the_fewest_cases(counts, shape):
+    options = [each(f"option {i}", *range(count)) for i, count in enumerate(counts)]
+    rows = list(meet({"shape": shape}, *options))
+    assert len(rows) == max(counts, default=1)
+    for setting in itertools.chain([{"shape": shape}], *options):
+        assert any(setting.items() <= row.items() for row in rows)

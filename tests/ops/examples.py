@@ -12,6 +12,7 @@ from nativenn.traits.recurrent import GRU_SAVED, LSTM_SAVED
 
 REFERENCE = nativenn.get_backend("reference")
 NAMES = sorted(OPERATIONS)
+CLIP = {"clip": (-0.75, 0.875)}
 HOOKS = {
     name: trait
     for trait in TRAITS
@@ -49,6 +50,8 @@ def _example(op, dtype, n, c):
     def like(*names):
         return {name: t(n, c, 5) for name in names}
 
+    if op.startswith(("conv2d_nhwc", "winograd")):
+        return _channels_last(op, t, n, c)
     if op.startswith(("conv", "max_pool", "avg_pool")):
         return _windowed(op, t, rng, n, c)
     if op.startswith("attention"):
@@ -123,6 +126,9 @@ def _example(op, dtype, n, c):
         "strided_slice_backward": {"dy": t(n, c, 3), "input_shape": (n, c, 5), **spacing},
         "take": {**like("x"), **picks},
         "take_backward": {"dy": t(n, c, 2, 2), "input_shape": (n, c, 5), **picks},
+        "batch_norm_nhwc": {"x": t(n, 5, c), **stats, "bias": t(c), "residual": t(n, 5, c), **CLIP},
+        "batch_norm_nhwc_backward": {**{f: t(n, 5, c) for f in ("dy", "x", "y")}, **stats, **CLIP},
+        "pack_filters": {"w": t(9 * n, c, 2, 3)},
     }[op]
 
 
@@ -147,6 +153,18 @@ def _windowed(op, t, rng, n, c):
     if family == "avg_pool":
         return {"dy": t(*dy), "input_shape": x, **geometry}
     return {"dy": t(*dy), "x": t(*x), "indices": rng.integers(20, size=dy), **geometry}
+
+
+def _channels_last(op, t, n, c):
+    x, w = (n, 4, 5, c), (4, c, 3, 3)
+    geometry = {"padding": 1} | ({} if op.startswith("winograd") else {"stride": 2})
+    y = (n, 2, 3, 4) if "stride" in geometry else (n, 4, 5, 4)
+    if op.endswith("input"):
+        return {"dy": t(*y), "w": t(*w), "input_shape": x, "residual": t(*x), **geometry}
+    if op.endswith("filter"):
+        return {"x": t(*x), "dy": t(*y), "filter_shape": w, **geometry}
+    epilogue = {"bias": t(4), "residual": t(*y), **CLIP}
+    return {"x": t(*x), "w": t(*w), "filters": 4, **epilogue, **geometry}
 
 
 def _attention(op, t, n, c):

@@ -111,7 +111,7 @@ def test_nan_and_infinity_propagate(backend, op, dtype):
         results = run(backend, op, replaced(example(op, dtype), name, t.copy()))
         expected = run(REFERENCE, op, replaced(example(op, dtype), name, t))
         # Whether such a value times padding, or times a zero weight, gives NaN is left open.
-        if op.startswith("interpolate") or (op.startswith("conv") and name in ("w", "dy")):
+        if op.startswith("interpolate") or ("conv" in op and name in ("w", "dy")):
             assert not np.isfinite(results[0][~np.isfinite(expected[0])]).any()
             results = [np.where(np.isnan(results[0]) | np.isnan(expected[0]), *expected, *results)]
         # The largest score is left open where the sum beside it is NaN.

@@ -19,8 +19,9 @@ from nativenn.check._rounding import Array, Rounding, size
 # A tile has up to four results along an axis, so it reads three pixels beyond the window of one.
 _REACH = 3
 # For each kernel length: the rounding units of the transforms, and how much they magnify those of
-# the sum between them. The least accurate tile uses about half of this.
-_UNITS = {3: (256, 2), 5: (1024, 8)}
+# the sum between them. Tiles of 4 use a third to a half of each on their worst inputs, which have
+# filters of one tap, and random signs in one channel or the same value in 512.
+_UNITS = {3: (256, 4), 5: (2048, 8)}
 # No value on the way is this many times larger, or smaller, than those that it is made of.
 _RANGE = 2.0**16
 

@@ -15,6 +15,7 @@ from nativenn.check._cases._windows import geometry, random_window, resolve
 from nativenn.check._cases._winograd_bound import winograd_bound
 from nativenn.check._cases.conv import DRIFT, layer
 from nativenn.check._cases.fixed import channels_last as fixed
+from nativenn.check._covering import Option
 from nativenn.check._draw import Draw, pick
 from nativenn.check._operation import (
     MIXED_VALUES,
@@ -102,6 +103,17 @@ def _direct_bound(which: str, r: Rounding, call: SimpleNamespace, want: Results)
     return np.moveaxis(bound, 1, 3) + last.clip_rounding(r, call)
 
 
+def _with_options(
+    grid: Grid, options: Sequence[Option], rng: np.random.Generator
+) -> Iterator[Params]:
+    for option in options:
+        grid = crossed(grid, *option)
+    for params in grid(rng):
+        if params.get("values") == "constant":
+            params.pop("clip", None)  # It would hide a sum that drifts.
+        yield params
+
+
 def _of_input(name: str, run: Run, call: SimpleNamespace, x: Array) -> Array:
     """Return the terms of the loss whose gradient is that of the input, plus the residual."""
     terms = call.dy * run(name, x, call.w, **geometry(call))
@@ -122,13 +134,11 @@ def _passes(
         "backward_filter": Derivative(lambda run, c, w: run(name, c.x, w, **geometry(c)), "dy"),
     }
     for which, derivative in derivatives.items():
-        options, crossed_grid = fixed.OPTIONS[which], grid
-        for option in options:
-            crossed_grid = crossed(crossed_grid, *option)
+        options = fixed.OPTIONS[which]
         yield Operation(
             name if which == "forward" else f"{name}_{which}",
             partial(_convolution, which),
-            crossed_grid,
+            partial(_with_options, grid, options),
             partial(bound, which),
             timed,
             conv.multiply_adds,

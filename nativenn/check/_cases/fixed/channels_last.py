@@ -10,7 +10,7 @@ from typing import Any
 from nativenn._arguments import Shape
 from nativenn.check._cases.fixed._windows import fitting
 from nativenn.check._cases.fixed.conv import widths_of
-from nativenn.check._covering import IN_FLOAT64, Option, cover, each, together
+from nativenn.check._covering import IN_FLOAT64, Option, cover, each, meet, together
 from nativenn.check._operation import Params, given
 
 RELU: Params = {"clip": (0.0, math.inf)}
@@ -70,7 +70,8 @@ _WINOGRAD_REAL = [
     _real(1, (56, 56), widths_of(32, 64), 3),
     _real(1, (28, 28), widths_of(64, 64), 3),
     _real(1, (14, 14), widths_of(128, 128), 3),
-    _real(1, (7, 7), widths_of(256, 144), 3),
+    _real(1, (7, 7), widths_of(272, 144), 3),
+    _real(2, (4, 4), widths_of(528, 32), 3),
     _real(1, (4, 4), widths_of(128, 272), 3),
     _real(16, (8, 8), widths_of(64, 64), 3),
     _real(16, (14, 14), widths_of(32, 32), 5),
@@ -91,19 +92,23 @@ def winograd_layers(*options: Option) -> Iterator[Params]:
     """As `layers`, with whole and ragged tiles, and padding that is wider than the filters."""
     paddings = each("padding", None, "half", "same", _UNEVEN, (4, 2), ((6, 0), (1, 7)))
     sizes = each("size", (8, 8), (7, 7), (5, 34), (13, 10), (16, 16), (22, 5))
-    return _crossed(_WINOGRAD_SHAPES, _WINOGRAD_REAL, paddings, sizes, options)
+    yield from _crossed(_WINOGRAD_SHAPES, _WINOGRAD_REAL, paddings, sizes, options)
+    # Where a NaN must stay in its own sample, and in its own part of a row or of a column.
+    special = widths_of(16, 16) | {"batch": 5, "padding": "same", "values": "special"}
+    yield from cover(special, each("kernel", 3, 5), each("size", (4, 4), (3, 21), (21, 3), (6, 6)))
 
 
 def _crossed(
     shapes: Option, real: Option, paddings: Option, sizes: Option, options: tuple[Option, ...]
 ) -> Iterator[Params]:
     kinds = [{}, *each("values", "integers", "special"), *IN_FLOAT64]
-    small = cover({}, shapes, paddings, sizes, _BATCHES, kinds, *options)
-    for i, params in enumerate([*small, *cover({}, real, *(o[:2] for o in options))]):
+    rows = [row for s in shapes for row in meet(s, paddings, sizes, _BATCHES, kinds, *options)]
+    rows += [row for s in real for row in meet(s, *(option[:2] for option in options))]
+    for i, params in enumerate(rows):
         if params.get("padding") == "half":
             kernel = params["kernel"]
             params["padding"] = max(kernel if isinstance(kernel, tuple) else (kernel,)) // 2
-        if params.get("residual") and i % 2:
+        if params.get("residual") and i % 3 == 0:
             params["layout"] = "in place"
         yield from fitting([params])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nativenn.check._covering import IN_FLOAT64, IN_PLACE, Option, cover, each, together
+from nativenn.check._covering import IN_FLOAT64, IN_PLACE, Option, cover, each, meet, together
 from nativenn.check._operation import Params
 
 _SHAPES = (
@@ -27,4 +27,5 @@ _SHAPES_NHWC = (
 
 def batches_nhwc(*options: Option) -> Iterator[Params]:
     departures = [{}, {}, *IN_FLOAT64, *IN_PLACE, *each("values", "offset", "many NaNs")]
-    return cover({}, each("shape", *_SHAPES_NHWC), departures, *options)
+    for shape in _SHAPES_NHWC:
+        yield from meet({"shape": shape}, departures, *options)
