@@ -68,9 +68,11 @@ def replaces(backend: Backend[Any], new: str, old: str) -> bool:
     *_, first = (
         base
         for base in type(backend).__mro__
-        if issubclass(base, replaced) and getattr(base, f"_{new}", None) is kernel
+        if issubclass(base, replaced)
+        and getattr(base, f"_{new}", None) is kernel
+        and not inspect.isabstract(base)
     )
     return all(
         name not in vars(backend) and getattr(type(backend), name) is getattr(first, name)
-        for name in (old, f"_{old}")
+        for name in (old, f"_{old}", f"_{old}".replace("_forward", "_fused"))
     )

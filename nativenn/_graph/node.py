@@ -31,6 +31,12 @@ class Operation:
     elementwise: bool = False
     """Whether it is the function of this name in the traits' table."""
     takes_activation: bool = False
+    takes_residual: bool = False
+    """Whether it adds its first input, which may be absent, to its result."""
+    takes_clip: bool = False
+    """Whether it last of all limits its result to the option ``clip``."""
+    takes_mask: bool = False
+    """Whether it takes its first input for 0 where its second reaches a limit of ``clip``."""
     early: bool = False
     """Whether it reads only inputs, and runs first: after a kernel, Python starts cold."""
     prepares: bool = False
@@ -59,6 +65,25 @@ class Operation:
     def on_host(self, rule: _Rule) -> _Rule:
         """``rule(*arrays)`` is NumPy code. It runs for integers, or if there is no lowering."""
         self.rules["host"] = rule
+        return rule
+
+    def channels_last(self, rule: _Rule) -> _Rule:
+        """``rule(*inputs)`` makes the results with channels last in between, or returns None."""
+        self.rules["channels_last"] = rule
+        return rule
+
+    def folding(self, rule: _Rule) -> _Rule:
+        """``rule(source, learning, *inputs)`` makes the result in an earlier node, or returns None.
+
+        ``source(t)`` is the node that makes ``t``, if that has one reader. ``learning`` says that
+        the graph has a backward stage.
+        """
+        self.rules["folding"] = rule
+        return rule
+
+    def packing(self, rule: _Rule) -> _Rule:
+        """``rule(steady, *inputs)`` makes the result from packed weights, if they are steady."""
+        self.rules["packing"] = rule
         return rule
 
     def arithmetic(self, rule: _Rule) -> _Rule:

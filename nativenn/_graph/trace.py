@@ -52,9 +52,14 @@ class Trace:
             check_size(op.name, t.shape)
             if t.ndim > MAX_AXES:
                 raise ValueError(f"{op.name}: the result has {t.ndim} axes, but {MAX_AXES} work")
+        self.append(node)
+        return outputs
+
+    def append(self, node: Node) -> None:
+        """Append a node that is known to be right."""
+        for t in node.outputs:
             self.producers[t] = node
         self.graph.append(node)
-        return outputs
 
     def input(self, port: Port, spec: Any, *, outside: bool = False) -> Tensor:
         """Return a new input. Its memory is the plan's, unless the caller keeps it ``outside``."""

@@ -5,10 +5,17 @@ from typing import Any
 
 from nativenn._arguments import Shape, integer, per_axis
 from nativenn._dispatch.bind import bind
+from nativenn._graph.layout import from_last, moved, to_last
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import current, operation
 from nativenn.ops._base import Operand, public
+from nativenn.ops._conv_nhwc import (
+    conv_filter_grad_nhwc,
+    conv_nhwc,
+    conv_transpose_nhwc,
+    geometry_for,
+)
 from nativenn.ops._products import bias_add, bias_grad, check_bias, with_bias
 from nativenn.ops._window import Sliding, lift, slide, spatial_shape
 from nativenn.traits.window import MAX_STEP, Padding, PerAxis, padding_pairs
@@ -83,6 +90,25 @@ def _(
 ) -> Calls:
     arguments = sliding.arguments(out=out, x=x, dy=dy) | {"filter_shape": lift(out).shape}
     yield bind(backend, f"conv{sliding.axes}d_backward_filter", groups=groups, **arguments)
+
+
+@_conv.channels_last
+def _(x: Tensor, w: Tensor, bias: Any, shape: Shape, **geometry: Any) -> Any:
+    options = geometry_for(x, **geometry)
+    return from_last(conv_nhwc(None, to_last(x), w, bias, shape=moved(shape), **options))
+
+
+@_conv_transpose.channels_last
+def _(dy: Tensor, w: Tensor, shape: Shape, **geometry: Any) -> Any:
+    options = geometry_for(dy, **geometry)
+    return from_last(conv_transpose_nhwc(None, to_last(dy), w, shape=moved(shape), **options))
+
+
+@_conv_filter_grad.channels_last
+def _(x: Tensor, dy: Tensor, shape: Shape, **geometry: Any) -> Any:
+    return conv_filter_grad_nhwc(
+        to_last(x), to_last(dy), shape=shape, **geometry_for(x, **geometry)
+    )
 
 
 _conv.arithmetic(lambda y, x, w, bias, **_: y.size * math.prod(w.shape[1:]))

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,10 @@ from nativenn._arguments import (
     subscript,
 )
 from nativenn._dispatch.bind import bind
+from nativenn._graph.layout import from_last, moved, moved_axis, to_last
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Axes, Spec, Tensor
-from nativenn._graph.trace import operation
+from nativenn._graph.trace import Primitive, operation
 from nativenn.ops._arithmetic import where
 from nativenn.ops._base import Operand, filled, numpy, passing, public, tensor
 from nativenn.ops._movement import axes_of
@@ -62,6 +64,14 @@ def _(x: NDArray[Any], shape: Shape, starts: Shape, steps: Shape) -> NDArray[Any
     whole = np.zeros(shape, x.dtype)
     whole[subscript(x.shape, starts, steps)] = x
     return whole
+
+
+def _spaced_last(op: Primitive, x: Tensor, **per_axis: Shape) -> Any:
+    return from_last(op(to_last(x), **{name: moved(each) for name, each in per_axis.items()}))
+
+
+_slice.channels_last(partial(_spaced_last, _slice))
+_place.channels_last(partial(_spaced_last, _place))
 
 
 def _sliced(x: Tensor, parts: list[range]) -> Any:
@@ -166,6 +176,17 @@ def _(backend: Any, out: Any, dy: Any, indices: Any, axis: int, shape: Shape) ->
     yield bind(
         backend, "take_backward", out=out, dy=dy, indices=indices, axis=axis, input_shape=shape
     )
+
+
+def _taken_last(op: Primitive, x: Tensor, indices: Tensor, axis: int, **per_axis: Shape) -> Any:
+    if indices.ndim != 1:
+        return None
+    options = {name: moved(each) for name, each in per_axis.items()}
+    return from_last(op(to_last(x), indices, axis=moved_axis(axis, x), **options))
+
+
+_take.channels_last(partial(_taken_last, _take))
+_take_grad.channels_last(partial(_taken_last, _take_grad))
 
 
 @public

@@ -18,6 +18,7 @@ from nativenn._arguments import (
     shape_of,
 )
 from nativenn._dispatch.bind import bind
+from nativenn._graph.layout import from_last, moved, moved_axis, to_last
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Axes, Spec, Tensor
 from nativenn._graph.trace import current, operation
@@ -44,6 +45,13 @@ def _reshape(x: Tensor, shape: Shape) -> Spec:
 
 
 _reshape.gradient(lambda dy, y, x, shape: [dy.reshape(x.shape)])
+
+
+@_reshape.channels_last
+def _(x: Tensor, shape: Shape) -> Any:
+    if min(x.ndim, len(shape)) < 3 or x.shape[:2] != shape[:2]:
+        return None
+    return from_last(to_last(x).reshape(moved(shape)))
 
 
 @public
@@ -83,6 +91,8 @@ def _transpose(x: Tensor, axes: Shape) -> Spec:
 
 _transpose.on_host(lambda x, axes: x.transpose(axes))
 _transpose.gradient(lambda dy, y, x, axes: [dy.transpose([*map(axes.index, range(x.ndim))])])
+
+_transpose.channels_last(lambda x, axes: x.transpose(axes))
 
 
 @_transpose.lowering
@@ -160,6 +170,11 @@ def _(backend: Any, out: Any, *parts: Any, axis: int) -> Calls:
     yield bind(backend, "concat", out=out, tensors=parts, axis=axis)
 
 
+@_concat.channels_last
+def _(*parts: Tensor, axis: int) -> Any:
+    return from_last(_concat(*map(to_last, parts), axis=moved_axis(axis, parts[0])))
+
+
 def _several(op: str, tensors: Sequence[Operand]) -> list[Tensor]:
     if not isinstance(tensors, (tuple, list)):
         raise TypeError(f"{op}: tensors must be a list or a tuple, not {describe(tensors)}")
@@ -199,6 +214,11 @@ def _(dy: Any, y: Any, x: Tensor, sizes: Shape, axis: int) -> Any:
 @_split.lowering
 def _(backend: Any, out: Any, x: Any, sizes: Shape, axis: int) -> Calls:
     yield bind(backend, "split", out=out, x=x, sizes=sizes, axis=axis)
+
+
+@_split.channels_last
+def _(x: Tensor, sizes: Shape, axis: int) -> Any:
+    return [*map(from_last, _split(to_last(x), sizes=sizes, axis=moved_axis(axis, x)))]
 
 
 @public

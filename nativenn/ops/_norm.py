@@ -1,12 +1,17 @@
 """The parts of batch normalisation."""
 
+from functools import partial
 from typing import Any
 
+from nativenn import traits
 from nativenn._dispatch.bind import bind
+from nativenn._graph.layout import from_last, to_last
 from nativenn._graph.lower import copier
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import operation
+from nativenn._graph.trace import current, operation
+from nativenn.ops._folding import folded
+from nativenn.traits._epilogue import NO_CLIP
 
 
 @operation(several=True)
@@ -18,6 +23,11 @@ def batch_moments(x: Tensor) -> list[Spec]:
 @batch_moments.lowering
 def _(backend: Any, out: Any, x: Any) -> Calls:
     yield bind(backend, "batch_moments", out=out, mean=out[0], var=out[1], x=x)
+
+
+@batch_moments.channels_last
+def _(x: Tensor) -> Any:
+    return batch_moments(to_last(x).reshape(-1, x.shape[1])) if x.size else None
 
 
 @operation(in_place=1)
@@ -51,6 +61,51 @@ def _(backend: Any, out: Any, *inputs: Any, **options: Any) -> Calls:
     names = ("dx", "dweight", "dbias", "dy", "x", "mean", "var", "weight")
     named = dict(zip(names, (*out, *inputs), strict=True))
     yield bind(backend, "batch_norm_backward", out=out, **named, **options)
+
+
+batch_norm.folding(folded)
+
+
+@operation(in_place=2, takes_residual=True, takes_clip=True)
+def _batch_norm_nhwc(residual: Tensor | None, x: Tensor, *vectors: Tensor, eps: float) -> Tensor:
+    return x
+
+
+@operation(several=True, in_place=1, takes_mask=True)
+def _batch_norm_grad_nhwc(
+    dy: Tensor, y: Tensor | None, x: Tensor, *vectors: Tensor, **options: Any
+) -> list[Tensor]:
+    return [x, vectors[0], vectors[0]]
+
+
+@batch_norm.channels_last
+def _(x: Tensor, *vectors: Tensor, eps: float, training: bool) -> Any:
+    if not isinstance(current().backend, traits.ChannelsLastBatchNorm):
+        return None
+    return from_last(_batch_norm_nhwc(None, to_last(x), *vectors, eps=eps))
+
+
+@_batch_norm_grad.channels_last
+def _(dy: Tensor, x: Tensor, *vectors: Tensor, **options: Any) -> Any:
+    if not isinstance(current().backend, traits.ChannelsLastBatchNorm):
+        return None
+    dx, dweight, dbias = _batch_norm_grad_nhwc(to_last(dy), None, to_last(x), *vectors, **options)
+    return from_last(dx), dweight, dbias
+
+
+@_batch_norm_nhwc.lowering
+def _(backend: Any, out: Any, *inputs: Any, eps: float, clip: Any = NO_CLIP) -> Calls:
+    named = dict(zip(("residual", "x", "mean", "var", "weight", "bias"), inputs, strict=True))
+    yield bind(backend, "batch_norm_nhwc", out=out, eps=eps, clip=clip, **named)
+
+
+@_batch_norm_grad_nhwc.lowering
+def _(backend: Any, out: Any, *inputs: Any, clip: Any = NO_CLIP, **options: Any) -> Calls:
+    names = ("dx", "dweight", "dbias", "dy", "y", "x", "mean", "var", "weight")
+    named = dict(zip(names, (*out, *inputs), strict=True))
+    call = bind(backend, "batch_norm_nhwc_backward", out=out, clip=clip, **named, **options)
+    # The hook always takes limits, but the public method only with ``y``.
+    yield partial(call, clip=None) if named["y"] is None and call.keywords else call
 
 
 @operation(in_place=1)

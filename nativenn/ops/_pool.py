@@ -2,14 +2,36 @@
 
 from typing import Any
 
+from nativenn import traits
 from nativenn._arguments import Shape, flag
 from nativenn._dispatch.bind import bind
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import operation
+from nativenn._graph.trace import Primitive, current, operation
 from nativenn.ops._base import Operand, floats, public
-from nativenn.ops._window import Sliding, lift, slide, spatial_shape
+from nativenn.ops._window import (
+    Sliding,
+    as_volume,
+    from_volume,
+    lift,
+    slide,
+    spatial_shape,
+    volume_size,
+)
 from nativenn.traits.window import Padding, PerAxis
+
+
+def _pool_volumes(op: Primitive, trait: type) -> None:
+    """Let ``op`` pool channels-last images as volumes, whose last axis is the channels."""
+
+    @op.channels_last
+    def _(*inputs: Tensor, size: Shape, sliding: Sliding, **counting: bool) -> Any:
+        x = inputs[-1]
+        if sliding.axes > 2 or not x.size or not isinstance(current().backend, trait):
+            return None
+        geometry = {"size": volume_size(x, size), "sliding": sliding.over_channels()}
+        volume = op(*map(as_volume, inputs), **geometry, **counting)
+        return from_volume(volume, volume.shape[-1 - len(size) : -1])
 
 
 @operation()
@@ -23,6 +45,9 @@ def _max_pool_grad(dy: Tensor, x: Tensor, size: Shape, sliding: Sliding) -> Tens
 
 
 _max_pool.gradient(lambda dy, y, x, **options: [_max_pool_grad(dy, x, **options)])
+
+_pool_volumes(_max_pool, traits.MaxPool3d)
+_pool_volumes(_max_pool_grad, traits.MaxPool3d)
 
 
 @_max_pool.lowering
@@ -65,6 +90,9 @@ def _avg_pool_grad(dy: Tensor, size: Shape, **options: Any) -> Spec:
 
 _avg_pool.gradient(lambda dy, y, x, size, **rest: [_avg_pool_grad(dy, size=x.shape[2:], **rest)])
 _avg_pool_grad.gradient(lambda dy, y, x, size, **rest: [_avg_pool(dy, size=x.shape[2:], **rest)])
+
+_pool_volumes(_avg_pool, traits.AvgPool3d)
+_pool_volumes(_avg_pool_grad, traits.AvgPool3d)
 
 
 @_avg_pool.lowering

@@ -5,6 +5,7 @@ from typing import Any
 
 from nativenn._arguments import broadcast_shape
 from nativenn._dispatch.bind import bind
+from nativenn._graph.layout import from_last, moved_axis, to_last
 from nativenn._graph.lower import copier
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
@@ -151,3 +152,11 @@ def _(backend: Any, out: Any, x: Any, bias: Any, axis: int) -> Calls:
 @bias_grad.lowering
 def _(backend: Any, out: Any, d: Any, axis: int) -> Calls:
     yield bind(backend, "bias_grad", out=out, d=d, axis=axis)
+
+
+@bias_add.channels_last
+def _(x: Tensor, bias: Tensor, axis: int) -> Any:
+    return from_last(bias_add(to_last(x), bias, axis=moved_axis(axis, x)))
+
+
+bias_grad.channels_last(lambda d, axis: bias_grad(to_last(d), axis=moved_axis(axis, d)))

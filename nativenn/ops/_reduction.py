@@ -8,6 +8,7 @@ import numpy as np
 
 from nativenn._arguments import INT64, Shape, axis_of, flag, non_negative
 from nativenn._dispatch.bind import bind
+from nativenn._graph.layout import moved, moved_axis, to_last
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Axes, Spec, Tensor
 from nativenn._graph.trace import Primitive, operation
@@ -29,6 +30,12 @@ def _along_axis(name: str, on_host: Any) -> Primitive:
     @op.lowering
     def _(backend: Any, out: Any, x: Any, axis: int) -> Calls:
         yield bind(backend, name, out=out, x=x, axis=axis)
+
+    @op.channels_last
+    def _(x: Tensor, axis: int) -> Any:
+        y = op(to_last(x), axis=moved_axis(axis, x))
+        left = [i for i in moved(tuple(range(x.ndim))) if i != axis or y.ndim == x.ndim]
+        return y.transpose([*map(left.index, sorted(left))])
 
     op.on_host(on_host)
     return op

@@ -16,11 +16,12 @@ from nativenn._arguments import (
     sequence,
 )
 from nativenn._dispatch.bind import bind
+from nativenn._graph.layout import from_last, to_last
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import operation
+from nativenn._graph.trace import Primitive, operation
 from nativenn.ops._base import Operand, floats, public
-from nativenn.ops._window import spatial_shape
+from nativenn.ops._window import as_volume, from_volume, spatial_shape, volume_size
 from nativenn.traits.resample import MODES
 from nativenn.traits.window import PerAxis
 
@@ -53,6 +54,18 @@ def _(backend: Any, out: Any, x: Any, **options: Any) -> Calls:
 @_interpolate_grad.lowering
 def _(backend: Any, out: Any, dy: Any, size: Shape, **options: Any) -> Calls:
     yield bind(backend, "interpolate_backward", out=out, dy=dy, input_shape=out.shape, **options)
+
+
+def _as_volumes(op: Primitive, x: Tensor, size: Shape, mode: str, align_corners: bool) -> Any:
+    """Take the channels for one more axis. Other modes would spread a NaN along that."""
+    if x.ndim > 4 or not x.size or mode != "nearest":
+        return None
+    volume = op(as_volume(x), size=volume_size(x, size), mode=mode, align_corners=align_corners)
+    return from_volume(volume, size)
+
+
+_interpolate.channels_last(partial(_as_volumes, _interpolate))
+_interpolate_grad.channels_last(partial(_as_volumes, _interpolate_grad))
 
 
 @public
@@ -119,3 +132,11 @@ def _(backend: Any, out: Any, x: Any, size: Shape, to: Shape, start: Shape) -> C
         yield partial(backend.fill_scalar, out, 0.0)
     corners = {"dst_offset": to, "src_offset": start}
     yield bind(backend, "copy_with_padding2d", dst=out, src=x, size=block, **corners)
+
+
+@reframe.channels_last
+def _(x: Tensor, size: Shape, to: Shape, start: Shape) -> Any:
+    batch, channels, height, width = x.shape
+    rows = to_last(x).reshape(batch, 1, height, width * channels)
+    wide, to, start = ((down, across * channels) for down, across in (size, to, start))
+    return from_last(reframe(rows, size=wide, to=to, start=start).reshape(batch, *size, channels))

@@ -5,6 +5,7 @@ from typing import Any
 
 from nativenn._arguments import Shape, broadcast_shape
 from nativenn._dispatch.bind import bind, replaces
+from nativenn._graph.layout import from_last, moved, to_last
 from nativenn._graph.lower import copier
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
@@ -52,6 +53,14 @@ def function(name: str, *slopes: Slope) -> Function:
             named = dict(zip(_IN_OTHER_TRAITS[name], inputs, strict=True))
             yield bind(backend, name, out=out, **named)
 
+    @op.channels_last
+    def _(*inputs: Tensor, **options: Any) -> Any:
+        ndim = len(rule(*inputs, **options).shape)
+        if "shape" in options:
+            options["shape"] = moved(options["shape"])
+        operands = (to_last(t.reshape(_padded(t.shape, ndim))) if t.ndim else t for t in inputs)
+        return from_last(op(*operands, **options))
+
     def apply(*operands: Operand, **options: Any) -> Any:
         inputs = floats(name, *operands)
         if name in _IN_OTHER_TRAITS and len({t.shape for t in inputs}) == 1:
@@ -77,6 +86,10 @@ def _add(backend: Any, out: Any, a: Any, b: Any) -> Calls:
 
 def sum_to(dy: Tensor, shape: Shape) -> Tensor:
     """Return the gradient of a value of ``shape`` that was broadcast to that of ``dy``."""
-    padded = (1,) * (dy.ndim - len(shape)) + shape
+    padded = _padded(shape, dy.ndim)
     axes = tuple(axis for axis, length in enumerate(padded) if length != dy.shape[axis])
     return (dy.sum(axes) if axes else dy).reshape(shape)
+
+
+def _padded(shape: Shape, ndim: int) -> Shape:
+    return (1,) * (ndim - len(shape)) + shape

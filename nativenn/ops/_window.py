@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from nativenn._arguments import Shape, plain
+from nativenn._graph.layout import from_last, to_last
 from nativenn._graph.tensor import Tensor
 from nativenn.traits import Window
 from nativenn.traits.window import resolve_window
+
+_SETTINGS = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,29 @@ class Sliding:
         """Return the arguments for `bind`, with these tensors as the backend takes them."""
         lifted = {name: lift(t) for name, t in tensors.items()}
         return {"window": self.window, **dict(self.settings), **lifted}
+
+    def over_channels(self) -> "Sliding":
+        """Return this pooling window for `as_volume`: one channel deep."""
+        window = self.window
+        kernel, stride = (*window.kernel, 1), (*window.stride, 1)
+        given = kernel, stride, (*window.padding, (0, 0)), (*window.dilation, 1)
+        settings = dict(self.settings) | dict(zip(_SETTINGS, given, strict=False))
+        return Sliding(Window(*given), tuple(settings.items()))
+
+
+def as_volume(x: Tensor) -> Any:
+    """Return lines or images as volumes ``(N, 1, H, W, C)`` of one channel."""
+    return to_last(x).reshape(x.shape[0], 1, *volume_size(x, x.shape[2:]))
+
+
+def volume_size(x: Tensor, size: Shape) -> Shape:
+    """Return the spatial lengths that `as_volume` gives, if those of ``x`` become ``size``."""
+    return *(1, *size)[-2:], x.shape[1]
+
+
+def from_volume(volume: Tensor, size: Shape) -> Any:
+    """Undo `as_volume` for lines or images of ``size``."""
+    return from_last(volume.reshape(volume.shape[0], *size, volume.shape[-1]))
 
 
 def lift(t: Any) -> Any:
@@ -57,8 +83,7 @@ def slide(
     if len(spatial) == 1:
         given = [_lifted(setting, unit) for setting, unit in zip(given, (1, 1, 0, 1), strict=True)]
         window, _ = resolve_window(op, (1, *spatial), *given, **pooling)
-    names = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
-    return Sliding(window, tuple(zip(names, [*given, ceil_mode], strict=True))), size
+    return Sliding(window, tuple(zip(_SETTINGS, [*given, ceil_mode], strict=True))), size
 
 
 def _lifted(setting: Any, unit: int) -> Any:

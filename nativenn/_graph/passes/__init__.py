@@ -3,14 +3,22 @@
 from typing import Any
 
 from nativenn._graph.node import Graph
+from nativenn._graph.passes.channels_last import channels_last
 from nativenn._graph.passes.fold import fold
+from nativenn._graph.passes.fold_batch_norm import fold_batch_norm
 from nativenn._graph.passes.fuse_activation import fuse_activation
 from nativenn._graph.passes.fuse_elementwise import fuse_elementwise
+from nativenn._graph.passes.fuse_epilogue import fuse_epilogue
 from nativenn._graph.passes.mask_after_pooling import mask_after_pooling
+from nativenn._graph.passes.pack_filters import pack_filters
 from nativenn._graph.passes.prune import prune
 from nativenn._graph.passes.share import share
 
-PASSES = [share, prune, fold, mask_after_pooling, prune, fuse_activation, fuse_elementwise]
+PASSES = [
+    *(share, prune, fold, mask_after_pooling, prune),
+    *(fold_batch_norm, channels_last, fuse_epilogue, pack_filters),
+    *(fuse_activation, fuse_elementwise),
+]
 
 
 def optimise(graph: Graph, backend: Any) -> Graph:

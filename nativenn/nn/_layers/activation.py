@@ -163,8 +163,9 @@ class ReLU6(_Formula):
     """``min(max(x, 0), 6)``. Its gradient at 0 and 6 is 0."""
 
     def _trace(self, scope: Scope, x: Tensor) -> Any:
+        # The graph's passes recognise both formulas, and move them into neighbouring kernels.
         y = ops.minimum(ops.relu(x), 6)
-        return passing(y, x, backward=lambda dy, x: [None, ops.where((y > 0) & (y < 6), dy, 0)])
+        return passing(y, x, backward=lambda dy, x: [None, ops.where((y <= 0) | (y >= 6), 0, dy)])
 
 
 @built_in
