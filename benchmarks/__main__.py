@@ -14,6 +14,7 @@ from benchmarks import (
     networks,
     operations,
     process,
+    relatives,
     report,
     sequences,
     transformers,
@@ -25,13 +26,13 @@ from nativenn.bench._run import processor_name
 
 
 def training_targets(title, rows):
-    for row, target in zip(rows, (2, 3, 1.4), strict=True):
+    for row, target in zip(rows, (2.6, 4.5, 2, 1.8), strict=True):
         yield Figure(f"`{row.name}` against PyTorch", row.ratio(), least=target)
 
 
 def prediction_targets(title, rows):
-    resnet, small = rows
-    for row, peer, target in (resnet, ONNX, 0.85), (resnet, "PyTorch", 1.3), (small, "PyTorch", 3):
+    targets = (ONNX, 1.5), (ONNX, 1.2), (ONNX, 1.1), ("PyTorch", 3)
+    for row, (peer, target) in [*zip(rows, targets, strict=True), (rows[0], ("PyTorch", 1.3))]:
         yield Figure(f"`{row.name}` against {peer}", row.ratio(peer), least=target)
 
 
@@ -49,8 +50,13 @@ def spread(mean=None, lowest=None):
 
 
 GROUPS = {
-    "training": ("Training at batch 64", networks.training, training_targets),
+    "training": (
+        "Training at batch 64, and ResNet-18 on (16, 3, 128, 128)",
+        networks.training,
+        training_targets,
+    ),
     "prediction": ("Prediction at batch 1", networks.prediction, prediction_targets),
+    "relatives": ("Other convolutional networks", relatives.workloads, spread()),
     "modules": ("Training the examples of modules", modules.training, module_targets),
     "sequences": ("Training on sequences", sequences.training, sequence_targets),
     "transformers": ("Attention, norms and GELU", transformers.kernels, spread(1.2, 0.85)),

@@ -21,19 +21,20 @@ from nativenn.bench import measure
 _OUR_TRAINING = """
 import numpy as np
 from nativenn import models, nn, optim
-trainer = nn.Trainer(models.convnet(), nn.CrossEntropyLoss(), optim.Adam())
+model = models.{name}(10, input_shape={shape}[1:])
+trainer = nn.Trainer(model, nn.CrossEntropyLoss(), optim.Adam())
 for _ in range(20):
-    trainer.step(np.random.rand(64, 1, 28, 28), np.random.randint(10, size=64))
+    trainer.step(np.random.rand(*{shape}), np.random.randint(10, size={shape}[0]))
 """
 _THEIR_TRAINING = """
 import torch
-from benchmarks.twins import convnet
-model = convnet()
+from benchmarks import twins
+model = twins.{name}(10)
 optimizer = torch.optim.Adam(model.parameters(), fused=True)
 for _ in range(20):
     optimizer.zero_grad()
-    logits = model(torch.rand(64, 1, 28, 28))
-    torch.nn.functional.cross_entropy(logits, torch.randint(10, (64,))).backward()
+    logits = model(torch.rand({shape}))
+    torch.nn.functional.cross_entropy(logits, torch.randint(10, {shape}[:1])).backward()
     optimizer.step()
 """
 _PRINT_PEAK = "print(*[line.split()[1] for line in open('/proc/self/status') if 'VmHWM' in line])"
@@ -85,10 +86,14 @@ def import_time(rounds):
 
 
 def peak_memory(rounds):
-    if sys.platform == "linux":
-        ours, theirs = (int(_python(c + _PRINT_PEAK)) for c in (_OUR_TRAINING, _THEIR_TRAINING))
-        name = f"Peak memory training `convnet` over PyTorch's ({ours >> 10} and {theirs >> 10} MB)"
-        yield Figure(name, ours / theirs, most=0.5)
+    steps = {"convnet": (64, 1, 28, 28), "resnet18": (16, 3, 128, 128)}
+    for name, shape in steps.items() if sys.platform == "linux" else ():
+        programs = (
+            code.format(name=name, shape=shape) for code in (_OUR_TRAINING, _THEIR_TRAINING)
+        )
+        ours, theirs = (int(_python(code + _PRINT_PEAK)) for code in programs)
+        what = f"Peak memory training `{name}` over PyTorch's ({ours >> 10} and {theirs >> 10} MB)"
+        yield Figure(what, ours / theirs, most=0.5)
 
 
 def _allocated(function):
@@ -140,8 +145,8 @@ def graph_scaling(rounds):
 
 
 def steady_state(rounds):
-    data = batches()
-    step = our_step(models.convnet(), data)
+    data = batches(model := models.convnet())
+    step = our_step(model, data)
     step(), step()
     name = "Bytes allocated in a `convnet` step, over those of its input"
     yield Figure(name, _allocated(step) / data[0][0].nbytes)

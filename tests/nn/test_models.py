@@ -64,19 +64,15 @@ def test_pretrained_resnet18_matches_pytorch(torch, twins, rng, backend, downloa
         assert_within(model.predict(x), twin(torch.from_numpy(x)), PRETRAINED_LOGITS)
 
 
-@pytest.fixture
-def later_twins(torch):
-    return importlib.import_module("tests.nn.twins")
-
-
-def test_pretrained_resnet50_matches_pytorch(later_twins, rng, download):
+def test_pretrained_resnet50_matches_pytorch(torch, twins, rng, download):
     weights = load_file(download("timm/resnet50.a1_in1k", "model.safetensors"))
     model, x = models.resnet50(), rng.normal(size=(1, 3, 224, 224)).astype(np.float32)
     assert model.load_state_dict(weights) == ([], [])
-    assert_within(model.predict(x), later_twins.resnet50(weights, x), PRETRAINED_LOGITS)
+    twin = to_torch(torch, model, twins.resnet50()).eval()
+    assert_within(model.predict(x), twin(torch.from_numpy(x)).detach(), PRETRAINED_LOGITS)
 
 
-def test_mobilenet_v2_matches_pytorch(later_twins, rng):
+def test_mobilenet_v2_matches_pytorch(torch, twins, rng):
     model = models.mobilenet_v2()  # PyTorch's depthwise convolution in float64 takes seconds
     assert sum(p.size for p in model.parameters().values()) == 3_504_872  # as in torchvision
     # With the initial filters, the signal dies out long before the logits.
@@ -85,7 +81,13 @@ def test_mobilenet_v2_matches_pytorch(later_twins, rng):
     x = rng.normal(0, 3, (2, 3, 40, 40)).astype(np.float32)
     logits = model.predict(x)
     assert np.abs(logits[0] - logits[1]).max() > 100 * PRETRAINED_LOGITS
-    assert_within(logits, later_twins.mobilenet_v2(model.state_dict(), x), PRETRAINED_LOGITS)
+    twin = to_torch(torch, model, twins.mobilenet_v2()).eval()
+    assert_within(logits, twin(torch.from_numpy(x)).detach(), PRETRAINED_LOGITS)
+
+
+@pytest.fixture
+def later_twins(torch):
+    return importlib.import_module("tests.nn.twins")
 
 
 GPT = {"width": 8, "depth": 2, "heads": 2, "length": 6}
