@@ -3,12 +3,12 @@
 from cython cimport floating
 
 from ..gemm._product cimport Product, Workspace, multiply, part_of, transposed
-from ..runtime._engine cimport CHEAP_GRAIN, PRODUCT_GRAIN, Engine
+from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, PRODUCT_GRAIN, Engine
 from ..runtime._ranges cimport (
     LINE_ELEMENTS, Range, address, aligned_share, ceil_div, elements_of, gcd, share
 )
 from ..runtime._scratch cimport Scratch, scratch_for
-from ..runtime._thread_pool cimport parallel_for
+from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport Epilogue, Matrix
 
 cdef struct Grid:  # each c of a stack is cut into so many parts each way
@@ -23,6 +23,7 @@ cdef struct Split:  # a task sums one of `parts` ranges of the terms
 
 cdef enum:
     SPLIT_BYTES = 1 << 20  # of the largest c of which each thread gets a copy
+    TINY = 128  # multiply-adds that take less time in plain loops than setting up their tiles does
 
 
 def gemm(
@@ -57,13 +58,40 @@ def gemm(
     p.b = Matrix(p.b.data, k if p.trans_b else p.n, NULL)
     p.c = Matrix(<char*>address(out), p.n, NULL)
     cdef Py_ssize_t stack = out.shape[0] // (p.m * p.n)
+    cdef int threads
+    if stack > 1 and 0 < p.m * p.n * k <= TINY:
+        threads = engine.threads_for(<double>out.shape[0] * k, COSTLY_GRAIN)
+        parallel_for(<Body>multiply_tiny[floating], &p, stack, threads)
+        return
     # Under a few rows, reading b takes longer than the arithmetic.
-    cdef int threads = engine.threads_for(<double>stack * max(p.m, 4) * p.n * k, PRODUCT_GRAIN)
+    threads = engine.threads_for(<double>stack * max(p.m, 4) * p.n * k, PRODUCT_GRAIN)
     cdef bint plain = stack == 1 and not p.trans_b and bias is None and not relu
     if plain and threads > 1 and is_deep(&p, threads):
         multiply_by_terms(&p, threads)
     else:
         multiply_stack(&p, threads, stack)
+
+
+cdef void multiply_tiny(const void* context, Range stack, floating* _) noexcept nogil:
+    """A stack has no bias and no activation."""
+    cdef const Product* p = <Product*>context
+    cdef Py_ssize_t m = p.m, n = p.n, k = p.k, index, i, j, t
+    cdef Py_ssize_t a_row = 1 if p.trans_a else k, a_term = m if p.trans_a else 1
+    cdef Py_ssize_t b_column = k if p.trans_b else 1, b_term = 1 if p.trans_b else n
+    cdef floating alpha = <floating>p.epilogue.alpha, beta = <floating>p.epilogue.beta, total
+    cdef floating* c = <floating*>p.c.data + stack.start * m * n
+    cdef floating* a
+    cdef floating* b
+    for index in range(stack.start, stack.start + stack.size):
+        for i in range(m):
+            a = <floating*>p.a.data + index * m * k + i * a_row
+            b = <floating*>p.b.data + index * k * n
+            for j in range(n):
+                total = 0
+                for t in range(k):
+                    total += a[t * a_term] * b[t * b_term + j * b_column]
+                c[j] = alpha * total + beta * c[j] if beta else alpha * total
+            c += n
 
 
 cdef bint is_deep(const Product* p, int threads) noexcept:

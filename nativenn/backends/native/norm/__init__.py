@@ -10,6 +10,7 @@ __all__: list[str] = []
 class NativeNorm(
     Native,
     traits.BatchNorm[Array],
+    traits.ChannelsLastBatchNorm[Array],
     traits.LayerNorm[Array],
     traits.RmsNorm[Array],
     traits.GroupNorm[Array],
@@ -36,6 +37,39 @@ class NativeNorm(
         training: bool,
     ) -> None:
         _norm.backward(self._engine, dx, dweight, dbias, dy, x, mean, var, weight, eps, training)
+
+    def _batch_norm_nhwc(
+        self,
+        out: Array,
+        x: Array,
+        mean: Array,
+        var: Array,
+        weight: Array,
+        bias: Array,
+        residual: Array | None,
+        clip: tuple[float, float],
+        eps: float,
+    ) -> None:
+        axis = x.ndim - 1
+        _norm.normalise(self._engine, out, x, mean, var, weight, bias, eps, axis, residual, clip)
+
+    def _batch_norm_nhwc_backward(
+        self,
+        dx: Array,
+        dweight: Array,
+        dbias: Array,
+        dy: Array,
+        x: Array,
+        mean: Array,
+        var: Array,
+        weight: Array,
+        y: Array | None,
+        clip: tuple[float, float],
+        eps: float,
+        training: bool,
+    ) -> None:
+        tensors = dx, dweight, dbias, dy, x, mean, var, weight
+        _norm.backward(self._engine, *tensors, eps, training, x.ndim - 1, y, clip)
 
     def _layer_norm(self, out: Array, x: Array, weight: Array, bias: Array, eps: float) -> None:
         _sample_norm.forward(self._engine, out, x, weight, bias, 0, eps)

@@ -11,6 +11,9 @@ def normalise(
     weight: Array,
     bias: Array,
     eps: float,
+    axis: int = 1,
+    residual: Array | None = None,
+    clip: tuple[float, float] = ...,
 ) -> None: ...
 def backward(
     engine: Engine,
@@ -24,4 +27,7 @@ def backward(
     weight: Array,
     eps: float,
     training: bool,
+    axis: int = 1,
+    y: Array | None = None,
+    clip: tuple[float, float] = ...,
 ) -> None: ...

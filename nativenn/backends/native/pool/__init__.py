@@ -1,11 +1,19 @@
 """Pooling."""
 
+import math
+
 from nativenn import traits
+from nativenn._arguments import Shape
 from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.pool import _pool
+from nativenn.backends.native.resample import _resample
+from nativenn.backends.native.resample._taps import averages
 from nativenn.traits import Window
 
 __all__: list[str] = []
+
+_MUCH_OVERLAP = 25  # windows per input, from which one axis at a time is quicker
+_MOST_TAPS = 1 << 14  # of all windows along an axis, which are then kept in a table
 
 
 class NativePool(
@@ -55,34 +63,27 @@ class NativePool(
             _pool.unpool(self._engine, out.ravel(), dy.ravel(), indices.ravel(), planes)
 
     def _avg_pool2d(self, out: Array, x: Array, window: Window, count_include_pad: bool) -> None:
-        _pool.pool(
-            self._engine,
-            out.ravel(),
-            x.ravel(),
-            None,
-            None,
-            _pool.MEAN,
-            x.shape,
-            out.shape,
-            window,
-            count_include_pad,
-        )
+        self._average(out, x, window, count_include_pad, backward=False)
 
     def _avg_pool2d_backprop(
         self, out: Array, dy: Array, window: Window, count_include_pad: bool
     ) -> None:
-        _pool.pool(
-            self._engine,
-            out.ravel(),
-            None,
-            dy.ravel(),
-            None,
-            _pool.MEAN_BACKWARD,
-            out.shape,
-            dy.shape,
-            window,
-            count_include_pad,
-        )
+        self._average(out, dy, window, count_include_pad, backward=True)
+
+    def _average(
+        self, out: Array, source: Array, window: Window, count_padding: bool, *, backward: bool
+    ) -> None:
+        x, y = (out.shape, source.shape) if backward else (source.shape, out.shape)
+        target, flat = out.ravel(), source.ravel()
+        if not _is_better_by_axes(x, y, window):
+            tensors = (None, flat) if backward else (flat, None)
+            kind = _pool.MEAN_BACKWARD if backward else _pool.MEAN
+            _pool.pool(self._engine, target, *tensors, None, kind, x, y, window, count_padding)
+            return
+        axes = zip(x[2:], y[2:], window.kernel, window.stride, window.padding, strict=True)
+        matrices = [averages(*axis, count_padding, backward, out.dtype) for axis in axes]
+        sizes, out_sizes = source.shape[2:], out.shape[2:]
+        _resample.resample(self._engine, target, flat, sizes, out_sizes, matrices, False)
 
     # The kernels take either number of spatial axes.
     _max_pool3d = _max_pool2d
@@ -90,3 +91,11 @@ class NativePool(
     _max_pool3d_backprop = _max_pool2d_backprop
     _avg_pool3d = _avg_pool2d
     _avg_pool3d_backprop = _avg_pool2d_backprop
+
+
+def _is_better_by_axes(x: Shape, y: Shape, window: Window) -> bool:
+    """Return whether to average along one axis at a time, as interpolation does."""
+    if math.prod(window.kernel) < _MUCH_OVERLAP:
+        return False
+    taps = [m * kernel for m, kernel in zip(y[2:], window.kernel, strict=True)]
+    return math.prod(taps) >= _MUCH_OVERLAP * math.prod(x[2:]) and max(taps) <= _MOST_TAPS

@@ -3,6 +3,9 @@
 Along each axis, the outputs fall into *spans* whose windows have the same taps inside the input:
 one long span, and a few short ones at the borders. Three spans make a *group* of windows, which one
 table of offsets serves, and the micro-kernels put one window in each lane.
+
+A task is a plane. If the window leaves the last axis alone, as it does where channels are last, a
+task is one index of the first axis: a row of an image.
 """
 
 from cython cimport floating
@@ -10,15 +13,17 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from .._geometry cimport Axis, Geometry, geometry_of, position, reach
-from .._sums cimport sum_line
+from .._sums cimport MAX_COLUMNS, sum_columns, sum_line
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport Range, address, inside, reserve
 from ..runtime._scratch cimport scratch_for
 from ..runtime._thread_pool cimport Body, parallel_for
-from ..simd._kernels cimport MAX_WINDOW_TAPS, Kernels, Spacing, Window
+from ..simd._kernels cimport MAX_WINDOW_TAPS, Kernels, Matrix, Spacing, Window
 
 cdef enum:
     CHUNK_SIZE = 8192  # input elements that stay in cache while every group passes over them
+    MOST_NUMBERED = 1 << 24  # taps whose numbers float32 can tell apart
+    MANY_TAPS = 16  # from here on, a lone window is summed like any other long sum
 
 cpdef enum:  # the kinds of pass
     MAX, MAX_INDICES, MAX_BACKWARD, MEAN, MEAN_BACKWARD
@@ -39,15 +44,18 @@ cdef struct Job:
     bint in_pairs  # windows are two wide, and neither overlap nor leave a gap in a row
     bint covered  # each input also lies in a whole window, so backward writes them all
     bint stacked  # the windows of a plane go on evenly into the next
+    bint by_rows
+    Py_ssize_t most_taps  # of a table of offsets
     Py_ssize_t[3] spans  # where each axis's spans lie in scratch memory
-    Py_ssize_t values
+    Py_ssize_t values, offsets
 
 cdef struct Group:
     Span d, h, w
     Py_ssize_t source, target  # of its first window, within a channel of x and of y
     Py_ssize_t taps
     double divisor
-    ptrdiff_t offsets[MAX_WINDOW_TAPS]
+    ptrdiff_t* offsets
+    Range own  # the taps whose gradients this task adds
 
 
 def pool(
@@ -80,12 +88,20 @@ def pool(
     job.spans[2] = reserve(&size, most_spans(&job.g.w) * sizeof(Span))
     cdef Py_ssize_t values = 0 if kind == MAX or kind == MEAN else job.g.h.out * job.g.w.out
     job.values = reserve(&size, values * sizeof(floating))
+    cdef Py_ssize_t taps = min(job.g.d.kernel, job.g.d.size) * min(job.g.h.kernel, job.g.h.size)
+    job.by_rows = is_untouched(&job.g.w) and job.g.w.size > 1 < job.g.d.size
+    job.by_rows = job.by_rows and taps <= MOST_NUMBERED
+    job.most_taps = taps if job.by_rows else MAX_WINDOW_TAPS
+    job.offsets = reserve(&size, job.most_taps * sizeof(ptrdiff_t))
+    cdef Py_ssize_t rows = job.g.d.out if dy is None else job.g.d.size
+    cdef Py_ssize_t tasks = planes * rows if job.by_rows else planes
     cdef double work = max(<double>job.g.out_volume * job.g.taps, job.g.volume)
-    cdef int threads = min(engine.threads_for(planes * work, CHEAP_GRAIN), planes)
+    cdef int threads = min(engine.threads_for(planes * work, CHEAP_GRAIN), tasks)
     job.x, job.y = address(x), address(out) if dy is None else address(dy)
     job.dx = NULL if dy is None else address(out)
     job.indices = NULL if indices is None else &indices[0]
-    parallel_for(<Body>pool_planes[floating], &job, planes, threads, scratch_for(threads, size))
+    body = <Body>pool_rows[floating] if job.by_rows else <Body>pool_planes[floating]
+    parallel_for(body, &job, tasks, threads, scratch_for(threads, size))
 
 
 def unpool(
@@ -119,6 +135,10 @@ cdef void unpool_planes(const void* context, Range planes, floating* _) noexcept
                 dx[plane * volume + index] += dy[i]
 
 
+cdef inline bint is_untouched(const Axis* axis) noexcept nogil:
+    return axis.kernel == 1 == axis.stride and axis.out == axis.size and axis.before == 0
+
+
 cdef inline bint keeps_apart(const Axis* axis) noexcept nogil:
     return axis.out == 1 or axis.stride > (axis.kernel - 1) * axis.dilation
 
@@ -133,22 +153,27 @@ cdef inline Py_ssize_t most_spans(const Axis* axis) noexcept nogil:
     return min(axis.out, 3 * axis.kernel)
 
 
+cdef Span span_at(const Axis* axis, Py_ssize_t output, bint count_padding) noexcept nogil:
+    cdef Py_ssize_t start = position(axis, output, 0)
+    cdef Range taps = inside(start, axis.dilation, axis.kernel, axis.size)
+    cdef Py_ssize_t padded = min(axis.kernel, axis.size + axis.after - start)
+    return Span(Range(output, 1), taps, padded if count_padding else taps.size)
+
+
 cdef Py_ssize_t find_spans(Span* spans, const Axis* axis, bint count_padding) noexcept nogil:
-    cdef Py_ssize_t found = 0, o, start, counted
-    cdef Range taps
+    cdef Py_ssize_t found = 0, o
+    cdef Span span
     cdef Span* last = NULL
     for o in range(axis.out):
-        start = position(axis, o, 0)
-        taps = inside(start, axis.dilation, axis.kernel, axis.size)
-        counted = min(axis.kernel, axis.size + axis.after - start) if count_padding else taps.size
+        span = span_at(axis, o, count_padding)
         if (
-            last and last.counted == counted
-            and last.taps.start == taps.start and last.taps.size == taps.size
+            last and last.counted == span.counted
+            and last.taps.start == span.taps.start and last.taps.size == span.taps.size
         ):
             last.outputs.size += 1
         else:
             last, found = spans + found, found + 1
-            last[0] = Span(Range(o, 1), taps, counted)
+            last[0] = span
     return found
 
 
@@ -168,12 +193,13 @@ cdef void pool_planes(const void* context, Range planes, floating* memory) noexc
     cdef Py_ssize_t first = planes.start, end = planes.start + planes.size, last, count, i, plane
     cdef floating* values = <floating*>(scratch + job.values)
     cdef Group group
+    group.offsets = <ptrdiff_t*>(scratch + job.offsets)
     while first < end:
         last = min(first + max(CHUNK_SIZE // g.volume, 1), end)
         if dx and not job.covered:
             memset(dx + first * g.volume, 0, (last - first) * g.volume * sizeof(floating))
         for i in range(nd * nh * nw):
-            fill_group(&group, g, deep[i // (nh * nw)], down[i // nw % nh], across[i % nw])
+            fill_group(&group, job, deep[i // (nh * nw)], down[i // nw % nh], across[i % nw])
             count = last - first
             if job.stacked and group.taps:
                 group.h.outputs.size, count = group.h.outputs.size * count, 1
@@ -185,8 +211,56 @@ cdef void pool_planes(const void* context, Range planes, floating* memory) noexc
         first = last
 
 
-cdef void fill_group(Group* group, const Geometry* g, Span d, Span h, Span w) noexcept nogil:
+cdef void pool_rows(const void* context, Range tasks, floating* memory) noexcept nogil:
+    """Going back, a task is a row of dx, so that no two threads add to the same element."""
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t height = job.g.d.size if job.dx else job.g.d.out
+    cdef Range rows
+    while tasks.size:
+        rows.start = tasks.start % height
+        rows.size = min(tasks.size, height - rows.start)
+        pool_band(job, tasks.start // height, rows, memory)
+        tasks = Range(tasks.start + rows.size, tasks.size - rows.size)
+
+
+cdef void pool_band(const Job* job, Py_ssize_t plane, Range rows, floating* memory) noexcept nogil:
+    cdef const Geometry* g = &job.g
+    cdef floating* dx = <floating*>job.dx
+    cdef char* scratch = <char*>memory
+    cdef Span* down = <Span*>(scratch + job.spans[1])
+    cdef Py_ssize_t count = find_spans(down, &g.h, job.count_padding), z, i, top, cleared = 0
+    cdef Py_ssize_t width = g.h.size * g.w.size, extent = reach(&g.d, 1), due
+    cdef Span deep, across = Span(Range(0, g.w.out), Range(0, 1), 1)
+    cdef Range own, outputs = rows
+    cdef floating* band = NULL
+    cdef Group group
+    group.offsets = <ptrdiff_t*>(scratch + job.offsets)
+    if dx:
+        band, top = dx + plane * g.volume + rows.start * width, position(&g.d, 0, 0) - rows.start
+        outputs = inside(top + extent - 1, g.d.stride, g.d.out, rows.size + extent - 1)
+    for z in range(outputs.start, outputs.start + outputs.size):
+        deep = span_at(&g.d, z, job.count_padding)
+        own = Range(0, deep.taps.size)
+        if dx:  # a row is cleared just before its first window, and so is still in cache
+            top = position(&g.d, z, deep.taps.start) - rows.start
+            own = inside(top, g.d.dilation, deep.taps.size, rows.size)
+            due = max(min(top + extent, rows.size), cleared)
+            memset(band + cleared * width, 0, (due - cleared) * width * sizeof(floating))
+            cleared = due
+        for i in range(count if own.size else 0):
+            fill_group(&group, job, deep, down[i], across)
+            group.own = Range(own.start * down[i].taps.size, own.size * down[i].taps.size)
+            pool_group(
+                job, &group, plane, <floating*>job.x, <floating*>job.y, dx, job.indices,
+                <floating*>(scratch + job.values),
+            )
+    if dx:
+        memset(band + cleared * width, 0, (rows.size - cleared) * width * sizeof(floating))
+
+
+cdef void fill_group(Group* group, const Job* job, Span d, Span h, Span w) noexcept nogil:
     """A group gets no table, and 0 for its taps, if its windows are better taken one by one."""
+    cdef const Geometry* g = &job.g
     cdef Py_ssize_t kz, ky, kx
     group.d, group.h, group.w, group.taps = d, h, w, 0
     group.divisor = <double>d.counted * h.counted * w.counted
@@ -194,15 +268,16 @@ cdef void fill_group(Group* group, const Geometry* g, Span d, Span h, Span w) no
     group.source = position(&g.d, d.outputs.start, d.taps.start) * g.h.size
     group.source = (group.source + position(&g.h, h.outputs.start, h.taps.start)) * g.w.size
     group.source += position(&g.w, w.outputs.start, w.taps.start)
-    if d.taps.size * h.taps.size * w.taps.size > MAX_WINDOW_TAPS:
+    if d.taps.size * h.taps.size * w.taps.size > job.most_taps:
         return
-    if w.outputs.size == 1 and g.w.dilation == 1 and run_of(g, group) >= 16:
+    if w.outputs.size == 1 and g.w.dilation == 1 and run_of(g, group) >= MANY_TAPS:
         return
     for kz in range(d.taps.size):
         for ky in range(h.taps.size):
             for kx in range(w.taps.size):
                 group.offsets[group.taps] = row_of(g, kz, ky) + kx * g.w.dilation
                 group.taps += 1
+    group.own = Range(0, group.taps)
 
 
 cdef inline Py_ssize_t row_of(const Geometry* g, Py_ssize_t kz, Py_ssize_t ky) noexcept nogil:
@@ -231,7 +306,8 @@ cdef void pool_group(
     cdef Py_ssize_t row_step = g.h.stride * g.w.size, step = g.w.stride, width = g.w.out
     cdef Py_ssize_t origin = plane * g.volume, source, target, z, r, c, t, at
     cdef Spacing s = Spacing(<char*>values, NULL, columns, row_step, step, rows, columns)
-    cdef Window window = Window(&group.offsets[0], group.taps)
+    cdef Window window = Window(group.offsets, group.taps)
+    cdef Py_ssize_t end = group.own.start + group.own.size
     cdef floating divisor = <floating>group.divisor
     for z in range(group.d.outputs.size):
         source = origin + group.source + z * g.d.stride * g.h.size * g.w.size
@@ -240,7 +316,7 @@ cdef void pool_group(
             for r in range(rows):
                 for c in range(columns):
                     values[r * columns + c] = y[target + r * width + c] / divisor
-            for t in range(group.taps):
+            for t in range(group.own.start, end):
                 s.spaced = <char*>(dx + source + group.offsets[t])
                 job.kernels.scatter_add(&s)
             continue
@@ -249,8 +325,15 @@ cdef void pool_group(
             s.dense, s.dense_stride = <char*>(y + target), width
             if job.kind == MAX:
                 job.kernels.window_max(&s, &window)
+            elif job.by_rows and group.taps >= (MANY_TAPS if rows == 1 else MAX_WINDOW_TAPS):
+                for r in range(rows):
+                    long_mean(job, group, y + target + r * width, x + source + r * row_step)
             else:
                 job.kernels.window_mean(&s, &window, group.divisor)
+            continue
+        if dx and job.by_rows:
+            s.dense, s.dense_stride = <char*>(y + target), width
+            job.kernels.window_credit(&s, &window, dx + source, group.own.start, end)
             continue
         if dx and job.in_pairs and group.w.taps.size == 2:
             s.dense, s.dense_stride = <char*>(y + target), width
@@ -264,6 +347,20 @@ cdef void pool_group(
                     dx[at] += y[target + r * width + c]
                 else:
                     y[target + r * width + c], indices[target + r * width + c] = x[at], at - origin
+
+
+cdef void long_mean(const Job* job, const Group* group, floating* y, floating* x) noexcept nogil:
+    """One window's mean for all of the last axis, summed in float64."""
+    cdef double totals[MAX_COLUMNS]
+    cdef Py_ssize_t first = 0, count, c
+    cdef Matrix taps
+    while first < job.g.w.size:
+        count = min(job.g.w.size - first, MAX_COLUMNS)
+        taps = Matrix(<char*>(x + first), 0, group.offsets)
+        sum_columns(job.kernels, totals, &taps, group.taps, count)
+        for c in range(count):
+            y[first + c] = <floating>(totals[c] / group.divisor)
+        first += count
 
 
 cdef void pool_singly(

@@ -38,19 +38,14 @@ def _apply(
 ) -> None:
     if out.size == 0:
         return
-    sizes, out_sizes = _three_axes(x.shape[2:]), _three_axes(out.shape[2:])
+    sizes, out_sizes = x.shape[2:], out.shape[2:]
     forward = (out_sizes, sizes) if adjoint else (sizes, out_sizes)
     matrices = [
         sparse_matrix(n, m, mode, align_corners, adjoint, x.dtype)
         for n, m in zip(*forward, strict=True)
     ]
-    doubling = mode == "nearest" and not adjoint and out_sizes[2] == 2 * sizes[2]
+    doubling = mode == "nearest" and not adjoint and out_sizes[-1] == 2 * sizes[-1]
     _resample.resample(engine, out.ravel(), x.ravel(), sizes, out_sizes, matrices, doubling)
-
-
-def _three_axes(spatial: Shape) -> Shape:
-    """The kernel cuts large inputs along its first axis, so an image's height goes there."""
-    return (*spatial[:-1], *(1,) * (3 - len(spatial)), spatial[-1])
 
 
 def _block(t: Array, corner: Shape, size: Shape) -> Array:

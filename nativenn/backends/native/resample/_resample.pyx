@@ -10,12 +10,13 @@ from libc.string cimport memcpy
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport Range, address, ceil_div, reserve, share
 from ..runtime._scratch cimport Scratch, scratch_for
-from ..runtime._thread_pool cimport parallel_for
+from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport Kernels, Matrix, Taps
 
 cdef enum:
     TASK_SIZE = 32768  # elements
     MIN_BAND = 16
+    FEW_ROWS = 4  # that do not repay being transposed
 
 cdef struct Job:
     const Kernels* kernels
@@ -40,7 +41,7 @@ def resample(
     list matrices,
     bint doubling,
 ):
-    """Each of three axes has its (starts, indices, weights), or None if it stays as it is.
+    """Each of up to three axes has its (starts, indices, weights), or None if it stays as it is.
 
     `doubling` says that the last axis's matrix only repeats each element.
     """
@@ -49,13 +50,16 @@ def resample(
     cdef Job job
     cdef const ptrdiff_t[::1] starts, indices
     cdef const floating[::1] weights
-    cdef Py_ssize_t axis
+    cdef Py_ssize_t axis, i
     job.kernels, job.out, job.x = engine.kernels(sizeof(floating)), <char*>&out[0], <char*>&x[0]
     for axis in range(3):
-        job.sizes[axis], job.out_sizes[axis] = sizes[axis], out_sizes[axis]
-        job.taps[axis] = Taps(NULL, NULL, NULL)
-        if matrices[axis] is not None:
-            starts, indices, weights = matrices[axis]
+        job.sizes[axis], job.out_sizes[axis], job.taps[axis] = 1, 1, Taps(NULL, NULL, NULL)
+    for i in range(len(sizes)):
+        # Large inputs are cut along the first of the three, so an image's height goes there.
+        axis = 2 if i == len(sizes) - 1 else i
+        job.sizes[axis], job.out_sizes[axis] = sizes[i], out_sizes[i]
+        if matrices[i] is not None:
+            starts, indices, weights = matrices[i]
             job.taps[axis] = Taps(&starts[0], &indices[0], <char*>address(weights))
     job.planes = x.shape[0] // (job.sizes[0] * job.sizes[1] * job.sizes[2])
     job.doubling = doubling
@@ -65,8 +69,30 @@ def resample(
         return
 
     cdef int threads = engine.threads_for(out.shape[0] + x.shape[0], CHEAP_GRAIN)
+    if job.passes == 1 and job.order[0] == 2 and x.shape[0] <= FEW_ROWS * job.sizes[2]:
+        job.planes = x.shape[0] // job.sizes[2]
+        parallel_for(<Body>along_signals[floating], &job, job.out_sizes[2], threads)
+        return
     cdef Scratch scratch = scratch_for(threads, plan_tasks(&job, threads))
     parallel_for(run_tasks, &job, job.chunks * job.bands, threads, scratch)
+
+
+cdef void along_signals(const void* context, Range outputs, floating* _) noexcept nogil:
+    """The only pass, along the last axis of a few rows. Threads share out its length."""
+    cdef const Job* job = <Job*>context
+    cdef Taps taps = job.taps[2]
+    cdef floating* weights = <floating*>taps.weights
+    cdef floating* x = <floating*>job.x
+    cdef floating* out = <floating*>job.out
+    cdef Py_ssize_t _row, o, t
+    cdef double total
+    for _row in range(job.planes):
+        for o in range(outputs.start, outputs.start + outputs.size):
+            total = -0.0 if taps.starts[o] < taps.starts[o + 1] else 0.0  # a lone -0 stays -0
+            for t in range(taps.starts[o], taps.starts[o + 1]):
+                total += weights[t] * x[taps.indices[t]]
+            out[o] = <floating>total
+        x, out = x + job.sizes[2], out + job.out_sizes[2]
 
 
 cdef void run_tasks(const void* job, Range tasks, char* scratch) noexcept nogil:

@@ -1,4 +1,4 @@
-"""The taps of interpolation along one axis, as a sparse matrix in compressed rows."""
+"""The taps of interpolation or of averaging along one axis, as a matrix in compressed rows."""
 
 from functools import lru_cache
 from typing import Any
@@ -7,34 +7,68 @@ import numpy as np
 
 from nativenn.backends.native._base import Array
 
-_CACHED_LENGTH = 4096
+Sparse = tuple[Array, Array, Array]
+"""``(starts, indices, weights)``."""
+
+_SHORT = 4096
+_LONG = 1 << 20
 _KEYS_A = -0.75
 
 
 def sparse_matrix(
     n: int, m: int, mode: str, align_corners: bool, adjoint: bool, dtype: np.dtype[Any]
-) -> tuple[Array, Array, Array] | None:
-    """Return ``(starts, indices, weights)`` from length ``n`` to ``m``, or back if ``adjoint``.
+) -> Sparse | None:
+    """Return the interpolation from length ``n`` to ``m``, or back if ``adjoint``.
 
     Equal lengths give ``None``: every mode then leaves the axis as it is.
     """
     if n == m:
         return None
-    build = _build if max(n, m) <= _CACHED_LENGTH else _build.__wrapped__
+    build = _short if max(n, m) <= _SHORT else _long if max(n, m) <= _LONG else _build
     return build(n, m, mode, align_corners, adjoint, dtype)
 
 
 @lru_cache(maxsize=64)
+def averages(
+    n: int,
+    m: int,
+    kernel: int,
+    stride: int,
+    padding: tuple[int, int],
+    count_padding: bool,
+    adjoint: bool,
+    dtype: np.dtype[Any],
+) -> Sparse | None:
+    """Return the means of ``m`` windows over length ``n``, as `sparse_matrix` does."""
+    if kernel == 1 and n == m:
+        return None
+    before, after = padding
+    inputs = np.arange(m)[:, None] * min(stride, n + before) + np.arange(kernel) - before
+    within = (inputs >= 0) & (inputs < n)
+    counted = inputs < n + after if count_padding else within
+    return _compressed(inputs, within / counted.sum(axis=1, keepdims=True), n, adjoint, dtype)
+
+
 def _build(
     n: int, m: int, mode: str, align_corners: bool, adjoint: bool, dtype: np.dtype[Any]
-) -> tuple[Array, Array, Array]:
-    inputs, weights = _taps(n, m, mode, align_corners)
-    outputs, tap = np.nonzero(weights)
-    inputs, weights = inputs[outputs, tap], weights[outputs, tap]
-    rows, columns, height = (inputs, outputs, n) if adjoint else (outputs, inputs, m)
-    order = np.argsort(rows, kind="stable")
-    starts = np.searchsorted(rows[order], np.arange(height + 1))
-    return starts, columns[order], weights[order].astype(dtype)
+) -> Sparse:
+    return _compressed(*_taps(n, m, mode, align_corners), n, adjoint, dtype)
+
+
+# A long signal's taps take megabytes, so only one layer's two passes are kept.
+_short, _long = lru_cache(maxsize=64)(_build), lru_cache(maxsize=2)(_build)
+
+
+def _compressed(
+    inputs: Array, weights: Array, n: int, adjoint: bool, dtype: np.dtype[Any]
+) -> Sparse:
+    """Return the matrix whose taps are given with one row per output, less those that weigh 0."""
+    kept = weights != 0
+    counts, columns, weights = kept.sum(axis=1), inputs[kept], weights[kept].astype(dtype)
+    if adjoint:
+        outputs, order = np.repeat(np.arange(len(kept)), counts), np.argsort(columns, kind="stable")
+        counts, columns, weights = np.bincount(columns, minlength=n), outputs[order], weights[order]
+    return np.concatenate([[0], np.cumsum(counts)]), columns, weights
 
 
 def _taps(n: int, m: int, mode: str, align_corners: bool) -> tuple[Array, Array]:

@@ -57,11 +57,34 @@ def _pools(
             yield from cover(usual, together(lengths, _CEILINGS), counts, *options)
             yield from cover(usual | lengths[0], *options, apart=together(departures, *options))
     yield from _wide_windows(axes, counts, departures, options)
+    if axes == 3:
+        yield from _channels_last(counts, departures, options)
     # Positions in these planes pass the ends of the 16-bit integers.
     for size in ((192, 192), (256, 288)) if axes == 2 else ((34, 32, 32), (32, 48, 48)):
         for window in ({"kernel": 2}, {"kernel": 3, "stride": 2, "padding": 1}, {"kernel": size}):
             shape = {"batch": 1, "channels": 2, "size": size, "values": "last largest"} | window
             yield from cover(shape, counts, *options)
+
+
+def _channels_last(
+    counts: Option, departures: Option, options: tuple[Option, ...]
+) -> Iterator[Params]:
+    """Yield images of (H, W, C), whose windows leave the last axis alone."""
+    images = [
+        {"batch": batch, "channels": 1, "size": size}
+        for batch, size in ((2, (8, 8, 16)), (1, (7, 13, 3)), (1, (33, 30, 67)))
+    ]
+    apart = [*(d for d in departures if "dilation" not in d), *IN_FLOAT64]
+    apart += [{"dilation": (2, 2, 1)}] * bool(departures)
+    for kernel, stride, padding in ((2, 2, 0), (3, 2, 1), (3, 1, 1), (2, 3, 0), (7, 1, 3)):
+        window = {"kernel": (kernel, kernel, 1), "stride": (stride, stride, 1)}
+        window |= {"padding": (padding, padding, 0)}
+        yield from cover(window, images, counts, _CEILINGS, *options)
+        if kernel == 3:
+            yield from cover(window | images[-1], *options, apart=apart)
+    for height, width, channels in ((7, 7, 64), (4, 4, 1030), (24, 23, 19)):
+        shape = {"batch": 2, "channels": 1, "size": (height, width, channels)}
+        yield from cover(shape | {"kernel": (height, width, 1)}, *options, apart=IN_FLOAT64)
 
 
 def _wide_windows(
