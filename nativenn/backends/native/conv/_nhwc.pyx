@@ -154,6 +154,7 @@ cdef void sum_patch(
     cdef Range block = Range(0, 0), own, inputs
     cdef Panel p = blank_panel()
     cdef TapOrder order = job.order
+    cdef bint is_sorted = job.ends[0] < order.rows  # or else all taps have the first phase
     order.room, p.b_step = <ptrdiff_t*>(scratch + job.room), BLOCK_LANES
     p.rows, p.c.offsets = <ptrdiff_t*>(scratch + job.sources), <ptrdiff_t*>(scratch + job.targets)
     if job.phases == 1:
@@ -169,7 +170,7 @@ cdef void sum_patch(
                 p.a = tile_of(&job.sweep, patch, job.source, own, scratch + job.tile)
             if job.backward:
                 place_transposed(
-                    &p, &job.w, own, inputs, &order if job.phases > 1 else NULL, scratch + job.panel
+                    &p, &job.w, own, inputs, &order if is_sorted else NULL, scratch + job.panel
                 )
             else:
                 inputs = Range(group * job.lanes + own.start, own.size)
