@@ -15,7 +15,7 @@ from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport BLOCK_LANES, Finish, Panel
 from . cimport (
     _depthwise, _depthwise_input, _direct, _direct_filter, _implicit_gemm, _nhwc, _nhwc_filter,
-    _winograd, _winograd_filter,
+    _sliding, _winograd, _winograd_filter,
 )
 from ._filters cimport Filters, place_filters
 from ._panels cimport adding
@@ -50,9 +50,12 @@ def forward(
     cdef Geometry g = geometry_in(family, x, out, window)
     cdef Operands at = operands(engine, x, w, out, groups)
     cdef Tiling tiling = tiling_in(family, &at, &g)
-    at.packed, at.finish = w.ndim > x.ndim, Finish(data_of(residual), data_of(bias), clip[0], clip[1])
+    at.packed = w.ndim > x.ndim
+    at.finish = Finish(data_of(residual), data_of(bias), clip[0], clip[1])
     if tiling.algorithm:
         _winograd.convolve(engine, &at, &tiling, False)
+    elif family != NCHW and _sliding.suits(&at, &g):
+        _sliding.convolve(engine, &at, &g, False)
     elif family != NCHW:
         _nhwc.convolve(engine, &at, &g, False)
     elif _depthwise.suits(&at, &g):
@@ -80,14 +83,17 @@ def backward_input(
     cdef Operands swapped = operands(engine, dy, w, out, groups)
     cdef Tiling tiling = tiling_in(family, &at, &back)
     cdef double useful = <double>g.out_volume / g.volume  # the reverse also sums over padding
+    cdef bint reversible = g.d.stride == g.h.stride == g.w.stride == 1
     at.finish.addend = swapped.finish.addend = data_of(residual)
     if tiling.algorithm:
         _winograd.convolve(engine, &swapped, &tiling, True)
+    elif family != NCHW and reversible and _sliding.suits(&at, &g):
+        _sliding.convolve(engine, &swapped, &back, True)
     elif family != NCHW:
         _nhwc.convolve(engine, &at, &g, True)
     elif _depthwise_input.try_backward_input(engine, &at, &g):
         return
-    elif g.d.stride == g.h.stride == g.w.stride == 1 and (
+    elif reversible and (
         useful * _direct.speed(&swapped, &back) > _implicit_gemm.input_speed(&at, &g)
     ):
         _direct.forward(engine, &swapped, &back, True)

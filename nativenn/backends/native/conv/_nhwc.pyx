@@ -125,15 +125,15 @@ cdef void sort_taps(Job* job, ptrdiff_t* room) noexcept:
 
 cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef Py_ssize_t i, whole
+    cdef Py_ssize_t wholes = job.sweep.cuts.patches * job.groups, whole, i
     cdef Patch patch
     cdef Range lanes
     if job.depthwise and job.lanes % job.at.kernels.lanes:  # spare lanes may be subnormal, and slow
         memset(scratch + job.tile, 0, job.sweep.size * job.at.kernels.itemsize)
     for i in range(tasks.start, tasks.start + tasks.size):
-        whole = i % (job.sweep.cuts.patches * job.groups)
+        whole = i % wholes
         patch = patch_at(&job.sweep.grid, &job.sweep.cuts, whole // job.groups)
-        lanes = part_of_lanes(job, i // (job.sweep.cuts.patches * job.groups))
+        lanes = part_of_lanes(job, i // wholes)
         sum_patch(job, &patch, whole % job.groups, lanes, scratch)
 
 

@@ -52,6 +52,7 @@ cdef inline void aim(
     cdef Py_ssize_t height = g.h.size if at_input else g.h.out
     cdef Py_ssize_t width = g.w.size if at_input else g.w.out
     cdef Py_ssize_t channels = g.channels if at_input else g.out_channels
+    t.ahead = step * channels * knob(21, 1)
     for i in range(tiling.side if at_input else step):
         t.rows[i] = (image * height + top + i) * width * channels if 0 <= top + i < height else -1
         t.columns[i] = (left + i) * channels if 0 <= left + i < width else -1

@@ -3,8 +3,11 @@
 A task takes one block of tiles through all three stages for some of the filters: the inputs'
 spectra, one product for each frequency, and the way back. The filters' spectra are four times their
 size, and cost less to compute than to fetch from memory. So they are made a block at a time, in the
-cache, unless all of them fit there.
+cache, unless all of them fit there. With few tiles even that takes too long, and they are made in
+registers, where the CPU has enough of those.
 """
+
+from libc.string cimport memset
 
 from ..runtime._engine cimport PRODUCT_GRAIN
 from ..runtime._ranges cimport (
@@ -12,9 +15,9 @@ from ..runtime._ranges cimport (
 )
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport parallel_for
-from ..simd._kernels cimport BLOCK_LANES, Ahead, Matrix, Panel, Transform
+from ..simd._kernels cimport BLOCK_LANES, FEW_DEPTH, FEW_TILES, Ahead, Panel, Spectra, Transform
 from ._filters cimport Filters, filters_of, place_filters, place_transposed, runs_of
-from ._panels cimport adding, blank_panel, finish_part, panel_width, spread_over
+from ._panels cimport blank_panel, finish_part, panel_width, spread_over
 from ._tiling cimport aim
 from ._tune cimport knob
 
@@ -23,16 +26,20 @@ cdef enum:
     MAX_DEPTH = 256  # channels in a block
     ITEM = 4  # bytes: there is no algorithm for float64
 
+cdef struct Held:  # whose spectra a thread has from its last task, or -1
+    Py_ssize_t block, part
+
 cdef struct Job:
     Operands at
     Tiling tiling
     Filters w
     bint flipped
     bint keeps  # whether a thread keeps the spectra of its part of the filters
+    bint few  # whether `few_tiles` makes them
     Py_ssize_t blocks, parts  # of tiles and of filters. A task is one of each
     Py_ssize_t depth, width  # the channels and the filters of a panel
     Py_ssize_t input_plane, filter_plane, sum_plane  # from one frequency to the next
-    Py_ssize_t kept, inputs, panel, filters, sums  # where each lies in scratch memory
+    Py_ssize_t held, inputs, panel, filters, sums  # where each lies in scratch memory
     ptrdiff_t rows[MAX_TILES]
     ptrdiff_t terms[MAX_DEPTH]
 
@@ -52,7 +59,7 @@ cdef int convolve(Engine engine, const Operands* at, const Tiling* tiling, bint 
     job.filter_plane, job.sum_plane = job.depth * job.width | 16, tiles * job.width | 16
     cdef Py_ssize_t spectrum = tiling.frequencies * ITEM, depths = ceil_div(channels, job.depth)
     cdef Py_ssize_t panels = ceil_div(ceil_div(filters, job.width), job.parts)
-    job.kept = reserve(&total, sizeof(Py_ssize_t))
+    job.held = reserve(&total, sizeof(Held))
     job.inputs = reserve(&total, depths * job.input_plane * spectrum)
     job.panel = reserve(&total, job.depth * job.w.taps * BLOCK_LANES * ITEM)
     job.filters = reserve(&total, (depths * panels if job.keeps else 1) * job.filter_plane * spectrum)
@@ -63,7 +70,7 @@ cdef int convolve(Engine engine, const Operands* at, const Tiling* tiling, bint 
         job.terms[i] = i
     cdef Scratch scratch = scratch_for(threads, total)
     for i in range(threads):
-        (<Py_ssize_t*>(scratch.part(i) + job.kept))[0] = -1
+        (<Held*>(scratch.part(i) + job.held))[0] = Held(-1, -1)
     return parallel_for(run_tasks, &job, job.blocks * job.parts, threads, scratch, work)
 
 
@@ -72,34 +79,41 @@ cdef Py_ssize_t choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
     cdef const Tiling* t = &job.tiling
     cdef Py_ssize_t channels = t.g.channels, filters = t.g.out_channels
     cdef Py_ssize_t spectrum = t.frequencies * ITEM, tiles, depth
+    job.few = t.algorithm.few_tiles != NULL and t.count <= knob(22, 8) and not job.flipped
     job.keeps = channels * filters * spectrum <= cache * knob(12, 6) // 8 and t.count > 32 * threads
-    if job.keeps:
-        job.width, depth, tiles = panel_width(job.at.kernels), MAX_DEPTH, knob(13, 24)
-    else:
-        job.width, depth, tiles = knob(14, 32), knob(15, 64), knob(16, 66)
-    job.width = min(job.width, round_up(filters, BLOCK_LANES))
+    job.keeps = job.keeps and not job.few
+    job.width = min(knob(14, panel_width(job.at.kernels)), round_up(filters, BLOCK_LANES))
+    depth, tiles = MAX_DEPTH if job.keeps else knob(15, 32), knob(13, 18) if job.keeps else knob(16, 48)
     job.depth = round_up(even_step(channels, depth, BLOCK_LANES), job.at.kernels.lanes)
     job.blocks = ceil_div(t.count, tiles)
-    if job.keeps or t.count > knob(17, 1) * filters:
+    if job.few:
+        job.width, job.depth, job.blocks = BLOCK_LANES, FEW_DEPTH, 1
+    elif job.keeps or t.count * knob(17, 3) > filters:
         job.blocks = min(round_up(job.blocks, threads), t.count)
-    job.parts = balancing_parts(job.blocks, threads, ceil_div(filters, job.width))
-    return ceil_div(t.count, job.blocks)
+    job.parts = ceil_div(filters, job.width)
+    if job.keeps:
+        job.parts = balancing_parts(job.blocks, threads, job.parts)
+    return round_up(ceil_div(t.count, job.blocks), FEW_TILES if job.few else 1)
 
 
 cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef Py_ssize_t* kept = <Py_ssize_t*>(scratch + job.kept)
-    cdef Py_ssize_t task, part, i
+    cdef Held* held = <Held*>(scratch + job.held)
+    cdef Py_ssize_t task, block, part, i
     cdef Range tiles, filters
     for task in range(tasks.start, tasks.start + tasks.size):
-        tiles, part = share(job.tiling.count, job.blocks, task % job.blocks), task // job.blocks
+        block, part = task // job.parts, task % job.parts
+        tiles = share(job.tiling.count, job.blocks, block)
         filters = aligned_share(job.tiling.g.out_channels, job.parts, part, job.width)
-        transform_inputs(job, tiles, scratch + job.inputs)
+        if held.block != block:
+            transform_inputs(job, tiles, scratch + job.inputs)
         for i in range(ceil_div(filters.size, job.width)):
-            sum_panel(job, tiles.size, filters, i, kept[0] == part, scratch)
+            if job.few:
+                sum_few(job, tiles.size, filters, i, scratch)
+            else:
+                sum_panel(job, tiles.size, filters, i, held.part == part, scratch)
             transform_outputs(job, tiles, panel_at(job, filters, i), scratch + job.sums)
-        if job.keeps:
-            kept[0] = part
+        held[0] = Held(block, part if job.keeps else -1)
 
 
 cdef inline Range panel_at(const Job* job, Range filters, Py_ssize_t index) noexcept nogil:
@@ -111,6 +125,8 @@ cdef void transform_inputs(const Job* job, Range tiles, char* spectra) noexcept 
     """Each block of channels gets a matrix for each frequency, with a row for each tile."""
     cdef Py_ssize_t channels = job.tiling.g.channels, i, j
     cdef Transform t
+    if job.few and tiles.size % FEW_TILES:  # spare tiles may be subnormal, and slow
+        memset(spectra, 0, job.panel - job.inputs)
     t.plane, t.tile_block, t.spectrum_block = job.input_plane, BLOCK_LANES, BLOCK_LANES
     for i in range(tiles.size):
         aim(&t, &job.tiling, tiles.start + i, True)
@@ -162,7 +178,7 @@ cdef void sum_panel(
         if not ready:
             transform_filters(job, own, block, spectra, scratch + job.panel)
         p.depth = block.size
-        runs = next_filters(job, &p, filters, index + (j + 1) // depths, (j + 1) % depths)
+        runs = next_filters(job, filters, index + (j + 1) // depths, (j + 1) % depths)
         for f in range(frequencies):
             p.a = scratch + job.inputs + (j * frequencies + f) * job.input_plane * ITEM
             p.b = spectra + f * job.filter_plane * ITEM
@@ -175,8 +191,33 @@ cdef void sum_panel(
             job.at.kernels.panel(&p)
 
 
+cdef void sum_few(
+    const Job* job, Py_ssize_t tiles, Range filters, Py_ssize_t index, char* scratch
+) noexcept nogil:
+    cdef Py_ssize_t depths = ceil_div(job.tiling.g.channels, FEW_DEPTH), j, i
+    cdef Py_ssize_t groups = ceil_div(tiles, FEW_TILES), terms = job.tiling.side * FEW_DEPTH
+    cdef Py_ssize_t step = FEW_DEPTH * job.w.taps * BLOCK_LANES * ITEM // (groups * terms)
+    cdef Range block
+    cdef Panel p
+    cdef Spectra s
+    s.input_plane, s.sum_plane = job.input_plane, job.sum_plane
+    for j in range(depths):
+        block = elements_of(Range(j, 1), FEW_DEPTH, job.tiling.g.channels)
+        place_filters(&p, &job.w, panel_at(job, filters, index), block, scratch + job.panel)
+        s.filters, s.channels, s.add = p.b, block.size, j > 0
+        s.inputs = scratch + job.inputs + j * job.tiling.frequencies * s.input_plane * ITEM
+        s.sums = scratch + job.sums
+        # The next packed filters follow these.
+        s.ahead = Ahead(p.b + block.size * job.w.taps * BLOCK_LANES * ITEM, 1, 0, step)
+        for i in range(groups):
+            job.tiling.algorithm.few_tiles(&s)
+            s.inputs += FEW_TILES * FEW_DEPTH * ITEM
+            s.sums += FEW_TILES * BLOCK_LANES * ITEM
+            s.ahead.start += terms * step
+
+
 cdef inline Ahead next_filters(
-    const Job* job, const Panel* p, Range filters, Py_ssize_t index, Py_ssize_t depth
+    const Job* job, Range filters, Py_ssize_t index, Py_ssize_t depth
 ) noexcept nogil:
     cdef Range own = panel_at(job, filters, index)
     cdef Range block = elements_of(Range(depth, 1), job.depth, job.tiling.g.channels)

@@ -112,7 +112,7 @@ cdef void sum_panel(
     p.columns = round_up(lanes.size, s.kernels.lanes)
     p.b_block, p.c.stride = job.tiling.frequencies * job.plane, s.width
     t.plane, t.tile_block, t.spectrum_block = job.sum_plane, BLOCK_LANES, BLOCK_LANES
-    t.length = p.columns
+    t.length, t.ahead = p.columns, 0
     for j in range(kernel):
         t.rows[j], t.columns[j] = j * kernel * s.width, j * s.width
     for j in range(ceil_div(own.channels.size, BLOCK_LANES)):

@@ -10,6 +10,8 @@ cdef extern from "kernels.h" nogil:
         DOT_ROWS
         MAX_WINDOW_TAPS
         BLOCK_LANES
+        FEW_TILES
+        FEW_DEPTH
 
     ctypedef struct Matrix:
         char* data
@@ -46,18 +48,35 @@ cdef extern from "kernels.h" nogil:
         Finish finish
         Ahead ahead
 
+    ctypedef struct DepthwiseRow:
+        const char* inputs[3]
+        const char* filters
+        char* out
+        Py_ssize_t channels, width, outputs, stride, before
+        bint flipped
+        Finish finish
+
     ctypedef struct Transform:
         char* tile
         char* spectrum
         ptrdiff_t[8] rows, columns
-        Py_ssize_t plane, length, tile_block, spectrum_block
+        Py_ssize_t plane, length, tile_block, spectrum_block, ahead
         Finish finish
 
     ctypedef void (*Transformer)(const Transform*) noexcept nogil
 
+    ctypedef struct Spectra:
+        const char* inputs
+        const char* filters
+        char* sums
+        Py_ssize_t input_plane, sum_plane, channels
+        bint add
+        Ahead ahead
+
     ctypedef struct Winograd:
         Py_ssize_t outputs, kernel
         Transformer input, filter, output, output_grad, filter_grad
+        void (*few_tiles)(const Spectra*) noexcept nogil
 
     ctypedef struct Spacing:
         char* dense
@@ -122,6 +141,7 @@ cdef extern from "kernels.h" nogil:
         void (*panel)(const Panel*) noexcept nogil
         void (*lanewise)(const Panel*) noexcept nogil
         void (*dots)(const TileRow*) noexcept nogil
+        void (*depthwise_row)(const DepthwiseRow*) noexcept nogil
         const Winograd* winograd
         void (*transpose)(const Matrix*, const Matrix*, ptrdiff_t, ptrdiff_t, double) noexcept nogil
         void (*fill)(void*, const void*, ptrdiff_t) noexcept nogil

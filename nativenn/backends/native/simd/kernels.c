@@ -18,6 +18,7 @@
 #include "batch_norm.h"
 #include "window.h"
 #include "winograd.h"
+#include "depthwise.h"
 
 const Kernels TABLE = {
     .itemsize = sizeof(real),
@@ -27,6 +28,7 @@ const Kernels TABLE = {
     .panel = panel,
     .lanewise = lanewise,
     .dots = dots,
+    .depthwise_row = depthwise_row,
     .winograd = WINOGRAD,
     .transpose = transpose,
     .fill = fill,

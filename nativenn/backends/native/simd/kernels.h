@@ -61,20 +61,43 @@ typedef struct {
     Ahead ahead;
 } Panel;
 
+/* One row of a depthwise 3x3 convolution with channels last, whose stride is 1 or 2. */
+typedef struct {
+    const char *inputs[3]; /* the rows that it reads, or null for those in the padding */
+    const char *filters;   /* packed */
+    char *out;
+    ptrdiff_t channels, width, outputs, stride, before;
+    int flipped;
+    Finish finish;
+} DepthwiseRow;
+
 /* One square tile and its spectrum, `length` lanes of each. Both come in blocks of BLOCK_LANES. */
 typedef struct {
     char *tile, *spectrum;
     ptrdiff_t rows[8], columns[8]; /* an element is at their sum, or absent if one is negative */
     ptrdiff_t plane;               /* from one frequency to the next */
     ptrdiff_t length, tile_block, spectrum_block;
+    ptrdiff_t ahead; /* from each element to one that is fetched into the cache meanwhile */
     Finish finish; /* of a tile that is written */
 } Transform;
 typedef void (*Transformer)(const Transform *);
+
+/* The products at all frequencies of a few tiles' spectra and of one block of filters, which are
+ * transformed on the way. A tile's rows are FEW_DEPTH long in `inputs`, and BLOCK_LANES in `sums`. */
+enum { FEW_TILES = 4, FEW_DEPTH = 32 };
+typedef struct {
+    const char *inputs, *filters;
+    char *sums;
+    ptrdiff_t input_plane, sum_plane, channels;
+    int add;
+    Ahead ahead; /* one run */
+} Spectra;
 
 /* F(outputs, kernel): the transforms of inputs, filters and outputs, and the last two transposed. */
 typedef struct {
     ptrdiff_t outputs, kernel;
     Transformer input, filter, output, output_grad, filter_grad;
+    void (*few_tiles)(const Spectra *); /* null without enough registers */
 } Winograd;
 
 /* A block of contiguous rows, and one whose elements lie `step` apart along its rows. */
@@ -167,6 +190,7 @@ typedef struct {
     void (*lanewise)(const Panel *);
     /* c = a @ b.T for up to DOT_ROWS rows. */
     void (*dots)(const TileRow *);
+    void (*depthwise_row)(const DepthwiseRow *);
     const Winograd *winograd; /* and then one without outputs */
 
     /* dst = src.T + beta * dst, where src has that many rows and columns. */

@@ -69,6 +69,10 @@ INLINE void combine(vec *out, const vec *in, const Points *points, Kind kind, in
 
 #define ROLLED _Pragma("GCC unroll 1")
 
+INLINE void fetch(const real *p, ptrdiff_t ahead) {
+    __builtin_prefetch((const void *)((uintptr_t)p + ahead * sizeof(real)), 0, 2);
+}
+
 INLINE void to_spectrum(const Transform *t, const Points *points, Kind kind, int n) {
     const int size = points->size;
     const ptrdiff_t plane = t->plane;
@@ -82,6 +86,7 @@ INLINE void to_spectrum(const Transform *t, const Points *points, Kind kind, int
             UNROLLED for (int i = 0; i < n; i++) {
                 const bool padding = kind != SCALED && (t->rows[i] | column) < 0;
                 in[i] = padding ? splat(0) : load_n(tile + t->rows[i] + column, lanes);
+                if (kind != SCALED && !padding) fetch(tile + t->rows[i] + column, t->ahead);
             }
             evaluate(out, in, points, kind, n);
             UNROLLED for (int i = 0; i < size; i++) between[i][j] = out[i];
@@ -107,13 +112,60 @@ INLINE void from_spectrum(const Transform *t, const Points *points, Kind kind, i
             combine(out, in, points, kind, n);
             UNROLLED for (int j = 0; j < n; j++) between[j][i] = out[j];
         }
-        ROLLED for (int j = 0; j < n && t->columns[j] >= 0; j++) {
+        ROLLED for (int j = 0; j < n; j++) {
             combine(out, between[j], points, kind, n);
-            UNROLLED for (int i = 0; i < n; i++) if (t->rows[i] >= 0)
-                finish((real *)t->tile, start + t->rows[i] + t->columns[j], lane, out[i], lanes, &f);
+            UNROLLED for (int i = 0; i < n; i++) {
+                if ((t->rows[i] | t->columns[j]) < 0) continue;
+                const ptrdiff_t at = start + t->rows[i] + t->columns[j];
+                finish((real *)t->tile, at, lane, out[i], lanes, &f);
+                if (kind == PLAIN) fetch((real *)t->tile + at, t->ahead);
+                if (kind == PLAIN && f.addend) fetch((const real *)f.addend + at, t->ahead);
+            }
         }
     }
 }
+
+#if REAL_BITS == 32 && LANES == 16
+/* One row of F(4, 3)'s frequencies. It is at the point p, or else `plain` and one row of taps. */
+INLINE void few_in_row(const Spectra *s, int row, bool plain, real p, real scale) {
+    enum { SIZE = 6, KERNEL = 3 };
+    const real *taps = (const real *)s->filters + (row == SIZE - 1) * 2 * KERNEL * LANES, *x[SIZE];
+    const ptrdiff_t step = s->ahead.step;
+    uintptr_t ahead = (uintptr_t)s->ahead.start + row * FEW_DEPTH * step;
+    vec sum[SIZE][FEW_TILES];
+#define EACH_FREQUENCY UNROLLED for (int j = 0; j < SIZE; j++)
+#define EACH_TILE UNROLLED for (int t = 0; t < FEW_TILES; t++)
+    EACH_FREQUENCY EACH_TILE sum[j][t] = splat(0);
+    EACH_FREQUENCY x[j] = (const real *)s->inputs + (row * SIZE + j) * s->input_plane;
+    for (ptrdiff_t c = s->channels; c; c--, taps += KERNEL * KERNEL * LANES, ahead += step) {
+        vec in[KERNEL], out[SIZE];
+        UNROLLED for (int j = 0; j < KERNEL; j++) {
+            const real *g = taps + j * LANES;
+            in[j] = plain ? load(g) : load(g) + p * (load(g + 3 * LANES) + p * load(g + 6 * LANES));
+        }
+        evaluate(out, in, &SIX, PLAIN, KERNEL);
+        EACH_FREQUENCY EACH_TILE sum[j][t] += x[j][t * FEW_DEPTH] * out[j];
+        EACH_FREQUENCY x[j] = hidden(x[j] + 1);
+        __builtin_prefetch((const void *)ahead, 0, 2);
+        __builtin_prefetch((const void *)(ahead + step / 2), 0, 2);
+    }
+    EACH_FREQUENCY {
+        real *to = (real *)s->sums + (row * SIZE + j) * s->sum_plane;
+        const real factor = scale * (j < SIZE - 1 ? SIX.scale[(j + 1) / 2] : 1);
+        EACH_TILE store(to + t * LANES, factor * sum[j][t] + (s->add ? load(to + t * LANES) : splat(0)));
+    }
+}
+
+static void few_tiles(const Spectra *s) {
+    ROLLED for (int row = 0; row < 6; row++) {
+        const real scale = row < 5 ? SIX.scale[(row + 1) / 2] : 1, p = SIX.point[(row > 2)];
+        if (row % 5) few_in_row(s, row, false, row % 2 ? p : -p, scale);
+        else few_in_row(s, row, true, 0, scale);
+    }
+}
+#else
+#define few_tiles NULL
+#endif
 
 #define TRANSFORM(name, direction, points, kind, n)                                                \
     static void name(const Transform *t) { direction(t, &points, kind, n); }
@@ -125,7 +177,7 @@ INLINE void from_spectrum(const Transform *t, const Points *points, Kind kind, i
     TRANSFORM(points##_filter_grad, from_spectrum, points, SCALED, kernel)
 #define ALGORITHM(points, outputs, kernel)                                                         \
     {outputs, kernel, points##_input, points##_filter, points##_output, points##_output_grad,      \
-     points##_filter_grad},
+     points##_filter_grad, outputs == 4 && kernel == 3 ? few_tiles : NULL},
 #define EACH_ALGORITHM(X) X(FOUR, 2, 3) X(SIX, 4, 3) X(EIGHT, 4, 5)
 
 /* In float64, accuracy comes first. */
