@@ -223,7 +223,7 @@ def first_outside(positions: NDArray[np.int64], limit: int) -> int | None:
     """Return the flat index of the first of some int64 values that is not in ``[0, limit)``."""
     # Seen as unsigned, a negative value is huge, so one pass checks both ends.
     unsigned = positions.view(np.uint64)
-    if positions.size and int(np.maximum.reduce(unsigned, axis=None)) >= limit:
+    if positions.size and unsigned.item(unsigned.argmax()) >= limit:  # quicker to start than max
         return int(np.argmax(unsigned >= limit))
     return None
 

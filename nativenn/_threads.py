@@ -36,11 +36,6 @@ def get_num_threads() -> int:
     return limit or _count
 
 
-def threads_in_use(own: int) -> int:
-    """Return the threads of a backend that has its ``own`` count, or else 0 for it."""
-    return min(own, limit or own) if own else get_num_threads()
-
-
 def share_machine(processes: list[set[int]]) -> None:
     """Make the default this process's share, given the CPUs of each on this machine, itself too."""
     global _count

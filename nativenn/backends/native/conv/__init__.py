@@ -6,12 +6,13 @@ from nativenn import traits
 from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.conv import _conv, _im2col
 from nativenn.backends.native.conv._conv import NCHW, NHWC, WINOGRAD
+from nativenn.backends.native.conv._small_images import SmallImages, are_small
 from nativenn.traits import Window
+from nativenn.traits._epilogue import NO_CLIP, Clip
 
 __all__: list[str] = []
 
-Clip = tuple[float, float]
-_CLIPS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf)}
+_CLIPS = {None: NO_CLIP, "relu": (0.0, math.inf)}
 
 
 class NativeConv(
@@ -22,7 +23,7 @@ class NativeConv(
     traits.Winograd[Array],
 ):
     def _conv2d_forward(self, out: Array, x: Array, w: Array, window: Window, groups: int) -> None:
-        _conv.forward(self._engine, NCHW, out, x, w, None, None, _CLIPS[None], window, groups)
+        self._convolve(out, x, w, None, None, window, groups)
 
     def _conv2d_fused(
         self,
@@ -34,17 +35,29 @@ class NativeConv(
         window: Window,
         groups: int,
     ) -> None:
-        _conv.forward(self._engine, NCHW, out, x, w, bias, None, _CLIPS[activation], window, groups)
+        clip = _CLIPS[activation]
+        if are_small(x, w, window):
+            SmallImages(self._engine, window, groups).forward(out, x, w, bias, clip)
+        else:
+            _conv.forward(self._engine, NCHW, out, x, w, bias, None, clip, window, groups)
+
+    _convolve = _conv2d_fused  # which a subclass may override, and call the plain hook from
 
     def _conv2d_backward_input(
         self, out: Array, dy: Array, w: Array, window: Window, groups: int
     ) -> None:
-        _conv.backward_input(self._engine, NCHW, out, dy, w, None, window, groups)
+        if are_small(out, w, window):
+            SmallImages(self._engine, window, groups).backward_input(out, dy, w)
+        else:
+            _conv.backward_input(self._engine, NCHW, out, dy, w, None, window, groups)
 
     def _conv2d_backward_filter(
         self, out: Array, x: Array, dy: Array, window: Window, groups: int
     ) -> None:
-        _conv.backward_filter(self._engine, NCHW, out, x, dy, window, groups)
+        if are_small(x, out, window):
+            SmallImages(self._engine, window, groups).backward_filter(out, x, dy)
+        else:
+            _conv.backward_filter(self._engine, NCHW, out, x, dy, window, groups)
 
     # The kernels take either number of spatial axes.
     _conv3d_forward = _conv2d_forward

@@ -63,7 +63,7 @@ def forward(
     elif _direct.speed(&at, &g) > _implicit_gemm.forward_speed(&at, &g):
         _direct.forward(engine, &at, &g, False)
     else:
-        _implicit_gemm.forward(engine, &at, &g)
+        _implicit_gemm.forward(engine, &at, &g, False)
 
 
 def backward_input(
@@ -83,6 +83,9 @@ def backward_input(
     cdef Operands swapped = operands(engine, dy, w, out, groups)
     cdef Tiling tiling = tiling_in(family, &at, &back)
     cdef double useful = <double>g.out_volume / g.volume  # the reverse also sums over padding
+    cdef double direct = useful * _direct.speed(&swapped, &back)
+    cdef double gathering = useful * _implicit_gemm.reverse_speed(&swapped, &back)
+    cdef double scattering = _implicit_gemm.input_speed(&at, &g)
     cdef bint reversible = g.d.stride == g.h.stride == g.w.stride == 1
     at.finish.addend = swapped.finish.addend = data_of(residual)
     if tiling.algorithm:
@@ -93,10 +96,10 @@ def backward_input(
         _nhwc.convolve(engine, &at, &g, True)
     elif _depthwise_input.try_backward_input(engine, &at, &g):
         return
-    elif reversible and (
-        useful * _direct.speed(&swapped, &back) > _implicit_gemm.input_speed(&at, &g)
-    ):
+    elif reversible and direct > max(scattering, gathering):
         _direct.forward(engine, &swapped, &back, True)
+    elif reversible and gathering > scattering:
+        _implicit_gemm.forward(engine, &swapped, &back, True)
     else:
         _implicit_gemm.backward_input(engine, &at, &g)
 

@@ -4,7 +4,7 @@ With `cols` the im2col matrix of a patch (see _patches.pyx), the three passes ar
 of GEMM: y = w @ cols, cols = w.T @ dy, and dw += dy @ cols.T. Filters are read in place.
 """
 
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from .._geometry cimport Patch, patch_at
 from ..gemm._product cimport Product, Workspace, multiply
@@ -45,10 +45,16 @@ cdef double forward_speed(const Operands* at, const Geometry* g) noexcept:
     return 0.87 * filters / (filters + 4) * terms / (terms + 6) * g.w.out / (g.w.out + 0.7)
 
 
+cdef double reverse_speed(const Operands* at, const Geometry* g) noexcept:
+    """The same with `flipped`, where the filters are copied first, one element at a time."""
+    cdef double pixels = g.batch * g.out_volume
+    return forward_speed(at, g) * pixels / (pixels + 256) if g.taps > 1 and g.channels else 0
+
+
 cdef double input_speed(const Operands* at, const Geometry* g) noexcept:
     """Estimate the share of the arithmetic peak that `backward_input` reaches."""
     cdef double filters = g.out_channels // at.groups
-    return 0.85 * filters / (filters + 12)
+    return 0.85 * filters / (filters + 12 + 4.0 * at.kernels.lanes / g.w.size)
 
 
 cdef double filter_speed(const Operands* at, const Geometry* g) noexcept:
@@ -57,11 +63,27 @@ cdef double filter_speed(const Operands* at, const Geometry* g) noexcept:
     return 0.87 * filters / (filters + 9)
 
 
-cdef int forward(Engine engine, const Operands* at, const Geometry* g) except -1:
+cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flipped) except -1:
+    """With `flipped`, the filters are those of the convolution that `g` is the reverse of."""
     cdef Job job = job_for(engine, at, g, SHALLOW if g.batch * g.out_volume >= 128 else DEEP)
+    cdef Py_ssize_t size = g.out_channels * job.channels * g.taps * at.kernels.itemsize
+    cdef Py_ssize_t copy = reserve(&job.scratch_bytes, flipped * size)
     cdef Scratch scratch = scratch_for(job.threads, job.scratch_bytes)
-    run(&job, forward_task, job.patches.size, job.filters, scratch)
-    return 0
+    if flipped:
+        job.at.w = scratch.part(0) + copy
+        flip(&job, at.w, at.kernels.itemsize)
+    return run(&job, forward_task, job.patches.size, job.filters, scratch)
+
+
+cdef void flip(const Job* job, const char* w, Py_ssize_t size) noexcept:
+    """Swap the filters and the channels of each group, and reverse the taps."""
+    cdef Py_ssize_t taps = job.tiling.g.taps, i, k, tap, end
+    for i in range(job.at.groups * job.channels):
+        for k in range(job.filters):
+            end = (i // job.channels * job.filters + k) * job.channels + i % job.channels + 1
+            for tap in range(1, taps + 1):
+                memcpy(job.at.w + (end * taps - tap) * size, w, size)
+                w += size
 
 
 cdef int backward_input(Engine engine, const Operands* at, const Geometry* g) except -1:

@@ -9,6 +9,7 @@ from libc.string cimport memcpy
 
 from ..runtime._ranges cimport CACHE_LINE, ceil_div, even_step, round_up
 from ..simd._kernels cimport DOT_ROWS, TILE_ROWS, TileRow, prefetch, row_offset
+from ..conv._tune cimport knob
 
 cdef enum:
     BLOCK_BYTES = 192 << 10  # of b in a usual block
@@ -159,6 +160,7 @@ cdef Py_ssize_t pack(TileRow* s, const Product* p, char* panels, bint filled) no
     # One line more keeps the panels from all starting in the same cache set.
     cdef Py_ssize_t panel_bytes = depth * row_bytes + CACHE_LINE, block_bytes = s.columns * size
     cdef Matrix block = s.b, source, panel
+    cdef Py_ssize_t knob_all = knob(25, 1), knob_rows = knob(24, 4)
     cdef const char* row
     cdef char* to
     s.b, s.panel_stride = Matrix(panels, width, NULL), panel_bytes // size
@@ -170,7 +172,8 @@ cdef Py_ssize_t pack(TileRow* s, const Product* p, char* panels, bint filled) no
         row, to = block.data + row_offset(&block, k) * size, panels + k * row_bytes
         left = block_bytes
         while left >= row_bytes:
-            prefetch(row + 4 * block.stride * size)
+            for half in range(row_bytes // CACHE_LINE if knob_all else 1):
+                prefetch(row + knob_rows * block.stride * size + half * CACHE_LINE)
             if row_bytes == 64:
                 memcpy(to, row, 64)
             else:

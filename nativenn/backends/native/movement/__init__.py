@@ -9,6 +9,13 @@ __all__: list[str] = []
 
 
 class NativeMovement(Native, traits.Transpose[Array], traits.Slice[Array], traits.Gather[Array]):
+    def _load(self, dst: Array, data: Array) -> None:
+        """Each thread fetches that part of a batch which it is likely to work on."""
+        if self._are_plain(dst, data):
+            _strided.copy(self._engine, dst, data)
+        else:
+            super()._load(dst, data)
+
     def _transpose(self, out: Array, x: Array, axes: Shape) -> None:
         _strided.copy(self._engine, out, x.transpose(axes))
 

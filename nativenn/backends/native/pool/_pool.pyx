@@ -42,7 +42,7 @@ cdef struct Job:
     int kind
     bint count_padding
     bint in_pairs  # windows are two wide, and neither overlap nor leave a gap in a row
-    bint covered  # each input also lies in a whole window, so backward writes them all
+    bint covered  # each input lies in just one window, and backward writes them all
     bint stacked  # the windows of a plane go on evenly into the next
     bint by_rows
     Py_ssize_t most_taps  # of a table of offsets
@@ -91,6 +91,8 @@ def pool(
     cdef Py_ssize_t taps = min(job.g.d.kernel, job.g.d.size) * min(job.g.h.kernel, job.g.h.size)
     job.by_rows = is_untouched(&job.g.w) and job.g.w.size > 1 < job.g.d.size
     job.by_rows = job.by_rows and taps <= MOST_NUMBERED
+    if job.by_rows:
+        job.covered = kind == MAX_BACKWARD and covers(&job.g.d) and covers(&job.g.h)
     job.most_taps = taps if job.by_rows else MAX_WINDOW_TAPS
     job.offsets = reserve(&size, job.most_taps * sizeof(ptrdiff_t))
     cdef Py_ssize_t rows = job.g.d.out if dy is None else job.g.d.size
@@ -245,7 +247,8 @@ cdef void pool_band(const Job* job, Py_ssize_t plane, Range rows, floating* memo
             top = position(&g.d, z, deep.taps.start) - rows.start
             own = inside(top, g.d.dilation, deep.taps.size, rows.size)
             due = max(min(top + extent, rows.size), cleared)
-            memset(band + cleared * width, 0, (due - cleared) * width * sizeof(floating))
+            if not job.covered:
+                memset(band + cleared * width, 0, (due - cleared) * width * sizeof(floating))
             cleared = due
         for i in range(count if own.size else 0):
             fill_group(&group, job, deep, down[i], across)
@@ -333,7 +336,9 @@ cdef void pool_group(
             continue
         if dx and job.by_rows:
             s.dense, s.dense_stride = <char*>(y + target), width
-            job.kernels.window_credit(&s, &window, dx + source, group.own.start, end)
+            job.kernels.window_credit(
+                &s, &window, dx + source, group.own.start, end, not job.covered
+            )
             continue
         if dx and job.in_pairs and group.w.taps.size == 2:
             s.dense, s.dense_stride = <char*>(y + target), width

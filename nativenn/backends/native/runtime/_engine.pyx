@@ -1,7 +1,7 @@
 """A backend's choice of instruction set and of thread count."""
 
+from nativenn import _threads
 from nativenn._cpus import cache_bytes
-from nativenn._threads import threads_in_use
 
 cimport cython
 
@@ -44,7 +44,12 @@ cdef class Engine:
 
     @property
     def threads(self):
-        return threads_in_use(self.fixed_threads) if HAS_THREADS else 1
+        if not HAS_THREADS:
+            return 1
+        if self.fixed_threads:
+            return min(self.fixed_threads, _threads.limit or self.fixed_threads)
+        # Every kernel asks, and a call into Python would slow the small ones.
+        return _threads.limit or _threads._count or _threads.get_num_threads()
 
     cdef const Kernels* kernels(self, size_t itemsize) noexcept:
         return self.for_float if itemsize == sizeof(float) else self.for_double

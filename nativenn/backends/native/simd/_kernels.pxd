@@ -155,7 +155,7 @@ cdef extern from "kernels.h" nogil:
         void (*window_mean)(const Spacing*, const Window*, double) noexcept nogil
         void (*window_route)(const Spacing*, const Window*, void*) noexcept nogil
         void (*window_credit)(
-            const Spacing*, const Window*, void*, ptrdiff_t, ptrdiff_t
+            const Spacing*, const Window*, void*, ptrdiff_t, ptrdiff_t, bint
         ) noexcept nogil
         double (*sum)(const void*, ptrdiff_t) noexcept nogil
         double (*dot)(const void*, double, const void*, double, ptrdiff_t) noexcept nogil

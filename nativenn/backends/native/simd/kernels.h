@@ -211,10 +211,10 @@ typedef struct {
     /* In dx, which is laid out like spaced, sets each window's winner to its element of dense and
      * its other taps to 0. Windows are two wide, with a step of 2, and do not overlap. */
     void (*window_route)(const Spacing *, const Window *, void *dx);
-    /* Adds each element of dense to its window's winner in dx, if that is one of the taps from
-     * `first` up to `end`. The step is 1, and only windows of different rows overlap. */
-    void (*window_credit)(const Spacing *, const Window *, void *dx, ptrdiff_t first,
-                          ptrdiff_t end);
+    /* Gives each element of dense to its window's winner in dx, and 0 to its other taps, of those
+     * from `first` up to `end`. The step is 1, and only windows of different rows overlap. */
+    void (*window_credit)(const Spacing *, const Window *, void *dx, ptrdiff_t first, ptrdiff_t end,
+                          int add);
 
     /* Sums in float64: of x, of (x - x0) * (y - y0), and of (x - y)^2. */
     double (*sum)(const void *x, ptrdiff_t n);

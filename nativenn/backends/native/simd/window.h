@@ -56,25 +56,26 @@ static void window_route(const Spacing *spacing, const Window *window, void *dx)
     EACH_STACK(s, 2, route(at, taps, (real *)dx + (at.spaced - (real *)s.spaced)));
 }
 
-INLINE void credit(Stack at, Window taps, real *dx, ptrdiff_t first, ptrdiff_t end) {
+INLINE void credit(Stack at, Window taps, real *dx, ptrdiff_t first, ptrdiff_t end, bool add) {
     vec winners[STACK_ROWS], dy[STACK_ROWS], number = splat(first);
     find_winners(winners, at, taps);
     EACH_ROW dy[r] = load_n(at.dense + r * at.dense_stride, at.n);
     for (ptrdiff_t t = first; t < end; t++, number += 1) EACH_ROW {
         real *to = dx + taps.offsets[t] + r * at.spaced_stride;
-        store_n(to, load_n(to, at.n) + (vec)((winners[r] == number) & (mask)dy[r]), at.n);
+        const vec won = (vec)((winners[r] == number) & (mask)dy[r]);
+        store_n(to, add ? load_n(to, at.n) + won : won, at.n);
     }
 }
 
 static void window_credit(const Spacing *spacing, const Window *window, void *dx, ptrdiff_t first,
-                          ptrdiff_t end) {
+                          ptrdiff_t end, int add) {
     const Spacing s = *spacing;
     const Window taps = *window;
     ptrdiff_t top = 0;
 #define CREDIT(height)                                                                             \
     for (; top + height <= s.rows; top += height)                                                  \
         EACH_VECTOR(s.columns, AT(s, 1, height, i, n, {                                            \
-            credit(at, taps, (real *)dx + (at.spaced - (real *)s.spaced), first, end);             \
+            credit(at, taps, (real *)dx + (at.spaced - (real *)s.spaced), first, end, add);        \
         }))
     CREDIT(STACK_ROWS);
     CREDIT(1);

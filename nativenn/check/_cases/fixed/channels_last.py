@@ -71,6 +71,7 @@ _WINOGRAD_REAL = [
     _real(1, (28, 28), widths_of(64, 64), 3),
     _real(1, (14, 14), widths_of(128, 128), 3),
     _real(1, (7, 7), widths_of(272, 144), 3),
+    _real(1, (8, 11), widths_of(72, 56), 3),
     _real(2, (4, 4), widths_of(528, 32), 3),
     _real(1, (4, 4), widths_of(128, 272), 3),
     _real(16, (8, 8), widths_of(64, 64), 3),

@@ -58,7 +58,9 @@ _REAL: dict[int, list[tuple[int, Shape, Params, int]]] = {
         (1, (64, 64), widths_of(3, 64), 7),
         (1, (32, 32), widths_of(32, 32), 3),
         (32, (8, 8), widths_of(16, 16), 3),
+        (8, (13, 13), widths_of(6, 8), 3),
         (2, (7, 7), widths_of(128, 128), 3),
+        (6, (4, 5), widths_of(48, 19), 3),
         (2, (14, 14), widths_of(256, 64), 1),
         (8, (1, 1), widths_of(64, 256), 1),
         (2, (56, 56), widths_of(1, 1, 32), 3),
@@ -101,10 +103,12 @@ def _layers(axes: int, options: tuple[Option, ...]) -> Iterator[Params]:
     whole: Params = {"size": (4,) * axes, "kernel": 4}
     line = {"size": (*[1] * (axes - 1), 128), "kernel": (*[1] * (axes - 1), 3)}
     for layer in (_EVEN, _GROUPED, _DEPTHWISE):
-        yield from cover(layer | whole, _BATCHES, *options, apart=each("padding", 1))
+        yield from cover(layer | whole, each("batch", 1, 9), *options, apart=each("padding", 1))
         causal = each("padding", None, "same", (*[0] * (axes - 1), (2, 0)))
         steps = [{}, *({name: (*[1] * (axes - 1), 2)} for name in ("stride", "dilation"))]
         yield from cover(layer | line, causal, steps, _BATCHES, *options)
+    short = {"batch": 700, "size": (*[1] * (axes - 1), 8), "kernel": line["kernel"]}
+    yield from cover(widths_of(16, 12) | short, *options)
 
 
 def _with_geometry(shape: Params, axes: int, *options: Option) -> Iterator[Params]:
