@@ -101,7 +101,9 @@ def products(draw):
     yield call("matmul_tn", name, lambda a, b: a.T @ b, [at, b])
     yield call("matmul_tt", name, lambda a, b: a.T @ b.T, [at, bt])
     bias = draw(n)
-    yield call("linear", name, partial(functional.linear, bias=tensors(bias)[0]), [a, bt], bias=bias)
+    yield call(
+        "linear", name, partial(functional.linear, bias=tensors(bias)[0]), [a, bt], bias=bias
+    )
     m, k, n = (draw.pick(1, 3, 4, 8, 16, 50, 64) for _ in range(3))
     stack = 2**18 // (m * k + k * n + m * n)
     yield call("matmul", label((stack, m, k, n)), torch.bmm, [draw(stack, m, k), draw(stack, k, n)])

@@ -20,7 +20,9 @@ REWRITES = passes.fold_batch_norm, passes.channels_last, passes.fuse_epilogue, p
 def with_statistics(model, rng):
     """Move every vector off its first value, at which many mistakes would not show."""
     vectors = {k: v for k, v in model.state_dict().items() if v.ndim == 1}
-    model.load_state_dict({k: v + rng.uniform(0.1, 0.5, v.shape) for k, v in vectors.items()}, False)
+    model.load_state_dict(
+        {k: v + rng.uniform(0.1, 0.5, v.shape) for k, v in vectors.items()}, False
+    )
     return model
 
 
@@ -78,7 +80,11 @@ def network(name):
 
 def planned(model, training=False):
     shapes = ((2, *model.input_shape),)
-    plan = model._network.differentiating(shapes, True) if training else model._network.predicting(shapes)
+    plan = (
+        model._network.differentiating(shapes, True)
+        if training
+        else model._network.predicting(shapes)
+    )
     return plan.memory.graph
 
 
@@ -141,7 +147,9 @@ def test_the_backward_pass_keeps_one_layout_of_a_value():
 
 
 def test_a_residual_is_overwritten():
-    model = nn.Model([nn.Conv2d(16, 1), nn.Residual([nn.Conv2d(16, 1)] * 2)], (3, 4, 4), backend="numpy")
+    model = nn.Model(
+        [nn.Conv2d(16, 1), nn.Residual([nn.Conv2d(16, 1)] * 2)], (3, 4, 4), backend="numpy"
+    )
     memory = model._network.predicting(((2, 3, 4, 4),)).memory
     *_, last = (node for node in memory.graph if node.op.name == "conv_nhwc")
     assert memory.buffers[last.inputs[0]] is memory.buffers[last.outputs[0]]

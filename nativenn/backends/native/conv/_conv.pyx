@@ -19,7 +19,7 @@ from . cimport (
 )
 from ._filters cimport Filters, place_filters
 from ._panels cimport adding
-from ._tiling cimport Tiling, best_tiling
+from ._tiling cimport BACKWARD_FILTER, BACKWARD_INPUT, FORWARD, Pass, Tiling, best_tiling
 
 cpdef enum:  # the families of operations
     NCHW, NHWC, WINOGRAD
@@ -49,7 +49,7 @@ def forward(
         return
     cdef Geometry g = geometry_in(family, x, out, window)
     cdef Operands at = operands(engine, x, w, out, groups)
-    cdef Tiling tiling = tiling_in(family, &at, &g)
+    cdef Tiling tiling = tiling_in(family, &at, &g, FORWARD)
     at.packed = w.ndim > x.ndim
     at.finish = Finish(data_of(residual), data_of(bias), clip[0], clip[1])
     if tiling.algorithm:
@@ -81,7 +81,7 @@ def backward_input(
     cdef Geometry g = geometry_in(family, out, dy, window), back = reversed_geometry(&g)
     cdef Operands at = operands(engine, out, w, dy, groups)
     cdef Operands swapped = operands(engine, dy, w, out, groups)
-    cdef Tiling tiling = tiling_in(family, &at, &back)
+    cdef Tiling tiling = tiling_in(family, &at, &back, BACKWARD_INPUT)
     cdef double useful = <double>g.out_volume / g.volume  # the reverse also sums over padding
     cdef double direct = useful * _direct.speed(&swapped, &back)
     cdef double gathering = useful * _implicit_gemm.reverse_speed(&swapped, &back)
@@ -118,7 +118,7 @@ def backward_filter(
         return
     cdef Geometry g = geometry_in(family, x, dy, window)
     cdef Operands at = operands(engine, x, out, dy, groups)
-    cdef Tiling tiling = tiling_in(family, &at, &g)
+    cdef Tiling tiling = tiling_in(family, &at, &g, BACKWARD_FILTER)
     if tiling.algorithm:
         _winograd_filter.backward_filter(engine, &at, &tiling)
     elif family != NCHW:
@@ -132,6 +132,8 @@ def backward_filter(
 
 
 def pack(Engine engine not None, np.ndarray out, np.ndarray w):
+    if size_of(out) == 0:
+        return
     cdef Packing job
     job.w = Filters(
         engine.kernels(np.PyArray_ITEMSIZE(w)), w.data, w.shape[1], w.shape[2] * w.shape[3], False
@@ -158,10 +160,10 @@ cdef tuple channels_first(tuple shape):
     return shape[0], shape[3], shape[1], shape[2]
 
 
-cdef Tiling tiling_in(int family, const Operands* at, const Geometry* g) noexcept:
+cdef Tiling tiling_in(int family, const Operands* at, const Geometry* g, Pass which) noexcept:
     cdef Tiling none
     none.algorithm = NULL
-    return best_tiling(at.kernels, g) if family == WINOGRAD else none
+    return best_tiling(at.kernels, g, which) if family == WINOGRAD else none
 
 
 cdef Operands operands(

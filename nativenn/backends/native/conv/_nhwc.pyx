@@ -17,7 +17,11 @@ from ..simd._kernels cimport BLOCK_LANES, Ahead, Panel
 from ._filters cimport Filters, TapOrder, filters_of, place_filters, place_transposed, runs_of
 from ._panels cimport SUMMED_TERMS, blank_panel, finish_part, panel_width, spread_over
 from ._sweeps cimport Sweep, cut, lay_out, list_cells, phase_of, sweep_of, tap_in_tile, tile_of
-from ._tune cimport knob
+
+cdef enum:
+    DEPTH = 256  # terms in a block of channels
+    PIXELS = 256  # of a patch
+    DEPTHWISE_LANES = 128
 
 cdef struct Job:
     Operands at
@@ -72,22 +76,22 @@ cdef void choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
     cdef Py_ssize_t cells = job.sweep.grid.batch * job.sweep.grid.out_volume
     cdef Py_ssize_t narrowest = panel_width(job.at.kernels)
     if job.depthwise:
-        job.channel_step, job.width = 1, min(knob(0, 128), round_up(job.lanes, BLOCK_LANES))
-        job.width = unit = round_up(even_step(job.lanes, job.width, BLOCK_LANES), BLOCK_LANES)
-        pixels = cache // knob(1, 8) // (job.width * size * job.phases)
+        job.channel_step = 1
+        job.width = unit = round_up(even_step(job.lanes, DEPTHWISE_LANES, BLOCK_LANES), BLOCK_LANES)
+        pixels = cache // 8 // (job.width * size * job.phases)
         pixels = max(pixels // min(job.sweep.h.step * job.sweep.w.step, taps), 16)
     else:
-        unit = max(min(knob(2, 256) * min(job.phases, 4) // taps, SUMMED_TERMS), 1)
+        unit = max(min(DEPTH * min(job.phases, 4) // taps, SUMMED_TERMS), 1)
         unit = round_up(unit, 16) if unit > 8 else unit
         job.channel_step = min(even_step(job.channels, unit, 16 if unit > 8 else 1), unit)
         job.width = round_up(job.lanes, BLOCK_LANES) if job.lanes <= 1.5 * narrowest else narrowest
         # An odd number of cache lines spreads the pixels over the cache's sets.
         unit = job.channel_step + 16 * (job.channel_step % 64 == 0)
         # Filters that are copied for each patch need larger ones.
-        pixels = knob(3, 256) if job.at.packed else knob(4, 768) // min(job.phases, 3)
+        pixels = PIXELS if job.at.packed else 3 * PIXELS // min(job.phases, 3)
         pixels = max(min(pixels, cache // 4 // (unit * size * min(job.sweep.w.step, 4))), 16)
     # Threads share the pixels, unless there are more filters to read than inputs.
-    cdef bint by_pixels = job.depthwise or cells >= threads * 48 and cells > knob(5, 1) * job.lanes * taps // 2
+    cdef bint by_pixels = job.depthwise or cells > max(threads * 48, job.lanes * taps // 2)
     cut(&job.sweep, pixels, threads if by_pixels else 1)
     lay_out(&job.sweep, unit, not job.depthwise or job.lanes % job.at.kernels.lanes == 0)
 
@@ -95,7 +99,7 @@ cdef void choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
     cdef Py_ssize_t sums = min(job.sweep.pixels, cells) * job.phases * job.width * size
     job.parts = 1
     if job.channels > job.channel_step:
-        job.parts = ceil_div(panels, max(cache // knob(6, 4) // sums, 1))
+        job.parts = ceil_div(panels, max(cache // 4 // sums, 1))
     cdef Py_ssize_t tasks = job.sweep.cuts.patches * job.groups * job.parts
     job.parts *= balancing_parts(tasks, threads, job.lanes // BLOCK_LANES // 2 // job.parts)
 

@@ -9,7 +9,12 @@ from ..simd._kernels cimport BLOCK_LANES, Kernels, Matrix, Panel, Spacing
 from ._filter_sums cimport Share, Shares, balance, deliver, most_channels, run_shares, share_at
 from ._panels cimport SUMMED_BLOCKS, adding, blank_panel, panel_width
 from ._sweeps cimport Sweep, cut, lay_out, list_cells, sweep_of, tap_in_tile, tile_of
-from ._tune cimport knob
+
+cdef enum:
+    PIXELS = 256  # of a patch
+    ROWS = 576  # of a panel's sums: channels times taps
+    CHANNELS = 256
+    DEPTHWISE_LANES = 128
 
 cdef struct Job:
     Shares shares
@@ -28,18 +33,18 @@ cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) e
     job.depthwise = at.groups == g.channels == g.out_channels > 1
     s.kernels, s.dw, s.taps, s.groups = at.kernels, at.w, g.taps, 1 if job.depthwise else at.groups
     s.channels, s.filters = g.channels // at.groups, g.out_channels // s.groups
-    s.width = 128 if job.depthwise else panel_width(at.kernels)
+    s.width = DEPTHWISE_LANES if job.depthwise else panel_width(at.kernels)
     s.width = round_up(even_step(s.filters, s.width, BLOCK_LANES), BLOCK_LANES)
     cdef double work = <double>g.batch * g.out_volume * g.out_channels
     work *= s.channels * g.taps if not job.depthwise else 2 * g.taps + 32
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
 
     cdef Py_ssize_t steps = min(g.h.stride * g.w.stride, g.taps), panels
-    cut(&job.sweep, max(knob(7, 256) // (steps if job.depthwise else 1), 16), threads)
+    cut(&job.sweep, max(PIXELS // (steps if job.depthwise else 1), 16), threads)
     s.units, panels = job.sweep.cuts.patches, ceil_div(s.filters, s.width)
-    s.channel_parts = ceil_div(s.channels, max(min(knob(8, 576) // g.taps, knob(9, 256)), 1))
+    s.channel_parts = ceil_div(s.channels, max(min(ROWS // g.taps, CHANNELS), 1))
     job.panel_sums = most_channels(s) * g.taps * s.width * size
-    s.filter_parts = ceil_div(panels, max(engine.cache // knob(10, 3) // job.panel_sums, 1))
+    s.filter_parts = ceil_div(panels, max(engine.cache // 3 // job.panel_sums, 1))
     balance(s, threads, engine.cache)
 
     cdef Py_ssize_t channels = most_channels(s), pixels = job.sweep.pixels

@@ -11,18 +11,19 @@ from libc.string cimport memset
 
 from ..runtime._engine cimport PRODUCT_GRAIN
 from ..runtime._ranges cimport (
-    Range, aligned_share, balancing_parts, ceil_div, elements_of, even_step, reserve, round_up, share
+    Range, aligned_share, balancing_parts, ceil_div, elements_of, even_step, reserve, round_up,
+    share,
 )
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport BLOCK_LANES, FEW_DEPTH, FEW_TILES, Ahead, Panel, Spectra, Transform
 from ._filters cimport Filters, filters_of, place_filters, place_transposed, runs_of
 from ._panels cimport blank_panel, finish_part, panel_width, spread_over
-from ._tiling cimport aim
-from ._tune cimport knob
+from ._tiling cimport BACKWARD_INPUT, FORWARD, aim, has_few
 
 cdef enum:
-    MAX_TILES = 96  # of a block
+    MAX_TILES = 48  # of a block, which share the cost of transforming the filters
+    KEPT_TILES = 18  # where that is only paid once
     MAX_DEPTH = 256  # channels in a block
     ITEM = 4  # bytes: there is no algorithm for float64
 
@@ -59,10 +60,11 @@ cdef int convolve(Engine engine, const Operands* at, const Tiling* tiling, bint 
     job.filter_plane, job.sum_plane = job.depth * job.width | 16, tiles * job.width | 16
     cdef Py_ssize_t spectrum = tiling.frequencies * ITEM, depths = ceil_div(channels, job.depth)
     cdef Py_ssize_t panels = ceil_div(ceil_div(filters, job.width), job.parts)
+    cdef Py_ssize_t kept = depths * panels if job.keeps else 1
     job.held = reserve(&total, sizeof(Held))
     job.inputs = reserve(&total, depths * job.input_plane * spectrum)
     job.panel = reserve(&total, job.depth * job.w.taps * BLOCK_LANES * ITEM)
-    job.filters = reserve(&total, (depths * panels if job.keeps else 1) * job.filter_plane * spectrum)
+    job.filters = reserve(&total, kept * job.filter_plane * spectrum)
     job.sums = reserve(&total, job.sum_plane * spectrum)
     for i in range(tiles):
         job.rows[i] = i * job.depth
@@ -78,17 +80,17 @@ cdef Py_ssize_t choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
     """Return the most tiles that a block can have."""
     cdef const Tiling* t = &job.tiling
     cdef Py_ssize_t channels = t.g.channels, filters = t.g.out_channels
-    cdef Py_ssize_t spectrum = t.frequencies * ITEM, tiles, depth
-    job.few = t.algorithm.few_tiles != NULL and t.count <= knob(22, 8) and not job.flipped
-    job.keeps = channels * filters * spectrum <= cache * knob(12, 6) // 8 and t.count > 32 * threads
-    job.keeps = job.keeps and not job.few
-    job.width = min(knob(14, panel_width(job.at.kernels)), round_up(filters, BLOCK_LANES))
-    depth, tiles = MAX_DEPTH if job.keeps else knob(15, 32), knob(13, 18) if job.keeps else knob(16, 48)
+    cdef Py_ssize_t spectrum = t.frequencies * ITEM, depth = MAX_DEPTH
+    job.few = has_few(t, BACKWARD_INPUT if job.flipped else FORWARD)
+    job.keeps = channels * filters * spectrum <= 0.75 * cache and t.count > 32 * threads
+    job.width = min(panel_width(job.at.kernels), round_up(filters, BLOCK_LANES))
+    if not job.keeps:  # a block of the filters' spectra takes under a third of the cache
+        depth = min(max(cache * 3 // 10 // (spectrum * job.width) // 16 * 16, 32), MAX_DEPTH)
     job.depth = round_up(even_step(channels, depth, BLOCK_LANES), job.at.kernels.lanes)
-    job.blocks = ceil_div(t.count, tiles)
+    job.blocks = ceil_div(t.count, KEPT_TILES if job.keeps else MAX_TILES)
     if job.few:
         job.width, job.depth, job.blocks = BLOCK_LANES, FEW_DEPTH, 1
-    elif job.keeps or t.count * knob(17, 3) > filters:
+    elif job.keeps or 3 * t.count > filters:  # then the inputs cost more than the filters
         job.blocks = min(round_up(job.blocks, threads), t.count)
     job.parts = ceil_div(filters, job.width)
     if job.keeps:
@@ -131,7 +133,8 @@ cdef void transform_inputs(const Job* job, Range tiles, char* spectra) noexcept 
     for i in range(tiles.size):
         aim(&t, &job.tiling, tiles.start + i, True)
         for j in range(ceil_div(channels, job.depth)):
-            t.tile, t.length = job.at.x + j * job.depth * ITEM, min(job.depth, channels - j * job.depth)
+            t.tile = job.at.x + j * job.depth * ITEM
+            t.length = min(job.depth, channels - j * job.depth)
             t.spectrum = spectra + (j * job.tiling.frequencies * t.plane + i * job.depth) * ITEM
             job.tiling.algorithm.input(&t)
 
@@ -143,8 +146,8 @@ cdef void transform_filters(
     cdef Range lanes
     cdef Panel p
     cdef Transform t
-    t.plane, t.tile_block, t.spectrum_block = job.filter_plane, job.w.taps * BLOCK_LANES, BLOCK_LANES
-    t.length = channels.size * BLOCK_LANES
+    t.tile_block, t.spectrum_block = job.w.taps * BLOCK_LANES, BLOCK_LANES
+    t.plane, t.length = job.filter_plane, channels.size * BLOCK_LANES
     for i in range(kernel):
         t.columns[i] = (kernel - 1 - i if job.flipped else i) * BLOCK_LANES
         t.rows[i] = t.columns[i] * kernel
@@ -163,29 +166,29 @@ cdef void sum_panel(
     const Job* job, Py_ssize_t tiles, Range filters, Py_ssize_t index, bint ready, char* scratch
 ) noexcept nogil:
     cdef Py_ssize_t frequencies = job.tiling.frequencies, channels = job.tiling.g.channels
-    cdef Py_ssize_t depths = ceil_div(channels, job.depth), j, f
+    cdef Py_ssize_t depths = ceil_div(channels, job.depth), plane = job.filter_plane * ITEM, j, f
     cdef Range own = panel_at(job, filters, index), block
     cdef char* spectra = scratch + job.filters
     cdef Ahead runs
     cdef Panel p = blank_panel()
-    p.rows, p.terms, p.count, p.columns = &job.rows[0], &job.terms[0], tiles, own.size
+    p.rows, p.terms, p.count = &job.rows[0], &job.terms[0], tiles
     p.columns = round_up(own.size, job.at.kernels.lanes)
     p.b_block, p.c.stride = job.depth * BLOCK_LANES, job.width
     for j in range(depths):
         block = elements_of(Range(j, 1), job.depth, channels)
         if job.keeps:
-            spectra = scratch + job.filters + (index * depths + j) * frequencies * job.filter_plane * ITEM
+            spectra = scratch + job.filters + (index * depths + j) * frequencies * plane
         if not ready:
             transform_filters(job, own, block, spectra, scratch + job.panel)
         p.depth = block.size
         runs = next_filters(job, filters, index + (j + 1) // depths, (j + 1) % depths)
         for f in range(frequencies):
             p.a = scratch + job.inputs + (j * frequencies + f) * job.input_plane * ITEM
-            p.b = spectra + f * job.filter_plane * ITEM
+            p.b = spectra + f * plane
             p.c.data = scratch + job.sums + f * job.sum_plane * ITEM
             p.finish.addend = p.c.data if j else NULL
             if job.keeps:
-                p.ahead = spread_over(&p, p.b + job.filter_plane * ITEM, 1, 0, job.filter_plane * ITEM)
+                p.ahead = spread_over(&p, p.b + plane, 1, 0, plane)
             elif runs.runs:
                 p.ahead = turn_of(&p, runs, f, frequencies)
             job.at.kernels.panel(&p)
@@ -224,11 +227,10 @@ cdef inline Ahead next_filters(
     return runs_of(&job.w, block, own) if job.flipped else runs_of(&job.w, own, block)
 
 
-cdef inline Ahead turn_of(
-    const Panel* p, Ahead all, unsigned turn, unsigned turns
-) noexcept nogil:
+cdef inline Ahead turn_of(const Panel* p, Ahead all, unsigned turn, unsigned turns) noexcept nogil:
     """What one of several products fetches: some of the runs, or a piece of one."""
-    cdef unsigned runs = (<unsigned>all.runs + turns - 1) // turns, pieces = max(turns // <unsigned>all.runs, 1)
+    cdef unsigned runs = (<unsigned>all.runs + turns - 1) // turns
+    cdef unsigned pieces = max(turns // <unsigned>all.runs, 1)
     cdef unsigned length = <unsigned>all.step // pieces
     all.start += turn // pieces * runs * all.stride + turn % pieces * length
     return spread_over(p, all.start, runs, all.stride, length)

@@ -11,10 +11,10 @@ from ..simd._kernels cimport BLOCK_LANES, Matrix, Panel, Transform
 from ._filter_sums cimport Share, Shares, balance, deliver, most_channels, run_shares, share_at
 from ._panels cimport SUMMED_BLOCKS, adding, blank_panel, panel_width
 from ._tiling cimport aim
-from ._tune cimport knob
 
 cdef enum:
-    MAX_TILES = 128  # of a block
+    TILES = 48  # of a block
+    MAX_TILES = 64  # of a block that is the only one
     ITEM = 4  # bytes: there is no algorithm for float64
 
 cdef struct Job:
@@ -36,20 +36,22 @@ cdef int backward_filter(Engine engine, const Operands* at, const Tiling* tiling
     job.at, job.tiling = at[0], tiling[0]
     s.kernels, s.dw, s.taps, s.groups = at.kernels, at.w, g.taps, 1
     s.channels, s.filters = g.channels, g.out_channels
-    s.width = min(knob(18, panel_width(at.kernels)), round_up(s.filters, BLOCK_LANES))
+    s.width = min(panel_width(at.kernels), round_up(s.filters, BLOCK_LANES))
     cdef double work = <double>tiling.count * tiling.frequencies * s.channels * s.filters
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
 
-    cdef Py_ssize_t tiles = knob(19, 48), panels = ceil_div(s.filters, s.width)
-    s.units = 1 if tiling.count <= knob(20, 64) else round_up(ceil_div(tiling.count, tiles), threads)
-    s.units = min(s.units, tiling.count)
-    tiles = ceil_div(tiling.count, s.units)
-    s.channel_parts = ceil_div(s.channels, max(2 * engine.cache // (tiles * spectrum), 16) // 16 * 16)
-    job.panel_totals = most_channels(s) * g.taps * s.width * ITEM
-    s.filter_parts = 1 if s.units == 1 else ceil_div(panels, max(engine.cache // job.panel_totals, 1))
+    s.units = 1
+    if tiling.count > MAX_TILES:
+        s.units = min(round_up(ceil_div(tiling.count, TILES), threads), tiling.count)
+    cdef Py_ssize_t tiles = ceil_div(tiling.count, s.units), panels = ceil_div(s.filters, s.width)
+    cdef Py_ssize_t channels = max(2 * engine.cache // (tiles * spectrum), 16) // 16 * 16
+    s.channel_parts, s.filter_parts = ceil_div(s.channels, channels), 1
+    if s.units > 1:  # a task's totals stay in the cache from one block to the next
+        job.panel_totals = most_channels(s) * g.taps * s.width * ITEM
+        s.filter_parts = ceil_div(panels, max(engine.cache // job.panel_totals, 1))
     balance(s, threads, engine.cache)
 
-    cdef Py_ssize_t channels = round_up(most_channels(s), BLOCK_LANES)
+    channels = round_up(most_channels(s), BLOCK_LANES)
     job.plane, job.sum_plane = tiles * BLOCK_LANES | 16, BLOCK_LANES * s.width | 16
     job.panel_totals = (s.units > s.batches) * channels * g.taps * s.width * ITEM
     job.inputs = reserve(&total, channels // BLOCK_LANES * job.plane * spectrum)
@@ -90,7 +92,8 @@ cdef void transform_tiles(
     cdef Py_ssize_t i
     cdef Transform t
     t.tile, t.length = (job.at.x if of_input else job.at.y) + channels.start * ITEM, channels.size
-    t.plane, t.tile_block, t.spectrum_block = job.plane, BLOCK_LANES, job.tiling.frequencies * job.plane
+    t.plane, t.tile_block = job.plane, BLOCK_LANES
+    t.spectrum_block = job.tiling.frequencies * job.plane
     for i in range(tiles.size):
         aim(&t, &job.tiling, tiles.start + i, of_input)
         t.spectrum = spectra + i * BLOCK_LANES * ITEM

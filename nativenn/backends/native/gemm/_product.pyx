@@ -9,7 +9,6 @@ from libc.string cimport memcpy
 
 from ..runtime._ranges cimport CACHE_LINE, ceil_div, even_step, round_up
 from ..simd._kernels cimport DOT_ROWS, TILE_ROWS, TileRow, prefetch, row_offset
-from ..conv._tune cimport knob
 
 cdef enum:
     BLOCK_BYTES = 192 << 10  # of b in a usual block
@@ -156,11 +155,10 @@ cdef inline Matrix edge_of(Workspace* space) noexcept nogil:
 cdef Py_ssize_t pack(TileRow* s, const Product* p, char* panels, bint filled) noexcept nogil:
     """Point s at the panels of its block of b, fill those if need be, and return their bytes."""
     cdef Py_ssize_t size = p.kernels.itemsize, width = p.kernels.tile_columns
-    cdef Py_ssize_t row_bytes = width * size, depth = s.depth, j, k, left, half
+    cdef Py_ssize_t row_bytes = width * size, depth = s.depth, j, k, left, half, line
     # One line more keeps the panels from all starting in the same cache set.
     cdef Py_ssize_t panel_bytes = depth * row_bytes + CACHE_LINE, block_bytes = s.columns * size
     cdef Matrix block = s.b, source, panel
-    cdef Py_ssize_t knob_all = knob(25, 1), knob_rows = knob(24, 4)
     cdef const char* row
     cdef char* to
     s.b, s.panel_stride = Matrix(panels, width, NULL), panel_bytes // size
@@ -172,8 +170,8 @@ cdef Py_ssize_t pack(TileRow* s, const Product* p, char* panels, bint filled) no
         row, to = block.data + row_offset(&block, k) * size, panels + k * row_bytes
         left = block_bytes
         while left >= row_bytes:
-            for half in range(row_bytes // CACHE_LINE if knob_all else 1):
-                prefetch(row + knob_rows * block.stride * size + half * CACHE_LINE)
+            for line in range(ceil_div(row_bytes, CACHE_LINE)):
+                prefetch(row + 4 * block.stride * size + line * CACHE_LINE)
             if row_bytes == 64:
                 memcpy(to, row, 64)
             else:

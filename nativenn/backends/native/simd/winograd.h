@@ -152,13 +152,14 @@ INLINE void few_in_row(const Spectra *s, int row, bool plain, real p, real scale
     EACH_FREQUENCY {
         real *to = (real *)s->sums + (row * SIZE + j) * s->sum_plane;
         const real factor = scale * (j < SIZE - 1 ? SIX.scale[(j + 1) / 2] : 1);
-        EACH_TILE store(to + t * LANES, factor * sum[j][t] + (s->add ? load(to + t * LANES) : splat(0)));
+        EACH_TILE sum[j][t] *= factor;
+        EACH_TILE store(to + t * LANES, s->add ? sum[j][t] + load(to + t * LANES) : sum[j][t]);
     }
 }
 
 static void few_tiles(const Spectra *s) {
     ROLLED for (int row = 0; row < 6; row++) {
-        const real scale = row < 5 ? SIX.scale[(row + 1) / 2] : 1, p = SIX.point[(row > 2)];
+        const real scale = row < 5 ? SIX.scale[(row + 1) / 2] : 1, p = SIX.point[row > 2];
         if (row % 5) few_in_row(s, row, false, row % 2 ? p : -p, scale);
         else few_in_row(s, row, true, 0, scale);
     }
