@@ -72,10 +72,9 @@ def folded(
 def _layer(source: Source, y: Tensor) -> tuple[Node, Tensor | None] | None:
     """Return the node whose weights make the channels of ``y``, and its bias."""
     node, bias = source(y), None
-    if node is None:
-        return None
-    if node.op.name == "conv" or (node.op.name == "linear" and y.ndim == 2):
+    if node and (node.op.name == "conv" or (node.op.name == "linear" and y.ndim == 2)):
         return node, node.inputs[2]
-    if node.op is bias_add and node.options["axis"] == 1:
-        node, bias = source(node.inputs[0]), node.inputs[1]
-    return (node, bias) if node is not None and node.op.name == "conv_transpose" else None
+    if node and node.op is bias_add and node.options["axis"] == 1:
+        bias = node.inputs[1]
+        node = source(node.inputs[0])
+    return (node, bias) if node and node.op.name == "conv_transpose" else None

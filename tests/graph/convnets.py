@@ -1,4 +1,4 @@
-"""Random convolutional networks, with the patterns that the passes rewrite and their near misses."""
+"""Random convolutional networks, with the patterns that passes rewrite and their near misses."""
 
 import numpy as np
 

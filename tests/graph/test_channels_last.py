@@ -58,7 +58,7 @@ def unet(**options):
         return [nn.Conv2d(width, 3, padding=1), nn.BatchNorm(), nn.ReLU()]
 
     def level(width, inner, up):
-        return [*block(width), nn.Concat([], [nn.MaxPool2d(2), *inner, up]), *block(width)]
+        return [*block(width), nn.Concat([[], [nn.MaxPool2d(2), *inner, up]]), *block(width)]
 
     inner = level(32, block(32), nn.Interpolate(scale_factor=2))
     layers = [*level(16, inner, nn.ConvTranspose2d(16, 2, stride=2)), nn.Conv2d(8, 1)]

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from nativenn import models, nn, optim
-from tests.nn.test_plans import Logging
+from nativenn import Chain, models, nn, optim
 
 
 class Subclass(nn.Conv2d):
@@ -21,13 +20,13 @@ class Subclass(nn.Conv2d):
     ("options", "used"), [({}, True), ({"winograd": False}, False), ({"dtype": "float64"}, False)]
 )
 def test_every_pass_follows_the_setting(conv, options, used):
-    x, backend = np.ones((2, 64, 12, 12)), Logging()
+    x, backend = np.ones((2, 64, 12, 12)), Chain("numpy")
     model = nn.Model([conv(64, 3, padding=1)] * 2, x.shape[1:], backend=backend, **options)
     trainer = nn.Trainer(model, nn.MseLoss(), optim.Sgd(0.1))
     for run in (model.predict, model.forward, lambda x: trainer.step(x, x)):
-        backend.log.clear()
+        backend.calls.clear()
         run(x)
-        assert any(op.startswith("winograd") for op, *_ in backend.log) == used
+        assert any(op.startswith("winograd") for op, _ in backend.calls) == used
 
 
 @pytest.mark.parametrize("winograd", [True, False])

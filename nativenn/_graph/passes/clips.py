@@ -37,9 +37,9 @@ class Clips:
             a, b = self._operands(mask, "less")
             if (limit := self._number(other)) is not None and len(self._readers[mask]) == 1:
                 if a is x and self._number(b) == limit:
-                    return Clip(x, (limit, math.inf), reads=2)
+                    return Clip(node.inputs[2], (limit, math.inf), reads=2)
                 if b is x and self._number(a) == limit:
-                    return Clip(x, (-math.inf, limit), reads=2)
+                    return Clip(node.inputs[2], (-math.inf, limit), reads=2)
         return None
 
     def gradient(self, node: Node) -> tuple[Tensor, Tensor, Limits] | None:

@@ -45,7 +45,7 @@ def place_transposes(graph: Graph, backend: Any) -> Graph:
 def _kept_for_later(graph: Graph) -> tuple[dict[Tensor, Tensor], set[Tensor]]:
     """Return the value that owns each one's memory, and the owners that later stages compute on."""
     owners: dict[Tensor, Tensor] = {}
-    kept = set()
+    kept: set[Tensor] = set()
     for node in graph:
         owners.update((t, owners[node.inputs[0]] if node.op.view else t) for t in node.outputs)
         if node.stage and not node.op.view and node.op.name != "transpose":

@@ -36,7 +36,7 @@ def winograd_bound(which: str, r: Rounding, call: SimpleNamespace, want: Results
         kernel, terms = other.shape[2], image.shape[3]
     contract = partial(_contract, which, kernel, call.padding, shape)
 
-    magnitude = contract(*(size(t) + _RANGE * r.tiny for t in (image, other)))
+    magnitude = contract(size(image) + _RANGE * r.tiny, size(other) + _RANGE * r.tiny)
     for name in ("bias", "residual"):
         if getattr(call, name, None) is not None:
             magnitude = magnitude + size(getattr(call, name))

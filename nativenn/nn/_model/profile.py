@@ -80,8 +80,8 @@ def profile(backend: Any, replay: Replay, feeds: list[tuple[str, list[Any]]]) ->
 def _row(node: Node, seconds: float) -> Row:
     kernel = "copy" if node.op is OUTPUT else node.op.name
     kernel = "+".join(step[0] for step in node.options.get("chain", ())) or kernel
-    if activation := node.options.get("activation"):
-        kernel += f"+{activation}"
+    if epilogue := node.options.get("activation") or "clip" * ("clip" in node.options):
+        kernel += f"+{epilogue}"
     count = node.op.rules.get("arithmetic")
     flops = 2 * count(node.result(node.outputs), *node.inputs, **node.options) if count else 0
     moved = sum(t.size * t.dtype.itemsize for t in (*node.reads(), *node.outputs))

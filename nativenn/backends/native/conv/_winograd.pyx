@@ -197,7 +197,7 @@ cdef void sum_panel(
 cdef void sum_few(
     const Job* job, Py_ssize_t tiles, Range filters, Py_ssize_t index, char* scratch
 ) noexcept nogil:
-    cdef Py_ssize_t depths = ceil_div(job.tiling.g.channels, FEW_DEPTH), j, i
+    cdef Py_ssize_t depths = ceil_div(job.tiling.g.channels, FEW_DEPTH), j, _
     cdef Py_ssize_t groups = ceil_div(tiles, FEW_TILES), terms = job.tiling.side * FEW_DEPTH
     cdef Py_ssize_t step = FEW_DEPTH * job.w.taps * BLOCK_LANES * ITEM // (groups * terms)
     cdef Range block
@@ -212,7 +212,7 @@ cdef void sum_few(
         s.sums = scratch + job.sums
         # The next packed filters follow these.
         s.ahead = Ahead(p.b + block.size * job.w.taps * BLOCK_LANES * ITEM, 1, 0, step)
-        for i in range(groups):
+        for _ in range(groups):
             job.tiling.algorithm.few_tiles(&s)
             s.inputs += FEW_TILES * FEW_DEPTH * ITEM
             s.sums += FEW_TILES * BLOCK_LANES * ITEM

@@ -45,7 +45,7 @@ np.import_array()
 
 def moments(Engine engine not None, np.ndarray mean, np.ndarray var, np.ndarray x):
     cdef Job job
-    scratch = prepare(&job, engine, x, 1)
+    _memory = prepare(&job, engine, x, 1)
     job.mean, job.var = data_of(mean), data_of(var)
     if not job.by_rows:
         body = for_type(x, <Body>channel_moments[float], <Body>channel_moments[double])
@@ -73,7 +73,7 @@ def normalise(
     if size_of(out) == 0:
         return
     cdef Job job
-    scratch = prepare(&job, engine, x, axis)
+    _memory = prepare(&job, engine, x, axis)
     job.out, job.batch.residual = data_of(out), data_of(residual)
     job.batch.low, job.batch.high = clip
     cdef Py_ssize_t n = job.layout.channels
@@ -110,7 +110,7 @@ def backward(
 ):
     """Only channels on the last axis may have a y and its clip."""
     cdef Job job
-    scratch = prepare(&job, engine, x, axis)
+    _memory = prepare(&job, engine, x, axis)
     job.out, job.dweight, job.dbias = data_of(dx), data_of(dweight), data_of(dbias)
     job.batch.dy, job.batch.y, job.weight = data_of(dy), data_of(y), data_of(weight)
     job.mean, job.var, job.eps, job.training = data_of(mean), data_of(var), eps, training

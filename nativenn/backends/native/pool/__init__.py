@@ -76,9 +76,9 @@ class NativePool(
         x, y = (out.shape, source.shape) if backward else (source.shape, out.shape)
         target, flat = out.ravel(), source.ravel()
         if not _is_better_by_axes(x, y, window):
-            tensors = (None, flat) if backward else (flat, None)
+            inputs, dy = (None, flat) if backward else (flat, None)
             kind = _pool.MEAN_BACKWARD if backward else _pool.MEAN
-            _pool.pool(self._engine, target, *tensors, None, kind, x, y, window, count_padding)
+            _pool.pool(self._engine, target, inputs, dy, None, kind, x, y, window, count_padding)
             return
         axes = zip(x[2:], y[2:], window.kernel, window.stride, window.padding, strict=True)
         matrices = [averages(*axis, count_padding, backward, out.dtype) for axis in axes]

@@ -83,7 +83,7 @@ typedef struct {
 typedef void (*Transformer)(const Transform *);
 
 /* The products at all frequencies of a few tiles' spectra and of one block of filters, which are
- * transformed on the way. A tile's rows are FEW_DEPTH long in `inputs`, and BLOCK_LANES in `sums`. */
+ * transformed on the way. A row is FEW_DEPTH long in `inputs`, and BLOCK_LANES in `sums`. */
 enum { FEW_TILES = 4, FEW_DEPTH = 32 };
 typedef struct {
     const char *inputs, *filters;
@@ -93,7 +93,7 @@ typedef struct {
     Ahead ahead; /* one run */
 } Spectra;
 
-/* F(outputs, kernel): the transforms of inputs, filters and outputs, and the last two transposed. */
+/* F(outputs, kernel): transforms of inputs, filters and outputs, and the last two transposed. */
 typedef struct {
     ptrdiff_t outputs, kernel;
     Transformer input, filter, output, output_grad, filter_grad;
