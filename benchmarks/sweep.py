@@ -363,7 +363,7 @@ def recurrences(draw):
     for op, module in ("lstm", torch.nn.LSTM), ("gru", torch.nn.GRU):
         theirs = module(size, size, bias=False).requires_grad_(False)
         first, weight = (p.numpy() for p in theirs.parameters())
-        rest = (h, h) if op == "lstm" else (np.zeros(size, "float32"), h)
+        rest = (h, h) if op == "lstm" else (np.zeros(3 * size, "float32"), h)
 
         def ours(op=op, first=first, weight=weight, rest=rest):
             gates = NATIVE.linear(x.reshape(-1, size), first).reshape(steps, batch, -1)

@@ -4,11 +4,12 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from nativenn._dispatch.calls import STORAGE
+from nativenn._dispatch.calls import METHODS, STORAGE
 from nativenn.check._case import LAYOUTS, Case
 from nativenn.check._draw import VALUES
 
-HEADING = f"{'operation':24}{'result':9}{'cases':>6}{'bound used':>12}  oracle"
+_NAME = 2 + max(map(len, METHODS))  # the width of the first column
+HEADING = f"{'operation':{_NAME}}{'result':9}{'cases':>6}{'bound used':>12}  oracle"
 
 
 @dataclass(frozen=True)
@@ -73,14 +74,14 @@ class Outcome:
 
     def __str__(self) -> str:
         if self.status == "skipped":
-            return f"{self.operation:24}{'skipped':9}{next(iter(self.skipped), '')}"
+            return f"{self.operation:{_NAME}}{'skipped':9}{next(iter(self.skipped), '')}"
         used = "" if self.failed else f"{self.share:.0%}" if self.share else "exact"
         notes = [", ".join(f"{name} {count}" for name, count in self.oracles.items())]
         notes += [f"{self.failed} failed"] * bool(self.failed)
         notes += [f"{self.skipped.total()} skipped"] * bool(self.skipped)
         word = "FAILED" if self.failed else "ok"
         cases = self.passed + self.failed
-        return f"{self.operation:24}{word:9}{cases:6}{used:>12}  {'; '.join(notes)}"
+        return f"{self.operation:{_NAME}}{word:9}{cases:6}{used:>12}  {'; '.join(notes)}"
 
 
 @dataclass

@@ -132,6 +132,13 @@ def test_what_is_missing_is_skipped_and_never_passed():
         check_case(Relu, list_cases("tanh")[0])
 
 
+def test_the_longest_name_fits_its_column():
+    name = max(list_operations(), key=len)
+    heading, row, *_ = str(check_backend(Relu, ops=[name], quick=True)).splitlines()
+    assert row.split()[:2] == [name, "skipped"]
+    assert row.index("skipped") == heading.index("result")
+
+
 def test_a_backend_with_storage_only_is_not_ok():
     assert not check_backend(traits.Backend, quick=True).ok
     assert check_backend(traits.Backend, ops="zeros", quick=True).ok

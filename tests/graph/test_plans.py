@@ -99,6 +99,21 @@ def test_patterns_of_networks_and_their_near_misses(f, shapes, expected, rng, mo
     assert_exact(rewritten, nativenn.compile(f)(*arrays))
 
 
+@pytest.mark.parametrize(("also_read", "summed"), [(False, (2, 3, 2)), (True, (2, 3, 4))])
+def test_a_bias_is_summed_over_the_pooled_gradient(also_read, summed, rng, monkeypatch):
+    def loss(bias, x, w):
+        y = ops.conv(x, w, bias)
+        return _pooled(y) + y.sum() if also_read else _pooled(y)
+
+    f, shapes = nativenn.grad(loss), [(3,), (2, 2, 4), (3, 2, 1)]
+    (node,) = [node for node in planned(f, *shapes).graph if node.op.name == "bias_grad"]
+    assert node.inputs[0].shape == summed
+    arrays = [rng.integers(-3, 4, shape).astype(FLOAT) for shape in shapes]
+    rewritten = nativenn.compile(f)(*arrays)
+    monkeypatch.setattr(passes, "PASSES", [])
+    assert_exact(rewritten, nativenn.compile(f)(*arrays))
+
+
 class OwnTanh(NativeBackend):
     def _tanh(self, out, x):
         out.fill(7)

@@ -24,14 +24,16 @@ def agree(seed):
     """Assert that a call gives the oracle's result, whatever the instruction set and threads."""
 
     def compare(op, *args, **kwargs):
-        expected = getattr(ORACLE, op)(*args, **kwargs)
+        # Winograd's transforms leave fractions, which are far too small to hide a wrong term.
+        settled = np.rint if op.startswith("winograd") else lambda result: result
+        expected = settled(getattr(ORACLE, op)(*args, **kwargs))
         for i, isa in enumerate(USABLE):
             backend = NativeBackend(isa=isa, threads=(1, 2, 3, 5)[(seed + i) % 4])
             several = isinstance(expected, tuple)
             out = tuple(np.full_like(t, 99) for t in (expected if several else [expected]))
             result = getattr(backend, op)(*args, **kwargs, out=out if several else out[0])
             shapes = [getattr(a, "shape", a) for a in args]
-            assert_array_equal(result, expected, f"{op} on {isa}: {shapes} {kwargs}")
+            assert_array_equal(settled(result), expected, f"{op} on {isa}: {shapes} {kwargs}")
         return expected
 
     return compare
@@ -130,6 +132,72 @@ def test_convolution(agree, dtype, seed, axes):
         x = integers(rng, dtype, batch, groups * channels, *size)
         w = integers(rng, dtype, groups * length(rng, 80 // groups), channels, *kernel)
         three_passes(agree, rng, x, w, groups=groups, **geometry)
+
+
+def test_convolution_of_many_small_images(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    size, groups = (length(rng, 5), length(rng, 6)), 1 + seed % 3 // 2
+    x = integers(rng, dtype, rng.integers(300, 900), groups * length(rng, 24), *size)
+    kernel = size if seed % 2 else [length(rng, n) for n in size]
+    w = integers(rng, dtype, groups * length(rng, 24), x.shape[1] // groups, *kernel)
+    three_passes(agree, rng, x, w, groups=groups, padding=seed // 8)
+
+
+def passes_with_channels_last(agree, rng, op, x, w, **geometry):
+    y = agree(op, x, w, **geometry)
+    dy, bias = integers(rng, x.dtype, *y.shape), integers(rng, x.dtype, len(w))
+    epilogue = {"bias": bias, "residual": dy, "clip": (-5, 40)}
+    agree(op, x, agree("pack_filters", w), filters=len(w), **epilogue, **geometry)
+    agree(f"{op}_backward_input", dy, w, x.shape, residual=x, **geometry)
+    agree(f"{op}_backward_filter", x, dy, w.shape, **geometry)
+
+
+def test_convolution_with_channels_last(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    for turn in range(4):
+        size, kernel, geometry = window(rng, 2)
+        room = max(int(1e6 / (np.prod(size) * np.prod(kernel))), 2)
+        groups = (1, 1, length(rng, 6), 1 + length(rng, min(room, 200)))[turn]
+        channels = 1 if turn == 3 else length(rng, min(room, 300) // groups + 1)
+        filters = 1 if turn == 3 else length(rng, 150 // groups)
+        x = integers(rng, dtype, length(rng, 3), *size, groups * channels)
+        w = integers(rng, dtype, groups * filters, channels, *kernel)
+        passes_with_channels_last(agree, rng, "conv2d_nhwc", x, w, groups=groups, **geometry)
+
+
+def test_depthwise_3x3_with_channels_last(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    x = integers(rng, dtype, 2, *(2 + rng.integers(1, 30, 2)), channels := 1 + length(rng, 90))
+    geometry = {"stride": 1 + seed % 2, "padding": rng.integers(0, 5, (2, 2)).tolist()}
+    w = integers(rng, dtype, channels, 1, 3, 3)
+    passes_with_channels_last(agree, rng, "conv2d_nhwc", x, w, groups=channels, **geometry)
+
+
+def test_a_stride_that_is_longer_than_the_image(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    x, w = integers(rng, dtype, 2, 1 + seed % 2, 1, 17), integers(rng, dtype, 24, 17, 3, 3)
+    passes_with_channels_last(agree, rng, "conv2d_nhwc", x, w, stride=3, padding=3)
+
+
+@pytest.mark.parametrize(("side", "most"), [(8, 300), (16, 150), (40, 50)])
+def test_winograd(agree, seed, side, most):
+    """Few tiles and many filters, and the other way round."""
+    rng, kernel = np.random.default_rng(seed), 5 if seed % 3 == 2 else 3
+    size, (channels, filters) = rng.integers(5, side + 1, 2), rng.integers(most // 4, most, 2)
+    x = integers(rng, "float32", 1 + side // 20, *size, channels)
+    w = integers(rng, "float32", filters, channels, kernel, kernel)
+    padding = rng.integers(0, kernel + 1, (2, 2)).tolist() if seed % 2 else kernel // 2
+    passes_with_channels_last(agree, rng, "winograd_conv2d", x, w, padding=padding)
+
+
+def test_pooling_with_channels_last(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    x = integers(rng, dtype, 2, 1, *(2 * rng.integers(2, 20, 2)), 1 + length(rng, 90))
+    for kernel, padding in (2, 0), (3, 1):
+        window = (kernel, kernel, 1), (2, 2, 1), (padding, padding, 0)
+        geometry = dict(zip(("kernel_size", "stride", "padding"), window, strict=True))
+        y = agree("max_pool3d", x, **geometry)
+        agree("max_pool3d_backprop", integers(rng, dtype, *y.shape), x, **geometry)
 
 
 @pytest.mark.parametrize("axes", [2, 3])

@@ -13,9 +13,10 @@ from nativenn._graph.passes.mask_after_pooling import mask_after_pooling
 from nativenn._graph.passes.pack_filters import pack_filters
 from nativenn._graph.passes.prune import prune
 from nativenn._graph.passes.share import share
+from nativenn._graph.passes.sum_before_unpooling import sum_before_unpooling
 
 PASSES = [
-    *(share, prune, fold, mask_after_pooling, prune),
+    *(share, prune, fold, mask_after_pooling, sum_before_unpooling, prune),
     *(fold_batch_norm, channels_last, fuse_epilogue, pack_filters),
     *(fuse_activation, fuse_elementwise),
 ]

@@ -73,11 +73,6 @@ class Native(Backend[Array]):
         return variant
 
 
-def flat(t: Array | None) -> Array | None:
-    """Return an optional tensor as the kernels take it."""
-    return None if t is None else t.ravel()
-
-
 def _engine_for(isa: str | None, threads: int | None) -> Engine:
     source = "NativeBackend"
     if isa is None:

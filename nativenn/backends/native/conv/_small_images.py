@@ -7,7 +7,7 @@ time.
 
 from dataclasses import dataclass
 
-from nativenn.backends.native._base import Array, flat
+from nativenn.backends.native._base import Array
 from nativenn.backends.native.conv import _conv
 from nativenn.backends.native.conv._conv import NHWC
 from nativenn.backends.native.elementwise import _formulas
@@ -45,7 +45,7 @@ class SmallImages:
 
     def forward(self, out: Array, x: Array, w: Array, bias: Array | None, clip: Clip) -> None:
         if _is_product(x, w, self.window):
-            self._multiply(out, x, w, (False, True), flat(bias), relu=clip[0] == 0)
+            _matmul.gemm(self.engine, *_rows(out, x, w), False, True, 1, 0, bias, clip[0] == 0)
             return
         for part in _parts(x, w, out):
             y, images = _room(out[part]), self._last(x[part])
@@ -54,7 +54,7 @@ class SmallImages:
 
     def backward_input(self, out: Array, dy: Array, w: Array) -> None:
         if _is_product(out, w, self.window):
-            self._multiply(out, dy, w, (False, False))
+            _matmul.gemm(self.engine, *_rows(out, dy, w), False, False, 1, 0)
             return
         for part in _parts(out, w, dy):
             dx, above = _room(out[part]), self._last(dy[part])
@@ -63,7 +63,7 @@ class SmallImages:
 
     def backward_filter(self, out: Array, x: Array, dy: Array) -> None:
         if _is_product(x, out, self.window):
-            self._multiply(out, dy, x, (True, False))
+            _matmul.gemm(self.engine, *_rows(out, dy, x), True, False, 1, 0)
             return
         for part in _parts(x, out, dy):
             dw = empty(out.shape, out.dtype) if part.start else out
@@ -80,19 +80,9 @@ class SmallImages:
         _strided.copy(self.engine, moved := _room(images), images.transpose(0, 2, 3, 1))
         return moved
 
-    def _multiply(
-        self,
-        out: Array,
-        a: Array,
-        b: Array,
-        transposed: tuple[bool, bool],
-        bias: Array | None = None,
-        relu: bool = False,
-    ) -> None:
-        """Take each tensor for a matrix, with a row for each index of its first axis."""
-        shape, depth = (len(out), out.size // len(out)), a.size // len(out)
-        tensors = out.ravel(), a.ravel(), b.ravel()
-        _matmul.gemm(self.engine, *tensors, shape, depth, *transposed, 1, 0, bias, relu)
+
+def _rows(out: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:
+    return out.reshape(len(out), -1), a.reshape(len(a), -1), b.reshape(len(b), -1)
 
 
 def _parts(x: Array, w: Array, y: Array) -> list[slice]:

@@ -18,38 +18,12 @@ class NativeLinalg(Native, traits.Linear[Array]):
         alpha: float,
         beta: float,
     ) -> None:
-        depth = a.shape[-2 if trans_a else -1]
-        _matmul.gemm(
-            self._engine,
-            out.ravel(),
-            a.ravel(),
-            b.ravel(),
-            out.shape,
-            depth,
-            trans_a,
-            trans_b,
-            alpha,
-            beta,
-        )
+        _matmul.gemm(self._engine, out, a, b, trans_a, trans_b, alpha, beta)
 
     def _linear(
         self, out: Array, x: Array, w: Array, bias: Array | None, activation: str | None
     ) -> None:
-        relu = activation == "relu"
-        _matmul.gemm(
-            self._engine,
-            out.ravel(),
-            x.ravel(),
-            w.ravel(),
-            out.shape,
-            x.shape[1],
-            False,
-            True,
-            1.0,
-            0.0,
-            bias,
-            relu,
-        )
+        _matmul.gemm(self._engine, out, x, w, False, True, 1.0, 0.0, bias, activation == "relu")
 
     def _bias_add(self, dst: Array, bias: Array, axis: int) -> None:
         _bias.bias_add(self._engine, dst, bias, axis)

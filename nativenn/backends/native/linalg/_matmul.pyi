@@ -6,8 +6,6 @@ def gemm(
     out: Array,
     a: Array,
     b: Array,
-    shape: tuple[int, ...],
-    k: int,
     trans_a: bool,
     trans_b: bool,
     alpha: float,

@@ -1,11 +1,13 @@
 """Matrix products, shared out among threads."""
 
+cimport numpy as np
 from cython cimport floating
 
+from .._arrays cimport data_of, for_type, size_of
 from ..gemm._product cimport Product, Workspace, multiply, part_of, transposed
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, PRODUCT_GRAIN, Engine
 from ..runtime._ranges cimport (
-    LINE_ELEMENTS, Range, address, aligned_share, ceil_div, elements_of, gcd, share
+    LINE_ELEMENTS, Range, aligned_share, ceil_div, elements_of, gcd, share
 )
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport Body, parallel_for
@@ -25,30 +27,31 @@ cdef enum:
     SPLIT_BYTES = 1 << 20  # of the largest c of which each thread gets a copy
     TINY = 128  # multiply-adds that take less time in plain loops than setting up their tiles does
 
+np.import_array()
+
 
 def gemm(
     Engine engine not None,
-    floating[::1] out,
-    const floating[::1] a,
-    const floating[::1] b,
-    tuple shape,
-    Py_ssize_t k,
+    np.ndarray out,
+    np.ndarray a,
+    np.ndarray b,
     bint trans_a,
     bint trans_b,
     double alpha,
     double beta,
-    const floating[::1] bias=None,
+    np.ndarray bias=None,
     bint relu=False,
 ):
-    """`shape` is that of out: (m, n), or (stack, m, n)."""
-    if out.shape[0] == 0:
+    """The tensors are matrices, or stacks of those."""
+    if size_of(out) == 0:
         return
+    cdef Py_ssize_t k = a.shape[a.ndim - 1 - trans_a]
     cdef Product p
-    p.kernels = engine.kernels(sizeof(floating))
-    p.m, p.n, p.k = shape[len(shape) - 2], shape[len(shape) - 1], k
+    p.kernels = engine.kernels(np.PyArray_ITEMSIZE(out))
+    p.m, p.n, p.k = out.shape[out.ndim - 2], out.shape[out.ndim - 1], k
     p.trans_a, p.trans_b = trans_a, trans_b
-    p.a.data, p.b.data = <char*>address(a), <char*>address(b)
-    p.epilogue = Epilogue(alpha, beta, NULL, <char*>address(bias), relu)
+    p.a.data, p.b.data = data_of(a), data_of(b)
+    p.epilogue = Epilogue(alpha, beta, NULL, data_of(bias), relu)
     # A column is laid out like a row, and the tiles are better at rows.
     if p.n == 1:
         p = transposed(&p)
@@ -56,12 +59,13 @@ def gemm(
         p.trans_a = False
     p.a = Matrix(p.a.data, p.m if p.trans_a else k, NULL)
     p.b = Matrix(p.b.data, k if p.trans_b else p.n, NULL)
-    p.c = Matrix(<char*>address(out), p.n, NULL)
-    cdef Py_ssize_t stack = out.shape[0] // (p.m * p.n)
+    p.c = Matrix(out.data, p.n, NULL)
+    cdef Py_ssize_t stack = size_of(out) // (p.m * p.n)
     cdef int threads
     if stack > 1 and 0 < p.m * p.n * k <= TINY:
-        threads = engine.threads_for(<double>out.shape[0] * k, COSTLY_GRAIN)
-        parallel_for(<Body>multiply_tiny[floating], &p, stack, threads)
+        threads = engine.threads_for(<double>size_of(out) * k, COSTLY_GRAIN)
+        body = for_type(out, <Body>multiply_tiny[float], <Body>multiply_tiny[double])
+        parallel_for(body, &p, stack, threads)
         return
     # Under a few rows, reading b takes longer than the arithmetic.
     threads = engine.threads_for(<double>stack * max(p.m, 4) * p.n * k, PRODUCT_GRAIN)
