@@ -17,6 +17,7 @@ from benchmarks import (
     relatives,
     report,
     sequences,
+    sweep,
     transformers,
 )
 from benchmarks.peers import ONNX
@@ -70,11 +71,12 @@ GROUPS = {
     "float64": ("float64", operations.doubles, spread()),
     "conv3d": ("3-D convolution", operations.volumes, spread()),
 }
-WHOLE_PROCESSES = {"process": process, "contention": contention}
+# These time their own work, and return its figures.
+MODULES = {"sweep": sweep, "process": process, "contention": contention}
 
 
 def main():
-    names = [*GROUPS, *WHOLE_PROCESSES]
+    names = [*GROUPS, *MODULES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="groups to run")
     parser.add_argument("--threads", type=int, default=2, help="for every side (default: 2)")
@@ -99,7 +101,7 @@ def main():
             rows.append(race(workload, args.rounds))
             print(report.row_line(rows[-1]), flush=True)
         figures += targets(title, rows)
-    for module in (WHOLE_PROCESSES[name] for name in WHOLE_PROCESSES if name in args.only):
+    for module in (MODULES[name] for name in MODULES if name in args.only):
         figures += module.figures(args.rounds)
     print(report.heading("Summary", "Measure", "Ratio", "Target", ""))
     for figure in figures:

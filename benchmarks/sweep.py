@@ -172,10 +172,21 @@ def pools(draw, axes, channels_last=False):
     else:
         theirs = partial(peers[0], return_indices=True)
         yield call(f"max_pool{axes}d_with_indices", name, theirs, [x], **options)
-    for kind, theirs, source in zip(("max", "avg"), peers, (x, x.shape), strict=True):
+    for kind, theirs in zip(("max", "avg"), peers, strict=True):
         yield call(f"{kind}_pool{axes}d", name, theirs, [x], **options)
-        dy, peer = gradient(draw, theirs, [x])
-        yield backward(f"{kind}_pool{axes}d_backprop", name, peer, dy, source, **options)
+    dy, peer = gradient(draw, peers[1], [x])
+    yield backward(f"avg_pool{axes}d_backprop", name, peer, dy, x.shape, **options)
+
+    # Autograd keeps the maxima's indices. Without them, each side has to find the maxima first.
+    op, (dy, peer) = f"max_pool{axes}d_backprop", gradient(draw, peers[0], [x])
+    if not channels_last:
+        _, indices = getattr(NATIVE, f"max_pool{axes}d_with_indices")(x, **options)
+        yield backward(op, name + " from indices", peer, dy, x, indices=indices, **options)
+    leaf, above = tensors(x, dy)
+    leaf.requires_grad_()
+    yield backward(
+        op, name, lambda: torch.autograd.grad(peers[0](leaf), leaf, above), dy, x, **options
+    )
 
 
 def interpolations(draw):
@@ -251,6 +262,7 @@ def functions(draw):
     """Each element-wise function. Second operands are broadcast along some axes."""
     x = np.abs(draw.tensor()[0]) + 0.1
     other = draw(*(draw.pick(1, n) for n in x.shape))
+    other[other == 0] = 1  # a few in a million draws are, and it is a divisor
     unary = "negative abs sign sqrt exp expm1 log log1p sin cos erf gelu"
     binary = "add subtract multiply divide power maximum minimum"
     renamed = {"power": torch.pow, "gelu": functional.gelu}

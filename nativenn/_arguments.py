@@ -132,6 +132,8 @@ def permutation(op: str, axes: Any, shape: Shape) -> Shape:
 
 def broadcast_shape(op: str, *shapes: Shape) -> Shape:
     """Return the shape that all of ``shapes`` broadcast to."""
+    if shapes.count(shapes[0]) == len(shapes):
+        return tuple(shapes[0])
     result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, length in enumerate(shape, len(result) - len(shape)):

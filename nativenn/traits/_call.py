@@ -32,12 +32,16 @@ class Call:
 
     __slots__ = ("_backend", "_first", "_outputs", "dtype", "op")
 
-    def __init__(self, backend: Any, op: str, /, **floats: object) -> None:
+    def __init__(self, backend: Any, op: str, /, **floats: Any) -> None:
         self._backend = backend
         self._outputs: list[tuple[str, Any]] = []
         self._first = ""
         self.op = op
         self.dtype: np.dtype[Any] = FLOATS[0]
+        if floats and backend._are_plain(None, *floats.values()):
+            self._first = first = next(iter(floats))
+            self.dtype = floats[first].dtype
+            return
         for name, t in floats.items():
             self.floating(name, t)
 
@@ -183,6 +187,8 @@ def binary(backend: Any, op: str, out: T | None, /, **inputs: T) -> tuple[T, T, 
 
 def update(backend: Any, op: str, dst: T, a: T) -> T:
     """Check an element-wise update of ``dst`` from ``a``, and return ``a`` for the hook."""
+    if dst is not None and backend._are_plain(dst, a) and dst.shape == a.shape:
+        return a
     call = Call(backend, op, dst=dst, a=a)
     call.alike(dst=dst, a=a)
     call.writable("dst", dst)

@@ -7,6 +7,7 @@ from typing import Any
 from nativenn._arguments import (
     Shape,
     broadcast_shape,
+    check_size,
     choice,
     describe,
     integer,
@@ -42,10 +43,16 @@ class Elementwise(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Return ``function(*inputs)``, broadcast further to ``shape`` if that is given."""
-        call, shape = _checked(self, "elementwise", inputs, shape)
-        _check_function(call, function, len(inputs))
-        out = call.output(out, shape)
-        self._elementwise(out, function, tuple(call.input(t, in_place=True) for t in inputs))
+        if out is shape is None and _is_plain_call(self, function, inputs):
+            least = broadcast_shape("elementwise", *[t.shape for t in inputs])
+            check_size("elementwise", least)
+            out = self._empty(least, inputs[0].dtype)
+        else:
+            call, shape = _checked(self, "elementwise", inputs, shape)
+            _check_function(call, function, len(inputs))
+            out = call.output(out, shape)
+            inputs = [call.input(t, in_place=True) for t in inputs]
+        self._elementwise(out, function, tuple(inputs))
         return out
 
     def elementwise_chain(
@@ -93,6 +100,12 @@ class Elementwise(Backend[T]):
             values.append(result)
 
 
+def _is_plain_call(backend: Backend[Any], function: Any, inputs: Any) -> bool:
+    known = type(function) is str and function in FUNCTIONS and type(inputs) in (tuple, list)
+    fits = known and len(inputs) == FUNCTIONS[function].operands
+    return fits and backend._are_plain(None, *inputs)
+
+
 def _checked(backend: Backend[Any], op: str, inputs: Any, shape: Any) -> tuple[Call, Shape]:
     """Check the inputs, and return the shape of the results."""
     if not isinstance(inputs, (tuple, list)):
@@ -101,7 +114,9 @@ def _checked(backend: Backend[Any], op: str, inputs: Any, shape: Any) -> tuple[C
     if not inputs:
         raise call.error("inputs is empty, but needs at least one")
     least = broadcast_shape(op, *(t.shape for t in inputs))
-    shape = least if shape is None else shape_of(op, "shape", shape)
+    if shape is None:
+        return call, least
+    shape = shape_of(op, "shape", shape)
     if broadcast_shape(op, least, shape) != shape:
         raise call.error(f"the inputs broadcast to {least}, which does not fit shape {shape}")
     return call, shape

@@ -99,6 +99,9 @@ class Copy(Backend[T]):
 
     def copy(self, dst: T, a: T) -> None:
         """Overwrite ``dst`` with the elements of ``a``, in C order. Their shapes may differ."""
+        if dst is not None and self._are_plain(dst, a) and dst.shape == a.shape:
+            self._copy(dst, a)
+            return
         call = Call(self, "copy", dst=dst, a=a)
         if math.prod(dst.shape) != math.prod(a.shape):
             raise call.error(
@@ -125,14 +128,15 @@ class Concat(Backend[T]):
         first = tensors[0].shape
         axis = axis_of(call.op, axis, first)
         before, after = first[:axis], first[axis + 1 :]
-        for i, shape in enumerate(t.shape for t in tensors):
-            if len(shape) != len(first) or (shape[:axis], shape[axis + 1 :]) != (before, after):
+        shapes = [t.shape for t in tensors]
+        for i, shape in enumerate(shapes):
+            if len(shape) != len(first) or shape[:axis] != before or shape[axis + 1 :] != after:
                 raise call.error(
                     f"tensors[{i}] has shape {shape} and tensors[0] has {first}, "
                     f"but they may differ only along axis {axis}"
                 )
-        out = call.output(out, (*before, sum(t.shape[axis] for t in tensors), *after))
-        self._concat(out, tuple(call.input(t) for t in tensors), axis)
+        out = call.output(out, (*before, sum([shape[axis] for shape in shapes]), *after))
+        self._concat(out, tuple(map(call.input, tensors)), axis)
         return out
 
     def split(

@@ -72,13 +72,15 @@ def test_gemm(agree, dtype, seed):
         agree("linear", x, w, bias=bias, activation="relu")
 
 
-def test_a_row_times_a_matrix(agree, dtype, seed):
+@pytest.mark.parametrize("m", [1, 7])
+def test_a_few_rows_times_a_matrix(agree, dtype, seed, m):
     rng = np.random.default_rng(seed)
     k, n = rng.integers(200, 900, 2)
-    row, matrix = integers(rng, dtype, 1, k), integers(rng, dtype, k, n)
-    product = agree("matmul", row, matrix)
-    agree("matmul_tn", matrix, row.T)
-    out = NativeBackend(threads=3).gemm(row, matrix, beta=2, out=product.copy())
+    rows, matrix = integers(rng, dtype, m, k), integers(rng, dtype, k, n)
+    product = agree("matmul", rows, matrix)
+    agree("matmul_tn", matrix, rows.T)
+    agree("matmul_tn", rows.T, matrix)
+    out = NativeBackend(threads=3).gemm(rows, matrix, beta=2, out=product.copy())
     assert_array_equal(out, 3 * product)
 
 

@@ -18,6 +18,8 @@ Array = NDArray[Any]
 class Native(Backend[Array]):
     _empty = staticmethod(_storage.empty)
     _are_plain = staticmethod(_storage.are_plain)
+    _is_contiguous = staticmethod(_storage.is_contiguous)
+    _is_writable = staticmethod(_storage.is_writable)
 
     def __init__(self, *, isa: str | None = None, threads: int | None = None) -> None:
         """Use the instruction set ``isa``, and at most ``threads`` threads.

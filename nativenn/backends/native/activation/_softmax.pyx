@@ -5,7 +5,7 @@ contiguous, and each takes one lane.
 """
 
 cimport numpy as np
-from libc.math cimport INFINITY, log
+from libc.math cimport INFINITY
 
 from .._arrays cimport data_of, for_type, layout_of, size_of
 from .._sums cimport sum_channels, sum_line
@@ -154,7 +154,8 @@ cdef void normalise(
         return
     exponentiate(kernels, <floating*>NULL, x, lines, tops, sums)
     for i in range(lines.count):
-        logs[i] = <floating>log(sums[i])
+        logs[i] = <floating>(sums[i] - 1)  # the largest term is 1, and would swallow small ones
+    kernels.log1p(logs, logs, NULL, NULL, lines.count)
     out, x = out + lines.start, x + lines.start
     if lines.step == 1:
         for i in range(lines.count):

@@ -70,7 +70,7 @@ class SmallImages:
             factors = self._last(x[part]), self._last(dy[part])
             _conv.backward_filter(self.engine, NHWC, dw, *factors, *self._geometry)
             if part.start:
-                _formulas.apply(self.engine, out, _formulas.ADD, dw, None, 0.0, 0.0)
+                _formulas.apply(self.engine, out, _formulas.AXPY, dw, None, 1.0, 0.0)
 
     @property
     def _geometry(self) -> tuple[Window, int]:

@@ -1,9 +1,9 @@
 """Element-wise arithmetic and copies."""
 
-from collections.abc import Iterator
-
 from nativenn import traits
 from nativenn.backends.native._base import Array, Native
+from nativenn.backends.native.broadcast import _chains
+from nativenn.backends.native.broadcast._programs import one_step
 from nativenn.backends.native.elementwise import _dropout, _formulas
 from nativenn.backends.native.movement import _strided
 
@@ -32,17 +32,23 @@ class NativeElementwise(
     def _scale(self, dst: Array, factor: float) -> None:
         _formulas.apply(self._engine, dst, _formulas.SCALE, None, None, factor, 0.0)
 
+    def _fill_scalar(self, dst: Array, value: float) -> None:
+        if self._are_plain(None, dst):
+            _formulas.apply(self._engine, dst, _formulas.FILL, None, None, value, 0.0)
+        else:
+            super()._fill_scalar(dst, value)
+
     def _add(self, dst: Array, a: Array) -> None:
-        _formulas.apply(self._engine, dst, _formulas.ADD, a, None, 0.0, 0.0)
+        _chains.run(self._engine, one_step("add"), (dst,), (dst, a))
 
     def _sub(self, out: Array, a: Array, b: Array) -> None:
-        _formulas.apply(self._engine, out, _formulas.SUB, a, b, 0.0, 0.0)
+        _chains.run(self._engine, one_step("subtract"), (out,), (a, b))
 
     def _mul(self, dst: Array, a: Array) -> None:
-        _formulas.apply(self._engine, dst, _formulas.MUL, a, None, 0.0, 0.0)
+        _chains.run(self._engine, one_step("multiply"), (dst,), (dst, a))
 
     def _maximum(self, dst: Array, a: Array) -> None:
-        _formulas.apply(self._engine, dst, _formulas.MAXIMUM, a, None, 0.0, 0.0)
+        _chains.run(self._engine, one_step("maximum"), (dst,), (dst, a))
 
     def _dropout(self, out: Array, x: Array, rate: float, seed: int) -> None:
         _dropout.dropout(self._engine, out, x, rate, seed)
@@ -51,17 +57,7 @@ class NativeElementwise(
         _strided.copy(self._engine, dst, a)
 
     def _concat(self, out: Array, tensors: tuple[Array, ...], axis: int) -> None:
-        for block, part in _blocks(out, tensors, axis):
-            _strided.copy(self._engine, block, part)
+        _strided.copy_blocks(self._engine, out, tensors, axis, True)
 
     def _split(self, out: tuple[Array, ...], x: Array, axis: int) -> None:
-        for block, part in _blocks(x, out, axis):
-            _strided.copy(self._engine, part, block)
-
-
-def _blocks(whole: Array, parts: tuple[Array, ...], axis: int) -> Iterator[tuple[Array, Array]]:
-    """Pair each part with its block of ``whole``."""
-    before, start = (slice(None),) * axis, 0
-    for part in parts:
-        yield whole[(*before, slice(start, start + part.shape[axis]))], part
-        start += part.shape[axis]
+        _strided.copy_blocks(self._engine, x, out, axis, False)

@@ -4,10 +4,7 @@ from nativenn.backends.native.runtime._engine import Engine
 AXPY: int
 AXPYS: int
 SCALE: int
-ADD: int
-SUB: int
-MUL: int
-MAXIMUM: int
+FILL: int
 SCALED_DIFF: int
 SCALED_SQUARE_DIFF: int
 ADAM_P: int

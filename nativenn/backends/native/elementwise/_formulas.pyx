@@ -11,12 +11,13 @@ from .._arrays cimport data_of, for_type, size_of
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, ceil_div, elements_of
 from ..runtime._thread_pool cimport Body, parallel_for
-from ..simd._kernels cimport flush_subnormals, restore_subnormals
+from ..simd._kernels cimport Kernels, flush_subnormals, restore_subnormals
 
 cpdef enum:
-    AXPY, AXPYS, SCALE, ADD, SUB, MUL, MAXIMUM, SCALED_DIFF, SCALED_SQUARE_DIFF, ADAM_P
+    AXPY, AXPYS, SCALE, FILL, SCALED_DIFF, SCALED_SQUARE_DIFF, ADAM_P
 
 cdef struct Job:
+    const Kernels* kernels
     int formula
     void* out
     void* a
@@ -37,7 +38,10 @@ def apply(
     double eps,
 ):
     """What a formula does not use is None or 0."""
-    cdef Job job = Job(formula, data_of(out), data_of(a), data_of(b), scale, eps, size_of(out))
+    cdef Job job = Job(
+        engine.kernels(np.PyArray_ITEMSIZE(out)), formula, data_of(out), data_of(a), data_of(b),
+        scale, eps, size_of(out),
+    )
     cdef double grain = COSTLY_GRAIN if formula == ADAM_P else CHEAP_GRAIN
     cdef Py_ssize_t lines = ceil_div(job.size, LINE_ELEMENTS)
     body = for_type(out, <Body>apply_to[float], <Body>apply_to[double])
@@ -64,18 +68,8 @@ cdef void apply_to(const void* context, Range lines, floating* _) noexcept nogil
         for i in range(n):
             out[i] *= scale
         restore_subnormals(mode)
-    elif job.formula == ADD:
-        for i in range(n):
-            out[i] += a[i]
-    elif job.formula == SUB:
-        for i in range(n):
-            out[i] = a[i] - b[i]
-    elif job.formula == MUL:
-        for i in range(n):
-            out[i] *= a[i]
-    elif job.formula == MAXIMUM:
-        for i in range(n):
-            out[i] = a[i] if (a[i] > out[i]) | (a[i] != a[i]) else out[i]
+    elif job.formula == FILL:
+        job.kernels.fill(out, &scale, n)
     elif job.formula == SCALED_DIFF:
         for i in range(n):
             out[i] = scale * (a[i] - b[i])

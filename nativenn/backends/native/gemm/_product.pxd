@@ -5,6 +5,7 @@ cdef enum:
     MAX_DEPTH = 512  # terms that a tile sums in one go
     PANEL_BYTES = 256 << 10  # a packed block of b, which stays in the L2 cache
     BLOCK_ROWS = 48  # rows of a that are transposed in one go
+    IN_PLACE_ROWS = 12  # up to this many rows of a, packing b costs more than it saves
     RESULT_BYTES = 128 << 10  # a block of a result that is computed transposed
 
 cdef struct Workspace:

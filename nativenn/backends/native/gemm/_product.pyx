@@ -14,8 +14,7 @@ cdef enum:
     BLOCK_BYTES = 192 << 10  # of b in a usual block
     DEPTH_BYTES = 1536  # of a row of a in such a block; a narrow b may have up to MAX_DEPTH terms
     WIDE_DEPTH_BYTES = 1024
-    IN_PLACE_ROWS = 12  # up to this many rows of a, packing b costs more than it saves
-    IN_PLACE_BYTES = 16 << 10  # and so it does for a b that stays in the L1 cache as it is
+    IN_PLACE_BYTES = 16 << 10  # of a b that stays in the L1 cache as it is, and needs no packing
     STREAM_DEPTH = 8  # rows of an unpacked b that the CPU can prefetch side by side
     DOT_DEPTH = 4096
     DOT_BYTES = 128 << 10
@@ -26,7 +25,7 @@ cdef void multiply(const Product* p, Workspace* space) noexcept nogil:
         return
     if not p.trans_b or p.trans_a:
         by_tiles(p, space, NULL, False)
-    elif p.k >= 32 and min(p.m, p.n) <= (32 if p.k >= 512 else 12):
+    elif min(p.m, p.n) <= (32 if p.k >= 512 else 12 if p.k >= 32 else 1 if p.k else 0):
         by_dots(p)
     elif p.m * (p.k + 2 * p.n) < p.n * p.k and p.m <= 256:
         by_transposing_result(p, space)

@@ -4,7 +4,7 @@ cimport numpy as np
 from cython cimport floating
 
 from .._arrays cimport data_of, for_type, size_of
-from ..gemm._product cimport Product, Workspace, multiply, part_of, transposed
+from ..gemm._product cimport IN_PLACE_ROWS, Product, Workspace, multiply, part_of, transposed
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, PRODUCT_GRAIN, Engine
 from ..runtime._ranges cimport (
     LINE_ELEMENTS, Range, aligned_share, ceil_div, elements_of, gcd, share
@@ -101,12 +101,12 @@ cdef void multiply_tiny(const void* context, Range stack, floating* _) noexcept 
 cdef bint is_deep(const Product* p, int threads) noexcept:
     """Whether each thread should sum some of the terms, and so read whole rows of the factors.
 
-    Those stream best for a single row. For a weight's gradient they are some of the samples, which
-    that thread is likely to have written, and neither factor is packed twice.
+    Those stream best where b is read in place. For a weight's gradient they are some of the
+    samples, which that thread is likely to have written, and neither factor is packed twice.
     """
-    if p.m == 1:
-        return threads <= p.k // 16
     cdef bint small = p.m * p.n * p.kernels.itemsize <= SPLIT_BYTES
+    if p.m == 1 or (p.m <= IN_PLACE_ROWS and small):
+        return p.k // threads >= max(4 * p.m, 16)
     return p.trans_a and small and p.k // threads >= max(min(p.m, p.n), 128)
 
 
@@ -127,7 +127,7 @@ cdef void multiply_terms(const void* context, Range tasks, char* scratch) noexce
     for i in range(tasks.start, tasks.start + tasks.size):
         part, terms = job.product[0], share(job.product.k, job.parts, i)
         part.k = terms.size
-        part.a.data += terms.start * part.m * part.kernels.itemsize
+        part.a.data += terms.start * (part.m if part.trans_a else 1) * part.kernels.itemsize
         part.b.data += terms.start * part.n * part.kernels.itemsize
         if i:
             part.c.data, part.epilogue.beta = job.sums + i * job.stride, 0

@@ -3,8 +3,9 @@
 cimport numpy as np
 from libc.string cimport memmove, memset
 
-from .._arrays cimport size_of
+from .._arrays cimport layout_of, size_of
 from .._axes cimport Axes, Axis, Cursor, add_axis, advance, seek
+from .._sums cimport Layout
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, balancing_parts, ceil_div, even_step
 from ..runtime._thread_pool cimport parallel_for
@@ -66,6 +67,29 @@ def copy_part(
             add_axis(&job.axes, Axis(part.shape[i], part.strides[i], spaced))
     job.dst, job.src = corner if backward else part.data, part.data if backward else corner
     run(engine, &job, part)
+
+
+def copy_blocks(Engine engine not None, np.ndarray whole, tuple parts, int axis, bint joining):
+    """Copy the consecutive parts of `whole` along an axis out of it, or, in `joining`, into it."""
+    cdef Layout layout = layout_of(whole, axis)
+    cdef Py_ssize_t unit = np.PyArray_ITEMSIZE(whole), wide = layout.channels * layout.inner * unit
+    cdef Py_ssize_t narrow  # bytes in a part's row, as `wide` counts those in one of the whole
+    cdef char* block = whole.data
+    cdef np.ndarray part
+    cdef Job job
+    for part in parts:
+        if size_of(part) == 0:
+            continue
+        narrow, job.axes.count = part.shape[axis] * layout.inner * unit, 0
+        add_axis(&job.axes, Axis(narrow // unit, unit, unit))
+        if joining:
+            job.dst, job.src = block, part.data
+            add_axis(&job.axes, Axis(layout.outer, wide, narrow))
+        else:
+            job.dst, job.src = part.data, block
+            add_axis(&job.axes, Axis(layout.outer, narrow, wide))
+        run(engine, &job, part)
+        block += narrow
 
 
 cdef void clear(const void* memory, Range span, char* _) noexcept nogil:

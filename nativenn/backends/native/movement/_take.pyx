@@ -62,17 +62,18 @@ cdef inline Py_ssize_t channel(const Job* job, Py_ssize_t i) noexcept nogil:
 cdef void gather(const void* context, Range rows, floating* _) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef Py_ssize_t inner = job.layout.inner, plane = job.layout.channels * inner
-    cdef Py_ssize_t i = rows.start % job.count, row
+    cdef Py_ssize_t first = rows.start % job.count, left = rows.size, count, i
     cdef const floating* x = <floating*>job.whole + rows.start // job.count * plane
-    cdef floating* out = <floating*>job.taken
-    for row in range(rows.start, rows.start + rows.size):
+    cdef floating* out = <floating*>job.taken + rows.start * inner
+    while left:
+        count = min(left, job.count - first)
         if inner == 1:
-            out[row] = x[channel(job, i)]
+            for i in range(count):
+                out[i] = x[channel(job, first + i)]
         else:
-            memcpy(out + row * inner, x + channel(job, i) * inner, inner * sizeof(floating))
-        i += 1
-        if i == job.count:
-            i, x = 0, x + plane
+            for i in range(count):
+                memcpy(out + i * inner, x + channel(job, first + i) * inner, inner * sizeof(x[0]))
+        out, x, first, left = out + count * inner, x + plane, 0, left - count
 
 
 cdef void sort(Job* job, ptrdiff_t* memory) noexcept:

@@ -390,7 +390,7 @@ cdef void pool_singly(
                 elif job.kind == MEAN_BACKWARD:
                     window_add(g, group, dx + source, <floating>(y[target] / group.divisor))
                 else:
-                    at = source + window_argmax(g, group, x + source)
+                    at = source + window_argmax(job, group, x + source)
                     if dx:
                         dx[at] += y[target]
                     else:
@@ -419,14 +419,23 @@ cdef inline void window_add(
 
 
 cdef inline Py_ssize_t window_argmax(
-    const Geometry* g, const Group* group, floating* x
+    const Job* job, const Group* group, floating* x
 ) noexcept nogil:
-    cdef Py_ssize_t winner = 0, kz, ky, kx, at
-    cdef floating best = x[0]
+    """The first of equal maxima wins, and the last NaN."""
+    cdef const Geometry* g = &job.g
+    cdef Py_ssize_t run = run_of(g, group), winner = 0, kz, ky, kx, at
+    cdef double best = x[0], top
     for kz in range(group.d.taps.size):
-        for ky in range(group.h.taps.size):
-            for kx in range(group.w.taps.size):
-                at = row_of(g, kz, ky) + kx * g.w.dilation
+        for ky in range(group.h.taps.size if run == group.w.taps.size else 1):
+            at = row_of(g, kz, ky)
+            if run >= MANY_TAPS and g.w.dilation == 1:
+                top = job.kernels.extreme(x + at, run, False)
+                if top > best:
+                    best, winner = top, at + job.kernels.find(x + at, run, top)
+                if top == top:
+                    continue
+            for kx in range(run):
                 if x[at] > best or x[at] != x[at]:
                     best, winner = x[at], at
+                at += g.w.dilation
     return winner

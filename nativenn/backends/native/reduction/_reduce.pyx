@@ -24,7 +24,7 @@ cpdef enum:
 
 cdef enum:
     SHORT_LINE = 12  # elements below which a plain loop sums faster than the micro-kernel
-    SEARCHED_AT_ONCE = 4096  # elements
+    SEARCHED_AT_ONCE = 4096  # rows
     LEAST_PART = 16  # elements of the axis
 
 cdef struct Result:
@@ -76,9 +76,12 @@ cdef void run_tasks(const void* context, Range tasks, floating* _) noexcept nogi
     cdef Py_ssize_t outer = tasks.start // job.strips // job.parts, _task, at
     cdef Range rows, columns
     cdef const floating* x = <floating*>job.x
-    if inner == 1 and job.parts == 1 and job.kind != CUMSUM:  # short lines feel any bookkeeping
+    if inner == 1 and job.parts == 1:  # short lines feel any bookkeeping
         for outer in range(tasks.start, tasks.start + tasks.size):
-            write(job, outer, reduce_line(job, x + outer * n, Range(0, n)))
+            if job.kind == CUMSUM:
+                accumulate_line(<floating*>job.out + outer * n, x + outer * n, n)
+            else:
+                write(job, outer, reduce_line(job, x + outer * n, Range(0, n)))
         return
     for _task in range(tasks.size):
         rows, columns = share(n, job.parts, part), elements_of(Range(strip, 1), job.width, inner)
@@ -129,11 +132,18 @@ cdef void reduce_strip(
         job.kernels.column_extremes(extremes, &strip, 1, rows.size, columns, job.kind == MIN)
     if job.kind == ARGMAX:
         find_in_columns(indices, x, extremes, rows, columns, strip.stride)
-    for c in range(columns):
-        result.value = sums[c] if job.kind == SUM else extremes[c]
-        if job.kind == ARGMAX:
-            result.index = indices[c]
-        deliver(job, results.start + c, part, result)
+    if job.parts > 1:
+        for c in range(columns):
+            result.value = sums[c] if job.kind == SUM else extremes[c]
+            result.index = indices[c] if job.kind == ARGMAX else 0
+            deliver(job, results.start + c, part, result)
+    elif job.kind == SUM:
+        for c in range(columns):
+            (<floating*>job.out)[results.start + c] = <floating>sums[c]
+    elif job.kind == ARGMAX:
+        memcpy(<int64_t*>job.out + results.start, indices, columns * sizeof(int64_t))
+    else:
+        memcpy(<floating*>job.out + results.start, extremes, columns * sizeof(floating))
 
 
 cdef void find_in_columns(
@@ -144,18 +154,23 @@ cdef void find_in_columns(
     Py_ssize_t columns,
     Py_ssize_t stride,
 ) noexcept nogil:
-    """Search each column for its top or a NaN, a band of rows at a time, which stays in cache."""
-    cdef Py_ssize_t first = 0, end, r, c
-    for c in range(columns):
-        indices[c] = -1
-    while first < rows.size:
-        end = min(first + max(SEARCHED_AT_ONCE // columns, 8), rows.size)
+    """Find each column's first top or NaN, from the last row up, so that no step branches."""
+    cdef floating found[MAX_COLUMNS]  # a row's number within its band, in a lane as wide as x's
+    cdef floating number, value
+    cdef Py_ssize_t end = rows.size, first, r, c
+    while end:
+        first = max(end - SEARCHED_AT_ONCE, 0)
         for c in range(columns):
-            for r in range(first, end if indices[c] < 0 else 0):
-                if x[r * stride + c] == tops[c] or x[r * stride + c] != x[r * stride + c]:
-                    indices[c] = rows.start + r
-                    break
-        first = end
+            found[c] = -1
+        for r in reversed(range(first, end)):
+            number = r - first
+            for c in range(columns):
+                value = x[r * stride + c]
+                found[c] = number if (value == tops[c]) | (value != value) else found[c]
+        for c in range(columns):
+            if found[c] >= 0 or end == rows.size:
+                indices[c] = rows.start + first + <int>max(found[c], 0)
+        end = first
 
 
 cdef inline void deliver(
@@ -193,17 +208,19 @@ cdef void accumulate(
 ) noexcept nogil:
     cdef double sums[MAX_COLUMNS]
     cdef double lost[MAX_COLUMNS]
-    cdef double only_sum = 0, only_lost = 0
     cdef Py_ssize_t r, c
-    if columns == 1:  # its sum stays in a register
-        for r in range(rows):
-            out[r * stride] = add_to(&only_sum, &only_lost, x[r * stride])
-        return
     for c in range(columns):
         sums[c] = lost[c] = 0
     for r in range(rows):
         for c in range(columns):
             out[r * stride + c] = add_to(&sums[c], &lost[c], x[r * stride + c])
+
+
+cdef inline void accumulate_line(floating* out, const floating* x, Py_ssize_t n) noexcept nogil:
+    cdef double total = 0, lost = 0
+    cdef Py_ssize_t i
+    for i in range(n):
+        out[i] = add_to(&total, &lost, x[i])
 
 
 cdef inline floating add_to(double* total, double* lost, floating term) noexcept nogil:

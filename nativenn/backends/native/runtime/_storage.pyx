@@ -46,6 +46,14 @@ cdef np.ndarray array_at(char* data, int axes, np.npy_intp* lengths, np.dtype dt
     return PyArray_NewFromDescr(np.ndarray, dtype, axes, lengths, NULL, data, flags, NULL)
 
 
+def is_contiguous(np.ndarray t not None):
+    return np.PyArray_CHKFLAGS(t, np.NPY_ARRAY_CARRAY_RO)
+
+
+def is_writable(np.ndarray t not None):
+    return np.PyArray_ISWRITEABLE(t)
+
+
 def are_plain(out, /, *inputs):
     cdef int kind = kind_of(inputs[0])
     if not kind or not (out is None or kind_of(out) == kind and np.PyArray_ISWRITEABLE(out)):

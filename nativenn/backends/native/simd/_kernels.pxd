@@ -168,7 +168,7 @@ cdef extern from "kernels.h" nogil:
             void*, const Matrix*, ptrdiff_t, ptrdiff_t, ptrdiff_t, bint
         ) noexcept nogil
         const Function* functions
-        Map exp, add
+        Map exp, log1p, add
         double (*exp_below)(void*, const void*, double, ptrdiff_t) noexcept nogil
         void (*dropout)(void*, const void*, ptrdiff_t, const Dropout*, uint64_t) noexcept nogil
         void (*score_grads)(

@@ -50,6 +50,7 @@ const Kernels TABLE = {
     .column_extremes = column_extremes,
     .functions = FUNCTIONS,
     .exp = map_exp,
+    .log1p = map_log1p,
     .exp_below = exp_below,
     .add = map_add,
     .dropout = dropout,

@@ -232,7 +232,7 @@ typedef struct {
                             ptrdiff_t columns, int least);
 
     const Function *functions; /* in the same order in every table, and then one without a name */
-    Map exp, add;
+    Map exp, log1p, add;
     /* Returns the sum of exp(x - top), for x <= top, and stores its terms unless out is null. */
     double (*exp_below)(void *out, const void *x, double top, ptrdiff_t n);
 
