@@ -43,7 +43,7 @@ class Elementwise(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Return ``function(*inputs)``, broadcast further to ``shape`` if that is given."""
-        if out is shape is None and _is_plain_call(self, function, inputs):
+        if out is None and shape is None and _is_plain_call(self, function, inputs):
             least = broadcast_shape("elementwise", *[t.shape for t in inputs])
             check_size("elementwise", least)
             out = self._empty(least, inputs[0].dtype)

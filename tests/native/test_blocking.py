@@ -317,3 +317,11 @@ def test_gathers(agree, dtype, seed):
         indices = np.minimum(rng.geometric(0.2, 90_000 // (outer * inner)), channels) - 1
         y = agree("take", x, indices, axis=1)
         agree("take_backward", integers(rng, dtype, *y.shape), indices, x.shape, axis=1)
+
+
+def test_gathers_of_many_short_lines(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    lines, channels = rng.integers(2000, 3000), length(rng, 60)
+    indices = rng.integers(channels, size=channels)
+    dy = integers(rng, dtype, lines, channels)
+    agree("take_backward", dy, indices, dy.shape, axis=1)

@@ -46,12 +46,14 @@ def take(
     body = for_type(whole, <Body>gather[float], <Body>gather[double])
     if written == 0:
         return
+    cdef Py_ssize_t tasks = written // job.layout.inner
     if backward:
         scratch = scratch_for(1, (job.layout.channels + 2 + 2 * job.count) * sizeof(ptrdiff_t))
-        sort(&job, <ptrdiff_t*>scratch.part(0))
         body = for_type(whole, <Body>sum_back[float], <Body>sum_back[double])
-    cdef int threads = engine.threads_for(max(written, size_of(taken)), CHEAP_GRAIN)
-    parallel_for(body, &job, written // job.layout.inner, threads)
+        if sort(&job, <ptrdiff_t*>scratch.part(0)) <= SHORT_SUM and job.layout.inner == 1:
+            body = for_type(whole, <Body>add_back[float], <Body>add_back[double])
+            tasks = job.layout.outer
+    parallel_for(body, &job, tasks, engine.threads_for(max(written, size_of(taken)), CHEAP_GRAIN))
 
 
 cdef inline Py_ssize_t channel(const Job* job, Py_ssize_t i) noexcept nogil:
@@ -76,9 +78,12 @@ cdef void gather(const void* context, Range rows, floating* _) noexcept nogil:
         out, x, first, left = out + count * inner, x + plane, 0, left - count
 
 
-cdef void sort(Job* job, ptrdiff_t* memory) noexcept:
-    """A counting sort, after which one task can sum all of a channel's rows, in their order."""
-    cdef Py_ssize_t channels = job.layout.channels, i
+cdef Py_ssize_t sort(Job* job, ptrdiff_t* memory) noexcept:
+    """A counting sort, after which one task can sum all of a channel's rows, in their order.
+
+    Return the most rows that a channel has.
+    """
+    cdef Py_ssize_t channels = job.layout.channels, most = 0, i
     cdef ptrdiff_t* ends = memory + 1  # each grows from its channel's start to the next one's
     cdef ptrdiff_t* keys = memory + channels + 2
     job.starts, job.offsets = memory, keys + job.count
@@ -87,10 +92,24 @@ cdef void sort(Job* job, ptrdiff_t* memory) noexcept:
         keys[i] = channel(job, i)
         ends[keys[i] + 1] += 1
     for i in range(channels):
+        most = max(most, ends[i + 1])
         ends[i + 1] += ends[i]
     for i in range(job.count):
         job.offsets[ends[keys[i]]] = i * job.layout.inner
         ends[keys[i]] += 1
+    return most
+
+
+cdef void add_back(const void* context, Range lines, floating* _) noexcept nogil:
+    """Along the last axis, a loop for each short sum would mostly mispredict its end."""
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t channels = job.layout.channels, line, i
+    cdef floating* dx = <floating*>job.whole + lines.start * channels
+    cdef const floating* dy = <floating*>job.taken + lines.start * job.count
+    for line in range(lines.size):
+        memset(dx + line * channels, 0, channels * sizeof(floating))
+        for i in range(job.count):
+            dx[line * channels + channel(job, i)] += dy[line * job.count + i]
 
 
 cdef void sum_back(const void* context, Range rows, floating* _) noexcept nogil:

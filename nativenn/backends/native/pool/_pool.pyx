@@ -24,6 +24,7 @@ cdef enum:
     CHUNK_SIZE = 8192  # input elements that stay in cache while every group passes over them
     MOST_NUMBERED = 1 << 24  # taps whose numbers float32 can tell apart
     MANY_TAPS = 16  # from here on, a lone window is summed like any other long sum
+    FEW_WINDOWS = 4  # of a group, which plain loops average faster than the micro-kernels do
 
 cpdef enum:  # the kinds of pass
     MAX, MAX_INDICES, MAX_BACKWARD, MEAN, MEAN_BACKWARD
@@ -275,6 +276,9 @@ cdef void fill_group(Group* group, const Job* job, Span d, Span h, Span w) noexc
         return
     if w.outputs.size == 1 and g.w.dilation == 1 and run_of(g, group) >= MANY_TAPS:
         return
+    if (job.kind == MEAN or job.kind == MEAN_BACKWARD) and not (job.by_rows or job.stacked):
+        if h.outputs.size * w.outputs.size <= FEW_WINDOWS:
+            return
     for kz in range(d.taps.size):
         for ky in range(h.taps.size):
             for kx in range(w.taps.size):
@@ -400,11 +404,16 @@ cdef void pool_singly(
 
 
 cdef inline double window_sum(const Job* job, const Group* group, floating* x) noexcept nogil:
-    cdef Py_ssize_t run = run_of(&job.g, group), kz, ky
+    cdef Py_ssize_t run = run_of(&job.g, group), kz, ky, at, i
     cdef double total = 0
     for kz in range(group.d.taps.size):
         for ky in range(group.h.taps.size if run == group.w.taps.size else 1):
-            total += sum_line(job.kernels, x + row_of(&job.g, kz, ky), 0, <floating*>NULL, 0, run)
+            at = row_of(&job.g, kz, ky)
+            if run >= MANY_TAPS:
+                total += sum_line(job.kernels, x + at, 0, <floating*>NULL, 0, run)
+            else:
+                for i in range(at, at + run):
+                    total += x[i]
     return total
 
 
@@ -423,7 +432,7 @@ cdef inline Py_ssize_t window_argmax(
 ) noexcept nogil:
     """The first of equal maxima wins, and the last NaN."""
     cdef const Geometry* g = &job.g
-    cdef Py_ssize_t run = run_of(g, group), winner = 0, kz, ky, kx, at
+    cdef Py_ssize_t run = run_of(g, group), winner = 0, kz, ky, kx, at, tap
     cdef double best = x[0], top
     for kz in range(group.d.taps.size):
         for ky in range(group.h.taps.size if run == group.w.taps.size else 1):
@@ -435,7 +444,7 @@ cdef inline Py_ssize_t window_argmax(
                 if top == top:
                     continue
             for kx in range(run):
-                if x[at] > best or x[at] != x[at]:
-                    best, winner = x[at], at
-                at += g.w.dilation
+                tap = at + kx * g.w.dilation
+                if x[tap] > best or x[tap] != x[tap]:
+                    best, winner = x[tap], tap
     return winner

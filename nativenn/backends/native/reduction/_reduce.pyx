@@ -23,7 +23,7 @@ cpdef enum:
     SUM, MAX, MIN, ARGMAX, CUMSUM
 
 cdef enum:
-    SHORT_LINE = 12  # elements below which a plain loop sums faster than the micro-kernel
+    SHORT_LINE = 12  # elements below which a plain loop is faster than a micro-kernel
     SEARCHED_AT_ONCE = 4096  # rows
     LEAST_PART = 16  # elements of the axis
 
@@ -104,13 +104,19 @@ cdef void run_tasks(const void* context, Range tasks, floating* _) noexcept nogi
 cdef inline Result reduce_line(const Job* job, const floating* x, Range span) noexcept nogil:
     cdef Result result = Result(0, span.start)
     cdef Py_ssize_t i
-    if job.kind != SUM:
-        result.value = job.kernels.extreme(x, span.size, job.kind == MIN)
-    elif span.size >= SHORT_LINE:
+    cdef floating sign = -1 if job.kind == MIN else 1, top
+    if span.size >= SHORT_LINE and job.kind == SUM:
         result.value = sum_line(job.kernels, x, 0, <floating*>NULL, 0, span.size)
-    else:
+    elif span.size >= SHORT_LINE:
+        result.value = job.kernels.extreme(x, span.size, job.kind == MIN)
+    elif job.kind == SUM:
         for i in range(span.size):
             result.value += x[i]
+    else:
+        top = sign * x[0]
+        for i in range(1, span.size):
+            top = x[i] if x[i] != x[i] else max(top, sign * x[i])
+        result.value = sign * top
     if job.kind == ARGMAX:
         result.index += job.kernels.find(x, span.size, result.value)
     return result
