@@ -103,15 +103,18 @@ class Preparation:
         """Bring these up to date, one at a time in the same scratch memory."""
         store, version = self._store, self._store.version
         space = self._workspace or Workspace(store.backend, {"tensor": store.tensors.__getitem__})
-        for prepared in (p for p in needed if p.version is not version):
+        stale = [p for p in needed if p.version is not version]
+        # The largest comes first, since a workspace that grows binds all its plans anew.
+        for prepared in sorted(stale, key=lambda p: -p.plan.bytes):
             held = any(map(store.loans.is_held, prepared.sources))
             replay = space.get(prepared) or space.bind(prepared, partial(getattr, prepared, "plan"))
             replay.run()
             # Other threads may be reading it, which only a copy of the same bits does not disturb.
             copier(store.backend, prepared.tensor, replay.ports["y"][0])()
             prepared.version = None if held else version
-        # The scratch memory stays only if the next call needs it too.
-        self._workspace = None if all(p.version is version for p in needed) else space
+        # The scratch memory stays if it will be needed again, as it is by a model that trains.
+        settled = not store.attempts and all(p.version is version for p in needed)
+        self._workspace = None if settled else space
 
 
 def _ancestry(t: Tensor, producers: dict[Tensor, Node]) -> tuple[list[Node], Hashable]:
