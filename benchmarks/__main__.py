@@ -12,6 +12,7 @@ from benchmarks import (
     contention,
     modules,
     networks,
+    onnx_shapes,
     operations,
     process,
     relatives,
@@ -72,7 +73,7 @@ GROUPS = {
     "conv3d": ("3-D convolution", operations.volumes, spread()),
 }
 # These time their own work, and return its figures.
-MODULES = {"sweep": sweep, "process": process, "contention": contention}
+MODULES = {"sweep": sweep, "onnx": onnx_shapes, "process": process, "contention": contention}
 
 
 def main():

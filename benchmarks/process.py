@@ -71,14 +71,14 @@ def thread_scaling(rounds):
         yield Figure(f"Two threads over one: convolution 8x64x56x56, {name}", speedup, least=1.8)
 
 
-def _python(code):
+def python(code):
     return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout
 
 
 def import_time(rounds):
     code = "from time import perf_counter as now; t = now(); import {}; print(now() - t)"
     times = [
-        [float(_python(code.format(name))) for name in ("nativenn", "numpy")]
+        [float(python(code.format(name))) for name in ("nativenn", "numpy")]
         for _ in range(3 * rounds)
     ]
     ours, theirs = map(statistics.median, zip(*times, strict=True))
@@ -91,7 +91,7 @@ def peak_memory(rounds):
         programs = (
             code.format(name=name, shape=shape) for code in (_OUR_TRAINING, _THEIR_TRAINING)
         )
-        ours, theirs = (int(_python(code + _PRINT_PEAK)) for code in programs)
+        ours, theirs = (int(python(code + _PRINT_PEAK)) for code in programs)
         what = f"Peak memory training `{name}` over PyTorch's ({ours >> 10} and {theirs >> 10} MB)"
         yield Figure(what, ours / theirs, most=0.5)
 

@@ -116,6 +116,8 @@ def check_size(op: str, shape: Shape) -> None:
 
 def axis_of(op: str, axis: Any, shape: Shape) -> int:
     """Return ``axis`` counted from the front of ``shape``."""
+    if type(axis) is int and 0 <= axis < len(shape):
+        return axis
     index = integer(op, "axis", axis, -MAX_ELEMENTS)
     if not -len(shape) <= index < len(shape):
         raise ValueError(f"{op}: axis {index} does not exist in shape {shape}")

@@ -27,9 +27,10 @@ MAY_IMPORT = {
     "optim": {"traits", "_dispatch"},
     "nn": {"traits", "_dispatch", "_graph", "ops", "optim"},
     "models": {"ops", "nn"},
+    "onnx": {"traits", "_dispatch", "_graph", "ops", "nn"},
     "check": {"traits", "_dispatch"},
     "bench": {"traits", "_dispatch", "check"},
-    "cli": {"traits", "_dispatch", "optim", "nn", "models", "datasets", "check", "bench"},
+    "cli": {"traits", "_dispatch", "optim", "nn", "onnx", "models", "datasets", "check", "bench"},
 }
 
 

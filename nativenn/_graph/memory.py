@@ -14,7 +14,7 @@ from nativenn._graph.trace import Port
 _CACHE_LINE = 64
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     """Memory for values of one size and type, from the node ``first`` to the node ``last``."""
 

@@ -119,7 +119,7 @@ class Node:
 
     def reads(self) -> list[Tensor]:
         """Return the inputs that are present."""
-        return [t for t in self.inputs if t is not None]
+        return [t for t in self.inputs if t is not None] if self.inputs else []
 
     def result(self, values: Iterable[Any]) -> Any:
         """Return one value for each output as the rules take them: alone, or as a tuple."""
@@ -127,7 +127,7 @@ class Node:
 
     def renamed(self, names: Mapping[Tensor, Tensor]) -> "Node":
         """Return the node that reads other values."""
-        if not any(t in names for t in self.inputs):
+        if names.keys().isdisjoint(self.inputs):
             return self
         return replace(self, inputs=tuple(names.get(t, t) for t in self.inputs))
 

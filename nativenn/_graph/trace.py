@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
 from types import FrameType
 from typing import Any
 
@@ -36,21 +37,24 @@ class Trace:
         """Whether convolutions may use Winograd's method, which rounds more than the direct sum."""
         self.scope: Any = None
         """The layer or module that is running, if the trace is a model's."""
+        self.recorder: Any = None
+        """If set, ``recorder(f, args, kwargs)`` makes each call of a public or `recorded` one."""
 
     def add(
         self, op: Operation, inputs: tuple[Any, ...], specs: Any, options: dict[str, Any]
     ) -> tuple[Tensor, ...]:
         """Append a node, and return its outputs."""
-        if any(t is not None and t not in self.producers for t in inputs):
-            raise stray(op.name)
+        for t in inputs:
+            if t is not None and t not in self.producers:
+                raise stray(op.name)
         if len(self.graph) >= self._most_nodes:
             raise ValueError(f"there are more than {self._most_nodes:,} operations")
-        outputs = tuple(Tensor(spec.shape, spec.dtype) for spec in specs)
+        outputs = tuple([Tensor(spec.shape, spec.dtype) for spec in specs])
         origin = self.origin if self.origin.line else Origin(self.origin.layer, users_line())
         node = Node(op, inputs, outputs, options, origin, self.stage)
         for t in outputs:
             check_size(op.name, t.shape)
-            if t.ndim > MAX_AXES:
+            if len(t.shape) > MAX_AXES:
                 raise ValueError(f"{op.name}: the result has {t.ndim} axes, but {MAX_AXES} work")
         self.append(node)
         return outputs
@@ -93,6 +97,17 @@ def current() -> Trace:
     trace = ACTIVE.get()
     assert trace is not None
     return trace
+
+
+def recorded(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Let an export see a call of ``f``, whose nodes would hide how they follow from lengths."""
+
+    @wraps(f)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        recorder = current().recorder
+        return f(*args, **kwargs) if recorder is None else recorder(f, args, kwargs)
+
+    return function
 
 
 def stray(op: str) -> ValueError:

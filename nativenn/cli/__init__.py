@@ -16,8 +16,8 @@ import nativenn
 
 __all__ = ["main"]
 
-_COMMANDS = ("info", "check", "bench", "train")
-_BAD_INPUT = (ValueError, TypeError, OSError, MemoryError, nativenn.Unsupported)
+_COMMANDS = ("info", "check", "bench", "train", "convert")
+_BAD_INPUT = (ValueError, TypeError, OSError, MemoryError, ImportError, nativenn.Unsupported)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

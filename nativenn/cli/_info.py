@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import nativenn
 from nativenn.traits._catalog import TRAITS
 
-_PACKAGES = ("numpy", "safetensors", "tqdm", "matplotlib", "mpi4py")
+_PACKAGES = ("numpy", "safetensors", "tqdm", "matplotlib", "mpi4py", "onnx")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

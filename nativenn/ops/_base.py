@@ -15,6 +15,7 @@ from nativenn._graph.tensor import FUNCTIONS, Spec, Tensor
 from nativenn._graph.trace import ACTIVE, current, operation, users_line
 
 BOOL = np.dtype(bool)
+_FLOAT_TYPES = set(FLOATS)
 Operand = Any
 """A tensor, an array-like or a number."""
 
@@ -27,9 +28,9 @@ def public(f: Callable[_P, Any]) -> Callable[_P, Any]:
     @wraps(f)
     def function(*args: _P.args, **kwargs: _P.kwargs) -> Any:
         try:
-            if ACTIVE.get() is None:
+            if (trace := ACTIVE.get()) is None:
                 return _runner().run(f.__name__, f, args, kwargs, key=f)
-            return f(*args, **kwargs)
+            return f(*args, **kwargs) if trace.recorder is None else trace.recorder(f, args, kwargs)
         except (ValueError, TypeError, IndexError) as error:
             place = f" ({users_line()})"
             if len(error.args) == 1 and not str(error).endswith(place):
@@ -60,6 +61,9 @@ def alike(op: str, *operands: Operand, floating: bool = False) -> list[Any]:
 
     That is the widest float tensor's, if there is one: constants and integers never widen it.
     """
+    types = {x.dtype if type(x) is Tensor else None for x in operands}
+    if len(types) == 1 and types <= _FLOAT_TYPES:
+        return list(operands)
     trace = current()
     given = [x if isinstance(x, Tensor) else as_array(op, x) for x in operands]
     if wide := [x.dtype for x in given if isinstance(x, Tensor) and x.dtype in FLOATS]:

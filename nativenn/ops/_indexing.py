@@ -23,7 +23,7 @@ from nativenn._dispatch.bind import bind
 from nativenn._graph.layout import from_last, moved, moved_axis, to_last
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Axes, Spec, Tensor
-from nativenn._graph.trace import Primitive, operation
+from nativenn._graph.trace import Primitive, operation, recorded
 from nativenn.ops._arithmetic import where
 from nativenn.ops._base import Operand, filled, numpy, passing, public, tensor
 from nativenn.ops._movement import axes_of
@@ -134,6 +134,7 @@ def positions(op: str, indices: Operand, length: int, lowest: int | None = None)
     return in_range(f"{op}: index", indices, length, f"an axis of length {length}", lowest)
 
 
+@recorded
 def in_range(what: str, values: Tensor, length: int, owner: str, lowest: int = 0) -> Any:
     """As `positions`, for an integer tensor. ``what`` and ``owner`` word the error."""
     options = (what, length, owner, lowest)
@@ -157,13 +158,13 @@ def _take(x: Tensor, indices: Tensor, axis: int) -> Spec:
 
 
 @operation()
-def _take_grad(dy: Tensor, indices: Tensor, axis: int, shape: Shape) -> Spec:
+def take_grad(dy: Tensor, indices: Tensor, axis: int, shape: Shape) -> Spec:
     return Spec(shape, dy.dtype)
 
 
 _take.on_host(lambda x, indices, axis: x.take(indices, axis))
-_take.gradient(lambda dy, y, x, at, axis: [_take_grad(dy, at, axis=axis, shape=x.shape)])
-_take_grad.gradient(lambda dy, y, x, at, axis, shape: [_take(dy, at, axis=axis)])
+_take.gradient(lambda dy, y, x, at, axis: [take_grad(dy, at, axis=axis, shape=x.shape)])
+take_grad.gradient(lambda dy, y, x, at, axis, shape: [_take(dy, at, axis=axis)])
 
 
 @_take.lowering
@@ -171,7 +172,7 @@ def _(backend: Any, out: Any, x: Any, indices: Any, axis: int) -> Calls:
     yield bind(backend, "take", out=out, x=x, indices=indices, axis=axis)
 
 
-@_take_grad.lowering
+@take_grad.lowering
 def _(backend: Any, out: Any, dy: Any, indices: Any, axis: int, shape: Shape) -> Calls:
     yield bind(
         backend, "take_backward", out=out, dy=dy, indices=indices, axis=axis, input_shape=shape
@@ -186,7 +187,7 @@ def _taken_last(op: Primitive, x: Tensor, indices: Tensor, axis: int, **per_axis
 
 
 _take.channels_last(partial(_taken_last, _take))
-_take_grad.channels_last(partial(_taken_last, _take_grad))
+take_grad.channels_last(partial(_taken_last, take_grad))
 
 
 @public
@@ -230,30 +231,18 @@ def _flat_positions(indices: NDArray[Any], shape: Shape, axis: int) -> Any:
 def index(x: Tensor, key: Any) -> Any:
     """Return ``x[key]``, for integers, slices, ``None``, ``...`` and one integer tensor."""
     given = key if isinstance(key, tuple) else (key,)
-    parts: list[range] = []
-    shape: list[int] = []
-    picks = []
-    for entry in _spelled_out(given, x.shape):
-        whole = range(x.shape[len(parts)]) if entry is not None else range(1)
-        if entry is None:
-            shape.append(1)
-        elif isinstance(entry, slice):
-            parts.append(_part(whole, entry))
-            shape.append(len(parts[-1]))
-        elif isinstance(entry, numbers.Integral) and not isinstance(entry, bool):
-            if int(entry) not in range(-len(whole), len(whole)):
-                raise OutOfRange(f"index: {entry} is outside axis {len(parts)} of shape {x.shape}")
-            parts.append(whole[int(entry) :][:1])
-        else:
-            picks.append((len(shape), positions("index", entry, len(whole))))
-            parts.append(whole)
-            shape.append(len(whole))
-    result = _sliced(x, parts).reshape(shape)
+    entries, picks = _spelled_out(given, x.shape), list[tuple[int, Any]]()
+    for i, entry in enumerate(entries):
+        if not (entry is None or isinstance(entry, slice) or _is_integer(entry)):
+            picks.append((i - sum(map(_is_integer, entries[:i])), entry))
+            entries[i] = slice(None)
+    result = _subscripted(x, entries)
     if not picks:
         return result
     if len(picks) > 1:
         raise TypeError("index: only one index may be a tensor; use ops.take_along_axis for more")
     ((axis, indices),) = picks
+    indices = positions("index", indices, result.shape[axis])
     result = _take(result, indices, axis=axis)
     # As in NumPy, the tensor's axes come first if anything stands between it and an integer.
     kinds = [not (e is None or e is ... or isinstance(e, slice)) for e in given]
@@ -261,6 +250,29 @@ def index(x: Tensor, key: Any) -> Any:
         return result
     own = range(axis, axis + indices.ndim)
     return result.transpose([*own, *(i for i in range(result.ndim) if i not in own)])
+
+
+def _is_integer(entry: Any) -> bool:
+    return isinstance(entry, numbers.Integral) and not isinstance(entry, bool)
+
+
+@recorded
+def _subscripted(x: Tensor, entries: list[Any]) -> Any:
+    """Return ``x[entries]``, for an integer or a slice for each axis, and any ``None``s."""
+    parts: list[range] = []
+    shape: list[int] = []
+    for entry in entries:
+        whole = range(x.shape[len(parts)]) if entry is not None else range(1)
+        if entry is None:
+            shape.append(1)
+        elif isinstance(entry, slice):
+            parts.append(_part(whole, entry))
+            shape.append(len(parts[-1]))
+        elif int(entry) in range(-len(whole), len(whole)):
+            parts.append(whole[int(entry) :][:1])
+        else:
+            raise OutOfRange(f"index: {entry} is outside axis {len(parts)} of shape {x.shape}")
+    return _sliced(x, parts).reshape(shape)
 
 
 def _spelled_out(key: tuple[Any, ...], shape: Shape) -> list[Any]:

@@ -18,13 +18,17 @@ _FORMS = {(False, False): "", (False, True): "_nt", (True, False): "_tn", (True,
 
 @operation(name="matmul")
 def _product(a: Tensor, b: Tensor, trans_a: bool = False, trans_b: bool = False) -> Spec:
-    """Two matrices, or two equally long stacks of them."""
+    """Two equally long stacks of matrices, or any rows ``(..., k)`` and one matrix."""
     rows, columns = a.shape[-1 if trans_a else -2], b.shape[-2 if trans_b else -1]
     return Spec((*a.shape[:-2], rows, columns), a.dtype)
 
 
 @_product.gradient
 def _(dy: Tensor, y: Tensor, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Any:
+    if a.ndim > b.ndim:
+        rows, dy = _matrix(a), _matrix(dy)
+        da = _times(dy, b, False, not trans_b).reshape(a.shape)
+        return da, _times(dy, rows, True, False) if trans_b else _times(rows, dy, True, False)
     return (
         _times(b, dy, trans_b, True) if trans_a else _times(dy, b, False, not trans_b),
         _times(dy, a, True, trans_a) if trans_b else _times(a, dy, not trans_a, False),
@@ -33,6 +37,8 @@ def _(dy: Tensor, y: Tensor, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool)
 
 @_product.lowering
 def _(backend: Any, out: Any, a: Any, b: Any, trans_a: bool, trans_b: bool) -> Calls:
+    if len(a.shape) > len(b.shape):
+        a, out = _matrix(a), _matrix(out)
     flags = {"trans_a": trans_a, "trans_b": trans_b, "alpha": 1.0, "beta": 0.0}
     yield bind(backend, f"matmul{_FORMS[trans_a, trans_b]}", "_gemm", out=out, a=a, b=b, **flags)
 
@@ -63,6 +69,9 @@ def matmul(a: Operand, b: Operand) -> Any:
             f"matmul: shapes {a.shape} and {b.shape} do not fit; the first needs as many columns "
             "as the second has rows"
         )
+    if a.ndim > b.ndim == 2:
+        b, trans_b = _untransposed(b)
+        return _times(a, b, False, trans_b)
     stack = broadcast_shape("matmul", a.shape[:-2], b.shape[:-2])
     shape = (*stack, *a.shape[-2:-1], *b.shape[-1:] * (b.ndim > 1))
     a, b = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]

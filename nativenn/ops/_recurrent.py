@@ -13,7 +13,7 @@ from nativenn import traits
 from nativenn._dispatch.bind import bind
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import operation
+from nativenn._graph.trace import operation, recorded
 from nativenn.ops._arithmetic import where
 from nativenn.ops._elementwise import sigmoid, tanh
 from nativenn.ops._movement import split, stack, zeros_like
@@ -40,7 +40,7 @@ def _all_steps(x: Tensor, weight: Tensor) -> int:
     return x.shape[0] * x.shape[1] * weight.size
 
 
-def _unrolled(
+def unrolled(
     step: Callable[..., list[Any]], x: Tensor, states: list[Any], lengths: Any, reverse: bool
 ) -> Any:
     """Return the results of ``step(x[t], *states) -> states`` over time."""
@@ -79,7 +79,7 @@ def _(x: Tensor, weight: Tensor, h: Tensor, c: Tensor, lengths: Any, reverse: bo
         c = sigmoid(f) * c + sigmoid(i) * tanh(g)
         return [sigmoid(o) * tanh(c), c]
 
-    return _unrolled(step, x, [h, c], lengths, reverse)
+    return unrolled(step, x, [h, c], lengths, reverse)
 
 
 @lstm.lowering
@@ -124,7 +124,7 @@ def _(x: Tensor, weight: Tensor, bias: Tensor, h: Tensor, lengths: Any, reverse:
         z = sigmoid(x_z + p_z)
         return [(1 - z) * tanh(x_n + sigmoid(x_r + p_r) * p_n) + z * h]
 
-    return _unrolled(step, x, [h], lengths, reverse)
+    return unrolled(step, x, [h], lengths, reverse)
 
 
 @gru.lowering
@@ -143,3 +143,20 @@ def _(backend: Any, out: Any, *inputs: Any, reverse: bool) -> Calls:
 
 gru.arithmetic(lstm.rules["arithmetic"])
 _gru_grad.arithmetic(_lstm_grad.rules["arithmetic"])
+
+
+# A whole layer takes ``(weight_ih, weight_hh, bias_ih, bias_hh)``, and gives y and its last states.
+
+
+@recorded
+def lstm_layer(x: Tensor, tensors: Any, states: Any, lengths: Any, reverse: bool) -> Any:
+    weight_ih, weight_hh, bias_ih, bias_hh = tensors
+    products = linear(x, weight_ih, bias_ih + bias_hh)
+    return lstm(products, weight_hh, *states, lengths, reverse=reverse)[:-1]
+
+
+@recorded
+def gru_layer(x: Tensor, tensors: Any, states: Any, lengths: Any, reverse: bool) -> Any:
+    weight_ih, weight_hh, bias_ih, bias_hh = tensors
+    products = linear(x, weight_ih, bias_ih)
+    return gru(products, weight_hh, bias_hh, *states, lengths, reverse=reverse)[:-1]

@@ -18,7 +18,7 @@ def fold(graph: Graph, backend: Any) -> Graph:
         if node.op is CONSTANT:
             known[node.outputs[0]] = node.options["array"]
         elif _can_fold(node, known):
-            for t, array in zip(node.outputs, _evaluate(node, known, backend), strict=True):
+            for t, array in zip(node.outputs, evaluate(node, known, backend), strict=True):
                 known[t], options = array, {"array": array}
                 folded.append(replace(node, op=CONSTANT, inputs=(), outputs=(t,), options=options))
             continue
@@ -31,13 +31,14 @@ def _can_fold(node: Node, known: dict[Tensor, NDArray[Any]]) -> bool:
     return (
         bool(inputs)
         and not node.op.effect
-        and all(t in known for t in inputs)
+        and all(map(known.__contains__, inputs))
         and all(t.dtype != PYTHON for t in node.outputs)
         and sum(t.size for t in node.outputs) <= sum(t.size for t in inputs)
     )
 
 
-def _evaluate(node: Node, known: dict[Tensor, NDArray[Any]], backend: Any) -> list[NDArray[Any]]:
+def evaluate(node: Node, known: dict[Tensor, NDArray[Any]], backend: Any) -> list[NDArray[Any]]:
+    """Return the results of a node whose inputs are ``known``."""
     if node.op.view:
         return [known[node.inputs[0]].reshape(node.outputs[0].shape)]
     tensors = {t: upload(backend, known[t]) for t in node.reads()}

@@ -8,6 +8,8 @@ from nativenn._graph.node import Graph, Node
 
 def fuse_activation(graph: Graph, backend: Any) -> Graph:
     """Fuse each ReLU that is the only reader of such a result."""
+    if not any(node.op.name == "relu" for node in graph):
+        return graph
     readers = graph.readers()
     absorbed: set[Node] = set()
     fused = Graph()

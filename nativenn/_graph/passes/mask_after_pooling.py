@@ -12,6 +12,8 @@ def mask_after_pooling(graph: Graph, backend: Any) -> Graph:
 
     So ReLU's mask can be taken from the pooled tensor, which is smaller.
     """
+    if not any(node.op.name == "max_pool_grad" for node in graph):
+        return graph
     producers, readers = graph.producers(), graph.readers()
     rewritten = Graph()
     for node in graph:

@@ -85,7 +85,7 @@ class Checkpoint:
             raise ValueError(f"its description is not valid JSON: {error}") from error
         if not isinstance(self._description, dict):
             raise ValueError("its description is not a JSON object")
-        self._verified = False
+        self._verified, self._expected = False, set[str]()
         version = self._description["version"]
         if type(version) is not int or version < 1:
             raise ValueError(f"its format version, {str(version)[:20]}, is not valid")
@@ -108,7 +108,10 @@ class Checkpoint:
 
     def expect(self, group: str, wanted: dict[str, tuple[Shape, np.dtype[Any]]]) -> None:
         """Require exactly these tensors among those named ``group/...``; ``""`` is the model's."""
-        found = {name for name in self.names if group == name[: max(name.find("/"), 0)]}
+        # The names of an imported graph's tensors may hold a slash too.
+        left = set(self.names) - self._expected
+        found = {name for name in left if name in wanted or group == name[: max(name.find("/"), 0)]}
+        self._expected |= found
         problem = mismatch(sorted(wanted.keys() - found), sorted(found - wanted.keys()))
         if problem:
             raise ValueError(f"its description disagrees with its tensors: {problem}")

@@ -1,6 +1,7 @@
 """Layers and their settings as JSON values. Decoding only ever calls a class that it was given."""
 
 import dataclasses
+import importlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,8 @@ from nativenn.nn._layers.module import ARGUMENTS, Module, Parameter, attributes
 # A container and its list are a level each, and a layer's settings add a few.
 _MAX_NESTING = 2 * MAX_DEPTH + 16
 _GROUP = "argument"
+# The built-in layers of packages that stand on this one, and load when a file names them.
+_HOMES = {"OnnxGraph": "nativenn.onnx"}
 
 
 class Encoder:
@@ -58,7 +61,8 @@ class Encoder:
     def _layer(self, layer: Part) -> dict[str, Any]:
         later = layer._format_2_settings()
         self.version = max(self.version, 2 if later else layer._format)
-        settings = {name: self.encode(value) for name, value in (_fields(layer) | later).items()}
+        given = _fields(layer) | later
+        settings = {name: self.encode(v, isinstance(layer, Module)) for name, v in given.items()}
         kind = "layer" if is_built_in(layer) else "custom"
         return {kind: type(layer).__name__, "settings": settings}
 
@@ -105,7 +109,7 @@ def _fields(layer: Part) -> dict[str, Any]:
     fields: Any = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     # The settings go back through __init__, which only matches the fields if dataclass wrote it.
     maker = next(base for base in cls.__mro__ if "__init__" in vars(base))
-    if maker is not object and "__dataclass_fields__" not in vars(maker):
+    if maker is not object and not is_built_in(layer) and "__dataclass_fields__" not in vars(maker):
         raise TypeError(
             f"save: {cls.__name__} has its own __init__, so its settings are unknown; "
             "make it a dataclass"
@@ -169,6 +173,8 @@ class Decoder:
             self._file.verify()
             kwargs = {name: inner(item) for name, item in dict(value["kwargs"]).items()}
             return cls(*map(inner, value["args"]), **kwargs)
+        if value.get("layer") in _HOMES:
+            importlib.import_module(_HOMES[value["layer"]])
         if "custom" in value:
             cls = self._class("custom layer", value["custom"])
         elif value["layer"] in BUILT_IN:

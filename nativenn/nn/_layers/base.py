@@ -58,6 +58,10 @@ class Part:
         """Return the keywords that make it again, besides its fields. Format 1 has none."""
         return {}
 
+    def _own_inputs(self) -> Any:
+        """Return the `Inputs` of a model that is this part alone, if it can tell."""
+        return None
+
     def _parts(self) -> list[tuple[str, "Part"]]:
         """List each part within this one, with the name that prefixes its tensors."""
         return []

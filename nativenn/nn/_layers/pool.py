@@ -10,6 +10,7 @@ from nativenn import ops, traits
 from nativenn._arguments import Shape, flag, is_sequence, per_axis, plain
 from nativenn._dispatch.registry import get_backend
 from nativenn._graph.tensor import Tensor
+from nativenn._graph.trace import recorded
 from nativenn.nn._layers.base import Format2Layer, TracedLayer, built_in
 from nativenn.nn._layers.scope import Scope
 from nativenn.nn._layers.window import WindowLayer
@@ -174,12 +175,18 @@ class AdaptiveAvgPool2d(Format2Layer):
         return (input_shape[0], *self._lengths(input_shape[1:]))
 
     def _trace(self, scope: Scope, x: Tensor) -> Any:
-        size = self._lengths(x.shape[2:])
-        even = [1 if n % m else n // m for n, m in zip(x.shape[2:], size, strict=True)]
-        x = x if even == [1, 1] else ops.avg_pool(x, even)
-        for axis, length in enumerate(size, 2):
-            x = x if x.shape[axis] == length else _uneven_means(x, axis, length)
-        return x
+        given: Any = self.size if is_sequence(self.size) else (self.size,) * 2
+        return _adaptive_avg_pool(x, given)
+
+
+@recorded
+def _adaptive_avg_pool(x: Tensor, lengths: tuple[int | None, ...]) -> Any:
+    size = [length or n for length, n in zip(lengths, x.shape[2:], strict=True)]
+    even = [1 if n % m else n // m for n, m in zip(x.shape[2:], size, strict=True)]
+    x = x if even == [1, 1] else ops.avg_pool(x, even)
+    for axis, length in enumerate(size, 2):
+        x = x if x.shape[axis] == length else _uneven_means(x, axis, length)
+    return x
 
 
 def _uneven_means(x: Tensor, axis: int, count: int) -> Any:

@@ -15,7 +15,7 @@ from nativenn.nn._layers.scope import Scope
 from nativenn.ops._base import filled
 from nativenn.ops._indexing import in_range
 from nativenn.ops._random import fraction
-from nativenn.ops._recurrent import gru, lstm, real_steps
+from nativenn.ops._recurrent import gru_layer, lstm_layer, real_steps
 
 MAX_STACKED = 1000
 _TENSORS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -33,6 +33,7 @@ class _Recurrent(SequenceLayer):
     requires = (traits.Linear,)
     _gates: ClassVar[int]
     _states: ClassVar[tuple[str, ...]]
+    _run: ClassVar[Any]
 
     def __post_init__(self) -> None:
         self._settle("hidden_size", integer, 1)
@@ -78,7 +79,7 @@ class _Recurrent(SequenceLayer):
             inputs, outputs = Dropout(self.dropout)(x) if layer else x, []
             for reverse in (False, True)[: self._directions]:
                 tensors = [scope.tensor(name) for name in _names(layer, reverse)]
-                y, *states, _ = self._run(inputs, tensors, first[len(last)], lengths, reverse)
+                y, *states = self._run(inputs, tensors, first[len(last)], lengths, reverse)
                 outputs.append(y)
                 last.append(states)
             x = ops.concat(outputs, axis=2)
@@ -110,10 +111,6 @@ class _Recurrent(SequenceLayer):
                 )
         return [[t[i] for t in tensors] for i in range(shape[0])]
 
-    def _run(self, x: Tensor, tensors: Any, states: Any, lengths: Any, reverse: bool) -> Any:
-        """Return the results of one direction of one layer."""
-        raise NotImplementedError
-
 
 def _names(layer: int, reverse: int) -> list[str]:
     return [f"{name}_l{layer}{'_reverse' * reverse}" for name in _TENSORS]
@@ -136,21 +133,11 @@ class LSTM(_Recurrent):
     applies between layers. All tensors start uniform within ``1 / sqrt(H)``.
     """
 
-    _gates, _states = 4, ("h", "c")
-
-    def _run(self, x: Tensor, tensors: Any, states: Any, lengths: Any, reverse: bool) -> Any:
-        weight_ih, weight_hh, bias_ih, bias_hh = tensors
-        products = ops.linear(x, weight_ih, bias_ih + bias_hh)
-        return lstm(products, weight_hh, *states, lengths, reverse=reverse)
+    _gates, _states, _run = 4, ("h", "c"), staticmethod(lstm_layer)
 
 
 @built_in
 class GRU(_Recurrent):
     """Gated recurrent units. It is made and called as `LSTM` is, and its state is ``h`` alone."""
 
-    _gates, _states = 3, ("h",)
-
-    def _run(self, x: Tensor, tensors: Any, states: Any, lengths: Any, reverse: bool) -> Any:
-        weight_ih, weight_hh, bias_ih, bias_hh = tensors
-        products = ops.linear(x, weight_ih, bias_ih)
-        return gru(products, weight_hh, bias_hh, *states, lengths, reverse=reverse)
+    _gates, _states, _run = 3, ("h",), staticmethod(gru_layer)

@@ -4,12 +4,13 @@ import inspect
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from nativenn._arguments import Shape, describe
-from nativenn._graph.node import Origin
+from nativenn._graph.node import INPUT, Node, Origin
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import current
 from nativenn._graph.trees import mapped
@@ -18,6 +19,13 @@ from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.opaque import custom, lend
 from nativenn.nn._layers.site import Site, lay_out, sample_shape
 from nativenn.ops._base import tensor
+
+
+@lru_cache(maxsize=4096)
+def _reading(name: str, shape: Shape, dtype: np.dtype[Any], stage: int) -> Node:
+    """Return the input node of a tensor. Plans share it, since it is a third of a plan's size."""
+    options = {"port": ("tensor", name), "outside": True}
+    return Node(INPUT, (), (Tensor(shape, dtype),), options, Origin(), stage)
 
 
 class Tracer:
@@ -47,7 +55,9 @@ class Tracer:
     def tensor(self, name: str, spec: Any) -> Tensor:
         """Return the present value of a parameter or of some state."""
         if name not in self.read:
-            self.read[name] = current().input(("tensor", name), spec, outside=True)
+            trace = current()
+            trace.append(node := _reading(name, spec.shape, spec.dtype, trace.stage))
+            self.read[name] = node.outputs[0]
         return self.updated.get(name, self.read[name])
 
     def store_updates(self) -> None:

@@ -1,6 +1,6 @@
 """`Input`, and matching a batch to a model's inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from nativenn._arguments import Shape, converted, storage_type
+from nativenn._graph.tensor import Spec, Tensor
+from nativenn._graph.trace import current
 from nativenn.nn._layers.site import sample_shape
 from nativenn.nn._model.data import Batch
 from nativenn.nn._names import check_name, listed
@@ -33,6 +35,11 @@ class Input:
 
 class Inputs:
     """What a model takes: one array, or a dict of them."""
+
+    batched = True
+    """Whether the first axis of each counts samples."""
+    declared = False
+    """Whether an imported graph declares them. Its free lengths are ``None``, and it checks all."""
 
     def __init__(self, given: Any) -> None:
         self.names = [check_name("Model", n) for n in given] if isinstance(given, Mapping) else []
@@ -72,6 +79,14 @@ class Inputs:
             return saved
         named = {entry["name"]: Input(entry["shape"], entry["dtype"]) for entry in saved["inputs"]}
         return named[None] if list(named) == [None] else named
+
+    def trace(self, shapes: Sequence[Shape]) -> list[Tensor]:
+        """Add a batch of these shapes to the current trace, as the group ``x``."""
+        trace = current()
+        for shape in shapes:
+            sample_shape("x", "a sample's shape", shape[1:])
+        specs = map(Spec, shapes, (np.dtype(dtype or trace.dtype) for dtype in self.dtypes))
+        return [trace.input(("x", i), spec) for i, spec in enumerate(specs)]
 
     def arrange(self, op: str, x: Batch) -> tuple[list[NDArray[Any]], tuple[Shape, ...]]:
         """Return a batch's arrays in order and in their types, with their shapes."""

@@ -68,7 +68,7 @@ class Model:
         if seed is None:
             seed = int.from_bytes(os.urandom(8), "little")
         seed = integer(op, "seed", seed, 0, 2**64 - 1)
-        self._inputs = Inputs(input_shape)
+        self._inputs: Inputs = (input_shape is None and top._own_inputs()) or Inputs(input_shape)
         self._store = Store(get_backend(backend), dtype, seed, flag(op, "winograd", winograd))
         self._network = Network(top, self._inputs, self._store)
         self._root = self._network.root
@@ -146,6 +146,12 @@ class Model:
     def _predict(
         self, op: str, space: Space, x: Any, batch_size: int | None, names: tuple[str, ...]
     ) -> Any:
+        if not self._inputs.batched:
+            arrays, shapes = self._inputs.arrange(op, x)
+            replay = self._predicting(space, shapes, names)
+            replay.feed("x", arrays)
+            replay.run()
+            return replay.notes.fetch(replay)
         table = Table(f"{op}: x", x)
         if not table.count:
             return self._without_samples(op, table, names)
@@ -180,7 +186,7 @@ class Model:
 
         def nothing(rows: Rows) -> NDArray[Any]:
             sample = tuple(getattr(rows.data, "shape", ()))[1:] or built.get(keys[rows], ())
-            return np.empty((0, *sample))
+            return np.empty((0, *(1 if length is None else length for length in sample)))
 
         _, shapes = self._inputs.arrange(op, table.each(nothing))
         results = self._network.predicting(tuple((1, *shape[1:]) for shape in shapes), names).notes
@@ -190,7 +196,11 @@ class Model:
     def _batch_size(self, op: str, table: Table, given: int | None) -> int:
         if given is not None:
             return integer(op, "batch_size", given, 1)
-        widest = max(table.sample_size() * self._network.growth, 1)
+        if table.count == 1:
+            return 1
+        if (growth := self._network.growth) is None:
+            growth = self._network.measure(self._inputs.arrange(op, table.between(0, 2))[1])
+        widest = max(table.sample_size() * growth, 1)
         return 1 << int(math.log2(min(max(_BATCH_ELEMENTS / widest, 1), _MAX_BATCH)))
 
     def _predicting(self, space: Space, shapes: Shapes, names: tuple[str, ...] = ()) -> Replay:

@@ -13,14 +13,14 @@ from nativenn._arguments import Shape, describe, real_array
 from nativenn._graph.gradients import downstream
 from nativenn._graph.lower import Cell
 from nativenn._graph.replay import Plan, Replay
-from nativenn._graph.tensor import Spec, Tensor
+from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import Port, current, tracing
 from nativenn._graph.trees import Structure, flatten, leaves_like, unflatten
 from nativenn._graph.workspace import Workspace
 from nativenn.nn._layers.base import Layer, Part, is_traced
 from nativenn.nn._layers.module import SEALED, Module
 from nativenn.nn._layers.scope import Scope, Tracer
-from nativenn.nn._layers.site import lay_out, sample_shape
+from nativenn.nn._layers.site import lay_out
 from nativenn.nn._model.inputs import Inputs
 from nativenn.nn._model.preparation import Preparation
 from nativenn.nn._model.source import Source
@@ -100,15 +100,19 @@ class Network:
     def __init__(self, top: Part, inputs: Inputs, store: Store) -> None:
         self.root, self.inputs, self.store = lay_out(top), inputs, store
         modules = [site.layer for site in self.root.walk() if isinstance(site.layer, Module)]
-        shapes = tuple((_TRIAL_BATCH, *shape) for shape in inputs.shapes)
+        self._trial: tuple[Shapes | None, Any] = None, None
+        self.growth: float | None = None
+        """How many times larger than the inputs the largest activation is, once that is known."""
         rng = np.random.default_rng(store.seed)
-        # A module may use a layer in one mode only.
-        for training in (True, False) if modules else (False,):
-            with self.tracing(shapes, training=training, rng=rng) as traced:
-                values = downstream(current().graph, traced.inputs, through_integers=True)
-        self._trial = shapes, traced.output
-        self.growth = max(t.size for t in values) / sum(map(math.prod, shapes))
-        """How many times larger than the inputs the largest activation is."""
+        if inputs.declared:
+            with tracing(store.dtype, store.backend):
+                Scope(Tracer(rng=rng), self.root).declare()
+            self.root.output_shape = top.output_shape(inputs.named(inputs.shapes))
+        else:
+            shapes = tuple((_TRIAL_BATCH, *shape) for shape in inputs.shapes)
+            # A module may use a layer in one mode only.
+            for training in (True, False) if modules else (False,):
+                self.measure(shapes, training=training, rng=rng)
         self._check_traits()
         # A custom layer gets its live tensors, and may write to them whenever it likes.
         layers = (site for site in self.root.walk() if isinstance(site.layer, Layer))
@@ -116,6 +120,14 @@ class Network:
         self.preparation = Preparation(store, volatile)
         for module in modules:
             vars(module)[SEALED] = True
+
+    def measure(self, shapes: Shapes, **mode: Any) -> float:
+        """Trace a trial batch, and return `growth`."""
+        with self.tracing(shapes, **mode) as traced:
+            values = downstream(current().graph, traced.inputs, through_integers=True)
+        self._trial = shapes, traced.output
+        self.growth = max(t.size for t in values) / max(sum(map(math.prod, shapes)), 1)
+        return self.growth
 
     def _check_traits(self) -> None:
         backend, missing = self.store.backend, dict[str, str]()
@@ -131,21 +143,19 @@ class Network:
             )
 
     @contextmanager
-    def tracing(self, shapes: Shapes, **mode: Any) -> Iterator[Pass]:
+    def tracing(self, shapes: Shapes, recorder: Any = None, **mode: Any) -> Iterator[Pass]:
         """Trace the layers for a batch of these shapes, and leave the trace open for more."""
         store, inputs = self.store, self.inputs
         samples = [shape[1:] for shape in shapes]
         most = MAX_OPERATIONS if "rng" in mode else 2**62
         with tracing(store.dtype, store.backend, most, winograd=store.winograd) as trace:
             scope = Scope(Tracer(frozen=store.frozen, **mode), self.root)
-            specs = map(Spec, shapes, (np.dtype(dtype or store.dtype) for dtype in inputs.dtypes))
-            given = [trace.input(("x", i), spec) for i, spec in enumerate(specs)]
+            trace.recorder = recorder
             try:
-                for sample in samples:
-                    sample_shape("x", "a sample's shape", sample)
+                given = inputs.trace(shapes)
                 output = scope(**inputs.named(given)) if inputs.names else scope(*given)
             except ValueError as error:
-                if samples == inputs.shapes:
+                if inputs.declared or samples == inputs.shapes:
                     raise
                 raise ValueError(
                     f"x has samples of shape {inputs.named(samples)} after its batch axis, but the "

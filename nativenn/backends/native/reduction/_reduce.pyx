@@ -44,7 +44,7 @@ np.import_array()
 
 
 def reduce(Engine engine not None, np.ndarray out, np.ndarray x, int axis, int kind):
-    if size_of(x) == 0:
+    if size_of(x) == 0 or (kind == ARGMAX and x.shape[axis] == 1):
         memset(out.data, 0, np.PyArray_NBYTES(out))
         return
     cdef Layout layout = layout_of(x, axis)

@@ -1,0 +1,201 @@
+"""An ONNX graph as plain data, which needs no `onnx` package. A checkpoint holds it as JSON."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nativenn._arguments import shape_of
+from nativenn.traits import Unsupported
+
+OPSET = 21
+"""Nodes have this opset's form or a later one's, and no listed operator's meaning has changed."""
+MAX_NODES = 100_000
+MAX_NESTING = 16
+
+# The types of tensor that are read, by ONNX's codes.
+TYPES = {1: "float32", 11: "float64", 10: "float16", 16: "bfloat16", 9: "bool"}
+TYPES |= {3: "int8", 5: "int16", 6: "int32", 7: "int64"}
+TYPES |= {2: "uint8", 4: "uint16", 12: "uint32", 13: "uint64"}
+CODES = {name: code for code, name in TYPES.items()}
+HALVES = ("float16", "bfloat16")
+
+
+class UnsupportedModel(Unsupported, ValueError):
+    """A valid ONNX model needs something that nativenn lacks."""
+
+
+def widened(dtype: str) -> np.dtype[Any]:
+    """Return the type in which values of an ONNX type are computed."""
+    return np.dtype("float32" if dtype in HALVES else dtype)
+
+
+class Port(NamedTuple):
+    """An input, an output or a weight. A free length is its name or ``None``."""
+
+    name: str
+    dtype: Any = None
+    shape: Any = None
+
+    def __str__(self) -> str:
+        lengths = ", ".join("?" if n is None else str(n) for n in self.shape or ())
+        return f"{self.dtype} of {'any shape' if self.shape is None else f'shape ({lengths})'}"
+
+
+class Node(NamedTuple):
+    """One use of an operator. An input or an output that is absent has the name ``""``."""
+
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    name: str = ""
+
+    @property
+    def label(self) -> str:
+        """Its name in a message."""
+        return f"node {self.name or ''.join(self.outputs[:1])!r} ({self.op})"
+
+    def branches(self) -> dict[str, "Branch"]:
+        """Return the graphs among its attributes."""
+        return {key: value for key, value in self.attributes.items() if type(value) is Branch}
+
+    def renamed(self, name_for: Callable[[str], str]) -> "Node":
+        """Return it with other names for its operands and results. Inner nodes keep theirs."""
+        inner = {
+            k: b._replace(outputs=tuple(map(name_for, b.outputs)))
+            for k, b in self.branches().items()
+        }
+        inputs, outputs = tuple(map(name_for, self.inputs)), tuple(map(name_for, self.outputs))
+        return Node(self.op, inputs, outputs, self.attributes | inner, self.name)
+
+    def operands(self) -> list[str]:
+        """Name the values that its results are made of: its inputs, and its branches' outputs."""
+        inner = (name for branch in self.branches().values() for name in branch.outputs)
+        return [name for name in (*self.inputs, *inner) if name]
+
+
+class Branch(NamedTuple):
+    """A graph within a node. It sees the values around it, and no name is used twice anywhere."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+
+
+def trimmed(names: Sequence[str]) -> tuple[str, ...]:
+    """Return inputs or outputs without those at the end that are absent."""
+    return tuple(names[: max((i + 1 for i, name in enumerate(names) if name), default=0)])
+
+
+def walk(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Yield each node after those within it."""
+    for node in nodes:
+        for branch in node.branches().values():
+            yield from walk(branch.nodes)
+        yield node
+
+
+def rewritten(nodes: Sequence[Node], rewrite: Any) -> tuple[Node, ...]:
+    """Replace each node, in branches too, by those that ``rewrite(node)`` lists."""
+    found: list[Node] = []
+    for node in nodes:
+        inner = {
+            k: b._replace(nodes=rewritten(b.nodes, rewrite)) for k, b in node.branches().items()
+        }
+        found += rewrite(node._replace(attributes=node.attributes | inner) if inner else node)
+    return tuple(found)
+
+
+class Names(set[str]):
+    """The names that are taken."""
+
+    def fresh(self, name: str) -> str:
+        """Take ``name``, or one like it."""
+        while name in self:
+            name = f"{name}_{len(self)}"
+        self.add(name)
+        return name
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """A graph with its constants. The values of its weights and statistics lie elsewhere."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    nodes: tuple[Node, ...]
+    constants: dict[str, NDArray[Any]]
+    weights: tuple[Port, ...] = ()
+    statistics: tuple[Port, ...] = ()
+    """Those of batch norms, which are saved as weights are, and not trained."""
+    opset: int = OPSET
+    about: dict[str, Any] = field(default_factory=dict)
+    """What `InferenceSession.get_modelmeta` gives."""
+
+    def sources(self) -> list[str]:
+        """Name the values that no node makes."""
+        ports = (*self.inputs, *self.weights, *self.statistics)
+        return [*(port.name for port in ports), *self.constants]
+
+    def names(self) -> Names:
+        """Return the names of all values."""
+        return Names([*self.sources(), *(n for node in walk(self.nodes) for n in node.outputs)])
+
+    def to_json(self) -> str:
+        """Return all but the constants as text."""
+        parts = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "constants"}
+        return json.dumps(parts | {"nodes": _encoded(self.nodes)}, separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str, constants: dict[str, NDArray[Any]]) -> "Description":
+        """Undo `to_json`, for text that may be damaged."""
+        parts = dict(json.loads(text))
+        for key in ("inputs", "outputs", "weights", "statistics"):
+            parts[key] = tuple(_port(*entry) for entry in parts[key])
+        for port in (*parts["weights"], *parts["statistics"]):
+            shape_of("OnnxGraph", f"the shape of {port.name!r}", port.shape)
+        arrays = {name: np.asarray(array) for name, array in dict(constants).items()}
+        parts["nodes"], parts["constants"] = _decoded(parts["nodes"], 0), arrays
+        return cls(**parts)
+
+
+def check_nesting(depth: int) -> None:
+    """Refuse graphs within graphs past the limit."""
+    if depth > MAX_NESTING:
+        raise ValueError(f"its graphs are nested more than {MAX_NESTING} deep")
+
+
+def _encoded(nodes: Sequence[Node]) -> list[Any]:
+    def branches(node: Node) -> dict[str, Any]:
+        found = node.branches().items()
+        return {key: {"nodes": _encoded(b.nodes), "outputs": b.outputs} for key, b in found}
+
+    return [node._replace(attributes=node.attributes | branches(node)) for node in nodes]
+
+
+def _decoded(entries: Any, depth: int) -> tuple[Node, ...]:
+    def attribute(value: Any) -> Any:
+        if isinstance(value, dict):
+            return Branch(_decoded(value["nodes"], depth + 1), tuple(value["outputs"]))
+        return tuple(value) if isinstance(value, list) else value
+
+    check_nesting(depth)
+    return tuple(
+        Node(
+            op,
+            tuple(inputs),
+            tuple(outputs),
+            {k: attribute(v) for k, v in dict(given).items()},
+            name,
+        )
+        for op, inputs, outputs, given, name in entries
+    )
+
+
+def _port(name: str, dtype: Any, shape: Any) -> Port:
+    if not isinstance(name, str) or not (dtype is None or dtype in CODES):
+        raise ValueError(f"its graph has a value {name!r} of type {dtype!r}")
+    return Port(name, dtype, None if shape is None else tuple(shape))

@@ -1,0 +1,82 @@
+"""`export`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from nativenn import nn
+from nativenn._arguments import describe, integer, is_sequence
+from nativenn._files import Path, replace
+from nativenn._graph.tensor import Spec
+from nativenn._graph.trace import tracing
+from nativenn.nn._names import listed
+from nativenn.onnx._batches import takes_any_batch
+from nativenn.onnx._description import Description, widened
+from nativenn.onnx._export.merge import described
+from nativenn.onnx._export.probes import Axis, input_names, probes
+from nativenn.onnx._loading import needing_onnx
+from nativenn.onnx._module import Imported
+
+
+def export(model: nn.Model, path: Path, *, dynamic_axes: Mapping[str, Any] | None = None) -> None:
+    """Write what `predict` computes as an ONNX file, whole or not at all.
+
+    The batch axis stays free, and so do those in ``{input name: [axes]}``, where the batch axis is
+    0. A single input is named ``input``. An imported model keeps its own names and free axes.
+    """
+    if not isinstance(model, nn.Model):
+        raise TypeError(f"export: model must be an nn.Model, not {describe(model)}")
+    path, write = os.fspath(path), needing_onnx("_writing").written
+    if model._inputs.declared:
+        graph = model.layers._graph
+        ranks = {port.name: len(port.shape or ()) for port in graph.description.inputs}
+        description = _imported(model, graph, _free_axes(dynamic_axes, ranks))
+    else:
+        ranks = {
+            n: len(s) + 1 for n, s in zip(input_names(model), model._inputs.shapes, strict=True)
+        }
+        description = described(model, probes(model, _free_axes(dynamic_axes, ranks)))
+    replace(path, write(description, model._store.arrays()))
+
+
+def _free_axes(given: Any, ranks: dict[str, int]) -> dict[Axis, str]:
+    """Return the axes that are asked for, each with its name if it was given one."""
+    if not (given is None or isinstance(given, Mapping)):
+        raise TypeError(f"export: dynamic_axes must be a dict, not {describe(given)}")
+    free = {}
+    for name, axes in (given or {}).items():
+        if name not in ranks:
+            raise ValueError(
+                f"export: dynamic_axes has {name!r}, but the inputs are {listed(ranks)}"
+            )
+        if not (is_sequence(axes) or isinstance(axes, Mapping)):
+            raise TypeError(f"export: dynamic_axes must list the axes of {name!r}, as in [1, 2]")
+        for axis in axes:
+            index = integer("export", f"an axis of {name!r}", axis, -ranks[name], ranks[name] - 1)
+            free[name, index % ranks[name]] = str(axes[axis]) if isinstance(axes, Mapping) else ""
+    return free
+
+
+def _imported(model: nn.Model, graph: Imported, free: dict[Axis, str]) -> Description:
+    """Return the graph as it came. A fixed batch can be set free if its samples stay apart."""
+    description = graph.description
+    ports = description.inputs, description.weights, description.statistics
+    if graph.batch and any(axis == 0 for _, axis in free):
+        with tracing(model.dtype, model.backend):
+            given = {
+                port.name: Spec(
+                    tuple(n if type(n) is int else 32 for n in port.shape), widened(port.dtype)
+                )
+                for side in ports
+                for port in side
+            }
+            if takes_any_batch(graph, graph.freed, given, graph.batch + 1):
+                description = graph.freed.description
+    for port in description.inputs:
+        for axis, length in enumerate(port.shape or ()):
+            if (port.name, axis) in free and type(length) is int:
+                raise ValueError(
+                    f"export: axis {axis} of {port.name!r} cannot stay free, since the imported "
+                    f"graph fixes it at {length}"
+                )
+    return description

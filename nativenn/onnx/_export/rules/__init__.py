@@ -1,0 +1,15 @@
+"""The ONNX form of each function, a file for each family.
+
+A rule takes a `Builder` and the function's arguments, with symbols for tensors, and returns the
+names of its results. A function without a rule is exported as those that it calls.
+"""
+
+from nativenn.onnx._export.rules import (  # noqa: F401 (each fills in its rows)
+    elementwise,
+    movement,
+    networks,
+    windows,
+)
+from nativenn.onnx._export.rules.table import RULES
+
+__all__ = ["RULES"]

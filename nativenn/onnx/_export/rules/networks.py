@@ -1,0 +1,163 @@
+"""Products, norms, attention, recurrent layers, and imported graphs."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nativenn._arguments import INT64
+from nativenn.onnx._description import rewritten, widened
+from nativenn.onnx._export.builder import BOOL, Builder
+from nativenn.onnx._export.rules.table import RULES, rule
+from nativenn.onnx._export.varying import Symbol, Varying, across, first, fixed
+from nativenn.onnx._interpreter import Program
+from nativenn.onnx._operators.recurrent import GRU_ORDER, LSTM_ORDER, gate_rows
+
+RULES["softmax"] = lambda b, x, axis: b("Softmax", b.typed(x), axis=axis)
+RULES["log_softmax"] = lambda b, x, axis: b("LogSoftmax", b.typed(x), axis=axis)
+
+
+def _swapped(b: Builder, x: Symbol) -> str:
+    return b("Transpose", x, perm=[*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+@rule
+def matmul(b: Builder, x: Any, y: Any, trans_a: bool = False, trans_b: bool = False) -> str:
+    return b(
+        "MatMul",
+        _swapped(b, x) if trans_a else b.typed(x),
+        _swapped(b, y) if trans_b else b.typed(y),
+    )
+
+
+@rule
+def linear(b: Builder, x: Any, weight: Any, bias: Any) -> str:
+    x, weight, bias = b.symbol(x), b.symbol(weight), None if bias is None else b.typed(bias)
+    if x.ndim == 2:
+        return b("Gemm", x, weight, bias, transB=1)
+    y = b("MatMul", x, _swapped(b, weight))
+    return b("Add", y, bias) if bias else y
+
+
+@rule
+def cross_entropy(b: Builder, logits: Any, labels: Any) -> str:
+    logs, places = (
+        b("LogSoftmax", b.typed(logits), axis=1),
+        b("Unsqueeze", b.typed(labels, INT64), [1]),
+    )
+    return b("Neg", b("ReduceMean", b("GatherElements", logs, places, axis=1), keepdims=0))
+
+
+@rule
+def batch_norm(b: Builder, x: Symbol, *vectors: Symbol, eps: float, training: bool) -> str:
+    return b("BatchNormalization", x, *vectors[2:], *vectors[:2], epsilon=eps)
+
+
+def _vector(b: Builder, given: Any, length: Any, neutral: int) -> str:
+    return b("Expand", b.typed(neutral), [length]) if given is None else b.typed(given)
+
+
+@rule
+def layer_norm(b: Builder, x: Any, weight: Any, bias: Any, eps: float) -> str:
+    scale, bias = _vector(b, weight, b.result.shape[-1], 1), None if bias is None else b.typed(bias)
+    return b("LayerNormalization", b.typed(x), scale, bias, epsilon=eps)
+
+
+@rule
+def rms_norm(b: Builder, x: Any, weight: Any, eps: float) -> str:
+    x = b.typed(x)
+    y = b("Div", x, b("Sqrt", b("Add", b("ReduceMean", b("Mul", x, x), [-1]), b.typed(eps))))
+    return y if weight is None else b("Mul", y, b.typed(weight))
+
+
+@rule
+def group_norm(b: Builder, x: Any, groups: int, weight: Any, bias: Any, eps: float) -> str:
+    """ONNX's own operator finds the variance in one pass, which loses digits."""
+    x, column = b.typed(x), [-1] + [1] * (b.result.ndim - 2)
+    sets = b("Reshape", x, [0, fixed(groups), -1])
+    vectors = b.typed(np.ones(groups)), b.typed(np.zeros(groups))
+    y = b("Reshape", b("InstanceNormalization", sets, *vectors, epsilon=eps), b("Shape", x))
+    for op, vector in ("Mul", weight), ("Add", bias):
+        y = y if vector is None else b(op, y, b("Reshape", b.typed(vector), column))
+    return y
+
+
+@rule
+def attention(
+    b: Builder, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any, _: Any
+) -> str:
+    q, k, v = map(b.symbol, (q, k, v))
+    keys, values, never = _swapped(b, k), v.name, b.typed(-math.inf)
+    if q.shape[1] != k.shape[1]:
+        heads = b.ints(np.arange(fixed(q.shape[1])) // (q.shape[1] // fixed(k.shape[1])))
+        keys, values = (b("Gather", t, heads, axis=1) for t in (keys, values))
+    scale = across(lambda width: width**-0.5, q.shape[3]) if scale is None else scale
+    scores = b("Mul", b("MatMul", q, keys), b.typed(scale))
+    if mask is not None:
+        sample = first(mask)
+        if (sample.dtype if type(sample) is Symbol else np.asarray(sample).dtype) == BOOL:
+            scores = b("Add", scores, b("Where", b.typed(mask, BOOL), b.typed(0), never))
+        else:
+            scores = b("Add", scores, b.typed(mask))
+    if causal:
+        count, queries = b.typed(k.shape[2], INT64), b.typed(q.shape[2], INT64)
+        last = b("Range", b("Sub", count, queries), count, b.typed(1, INT64))
+        seen = b("LessOrEqual", b.range(0, k.shape[2]), b("Unsqueeze", last, [1]))
+        scores = b("Add", scores, b("Where", seen, b.typed(0), never))
+    if mask is None and not (causal and q.shape[2] != k.shape[2]):
+        return b("MatMul", b("Softmax", scores), values)
+    blind, zero = b("Equal", b("ReduceMax", scores, [-1]), never), b.typed(0)
+    return b(
+        "Where", blind, zero, b("MatMul", b("Softmax", b("Where", blind, zero, scores)), values)
+    )
+
+
+def _recurrent(
+    b: Builder, op: str, order: Any, x: Symbol, tensors: Any, states: Any, lengths: Any, **rest: Any
+) -> list[str]:
+    hidden = tensors[1].shape[1]
+    rows = b.ints(gate_rows(np.argsort(order), hidden))
+    w, r, *biases = (b("Unsqueeze", b("Gather", t, rows), [0]) for t in tensors)
+    inputs = x, w, r, b("Concat", *biases, axis=1), lengths and b.typed(lengths, "int32")
+    starts = (b("Unsqueeze", state, [0]) for state in states)
+    y, *last = b.several(1 + len(states), op, *inputs, *starts, hidden_size=hidden, **rest)
+    last = [b("Squeeze", state, [0]) for state in last]
+    if lengths:  # ONNX gives zeros for a sample without steps
+        started = b("Unsqueeze", b("Greater", lengths, b.typed(0, INT64)), [1])
+        last = [b("Where", started, *pair) for pair in zip(last, states, strict=True)]
+    return [b("Squeeze", y, [1]), *last]
+
+
+@rule
+def lstm_layer(b: Builder, *given: Any) -> list[str]:
+    return _recurrent(b, "LSTM", LSTM_ORDER, *given[:-1], direction=_direction(given[-1]))
+
+
+@rule
+def gru_layer(b: Builder, *given: Any) -> list[str]:
+    settings: dict[str, Any] = {"direction": _direction(given[-1]), "linear_before_reset": 1}
+    return _recurrent(b, "GRU", GRU_ORDER, *given[:-1], **settings)
+
+
+def _direction(reverse: bool) -> str:
+    return "reverse" if reverse else "forward"
+
+
+@rule
+def onnx_graph(b: Builder, program: Any, given: dict[str, Any]) -> list[str]:
+    """The nodes keep their form, under new names."""
+    # A graph with a fixed batch runs as it came for that size, and set free for the others.
+    programs: tuple[Program, ...] = program.values if type(program) is Varying else (program,)
+    description = next(p.description for p in programs if not getattr(p, "batch", 0))
+    ports = (*description.inputs, *description.weights, *description.statistics)
+    names = {port.name: b.typed(given[port.name], widened(port.dtype)) for port in ports}
+    names |= {name: b.constant(array) for name, array in description.constants.items()}
+    fresh = sorted(description.names() - names.keys() - {""})
+    names |= {"": "", **{name: b.names.fresh(f"{b.prefix}/{name}") for name in fresh}}
+    b.nodes += rewritten(description.nodes, lambda node: [node.renamed(names.__getitem__)])
+    b.opset = max(b.opset, description.opset)
+    own = programs[0].dtype
+    return [
+        b.cast(names[port.name], own, b.dtype) if port.dtype == own else names[port.name]
+        for port in description.outputs
+    ]

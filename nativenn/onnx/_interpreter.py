@@ -1,0 +1,160 @@
+"""Tracing a described graph. Values that follow from shapes and constants are plain arrays."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nativenn._arguments import FLOAT32, FLOAT64
+from nativenn._graph.node import Origin
+from nativenn._graph.tensor import Tensor
+from nativenn._graph.trace import current
+from nativenn.onnx._description import Description, Node, UnsupportedModel, walk, widened
+from nativenn.onnx._operators import OPERATORS
+from nativenn.onnx._operators.context import RUN, Run
+from nativenn.onnx._patterns import Match, Matcher
+
+# Operators run at once on arrays up to this size, as shapes are. Larger ones join the graph.
+_SMALL = 64
+
+
+def deciding(description: Description) -> set[str]:
+    """Name the values that decide a shape or an `If`, and so must be known while it is traced.
+
+    A condition that depends on a float input is left out: both of its branches are computed.
+    """
+    nodes = list(walk(description.nodes))
+    measured = {port.name for port in description.inputs if widened(port.dtype).kind == "f"}
+    for node in nodes:
+        if not measured.isdisjoint(_read(node)):
+            measured.update(node.outputs)
+    needed: set[str] = set()
+    for node in reversed(nodes):
+        roles = zip(node.inputs, OPERATORS[node.op].roles, strict=False)
+        needed.update(name for name, role in roles if role == "known")
+        if node.op == "If" and node.inputs[0] not in measured:
+            needed.add(node.inputs[0])
+        if not needed.isdisjoint(filter(None, node.outputs)):
+            needed.update(_read(node))
+    return needed
+
+
+def _read(node: Node) -> list[str]:
+    """Name the operands whose elements matter, and not just their shapes."""
+    roles = dict(enumerate(OPERATORS[node.op].roles))
+    return [name for i, name in enumerate(node.operands()) if roles.get(i) != "outline"]
+
+
+class Program:
+    """A description that is ready to trace."""
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        needed = deciding(description)
+        self.deciders = {port.name for port in description.inputs if port.name in needed}
+        """The inputs whose values are part of a plan's key."""
+        ports = description.weights or description.inputs
+        self.dtype = FLOAT64 if any(port.dtype == "float64" for port in ports) else FLOAT32
+        """The float type of the graph, which becomes that of any model that it is part of."""
+        self._steps = _steps(description.nodes, Matcher(description))
+
+    def trace(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Return all values by name, ``given`` the inputs, the weights and the statistics."""
+        description, trace = self.description, current()
+        run = Run(self.dtype, sum(value.size for value in given.values()))
+        values: dict[str, Any] = {"": None, **description.constants}
+        for port in (*description.inputs, *description.weights, *description.statistics):
+            value, dtype = given[port.name], run.type_for(port.dtype)
+            values[port.name] = value if value.dtype == dtype else value.astype(dtype)
+        token, outer = RUN.set(run), trace.origin
+        try:
+            with np.errstate(all="ignore"):
+                _run(self._steps, values, run)
+            for port in description.outputs:
+                values[port.name] = run.tensor(values[port.name])
+            run.settle()
+        finally:
+            trace.origin = outer
+            RUN.reset(token)
+        return values
+
+
+class _Step(NamedTuple):
+    """A node or a match, with all that does not depend on shapes."""
+
+    what: Node | Match
+    origin: Origin
+    inner: dict[str, list["_Step"]]
+    """The steps of each branch, or under ``""`` those of a match's own nodes."""
+    known: tuple[int, ...] = ()
+    data: tuple[int, ...] = ()
+    """The places of the inputs that are read as values, and not as `Known` or `Outline`."""
+
+
+def _steps(nodes: Sequence[Node], matcher: Matcher | None) -> list[_Step]:
+    steps = []
+    for what in matcher.grouped(nodes) if matcher else nodes:
+        origin = Origin(
+            (what.nodes[-1] if isinstance(what, Match) else what).label, "the ONNX graph"
+        )
+        if isinstance(what, Match):
+            steps.append(_Step(what, origin, {"": _steps(what.nodes, None)}))
+            continue
+        inner = {key: _steps(branch.nodes, matcher) for key, branch in what.branches().items()}
+        roles = dict(enumerate(OPERATORS[what.op].roles))
+        given = [(i, roles.get(i)) for i, name in enumerate(what.inputs) if name]
+        known = tuple(i for i, role in given if role == "known")
+        data = tuple(i for i, role in given if role not in ("known", "outline"))
+        steps.append(_Step(what, origin, inner, known, data))
+    return steps
+
+
+def _run(steps: list[_Step], values: dict[str, Any], run: Run) -> None:
+    trace = current()
+    for step in steps:
+        what, trace.origin = step.what, step.origin
+        if isinstance(what, Match):
+            result = None
+            with suppress(ValueError, TypeError):  # its own nodes say better what is wrong
+                result = what.function(
+                    what.nodes, **{k: values[n] for k, n in what.operands.items()}
+                )
+            if result is None:
+                _run(step.inner[""], values, run)
+            else:
+                values[what.nodes[-1].outputs[0]] = result
+            continue
+        try:
+            _apply(what, step, values, run)
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            shapes = ", ".join(str(values[name].shape) for name in what.inputs if name)
+            kind = UnsupportedModel if isinstance(error, UnsupportedModel) else ValueError
+            raise kind(f"{what.label}, with inputs of shapes {shapes}: {error}") from error
+
+
+def _apply(node: Node, step: _Step, values: dict[str, Any], run: Run) -> None:
+    """Give an operator tensors, unless it can run at once on arrays."""
+    operator, operands = OPERATORS[node.op], [values[name] for name in node.inputs]
+    for i in step.known:
+        operands[i] = run.known(operands[i])
+    data = step.data
+    if not operator.on_arrays or any(
+        type(operands[i]) is Tensor or operands[i].size > _SMALL for i in data
+    ):
+        for i in data:
+            operands[i] = run.tensor(operands[i])
+
+    def branch(key: str) -> list[Any]:
+        _run(step.inner[key], values, run)
+        return [values[name] for name in node.attributes[key].outputs]
+
+    attributes = {key: partial(branch, key) for key in step.inner} or node.attributes
+    results = operator.function(*operands, **attributes)
+    if operator.results == math.inf and len(results) < len(node.outputs):
+        raise ValueError(f"it gives {len(results)} results for {len(node.outputs)} outputs")
+    for name, y in zip(node.outputs, results if operator.results > 1 else [results], strict=False):
+        if name:
+            values[name] = y if type(y) is Tensor else np.asarray(y)

@@ -1,0 +1,142 @@
+"""Opening an ONNX file, or a checkpoint that was converted from one."""
+
+import importlib
+import os
+import stat
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nativenn import nn
+from nativenn._arguments import describe
+from nativenn._dispatch.registry import get_backend
+from nativenn._files import Path
+from nativenn._graph.tensor import Spec
+from nativenn._graph.trace import tracing
+from nativenn.onnx._description import Description, Port, UnsupportedModel, widened
+from nativenn.onnx._interpreter import Program
+from nativenn.onnx._module import OnnxGraph
+
+MAX_FILE = 2**31 - 1  # bytes, which is protobuf's limit
+_TRIAL_LENGTHS = (32, 64, 224, 448, 256, 512, 2, 1)
+
+
+def load(path: Path, *, backend: Any = "native", outputs: Sequence[str] | None = None) -> nn.Model:
+    """Return the model in an ONNX file, to predict with, train, freeze and save.
+
+    ``outputs`` cuts the graph at any of its named values. One output comes as an array, and several
+    as a dict. Weights are parameters under their own names.
+    """
+    return model_in(path, get_backend(backend), outputs)
+
+
+def load_module(path: Path, *, outputs: Sequence[str] | None = None) -> nn.Module:
+    """As `load`, but return a module whose parameters start at the file's values."""
+    if not _is_checkpoint(path):
+        return OnnxGraph.of(*_read(path, outputs))
+    model = model_in(path, get_backend("numpy"), outputs)
+    return OnnxGraph.of(model.layers._graph.description, model._store.arrays())
+
+
+def model_in(source: Path | bytes, backend: Any, outputs: Sequence[str] | None = None) -> nn.Model:
+    """Return the model of an ONNX file, of its contents, or of a converted checkpoint."""
+    if not isinstance(source, bytes) and _is_checkpoint(source):
+        model = nn.load(source, backend=backend)
+        if type(model.layers) is not OnnxGraph or not model._inputs.declared:
+            raise ValueError(
+                f"cannot load {os.fspath(source)!r}: this checkpoint was not converted from an "
+                "ONNX file; open it with nn.load"
+            )
+        if outputs is not None:
+            raise ValueError("load: outputs cuts an ONNX file, and not a converted checkpoint")
+        return model
+    module = OnnxGraph.of(*_read(source, outputs))
+    model = nn.Model(module, None, backend=backend, dtype=module._graph.dtype)  # type: ignore[arg-type]
+    module._graph.initial = None
+    return model
+
+
+def needing_onnx(name: str) -> Any:
+    """Import one of our modules that imports `onnx`."""
+    try:
+        return importlib.import_module(f"nativenn.onnx.{name}")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"an .onnx file needs the 'onnx' extra: pip install 'nativenn[onnx]' ({error})",
+            name=error.name,
+        ) from error
+
+
+def _is_checkpoint(path: Path) -> bool:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"load: path must be a string or a path, not {describe(path)}")
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise ValueError(f"cannot load {os.fspath(path)!r}: it is not a regular file")
+    with open(path, "rb") as file:
+        return file.read(9)[4:] == b"\0\0\0\0{"  # the length of a header, and its start
+
+
+def _read(source: Path | bytes, outputs: Any) -> tuple[Description, dict[str, NDArray[Any]]]:
+    names = [outputs] if isinstance(outputs, str) else outputs
+    if names is not None:
+        if not (
+            isinstance(names, (list, tuple)) and names and all(isinstance(n, str) for n in names)
+        ):
+            raise TypeError(
+                f"load: outputs must list names of values, and not be {describe(outputs)}"
+            )
+        names = list(dict.fromkeys(names))
+    read = needing_onnx("_reading").read
+    path = None if isinstance(source, bytes) else os.fspath(source)
+    try:
+        description, values = read(_contents(source), path, names)
+    except (ValueError, TypeError, OverflowError) as error:
+        kind = UnsupportedModel if isinstance(error, UnsupportedModel) else ValueError
+        raise kind(f"cannot load {repr(path) if path else 'the model'}: {error}") from error
+    return _with_outputs_described(description) if names else description, values
+
+
+def _contents(source: Path | bytes) -> bytes:
+    if isinstance(source, bytes):
+        return source
+    if os.path.getsize(source) > MAX_FILE:
+        raise ValueError(f"it has more than {MAX_FILE:,} bytes, which no ONNX file can")
+    with open(source, "rb") as file:
+        return file.read()
+
+
+def _with_outputs_described(description: Description) -> Description:
+    """Find the types and shapes at a cut. A length that differs between trials is free."""
+    program, trials = Program(description), list[dict[str, Any]]()
+    for length in _TRIAL_LENGTHS if all(p.shape is not None for p in description.inputs) else ():
+        with suppress(ValueError):
+            trials.append(_trial(program, length))
+        if len(trials) == 2:
+            break
+
+    def described(port: Port) -> Port:
+        if port.shape is not None or not trials:
+            return port
+        first, last = trials[0][port.name], trials[-1][port.name]
+        pairs = zip(first.shape, last.shape, strict=False)
+        lengths = (n if n == m and len(trials) == 2 else None for n, m in pairs)
+        return Port(port.name, first.dtype.name, tuple(lengths))
+
+    return replace(description, outputs=tuple(map(described, description.outputs)))
+
+
+def _trial(program: Program, length: int) -> dict[str, Any]:
+    description, given = program.description, {}
+    with tracing(program.dtype, get_backend("numpy")) as trace:
+        for port in (*description.inputs, *description.weights, *description.statistics):
+            # Some exporters leave even the three channels of an image free.
+            free = [3 if "channel" in str(n) else length for n in port.shape]
+            shape = tuple(n if type(n) is int else m for n, m in zip(port.shape, free, strict=True))
+            given[port.name] = trace.input(
+                ("x", port.name), Spec(shape, np.dtype(widened(port.dtype)))
+            )
+        return program.trace(given)

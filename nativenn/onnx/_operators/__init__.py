@@ -1,0 +1,18 @@
+"""ONNX's operators in terms of `nativenn.ops`, a file for each family."""
+
+from nativenn.onnx._operators import (  # noqa: F401 (each fills in its rows)
+    activations,
+    arithmetic,
+    control,
+    indexing,
+    movement,
+    norms,
+    products,
+    recurrent,
+    reductions,
+    resize,
+    windows,
+)
+from nativenn.onnx._operators.table import OPERATORS
+
+__all__ = ["OPERATORS"]

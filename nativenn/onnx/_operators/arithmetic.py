@@ -1,0 +1,152 @@
+"""Element-wise arithmetic, comparisons and types."""
+
+from functools import reduce
+from typing import Any, Literal
+
+import numpy as np
+
+from nativenn import ops
+from nativenn.onnx._description import HALVES, TYPES
+from nativenn.onnx._operators.context import RUN, literal
+from nativenn.onnx._operators.table import (
+    Flag,
+    Outline,
+    Value,
+    are_arrays,
+    define,
+    is_float,
+    on_host,
+    operator,
+)
+from nativenn.ops._base import passing
+
+# These read the same for tensors and for arrays.
+_PLAIN: dict[str, Any] = {
+    "Abs": lambda x: abs(x),
+    "Add": lambda a, b: a + b,
+    "And": lambda a, b: a & b,
+    "BitwiseAnd": lambda a, b: a & b,
+    "BitwiseNot": lambda x: ~x,
+    "BitwiseOr": lambda a, b: a | b,
+    "Equal": lambda a, b: a == b,
+    "Greater": lambda a, b: a > b,
+    "GreaterOrEqual": lambda a, b: a >= b,
+    "IsNaN": lambda x: x != x,
+    "Less": lambda a, b: a < b,
+    "LessOrEqual": lambda a, b: a <= b,
+    "Max": lambda *xs: reduce(np.maximum, xs),
+    "Mean": lambda *xs: reduce(np.add, xs) / len(xs),
+    "Min": lambda *xs: reduce(np.minimum, xs),
+    "Mul": lambda a, b: a * b,
+    "Neg": lambda x: -x,
+    "Not": lambda x: ~x,
+    "Or": lambda a, b: a | b,
+    "Sqrt": lambda x: np.sqrt(x),
+    "Sub": lambda a, b: a - b,
+    "Sum": lambda *xs: reduce(np.add, xs),
+    "Where": lambda c, a, b: (np.where if are_arrays(c) else ops.where)(c, a, b),
+    "Xor": lambda a, b: a != b,
+}
+for _name, _function in _PLAIN.items():
+    define(_name, _function, on_arrays=True)
+
+for _name in ("Cos", "Erf", "Exp", "Log", "Sin"):
+    define(_name, getattr(ops, _name.lower()))
+
+define("Reciprocal", lambda x: 1 / x)
+define("Tan", lambda x: ops.sin(x) / ops.cos(x))
+
+
+@operator(on_arrays=True)
+def Div(a: Value, b: Value) -> Any:
+    return a / b if is_float(a) else on_host(_truncated_quotient, a, b)
+
+
+def _truncated_quotient(a: Any, b: Any) -> Any:
+    return (a - np.fmod(a, b)) // b
+
+
+@operator(on_arrays=True, limit="No gradient")
+def Mod(a: Value, b: Value, *, fmod: Flag = 0) -> Any:
+    return on_host(np.fmod if fmod else np.mod, a, b)
+
+
+@operator()
+def Pow(x: Value, y: Value) -> Any:
+    if not is_float(x):
+        return on_host(_integer_power, x, y)
+    exponent = literal(y)
+    if exponent is not None and exponent.size == 1 and y.ndim <= x.ndim:
+        return x ** exponent.item()
+    return x ** y.astype(x.dtype)
+
+
+def _integer_power(x: Any, y: Any) -> Any:
+    rounded = x.astype(np.float64) ** y
+    return rounded if is_float(y) else np.where(y < 0, rounded.astype(x.dtype), x ** abs(y))
+
+
+@operator()
+def Sign(x: Value) -> Any:
+    return ops.where(x > 0, 1, ops.where(x < 0, -1, ops.stop_gradient(x))).astype(x.dtype)
+
+
+@operator()
+def IsInf(x: Value, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Any:
+    high, low = (np.inf if detect_positive else np.nan), (-np.inf if detect_negative else np.nan)
+    return (x == high) | (x == low)
+
+
+@operator()
+def Clip(x: Value, low: Value = None, high: Value = None) -> Any:
+    return ops.clip(x, *(None if limit is None else limit.reshape(()) for limit in (low, high)))
+
+
+@operator(on_arrays=True)
+def Round(x: Value) -> Any:
+    if are_arrays(x):
+        return np.rint(x)
+    # From `whole` on every float is an integer, so adding it rounds to the nearest even one.
+    x, whole = ops.stop_gradient(x), 2.0 ** np.finfo(x.dtype).nmant
+    size = abs(x)
+    rounded = ops.where(size < whole, (size + whole) - whole, size)
+    return ops.where(x < 0, -rounded, rounded)
+
+
+@operator(on_arrays=True)
+def Floor(x: Value) -> Any:
+    nearest = Round(x)
+    return nearest - (nearest > x).astype(x.dtype)
+
+
+@operator(on_arrays=True)
+def Ceil(x: Value) -> Any:
+    return -Floor(-x)
+
+
+# Both settings apply only to types of 8 bits, which are refused.
+@operator(on_arrays=True)
+def Cast(
+    x: Value,
+    *,
+    to: Literal[1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16],
+    saturate: int = 1,
+    round_mode: str = "up",
+) -> Any:
+    y = x.astype(RUN.get().type_for(TYPES[to]))
+    if TYPES[to] not in HALVES:
+        return y
+    rounded = on_host(_in_half_precision, y, options=(TYPES[to],))
+    return rounded if are_arrays(y) else passing(rounded, y, backward=lambda dy, y: [None, dy])
+
+
+def _in_half_precision(x: Any, kind: str) -> Any:
+    if kind == "float16":
+        return x.astype(np.float16).astype(x.dtype)
+    fraction, exponent = np.frexp(x)
+    return np.ldexp(np.rint(fraction * 2**8), exponent - 8).astype(x.dtype)
+
+
+@operator(on_arrays=True)
+def CastLike(x: Value, like: Outline, *, saturate: int = 1, round_mode: str = "up") -> Any:
+    return x.astype(like.dtype)

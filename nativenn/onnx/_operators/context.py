@@ -1,0 +1,103 @@
+"""What the operators share while a graph is traced: its float type, known values, and limits."""
+
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nativenn._graph.node import CONSTANT, INPUT
+from nativenn._graph.passes.fold import evaluate
+from nativenn._graph.tensor import Tensor
+from nativenn._graph.trace import current
+from nativenn.onnx._description import UnsupportedModel, widened
+
+# A value may have this many elements, or `GROWTH` times as many as the inputs and weights have.
+ELEMENTS, GROWTH = 2**26, 1024
+TOGETHER = 8  # times that, for all values
+MAX_DECIDING = 4096  # elements of an input whose values are part of a plan's key
+
+
+class Run:
+    """One trace of a graph whose float type is ``dtype``, on so many ``elements`` of data."""
+
+    def __init__(self, dtype: np.dtype[Any], elements: int) -> None:
+        self._trace, self._dtype = current(), dtype
+        self._most, self._spent = max(ELEMENTS, GROWTH * elements), 0
+        self._counted = len(self._trace.graph)
+        self._known: dict[Tensor, NDArray[Any]] = {}
+
+    def type_for(self, declared: str) -> np.dtype[Any]:
+        """Return the type of a value that the graph declares so."""
+        dtype = widened(declared)
+        return self._trace.dtype if dtype == self._dtype else dtype
+
+    def tensor(self, value: Any) -> Tensor:
+        """Return a tensor as it is, and an array as a constant."""
+        if type(value) is Tensor:
+            return value
+        if value.dtype == self._dtype != self._trace.dtype:
+            value = value.astype(self._trace.dtype)
+        return self._trace.constant(value)
+
+    def decided(self, value: Any) -> Any:
+        """Return a value as an array, or ``None`` if it depends on the inputs or the weights."""
+        if type(value) is not Tensor:
+            return value
+        self.settle()
+        known, waiting = self._known, [value]
+        while waiting:
+            node = self._trace.producers[t := waiting.pop()]
+            if node.op is INPUT:
+                return None
+            if node.op is CONSTANT:
+                known[t] = node.options["array"]
+            elif unknown := [operand for operand in node.reads() if operand not in known]:
+                waiting += [t, *unknown]
+            elif t not in known:
+                results = evaluate(node, known, self._trace.backend)
+                known.update(zip(node.outputs, results, strict=True))
+        return known[value]
+
+    def known(self, value: Any) -> Any:
+        """Return a value that decides a shape as an array."""
+        if (array := self.decided(value)) is None:
+            raise UnsupportedModel(
+                "a shape depends on the values of an input, which works only for inputs of at most "
+                f"{MAX_DECIDING:,} elements that are given as arrays"
+            )
+        return array
+
+    def afford(self, elements: int, what: str = "it") -> None:
+        """Refuse a value past the limits, before any memory is taken for it."""
+        self._spent += elements
+        if elements > self._most or self._spent > TOGETHER * self._most:
+            raise ValueError(
+                f"{what} asks for a tensor of {elements:,} elements, which is too large: for "
+                f"inputs and weights of this size, the limit is {self._most:,}, and "
+                f"{TOGETHER * self._most:,} for all tensors together"
+            )
+
+    def settle(self) -> None:
+        """Count the values that have been traced since the last call."""
+        nodes, self._counted = self._trace.graph[self._counted :], len(self._trace.graph)
+        for node in nodes:
+            if not node.op.view:
+                for t in node.outputs:
+                    self.afford(t.size, node.origin.layer)
+
+
+RUN: ContextVar[Run] = ContextVar("run")
+
+
+def afford(elements: int) -> None:
+    """As `Run.afford`, for an array that an operator is about to build."""
+    RUN.get().afford(elements)
+
+
+def literal(t: Any) -> Any:
+    """Return the array behind a tensor that is a constant, and else ``None``."""
+    if type(t) is not Tensor:
+        return t
+    node = current().producers.get(t)
+    return node.options["array"] if node is not None and node.op is CONSTANT else None

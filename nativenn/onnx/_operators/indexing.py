@@ -1,0 +1,130 @@
+"""Gathers, scatters and sorting. NumPy finds the places, and the backend moves the floats."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from nativenn import ops
+from nativenn._arguments import INT64, Shape, axis_of, integer
+from nativenn._graph.tensor import Spec
+from nativenn.onnx._operators.context import afford
+from nativenn.onnx._operators.table import (
+    Flag,
+    Known,
+    Value,
+    are_arrays,
+    as_matrix,
+    is_float,
+    on_host,
+    operator,
+    reversed_order,
+)
+from nativenn.ops._indexing import positions, take_grad
+
+Reduction = Literal["none", "add", "mul", "max", "min"]
+_UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_NO_GRADIENT = "No gradient with `mul`, `max` or `min`"
+
+
+@operator(on_arrays=True)
+def Gather(x: Value, indices: Value, *, axis: int = 0) -> Any:
+    return x.take(indices, axis) if are_arrays(x) else ops.take(x, indices, axis)
+
+
+@operator()
+def GatherElements(x: Value, indices: Value, *, axis: int = 0) -> Any:
+    return ops.take(x, _element_places(x, indices, axis))
+
+
+@operator()
+def GatherND(x: Value, indices: Value, *, batch_dims: int = 0) -> Any:
+    picked = batch_dims + indices.shape[-1]
+    rows = ops.take(as_matrix(x, picked), _row_places(x, indices, batch_dims), 0)
+    return rows.reshape(indices.shape[:-1] + x.shape[picked:])
+
+
+@operator(limit=_NO_GRADIENT)
+def ScatterElements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
+) -> Any:
+    return _scattered(x, x.ndim, _element_places(x, indices, axis), updates, reduction)
+
+
+@operator(limit=_NO_GRADIENT)
+def ScatterND(x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Any:
+    return _scattered(x, indices.shape[-1], _row_places(x, indices, 0), updates, reduction)
+
+
+def _element_places(x: Value, indices: Value, axis: int) -> Any:
+    """Return the places in C order of those elements that an index for ``axis`` picks."""
+    axis = axis_of("its indices", axis, x.shape)
+    pairs = enumerate(zip(indices.shape, x.shape, strict=True))
+    if any(i != axis and count > length for i, (count, length) in pairs):
+        raise ValueError("its indices are longer than its data along another axis")
+    checked = positions("its indices", indices, x.shape[axis])
+    return on_host(_along_axis, checked, options=(x.shape, axis))
+
+
+def _along_axis(indices: Any, shape: Shape, axis: int) -> Any:
+    grid = list(np.indices(indices.shape, sparse=True))
+    return np.ravel_multi_index((*grid[:axis], indices, *grid[axis + 1 :]), shape)
+
+
+def _row_places(x: Value, indices: Value, batch_dims: int) -> Any:
+    """Return the rows that tuples of indices pick, where the axes that they cover count rows."""
+    batch, lengths = indices.shape[:batch_dims], x.shape[batch_dims:]
+    if batch != x.shape[:batch_dims] or indices.shape[-1] > len(lengths):
+        raise ValueError("its indices do not fit its data")
+    afford(math.prod(batch))
+    places = np.arange(math.prod(batch)).reshape(batch + (1,) * (indices.ndim - 1 - batch_dims))
+    for i, length in enumerate(lengths[: indices.shape[-1]]):
+        places = places * length + positions("its indices", indices[..., i], length)
+    return ops.broadcast_to(places, indices.shape[:-1])
+
+
+def _scattered(x: Value, axes: int, places: Value, updates: Value, reduction: str) -> Any:
+    rows, places = as_matrix(x, axes), places.reshape(places.size)
+    updates = updates.reshape(places.size, rows.shape[1])
+    if reduction == "none":
+        sources = on_host(_sources, places, spec=Spec((len(rows),), INT64), options=(len(rows),))
+        rows = ops.take(ops.concat([rows, updates]), sources, 0)
+    elif reduction == "add" and is_float(x):
+        rows = rows + take_grad(updates, places, axis=0, shape=rows.shape)
+    else:
+        spec = Spec(rows.shape, rows.dtype)
+        rows = on_host(_reduced, rows, places, updates, spec=spec, options=(reduction,))
+    return rows.reshape(x.shape)
+
+
+def _sources(places: Any, count: int) -> Any:
+    sources = np.arange(count)
+    sources[places] = np.arange(count, count + len(places))
+    return sources
+
+
+def _reduced(rows: Any, places: Any, updates: Any, reduction: str) -> Any:
+    _UFUNCS[reduction].at(rows := rows.copy(), places, updates)
+    return rows
+
+
+@operator()
+def OneHot(indices: Value, depth: Known, values: Value, *, axis: int = -1) -> Any:
+    afford(count := integer("OneHot", "depth", int(depth.item()), 1))
+    ids = ops.expand_dims(indices.astype(INT64), axis)
+    classes = np.arange(count).reshape(-1, *[1] * (ids.ndim - 1 - axis % ids.ndim))
+    return ops.where(ops.where(ids < 0, ids + count, ids) == classes, values[1], values[0])
+
+
+@operator(results=2)
+def TopK(x: Value, k: Known, *, axis: int = -1, largest: Flag = 1, sorted: Flag = 1) -> Any:
+    axis = axis_of("TopK", axis, x.shape)
+    count = integer("TopK", "k", k.item(), 0, x.shape[axis])
+    spec = Spec((*x.shape[:axis], count, *x.shape[axis + 1 :]), INT64)
+    keys = reversed_order(x) if largest else x
+    places = on_host(_first, keys, spec=spec, options=(axis, count))
+    return ops.take_along_axis(x, places, axis), places
+
+
+def _first(keys: Any, axis: int, count: int) -> Any:
+    return keys.argsort(axis, kind="stable").take(np.arange(count), axis)

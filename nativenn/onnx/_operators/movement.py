@@ -1,0 +1,182 @@
+"""Shapes, and operators that give elements other places."""
+
+import math
+from itertools import accumulate
+from typing import Any, Literal
+
+import numpy as np
+
+from nativenn import ops
+from nativenn._arguments import axis_of, broadcast_shape, integer, shape_of
+from nativenn.onnx._operators.context import afford, literal
+from nativenn.onnx._operators.table import (
+    Flag,
+    Ints,
+    Known,
+    Outline,
+    Value,
+    along,
+    are_arrays,
+    as_matrix,
+    define,
+    integers,
+    operator,
+)
+from nativenn.ops._base import filled
+
+Blocks = Literal["DCR", "CRD"]
+
+define("Identity", lambda x: x, on_arrays=True)
+
+
+@operator(on_arrays=True)
+def Shape(x: Outline, *, start: int = 0, end: int | None = None) -> Any:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@operator(on_arrays=True)
+def Size(x: Outline) -> Any:
+    return np.array(x.size, np.int64)
+
+
+@operator(on_arrays=True)
+def ConstantOfShape(shape: Known, *, value: tuple[Any, ...] = ("float32", 0.0)) -> Any:
+    dtype, number = value
+    lengths = shape_of("ConstantOfShape", "shape", integers(shape))
+    afford(math.prod(lengths))
+    return np.broadcast_to(np.array(number, dtype), lengths)
+
+
+@operator(on_arrays=True)
+def Range(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> Any:
+    first, step = start.item(), delta.item()
+    afford(count := max(math.ceil((limit.item() - first) / step), 0))
+    return (first + np.arange(count) * step).astype(start.dtype)
+
+
+@operator(on_arrays=True)
+def Reshape(x: Value, shape: Known, *, allowzero: Flag = 0) -> Any:
+    return x.reshape([n if n or allowzero else x.shape[i] for i, n in enumerate(integers(shape))])
+
+
+@operator(on_arrays=True)
+def Flatten(x: Value, *, axis: int = 1) -> Any:
+    return as_matrix(x, integer("Flatten", "axis", axis, -x.ndim, x.ndim))
+
+
+@operator(on_arrays=True)
+def Squeeze(x: Value, axes: Known = None) -> Any:
+    squeeze: Any = np.squeeze if are_arrays(x) else ops.squeeze
+    return squeeze(x, None if axes is None or not axes.size else tuple(integers(axes)))
+
+
+@operator(on_arrays=True)
+def Unsqueeze(x: Value, axes: Known) -> Any:
+    expand: Any = np.expand_dims if are_arrays(x) else ops.expand_dims
+    return expand(x, tuple(integers(axes)))
+
+
+@operator(on_arrays=True)
+def Transpose(x: Value, *, perm: Ints | None = None) -> Any:
+    return x.transpose(perm)
+
+
+@operator(on_arrays=True)
+def Concat(*parts: Value, axis: int) -> Any:
+    return np.concatenate(parts, axis) if are_arrays(*parts) else ops.concat(parts, axis)
+
+
+@operator(results=math.inf)
+def Split(x: Value, split: Known = None, *, axis: int = 0, num_outputs: int = 0) -> Any:
+    length = x.shape[axis_of("Split", axis, x.shape)]
+    if split is None:
+        count = integer("Split", "num_outputs", num_outputs, 1, 2**16)
+        return ops.split(x, [-(-length // count) * i for i in range(1, count)], axis)
+    if sum(sizes := integers(split)) != length or min(sizes) < 0:
+        raise ValueError(f"the sizes {sizes} do not add up to the length, {length}")
+    return ops.split(x, [*accumulate(sizes[:-1])], axis)
+
+
+@operator(on_arrays=True)
+def Expand(x: Value, shape: Known) -> Any:
+    lengths = broadcast_shape("Expand", x.shape, shape_of("Expand", "shape", integers(shape)))
+    return np.broadcast_to(x, lengths) if are_arrays(x) else ops.broadcast_to(x, lengths)
+
+
+@operator()
+def Tile(x: Value, repeats: Known) -> Any:
+    for axis, (count, n) in enumerate(zip(integers(repeats), x.shape, strict=True)):
+        rows = as_matrix(x, axis)
+        copies = ops.broadcast_to(rows[:, None], (len(rows), count, rows.shape[1]))
+        x = copies.reshape(*x.shape[:axis], count * n, *x.shape[axis + 1 :])
+    return x
+
+
+@operator(on_arrays=True)
+def Slice(x: Value, starts: Known, ends: Known, axes: Known = None, steps: Known = None) -> Any:
+    places = range(starts.size) if axes is None else integers(axes)
+    strides = [1] * starts.size if steps is None else integers(steps)
+    key = [slice(None)] * x.ndim
+    for axis, start, end, step in zip(
+        places, integers(starts), integers(ends), strides, strict=True
+    ):
+        axis = axis_of("Slice", axis, x.shape)
+        # Going backwards from before the start, ONNX keeps the first element, and Python none.
+        key[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x[tuple(key)]
+
+
+@operator()
+def Pad(
+    x: Value,
+    pads: Known,
+    value: Value = None,
+    axes: Known = None,
+    *,
+    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+) -> Any:
+    places = range(x.ndim) if axes is None else integers(axes)
+    given, widths = integers(pads), [(0, 0)] * x.ndim
+    for axis, before, after in zip(places, given[: len(places)], given[len(places) :], strict=True):
+        length = x.shape[axis := axis_of("Pad", axis, x.shape)]
+        afford(new := integer("Pad", "a padded length", before + length + after))
+        x = along(axis, x, slice(max(-before, 0), max(length + after, 0)))
+        before = min(max(before, 0), new)
+        widths[axis] = before, new - before - x.shape[axis]
+    if not any(map(any, widths)):
+        return x
+    padded = ops.pad(x, widths, mode)
+    if mode != "constant" or value is None or not value.size:
+        return padded
+    if (number := literal(value)) is not None and not number.any():
+        return padded
+    inside = ops.pad(filled(x.shape, 1, np.dtype(bool)), widths)
+    return ops.where(inside, padded, value.reshape(()))
+
+
+@operator()
+def Trilu(x: Value, k: Known = None, *, upper: Flag = 1) -> Any:
+    rows, columns = x.shape[-2:]
+    afford(rows * columns + rows + columns)
+    above = np.arange(columns) - np.arange(rows)[:, None]
+    offset = 0 if k is None else k.item()
+    return ops.where(above >= offset if upper else above <= offset, x, filled((), 0, x.dtype))
+
+
+@operator()
+def DepthToSpace(x: Value, *, blocksize: int, mode: Blocks = "DCR") -> Any:
+    (batch, channels, height, width), n = x.shape, blocksize
+    left = channels // (n * n)
+    if mode == "DCR":
+        x = x.reshape(batch, n, n, left, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        x = x.reshape(batch, left, n, n, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return x.reshape(batch, left, height * n, width * n)
+
+
+@operator()
+def SpaceToDepth(x: Value, *, blocksize: int, mode: Blocks = "DCR") -> Any:
+    (batch, channels, height, width), n = x.shape, blocksize
+    blocks = x.reshape(batch, channels, height // n, n, width // n, n)
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return blocks.transpose(order).reshape(batch, channels * n * n, height // n, width // n)

@@ -1,0 +1,129 @@
+"""The table of operators. An operator is a function, whose signature declares all the rest.
+
+Its inputs come by position, and its attributes by keyword. A `Literal` lists the values of an
+attribute that work, and any other value or attribute is refused when a model loads.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+
+import numpy as np
+
+from nativenn._arguments import broadcast_shape
+from nativenn._graph.tensor import Spec, Tensor
+from nativenn.ops._base import numpy
+
+Value = Any
+"""A tensor. An operator that runs ``on_arrays`` gets small known values as arrays."""
+Known = Annotated[Any, "known"]
+"""An array, since its values decide a shape."""
+Outline = Annotated[Any, "outline"]
+"""A value of which only the shape and the type are read."""
+Weight = Annotated[Any, "weight"]
+"""A tensor. If the file holds it, it is a parameter."""
+Statistic = Annotated[Any, "statistic"]
+Flag = Literal[0, 1]
+Ints = tuple[int, ...]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Operator(NamedTuple):
+    """A row of the table."""
+
+    function: Callable[..., Any]
+    roles: tuple[str, ...]
+    least: int
+    variadic: bool
+    attributes: dict[str, tuple[Any, ...]]
+    required: tuple[str, ...]
+    results: float
+    """How many outputs it can give. Several come from an iterator, which may not be run out."""
+    on_arrays: bool
+    limit: str
+    """For the manual, what is refused only once it runs."""
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def define(
+    name: str, function: _Function, *, results: float = 1, on_arrays: bool = False, limit: str = ""
+) -> _Function:
+    """Add a row to the table."""
+    found = inspect.signature(function).parameters.values()
+    inputs = [p for p in found if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    attributes = [p for p in found if p.kind == p.KEYWORD_ONLY]
+    OPERATORS[name] = Operator(
+        function,
+        tuple(getattr(p.annotation, "__metadata__", [""])[0] for p in inputs),
+        sum(p.default is p.empty for p in inputs),
+        any(p.kind == p.VAR_POSITIONAL for p in found),
+        {p.name: _choices(p.annotation) for p in attributes},
+        tuple(p.name for p in attributes if p.default is p.empty),
+        results,
+        on_arrays,
+        limit,
+    )
+    return function
+
+
+def _choices(annotation: Any) -> tuple[Any, ...]:
+    if get_origin(annotation) is tuple:
+        annotation = get_args(annotation)[0]
+    return get_args(annotation) if get_origin(annotation) is Literal else ()
+
+
+def operator(**facts: Any) -> Callable[[_Function], _Function]:
+    """Define the operator that has the function's name."""
+    return lambda function: define(function.__name__, function, **facts)
+
+
+def are_arrays(*values: Value) -> bool:
+    """Say whether none of the values is a tensor."""
+    return not any(type(value) is Tensor for value in values)
+
+
+def on_host(function: Any, *operands: Value, spec: Spec | None = None, options: Any = ()) -> Any:
+    """Let NumPy compute ``function(*operands, *options)``, by default element by element."""
+    if are_arrays(*operands):
+        return function(*operands, *options)
+    if spec is None:
+        spec = Spec(broadcast_shape("its inputs", *(t.shape for t in operands)), operands[0].dtype)
+    return numpy(*operands, function=function, spec=spec, options=options)
+
+
+def is_float(x: Value) -> bool:
+    """Say whether a value holds floats."""
+    return bool(x.dtype.kind == "f")
+
+
+def integers(array: Any) -> list[int]:
+    """Return the entries of a known value, which lists lengths or axes."""
+    if array.dtype.kind not in "iu" or array.size > 2**16:
+        raise ValueError(f"it needs a few integers, but has {array.dtype} of shape {array.shape}")
+    return array.reshape(-1).tolist()  # type: ignore[no-any-return]
+
+
+def as_matrix(x: Value, axis: int) -> Any:
+    """Return ``x`` with the axes before ``axis`` as one, and the others as one."""
+    return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+def along(axis: int, x: Value, part: Any) -> Any:
+    """Return ``x`` at a subscript of one axis."""
+    return x[(slice(None),) * axis + (part,)]
+
+
+def lowest(dtype: np.dtype[Any]) -> Any:
+    """Return the value that no other of its type is below."""
+    if dtype.kind in "iu":
+        return np.array(np.iinfo(dtype).min, dtype)
+    return np.array(-np.inf if dtype.kind == "f" else False, dtype)
+
+
+def reversed_order(x: Value) -> Any:
+    """Return values that sort the other way round."""
+    return -x if is_float(x) else ~x

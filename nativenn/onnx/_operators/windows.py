@@ -1,0 +1,177 @@
+"""Convolution and pooling."""
+
+import math
+from functools import reduce
+from typing import Any, Literal
+
+import numpy as np
+
+from nativenn import ops
+from nativenn.onnx._description import UnsupportedModel
+from nativenn.onnx._operators.context import afford
+from nativenn.onnx._operators.table import Flag, Ints, Value, Weight, operator
+from nativenn.ops._base import filled
+from nativenn.ops._products import bias_add
+from nativenn.ops._window import slide
+
+AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
+Pairs = tuple[tuple[int, int], ...]
+_SOME_INPUT = "1 to 3 spatial axes, and no window of padding alone"
+
+
+def _per_axis(x: Value, *settings: Ints) -> list[Ints]:
+    return [setting or (1,) * (x.ndim - 2) for setting in settings]
+
+
+def _halves(totals: Any, auto_pad: str) -> Pairs:
+    """Share out each axis's padding. ``SAME_UPPER`` puts an odd element last."""
+    pairs = ((total // 2, total - total // 2) for total in totals)
+    return tuple(pair if auto_pad == "SAME_UPPER" else pair[::-1] for pair in pairs)
+
+
+def _pairs(pads: Ints, auto_pad: str, axes: int) -> Pairs:
+    pads = pads if pads and auto_pad != "VALID" else (0,) * (2 * axes)
+    return tuple(zip(pads[:axes], pads[axes:], strict=True))
+
+
+def _padding(
+    x: Value, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints, auto: str
+) -> Pairs:
+    if not auto.startswith("SAME"):
+        return _pairs(pads, auto, x.ndim - 2)
+    each = zip(x.shape[2:], kernel, strides, dilations, strict=True)
+    return _halves((max((n - 1) // s * s + d * (k - 1) + 1 - n, 0) for n, k, s, d in each), auto)
+
+
+def _check_kernel(w: Value, kernel_shape: Ints) -> None:
+    if kernel_shape and kernel_shape != w.shape[2:]:
+        raise ValueError(f"kernel_shape is {kernel_shape}, but the filters have another")
+
+
+@operator(limit="1 to 3 spatial axes")
+def Conv(
+    x: Value,
+    w: Weight,
+    bias: Weight = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    _check_kernel(w, kernel_shape)
+    strides, dilations = _per_axis(x, strides, dilations)
+    padding = _padding(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    return ops.conv(x, w, bias, stride=strides, padding=padding, dilation=dilations, groups=group)
+
+
+@operator(limit="1 to 3 spatial axes")
+def ConvTranspose(
+    x: Value,
+    w: Weight,
+    bias: Weight = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    _check_kernel(w, kernel_shape)
+    axes, (strides, dilations) = x.ndim - 2, _per_axis(x, strides, dilations)
+    extras, pairs = np.array(output_padding or (0,) * axes), _pairs(pads, auto_pad, axes)
+    if output_shape or auto_pad.startswith("SAME"):
+        spatial, reach = np.array(x.shape[2:]), np.multiply(dilations, np.array(w.shape[2:]) - 1)
+        wanted = output_shape[-axes:] or spatial * strides
+        excess = (spatial - 1) * strides + reach + 1 + extras - wanted
+        pairs = _halves(np.maximum(excess, 0), auto_pad)
+        extras = extras + (np.maximum(-excess, 0) if output_shape else 0)
+    # What is added at the end first undoes the padding there, and beyond that holds the bias alone.
+    before, after = np.transpose(pairs)
+    padding, beyond = (
+        np.stack([before, np.maximum(after - extras, 0)], 1),
+        np.maximum(extras - after, 0),
+    )
+    within = np.minimum(beyond, np.array(strides) - 1)
+    window = {"stride": strides, "padding": padding.tolist(), "output_padding": within.tolist()}
+    y = ops.conv_transpose(x, w, dilation=dilations, groups=group, **window)
+    if (beyond > within).any():
+        y = ops.pad(y, [(0, n) for n in (0, 0, *(beyond - within))])
+    if bias is not None and bias.shape != y.shape[1:2]:
+        raise ValueError("it needs one bias for each channel")
+    return y if bias is None else bias_add(y, bias.astype(y.dtype), axis=1)
+
+
+@operator(limit=_SOME_INPUT)
+def MaxPool(
+    x: Value,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: Flag = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    pads: Ints = (),
+    storage_order: Flag = 0,
+    strides: Ints = (),
+) -> Any:
+    strides, dilations = _per_axis(x, strides, dilations)
+    padding = _padding(x, kernel_shape, strides, dilations, pads, auto_pad)
+    y = ops.max_pool(
+        x, kernel_shape, strides, padding, dilation=dilations, ceil_mode=bool(ceil_mode)
+    )
+    return y.astype(x.dtype)
+
+
+@operator(limit=_SOME_INPUT)
+def AveragePool(
+    x: Value,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: Flag = 0,
+    count_include_pad: Flag = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    strides, dilations = _per_axis(x, strides, dilations)
+    padding = _padding(x, kernel_shape, strides, dilations, pads, auto_pad)
+    if max(dilations) == 1:
+        counting = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
+        return ops.avg_pool(x, kernel_shape, strides, padding, **counting)
+    window = kernel_shape, strides, padding, dilations
+    _, size = slide("AveragePool", x.shape[2:], *window, bool(ceil_mode))
+    counts, wider = [], []
+    for n, m, k, s, (before, after), d in zip(x.shape[2:], size, *window, strict=True):
+        afford(m * k + math.prod(size))
+        taps = np.arange(m)[:, None] * s + np.arange(k) * d - before
+        if count_include_pad and taps.max() >= n + after:
+            raise UnsupportedModel(
+                "ceil_mode with count_include_pad and dilations has a window past the padding, and "
+                "runtimes disagree on what that counts"
+            )
+        counts.append(
+            ((taps < n + after) if count_include_pad else (taps >= 0) & (taps < n)).sum(1)
+        )
+        wider.append((before, max(int(taps.max()) + 1 - n, 0)))
+    channels = x.shape[1]
+    ones = filled((channels, 1, *kernel_shape), 1, x.dtype)
+    sums = ops.conv(x, ones, stride=strides, padding=wider, dilation=dilations, groups=channels)
+    return sums / reduce(np.multiply.outer, counts)
+
+
+@operator()
+def GlobalAveragePool(x: Value) -> Any:
+    window = (1, math.prod(x.shape[2:]))
+    means = ops.avg_pool(x.reshape(x.shape[:2] + window), window)
+    return means.reshape(x.shape[:2] + (1,) * (x.ndim - 2))
+
+
+@operator()
+def GlobalMaxPool(x: Value) -> Any:
+    return ops.max(x, tuple(range(2, x.ndim)), keepdims=True)

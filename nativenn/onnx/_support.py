@@ -1,0 +1,62 @@
+"""Saying all that a graph needs and nativenn lacks, before anything runs."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from nativenn.onnx._description import CODES, Description, Node, UnsupportedModel, walk
+from nativenn.onnx._operators import OPERATORS
+
+OLDEST_OPSET, NEWEST_OPSET = 9, 29
+
+_QUANTISED = ("Quant", "quant", "QLinear", "Integer", "NBits", ".QGemm", ".QAttention")
+
+
+def check_support(description: Description) -> None:
+    """Raise `UnsupportedModel`, or `ValueError` for a node that no runtime would take."""
+    nodes = list(walk(description.nodes))
+    read = {name for node in nodes for name in node.operands()}
+    read.update(port.name for port in description.outputs)
+    lacking = Counter(node.op for node in nodes if node.op not in OPERATORS)
+    names = ", ".join(f"{op} ({n} nodes)" if n > 1 else op for op, n in sorted(lacking.items()))
+    needs = [f"the operator{'s' * (len(lacking) > 1)} {names}"] if lacking else []
+    if any(" of opset " in op for op in lacking):
+        needs[0] += f", where opsets {OLDEST_OPSET} to {NEWEST_OPSET} are read"
+    known = [node for node in nodes if node.op in OPERATORS]
+    needs += dict.fromkeys(need for node in known for need in _needs(node, read))
+    for side, ports in ("input", description.inputs), ("output", description.outputs):
+        for port in ports:
+            untyped = port.dtype is None and side == "output"
+            if not untyped and (port.dtype not in CODES or port.dtype == "bfloat16"):
+                needs.append(f"the type {port.dtype} of the {side} {port.name!r}")
+    if needs:
+        quantised = any(mark in op for op in lacking for mark in _QUANTISED)
+        reason = "it is a quantised model, and only float models run; use its float32 file. It"
+        raise UnsupportedModel(
+            f"{reason if quantised else 'it'} needs what nativenn lacks: {'; '.join(needs)}"
+        )
+    for node in nodes:
+        _check_operands(node)
+
+
+def _needs(node: Node, read: Collection[str]) -> Iterator[str]:
+    operator = OPERATORS[node.op]
+    for key, value in node.attributes.items():
+        if key not in operator.attributes:
+            yield f"the attribute {key} of {node.op}"
+        elif choices := operator.attributes[key]:
+            given = value if isinstance(value, tuple) else (value,)
+            yield from (f"{node.op} with {key}={v!r}" for v in given if v not in choices)
+    for i, name in enumerate(node.outputs):
+        if i >= operator.results and name in read:
+            yield f"output {i + 1} of {node.op}"
+
+
+def _check_operands(node: Node) -> None:
+    operator, inputs = OPERATORS[node.op], node.inputs
+    if absent := [key for key in operator.required if key not in node.attributes]:
+        raise ValueError(f"{node.label} lacks the attribute {absent[0]}")
+    least = len(inputs) or 1 if operator.variadic else operator.least
+    if len(inputs) < least or not all(inputs[:least]):
+        raise ValueError(f"{node.label} lacks an input")
+    if len(inputs) > len(operator.roles) and not operator.variadic:
+        raise ValueError(f"{node.label} has more than {len(operator.roles)} inputs")

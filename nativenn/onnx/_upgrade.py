@@ -1,0 +1,133 @@
+"""Rewriting the nodes of older opsets in today's form, so that each operator has one meaning."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nativenn.onnx._description import Names, Node, rewritten, trimmed
+
+_REDUCTIONS = ("Max", "Min", "Mean", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
+
+
+class _Rewrite:
+    """One node's replacement. Its methods change the node, and may add others before it."""
+
+    def __init__(self, node: Node, names: Names, constants: dict[str, NDArray[Any]]) -> None:
+        self._node, self._names, self._constants = node, names, constants
+        self.op, self.inputs, self.outputs = node.op, list(node.inputs) or [""], node.outputs
+        self.attributes, self._before = dict(node.attributes), list[Node]()
+
+    def nodes(self) -> list[Node]:
+        last = Node(self.op, trimmed(self.inputs), self.outputs, self.attributes, self._node.name)
+        return [*self._before, last]
+
+    def _name(self, suffix: str) -> str:
+        return self._names.fresh(f"{''.join(self.outputs[:1])}/{suffix}")
+
+    def _constant(self, value: Any, dtype: str = "int64") -> str:
+        self._constants[name := self._name("constant")] = np.array(value, dtype)
+        return name
+
+    def _add(self, op: str, *inputs: str, **attributes: Any) -> str:
+        self._before.append(Node(op, inputs, (name := self._name(op),), attributes))
+        return name
+
+    def as_inputs(self, *keys: str) -> None:
+        """Make further inputs of these attributes. Floats get the type of the first input."""
+        for key in keys:
+            if (value := self.attributes.pop(key, None)) is None:
+                self.inputs.append("")
+            elif isinstance(value, float):
+                number = self._constant(value, "float32")
+                self.inputs.append(self._add("CastLike", number, self.inputs[0]))
+            else:
+                self.inputs.append(self._constant([value] if isinstance(value, int) else value))
+
+    def softmax(self) -> None:
+        """It took all axes from ``axis`` on as one."""
+        x, axis = self.inputs[0], self.attributes.pop("axis", 1)
+        if axis != -1:
+            flat = self._add(self.op, self._add("Flatten", x, axis=axis), **self.attributes)
+            self.op, self.inputs = "Reshape", [flat, self._add("Shape", x)]
+            self.attributes = {"allowzero": 1}
+
+    def resize(self) -> None:
+        """It had one way to place samples. Its nearest is the one below, unless it shrinks."""
+        self.op, self.inputs = "Resize", [self.inputs[0], "", *self.inputs[1:]]
+        self.attributes["coordinate_transformation_mode"] = "asymmetric"
+        if self.attributes.get("mode", "nearest") != "nearest":
+            return
+        # ONNX Runtime rounds up along the axes that shrink, and down along the others.
+        scales, one = self.inputs[-1], self._constant(1, "float32")
+        shrinking = self.inputs[0], "", self._add("Min", scales, one)
+        smaller = self._add("Resize", *shrinking, **self.attributes, nearest_mode="ceil")
+        self.inputs = [smaller, "", self._add("Max", scales, one)]
+        self.attributes["nearest_mode"] = "floor"
+
+    def split(self) -> None:
+        """Without sizes, it made as many equal parts as it had outputs."""
+        if "split" in self.attributes:
+            self.as_inputs("split")
+        if not any(self.inputs[1:]):
+            self.attributes["num_outputs"] = len(self.outputs)
+
+    def batch_norm(self) -> None:
+        """More outputs than one meant training."""
+        if len(self.outputs) > 1:
+            self.attributes["training_mode"] = 1
+
+    def group_norm(self) -> None:
+        """It had a scale and a bias for each group, and now has them for each channel."""
+        x, *vectors = self.inputs
+        groups = self._constant([self.attributes.get("num_groups", 1)])
+        each = self._add("Div", self._add("Shape", x, start=1, end=2), groups)
+        blocks = self._add("Concat", groups, each, axis=0)
+        column, flat = self._constant([-1, 1]), self._constant([-1])
+        spread = (self._add("Expand", self._add("Reshape", v, column), blocks) for v in vectors)
+        self.inputs = [x, *(self._add("Reshape", v, flat) for v in spread)]
+
+    def scatter(self) -> None:
+        """It had another name."""
+        self.op = "ScatterElements"
+
+
+def _moving(*keys: str) -> Callable[[_Rewrite], None]:
+    return lambda rewrite: rewrite.as_inputs(*keys)
+
+
+CHANGES: dict[str, tuple[int, Callable[[_Rewrite], None]]] = {
+    "BatchNormalization": (14, _Rewrite.batch_norm),
+    "Clip": (11, _moving("min", "max")),
+    "Dropout": (12, _moving("ratio")),
+    "GroupNormalization": (21, _Rewrite.group_norm),
+    "LogSoftmax": (13, _Rewrite.softmax),
+    "Pad": (11, _moving("pads", "value")),
+    "ReduceSum": (13, _moving("axes")),
+    **{f"Reduce{name}": (18, _moving("axes")) for name in _REDUCTIONS},
+    "Resize": (11, _Rewrite.resize),
+    "Scatter": (11, _Rewrite.scatter),
+    "Slice": (10, _moving("starts", "ends", "axes")),
+    "Softmax": (13, _Rewrite.softmax),
+    "Split": (18, _Rewrite.split),
+    "Squeeze": (13, _moving("axes")),
+    "TopK": (10, _moving("k")),
+    "Unsqueeze": (13, _moving("axes")),
+    "Upsample": (11, _Rewrite.resize),
+}
+"""For each operator that has changed, the opset since which it has today's form, and the change."""
+
+
+def upgraded(
+    nodes: Sequence[Node], opset: int, names: Names, constants: dict[str, NDArray[Any]]
+) -> tuple[Node, ...]:
+    """Return the nodes in today's form. What were attributes is added to ``constants``."""
+
+    def upgrade(node: Node) -> list[Node]:
+        if node.op not in CHANGES or opset >= CHANGES[node.op][0]:
+            return [node]
+        CHANGES[node.op][1](rewrite := _Rewrite(node, names, constants))
+        return rewrite.nodes()
+
+    return rewritten(nodes, upgrade)

@@ -1,0 +1,95 @@
+"""Telling a file's weights from its constants, which ONNX does not."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nativenn.onnx._description import Description, Node, Port, rewritten, walk
+from nativenn.onnx._interpreter import deciding
+from nativenn.onnx._operators import OPERATORS
+
+ROLES = {f"nativenn {role}": role for role in ("weight", "statistic", "constant")}
+"""An exported tensor's doc string says what it is, so that nothing is guessed on the way back."""
+
+_PASSING = ("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+_MASKED = -1e4  # the smallest of the numbers that exporters write for "do not attend"
+
+
+@dataclass
+class Origins:
+    """Which tensors were initializers, and the roles of those that an export has marked."""
+
+    initializers: set[str] = field(default_factory=set)
+    marked: dict[str, str] = field(default_factory=dict)
+
+
+def with_weights(
+    description: Description, origins: Origins
+) -> tuple[Description, dict[str, NDArray[Any]]]:
+    """Take the weights and statistics out of the constants, and return their values too."""
+    tensors, nodes = dict(description.constants), description.nodes
+    stored = {n for n in origins.initializers & tensors.keys() if tensors[n].dtype.kind == "f"}
+    needed, uses = deciding(description), _uses(description)
+
+    def role_of(name: str, source: str) -> str:
+        array = tensors[source]
+        if array.dtype.kind != "f" or name in needed or not array.size:
+            return "constant"
+        role = origins.marked.get(source) or uses.get(name, "")
+        if role in ROLES.values():
+            return role
+        # Some exporters keep all in `Constant` nodes. Others have only their buffers there.
+        kept_as_weights_are = source in stored or not stored
+        if role == "affine":  # a norm without weights of its own gets ones and zeros
+            likely = kept_as_weights_are or array.min() < array.max()
+        else:
+            likely = (role == "bias" and array.ndim) or (kept_as_weights_are and array.size > 1)
+        return "weight" if likely and not _is_mask(array) else "constant"
+
+    def untie(node: Node) -> list[Node]:
+        """PyTorch stores equal weights once, and names the others by `Identity` nodes."""
+        if node.op != "Identity" or node.inputs[0] not in stored or origins.marked:
+            return [node]
+        if role_of(node.outputs[0], node.inputs[0]) == "constant":
+            return [node]
+        tensors[node.outputs[0]] = tensors[node.inputs[0]]
+        stored.add(node.outputs[0])
+        return []
+
+    nodes = rewritten(nodes, untie)
+    roles = {name: role_of(name, name) for name in tensors}
+    weights, statistics = (
+        tuple(Port(n, a.dtype.name, a.shape) for n, a in tensors.items() if roles[n] == role)
+        for role in ("weight", "statistic")
+    )
+    values = {port.name: tensors.pop(port.name) for port in weights + statistics}
+    parts: dict[str, Any] = {"weights": weights, "statistics": statistics}
+    return replace(description, nodes=nodes, constants=tensors, **parts), values
+
+
+def _uses(description: Description) -> dict[str, str]:
+    """Return the role of each value that a node reads as a weight, a bias or a statistic."""
+    nodes = list(walk(description.nodes))
+    unbiased = {n.outputs[0] for n in nodes if n.op in _PRODUCTS and len(n.inputs) == 2}
+    uses: dict[str, str] = {}
+    for node in reversed(nodes):
+        for name, role in zip(node.inputs, OPERATORS[node.op].roles, strict=False):
+            if role in ("weight", "statistic"):
+                is_affine = role == "weight" and node.op.endswith("Normalization")
+                uses.setdefault(name, "affine" if is_affine else role)
+        if node.op == "Add" and not unbiased.isdisjoint(node.inputs):
+            uses |= {name: "bias" for name in node.inputs if name not in uses}
+        if node.op in _PASSING and node.outputs[0] in uses:
+            uses.setdefault(node.inputs[0], uses[node.outputs[0]])
+    return uses
+
+
+def _is_mask(array: NDArray[Any]) -> bool:
+    """Say whether it has an infinity, or only zeros and numbers that stand for one."""
+    low, high = array.min(), array.max()
+    if not (np.isfinite(low) and np.isfinite(high)):
+        return True
+    return bool(low <= _MASKED and ((array == low) | (array == 0)).all())

@@ -1,0 +1,355 @@
+"""Exported models give our results in ONNX Runtime, at other sizes than they were built for."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+import nativenn
+from nativenn import models, nn, ops
+from nativenn.nn._layers.base import BUILT_IN
+from nativenn.onnx import InferenceSession, export, load
+from tests.bounds import assert_within
+from tests.graph.convnets import RandomNet
+from tests.graph.programs import Program
+from tests.nn.support import Gain, assert_same_state, every_layer
+from tests.onnx.support import assert_exports, normal, ort
+
+
+class Applying(nn.Module):
+    def __init__(self, f, *layers):
+        self.f, self.layers = f, layers
+
+    def forward(self, *args, **kwargs):
+        return self.f(*args, *self.layers, **kwargs)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+def shaken(model):
+    """Give norms other weights and statistics than 0 and 1."""
+    rng, state = np.random.default_rng(0), model.state_dict()
+    vectors = {n: v for n, v in state.items() if v.ndim == 1}
+    model.load_state_dict(state | {n: v + rng.uniform(0, 0.5, v.shape) for n, v in vectors.items()})
+    return model
+
+
+# Each is applied to (N, 4, H, W), and all of N, H and W stay free.
+W, V, TABLE = normal(6, 2, 3, 2), normal(4), normal(100, 90)
+FUNCTIONS = {
+    "unary": lambda x: [
+        f(x)
+        for f in (
+            *(ops.abs, ops.cos, ops.elu, ops.erf, ops.exp, ops.gelu, ops.hard_sigmoid),
+            *(ops.hard_swish, ops.leaky_relu, ops.relu, ops.sigmoid, ops.silu, ops.sin),
+            *(ops.softplus, ops.square, ops.stop_gradient, ops.tanh, ops.dropout),
+        )
+    ],
+    "positive": lambda x: [ops.log(x * x + 1), ops.sqrt(abs(x)), ops.log1p(abs(x) * 1e-9)],
+    "settings": lambda x: [ops.gelu(x, "tanh"), ops.elu(x, 0.3), ops.leaky_relu(x, 0.2)],
+    "operators": lambda x: [-x + 1, 2 - x, x * V[:, None, None], 3 / (x * x + 1), x**3, 2**x],
+    "choices": lambda x: [
+        *(
+            ops.maximum(x, 0.1),
+            ops.minimum(x, x[:, :1]),
+            ops.clip(x, -0.5, 0.5),
+            ops.clip(x, max=0),
+        ),
+        *(ops.clip(x, V[:, None, None]), ops.where((x > 0) & ~(x >= 1) | (x <= -1), x, 2)),
+        *(x == x[:, :1], x != x[:, :1], ops.where(x < 0, x > -1, x > 1)),
+    ],
+    "integers": lambda x: (lambda n: [n // 3, n % 3, n * n - 1, abs(n), n.sum(1), n.max(), n & 6])(
+        (x * 9).astype("int32")
+    ),
+    "reductions": lambda x: [
+        f(x, axis, keepdims=kept)
+        for f in (ops.sum, ops.mean, ops.var, ops.max, ops.min, ops.logsumexp)
+        for axis, kept in [(None, False), (-1, True), ((1, 2), False), ((), False)]
+    ],
+    "along": lambda x: [
+        *(ops.argmax(x, 2), ops.argmax(x, keepdims=True), ops.cumsum(x, -1), ops.cumsum(x)),
+        *(ops.softmax(x, 2), ops.log_softmax(x), ops.var(x, (2, 3), ddof=1)),
+    ],
+    "shapes": lambda x: [
+        *(ops.reshape(x, (len(x), -1)), x.reshape(-1, x.shape[2] * x.shape[3]), x.T),
+        x.reshape(len(x) * 2, x.shape[3], 2 * x.shape[2]),
+        *(ops.transpose(x, (0, 2, 3, 1)), ops.swapaxes(x, 1, -1), ops.squeeze(x[:, :1], 1)),
+        *(ops.expand_dims(x, (0, 3)), ops.broadcast_to(x[:, :1, :1], (3, *x.shape))),
+    ],
+    "joining": lambda x: [
+        *(ops.concat([x, np.ones((len(x), 1, *x.shape[2:]))], 1), ops.stack([x, -x], -1)),
+        *ops.split(x, 2, 1),
+        *ops.split(x, [1, -2], 2),
+        *ops.split(x, [x.shape[3] // 2], 3),
+    ],
+    "subscripts": lambda x: [
+        *(x[:, -1], x[..., 1:-1:2, None, ::-1], x[:, :, :100], x[:, :, x.shape[2] - 1]),
+        *(
+            x[:, [2, 0]],
+            x[:, 0, :, np.array([0, -1])],
+            ops.flip(x, (2, 3)),
+            x[:, :, : x.shape[2] // 3],
+        ),
+    ],
+    "gathers": lambda x: [
+        *(ops.take(x, [3, -1], 1), ops.take(x, [[1], [5]])),
+        ops.take_along_axis(x, ops.argmax(x[:, :1], 2, keepdims=True), 2),
+    ],
+    "padding": lambda x: [
+        ops.pad(x, 1, constant_values=2),
+        ops.pad(x, [(0, 0), (0, 0), (0, x.shape[3]), (1, 0)]),
+        *(
+            ops.pad(x, [(0, 0), (0, 0), (2, 13), (0, 1)], m)
+            for m in ("edge", "reflect", "symmetric", "wrap")
+        ),
+    ],
+    "products": lambda x: [
+        *(ops.matmul(x, x.mT), x[:, :1] @ x.mT, x.transpose(0, 2, 3, 1) @ V),
+        *(
+            ops.linear(x.mean((2, 3)), normal(3, 4), V[:3]),
+            ops.linear(ops.swapaxes(x, 1, 3), normal(3, 4)),
+        ),
+    ],
+    "convolutions": lambda x: [
+        ops.conv(x, W, normal(6), stride=(2, 1), padding=((1, 0), 2), dilation=(1, 2), groups=2),
+        *(
+            ops.conv(x, W, stride=s, padding="same", dilation=d, groups=2)
+            for s in (1, 3)
+            for d in (1, 2)
+        ),
+        ops.conv_transpose(x, W[:4], V[:2], stride=2, padding=1, output_padding=(1, 0)),
+        *(ops.conv_transpose(x, W[:4], stride=s, padding="same", groups=2) for s in (1, 2, 4)),
+    ],
+    "pooling": lambda x: [
+        *(ops.max_pool(x, 3, 2, 1, ceil_mode=True), ops.max_pool(x, 2, 1, 2, dilation=3)),
+        *(ops.max_pool(x, 3, 2, "same"), ops.max_pool(x, 2, 2, "same", dilation=2)),
+        *(
+            ops.max_pool(x, x.shape[2:]),
+            ops.avg_pool(x, x.shape[2:]),
+            ops.avg_pool(x, 3, 2, "same"),
+        ),
+        *(ops.avg_pool(x, 3, 2, 1, ceil_mode=True, count_include_pad=c) for c in (False, True)),
+    ],
+    "interpolation": lambda x: [
+        ops.interpolate(x, *target, mode=mode, align_corners=aligned)
+        for target in [((7, 3),), (None, 2), (None, (1.7, 0.6)), (x.shape[:1:-1],)]
+        for mode in ("nearest", "linear", "cubic")
+        for aligned in (False, True)
+    ],
+    "norms": lambda x: [
+        *(ops.layer_norm(x), ops.layer_norm(x.transpose(0, 2, 3, 1), V, -V, eps=0.1)),
+        *(ops.rms_norm(x), ops.rms_norm(x.transpose(0, 2, 3, 1), V)),
+        *(ops.group_norm(x, 2), ops.group_norm(x, 4, V, -V)),
+    ],
+    "attention": lambda x: [
+        *(ops.attention(x, x, x), ops.attention(x, x[:, :2], -x[:, 2:], causal=True, scale=0.3)),
+        *(ops.attention(x, x[:, :, 2:], x[:, :, :-2], causal=True, dropout=0.5),),
+        *(ops.attention(x, x, x, mask=x[:, :1, :, :1] > 0), ops.attention(x, x, x, mask=x @ x.mT)),
+    ],
+    "a loss": lambda x: ops.cross_entropy(x, ops.argmax(-x, 1)),
+    "numbers of lengths": lambda x: [
+        *(x / x.shape[2], x * x.shape[3] ** -0.5, x / np.sqrt(x.shape[2]), x + x.size),
+        x * (x.shape[2] - x.shape[3]),
+    ],
+    "arrays of lengths": lambda x: [
+        *(x + np.arange(x.shape[3]), x * np.linspace(-1, 1, x.shape[2])[:, None]),
+        *(x + TABLE[: x.shape[2], : x.shape[3]], x + TABLE[None, : x.shape[2], :1]),
+        *(x + np.arange(x.shape[3])[::-1], x + np.zeros(x.shape), x[:, :, list(range(x.shape[2]))]),
+        *(
+            x * np.tril(np.ones(x.shape[2:])),
+            ops.where(np.triu(np.ones(x.shape[2:], bool), 1), x, 9),
+        ),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions(name, path):
+    model = nn.Model(Applying(FUNCTIONS[name]), (4, 8, 6))
+    batches = [normal(1, 4, 8, 6), normal(9, 4, 19, 5), normal(2, 4, 4, 23)]
+    assert_exports(model, path, batches, {"input": [2, 3]})
+
+
+def test_every_function_is_among_those():
+    source = inspect.getsource(inspect.getmodule(Applying))
+    assert [name for name in ops.__all__ if f"ops.{name}" not in source] == []
+
+
+def test_random_draws(path):
+    draw = Applying(lambda x: [x + ops.random_normal(x.shape), x + ops.random_uniform(x.shape)])
+    export(nn.Model(draw, 100), path)
+    for session in (ort.InferenceSession(str(path)), InferenceSession(path)):
+        first, again = (session.run(None, {"input": np.zeros((400, 100), "f4")}) for _ in range(2))
+        moments = [(y.mean(), y.std()) for y in first]
+        assert_within(moments, [(0, 1), (0.5, 12**-0.5)], 6 / np.sqrt(first[0].size))  # six sigmas
+        assert (first[0] != again[0]).any()
+
+
+IMAGE_LAYERS = [
+    *(nn.ELU(0.5), nn.GELU(), nn.Hardsigmoid(), nn.Hardswish(), nn.LeakyReLU(), nn.ReLU6()),
+    *(
+        nn.SiLU(),
+        nn.Softplus(2, 1),
+        nn.Softmax(axis=-1),
+        nn.GroupNorm(2),
+        nn.BatchNorm(affine=False),
+    ),
+    *(nn.AdaptiveAvgPool2d(1), nn.AdaptiveAvgPool2d((3, None)), nn.AdaptiveAvgPool2d(2)),
+    *(
+        nn.Transpose((1, 2, 0)),
+        nn.GlobalAvgPool(),
+        nn.Flatten(),
+        nn.ZeroPadding2d(((1, 0), (0, 2))),
+    ),
+]
+SEQUENCE_LAYERS = [
+    *(nn.LayerNorm(), nn.RMSNorm(), nn.MultiheadAttention(2)),
+    *(nn.TransformerEncoderLayer(2, 8, activation="gelu", norm_first=True),),
+    *(nn.LSTM(3, num_layers=2, bidirectional=True), nn.GRU(3, bidirectional=True, last_only=True)),
+    nn.Sequential([nn.Transpose((1, 0)), nn.ConvTranspose1d(2, 3, stride=2)]),
+]
+
+
+@pytest.mark.parametrize("layer", IMAGE_LAYERS, ids=repr)
+def test_layers_of_images(layer, path):
+    batches = [3 * normal(1, 4, 8, 6), 3 * normal(9, 4, 19, 5)]
+    assert_exports(shaken(nn.Model([layer], (4, 8, 6))), path, batches, {"input": [2, 3]})
+
+
+@pytest.mark.parametrize("layer", SEQUENCE_LAYERS, ids=repr)
+def test_layers_of_sequences(layer, path):
+    batches = [normal(1, 1, 4), normal(9, 40, 4)]
+    assert_exports(shaken(nn.Model([layer], (5, 4))), path, batches, {"input": [1]})
+
+
+def test_the_other_layers(path):
+    assert_exports(
+        shaken(nn.Model(every_layer(), (2, 6, 6))), path, [normal(1, 2, 6, 6), normal(9, 2, 6, 6)]
+    )
+    shown = repr([every_layer(), IMAGE_LAYERS, SEQUENCE_LAYERS])
+    assert {name for name in BUILT_IN if f"{name}(" not in shown} == {
+        "Embedding",
+        "GPT",
+        "OnnxGraph",
+    }
+
+
+@pytest.mark.parametrize("mode", ["cubic", "lanczos3"])
+@pytest.mark.parametrize("shape", [(2, 5), (2, 5, 4), (2, 3, 4, 5)])
+def test_interpolation_that_onnx_lacks(mode, shape, path):
+    model = nn.Model([nn.Interpolate(scale_factor=1.5, mode=mode)], shape)
+    assert_exports(model, path, [normal(3, *shape)])
+
+
+def test_a_language_model(path, rng):
+    model = shaken(models.gpt(50, width=8, depth=2, heads=2, length=16))
+    batches = [rng.integers(50, size=shape) for shape in [(1, 1), (3, 11), (9, 16)]]
+    assert_exports(model, path, batches, {"input": [1]})
+
+
+def test_several_inputs_and_outputs_with_masks_and_lengths(path, rng):
+    def forward(embed, encode, recur, *, ids, real, extra):
+        x = encode(embed(ids), key_mask=real)
+        y, (h, _) = recur(x, (ops.stack([extra]),) * 2, lengths=real.sum(1), return_state=True)
+        return {"steps": y, "last": (h[0], ids)}
+
+    layers = nn.Embedding(9, 4, padding_idx=0), nn.TransformerEncoderLayer(2, 8), nn.LSTM(3)
+    inputs = {"ids": nn.Input(5, "int32"), "real": nn.Input(5, "bool"), "extra": 3}
+    batch = {"ids": rng.integers(9, size=(3, 7), dtype="i4"), "extra": normal(3, 3)}
+    batch["real"] = np.arange(7) < np.array([[7], [2], [0]])
+    model = shaken(nn.Model(Applying(forward, *layers), inputs))
+    assert_exports(model, path, [batch], {"ids": {1: "tokens"}, "real": [1]})
+    session = ort.InferenceSession(str(path))
+    assert [v.shape for v in session.get_inputs()] == [["batch", "tokens"]] * 2 + [["batch", 3]]
+    assert [v.name for v in session.get_outputs()] == ["steps", "last_0", "last_1"]
+
+
+def test_a_u_net_takes_only_multiples(path):
+    inner = [nn.MaxPool2d(4), nn.Conv2d(3, 3, padding=1), nn.ConvTranspose2d(2, 4, stride=4)]
+    model = nn.Model([nn.Concat([[], inner]), nn.Conv2d(1, 1)], (1, 8, 8))
+    assert_exports(model, path, [normal(3, 1, 20, 12)], {"input": [-2, -1]})
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_convolutional_networks(seed, path):
+    network = RandomNet(seed)
+    model = shaken(nn.Model(network, network.shape))
+    assert_exports(model, path, [normal(1, *network.shape), normal(9, *network.shape)])
+
+
+@pytest.mark.parametrize("seed", [seed for seed in range(1, 30) if seed % 4])
+def test_random_programs(seed, path):
+    program = Program(seed)
+    apply = Applying(lambda x: x + program.ours([x.mean() + given for given in program.inputs]))
+    assert_exports(nn.Model(apply, 2), path, [normal(9, 2)])
+
+
+def test_a_gradient_within_forward(path):
+    def slope(x, network):
+        return nativenn.grad(lambda x: ops.sum(ops.sin(network(x)) ** 2))(x)
+
+    layers = [
+        nn.Linear(4),
+        nn.Tanh(),
+        nn.Linear(4),
+        nn.GELU(),
+        nn.Sigmoid(),
+        nn.Linear(2),
+        nn.ReLU(),
+    ]
+    assert_exports(
+        nn.Model(Applying(slope, nn.Sequential(layers)), 3, seed=3), path, [normal(9, 3)]
+    )
+
+
+def test_float64(path):
+    model = nn.Model([nn.Linear(3), nn.Tanh()], 2, dtype="float64")
+    assert_exports(model, path, [normal(5, 2).astype("float64")])
+    assert load(path).dtype == np.float64
+
+
+def test_parameters_keep_their_names_and_constants_stay_constants(path):
+    class Scaled(nn.Module):
+        def __init__(self):
+            self.gain, self.norm, self.out = nn.Parameter((), 2), nn.BatchNorm(), nn.GRU(2)
+
+        def forward(self, x):
+            return self.out(self.norm(self.gain * x) @ normal(3, 3))
+
+    export(model := shaken(nn.Model(Scaled(), (4, 3))), path)
+    again, state = load(path), model.state_dict()
+    del state["norm.num_batches_tracked"]
+    assert again.parameters().keys() == model.parameters().keys()
+    assert_same_state(dict(sorted(again.state_dict().items())), dict(sorted(state.items())))
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ([nn.Flatten(), nn.Linear(2)], "axis 1 of 'input' cannot stay free.*takes no other length"),
+        (Applying(lambda x: sum(ops.swapaxes(x, 0, 1))), "axis 1 .* runs other operations"),
+        (Applying(lambda x: x + np.sin(np.arange(x.shape[1]))[:, None]), "axis 1 .* NumPy made"),
+        (Applying(lambda x: x * np.log(x.shape[1])), "axis 1 .* in an unknown way"),
+        (Applying(lambda x: x * min(x.shape[1], 10)), "axis 1 .* in an unknown way"),
+        (Applying(lambda x: x if x.shape[1] < 10 else -x), "axis 1 .* runs other operations"),
+        (Applying(lambda x: x.reshape(2, 20)), "the batch axis cannot stay free"),
+        (Applying(lambda x: x + np.sin(np.arange(len(x)))[:, None, None]), "the batch axis cannot"),
+    ],
+)
+def test_an_axis_that_cannot_stay_free_leaves_the_old_file(layers, message, path):
+    path.write_bytes(b"old")
+    with pytest.raises(ValueError, match=message):
+        export(nn.Model(layers, (5, 4)), path, dynamic_axes={"input": [1]})
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
+
+
+def test_what_cannot_be_exported(path):
+    with pytest.raises(TypeError, match=r"layer '1' \(Gain\) runs Python of its own"):
+        export(nn.Model([nn.Linear(2), Gain()], 3), path)
+    for axes, message in [({"x": [1]}, "the inputs are 'input'"), ({"input": [2]}, "at most 1")]:
+        with pytest.raises(ValueError, match=message):
+            export(nn.Model([nn.ReLU()], 3), path, dynamic_axes=axes)
+    assert not path.exists()
