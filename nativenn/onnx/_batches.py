@@ -11,10 +11,9 @@ from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current, recorded, tracing
 from nativenn.onnx._description import Description, Node, rewritten, walk
 from nativenn.onnx._interpreter import Program
+from nativenn.onnx._operators import OPERATORS
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
-# These keep a shape, and still may read other samples.
-_MIXING = ("BatchNormalization", "CumSum", "ScatterND", "Slice", "Pad", *_RECURRENT)
 
 
 def is_batched(description: Description) -> bool:
@@ -42,11 +41,8 @@ def fixed_batch(description: Description) -> int:
 
 def with_free_batch(description: Description) -> Description:
     """Let each reshape to the fixed batch keep its first length. That may not be enough."""
-    batch, names, constants = (
-        fixed_batch(description),
-        description.names(),
-        dict(description.constants),
-    )
+    batch, names = fixed_batch(description), description.names()
+    constants = dict(description.constants)
 
     def freed(node: Node) -> list[Node]:
         shape = constants.get(node.inputs[1]) if node.op == "Reshape" else None
@@ -90,22 +86,23 @@ def takes_any_batch(program: Program, freed: Program, given: dict[str, Any], cou
         few, many = shapes(program, batch), shapes(freed, count)
     except ValueError:
         return False
-    for node in walk(description.nodes):
-        if node.inputs and node.inputs[0] in few:
-            first = node.attributes.get("axis") in (0, -len(few[node.inputs[0]]))
-            if first or (node.op in _MIXING and _may_mix(node, description, batch)):
-                return False
+    on_data = (node for node in walk(description.nodes) if node.inputs[0] in few)
+    if any(_may_mix(node, len(few[node.inputs[0]]), description.constants) for node in on_data):
+        return False
     return all(s[:1] == (batch,) and many.get(n) == (count, *s[1:]) for n, s in few.items())
 
 
-def _may_mix(node: Node, description: Description, batch: int) -> bool:
-    if node.op == "BatchNormalization":
-        return bool(node.attributes.get("training_mode"))
+def _may_mix(node: Node, rank: int, constants: dict[str, Any]) -> bool:
+    """Say whether a node can read other samples, and still keep their number."""
+    settings = (OPERATORS[node.op].function.__kwdefaults__ or {}) | node.attributes
     if node.op == "Pad":
-        pads = description.constants.get(node.inputs[1])
+        pads = constants.get(node.inputs[1])
         return pads is None or len(node.inputs) > 3 or bool(pads[0])
-    axes = {"Slice": node.inputs[3:4], "CumSum": node.inputs[1:]}.get(node.op, ())
-    return not (axes and np.all(description.constants.get(axes[0], 0) > 0))
+    if node.op in ("Slice", "CumSum"):
+        axes = node.inputs[3:4] if node.op == "Slice" else node.inputs[1:]
+        return not (axes and np.all(constants.get(axes[0], 0) > 0))
+    always = node.op in ("GatherND", "ScatterND", "Trilu", "Einsum", *_RECURRENT)
+    return bool(always or settings.get("training_mode") or settings.get("axis") in (0, -rank))
 
 
 @recorded

@@ -10,7 +10,7 @@ from nativenn._arguments import Shape, converted, real_array
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import current
 from nativenn.nn._model.inputs import Inputs
-from nativenn.onnx._batches import is_batched
+from nativenn.onnx._batches import fixed_batch, is_batched
 from nativenn.onnx._description import Port, widened
 from nativenn.onnx._interpreter import Program
 from nativenn.onnx._operators.context import MAX_DECIDING
@@ -79,6 +79,7 @@ class GraphInputs(Inputs):
         self._ports, self._deciders = program.description.inputs, program.deciders
         self._float_type = program.dtype
         self.batched = is_batched(program.description)
+        self.batch = fixed_batch(program.description) or 1
         self.names = [port.name for port in self._ports if len(self._ports) != 1]
         self.shapes = [sample_shape(port, self.batched) for port in self._ports]
         self.dtypes = [None if widened(p.dtype).kind == "f" else p.dtype for p in self._ports]

@@ -31,7 +31,7 @@ def _limits(name):
 def table():
     families, limited = {}, {}
     for name, operator in OPERATORS.items():
-        family = operator.function.__module__.rpartition(".")[2]
+        family = operator.function.__module__.rpartition(".")[2].strip("_")
         families.setdefault(family, []).append(name)
         limited.setdefault(_limits(name), []).append(name)
     families["older names"] = [*CHANGES.keys() - OPERATORS.keys()]

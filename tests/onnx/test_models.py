@@ -178,6 +178,8 @@ def test_a_fixed_batch_takes_any_in_one_pass(tmp_path, batch):
     [
         "y = Softmax <axis = 0> (x)",
         "y = CumSum(x, zero)",
+        "y = Trilu(x)",
+        "i = Less(x, x) j = Cast <to = 7> (i) y = GatherElements(x, j)",
         "m = ReduceMean(x) y = Sub(x, m)",
         "r = Reshape(x, all) s = Softmax(r) y = Reshape(s, back)",
     ],
@@ -190,6 +192,14 @@ def test_a_fixed_batch_whose_samples_meet_runs_a_batch_at_a_time(tmp_path, nodes
     assert_alike(model.predict(x), np.concatenate(parts)[:5])
     with pytest.raises(ValueError, match="axis 0 of 'x' cannot stay free"):
         export(model, tmp_path / "free.onnx", dynamic_axes={"x": [0]})
+
+
+@pytest.mark.parametrize(
+    "nodes", ["y = Softmax <axis = 0> (x)", "y = ReduceSum <keepdims = 0> (x)"]
+)
+def test_a_fixed_batch_is_never_cut(tmp_path, nodes):
+    data, x = from_text(f"(float[300, 2] x) => (y) {{ {nodes} }}"), normal(300, 2)
+    assert_alike(load(saved(tmp_path, data)).predict(x), theirs(data, {"x": x}))
 
 
 def test_time_first_is_not_cut_into_batches(tmp_path):

@@ -38,6 +38,8 @@ class Inputs:
 
     batched = True
     """Whether the first axis of each counts samples."""
+    batch = 1
+    """How many samples belong together. An imported graph may fix that."""
     declared = False
     """Whether an imported graph declares them. Its free lengths are ``None``, and it checks all."""
 

@@ -196,12 +196,14 @@ class Model:
     def _batch_size(self, op: str, table: Table, given: int | None) -> int:
         if given is not None:
             return integer(op, "batch_size", given, 1)
-        if table.count == 1:
-            return 1
+        if table.count <= (batch := self._inputs.batch):
+            return batch
         if (growth := self._network.growth) is None:
-            growth = self._network.measure(self._inputs.arrange(op, table.between(0, 2))[1])
+            trial = table.between(0, max(batch, 2))
+            growth = self._network.measure(self._inputs.arrange(op, trial)[1])
         widest = max(table.sample_size() * growth, 1)
-        return 1 << int(math.log2(min(max(_BATCH_ELEMENTS / widest, 1), _MAX_BATCH)))
+        size = 1 << int(math.log2(min(max(_BATCH_ELEMENTS / widest, 1), _MAX_BATCH)))
+        return max(size - size % batch, batch)
 
     def _predicting(self, space: Space, shapes: Shapes, names: tuple[str, ...] = ()) -> Replay:
         key = shapes + names
