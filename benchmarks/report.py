@@ -55,7 +55,7 @@ def chart(groups, title, path):
     from matplotlib.figure import Figure as Canvas
 
     entries = [entry for group, rows in groups.items() for entry in (group, *rows)]
-    half = (len(entries) + 1) // 2
+    half, widest = (len(entries) + 1) // 2, 24
     canvas = Canvas(figsize=(13, 0.19 * half + 1), layout="constrained")
     canvas.suptitle(f"The fastest peer's time over nativenn's; right of 1 is a win\n{title}")
     for axes, part in zip(canvas.subplots(1, 2), (entries[:half], entries[half:]), strict=True):
@@ -63,11 +63,11 @@ def chart(groups, title, path):
             if not isinstance(row, str):
                 ratio = row.ratio()
                 axes.barh(y, ratio - 1, left=1, color="#0072b2" if ratio >= 0.995 else "#d55e00")
-                axes.text(max(ratio, 1), y, f" {ratio:.2f}", va="center", fontsize=7)
+                axes.text(min(max(ratio, 1), widest), y, f" {ratio:.2f}", va="center", fontsize=7)
         axes.set_yticks(range(len(part)), [getattr(e, "name", e) for e in part], fontsize=7)
         for tick, entry in zip(axes.get_yticklabels(), part, strict=True):
             tick.set_fontweight("bold" if isinstance(entry, str) else "normal")
-        axes.set(xscale="log", xlim=(0.5, 24), ylim=(half, -1))
+        axes.set(xscale="log", xlim=(0.5, widest), ylim=(half, -1))
         axes.set_xticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])
         axes.minorticks_off()
         axes.tick_params(axis="y", length=0)
