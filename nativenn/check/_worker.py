@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
+from nativenn._interrupts import uninterrupted
 from nativenn.check._case import Case
 from nativenn.check._compare import Verdict
 from nativenn.check._launch import launcher
@@ -65,7 +66,7 @@ class Workers:
         """End the children, with whatever state a faulty kernel has left in them."""
         for worker in self._workers:
             worker.queue.clear()
-            worker.kill()
+            uninterrupted(worker.kill)
 
 
 class _Worker:
@@ -115,7 +116,7 @@ class _Worker:
     def _dispatch(self, count: int) -> None:
         """Send the newest ``count`` cases, or all of them to a new child."""
         if self._child is None:
-            self._start()
+            uninterrupted(self._start)  # or a child could be running that nobody knows of
             count = len(self.queue)
         with contextlib.suppress(ConnectionError):  # The wait for a reply says why it has gone.
             for i in range(-count, 0):

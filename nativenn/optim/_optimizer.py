@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from nativenn._arguments import Shape, describe, non_negative
-from nativenn.optim._interrupts import uninterrupted
+from nativenn._interrupts import uninterrupted
 from nativenn.optim._settings import CHECKS, Groups, Rate, checked_groups
 from nativenn.traits import Unsupported
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 
 import numpy as np
@@ -288,3 +289,23 @@ def test_ctrl_c_stops_a_stuck_kernel_and_leaves_no_process(tmp_path, command):
     assert (process.returncode, errors) == (130, f"nativenn {command[0]}: interrupted\n")
     with pytest.raises(ProcessLookupError):
         os.killpg(process.pid, 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems spawn")
+def test_ctrl_c_during_a_fork_leaves_no_process(monkeypatch):
+    children, fork = [], os.fork
+
+    def interrupted_fork():
+        if pid := fork():
+            children.append(pid)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return pid
+
+    monkeypatch.setattr(os, "fork", interrupted_fork)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert main(["check", "numpy", "--op=relu", "--quick"]) == 130
+    finally:
+        signal.signal(signal.SIGINT, before)
+    with pytest.raises(ProcessLookupError):
+        os.kill(children[0], 0)

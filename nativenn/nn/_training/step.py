@@ -5,6 +5,7 @@ from typing import Any
 
 from nativenn import traits
 from nativenn._arguments import integer, real
+from nativenn._interrupts import uninterrupted
 from nativenn.nn._model.model import Model
 from nativenn.nn._training.backup import Backup
 from nativenn.nn._training.batches import Given, examples
@@ -13,7 +14,6 @@ from nativenn.nn._training.losses import Loss
 from nativenn.nn._training.objective import load_batch
 from nativenn.nn._training.ranks import Ranks
 from nativenn.optim import Optimizer
-from nativenn.optim._interrupts import uninterrupted
 
 Tally = tuple[float, float, float, int]
 """A batch's mean loss, that mean's divisor, the batch's weight, and its number of samples."""

@@ -10,6 +10,7 @@ import numpy as np
 from nativenn._arguments import describe, flag, integer
 from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
+from nativenn._interrupts import uninterrupted
 from nativenn.nn._checkpoint.file import read
 from nativenn.nn._checkpoint.settings import custom_classes
 from nativenn.nn._layers.base import Part
@@ -25,7 +26,6 @@ from nativenn.nn._training.ranks import Ranks
 from nativenn.nn._training.step import Stepper, require
 from nativenn.nn._training.stopping import Best
 from nativenn.optim import Optimizer
-from nativenn.optim._interrupts import uninterrupted
 from nativenn.optim._settings import Groups, Rate
 
 

@@ -1,4 +1,4 @@
-"""Keeping Ctrl-C from cutting an update in two."""
+"""Keeping Ctrl-C from cutting something in two, such as an update."""
 
 # The wrappers in `signal` convert each handler to an enum, which costs a small step a tenth.
 import _signal  # type: ignore[import-not-found]
