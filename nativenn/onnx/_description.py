@@ -135,10 +135,18 @@ class Description:
     about: dict[str, Any] = field(default_factory=dict)
     """What `InferenceSession.get_modelmeta` gives."""
 
+    def given(self) -> tuple[Port, ...]:
+        """Return the values that a trace is given."""
+        return *self.inputs, *self.weights, *self.statistics
+
     def sources(self) -> list[str]:
         """Name the values that no node makes."""
-        ports = (*self.inputs, *self.weights, *self.statistics)
-        return [*(port.name for port in ports), *self.constants]
+        return [*(port.name for port in self.given()), *self.constants]
+
+    def used(self) -> set[str]:
+        """Name the values that a node reads, or that are outputs."""
+        read = {name for node in walk(self.nodes) for name in node.operands()}
+        return read | {port.name for port in self.outputs}
 
     def names(self) -> Names:
         """Return the names of all values."""

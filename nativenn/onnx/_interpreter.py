@@ -66,7 +66,7 @@ class Program:
         description, trace = self.description, current()
         run = Run(self.dtype, sum(value.size for value in given.values()))
         values: dict[str, Any] = {"": None, **description.constants}
-        for port in (*description.inputs, *description.weights, *description.statistics):
+        for port in description.given():
             value, dtype = given[port.name], run.type_for(port.dtype)
             values[port.name] = value if value.dtype == dtype else value.astype(dtype)
         token, outer = RUN.set(run), trace.origin

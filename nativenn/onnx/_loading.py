@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from nativenn import nn
@@ -132,11 +131,9 @@ def _with_outputs_described(description: Description) -> Description:
 def _trial(program: Program, length: int) -> dict[str, Any]:
     description, given = program.description, {}
     with tracing(program.dtype, get_backend("numpy")) as trace:
-        for port in (*description.inputs, *description.weights, *description.statistics):
+        for port in description.given():
             # Some exporters leave even the three channels of an image free.
             free = [3 if "channel" in str(n) else length for n in port.shape]
             shape = tuple(n if type(n) is int else m for n, m in zip(port.shape, free, strict=True))
-            given[port.name] = trace.input(
-                ("x", port.name), Spec(shape, np.dtype(widened(port.dtype)))
-            )
+            given[port.name] = trace.input(("x", port.name), Spec(shape, widened(port.dtype)))
         return program.trace(given)

@@ -20,7 +20,6 @@ from nativenn.onnx._description import (
     UnsupportedModel,
     check_nesting,
     trimmed,
-    walk,
 )
 from nativenn.onnx._ordering import ordered
 from nativenn.onnx._protobuf import proto
@@ -59,7 +58,7 @@ def read(
     about, opset = _about(model), max(reader.opset, OPSET)
     description = Description(inputs, ports, nodes, constants, opset=opset, about=about)
     check_support(description)
-    used = {*names, *(name for node in walk(nodes) for name in node.operands())}
+    used = description.used()
     for name, tensor in reader.stored.items():
         if name in used:
             constants[name] = tensor if type(tensor) is np.ndarray else array_of(name, tensor, path)

@@ -13,9 +13,7 @@ _QUANTISED = ("Quant", "quant", "QLinear", "Integer", "NBits", ".QGemm", ".QAtte
 
 def check_support(description: Description) -> None:
     """Raise `UnsupportedModel`, or `ValueError` for a node that no runtime would take."""
-    nodes = list(walk(description.nodes))
-    read = {name for node in nodes for name in node.operands()}
-    read.update(port.name for port in description.outputs)
+    nodes, read = list(walk(description.nodes)), description.used()
     lacking = Counter(node.op for node in nodes if node.op not in OPERATORS)
     names = ", ".join(f"{op} ({n} nodes)" if n > 1 else op for op, n in sorted(lacking.items()))
     needs = [f"the operator{'s' * (len(lacking) > 1)} {names}"] if lacking else []

@@ -16,7 +16,6 @@ from nativenn.onnx._description import (
     Description,
     Node,
     Port,
-    walk,
     widened,
 )
 from nativenn.onnx._loading import MAX_FILE
@@ -46,8 +45,7 @@ def written(description: Description, values: Mapping[str, NDArray[Any]]) -> byt
     graph.node.extend(writer.nodes(description.nodes))
     graph.input.extend(map(_value_info, description.inputs))
     graph.output.extend(map(_value_info, description.outputs))
-    used = {name for node in walk(description.nodes) for name in node.operands()}
-    used.update(port.name for port in description.outputs)
+    used = description.used()
     tensors = {name: (array, "constant") for name, array in description.constants.items()}
     for role, ports in ("weight", description.weights), ("statistic", description.statistics):
         tensors |= {p.name: (values[p.name].astype(p.dtype, copy=False), role) for p in ports}

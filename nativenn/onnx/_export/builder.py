@@ -21,7 +21,6 @@ from nativenn.onnx._export.varying import (
     shape_across,
 )
 
-BOOL = np.dtype(bool)
 _SMALL = 16  # elements of a constant that is stored once, however often it is used
 
 # How a number that varies may follow from an integer: operators on that, and their inverse.
@@ -108,9 +107,9 @@ class Builder:
         parts = [self._length(n) if type(n) is Varying else [n] for n in entries]
         return self("Concat", *parts, axis=0) if len(parts) > 1 else str(parts[0])
 
-    def range(self, start: Any, stop: Any, step: int = 1) -> str:
+    def range(self, start: Any, stop: Any) -> str:
         """Return such int64 values."""
-        return self("Range", *(self.typed(n, INT64) for n in (start, stop, step)))
+        return self("Range", *(self.typed(n, INT64) for n in (start, stop, 1)))
 
     def _length(self, length: Varying) -> str:
         if (formula := self.lengths.formula(length)) is None:

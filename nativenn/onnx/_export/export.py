@@ -60,15 +60,13 @@ def _free_axes(given: Any, ranks: dict[str, int]) -> dict[Axis, str]:
 def _imported(model: nn.Model, graph: Imported, free: dict[Axis, str]) -> Description:
     """Return the graph as it came. A fixed batch can be set free if its samples stay apart."""
     description = graph.description
-    ports = description.inputs, description.weights, description.statistics
     if graph.batch and any(axis == 0 for _, axis in free):
         with tracing(model.dtype, model.backend):
             given = {
                 port.name: Spec(
                     tuple(n if type(n) is int else 32 for n in port.shape), widened(port.dtype)
                 )
-                for side in ports
-                for port in side
+                for port in description.given()
             }
             if takes_any_batch(graph, graph.freed, given, graph.batch + 1):
                 description = graph.freed.description

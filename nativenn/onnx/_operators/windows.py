@@ -13,9 +13,9 @@ from nativenn.onnx._operators.table import Flag, Ints, Value, Weight, operator
 from nativenn.ops._base import filled
 from nativenn.ops._products import bias_add
 from nativenn.ops._window import slide
+from nativenn.traits.window import Pairs
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
-Pairs = tuple[tuple[int, int], ...]
 _SOME_INPUT = "1 to 3 spatial axes, and no window of padding alone"
 
 

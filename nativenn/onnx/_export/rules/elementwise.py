@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 from nativenn._arguments import INT64
-from nativenn.onnx._export.builder import BOOL, Builder
+from nativenn.onnx._export.builder import Builder
 from nativenn.onnx._export.rules.table import RULES, axes_of, rule
 from nativenn.onnx._export.varying import Symbol, fixed
+from nativenn.ops._base import BOOL
 from nativenn.traits._functions import FUNCTIONS
 
 

@@ -149,15 +149,15 @@ def reframe(b: Builder, x: Symbol, size: Any, to: Any, start: Any) -> str:
     return b("Pad", x, [0, 0, *before, 0, 0, *after])
 
 
-def _drawn(op: str, b: Builder, shape: Any) -> str:
+def _drawn(op: str, b: Builder) -> str:
     return b(op, b("Expand", b.typed(0), list(b.result.shape)))
 
 
 @rule
 def random_normal(b: Builder, shape: Any) -> str:
-    return _drawn("RandomNormalLike", b, shape)
+    return _drawn("RandomNormalLike", b)
 
 
 @rule
 def random_uniform(b: Builder, shape: Any) -> str:
-    return _drawn("RandomUniformLike", b, shape)
+    return _drawn("RandomUniformLike", b)

@@ -7,11 +7,12 @@ import numpy as np
 
 from nativenn._arguments import INT64
 from nativenn.onnx._description import rewritten, widened
-from nativenn.onnx._export.builder import BOOL, Builder
+from nativenn.onnx._export.builder import Builder
 from nativenn.onnx._export.rules.table import RULES, rule
 from nativenn.onnx._export.varying import Symbol, Varying, across, first, fixed
 from nativenn.onnx._interpreter import Program
 from nativenn.onnx._operators.recurrent import GRU_ORDER, LSTM_ORDER, gate_rows
+from nativenn.ops._base import BOOL
 
 RULES["softmax"] = lambda b, x, axis: b("Softmax", b.typed(x), axis=axis)
 RULES["log_softmax"] = lambda b, x, axis: b("LogSoftmax", b.typed(x), axis=axis)
@@ -53,13 +54,10 @@ def batch_norm(b: Builder, x: Symbol, *vectors: Symbol, eps: float, training: bo
     return b("BatchNormalization", x, *vectors[2:], *vectors[:2], epsilon=eps)
 
 
-def _vector(b: Builder, given: Any, length: Any, neutral: int) -> str:
-    return b("Expand", b.typed(neutral), [length]) if given is None else b.typed(given)
-
-
 @rule
 def layer_norm(b: Builder, x: Any, weight: Any, bias: Any, eps: float) -> str:
-    scale, bias = _vector(b, weight, b.result.shape[-1], 1), None if bias is None else b.typed(bias)
+    scale = b("Expand", b.typed(1), [b.result.shape[-1]]) if weight is None else b.typed(weight)
+    bias = None if bias is None else b.typed(bias)
     return b("LayerNormalization", b.typed(x), scale, bias, epsilon=eps)
 
 
@@ -149,7 +147,7 @@ def onnx_graph(b: Builder, program: Any, given: dict[str, Any]) -> list[str]:
     # A graph with a fixed batch runs as it came for that size, and set free for the others.
     programs: tuple[Program, ...] = program.values if type(program) is Varying else (program,)
     description = next(p.description for p in programs if not getattr(p, "batch", 0))
-    ports = (*description.inputs, *description.weights, *description.statistics)
+    ports = description.given()
     names = {port.name: b.typed(given[port.name], widened(port.dtype)) for port in ports}
     names |= {name: b.constant(array) for name, array in description.constants.items()}
     fresh = sorted(description.names() - names.keys() - {""})
