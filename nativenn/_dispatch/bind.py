@@ -73,6 +73,7 @@ def replaces(backend: Backend[Any], new: str, old: str) -> bool:
         and not inspect.isabstract(base)
     )
     return all(
-        name not in vars(backend) and getattr(type(backend), name) is getattr(first, name)
+        name not in vars(backend)
+        and getattr(type(backend), name, None) is getattr(first, name, None)
         for name in (old, f"_{old}", f"_{old}".replace("_forward", "_fused"))
     )

@@ -1,6 +1,6 @@
 """Operations, the nodes that apply them, and graphs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,6 +8,8 @@ from nativenn._graph.tensor import Tensor
 
 Call = Callable[[], object]
 Calls = Iterator[Call]
+Steady = Container[Tensor]
+"""The values that depend on constants and a model's weights alone."""
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 
@@ -35,6 +37,8 @@ class Operation:
     """Whether it adds its first input, which may be absent, to its result."""
     takes_clip: bool = False
     """Whether it last of all limits its result to the option ``clip``."""
+    takes_view: bool = False
+    """Whether its result may have any shape of the same size."""
     takes_mask: bool = False
     """Whether it takes its first input for 0 where its second reaches a limit of ``clip``."""
     early: bool = False
@@ -81,6 +85,24 @@ class Operation:
         self.rules["folding"] = rule
         return rule
 
+    def scaling(self, rule: _Rule) -> _Rule:
+        """``rule(steady, vector, *inputs)`` makes the result times a vector, or returns None.
+
+        That has one element, or one for each place on the result's last axis.
+        """
+        self.rules["scaling"] = rule
+        return rule
+
+    def shifting(self, rule: _Rule) -> _Rule:
+        """As `scaling`, for the result plus a vector."""
+        self.rules["shifting"] = rule
+        return rule
+
+    def undoing(self, rule: _Rule) -> _Rule:
+        """``rule(array, x)`` is NumPy code that finds the only input's values in the result's."""
+        self.rules["undoing"] = rule
+        return rule
+
     def packing(self, rule: _Rule) -> _Rule:
         """``rule(steady, *inputs)`` makes the result from packed weights, if they are steady."""
         self.rules["packing"] = rule
@@ -124,6 +146,12 @@ class Node:
     def result(self, values: Iterable[Any]) -> Any:
         """Return one value for each output as the rules take them: alone, or as a tuple."""
         return tuple(values) if self.op.several else next(iter(values))
+
+    def touched(self) -> Sequence[Tensor]:
+        """Return values that are as large as what it fetches: for a part of one, that part."""
+        if self.op.view:
+            return ()
+        return self.outputs if self.op.name in ("take", "slice") else self.reads()
 
     def renamed(self, names: Mapping[Tensor, Tensor]) -> "Node":
         """Return the node that reads other values."""

@@ -45,6 +45,7 @@ def _reshape(x: Tensor, shape: Shape) -> Spec:
 
 
 _reshape.gradient(lambda dy, y, x, shape: [dy.reshape(x.shape)])
+_reshape.undoing(lambda y, x, shape: y.reshape(x.shape))
 
 
 @_reshape.channels_last
@@ -91,7 +92,7 @@ def _transpose(x: Tensor, axes: Shape) -> Spec:
 
 _transpose.on_host(lambda x, axes: x.transpose(axes))
 _transpose.gradient(lambda dy, y, x, axes: [dy.transpose([*map(axes.index, range(x.ndim))])])
-
+_transpose.undoing(lambda y, x, axes: y.transpose(np.argsort(axes)))
 _transpose.channels_last(lambda x, axes: x.transpose(axes))
 
 

@@ -7,11 +7,13 @@ from nativenn._arguments import broadcast_shape
 from nativenn._dispatch.bind import bind
 from nativenn._graph.layout import from_last, moved_axis, to_last
 from nativenn._graph.lower import copier
-from nativenn._graph.node import Calls
+from nativenn._graph.node import Calls, Steady
+from nativenn._graph.passes.retrace import may_replace_products
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, floats, public
 from nativenn.ops._movement import broadcast_to, transposed_from
+from nativenn.ops._packing import shifted, with_packed_matrix
 
 _FORMS = {(False, False): "", (False, True): "_nt", (True, False): "_tn", (True, True): "_tt"}
 
@@ -44,6 +46,19 @@ def _(backend: Any, out: Any, a: Any, b: Any, trans_a: bool, trans_b: bool) -> C
 
 
 _product.arithmetic(lambda y, a, b, trans_a, trans_b: y.size * a.shape[-2 if trans_a else -1])
+
+
+@_product.packing
+def _(steady: Steady, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Any:
+    return None if trans_a or b.ndim > 2 else with_packed_matrix(steady, a, b, None, not trans_b)
+
+
+@_product.shifting
+def _(steady: Steady, shift: Tensor, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Any:
+    if trans_a or b.ndim > 2 or b not in steady or not may_replace_products():
+        return None
+    w = b if trans_b else b.T
+    return _linear(a, w, shifted(None, shift, len(w)))
 
 
 def _times(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Any:
@@ -114,6 +129,8 @@ def _(backend: Any, out: Any, x: Any, w: Any, bias: Any, activation: str | None 
 
 
 _linear.arithmetic(lambda y, x, w, bias, activation=None: y.size * w.shape[1])
+_linear.packing(with_packed_matrix)
+_linear.shifting(lambda steady, shift, x, w, bias: _linear(x, w, shifted(bias, shift, len(w))))
 
 
 @public

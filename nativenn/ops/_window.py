@@ -58,6 +58,12 @@ def lift(t: Any) -> Any:
     return t.reshape((*t.shape[:2], 1, t.shape[2])) if len(t.shape) == 3 else t
 
 
+def reshaped(shape: Shape, **tensors: Any) -> dict[str, Any]:
+    """Return tensors in this shape. Equal ones stay one object, as work in place requires."""
+    views = {id(t): t.reshape(shape) for t in tensors.values() if t is not None}
+    return {name: views.get(id(t)) for name, t in tensors.items()}
+
+
 def spatial_shape(op: str, x: Tensor) -> Shape:
     """Return the lengths of a batch of lines, images or volumes."""
     if not 3 <= x.ndim <= 5:

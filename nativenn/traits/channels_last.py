@@ -14,6 +14,7 @@ __all__ = ["ChannelsLastConv", "Winograd"]
 
 LANES = 16
 """How many filters lie side by side in the packed layout."""
+WINOGRAD_KERNELS = (3, 3), (5, 5), (1, 3), (1, 5), (3, 1), (5, 1)
 
 
 class ChannelsLastConv(Backend[T]):
@@ -121,11 +122,12 @@ class ChannelsLastConv(Backend[T]):
 
 
 class Winograd(ChannelsLastConv[T]):
-    """The same passes for 3x3 and 5x5 filters at stride 1, under a wider bound of their own.
+    """The same passes at stride 1, under a wider bound of their own.
 
-    A backend may use Winograd's algorithm, with output tiles of at most 4 by 4, or the direct sum.
-    The rounding error of a result then follows the largest inputs of any tile that could hold it,
-    and a NaN or an infinity may spread that far.
+    The filters are 3x3 or 5x5, or one row or column of those. A backend may use the direct sum, or
+    Winograd's algorithm with tiles of at most 4 outputs along each axis that has several taps. The
+    rounding error of a result then follows the largest inputs of any tile that could hold it, and a
+    NaN or an infinity may spread that far.
     """
 
     def winograd_conv2d(
@@ -232,8 +234,10 @@ class _Winograd(_ChannelsLast[T]):
         super().__init__(backend, "winograd_conv2d", 2, 1, 1, padding, 1)
 
     def resolve(self, call: Call, x: Shape, w: Shape) -> tuple[Window, int, Shape]:
-        if len(w) == 4 and w[2:] not in ((3, 3), (5, 5)):
-            raise call.error(f"the filters are {w[2]}x{w[3]}, but must be 3x3 or 5x5")
+        if len(w) == 4 and w[2:] not in WINOGRAD_KERNELS:
+            raise call.error(
+                f"the filters are {w[2]}x{w[3]}, but must be 3x3 or 5x5, or a row or column of one"
+            )
         return super().resolve(call, x, w)
 
 

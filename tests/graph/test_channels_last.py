@@ -14,7 +14,7 @@ from tests.bounds import assert_exact
 from tests.graph.convnets import RandomNet
 from tests.graph.test_random_graphs import assert_alike
 
-REWRITES = passes.fold_batch_norm, passes.channels_last, passes.fuse_epilogue, passes.pack_filters
+REWRITES = passes.fold_batch_norm, passes.channels_last, passes.fuse_epilogue, passes.pack_weights
 
 
 def with_statistics(model, rng):

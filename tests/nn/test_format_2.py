@@ -32,7 +32,7 @@ def rewrite(path, change, sealed):
     change(found)
     if sealed:
         del found["crc32"]
-        found["crc32"] = _checksum(found, tensors, tensors.__getitem__)
+        found["crc32"] = _checksum(found, map(tensors.get, sorted(tensors)))
     save_file(tensors, path, {"nativenn": json.dumps(found)})
 
 

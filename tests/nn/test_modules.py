@@ -262,10 +262,21 @@ def test_features_are_the_outputs_of_the_layers_named(rng):
         model.features(x, "8")
 
 
+def test_a_profile_counts_only_the_rows_that_a_lookup_reads():
+    model = nn.Model([nn.Embedding(1000, 8)], nn.Input((3,), "int64"))
+    rows = {row.kernel: row for row in model.profile([[1, 2, 3]]).rows}
+    assert rows.keys() == {"numpy.checked", "take"}
+    assert rows["take"].bytes == 2 * 3 * 8 * 4
+
+
 def test_a_profile_lists_each_kernel_and_changes_nothing():
     profile = models.mlp().profile(np.ones((8, 1, 28, 28)))
-    assert [row.kernel for row in profile.rows] == ["linear+relu", "linear+relu", "linear"]
-    assert profile.rows[0].flops == 2 * 8 * 784 * 256
+    hidden = ["packed_linear+clip"] * 2
+    assert [row.kernel for row in profile.rows] == ["prepare", *hidden, "linear"]
+    assert profile.rows[1].flops == 2 * 8 * 784 * 256
+    sums = [line.split()[:2] for line in str(profile).split("\n\n")[1].splitlines()]
+    assert sums[0] == ["kernel", "calls"]
+    assert sorted(sums[1:]) == [["linear", "1"], ["packed_linear+clip", "2"], ["prepare", "1"]]
     assert all(row.seconds > 0 for row in profile.rows)
     assert all(word in str(profile) for word in ("1 (Linear)", "(8, 784)", "GFLOP/s", "total"))
 

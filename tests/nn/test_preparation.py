@@ -12,7 +12,7 @@ import pytest
 
 from nativenn import nn, optim
 from nativenn._graph.trace import operation
-from tests.bounds import assert_exact
+from tests.bounds import assert_exact, assert_within
 from tests.nn.test_plans import Counting
 
 X = np.random.default_rng(0).normal(size=(4, 16, 6, 6)).astype(np.float32)
@@ -241,6 +241,111 @@ def test_only_the_packed_filters_stay_in_memory_and_none_is_pickled():
     size = len(pickle.dumps(model := network()))
     model.predict(X)
     assert len(pickle.dumps(model)) == size
+
+
+class Products(nn.Module):
+    """Has a weight in each layout that is packed, and one that is also read as it is."""
+
+    def __init__(self):
+        self.conv, self.linear, self.table = nn.Conv2d(40, 3), nn.Linear(70), nn.Embedding(90, 70)
+        self.even, self.odd = nn.Parameter((70, 96), 0.0), nn.Parameter((96, 70), 0.0)
+
+    def forward(self, x):
+        y = self.linear(self.conv(x).reshape(-1, 128)) @ self.even @ self.odd
+        return ((y + self.table(np.array([3]))) @ self.table.weight.T).reshape(len(x), -1)
+
+
+def drawn(shape):
+    return np.random.default_rng(shape).normal(size=shape) / 9
+
+
+def products(backend="native"):
+    model = nn.Model(Products(), X.shape[1:], backend=backend)
+    model.load_state_dict({"even": drawn((70, 96)), "odd": drawn((96, 70))}, strict=False)
+    return model
+
+
+def test_a_model_that_only_predicts_keeps_one_copy_of_each_weight():
+    model = products(backend := Counting())
+    model.predict(X)
+    gc.collect()
+    assert model._store._released.keys() == {"conv.weight", "linear.weight", "even", "odd"}
+    lean, sizes = backend.live_elements(), {k: v.size for k, v in model.state_dict().items()}
+    gc.collect()
+    assert backend.live_elements() == lean
+    model.parameters()
+    assert backend.live_elements() - lean == sum(sizes.values()) - 90 * 70 - 40 - 70
+
+
+def saved_and_loaded(model, tmp_path):
+    model.save(tmp_path / "model")
+    return nn.load(tmp_path / "model", custom=[Products]).state_dict()
+
+
+def partly_loaded(model, _):
+    model.load_state_dict({"even": np.ones((70, 96))}, strict=False)
+    return {"y": model.predict(X), **model.state_dict()}
+
+
+def trained(model, _):
+    nn.Trainer(model, nn.MseLoss(), optim.Sgd(0.01)).step(X, np.zeros((4, 450)))
+    return {"y": model.predict(X), **model.state_dict()}
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model, _: model.state_dict(),
+        lambda model, _: model.parameters(),
+        lambda model, _: pickle.loads(pickle.dumps(model)).state_dict(),
+        lambda model, _: {"y": model.forward(X), "text": np.frombuffer(repr(model).encode(), "u1")},
+        lambda model, _: model.features(X[:1], "conv", "linear"),
+        *(saved_and_loaded, partly_loaded, trained),
+    ],
+)
+@pytest.mark.parametrize("backend", ["numpy", "native"])
+def test_freed_weights_come_back_as_they_were(backend, use, tmp_path):
+    (model := products(backend)).predict(X)
+    found, expected = use(model, tmp_path), use(products(backend), tmp_path)
+    assert list(found) == list(expected)
+    for name, array in expected.items():
+        assert_exact(found[name], array)
+    assert_current(model)
+
+
+def test_weights_come_back_while_other_threads_predict():
+    expected, weights = products().predict(X), products().state_dict()
+    for _ in range(5):
+        model = products()
+        with ThreadPoolExecutor(3) as threads:
+            ys = threads.map(model.predict, [X] * 12)
+            for found in model.state_dict(), model.parameters():
+                assert all(np.array_equal(found[name], w) for name, w in weights.items())
+            assert all(np.array_equal(y, expected) for y in ys)
+
+
+@pytest.mark.parametrize(
+    ("formula", "kept"),
+    [
+        (lambda w: w / (w * w).sum(0), True),
+        (lambda w: w[:2].sum(0), False),
+        (lambda w: w.reshape(8, 1, 8) * w, False),
+    ],
+)
+def test_what_follows_from_a_whole_weight_is_kept_unless_it_is_larger(formula, kept):
+    class Net(nn.Module):
+        def __init__(self):
+            self.w = nn.Parameter((8, 8), 0.5)
+
+        def forward(self, x):
+            return x[:, :, None, None] * formula(self.w)
+
+    model = nn.Model(Net(), 8)
+    assert ("prepare" in {row.kernel for row in model.profile(np.ones((2, 8))).rows}) == kept
+    for w in drawn((8, 8)), drawn((8, 8)) + 1:
+        model.load_state_dict({"w": w})
+        expected = np.ones((2, 8, 1, 1)) * formula(w)
+        assert_within(model.predict(np.ones((2, 8))), expected, 1e-5 * np.abs(expected).max())
 
 
 @operation(several=True, prepares=True)

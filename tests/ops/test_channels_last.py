@@ -60,9 +60,17 @@ def test_passes_match_pytorch(backend, torch, dtype, geometry, widths, rng):
     assert_all_exact(results, pytorch_passes(torch, g, x, w, pairs, **keywords | {"padding": 0}))
 
 
-@pytest.mark.parametrize(("kernel", "pairs"), [(3, ((1, 0), (4, 1))), (5, ((2, 2), (0, 1)))])
+@pytest.mark.parametrize(
+    ("kernel", "pairs"),
+    [
+        ((3, 3), ((1, 0), (4, 1))),
+        ((5, 5), ((2, 2), (0, 1))),
+        ((1, 5), ((0, 1), (7, 4))),
+        ((5, 1), ((4, 5), (0, 0))),
+    ],
+)
 def test_winograd_matches_pytorch(backend, torch, dtype, rng, kernel, pairs):
-    x, w = integers(rng, (2, 3, 5, 16), dtype), integers(rng, (17, 16, kernel, kernel), dtype)
+    x, w = integers(rng, (2, 3, 5, 16), dtype), integers(rng, (17, 16, *kernel), dtype)
     g, results = passes(backend, "winograd_conv2d", x, w, rng, padding=pairs)
     for result, expected in zip(results, pytorch_passes(torch, g, x, w, pairs), strict=True):
         assert_rounded(result, expected, scale=abs(expected).max(), units=WINOGRAD)

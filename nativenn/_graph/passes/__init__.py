@@ -5,20 +5,21 @@ from typing import Any
 from nativenn._graph.node import Graph
 from nativenn._graph.passes.channels_last import channels_last
 from nativenn._graph.passes.fold import fold
+from nativenn._graph.passes.fold_affine import fold_affine
 from nativenn._graph.passes.fold_batch_norm import fold_batch_norm
 from nativenn._graph.passes.fuse_activation import fuse_activation
 from nativenn._graph.passes.fuse_elementwise import fuse_elementwise
 from nativenn._graph.passes.fuse_epilogue import fuse_epilogue
 from nativenn._graph.passes.mask_after_pooling import mask_after_pooling
-from nativenn._graph.passes.pack_filters import pack_filters
+from nativenn._graph.passes.pack_weights import pack_weights
 from nativenn._graph.passes.prune import prune
 from nativenn._graph.passes.share import share
 from nativenn._graph.passes.sum_before_unpooling import sum_before_unpooling
 
 PASSES = [
     *(share, prune, fold, mask_after_pooling, sum_before_unpooling, prune),
-    *(fold_batch_norm, channels_last, fuse_epilogue, pack_filters),
-    *(fuse_activation, fuse_elementwise),
+    *(fold_batch_norm, channels_last, fold_affine, pack_weights),
+    *(fuse_epilogue, fuse_activation, fuse_elementwise),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Adding a residual and clipping in the channels-last kernel that comes before them."""
+"""Adding a residual and clipping in the packed or channels-last kernel that comes before them."""
 
 from dataclasses import replace
 from typing import Any
@@ -26,7 +26,8 @@ class _Fusion:
         self._places: dict[Tensor, int] = {}
 
     def add(self, node: Node) -> None:
-        node = self._with_residual(node) or self._with_clip(node) or self._with_mask(node) or node
+        for fuse in (self._with_view, self._with_residual, self._with_clip, self._with_mask):
+            node = fuse(node) or node
         self._places.update(dict.fromkeys(node.outputs, len(self.graph)))
         self.graph.append(node)
 
@@ -34,6 +35,12 @@ class _Fusion:
         """Return the node that makes ``t``, if it does so for ``reader`` alone."""
         node = self.graph[self._places[t]]
         return node if len(self._readers[t]) == reads and node.stage == reader.stage else None
+
+    def _with_view(self, node: Node) -> Node | None:
+        kernel = node.op.name == "reshape" and self._source(node.inputs[0], node)
+        if not (kernel and kernel.op.takes_view and kernel.inputs[0] is None):
+            return None
+        return replace(kernel, outputs=node.outputs)
 
     def _with_residual(self, node: Node) -> Node | None:
         if node.op.name != "add" or node.inputs[0].shape != node.inputs[1].shape:

@@ -30,17 +30,17 @@ def winograd_bound(which: str, r: Rounding, call: SimpleNamespace, want: Results
     """Bound the pass ``which``, and leave open what a wild value may spread to."""
     call, shape = unpacked(call), want["out"].shape
     if which == "backward_filter":
-        image, other, kernel, terms = call.x, call.dy, shape[2], call.dy[..., :1].size
+        image, other, kernel, terms = call.x, call.dy, shape[2:], call.dy[..., :1].size
     else:
         image, other = call.x if which == "forward" else call.dy, call.w
-        kernel, terms = other.shape[2], image.shape[3]
+        kernel, terms = other.shape[2:], image.shape[3]
     contract = partial(_contract, which, kernel, call.padding, shape)
 
     magnitude = contract(size(image) + _RANGE * r.tiny, size(other) + _RANGE * r.tiny)
     for name in ("bias", "residual"):
         if getattr(call, name, None) is not None:
             magnitude = magnitude + size(getattr(call, name))
-    transforms, gain = _UNITS[kernel]
+    transforms, gain = _UNITS[max(kernel)]
     bound = r.steps(transforms + gain * r.growth(terms), magnitude, _RANGE * magnitude)
     bound = bound + _RANGE * terms * r.tiny + clip_rounding(r, call)
 
@@ -54,7 +54,7 @@ def winograd_bound(which: str, r: Rounding, call: SimpleNamespace, want: Results
 
 def _contract(
     which: str,
-    kernel: int,
+    kernel: Shape,
     padding: object,
     shape: Shape,
     image: Array,
@@ -64,11 +64,11 @@ def _contract(
     """Sum the largest pixels within reach times ``other``, for a result of ``shape``."""
     lengths = (shape if which == "backward_input" else image.shape)[1:3]
     window, outputs = resolve(lengths, kernel, {"padding": padding})
-    for axis, (before, _) in enumerate(window.padding):
+    for axis, ((before, _), taps) in enumerate(zip(window.padding, kernel, strict=True)):
         if which == "backward_input":
-            image = _largest(image, axis + 1, before - kernel + 1, kernel, lengths[axis], outside)
+            image = _largest(image, axis + 1, before - taps + 1, taps, lengths[axis], outside)
         else:
-            image = _largest(image, axis + 1, -before, kernel, outputs[axis], outside)
+            image = _largest(image, axis + 1, -before, taps, outputs[axis], outside)
     if which == "backward_filter":
         return np.tensordot(other, image, ((0, 1, 2), (0, 1, 2)))[..., None, None]
     return np.tensordot(image, other.sum((2, 3)), (3, 1 if which == "forward" else 0))
@@ -78,7 +78,8 @@ def _largest(t: Array, axis: int, start: int, kernel: int, count: int, outside: 
     """Return the maxima within reach of ``count`` windows, of which the first is at ``start``."""
     t = t.swapaxes(0, axis)
     largest = np.full((count, *t.shape[1:]), outside)
-    for shift in range(start - _REACH, start + kernel + _REACH):
+    reach = _REACH if kernel > 1 else 0
+    for shift in range(start - reach, start + kernel + reach):
         first, stop = max(0, -shift), min(count, len(t) - shift)
         if first < stop:
             np.maximum(

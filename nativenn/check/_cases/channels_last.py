@@ -31,7 +31,7 @@ from nativenn.check._operation import (
     vectorised,
 )
 from nativenn.check._rounding import Array, Rounding
-from nativenn.traits.channels_last import LANES
+from nativenn.traits.channels_last import LANES, WINOGRAD_KERNELS
 
 __all__: list[str] = []
 
@@ -44,6 +44,8 @@ _WINOGRAD_LAYERS = (
     layer(67, 16, (6, 6), 16, 3),  # many small images
     layer(1, 16, (67, 70), 18, 3, padding=1),  # one large image
     layer(1, 17, (2, 1001), 16, 5, padding=2),  # very long rows
+    layer(2, 70, (1, 301), 67, (1, 5), padding=(0, 2)),  # lines
+    layer(2, 67, (301, 1), 70, (3, 1)),
     layer(2, 270, (5, 6), 19, 3, padding=1),  # many channels
     layer(2, 21, (7, 7), 261, 3, padding=1),
     layer(1, 530, (6, 7), 17, 3, padding=1, **DRIFT),
@@ -64,7 +66,7 @@ def _winograd_layers(rng: np.random.Generator) -> Iterator[Params]:
     for widths in [(1, 2, 3)] * 8 + [(16, 16, 17, 24, 31, 32, 33, 48, 65)] * 16:
         sizes = {"batch": pick(rng, (1, 2, 3))}
         sizes |= {name: pick(rng, widths) for name in ("channels", "filters")}
-        plain = {"kernel": pick(rng, (3, 3, 5)), "stride": None, "dilation": None}
+        plain = {"kernel": pick(rng, (3, 3, *WINOGRAD_KERNELS)), "stride": None, "dilation": None}
         yield sizes | random_window(rng, 2, False, **plain)
 
 

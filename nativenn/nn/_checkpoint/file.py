@@ -1,12 +1,13 @@
 """The checkpoint file: safetensors, with a JSON description under one metadata key."""
 
 import json
+import mmap
 import os
 import stat
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,8 @@ from nativenn.nn._names import mismatch
 VERSION = 2
 KEY = "nativenn"
 MAX_DESCRIPTION = 2**24
-_TYPES = {"F32": "f", "F64": "f", "I64": "i"}
+_PIECE = 2**22  # bytes that are checked at a time
+_TYPES = {"F32": "<f4", "F64": "<f8", "I64": "<i8"}
 
 
 def write(
@@ -40,7 +42,7 @@ def write(
         description = json.loads(json.dumps(description, default=_json_value))
     except RecursionError:
         raise ValueError("save: metadata is nested too deeply") from None
-    description["crc32"] = _checksum(description, tensors, tensors.__getitem__)
+    description["crc32"] = _checksum(description, map(tensors.get, sorted(tensors)))
     text = json.dumps(description)
     if len(text) > MAX_DESCRIPTION:
         raise ValueError(
@@ -56,22 +58,22 @@ def _json_value(value: object) -> object:
     raise TypeError(f"save: metadata and history must hold JSON values, not {describe(value)}")
 
 
-def _checksum(
-    description: dict[str, Any], names: Iterable[str], read: Callable[[str], NDArray[Any]]
-) -> int:
+def _checksum(description: dict[str, Any], contents: Iterable[Any]) -> int:
+    """``contents`` has the tensors' bytes, in the order of their names."""
     crc = zlib.crc32(json.dumps(description).encode())
-    for name in sorted(names):
-        crc = zlib.crc32(read(name).tobytes(), crc)
+    for piece in contents:
+        crc = zlib.crc32(piece, crc)
     return crc
 
 
 class Checkpoint:
     """An open file of a version that we read. Its contents are still to be distrusted."""
 
-    def __init__(self, file: Any) -> None:
-        self._file = file
-        self.names: list[str] = list(file.keys())
-        text = (file.metadata() or {}).get(KEY)
+    def __init__(self, file: BinaryIO) -> None:
+        size = int.from_bytes(file.read(8), "little")
+        self._file, self._start, self._entries = file, 8 + size, json.loads(file.read(size))
+        text = (self._entries.pop("__metadata__", None) or {}).get(KEY)
+        self.names: list[str] = sorted(self._entries)
         if text is None:
             raise ValueError(
                 "it is a safetensors file, but not a nativenn checkpoint; for plain weights, use "
@@ -116,26 +118,41 @@ class Checkpoint:
         if problem:
             raise ValueError(f"its description disagrees with its tensors: {problem}")
         for name, (shape, dtype) in wanted.items():
-            stored = self._file.get_slice(name)
-            if tuple(stored.get_shape()) != shape or _TYPES.get(stored.get_dtype()) != dtype.kind:
+            kind, stored = self._entries[name]["dtype"], tuple(self._entries[name]["shape"])
+            if stored != shape or dtype.kind not in _TYPES.get(kind, ""):
                 raise ValueError(
-                    f"its architecture disagrees with its tensors: {name!r} is "
-                    f"{stored.get_dtype()} of shape {tuple(stored.get_shape())}, "
-                    f"but should be {dtype} of shape {shape}"
+                    f"its architecture disagrees with its tensors: {name!r} is {kind} of shape "
+                    f"{stored}, but should be {dtype} of shape {shape}"
                 )
 
     def tensor(self, name: str) -> NDArray[Any]:
         """Read a tensor."""
-        kind = self._file.get_slice(name).get_dtype()
-        if kind not in _TYPES:
+        return self.view(name).copy()
+
+    def view(self, name: str) -> NDArray[Any]:
+        """Return a tensor to read at once. It keeps the file mapped, and its pages in memory."""
+        if (entry := self._entries.get(name)) is None:
+            raise ValueError(f"it has no tensor {name!r}")
+        if (kind := entry["dtype"]) not in _TYPES:
             raise ValueError(f"tensor {name!r} has type {kind}, which checkpoints do not use")
-        return np.asarray(self._file.get_tensor(name))
+        contents = self._mapped(*entry["data_offsets"])
+        return np.frombuffer(contents, _TYPES[kind]).reshape(entry["shape"])
+
+    def _mapped(self, start: int, end: int) -> memoryview:
+        whole = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return memoryview(whole)[self._start + start : self._start + end]
+
+    def _pieces(self) -> Iterator[memoryview]:
+        for name in self.names:
+            start, end = self._entries[name]["data_offsets"]
+            for at in range(start, end, _PIECE):
+                yield self._mapped(at, min(at + _PIECE, end))
 
     def verify(self) -> None:
         """Refuse a file that has changed since it was written."""
         description = dict(self._description)
         crc = description.pop("crc32")
-        if not self._verified and crc != _checksum(description, self.names, self.tensor):
+        if not self._verified and crc != _checksum(description, self._pieces()):
             raise ValueError("it is damaged: its checksum does not match its contents")
         self._verified = True
 
@@ -151,10 +168,9 @@ def read(path: Path) -> Iterator[Checkpoint]:
     path = os.fspath(path)
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise ValueError(f"cannot load {path!r}: it is not a regular file")
-    with open(path, "rb"):  # The library reports a file that it may not read as missing.
-        pass
     try:
-        with safe_open(path, framework="np") as file:
+        # The library checks the header. It would copy each tensor, and keep the whole file mapped.
+        with open(path, "rb") as file, safe_open(path, framework="np"):
             checkpoint = Checkpoint(file)
             yield checkpoint
             checkpoint.verify()

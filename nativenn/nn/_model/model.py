@@ -213,13 +213,16 @@ class Model:
         space, key = self._training, (shapes, training)
         return space.get(key) or space.bind(key, lambda: self._network.differentiating(*key))
 
+    def _one_batch(self, op: str, x: Any) -> tuple[list[NDArray[Any]], Shapes]:
+        return self._inputs.arrange(op, as_batch(f"{op}: x", x)[0] if self._inputs.batched else x)
+
     def forward(self, x: Any, *, training: bool = False) -> Any:
         """Return the output for one batch, and keep what `backward` needs.
 
         With ``training``, dropout is on and batch normalisation updates its statistics.
         """
         self._pending = None
-        arrays, shapes = self._inputs.arrange("forward", as_batch("forward: x", x)[0])
+        arrays, shapes = self._one_batch("forward", x)
         replay = self._differentiating(shapes, flag("forward", "training", training))
         if training:
             self._store.begin_pass()
@@ -266,7 +269,7 @@ class Model:
 
         The result prints as a table. The model stays as it is.
         """
-        arrays, shapes = self._inputs.arrange("profile", as_batch("profile: x", x)[0])
+        arrays, shapes = self._one_batch("profile", x)
         if not flag("profile", "training", training):
             replay = self._predicting(Space(self._store), shapes)
             return profile(self.backend, replay, [("x", arrays)])
@@ -279,7 +282,7 @@ class Model:
     def parameters(self) -> dict[str, Any]:
         """Return the live backend tensors that training changes, frozen ones too, by name.
 
-        While you hold a convolution's, or a view of one, each `predict` packs its filters anew.
+        While you hold a weight, or a view of one, each `predict` packs it anew.
         """
         return self._store.lend()
 

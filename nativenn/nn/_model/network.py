@@ -43,8 +43,8 @@ class Space(Workspace):
     def __init__(self, store: Store) -> None:
         cell = Cell()
         self.source = cell.value = Source(store)
-        held = {"source": lambda _: cell, "tensor": store.tensors.__getitem__, "grad": store.grad}
-        super().__init__(store.backend, {**held, "prepared": lambda prepared: prepared.tensor})
+        held = {"source": lambda _: cell, "tensor": store.pin, "grad": store.grad}
+        super().__init__(store.backend, {**held, "prepared": lambda find: find()})
 
 
 @dataclass

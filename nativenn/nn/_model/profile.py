@@ -2,7 +2,9 @@
 
 import statistics
 import time
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nativenn._arguments import Shape
@@ -33,7 +35,7 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """The kernels of a pass in the order that they run. It prints as a table."""
+    """The kernels of a pass in the order that they run. It prints as a table, and their sums."""
 
     rows: tuple[Row, ...]
 
@@ -43,17 +45,31 @@ class Profile:
         return sum(row.seconds for row in self.rows)
 
     def __repr__(self) -> str:
-        total = max(self.seconds, 1e-9)
-        table = [("layer", "kernel", "shapes", "time", "share", "rate")]
+        kinds: dict[str, list[Row]] = defaultdict(list)
+        steps = [("layer", "kernel", "shapes", "time", "share", "rate")]
         for row in self.rows:
             shapes = " -> ".join(" ".join(map(str, side)) for side in (row.inputs, row.outputs))
-            times = f"{row.seconds * 1e6:,.1f} us", f"{row.seconds / total:.1%}"
-            table.append((row.layer, row.kernel, shapes.strip(), *times, row.rate))
-        table.append(("total", "", "", f"{total * 1e6:,.1f} us", "", ""))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join(
-            "  ".join(map("{:{}{}}".format, cells, "<<<>>>", widths)).rstrip() for cells in table
-        )
+            steps.append((row.layer, row.kernel, shapes.strip(), *self._figures([row])))
+            kinds[row.kernel].append(row)
+        steps.append(("total", "", "", f"{self.seconds * 1e6:,.1f} us", "", ""))
+        sums = [("kernel", "calls", "time", "share", "rate")]
+        for rows in sorted(kinds.values(), key=lambda rows: -sum(row.seconds for row in rows)):
+            sums.append((rows[0].kernel, str(len(rows)), *self._figures(rows)))
+        return f"{_table(steps, '<<<>>>')}\n\n{_table(sums, '<>>>>')}"
+
+    def _figures(self, rows: list[Row]) -> tuple[str, str, str]:
+        """Return the time, the share and the rate of some rows together."""
+        names = "seconds", "flops", "bytes"
+        whole = replace(rows[0], **{n: sum(getattr(row, n) for row in rows) for n in names})
+        share = whole.seconds / max(self.seconds, 1e-9)
+        return f"{whole.seconds * 1e6:,.1f} us", f"{share:.1%}", whole.rate
+
+
+def _table(lines: Sequence[Sequence[str]], alignments: str) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(map("{:{}{}}".format, cells, alignments, widths)).rstrip() for cells in lines
+    )
 
 
 def profile(backend: Any, replay: Replay, feeds: list[tuple[str, list[Any]]]) -> Profile:
@@ -77,14 +93,22 @@ def profile(backend: Any, replay: Replay, feeds: list[tuple[str, list[Any]]]) ->
     return Profile(tuple(_row(node, statistics.median(runs)) for node, runs in times.items()))
 
 
+def _name(node: Node) -> str:
+    """Name a kernel, with all that has been fused into it."""
+    options = node.options
+    if node.op.name == "numpy":
+        return f"numpy.{options['function'].__name__.strip('_')}"
+    steps = [step[0] for step in options.get("chain", ())]
+    steps = steps or ["copy" if node.op is OUTPUT else node.op.name]
+    steps += ["add"] * (node.op.takes_residual and node.inputs[0] is not None)
+    return "+".join(filter(None, [*steps, options.get("activation"), "clip" * ("clip" in options)]))
+
+
 def _row(node: Node, seconds: float) -> Row:
-    kernel = "copy" if node.op is OUTPUT else node.op.name
-    kernel = "+".join(step[0] for step in node.options.get("chain", ())) or kernel
-    if epilogue := node.options.get("activation") or "clip" * ("clip" in node.options):
-        kernel += f"+{epilogue}"
     count = node.op.rules.get("arithmetic")
     flops = 2 * count(node.result(node.outputs), *node.inputs, **node.options) if count else 0
-    moved = sum(t.size * t.dtype.itemsize for t in (*node.reads(), *node.outputs))
+    moved = sum(t.size * t.dtype.itemsize for t in (*node.touched(), *node.outputs))
     inputs = tuple(t.shape for t in node.reads() if t.shape)
     layer = node.origin.layer.removeprefix("layer ").replace("'", "")
-    return Row(layer, kernel, inputs, tuple(t.shape for t in node.outputs), seconds, flops, moved)
+    outputs = tuple(t.shape for t in node.outputs)
+    return Row(layer, _name(node), inputs, outputs, seconds, flops, moved)

@@ -1,26 +1,41 @@
 """A model's tensors, and the counters that its randomness comes from."""
 
+import math
+import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from threading import RLock
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import describe, real_array
+from nativenn._graph.lower import upload
 from nativenn.nn._layers.site import Site
 from nativenn.nn._model.loans import Loans
 from nativenn.nn._names import listed, mismatch
 
 
 class Store:
-    """Everything about a model that changes. Tensors are updated in place, never replaced."""
+    """Everything about a model that changes. Tensors are updated in place, never replaced.
+
+    Until anyone has asked for them, a parameter that a packed copy holds too may be released. It
+    comes back from that copy when it is needed.
+    """
 
     def __init__(self, backend: Any, dtype: np.dtype[Any], seed: int, winograd: bool) -> None:
         self.backend = backend
         self.dtype = dtype
         self.winograd = winograd
-        self.tensors: dict[str, Any] = {}
-        self.params: dict[str, Any] = {}
+        self._tensors: dict[str, Any] = {}
+        self._params: dict[str, Any] = {}
+        self._released: dict[str, Callable[[], NDArray[Any]]] = {}
+        self._pinned: set[str] = set()
+        self.exposed = False
+        """Whether anyone may hold any tensor, so that all have to stay."""
+        # One for each process, since a fork may come while another thread has the lock.
+        self._locks: dict[int, RLock] = defaultdict(RLock)
         self.state: dict[str, Any] = {}
         self.frozen: frozenset[str] = frozenset()
         self._grads: dict[str, Any] = {}
@@ -35,6 +50,53 @@ class Store:
         self.version = object()
         """Is another object whenever a tensor may have other values."""
         self.loans = Loans()
+
+    @property
+    def lock(self) -> RLock:
+        """Guards releasing tensors, bringing them back, and making packed copies."""
+        return self._locks[os.getpid()]
+
+    @property
+    def tensors(self) -> dict[str, Any]:
+        """The parameters and the state."""
+        self._expose()
+        return self._tensors
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The parameters."""
+        self._expose()
+        return self._params
+
+    def _expose(self) -> None:
+        if not self.exposed:
+            with self.lock:
+                self._bring_back(list(self._released))
+                self.exposed = True
+
+    def pin(self, name: str) -> Any:
+        """Return one tensor, which then stays."""
+        with self.lock:
+            self._pinned.add(name)
+            self._bring_back(self._released.keys() & {name})
+            return self._tensors[name]
+
+    def peek(self, name: str) -> Any:
+        """Return a tensor to read at once. That of a released one is a copy."""
+        with self.lock:
+            recover = self._released.get(name)
+            return self._tensors[name] if recover is None else upload(self.backend, recover())
+
+    def release(self, name: str, recover: Callable[[], NDArray[Any]]) -> None:
+        """Free a parameter that nobody holds. The caller has the lock."""
+        if not self.exposed and name not in self._pinned and name in self._params:
+            self._released[name] = recover
+            self._tensors[name] = self._params[name] = None
+
+    def _bring_back(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._tensors[name] = self._params[name] = self.peek(name)
+            del self._released[name]
 
     def touch(self) -> None:
         """Note that tensors may have changed. Every writer calls this last, even if it fails."""
@@ -54,11 +116,16 @@ class Store:
 
     def allocate(self, root: Site, read: Callable[[str], NDArray[Any]] | None) -> None:
         """Create the tensors of ``root``, with the values of ``read`` or else initial ones."""
-        trained = root.parameters()
-        for name, declared in root.tensors().items():
-            tensor = self.backend.empty(declared.shape, declared.dtype)
-            self.backend.load(tensor, declared.values() if read is None else read(name))
-            self.tensors[name] = (self.params if name in trained else self.state)[name] = tensor
+        trained, declared = root.parameters(), root.tensors()
+        for name, t in declared.items():
+            tensor = self.backend.empty(t.shape, t.dtype)
+            self._tensors[name] = (self._params if name in trained else self.state)[name] = tensor
+            if read is None:
+                self.backend.load(tensor, t.values())
+        # What is read is in memory twice for a moment, so the largest comes while little else is.
+        for name in sorted(declared, key=lambda name: -math.prod(declared[name].shape)):
+            if read is not None:
+                self.backend.load(self._tensors[name], read(name))
 
     def grad(self, name: str) -> Any:
         """Return a parameter's gradient. A model that only predicts never allocates one."""
@@ -77,10 +144,10 @@ class Store:
     def set_frozen(self, names: Iterable[str]) -> None:
         """Freeze these tensors, and clear their gradients. State follows its layer's parameters."""
         frozen = set(names)
-        if unknown := frozen - self.tensors.keys():
+        if unknown := frozen - self._tensors.keys():
             raise ValueError(f"there are no tensors named {listed(unknown)} to freeze")
-        owners = {_owner(name) for name in self.params}
-        learning = {_owner(name) for name in self.params.keys() - frozen}
+        owners = {_owner(name) for name in self._params}
+        learning = {_owner(name) for name in self._params.keys() - frozen}
         frozen |= {name for name in self.state if _owner(name) in owners}
         self.frozen = frozenset(frozen - {n for n in self.state if _owner(n) in learning})
         for name in self.frozen & self._grads.keys():
@@ -88,14 +155,14 @@ class Store:
 
     def matching(self, op: str, prefixes: tuple[str, ...]) -> set[str]:
         """Return the names that start with one of ``prefixes``, or all if there is none."""
-        found = set() if prefixes else set(self.tensors)
+        found = set() if prefixes else set(self._tensors)
         for prefix in prefixes:
             if not isinstance(prefix, str):
                 raise TypeError(f"{op}: a prefix must be a string, not {describe(prefix)}")
             start = prefix.removesuffix(".") + "." if prefix else ""
-            names = {name for name in self.tensors if f"{name}.".startswith(start)}
+            names = {name for name in self._tensors if f"{name}.".startswith(start)}
             if not names:
-                tops = dict.fromkeys(name.partition(".")[0] for name in self.tensors)
+                tops = dict.fromkeys(name.partition(".")[0] for name in self._tensors)
                 raise ValueError(
                     f"{op}: no parameter is named {prefix!r} or lies under it; "
                     f"the layers with parameters are {listed(tops)}"
@@ -105,24 +172,29 @@ class Store:
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         """Return every tensor's values, which may share its memory."""
-        return {name: self.backend.to_numpy(t) for name, t in self.tensors.items()}
+        return {name: self.backend.to_numpy(self.peek(name)) for name in self._tensors}
 
     def assign(self, values: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
         """Load a state dict whole or not at all. Return its missing and its unexpected names."""
+        with self.lock:
+            self._bring_back(list(self._released))
+            return self._assign(values, strict)
+
+    def _assign(self, values: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
         op = "load_state_dict"
         if not isinstance(values, Mapping):
             raise TypeError(f"{op}: expected a dict of arrays by name, not {describe(values)}")
         # PyTorch excuses a missing counter too: older weights, torchvision's among them, have none.
         missing = [
             name
-            for name in self.tensors
+            for name in self._tensors
             if name not in values and not name.endswith(".num_batches_tracked")
         ]
-        unexpected = [name for name in values if name not in self.tensors]
+        unexpected = [name for name in values if name not in self._tensors]
         if strict and (missing or unexpected):
             raise ValueError(f"{op}: {mismatch(missing, unexpected)}; strict=False skips those")
         arrays = {}
-        for name, tensor in self.tensors.items():
+        for name, tensor in self._tensors.items():
             if name not in values:
                 continue
             array = real_array(f"{op}: {name!r}", values[name])
@@ -139,7 +211,7 @@ class Store:
         self.changes += 1
         try:
             for name, array in arrays.items():
-                self.backend.load(self.tensors[name], array)
+                self.backend.load(self._tensors[name], array)
         finally:
             self.touch()
         return missing, unexpected

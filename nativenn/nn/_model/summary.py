@@ -15,7 +15,7 @@ def summary(root: Site, store: Store, input_shape: object) -> str:
     for child in root.children.values() if type(root.layer) is Sequential else [root]:
         rows += _rows(child, 0)
     name, layer, output, count = (max(map(len, column)) for column in zip(*rows, strict=True))
-    sizes = {key: math.prod(param.shape) for key, param in store.params.items()}
+    sizes = {key: math.prod(param.shape) for key, param in root.parameters().items()}
     frozen = sum(size for key, size in sizes.items() if key in store.frozen)
     return "\n".join(
         [

@@ -132,12 +132,16 @@ cdef inline Py_ssize_t seen(const Job* job, const Block* b, Py_ssize_t row) noex
 
 cdef inline bint trim(const Job* job, Block* b, floating* _) noexcept nogil:
     """Leave out the last keys that no query sees, as those of padding. Say whether any are left."""
+    cdef Py_ssize_t most = seen(job, b, b.queries.size - 1), row, n
     cdef const floating* mask
-    b.keys.size = seen(job, b, b.queries.size - 1)
-    if job.of[MASK].column and not job.of[MASK].row:
-        mask = <floating*>rows_of(job, MASK, b).data + b.keys.start
-        while b.keys.size and mask[b.keys.size - 1] == -INFINITY:
-            b.keys.size -= 1
+    b.keys.size = 0 if job.of[MASK].column else most
+    for row in reversed(range(b.queries.size if job.of[MASK].row else 1)):
+        if b.keys.size == most:
+            break
+        n, mask = most, <floating*>rows_of(job, MASK, b).data + row * job.of[MASK].row
+        while n > b.keys.size and mask[b.keys.start + n - 1] == -INFINITY:
+            n -= 1
+        b.keys.size = n
     return b.keys.size > 0
 
 

@@ -1,6 +1,7 @@
 """Turning a chain's steps into the instructions that `_chains` runs."""
 
 from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -25,10 +26,11 @@ def program(steps: Steps, inputs: int, keep: tuple[int, ...]) -> Array:
     results = (inputs + len(steps) - 1, *keep)
     slots = {value: slot for slot, value in enumerate((*range(inputs), *results))}
     first_register = end = len(slots)
-    last_reader = {value: i for i, step in enumerate(steps, inputs) for value in step[1:]}
+    numbered = _with_choices_joined(dict(enumerate(steps, inputs)), results)
+    last_reader = {value: i for i, step in numbered.items() for value in step[1:]}
     free: list[int] = []
     rows = []
-    for value, (function, *operands) in enumerate(steps, inputs):
+    for value, (function, *operands) in numbered.items():
         dying = {slots[operand] for operand in operands if last_reader[operand] == value}
         free += [slot for slot in dying if slot >= first_register]
         if value not in slots:
@@ -37,6 +39,19 @@ def program(steps: Steps, inputs: int, keep: tuple[int, ...]) -> Array:
         unread = [0] * (_MOST_OPERANDS - len(operands))
         rows.append([_row_of(function), slots[value], *(slots[i] for i in operands), *unread])
     return np.array(rows, np.intp)
+
+
+def _with_choices_joined(steps: dict[int, Any], results: tuple[int, ...]) -> dict[int, Any]:
+    """Make one step of a comparison and the choice between its operands, as in half of a clip."""
+    masks = set()
+    for value, (function, *operands) in steps.items():
+        if function == "where" and (test := steps.get(operands[0], ("",)))[0] == "less":
+            for joined, picked in ("the_less", operands[1:]), ("the_more", operands[:0:-1]):
+                if list(test[1:]) == picked:
+                    steps[value] = joined, *picked
+                    masks.add(operands[0])
+    unread = masks.difference(results, *(step[1:] for step in steps.values()))
+    return {value: step for value, step in steps.items() if value not in unread}
 
 
 @cache

@@ -6,7 +6,7 @@ patch, one group, and some of its lanes. In a depthwise layer, each lane has its
 
 from libc.string cimport memset
 
-from .._geometry cimport Patch, patch_at
+from .._geometry cimport Axis, Patch, patch_at
 from ..runtime._engine cimport PRODUCT_GRAIN
 from ..runtime._ranges cimport (
     Range, aligned_share, balancing_parts, ceil_div, even_step, reserve, round_up
@@ -41,6 +41,10 @@ cdef struct Job:
 
 
 cdef int convolve(Engine engine, const Operands* at, const Geometry* g, bint backward) except -1:
+    cdef Geometry column
+    if is_pointwise(g.h) and is_pointwise(g.w):
+        column = as_column(g[0])
+        g = &column
     cdef Job job
     job.at, job.backward, job.sweep = at[0], backward, sweep_of(at.kernels, g, backward)
     job.source, job.target = at.y if backward else at.x, at.x if backward else at.y
@@ -71,6 +75,17 @@ cdef int convolve(Engine engine, const Operands* at, const Geometry* g, bint bac
     return parallel_for(run_tasks, &job, tasks, threads, scratch, work)
 
 
+cdef inline bint is_pointwise(Axis a) noexcept:
+    return a.kernel == a.stride == 1 and a.size == a.out and not a.before
+
+
+cdef Geometry as_column(Geometry g) noexcept:
+    """Pixels that read no neighbours can be cut anywhere, so they make one image of one column."""
+    g.volume = g.out_volume = g.batch * g.volume
+    g.batch, g.h, g.w = 1, Axis(g.volume, g.volume, 1, 1, 0, 0, 1), Axis(1, 1, 1, 1, 0, 0, 1)
+    return g
+
+
 cdef void choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
     cdef Py_ssize_t size = job.at.kernels.itemsize, taps = job.w.taps, pixels, unit
     cdef Py_ssize_t cells = job.sweep.grid.batch * job.sweep.grid.out_volume
@@ -81,7 +96,8 @@ cdef void choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
         pixels = cache // 8 // (job.width * size * job.phases)
         pixels = max(pixels // min(job.sweep.h.step * job.sweep.w.step, taps), 16)
     else:
-        unit = max(min(DEPTH * min(job.phases, 4) // taps, SUMMED_TERMS), 1)
+        unit = SUMMED_TERMS if job.at.packed and taps == 1 else DEPTH * min(job.phases, 4) // taps
+        unit = max(min(unit, SUMMED_TERMS), 1)
         unit = round_up(unit, 16) if unit > 8 else unit
         job.channel_step = min(even_step(job.channels, unit, 16 if unit > 8 else 1), unit)
         job.width = round_up(job.lanes, BLOCK_LANES) if job.lanes <= 1.5 * narrowest else narrowest
@@ -114,14 +130,15 @@ cdef void sort_taps(Job* job, ptrdiff_t* room) noexcept:
     job.order = TapOrder(first, step, NULL, job.channel_step * taps)
     memset(job.ends - 1, 0, (job.phases + 2) * sizeof(ptrdiff_t))
     for tap in range(taps):
-        step[tap] = phase = phase_of(&job.sweep, tap)
+        step[tap] = phase = phase_of(&job.sweep, tap) if job.backward else 0
         first[tap] = job.ends[phase]
         job.ends[phase] += 1
     for phase in range(job.phases + 1):
         job.ends[phase] = job.ends[phase - 1] + job.ends[phase] * job.channel_step
     for tap in range(taps):
         phase, at = step[tap], tap_in_tile(&job.sweep, tap)
-        step[tap] = count = (job.ends[phase] - job.ends[phase - 1]) // job.channel_step
+        count = job.ends[phase] - job.ends[phase - 1]
+        step[tap] = count = count // job.channel_step if job.backward else taps
         first[tap] += job.ends[phase - 1]
         for c in range(job.channel_step):
             job.terms[first[tap] + c * count] = at + c

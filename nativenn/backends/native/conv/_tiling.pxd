@@ -17,20 +17,27 @@ cdef enum Pass:
 cdef struct Tiling:
     const Winograd* algorithm  # or null, for the direct sum
     Geometry g
-    Py_ssize_t side, frequencies  # of an input tile
+    bint line  # whether the filters are one row or one column, and so is a tile
+    Py_ssize_t down, across  # the outputs of a tile
+    Py_ssize_t frequencies
     Py_ssize_t rows, columns, count  # of tiles: in an image, and in all
 
 
 cdef inline Tiling tiling_with(const Winograd* algorithm, const Geometry* g) noexcept:
-    cdef Py_ssize_t side = algorithm.outputs + algorithm.kernel - 1
-    cdef Py_ssize_t rows = ceil_div(g.h.out, algorithm.outputs)
-    cdef Py_ssize_t columns = ceil_div(g.w.out, algorithm.outputs)
-    return Tiling(algorithm, g[0], side, side * side, rows, columns, g.batch * rows * columns)
+    cdef Py_ssize_t down = algorithm.outputs if g.h.kernel > 1 else 1
+    cdef Py_ssize_t across = algorithm.outputs if g.w.kernel > 1 else 1
+    cdef Py_ssize_t frequencies = (down + g.h.kernel - 1) * (across + g.w.kernel - 1)
+    cdef Py_ssize_t rows = ceil_div(g.h.out, down), columns = ceil_div(g.w.out, across)
+    return Tiling(
+        algorithm, g[0], down != across, down, across, frequencies, rows, columns,
+        g.batch * rows * columns,
+    )
 
 
 cdef inline bint has_few(const Tiling* t, Pass which) noexcept:
     """Whether the filters are better transformed in registers, again for each few tiles."""
-    return which == FORWARD and t.algorithm.few_tiles != NULL and t.count <= 2 * FEW_TILES
+    cdef bint possible = which == FORWARD and t.algorithm.few_tiles != NULL and not t.line
+    return possible and t.count <= 2 * FEW_TILES
 
 
 cdef inline Tiling best_tiling(const Kernels* kernels, const Geometry* g, Pass which) noexcept:
@@ -48,7 +55,7 @@ cdef inline Tiling best_tiling(const Kernels* kernels, const Geometry* g, Pass w
         # The products are shallower than the direct ones, and their rows come in even numbers.
         cost = pairs * (cost + 1.15 * round_up(max(t.count, 4), 2))
         cost = t.frequencies * (cost + t.count * (inputs + outputs) * IMAGE_COST)
-        if algorithm.kernel == g.h.kernel and cost < least:
+        if algorithm.kernel == max(g.h.kernel, g.w.kernel) and cost < least:
             best, least = t, cost
         algorithm += 1
     return best
@@ -59,15 +66,32 @@ cdef inline void aim(
 ) noexcept nogil:
     """Set the offsets of one tile in the input, or in the output."""
     cdef const Geometry* g = &tiling.g
-    cdef Py_ssize_t across = index % tiling.columns
+    cdef Py_ssize_t left = index % tiling.columns * tiling.across - at_input * g.w.before
     index //= tiling.columns
-    cdef Py_ssize_t image = index // tiling.rows, step = tiling.algorithm.outputs, i
-    cdef Py_ssize_t top = (index - image * tiling.rows) * step - at_input * g.h.before
-    cdef Py_ssize_t left = across * step - at_input * g.w.before
+    cdef Py_ssize_t image = index // tiling.rows, i
+    cdef Py_ssize_t top = (index - image * tiling.rows) * tiling.down - at_input * g.h.before
     cdef Py_ssize_t height = g.h.size if at_input else g.h.out
     cdef Py_ssize_t width = g.w.size if at_input else g.w.out
     cdef Py_ssize_t channels = g.channels if at_input else g.out_channels
-    t.ahead = step * channels
-    for i in range(tiling.side if at_input else step):
-        t.rows[i] = (image * height + top + i) * width * channels if 0 <= top + i < height else -1
-        t.columns[i] = (left + i) * channels if 0 <= left + i < width else -1
+    # The transforms take a tile of one row for a column.
+    cdef ptrdiff_t* rows = &t.rows[0] if tiling.down > 1 else &t.columns[0]
+    cdef ptrdiff_t* columns = &t.columns[0] if tiling.down > 1 else &t.rows[0]
+    t.line, t.ahead = tiling.line, tiling.algorithm.outputs * channels
+    for i in range(tiling.down + at_input * (g.h.kernel - 1)):
+        rows[i] = (image * height + top + i) * width * channels if 0 <= top + i < height else -1
+    for i in range(tiling.across + at_input * (g.w.kernel - 1)):
+        columns[i] = (left + i) * channels if 0 <= left + i < width else -1
+
+
+cdef inline void aim_at_taps(
+    Transform* t, const Tiling* tiling, Py_ssize_t step, bint flipped
+) noexcept nogil:
+    """Set the offsets of a filter whose taps lie `step` apart."""
+    cdef Py_ssize_t kernel = tiling.algorithm.kernel, i
+    t.line = tiling.line
+    for i in range(kernel):
+        t.rows[i] = t.columns[i] = (kernel - 1 - i if flipped else i) * step
+        if t.line:
+            t.columns[i] = 0
+        else:
+            t.rows[i] *= kernel

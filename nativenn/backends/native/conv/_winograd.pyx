@@ -19,7 +19,7 @@ from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport BLOCK_LANES, FEW_DEPTH, FEW_TILES, Ahead, Panel, Spectra, Transform
 from ._filters cimport Filters, filters_of, place_filters, place_transposed, runs_of
 from ._panels cimport blank_panel, finish_part, panel_width, spread_over
-from ._tiling cimport BACKWARD_INPUT, FORWARD, aim, has_few
+from ._tiling cimport BACKWARD_INPUT, FORWARD, aim, aim_at_taps, has_few
 
 cdef enum:
     MAX_TILES = 48  # of a block, which share the cost of transforming the filters
@@ -142,15 +142,13 @@ cdef void transform_inputs(const Job* job, Range tiles, char* spectra) noexcept 
 cdef void transform_filters(
     const Job* job, Range filters, Range channels, char* spectra, char* room
 ) noexcept nogil:
-    cdef Py_ssize_t kernel = job.tiling.algorithm.kernel, i
+    cdef Py_ssize_t i
     cdef Range lanes
     cdef Panel p
     cdef Transform t
     t.tile_block, t.spectrum_block = job.w.taps * BLOCK_LANES, BLOCK_LANES
     t.plane, t.length = job.filter_plane, channels.size * BLOCK_LANES
-    for i in range(kernel):
-        t.columns[i] = (kernel - 1 - i if job.flipped else i) * BLOCK_LANES
-        t.rows[i] = t.columns[i] * kernel
+    aim_at_taps(&t, &job.tiling, BLOCK_LANES, job.flipped)
     for i in range(ceil_div(filters.size, BLOCK_LANES)):
         lanes = elements_of(Range(i, 1), BLOCK_LANES, filters.size)
         lanes.start += filters.start
@@ -198,7 +196,7 @@ cdef void sum_few(
     const Job* job, Py_ssize_t tiles, Range filters, Py_ssize_t index, char* scratch
 ) noexcept nogil:
     cdef Py_ssize_t depths = ceil_div(job.tiling.g.channels, FEW_DEPTH), j, _
-    cdef Py_ssize_t groups = ceil_div(tiles, FEW_TILES), terms = job.tiling.side * FEW_DEPTH
+    cdef Py_ssize_t groups = ceil_div(tiles, FEW_TILES), terms = (job.tiling.down + 2) * FEW_DEPTH
     cdef Py_ssize_t step = FEW_DEPTH * job.w.taps * BLOCK_LANES * ITEM // (groups * terms)
     cdef Range block
     cdef Panel p

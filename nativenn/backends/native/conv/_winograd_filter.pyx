@@ -10,7 +10,7 @@ from ..runtime._ranges cimport Range, ceil_div, elements_of, reserve, round_up, 
 from ..simd._kernels cimport BLOCK_LANES, Matrix, Panel, Transform
 from ._filter_sums cimport Share, Shares, balance, deliver, most_channels, run_shares, share_at
 from ._panels cimport SUMMED_BLOCKS, adding, blank_panel, panel_width
-from ._tiling cimport aim
+from ._tiling cimport aim, aim_at_taps
 
 cdef enum:
     TILES = 48  # of a block
@@ -106,7 +106,7 @@ cdef void sum_panel(
 ) noexcept nogil:
     """Add the task's block of tiles with this index. The panel's totals lie `at` bytes in."""
     cdef const Shares* s = &job.shares
-    cdef Py_ssize_t kernel = job.tiling.algorithm.kernel, j, f, c
+    cdef Py_ssize_t j, f, c
     cdef Range block
     cdef Matrix totals = Matrix(scratch + job.totals + at, s.width, NULL)
     cdef Panel p = blank_panel()
@@ -116,8 +116,7 @@ cdef void sum_panel(
     p.b_block, p.c.stride = job.tiling.frequencies * job.plane, s.width
     t.plane, t.tile_block, t.spectrum_block = job.sum_plane, BLOCK_LANES, BLOCK_LANES
     t.length, t.ahead = p.columns, 0
-    for j in range(kernel):
-        t.rows[j], t.columns[j] = j * kernel * s.width, j * s.width
+    aim_at_taps(&t, &job.tiling, s.width, False)
     for j in range(ceil_div(own.channels.size, BLOCK_LANES)):
         block = elements_of(Range(j, 1), BLOCK_LANES, own.channels.size)
         block.start += own.channels.start

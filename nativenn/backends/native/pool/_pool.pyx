@@ -90,8 +90,8 @@ def pool(
     cdef Py_ssize_t values = 0 if kind == MAX or kind == MEAN else job.g.h.out * job.g.w.out
     job.values = reserve(&size, values * sizeof(floating))
     cdef Py_ssize_t taps = min(job.g.d.kernel, job.g.d.size) * min(job.g.h.kernel, job.g.h.size)
-    job.by_rows = is_untouched(&job.g.w) and job.g.w.size > 1 < job.g.d.size
-    job.by_rows = job.by_rows and taps <= MOST_NUMBERED
+    job.by_rows = is_untouched(&job.g.w) and job.g.w.size > 1 and taps <= MOST_NUMBERED
+    job.by_rows = job.by_rows and (job.g.d.size > 1 or taps > MAX_WINDOW_TAPS)
     if job.by_rows:
         job.covered = kind == MAX_BACKWARD and covers(&job.g.d) and covers(&job.g.h)
     job.most_taps = taps if job.by_rows else MAX_WINDOW_TAPS

@@ -61,6 +61,7 @@ cdef extern from "kernels.h" nogil:
         char* spectrum
         ptrdiff_t[8] rows, columns
         Py_ssize_t plane, length, tile_block, spectrum_block, ahead
+        bint line
         Finish finish
 
     ctypedef void (*Transformer)(const Transform*) noexcept nogil

@@ -198,6 +198,9 @@ enum { CHEAP, COSTLY };
     FORMULA(less_equal, CHEAP, one_if(A <= B))                                                     \
     FORMULA(equal, CHEAP, one_if(A == B))                                                          \
     FORMULA(where, CHEAP, choose(A == 0, C, B))                                                    \
+    /* These two stand for a `where` that picks one of the two operands of a `less`. */            \
+    FORMULA(the_less, CHEAP, lesser(A, B))                                                         \
+    FORMULA(the_more, CHEAP, greater(B, A))                                                        \
     FORMULA(sqrt, COSTLY, root(A))                                                                 \
     CHAINED(exp, COSTLY, exp_any)                                                                  \
     FORMULA(expm1, COSTLY, expm1_of(A))                                                            \

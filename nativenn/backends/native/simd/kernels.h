@@ -71,14 +71,15 @@ typedef struct {
     Finish finish;
 } DepthwiseRow;
 
-/* One square tile and its spectrum, `length` lanes of each. Both come in blocks of BLOCK_LANES. */
+/* One tile and its spectrum, `length` lanes of each. Both come in blocks of BLOCK_LANES. */
 typedef struct {
     char *tile, *spectrum;
     ptrdiff_t rows[8], columns[8]; /* an element is at their sum, or absent if one is negative */
     ptrdiff_t plane;               /* from one frequency to the next */
     ptrdiff_t length, tile_block, spectrum_block;
     ptrdiff_t ahead; /* from each element to one that is fetched into the cache meanwhile */
-    Finish finish; /* of a tile that is written */
+    int line;        /* whether the tile is one column, and not a square */
+    Finish finish;   /* of a tile that is written */
 } Transform;
 typedef void (*Transformer)(const Transform *);
 

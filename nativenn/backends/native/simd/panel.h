@@ -31,6 +31,19 @@ static __attribute__((noinline)) void finish_ragged(const Panel *p, const Descen
 
 #define IN_BLOCKS(column, block) ((column) / BLOCK_LANES * (block) + (column) % BLOCK_LANES)
 
+/* A long sum leaves time to fetch what it will be added to, and where it will be stored. */
+enum { LONG_DEPTH = 128 };
+INLINE void fetch_results(const Panel *p, ptrdiff_t top, int rows, ptrdiff_t column, int vectors) {
+    const real *c = (const real *)p->c.data, *addend = (const real *)p->finish.addend;
+    for (int r = 0; r < rows; r++) {
+        const ptrdiff_t at = row_offset(&p->c, top + r) + column;
+        UNROLLED for (int j = 0; j < vectors * LANES; j += 64 / sizeof(real)) {
+            __builtin_prefetch(c + at + j);
+            if (addend) __builtin_prefetch(addend + at + j);
+        }
+    }
+}
+
 /* A last tile that has too few rows repeats one, and does not store it. */
 INLINE void descend(const Panel *p, Descent *d, int rows, int vectors, bool by_lane) {
     const ptrdiff_t b_step = by_lane ? p->b_step : BLOCK_LANES, block = p->b_block;
@@ -46,6 +59,7 @@ INLINE void descend(const Panel *p, Descent *d, int rows, int vectors, bool by_l
 
         vec sum[THIN_TILE_ROWS][TILE_VECTORS];
         EACH_SUM sum[r][v] = splat(0);
+        if (!by_lane && p->depth >= LONG_DEPTH) fetch_results(p, top, last + 1, d->column, vectors);
         const ptrdiff_t *term = p->terms, *end = term + p->depth;
         _Pragma("GCC unroll 2") for (; term != end; term++, b += b_step, ahead += ahead_step) {
             const ptrdiff_t k = *term;

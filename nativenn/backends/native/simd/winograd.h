@@ -81,7 +81,7 @@ INLINE void to_spectrum(const Transform *t, const Points *points, Kind kind, int
         const real *tile = (const real *)t->tile + IN_BLOCKS((size_t)lane, t->tile_block);
         real *to = (real *)t->spectrum + IN_BLOCKS((size_t)lane, t->spectrum_block);
         vec in[MOST_POINTS], out[MOST_POINTS], between[MOST_POINTS][MOST_POINTS];
-        ROLLED for (int j = 0; j < n; j++) {
+        ROLLED for (int j = 0; j < (t->line ? 1 : n); j++) {
             const ptrdiff_t column = t->columns[j];
             UNROLLED for (int i = 0; i < n; i++) {
                 const bool padding = kind != SCALED && (t->rows[i] | column) < 0;
@@ -91,7 +91,8 @@ INLINE void to_spectrum(const Transform *t, const Points *points, Kind kind, int
             evaluate(out, in, points, kind, n);
             UNROLLED for (int i = 0; i < size; i++) between[i][j] = out[i];
         }
-        ROLLED for (int i = 0; i < size; i++) {
+        if (t->line) ROLLED for (int i = 0; i < size; i++) store(to + i * plane, between[i][0]);
+        else ROLLED for (int i = 0; i < size; i++) {
             evaluate(out, between[i], points, kind, n);
             UNROLLED for (int j = 0; j < size; j++, to += plane) store(to, out[j]);
         }
@@ -107,12 +108,13 @@ INLINE void from_spectrum(const Transform *t, const Points *points, Kind kind, i
         const ptrdiff_t start = IN_BLOCKS((size_t)lane, t->tile_block);
         const real *from = (const real *)t->spectrum + IN_BLOCKS((size_t)lane, t->spectrum_block);
         vec in[MOST_POINTS], out[MOST_POINTS], between[MOST_POINTS][MOST_POINTS];
-        ROLLED for (int i = 0; i < size; i++) {
+        if (t->line) ROLLED for (int i = 0; i < size; i++) between[0][i] = load(from + i * plane);
+        else ROLLED for (int i = 0; i < size; i++) {
             UNROLLED for (int j = 0; j < size; j++, from += plane) in[j] = load(from);
             combine(out, in, points, kind, n);
             UNROLLED for (int j = 0; j < n; j++) between[j][i] = out[j];
         }
-        ROLLED for (int j = 0; j < n; j++) {
+        ROLLED for (int j = 0; j < (t->line ? 1 : n); j++) {
             combine(out, between[j], points, kind, n);
             UNROLLED for (int i = 0; i < n; i++) {
                 if ((t->rows[i] | t->columns[j]) < 0) continue;

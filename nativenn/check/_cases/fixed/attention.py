@@ -48,6 +48,7 @@ def blocks() -> Iterator[Params]:
     yield from together([{"shape": (2, 2, 7, 19, 5), "group": 2, "mask": "holes"}], _AXES)
     for axes in ("L", "S", "LS"):
         yield {"shape": (1, 1, 133, 290, 3), "mask": "left padding", "mask_axes": axes}
+    yield {"shape": (4, 2, 3, 300, 3), "mask": "padding"}  # each query ends at a key of its own
     yield {"shape": (1, 1, 133, 290, 3), "mask": "holes", "mask_axes": "L"}
     yield {"shape": (1, 1, 400, 260, 2), "causal": True}  # a whole block of queries sees no key
     yield {"shape": (1, 1, 13, 21, 130), "value_width": 70}

@@ -86,6 +86,10 @@ def chains() -> Iterator[Params]:
         named: Params = {"steps": steps, "inputs": 3}
         yield named | {"shape": (531,), "values": "spread"}
         yield named | _EDGES | (IN_FLOAT64[0] if row.operands == 1 else {})
+    # A choice between the two sides of a comparison, as in a clip, differs from a maximum at NaN.
+    for picks in ((0, 1), (1, 0), (1, 2)):
+        choice: Params = {"steps": (("less", 0, 1), ("where", 3, *picks)), "inputs": 3}
+        yield from cover(choice | _EDGES, each("keep", None, (3,)), _TYPES)
     for chain in _TRAINING:
         first, count = chain["inputs"], len(chain["steps"])
         keep = each("keep", None, (first,), tuple(range(first + count - 2, first - 1, -1)))

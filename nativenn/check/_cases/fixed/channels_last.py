@@ -65,7 +65,9 @@ _REAL = [
     _real(2, (14, 14), widths_of(1, 1, 192), 5, 2),
 ]
 _WINOGRAD_WIDTHS = ((16, 16), (32, 64), (19, 21), (64, 32), (17, 83), (40, 48), (3, 8))
+_LINES = (1, 3), (5, 1), (1, 5), (3, 1)
 _WINOGRAD_SHAPES = together([widths_of(*w) for w in _WINOGRAD_WIDTHS], each("kernel", 3, 5))
+_WINOGRAD_SHAPES += together([widths_of(33, 47), widths_of(64, 32)], each("kernel", *_LINES))
 _WINOGRAD_REAL = [
     _real(1, (56, 56), widths_of(32, 64), 3),
     _real(1, (28, 28), widths_of(64, 64), 3),
@@ -77,6 +79,8 @@ _WINOGRAD_REAL = [
     _real(16, (8, 8), widths_of(64, 64), 3),
     _real(16, (14, 14), widths_of(32, 32), 5),
     _real(1, (7, 7), widths_of(128, 64), 5),
+    widths_of(80, 96) | {"batch": 1, "size": (1, 400), "kernel": (1, 3), "padding": (0, 1)},
+    widths_of(272, 64) | {"batch": 1, "size": (200, 1), "kernel": (5, 1)},
 ]
 _BATCHES = each("batch", 1, 3)
 _UNEVEN = ((0, 1), (2, 0))
@@ -97,6 +101,7 @@ def winograd_layers(*options: Option) -> Iterator[Params]:
     # Where a NaN must stay in its own sample, and in its own part of a row or of a column.
     special = widths_of(16, 16) | {"batch": 5, "padding": "same", "values": "special"}
     yield from cover(special, each("kernel", 3, 5), each("size", (4, 4), (3, 21), (21, 3), (6, 6)))
+    yield from cover(special | widths_of(48, 48) | {"size": (8, 12)}, each("kernel", *_LINES))
 
 
 def _crossed(

@@ -82,7 +82,7 @@ def _channels_last(
         yield from cover(window, images, counts, _CEILINGS, *options)
         if kernel == 3:
             yield from cover(window | images[-1], *options, apart=apart)
-    for height, width, channels in ((7, 7, 64), (4, 4, 1030), (24, 23, 19)):
+    for height, width, channels in ((7, 7, 64), (4, 4, 1030), (24, 23, 19), (1, 300, 19)):
         shape = {"batch": 2, "channels": 1, "size": (height, width, channels)}
         yield from cover(shape | {"kernel": (height, width, 1)}, *options, apart=IN_FLOAT64)
 
