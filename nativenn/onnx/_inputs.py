@@ -20,18 +20,16 @@ class Decided(Shape):
     """The shape of an input whose values decide other shapes. Those are part of a plan's key."""
 
     values: NDArray[Any]
+    key: tuple[Shape, bytes]
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is Decided and self._key() == other._key()
+        return type(other) is Decided and self.key == other.key
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return hash(self._key())
-
-    def _key(self) -> tuple[Shape, bytes]:
-        return self.values.shape, self.values.tobytes()
+        return hash(self.key)
 
 
 def check_names(op: str, given: Any, ports: Sequence[Port]) -> None:
@@ -125,4 +123,5 @@ class GraphInputs(Inputs):
             return array.shape
         shape = Decided(array.shape)
         shape.values = array.astype(widened(port.dtype))
+        shape.key = array.shape, shape.values.tobytes()
         return shape

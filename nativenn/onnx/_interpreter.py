@@ -12,10 +12,11 @@ from nativenn._arguments import FLOAT32, FLOAT64
 from nativenn._graph.node import Origin
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
+from nativenn.onnx import _patterns
 from nativenn.onnx._description import Description, Node, UnsupportedModel, walk, widened
+from nativenn.onnx._matching import Match, Matcher
 from nativenn.onnx._operators import OPERATORS
 from nativenn.onnx._operators.context import RUN, Run
-from nativenn.onnx._patterns import Match, Matcher
 
 # Operators run at once on arrays up to this size, as shapes are. Larger ones join the graph.
 _SMALL = 64
@@ -59,7 +60,7 @@ class Program:
         ports = description.weights or description.inputs
         self.dtype = FLOAT64 if any(port.dtype == "float64" for port in ports) else FLOAT32
         """The float type of the graph, which becomes that of any model that it is part of."""
-        self._steps = _steps(description.nodes, Matcher(description))
+        self._steps = _steps(description.nodes, Matcher(description, _patterns.PATTERNS))
 
     def trace(self, given: dict[str, Any]) -> dict[str, Any]:
         """Return all values by name, ``given`` the inputs, the weights and the statistics."""

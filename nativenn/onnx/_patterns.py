@@ -1,42 +1,26 @@
-"""Finding where an exporter has spelled out layer norm, GELU, attention or a length.
+"""What exporters spell out in small operators: norms, GELU, attention, embeddings and lengths.
 
-Each becomes one step, which is quicker to plan and to run. Shapes are not known yet, so its
-function may still decline, and then the small operators run.
+Each becomes one step, which is quicker to plan and to run. Shapes are not known when it is found,
+so its function may still decline, and then the small operators run.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import partial
+from itertools import permutations
+from typing import Any
 
 import numpy as np
 
 from nativenn import ops
 from nativenn._graph.tensor import Tensor
-from nativenn.onnx._description import Description, Node, walk
-from nativenn.onnx._operators.context import RUN
+from nativenn._graph.trace import current
+from nativenn.onnx._description import Node
+from nativenn.onnx._matching import Named, Pattern, Patterns
+from nativenn.onnx._operators.context import RUN, literal
+from nativenn.ops._movement import transposed_from
 
-Pattern = Any
-"""A name for any value, a number, ``(operator, *operands)``, a list of choices, or a `Named`."""
-Found = tuple[dict[str, str], tuple[Node, ...]]
-"""The value behind each name of a pattern, and the nodes that it covers."""
-
-_DIGITS = 1e-6  # to which exporters write a constant such as the root of 2
-
-
-class Named(NamedTuple):
-    """A part of a pattern that is read again under this name."""
-
-    name: str
-    pattern: Pattern
-
-
-class Match(NamedTuple):
-    """``function(nodes, **values)`` gives the last node's result, or ``None``."""
-
-    function: Callable[..., Any]
-    operands: dict[str, str]
-    nodes: tuple[Node, ...]
+_HIDDEN = 1e30  # A key whose mask is this far below another's has no weight at all.
 
 
 def _number(value: Any, like: Any) -> float | None:
@@ -61,8 +45,8 @@ def _layer_norm(nodes: Sequence[Node], x: Any, eps: Any, **others: Any) -> Any:
     )
 
 
-def _gelu(nodes: Sequence[Node], x: Any) -> Any:
-    return ops.gelu(RUN.get().tensor(x)) if x.ndim and x.dtype.kind == "f" else None
+def _gelu(nodes: Sequence[Node], x: Any, approximate: str = "none") -> Any:
+    return ops.gelu(RUN.get().tensor(x), approximate) if x.ndim and x.dtype.kind == "f" else None
 
 
 def _attention(
@@ -70,18 +54,72 @@ def _attention(
 ) -> Any:
     given = {node.op: node.attributes for node in nodes}
     axes = {given["Softmax"].get("axis", -1), given.get("Flatten", {"axis": -1}).get("axis", 1)}
-    if not (axes <= {-1, 3} and q.ndim == keys.ndim == v.ndim == 4 and q.dtype.kind == "f"):
+    if not (axes <= {-1, q.ndim - 1} and q.ndim == keys.ndim == v.ndim and q.ndim in (3, 4)):
         return None
-    scores = (*q.shape[:3], keys.shape[3])
-    if not (q.shape[:2] == keys.shape[:2] == v.shape[:2] and q.size and v.size):
+    scores = (*q.shape[:-1], keys.shape[-1])
+    if not (q.shape[:-2] == keys.shape[:-2] == v.shape[:-2] and q.size and v.size):
         return None
-    if mask is not None and np.broadcast_shapes(mask.shape, scores) != scores:
+    if q.dtype.kind != "f" or (
+        mask is not None and np.broadcast_shapes(mask.shape, scores) != scores
+    ):
         return None
     factor, divisor = (_number(scaling[k], q) if k in scaling else 1 for k in ("factor", "divisor"))
-    if not (factor and divisor and math.isfinite(factor / divisor)):
+    (q, q_factor), (keys, k_factor) = _unscaled(q), _unscaled(keys)
+    if not (factor and divisor and math.isfinite(scale := q_factor * k_factor * factor / divisor)):
         return None
-    q, keys, v, mask = (t if t is None else RUN.get().tensor(t) for t in (q, keys, v, mask))
-    return ops.attention(q, keys.mT, v, mask=mask, scale=factor / divisor)
+    heads = (t[None] if t.ndim == 3 else t for t in (q, _swapped(keys), RUN.get().tensor(v)))
+    y = ops.attention(*heads, mask=None if mask is None else _plain_mask(mask), scale=scale)
+    return y.reshape(*scores[:-1], v.shape[-1])
+
+
+def _behind(t: Tensor, name: str) -> tuple[Any, ...]:
+    """Return the inputs of the node that made ``t``, if that is of this operation."""
+    node = current().producers[t]
+    return node.inputs if node.op.name == name else ()
+
+
+def _unscaled(value: Any) -> tuple[Tensor, float]:
+    """Return a tensor and the constant that it was multiplied by, or else itself and 1."""
+    t = RUN.get().tensor(value)
+    for x, factor in permutations(_behind(t, "multiply"), 2):
+        if (number := literal(factor)) is not None and number.size == 1 and x.shape == t.shape:
+            return x, number.item()
+    return t, 1.0
+
+
+def _swapped(keys: Tensor) -> Any:
+    """Return ``keys.mT``. An exporter may have joined the batch and the heads to transpose them."""
+    for joined in _behind(keys, "reshape"):
+        before, axes = transposed_from(joined)
+        if axes == (0, 2, 1) and joined.shape[1:] == keys.shape[-2:]:
+            (whole,) = _behind(before, "reshape") or (before,)
+            return whole.reshape(*keys.shape[:-2], *before.shape[1:])
+    return keys.mT
+
+
+def _plain_mask(mask: Any) -> Any:
+    """Return no mask for one of zeros, and else ``-inf`` for the lowest float, which is skipped."""
+    known, mask = RUN.get().decided(mask), RUN.get().tensor(mask)
+    if known is not None and not known.any():
+        return None
+    if not mask.ndim or mask.shape[-3:-2] not in ((), (1,)):
+        return mask
+    return ops.where(mask < mask.max(-1, keepdims=True) - _HIDDEN, -math.inf, mask)
+
+
+def _embedding(nodes: Sequence[Node], ids: Any, classes: Any, table: Any) -> Any:
+    """The product of one-hot rows and a table, where an id outside the table gives zeros."""
+    classes, count = literal(classes), len(table)
+    if classes is None or not classes.shape[-1:] == (classes.size,) == (count,):
+        return None
+    fits = ids.dtype.kind == "i" and ids.shape[-1:] == (1,) and classes.ndim <= ids.ndim
+    if not (fits and table.ndim == 2 and table.dtype.kind == "f" and count):
+        return None
+    if not np.array_equal(classes.ravel(), np.arange(count)) or count > np.iinfo(ids.dtype).max:
+        return None
+    ids, table = RUN.get().tensor(ids), RUN.get().tensor(table)
+    nearest = ops.minimum(ops.maximum(ids, 0), count - 1)
+    return ops.where(nearest == ids, ops.take(table, nearest[..., 0], axis=0), 0)
 
 
 def _length(nodes: Sequence[Node], x: Any, axis: Any, added: Any) -> Any:
@@ -96,6 +134,11 @@ _VARIANCE = ("ReduceMean", [("Pow", _CENTRED, 2), ("Mul", _CENTRED, _CENTRED)], 
 _STANDARD = ("Div", _CENTRED, ("Sqrt", ("Add", _VARIANCE, "eps")))
 
 _TWICE_CHANCE = ("Add", ("Erf", [("Div", "x", 2**0.5), ("Mul", "x", 0.5**0.5)]), 1)
+_CUBIC = [
+    ("Mul", [("Pow", "x", 3), ("Mul", "x", ("Mul", "x", "x"))], 0.044715),
+    ("Mul", "x", ("Mul", "x", ("Mul", "x", 0.044715))),
+]
+_TWICE_BY_TANH = ("Add", ("Tanh", ("Mul", ("Add", "x", _CUBIC), (2 / math.pi) ** 0.5)), 1)
 
 _PRODUCT = ("MatMul", "q", "keys")
 _SCALED = [("Div", _PRODUCT, "divisor"), ("Mul", _PRODUCT, "factor"), _PRODUCT]
@@ -106,88 +149,18 @@ _SOFTMAX = [
 ]
 _GUARDED = ("Where", ("IsNaN", Named("_weights", _SOFTMAX)), 0, "_weights")
 
-PATTERNS: list[tuple[Pattern, Callable[..., Any]]] = [
+
+def _half_x_times(other: Pattern, function: Any) -> Patterns:
+    orders = ("x", other, 0.5), ("x", 0.5, other), (other, 0.5, "x")
+    return [(("Mul", ("Mul", a, b), c), function) for a, b, c in orders]
+
+
+PATTERNS: Patterns = [
     (("Add", ("Mul", _STANDARD, "weight"), "bias"), _layer_norm),
     (_STANDARD, _layer_norm),
-    (("Mul", ("Mul", "x", _TWICE_CHANCE), 0.5), _gelu),
-    (("Mul", ("Mul", "x", 0.5), _TWICE_CHANCE), _gelu),
-    (("Mul", ("Mul", _TWICE_CHANCE, 0.5), "x"), _gelu),
+    *_half_x_times(_TWICE_CHANCE, _gelu),
+    *_half_x_times(_TWICE_BY_TANH, partial(_gelu, approximate="tanh")),
+    (("MatMul", ("Cast", ("Equal", "ids", "classes")), "table"), _embedding),
     (("MatMul", [_GUARDED, *_SOFTMAX], "v"), _attention),
     (("Unsqueeze", ("Gather", ("Shape", "x"), "axis"), "added"), _length),
 ]
-
-
-class Matcher:
-    """Finds the patterns in a graph and its branches."""
-
-    def __init__(self, description: Description) -> None:
-        self._constants = description.constants
-        self._makers: dict[str, Node] = {}
-        self._readers: dict[str, set[int]] = defaultdict(set)
-        for node in walk(description.nodes):
-            for name in node.operands():
-                self._readers[name].add(id(node))
-        for port in description.outputs:
-            self._readers[port.name].add(0)
-
-    def grouped(self, nodes: Sequence[Node]) -> list[Node | Match]:
-        """Return the nodes of one graph, with each match in the place of its last node."""
-        self._makers = {node.outputs[0]: node for node in nodes if node.outputs[0]}
-        places, steps = {id(node): i for i, node in enumerate(nodes)}, list[Node | Match]()
-        for node in reversed(nodes):
-            if node.outputs[0] in self._makers or not node.outputs[0]:
-                steps.append(match := self._at(node) or node)
-                if isinstance(match, Match):
-                    steps[-1] = match._replace(
-                        nodes=tuple(sorted(match.nodes, key=lambda n: places[id(n)]))
-                    )
-                    for covered in match.nodes:
-                        del self._makers[covered.outputs[0]]
-        return steps[::-1]
-
-    def _at(self, last: Node) -> Match | None:
-        """Return a match that ends in this node, and whose other values nothing else reads."""
-        for pattern, function in PATTERNS:
-            if pattern[0] != last.op:
-                continue
-            for names, nodes in self._matches(pattern, last.outputs[0], ({}, ())):
-                covered = {id(node): node for node in nodes}
-                inner = {node.outputs[0] for node in nodes if node is not last}
-                operands = {key: name for key, name in names.items() if key[0] != "_"}
-                private = all(self._readers[name] <= covered.keys() for name in inner)
-                if private and inner.isdisjoint(operands.values()):
-                    return Match(function, operands, tuple(covered.values()))
-        return None
-
-    def _matches(self, pattern: Pattern, name: str, found: Found) -> Iterator[Found]:
-        names, nodes = found
-        if isinstance(pattern, str):
-            if name and names.get(pattern, name) == name:
-                yield names | {pattern: name}, nodes
-        elif isinstance(pattern, Named):
-            yield from self._matches(pattern.pattern, name, (names | {pattern.name: name}, nodes))
-        elif isinstance(pattern, list):
-            for choice in pattern:
-                yield from self._matches(choice, name, found)
-        elif not isinstance(pattern, tuple):
-            array = self._constants.get(name)
-            single = array is not None and array.shape in ((), (1,))
-            if single and math.isclose(array.item(), pattern, rel_tol=_DIGITS):  # type: ignore[union-attr]
-                yield found
-        elif (node := self._makers.get(name)) and (node.op, len(node.inputs)) == (
-            pattern[0],
-            len(pattern) - 1,
-        ):
-            if node.op == "Shape" and node.attributes:
-                return
-            for inputs in (node.inputs, node.inputs[::-1])[: 1 + (node.op in ("Add", "Mul"))]:
-                yield from self._all(pattern[1:], inputs, (names, (*nodes, node)))
-
-    def _all(
-        self, patterns: Sequence[Pattern], names: Sequence[str], found: Found
-    ) -> Iterator[Found]:
-        if not patterns:
-            yield found
-            return
-        for more in self._matches(patterns[0], names[0], found):
-            yield from self._all(patterns[1:], names[1:], more)

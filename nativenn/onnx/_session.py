@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,15 +11,18 @@ from numpy.typing import NDArray
 from nativenn._arguments import converted, describe, real_array
 from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
-from nativenn._graph.replay import Plan
+from nativenn._graph.lower import allocate
+from nativenn._graph.replay import Plan, Replay
+from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
-from nativenn.nn._model.network import Results, Shapes
+from nativenn.nn._model.network import Shapes
 from nativenn.nn._names import listed
 from nativenn.onnx._description import Port
 from nativenn.onnx._inputs import check_names, check_shape
 from nativenn.onnx._loading import model_in
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", None: "undefined"}
+_LARGE = 2**18  # elements, whose copy costs more than binding a kernel to another array
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class InferenceSession:
         self._model: Any = model_in(source, get_backend(backend))
         description = self._model.layers._graph.description
         self._inputs, self._about = description.inputs, description.about
+        self._types = {port.name: np.dtype(port.dtype) for port in self._inputs}
         self._outputs = {port.name: port for port in description.outputs}
         self._all, self._calls = tuple(port.name for port in description.outputs), count()
 
@@ -91,23 +95,23 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[NDArray[Any]]:
         """Return those outputs, or for ``None`` all. Each input needs an array of its own type."""
-        model, names = self._model, self._all if not output_names else self._known(output_names)
-        if not isinstance(input_feed, Mapping):
+        names = self._all if not output_names else self._known(output_names)
+        if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
             raise TypeError(f"run: the feed must be a dict of arrays, not {describe(input_feed)}")
-        check_names("run", input_feed, self._inputs)
-        arrays = [_array(port, input_feed[port.name]) for port in self._inputs]
+        if input_feed.keys() != self._types.keys():
+            check_names("run", input_feed, self._inputs)
+        model, arrays = self._model, []
+        for port, dtype in zip(self._inputs, self._types.values(), strict=True):
+            x = input_feed[port.name]
+            arrays.append(x if type(x) is np.ndarray and x.dtype == dtype else _array(port, x))
         key = tuple(map(model._inputs.shape_of, self._inputs, arrays)), names
         space = model._idle.take()
         try:
             replay = space.get(key) or space.bind(key, lambda: self._plan(*key))
             space.source.batch = next(self._calls)
-            replay.feed("x", arrays)
-            replay.run()
-            results = replay.notes.fetch(replay)
+            return _answer(model.backend, replay, arrays)
         finally:
             model._idle.append(space)
-        types = (self._outputs[name].dtype for name in names)
-        return [y.astype(t or y.dtype, copy=False) for y, t in zip(results, types, strict=True)]
 
     def _known(self, names: Sequence[str]) -> tuple[str, ...]:
         if isinstance(names, str):
@@ -119,12 +123,40 @@ class InferenceSession:
         return tuple(names)
 
     def _plan(self, shapes: Shapes, names: tuple[str, ...]) -> Plan:
-        network = self._model._network
+        for port, shape in zip(self._inputs, shapes, strict=True):
+            check_shape("run", port, tuple(shape))
+        network, results = self._model._network, list[_Result]()
         with network.tracing(shapes) as traced:
             outputs = traced.output if len(self._all) > 1 else {self._all[0]: traced.output}
-            results = Results.deliver([outputs[name] for name in names])
+            for i, name in enumerate(names):
+                t = outputs[name]
+                results.append(_Result(t, np.dtype(self._outputs[name].dtype or t.dtype)))
+                current().output(("y", i), t, outside=t.size >= _LARGE)
             plan: Plan = network.preparation.plan(current().graph, results)
             return plan
+
+
+class _Result(NamedTuple):
+    value: Tensor
+    declared: np.dtype[Any]
+
+
+def _answer(backend: Any, replay: Replay, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """Run a plan. A large result is computed in the array that the caller gets."""
+    small, lent, results = replay.ports["y"], replay.lent, replay.notes
+    try:
+        for i, result in enumerate(results):
+            if i not in small:
+                lent["y", i] = allocate(backend, result.value)
+        replay.feed("x", arrays)
+        replay.run()
+        return [
+            replay.to_numpy(small[i] if i in small else lent["y", i]).astype(dtype, copy=i in small)
+            for i, (_, dtype) in enumerate(results)
+        ]
+    finally:
+        if lent:
+            replay.give_back()
 
 
 def _argument(port: Port) -> NodeArg:
@@ -140,5 +172,4 @@ def _array(port: Port, given: Any) -> NDArray[Any]:
             raise TypeError(f"{what} is {array.dtype}, but the model takes {port}")
         exact = port.dtype != "float16"
         array = converted(what, array, np.dtype(port.dtype)) if exact else array.astype(port.dtype)
-    check_shape("run", port, array.shape)
     return array

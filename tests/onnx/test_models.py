@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +79,24 @@ def test_outputs_come_in_the_order_asked_for_and_are_the_callers():
         assert_alike(results, [x[::-1], np.array([3]), -x[::-1]])
         for y in results:
             y[...] = 0
+
+
+@pytest.mark.parametrize("backend", ["native", "numpy"])
+def test_large_outputs_are_the_callers_too(backend):
+    nodes = "y = Relu(x) same = Identity(y) given = Identity(x) low = Less(x, y) n = Size(x)"
+    data = from_text(f"(float[N] x) => (y, same, given, low, n) {{ {nodes} }}")
+    session = InferenceSession(data, backend=backend)
+    feeds = [{"x": normal(2**18, seed=seed)} for seed in range(3)]
+    answers = [session.run(None, feed) for feed in feeds]
+    for feed, found in zip(feeds, answers, strict=True):
+        assert_alike(found, theirs(data, feed))
+        assert not any(np.shares_memory(*pair) for pair in combinations([feed["x"], *found], 2))
+
+
+def test_a_graph_without_a_batch_axis_has_a_profile(tmp_path):
+    data = from_text("(float[2, 3] x, float scale) => (y) { y = Mul(x, scale) }")
+    profile = load(saved(tmp_path, data)).profile({"x": normal(2, 3), "scale": 2.0})
+    assert [row.kernel for row in profile.rows] == ["multiply"]
 
 
 def test_threads_share_a_session():

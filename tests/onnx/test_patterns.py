@@ -1,4 +1,4 @@
-"""Spelled-out layer norm, GELU and attention become one kernel, and their near misses do not."""
+"""Spelled-out norms, GELU, attention and embeddings are found, and their near misses are not."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from nativenn.onnx import _patterns, load
 from tests.onnx.support import assert_alike, assert_runs_alike, from_text, normal, saved, theirs
 
 NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "three": 3, "eps": 1e-5}
-NUMBERS |= {"root": 2**0.5, "inverse": 0.5**0.5}
+NUMBERS |= {"root": 2**0.5, "inverse": 0.5**0.5, "cubic": 0.044715, "slope": (2 / np.pi) ** 0.5}
 TENSORS = {name: np.array(number, "f4") for name, number in NUMBERS.items()}
 TENSORS |= {
     "g": normal(4),
@@ -17,13 +17,22 @@ TENSORS |= {
 }
 TENSORS["hidden"] = np.where(np.tri(3, k=-1), 0, -np.inf).astype("f4")
 TENSORS["lowest"] = np.maximum(TENSORS["hidden"], np.finfo("f4").min)
+TENSORS |= {"joined": np.array([-1, 3, 4]), "apart": np.array([-1, 2, 4, 3])}
+TENSORS |= {"crossed": np.array([-1, 4, 3])}
 
 NORM = """m = ReduceMean <axes = [-1]> (x) c = Sub(x, m) p = Pow(c, two)
     v = ReduceMean <axes = [3]> (p) e = Add(v, eps) s = Sqrt(e)
     n = Div(c, s) t = Mul(g, n) y = Add(t, b)"""
 GELU = "d = Div(x, root) e = Erf(d) p = Add(e, one) t = Mul(x, p) y = Mul(t, half)"
+BY_TANH = """c = Pow(x, three) d = Mul(c, cubic) e = Add(x, d) f = Mul(e, slope) t = Tanh(f)
+    p = Add(t, one) h = Mul(x, half) y = Mul(h, p)"""
 ATTENTION = """k = Transpose <perm = [0, 1, 3, 2]> (x) p = MatMul(x, k) s = Div(p, two)
     m = Add(s, lowest) w = Softmax <axis = 3> (m) y = MatMul(w, x)"""
+BY_HEADS = """j = Reshape(x, joined) t = Transpose <perm = [0, 2, 1]> (j) u = Reshape(t, apart)
+    q = Mul(x, inverse) k = Mul(half, u) p = MatMul(q, k) w = Softmax <axis = 3> (p)
+    y = MatMul(w, x)"""
+STACKED = """j = Reshape(x, joined) k = Transpose <perm = [0, 2, 1]> (j) p = MatMul(j, k)
+    m = Add(p, lowest) w = Softmax <axis = 2> (m) y = MatMul(w, j)"""
 GUARD = "bad = IsNaN(w) safe = Where(bad, zero, w) y = MatMul(safe, x)"
 
 
@@ -52,7 +61,31 @@ CASES = [
     (changed(GELU, ("Div(x, root)", "Div(x, two)")), "gelu", False),
     (changed(GELU, ("Mul(x, p)", "Mul(d, p)")), "gelu", False),
     (changed(GELU, ("y = Mul(t, half)", "u = Mul(t, half) y = Add(u, e)")), "gelu", False),
+    (BY_TANH, "sigmoid", True),
+    (changed(BY_TANH, ("c = Pow(x, three)", "s = Mul(x, x) c = Mul(s, x)")), "sigmoid", True),
+    (
+        changed(
+            BY_TANH,
+            (
+                "c = Pow(x, three) d = Mul(c, cubic)",
+                "a = Mul(cubic, x) c = Mul(x, a) d = Mul(x, c)",
+            ),
+        ),
+        "sigmoid",
+        True,
+    ),
+    (changed(BY_TANH, ("Pow(x, three)", "Pow(x, two)")), "sigmoid", False),
+    (changed(BY_TANH, ("Mul(e, slope)", "Mul(e, inverse)")), "sigmoid", False),
+    (changed(BY_TANH, ("y = Mul(h, p)", "u = Mul(h, p) y = Add(u, t)")), "sigmoid", False),
     (ATTENTION, "attention", True),
+    (BY_HEADS, "attention", True),
+    (changed(BY_HEADS, ("Mul(x, inverse)", "Mul(x, g)")), "attention", True),
+    (changed(BY_HEADS, ("Mul(x, inverse)", "Mul(x, zero)")), "attention", True),
+    (changed(BY_HEADS, ("joined", "crossed")), "attention", True),
+    (changed(BY_HEADS, ("[0, 2, 1]", "[1, 0, 2]")), "attention", True),
+    (changed(BY_HEADS, ("y = MatMul(w, x)", "o = MatMul(w, x) y = Add(o, q)")), "attention", True),
+    (STACKED, "attention", True),
+    (changed(STACKED, ("axis = 2", "axis = 1")), "attention", False),
     (
         changed(ATTENTION, ("Div(p, two)", "Mul(three, p)"), ("Add(s, lowest)", "Add(column, s)")),
         "attention",
@@ -67,6 +100,11 @@ CASES = [
 ]
 
 
+def kernels(model, *shapes):
+    graph = model._network.predicting(shapes).memory.graph
+    return {name for n in graph for name, *_ in n.options.get("chain", [(n.op.name,)])}
+
+
 @pytest.mark.parametrize("opset", [11, 17])
 @pytest.mark.parametrize(("nodes", "kernel", "fuses"), CASES)
 def test_a_spelling(nodes, kernel, fuses, opset, tmp_path, monkeypatch):
@@ -76,13 +114,14 @@ def test_a_spelling(nodes, kernel, fuses, opset, tmp_path, monkeypatch):
     )
     model = load(path := saved(tmp_path, data))
     assert_alike(model.predict(x), theirs(data, {"x": x}))
-    graph = model._network.predicting((x.shape,)).memory.graph
-    assert (kernel in {node.op.name for node in graph}) == fuses
+    assert (kernel in kernels(model, x.shape)) == fuses
     monkeypatch.setattr(_patterns, "PATTERNS", [])
     assert_alike(load(path).predict(x), model.predict(x))
 
 
-@pytest.mark.parametrize("nodes", [NORM, GELU, changed(ATTENTION, ("lowest", "column"))])
+@pytest.mark.parametrize(
+    "nodes", [NORM, GELU, BY_TANH, BY_HEADS, changed(ATTENTION, ("lowest", "column"))]
+)
 def test_gradients_are_those_of_the_small_operators(nodes, tmp_path, monkeypatch):
     path = saved(tmp_path, from_text(f"(float[N, 2, 3, 4] x) => (y) {{ {nodes} }}", 11, **TENSORS))
     found = []
@@ -92,6 +131,62 @@ def test_gradients_are_those_of_the_small_operators(nodes, tmp_path, monkeypatch
         dx = model.backward(normal(2, 2, 3, 4, seed=1), input_grad=True)
         found.append([dx, *(g for name, g in model.gradients().items() if name != "column")])
     assert_alike(*found)
+
+
+def test_heads_and_scales_are_read_in_place_and_a_mask_of_zeros_not_at_all(tmp_path):
+    swapped = "Transpose <perm = [0, 2, 1, 3]>"
+    nodes = changed(
+        BY_HEADS,
+        ("w = Softmax <axis = 3> (p)", "z = Where(all, zero, one) m = Add(p, z) w = Softmax(m)"),
+        ("y = MatMul(w, x)", f"o = MatMul(w, x) y = {swapped} (o)"),
+    )
+    text = f"(float[N, 3, 2, 4] given) => (y) {{ x = {swapped} (given) {nodes} }}"
+    data, x = from_text(text, all=np.ones((3, 3), bool), **TENSORS), normal(2, 3, 2, 4)
+    model = load(saved(tmp_path, data))
+    assert_alike(model.predict(x), theirs(data, {"given": x}))
+    (row,) = model.profile(x).rows
+    assert (row.kernel, row.inputs) == ("attention", (x.shape,) * 3)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("low", [np.finfo("f4").min, -1e31, -1e4, -3])
+def test_a_low_mask_hides_a_key_unless_it_hides_all(rows, low):
+    nodes = changed(ATTENTION, ("lowest", "mask"))
+    data = from_text(
+        f"(float[4, 2, 3, 4] x, float[4, 1, R, 3] mask) => (y) {{ {nodes} }}", **TENSORS
+    )
+    hidden = np.array([[0, 0, 0], [0, 1, 1], [1, 1, 0], [1, 1, 1]], "f4")[:, None, None]
+    mask = np.concatenate([np.roll(hidden, i, 0) for i in range(rows)], 2) * np.float32(low)
+    assert_runs_alike(data, {"x": normal(4, 2, 3, 4).round(), "mask": mask})
+
+
+ONE_HOT = "e = Equal(ids, classes) h = Cast <to = 1> (e) y = MatMul(h, table)"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "width", "classes", "fuses"),
+    [
+        (ONE_HOT, 1, np.arange(5), True),
+        (ONE_HOT, 1, np.arange(5).reshape(1, 1, 5), True),
+        (ONE_HOT, 1, np.arange(5).reshape(1, 1, 1, 5), False),
+        (ONE_HOT, 1, np.arange(1, 6), False),
+        (ONE_HOT, 5, np.arange(5), False),
+        (ONE_HOT, 5, np.arange(1), False),
+        (
+            changed(ONE_HOT, ("y =", "z =")) + " y = Concat <axis = 2> (z, h)",
+            1,
+            np.arange(5),
+            False,
+        ),
+    ],
+)
+def test_one_hot_rows_times_a_table(nodes, width, classes, fuses, tmp_path):
+    text = f"(int64[N, 10, {width}] ids) => (y) {{ {nodes} }}"
+    data = from_text(text, classes=classes, table=normal(5, 3))
+    ids = np.arange(20 * width).reshape(2, 10, width) % 9 - 2
+    model = load(saved(tmp_path, data))
+    assert_alike(model.predict(ids), theirs(data, {"ids": ids}))
+    assert ("take" in kernels(model, ids.shape)) == fuses
 
 
 @pytest.mark.parametrize(
