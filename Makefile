@@ -22,7 +22,9 @@ lint: build $(VENV)/.lint
 	PATH=$(BIN):$$PATH cython-lint $(CYTHON)
 	$(BIN)/mypy
 
+# Their dependencies would bring telemetry and CUDA, and neither needs them here.
 bench: build $(VENV)/.bench
+	$(PIP) --no-deps openvino silero-vad
 	$(BIN)/python -m benchmarks $(ARGS)
 
 build: $(VENV)/.built

@@ -12,6 +12,7 @@ from benchmarks import (
     contention,
     modules,
     networks,
+    onnx_models,
     onnx_shapes,
     operations,
     process,
@@ -51,7 +52,15 @@ def spread(mean=None, lowest=None):
     return lambda title, rows: spread_of(title, rows, mean, lowest)
 
 
+def imported_targets(title, rows):
+    yield Figure(
+        f"{rows[0].name}: its time over the built-in one's", 1 / rows[0].ratio(), most=1.05
+    )
+
+
 GROUPS = {
+    "files": ("ONNX files", onnx_models.workloads, onnx_models.targets),
+    "imported": ("An imported network", onnx_models.beside_the_built_in, imported_targets),
     "training": (
         "Training at batch 64, and ResNet-18 on (16, 3, 128, 128)",
         networks.training,
@@ -91,7 +100,8 @@ def main():
     os.environ["OMP_NUM_THREADS"] = str(args.threads)  # for the processes that are started
     isa = operations.NATIVE.info()["instruction set"]
     hardware = f"{processor_name()}, {isa}, {args.threads} threads"
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "numpy", "onnxruntime"))
+    peers = "torch", "numpy", "onnxruntime", "openvino"
+    versions = ", ".join(f"{name} {version(name)}" for name in peers)
     print(f"{hardware}; {versions}.")
 
     groups, figures = {}, []

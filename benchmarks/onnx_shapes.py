@@ -1,11 +1,15 @@
-"""What it costs a new process to open MiniLM's ONNX file, and to run it at many lengths."""
+"""What it costs a new process to open MiniLM, and to run it at many lengths."""
 
 import sys
+import tempfile
+import time
 
 import numpy as np
 
-from benchmarks.process import python
+from benchmarks import onnx_files
+from benchmarks.process import PRINT_PEAK, python
 from benchmarks.report import Figure
+from nativenn.onnx import load
 
 _START = """
 import os, time
@@ -16,7 +20,6 @@ def timed(length):
     start = time.perf_counter()
     session.run(None, feed)
     return time.perf_counter() - start
-launch = time.perf_counter()
 """
 _OURS = """
 from nativenn.onnx import InferenceSession
@@ -30,7 +33,7 @@ options = ort.SessionOptions()
 options.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
 session = ort.InferenceSession({!r}, options)
 """
-_FIRST_ANSWER = "timed(32); end = time.perf_counter(); print(end - start, end - launch)"
+_FIRST_ANSWER = "timed(32); print(time.perf_counter() - start)"
 _LENGTHS = """
 resident = lambda: int(open("/proc/self/statm").read().split()[1])
 timed(32)
@@ -40,19 +43,32 @@ print(1000 * np.median(extras), resident() / before)
 """
 
 
-def figures(rounds):
-    from huggingface_hub import hf_hub_download
+def cold_start(path, rounds):
+    """Time whole processes up to their answer. Ours opens a converted checkpoint."""
 
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    def run(side, file):
+        start = time.time()
+        code = f"{_START}{side.format(str(file))}timed(32); print(time.time())\n{PRINT_PEAK}"
+        end, peak = map(float, python(code).split())
+        return end - start, peak / 1024
+
+    with tempfile.TemporaryDirectory() as folder:
+        load(path).save(converted := f"{folder}/model.safetensors")
+        runs = np.array([[run(_OURS, converted), run(_THEIRS, path)] for _ in range(rounds)])
+    ratios, (ours, theirs) = np.median(runs[:, 0] / runs[:, 1], axis=0), np.median(runs, axis=0)
+    name = "MiniLM from a cold process, over ONNX Runtime's"
+    yield Figure(f"{name}: time ({ours[0]:.2f} and {theirs[0]:.2f} s)", ratios[0], most=1)
+    yield Figure(f"{name}: peak memory ({ours[1]:.0f} and {theirs[1]:.0f} MB)", ratios[1], most=1)
+
+
+def figures(rounds):
+    path = str(onnx_files.minilm())
     ours, theirs = (_START + side.format(path) for side in (_OURS, _THEIRS))
-    times = np.array(
-        [[python(side + _FIRST_ANSWER).split() for side in (ours, theirs)] for _ in range(rounds)],
-        float,
-    )
-    loading, importing = np.median(times[:, 0] / times[:, 1], axis=0)
+    times = [[float(python(s + _FIRST_ANSWER)) for s in (ours, theirs)] for _ in range(rounds)]
+    loading = np.median([a / b for a, b in times])
     yield Figure("MiniLM: loading and the first answer, over ONNX Runtime's", loading, most=2)
-    yield Figure("MiniLM: the same with each side's import", importing)
     if sys.platform == "linux":
+        yield from cold_start(path, rounds)
         extra, growth = map(float, python(ours + _LENGTHS).split())
         yield Figure("MiniLM: milliseconds more for the first call at a length", extra, most=30)
         yield Figure("MiniLM: memory after 200 lengths, over that after one", growth, most=1.2)

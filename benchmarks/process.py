@@ -37,7 +37,7 @@ for _ in range(20):
     torch.nn.functional.cross_entropy(logits, torch.randint(10, {shape}[:1])).backward()
     optimizer.step()
 """
-_PRINT_PEAK = "print(*[line.split()[1] for line in open('/proc/self/status') if 'VmHWM' in line])"
+PRINT_PEAK = "print(*[line.split()[1] for line in open('/proc/self/status') if 'VmHWM' in line])"
 
 
 def figures(rounds):
@@ -91,7 +91,7 @@ def peak_memory(rounds):
         programs = (
             code.format(name=name, shape=shape) for code in (_OUR_TRAINING, _THEIR_TRAINING)
         )
-        ours, theirs = (int(python(code + _PRINT_PEAK)) for code in programs)
+        ours, theirs = (int(python(code + PRINT_PEAK)) for code in programs)
         what = f"Peak memory training `{name}` over PyTorch's ({ours >> 10} and {theirs >> 10} MB)"
         yield Figure(what, ours / theirs, most=0.5)
 
