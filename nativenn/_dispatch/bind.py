@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from nativenn._dispatch.composite import Composite
@@ -65,15 +65,22 @@ def replaces(backend: Backend[Any], new: str, old: str) -> bool:
         return False
     if not isinstance(backend, replaced):
         return True
-    *_, first = (
-        base
-        for base in type(backend).__mro__
-        if issubclass(base, replaced)
-        and getattr(base, f"_{new}", None) is kernel
-        and not inspect.isabstract(base)
-    )
+    first = _first_with(type(backend), replaced, f"_{new}", kernel)
     return all(
         name not in vars(backend)
         and getattr(type(backend), name, None) is getattr(first, name, None)
         for name in (old, f"_{old}", f"_{old}".replace("_forward", "_fused"))
     )
+
+
+@lru_cache(maxsize=256)
+def _first_with(kind: type, trait: type, name: str, kernel: object) -> type:
+    """Return the oldest complete base of ``kind`` that has a trait and a kernel."""
+    *_, first = (
+        base
+        for base in kind.__mro__
+        if issubclass(base, trait)
+        and getattr(base, name, None) is kernel
+        and not inspect.isabstract(base)
+    )
+    return first

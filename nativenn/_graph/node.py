@@ -1,7 +1,7 @@
 """Operations, the nodes that apply them, and graphs."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from nativenn._graph.tensor import Tensor
@@ -127,7 +127,7 @@ class Origin(NamedTuple):
     gradient_of: str = ""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)  # Nothing changes one, but a frozen class is slow to make.
 class Node:
     """One use of an operation. It makes values, and changes nothing."""
 
@@ -157,7 +157,8 @@ class Node:
         """Return the node that reads other values."""
         if names.keys().isdisjoint(self.inputs):
             return self
-        return replace(self, inputs=tuple(names.get(t, t) for t in self.inputs))
+        inputs = tuple([names.get(t, t) for t in self.inputs])
+        return Node(self.op, inputs, self.outputs, self.options, self.origin, self.stage)
 
 
 class Graph(list[Node]):

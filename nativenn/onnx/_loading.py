@@ -1,6 +1,7 @@
 """Opening an ONNX file, or a checkpoint that was converted from one."""
 
 import importlib
+import mmap
 import os
 import stat
 from collections.abc import Sequence
@@ -36,7 +37,8 @@ def load(path: Path, *, backend: Any = "native", outputs: Sequence[str] | None =
 def load_module(path: Path, *, outputs: Sequence[str] | None = None) -> nn.Module:
     """As `load`, but return a module whose parameters start at the file's values."""
     if not _is_checkpoint(path):
-        return OnnxGraph.of(*_read(path, outputs))
+        description, values = _read(path, outputs)
+        return OnnxGraph.of(description, {name: array.copy() for name, array in values.items()})
     model = model_in(path, get_backend("numpy"), outputs)
     return OnnxGraph.of(model.layers._graph.description, model._store.arrays())
 
@@ -80,6 +82,7 @@ def _is_checkpoint(path: Path) -> bool:
 
 
 def _read(source: Path | bytes, outputs: Any) -> tuple[Description, dict[str, NDArray[Any]]]:
+    """The weights may be parts of the file, which is mapped for as long as they are held."""
     names = [outputs] if isinstance(outputs, str) else outputs
     if names is not None:
         if not (
@@ -99,13 +102,13 @@ def _read(source: Path | bytes, outputs: Any) -> tuple[Description, dict[str, ND
     return _with_outputs_described(description) if names else description, values
 
 
-def _contents(source: Path | bytes) -> bytes:
+def _contents(source: Path | bytes) -> memoryview:
     if isinstance(source, bytes):
-        return source
-    if os.path.getsize(source) > MAX_FILE:
+        return memoryview(source)
+    if (size := os.path.getsize(source)) > MAX_FILE:
         raise ValueError(f"it has more than {MAX_FILE:,} bytes, which no ONNX file can")
     with open(source, "rb") as file:
-        return file.read()
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b"")
 
 
 def _with_outputs_described(description: Description) -> Description:

@@ -68,7 +68,8 @@ def _attention(
     if not (factor and divisor and math.isfinite(scale := q_factor * k_factor * factor / divisor)):
         return None
     heads = (t[None] if t.ndim == 3 else t for t in (q, _swapped(keys), RUN.get().tensor(v)))
-    y = ops.attention(*heads, mask=None if mask is None else _plain_mask(mask), scale=scale)
+    mask = None if mask is None else RUN.get().once(_plain_mask, RUN.get().tensor(mask))
+    y = ops.attention(*heads, mask=mask, scale=scale)
     return y.reshape(*scores[:-1], v.shape[-1])
 
 
@@ -97,10 +98,9 @@ def _swapped(keys: Tensor) -> Any:
     return keys.mT
 
 
-def _plain_mask(mask: Any) -> Any:
+def _plain_mask(mask: Tensor) -> Any:
     """Return no mask for one of zeros, and else ``-inf`` for the lowest float, which is skipped."""
-    known, mask = RUN.get().decided(mask), RUN.get().tensor(mask)
-    if known is not None and not known.any():
+    if (known := RUN.get().decided(mask)) is not None and not known.any():
         return None
     if not mask.ndim or mask.shape[-3:-2] not in ((), (1,)):
         return mask

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from nativenn.nn._names import listed
@@ -22,7 +21,7 @@ from nativenn.onnx._description import (
     trimmed,
 )
 from nativenn.onnx._ordering import ordered
-from nativenn.onnx._protobuf import proto
+from nativenn.onnx._parsing import parsed
 from nativenn.onnx._support import NEWEST_OPSET, OLDEST_OPSET, check_support
 from nativenn.onnx._tensors import array_of, type_name
 from nativenn.onnx._upgrade import upgraded
@@ -34,15 +33,10 @@ _LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "valu
 
 
 def read(
-    data: bytes, path: str | None, outputs: Sequence[str] | None
+    data: memoryview, path: str | None, outputs: Sequence[str] | None
 ) -> tuple[Description, dict[str, NDArray[Any]]]:
     """Return the graph in ``data``, cut at ``outputs``, with its weights and statistics."""
-    try:
-        model = proto.ModelProto.FromString(data)
-    except DecodeError:
-        raise ValueError(
-            "it is truncated, damaged, nested too deeply, or not an ONNX file"
-        ) from None
+    model, raw = parsed(data)
     reader, graph = _Reader(_opset(model), path), model.graph
     stored = {tensor.name for tensor in graph.initializer}
     inputs = tuple(_port(value) for value in graph.input if value.name not in stored)
@@ -61,8 +55,14 @@ def read(
     used = description.used()
     for name, tensor in reader.stored.items():
         if name in used:
-            constants[name] = tensor if type(tensor) is np.ndarray else array_of(name, tensor, path)
-    return with_weights(description, reader.origins)
+            is_read = type(tensor) is np.ndarray
+            constants[name] = tensor if is_read else array_of(name, tensor, path, raw.get(name))
+    description, values = with_weights(description, reader.origins)
+    # A constant stays, and the file may change.
+    description.constants.update(
+        {n: a.copy() for n, a in description.constants.items() if n in raw}
+    )
+    return description, values
 
 
 def _opset(model: Any) -> int:

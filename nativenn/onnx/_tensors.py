@@ -24,8 +24,11 @@ def type_name(code: int) -> str:
     return TYPES.get(code) or (TensorProto.DataType.Name(code).lower() if known else f"code {code}")
 
 
-def array_of(name: str, tensor: Any, model_path: str | None) -> NDArray[Any]:
-    """Return a tensor's values, with half precision widened. Its size is checked first."""
+def array_of(name: str, tensor: Any, model_path: str | None, raw: Any = None) -> NDArray[Any]:
+    """Return a tensor's values, with half precision widened. Its size is checked first.
+
+    ``raw`` is its raw data, if that was left out of it.
+    """
     if (kind := TYPES.get(tensor.data_type)) is None:
         raise UnsupportedModel(f"the tensor {name!r} has type {type_name(tensor.data_type)}")
     shape = shape_of(f"the tensor {name!r}", "its shape", list(tensor.dims))
@@ -33,6 +36,8 @@ def array_of(name: str, tensor: Any, model_path: str | None) -> NDArray[Any]:
     size = math.prod(shape) * stored.itemsize
     if tensor.data_location == TensorProto.EXTERNAL:
         data = _beside(name, tensor, model_path, size)
+    elif raw is not None:
+        data = raw
     elif tensor.HasField("raw_data"):
         data = tensor.raw_data
     else:

@@ -59,7 +59,9 @@ def _(x: Tensor, shape: Shape) -> Any:
 def reshape(x: Operand, shape: int | Sequence[int]) -> Any:
     """Return the elements in another shape, in which one length may be -1. Nothing is copied."""
     x, given = tensor("reshape", x), shape if is_sequence(shape) else (shape,)
-    wanted = tuple(integer("reshape", "a length", n, -1) for n in given)  # type: ignore[union-attr]
+    wanted = tuple([integer("reshape", "a length", n, -1) for n in given])  # type: ignore[union-attr]
+    if -1 not in wanted and math.prod(wanted) == x.size:
+        return x if wanted == x.shape else _reshape(x, shape=wanted)
     known = math.prod(n for n in wanted if n >= 0)
     found = tuple(x.size // max(known, 1) if n < 0 else n for n in wanted)
     if math.prod(found) != x.size or wanted.count(-1) > bool(known):

@@ -45,6 +45,22 @@ def _(packed: NDArray[Any], w: Tensor) -> NDArray[Any]:
     return np.moveaxis(packed, -1, 1).reshape(len(packed) * LANES, *w.shape[1:])[: len(w)]
 
 
+@operation(prepares=True)
+def _pack_columns(w: Tensor) -> Spec:
+    """As `pack_filters` of ``w.T``, in one pass, for whole blocks of columns."""
+    return Spec(packed_shape(_as_filters(w.shape[::-1])), w.dtype)
+
+
+@_pack_columns.lowering
+def _(backend: Any, out: Any, w: Any) -> Calls:
+    blocks, depth = out.shape[:2]
+    tensors = {"out": out.reshape((blocks, depth, LANES)), "x": w.reshape((depth, blocks, LANES))}
+    yield bind(backend, "transpose", axes=(1, 0, 2), **tensors)
+
+
+_pack_columns.undoing(lambda packed, w: packed.swapaxes(0, 1).reshape(w.shape))
+
+
 @operation(in_place=1, takes_residual=True, takes_clip=True, takes_view=True)
 def _packed_linear(residual: Any, x: Tensor, w: Tensor, bias: Any, features: int) -> Spec:
     return Spec((*x.shape[:-1], features), x.dtype)
@@ -66,7 +82,14 @@ _packed_linear.arithmetic(lambda y, residual, x, w, bias, **_: y.size * x.shape[
 
 def shifted(bias: Tensor | None, shift: Tensor, channels: int) -> Any:
     """Return the bias of a layer whose results get ``shift`` too."""
-    return broadcast_to(shift, channels) if bias is None else bias + shift
+    if bias is None:
+        return shift if shift.size == channels else broadcast_to(shift, channels)
+    return bias + shift
+
+
+@_packed_linear.shifting
+def _(steady: Steady, shift: Tensor, _: None, x: Any, w: Any, bias: Any, features: int) -> Any:
+    return _packed_linear(None, x, w, shifted(bias, shift, features), features=features)
 
 
 def with_packed_matrix(
@@ -83,8 +106,7 @@ def with_packed_matrix(
     if not may_replace_products():
         return None
     if by_columns and not features % LANES:
-        blocks = w.reshape(depth, features // LANES, LANES).transpose(1, 0, 2)
-        packed = blocks.reshape(packed_shape((features, depth, 1, 1)))
+        packed = _pack_columns(w)
     else:
         packed = pack_filters(w.T if by_columns else w)
     return _packed_linear(None, x, packed, bias, features=features)

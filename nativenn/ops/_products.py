@@ -8,7 +8,6 @@ from nativenn._dispatch.bind import bind
 from nativenn._graph.layout import from_last, moved_axis, to_last
 from nativenn._graph.lower import copier
 from nativenn._graph.node import Calls, Steady
-from nativenn._graph.passes.retrace import may_replace_products
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, floats, public
@@ -55,10 +54,10 @@ def _(steady: Steady, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Any
 
 @_product.shifting
 def _(steady: Steady, shift: Tensor, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Any:
-    if trans_a or b.ndim > 2 or b not in steady or not may_replace_products():
+    """Only a packed product has a bias."""
+    if trans_a or b.ndim > 2:
         return None
-    w = b if trans_b else b.T
-    return _linear(a, w, shifted(None, shift, len(w)))
+    return with_packed_matrix(steady, a, b, shifted(None, shift, b.shape[not trans_b]), not trans_b)
 
 
 def _times(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Any:

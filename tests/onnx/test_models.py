@@ -249,6 +249,17 @@ def test_a_new_head(tmp_path, wrap, batch):
     assert_exports(again, tmp_path / "tuned.onnx", [x, normal(1, 2, 9)], {"input": [2]})
 
 
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_file_may_be_overwritten_once_it_is_loaded(tmp_path, as_module):
+    text = "(float[N, 5000] x) => (y) { a = Mul(x, w) b = Cast <to = 1> (ids) y = Add(a, b) }"
+    data, x = from_text(text, w=normal(5000), ids=np.arange(5000)), normal(2, 5000)
+    loaded = (load_module if as_module else load)(path := saved(tmp_path, data))
+    with open(path, "r+b") as contents:
+        contents.write(bytes(len(data)))
+    model = nn.Model(loaded, 5000) if as_module else loaded
+    assert_alike(model.predict(x), theirs(data, {"x": x}))
+
+
 def test_a_loaded_models_module_has_no_weights_to_start_at(tmp_path):
     with pytest.raises(ValueError, match=r"use nativenn\.onnx\.load_module"):
         nn.Model([load(saved(tmp_path, small())).layers], (2, 5))

@@ -99,6 +99,33 @@ def test_a_file_that_is_cut_anywhere(tmp_path):
             load(saved(tmp_path, whole[:length]))
 
 
+def test_large_tensors_are_parsed_as_protobuf_parses_them(rng):
+    from nativenn.onnx._parsing import parsed
+
+    tensors = {"w": normal(5000), "small": normal(2), "ids": np.arange(3000)}
+    data = from_text("(float[N] x) => (y) { y = Add(x, w) }", **tensors)
+    ends = [data.index(t.tobytes()) + t.nbytes * k for t in tensors.values() for k in (0, 1)]
+    assert parsed(memoryview(data))[1].keys() == {"w", "ids"}
+    outcomes, damaged = set(), pytest.importorskip("google.protobuf.message").DecodeError
+    for _ in range(400):
+        changed = bytearray(data)
+        changed[(rng.choice(ends) + rng.integers(-24, 24)) % len(data)] ^= rng.integers(256)
+        try:
+            expected = onnx.ModelProto.FromString(bytes(changed))
+        except damaged:
+            outcomes.add("refused")
+            with pytest.raises(ValueError, match="truncated, damaged"):
+                parsed(memoryview(changed))
+            continue
+        model, raw = parsed(memoryview(changed))
+        for tensor in model.graph.initializer:
+            if tensor.name in raw:
+                tensor.raw_data = bytes(raw[tensor.name])
+        outcomes.add("parsed")
+        assert model.SerializeToString() == expected.SerializeToString()
+    assert outcomes == {"refused", "parsed"}
+
+
 def test_a_damaged_file_runs_or_gives_a_value_error(rng):
     text = """(float[N, 2, 4] x) => (float[N, 6] y) {
         c = Conv <pads = [1, 0], strides = [2]> (x, w)

@@ -3,7 +3,6 @@
 from typing import Any
 
 from nativenn._graph.node import Graph, Node
-from nativenn._graph.passes.share import share
 from nativenn._graph.passes.steady import around_steady
 from nativenn._graph.tensor import Tensor
 
@@ -17,5 +16,4 @@ def pack_weights(graph: Graph, backend: Any) -> Graph:
         rule = node.op.rules.get("packing")
         return rule and rule(steady, *node.inputs, **node.options)
 
-    packed = around_steady(graph, backend, rewrite)
-    return graph if packed is graph else share(packed, backend)
+    return around_steady(graph, backend, rewrite)

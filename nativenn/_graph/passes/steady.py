@@ -6,6 +6,7 @@ from typing import Any
 from nativenn._graph.node import INPUT, Graph, Node
 from nativenn._graph.passes.fold import fold
 from nativenn._graph.passes.retrace import retrace
+from nativenn._graph.passes.share import share
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 
@@ -32,7 +33,7 @@ def around_steady(graph: Graph, backend: Any, rewrite: Callable[[Node, set[Tenso
         return results
 
     rewritten = retrace(graph, backend, visit)
-    return fold(rewritten, backend) if changed else graph
+    return fold(share(rewritten, backend), backend) if changed else graph
 
 
 def _is_steady(node: Node, steady: set[Tensor]) -> bool:

@@ -59,8 +59,12 @@ class Profile:
 
     def _figures(self, rows: list[Row]) -> tuple[str, str, str]:
         """Return the time, the share and the rate of some rows together."""
-        names = "seconds", "flops", "bytes"
-        whole = replace(rows[0], **{n: sum(getattr(row, n) for row in rows) for n in names})
+        whole = replace(
+            rows[0],
+            seconds=sum(row.seconds for row in rows),
+            flops=sum(row.flops for row in rows),
+            bytes=sum(row.bytes for row in rows),
+        )
         share = whole.seconds / max(self.seconds, 1e-9)
         return f"{whole.seconds * 1e6:,.1f} us", f"{share:.1%}", whole.rate
 

@@ -1,5 +1,6 @@
 """What the operators share while a graph is traced: its float type, known values, and limits."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,6 +27,7 @@ class Run:
         self._most, self._spent = max(ELEMENTS, GROWTH * elements), 0
         self._counted = len(self._trace.graph)
         self._known: dict[Tensor, NDArray[Any]] = {}
+        self._made: dict[object, dict[Tensor, Any]] = {}
 
     def type_for(self, declared: str) -> np.dtype[Any]:
         """Return the type of a value that the graph declares so."""
@@ -39,6 +41,13 @@ class Run:
         if value.dtype == self._dtype != self._trace.dtype:
             value = value.astype(self._trace.dtype)
         return self._trace.constant(value)
+
+    def once(self, f: Callable[[Tensor], Any], t: Tensor) -> Any:
+        """Return ``f(t)``, which many layers may ask for."""
+        made = self._made.setdefault(f, {})
+        if t not in made:
+            made[t] = f(t)
+        return made[t]
 
     def decided(self, value: Any) -> Any:
         """Return a value as an array, or ``None`` if it depends on the inputs or the weights."""
