@@ -55,18 +55,20 @@ def cold_start(path, rounds):
     with tempfile.TemporaryDirectory() as folder:
         load(path).save(converted := f"{folder}/model.safetensors")
         runs = np.array([[run(_OURS, converted), run(_THEIRS, path)] for _ in range(rounds)])
-    ratios, (ours, theirs) = np.median(runs[:, 0] / runs[:, 1], axis=0), np.median(runs, axis=0)
-    name = "MiniLM from a cold process, over ONNX Runtime's"
-    yield Figure(f"{name}: time ({ours[0]:.2f} and {theirs[0]:.2f} s)", ratios[0], most=1)
-    yield Figure(f"{name}: peak memory ({ours[1]:.0f} and {theirs[1]:.0f} MB)", ratios[1], most=1)
+    ratios, (ours, theirs) = np.median(runs[:, 1] / runs[:, 0], axis=0), np.median(runs, axis=0)
+    name = "MiniLM from a cold process, ONNX Runtime's over ours"
+    yield Figure(f"{name}: time ({theirs[0]:.2f} and {ours[0]:.2f} s)", ratios[0], least=1)
+    yield Figure(f"{name}: peak memory ({theirs[1]:.0f} and {ours[1]:.0f} MB)", ratios[1], least=1)
 
 
 def figures(rounds):
     path = str(onnx_files.minilm())
     ours, theirs = (_START + side.format(path) for side in (_OURS, _THEIRS))
     times = [[float(python(s + _FIRST_ANSWER)) for s in (ours, theirs)] for _ in range(rounds)]
-    loading = np.median([a / b for a, b in times])
-    yield Figure("MiniLM: loading and the first answer, over ONNX Runtime's", loading, most=2)
+    loading = np.median([b / a for a, b in times])
+    yield Figure(
+        "MiniLM: loading and the first answer, ONNX Runtime's over ours", loading, least=0.5
+    )
     if sys.platform == "linux":
         yield from cold_start(path, rounds)
         extra, growth = map(float, python(ours + _LENGTHS).split())

@@ -92,8 +92,9 @@ def peak_memory(rounds):
             code.format(name=name, shape=shape) for code in (_OUR_TRAINING, _THEIR_TRAINING)
         )
         ours, theirs = (int(python(code + PRINT_PEAK)) for code in programs)
-        what = f"Peak memory training `{name}` over PyTorch's ({ours >> 10} and {theirs >> 10} MB)"
-        yield Figure(what, ours / theirs, most=0.5)
+        sizes = f"{theirs >> 10} and {ours >> 10} MB"
+        what = f"Peak memory training `{name}`, PyTorch's over ours ({sizes})"
+        yield Figure(what, theirs / ours, least=2)
 
 
 def _allocated(function):

@@ -49,6 +49,11 @@ class Row:
         """Return that side's time over ours."""
         return paired_ratio(self.peers[self.best(peer)], self.ours)
 
+    def ratios(self):
+        """Return the ratio of each peer at its best."""
+        peers = dict.fromkeys(name.partition(",")[0] for name in self.peers)
+        return {peer: self.ratio(peer) for peer in peers}
+
 
 def paired_ratio(first, second):
     """Return the median of each round's ratio, in which a change of the machine's load cancels."""
