@@ -1,6 +1,7 @@
 """Time nativenn beside its peers, and print the results as Markdown."""
 
 import argparse
+import compileall
 import os
 from importlib.metadata import version
 
@@ -98,6 +99,8 @@ def main():
     torch.set_num_threads(args.threads)
     threadpool_limits(args.threads, "blas")
     os.environ["OMP_NUM_THREADS"] = str(args.threads)  # for the processes that are started
+    # Those must find our bytecode, as they find that of an installed package.
+    compileall.compile_dir(nativenn.__path__[0], quiet=1)
     isa = operations.NATIVE.info()["instruction set"]
     hardware = f"{processor_name()}, {isa}, {args.threads} threads"
     peers = "torch", "numpy", "onnxruntime", "openvino"
