@@ -155,10 +155,16 @@ def subscript(shape: Shape, starts: Shape, steps: Shape) -> tuple[Any, ...]:
     return (*map(slice, starts, (None if stop < 0 else stop for stop in stops), steps), ...)
 
 
+def numpy_type(dtype: Any) -> np.dtype[Any]:
+    """Return a tensor's type as NumPy's. Another library's prints as, say, ``torch.float32``."""
+    return dtype if isinstance(dtype, np.dtype) else np.dtype(str(dtype).rpartition(".")[2])
+
+
 def storage_type(op: str, dtype: DTypeLike) -> np.dtype[Any]:
     """Return ``dtype`` as one that a backend stores: a float type, or an integer one."""
     try:
-        resolved = None if dtype is None else np.dtype(dtype)
+        foreign = type(dtype).__name__ == "dtype"
+        resolved = None if dtype is None else numpy_type(dtype) if foreign else np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError, OverflowError):
         resolved = None
     if resolved is None or not (resolved in FLOATS or resolved.kind in "iu"):
@@ -174,6 +180,9 @@ def as_real_array(op: str, data: Any) -> NDArray[Any]:
     """Return ``data`` as a NumPy array of real numbers."""
     if type(data) is np.ndarray:
         array = data
+    elif hasattr(data, "requires_grad") and hasattr(data, "detach"):  # PyTorch's, on any device
+        narrow = data.is_floating_point() and "float16" not in str(data.dtype).split(".")
+        array = (data.float() if narrow and data.itemsize < 4 else data).numpy(force=True)
     elif hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
         array = np.from_dlpack(data)
     else:

@@ -7,6 +7,7 @@ import inspect
 import pkgutil
 import textwrap
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import nativenn
@@ -19,10 +20,16 @@ PROTOCOLS = ("__init__", "__call__", "__len__", "__iter__", "__getitem__")
 PINNED = Path(__file__).with_suffix(".txt")
 
 
+def is_installed(name):
+    """Say whether a dotted name has the extra that it needs."""
+    return not name.startswith("nativenn.backends.torch") or find_spec("torch") is not None
+
+
 @cache
 def public_modules():
     found = [module.name for module in pkgutil.walk_packages(nativenn.__path__, "nativenn.")]
-    return [importlib.import_module(name) for name in ["nativenn", *found] if "._" not in name]
+    found = [name for name in found if "._" not in name and is_installed(name)]
+    return [importlib.import_module(name) for name in ["nativenn", *found]]
 
 
 def signature(function):

@@ -21,6 +21,7 @@ MAY_IMPORT = {
     "backends.reference": {"traits"},
     "backends.numpy": {"traits"},
     "backends.native": {"traits"},
+    "backends.torch": {"traits"},
     "datasets": set(),
     "_graph": {"traits", "_dispatch"},
     "ops": {"traits", "_dispatch", "_graph"},
@@ -28,7 +29,7 @@ MAY_IMPORT = {
     "nn": {"traits", "_dispatch", "_graph", "ops", "optim"},
     "models": {"ops", "nn"},
     "onnx": {"traits", "_dispatch", "_graph", "ops", "nn"},
-    "check": {"traits", "_dispatch"},
+    "check": {"traits", "_dispatch", "_graph", "ops", "nn"},
     "bench": {"traits", "_dispatch", "check"},
     "cli": {"traits", "_dispatch", "optim", "nn", "onnx", "models", "datasets", "check", "bench"},
 }

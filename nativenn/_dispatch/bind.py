@@ -19,6 +19,17 @@ def hook(backend: Backend[Any], public: Callable[..., Any]) -> Any:
     return getattr(backend, "_" + public.__name__) if _is_inherited(backend, public) else None
 
 
+def leaves_out(backend: Backend[Any], op: str) -> bool:
+    """Say whether a backend has a trait, but not the optional hook that ``op`` needs."""
+    if isinstance(backend, Composite):
+        return all(leaves_out(m, op) for m in backend._members if isinstance(m, OPERATIONS[op]))
+    default: Any = getattr(OPERATIONS[op], f"_{op}", None)
+    optional = default is not None and Unsupported.__name__ in default.__code__.co_names
+    return optional and all(
+        _is_inherited(backend, m) for m in (default, getattr(OPERATIONS[op], op))
+    )
+
+
 def unchecked(backend: Backend[Any], name: str) -> Callable[..., Any]:
     """Return ``load`` or ``to_numpy`` for a caller's own tensors: the hook, where that will do."""
     found: Callable[..., Any] = hook(backend, getattr(Backend, name)) or getattr(backend, name)

@@ -24,6 +24,9 @@ STORAGE = (
 METHODS: dict[str, type[Backend[Any]]] = {**dict.fromkeys(STORAGE, Backend), **OPERATIONS}
 """The class that defines each public method that makes or changes a tensor."""
 
+FUNCTION = "function"
+"""Takes the place of a method's name in a call of a kernel that is no trait's."""
+
 _WRITTEN = {
     "adam_step": ("dst", "moms", "vels", "max_vels"),
     "sgd_step": ("dst", "velocity"),
@@ -33,10 +36,14 @@ _WRITTEN = {
 }
 
 
+def _function(self: object, inputs: tuple[T, ...], *, out: T) -> None:
+    """The signature of `FUNCTION`."""
+
+
 @cache
 def signature(op: str) -> inspect.Signature:
     """Return a public method's signature, without ``self``."""
-    whole = inspect.signature(getattr(METHODS[op], op))
+    whole = inspect.signature(_function if op == FUNCTION else getattr(METHODS[op], op))
     return whole.replace(parameters=list(whole.parameters.values())[1:])
 
 

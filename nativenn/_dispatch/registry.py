@@ -11,6 +11,11 @@ _BUILT_IN = {
     "numpy": "nativenn.backends.numpy:NumpyBackend",
     "reference": "nativenn.backends.reference:ReferenceBackend",
 }
+# These need an extra, and have tensors of their own.
+_ON_REQUEST = {
+    "torch": "nativenn.backends.torch:TorchBackend",
+    "torch-cuda": "nativenn.backends.torch:_OnGpu",
+}
 
 
 def get_backend(backend: str | Backend[Any] | type[Backend[Any]] = "native") -> Any:
@@ -31,7 +36,10 @@ def get_backend(backend: str | Backend[Any] | type[Backend[Any]] = "native") -> 
 
 
 def list_backends() -> list[str]:
-    """Return the names that `get_backend` knows: the built-in ones, then installed ones."""
+    """Return the names of the built-in backends on NumPy's arrays, then of installed ones.
+
+    `get_backend` also knows ``"torch"`` and ``"torch-cuda"``.
+    """
     return [*_BUILT_IN, *sorted(_installed().keys() - _BUILT_IN.keys())]
 
 
@@ -44,10 +52,10 @@ def _installed() -> dict[str, str]:
 
 def _load(name: str) -> object:
     target = name if ":" in name else _BUILT_IN.get(name) or _installed().get(name)
-    if target is None:
+    if (target := target or _ON_REQUEST.get(name)) is None:
         raise ValueError(
             f"get_backend: no backend is named {name!r}; use one of "
-            f"{', '.join(list_backends())}, or 'pkg.module:Class'"
+            f"{', '.join([*list_backends(), *_ON_REQUEST])}, or 'pkg.module:Class'"
         )
     module, _, path = target.partition(":")
     if not module or module.startswith(".") or not path:

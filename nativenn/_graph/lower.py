@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn import traits
+from nativenn._arguments import numpy_type
 from nativenn._dispatch.bind import bind, unchecked
 from nativenn._graph.node import Call, Node
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
@@ -26,7 +27,7 @@ def stored_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def allocate(backend: Any, t: Tensor | Spec) -> Any:
     """Return memory of its own for a value."""
-    return Cell() if t.dtype == PYTHON else backend.empty(t.shape, stored_as(t.dtype))
+    return Cell() if t.dtype == PYTHON else backend.empty(t.shape, stored_as(numpy_type(t.dtype)))
 
 
 def upload(backend: Any, array: NDArray[Any]) -> Any:
@@ -38,7 +39,7 @@ def upload(backend: Any, array: NDArray[Any]) -> Any:
 
 def copier(backend: Any, dst: Any, src: Any) -> Call:
     """Return a function that copies ``src`` to ``dst``, on a backend with any traits."""
-    if isinstance(backend, traits.Copy) and dst.dtype.kind == "f":
+    if isinstance(backend, traits.Copy) and numpy_type(dst.dtype).kind == "f":
         return bind(backend, "copy", dst=dst, a=src)
     return lambda: backend.load(dst, backend.to_numpy(src))
 

@@ -1,9 +1,9 @@
 """Tracing: running a function on tensors, and noting the operations that it applies."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from types import FrameType
@@ -19,7 +19,7 @@ from nativenn._graph.tensor import Spec, Tensor
 Port = tuple[str, Any]
 """The name of an input or an output: its group, and its name or number in that."""
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_USERS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
 
 ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
@@ -78,7 +78,7 @@ class Trace:
         return self.add(CONSTANT, (), [array], {"array": array})[0]
 
 
-@contextmanager
+@contextlib.contextmanager
 def tracing(
     dtype: np.dtype[Any], backend: Any, most_nodes: int = sys.maxsize, *, winograd: bool = False
 ) -> Iterator[Trace]:
@@ -121,7 +121,7 @@ def stray(op: str) -> ValueError:
 def users_line() -> str:
     """Name the innermost line that is running outside this package."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return "" if frame is None else f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 

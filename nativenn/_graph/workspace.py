@@ -16,15 +16,15 @@ MAX_IDLE_BYTES = 256 * 2**20
 class Workspace(dict[Hashable, Replay]):
     """The replays that are ready to run, by key. One caller uses it at a time.
 
-    They share an arena, so running one overwrites what another has left. Only NumPy's arrays can
-    be cut into parts: with other tensors each replay has buffers of its own, and few are kept.
+    They share an arena, so running one overwrites what another has left. With tensors that cannot
+    be cut into parts, each replay has buffers of its own, and few are kept.
     """
 
     def __init__(self, backend: Any, held: Held) -> None:
         self._backend, self._held = backend, held
         self._plans: dict[Hashable, Plan] = {}
         self._arena: dict[np.dtype[Any], Any] = {}
-        self._cuts = type(backend.empty(0)) is np.ndarray
+        self._cuts = backend._slices_are_views(backend.empty(0))
 
     def bind(self, key: Hashable, make: Callable[[], Plan]) -> Replay:
         """Return a new replay of the plan for ``key``, which is made if it is not known."""
@@ -51,7 +51,7 @@ class Workspace(dict[Hashable, Replay]):
 
     def _reserve(self, plan: Plan) -> None:
         for dtype, size in plan.memory.sizes.items():
-            if dtype not in self._arena or self._arena[dtype].size < size:
+            if dtype not in self._arena or len(self._arena[dtype]) < size:
                 if self._arena.pop(dtype, None) is not None:
                     self.clear()
                 self._arena[dtype] = self._backend.empty(size, stored_as(dtype))

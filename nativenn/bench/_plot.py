@@ -9,6 +9,7 @@ from nativenn.bench._results import Result, Results
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 _INCHES_PER_BAR = 0.2
+_IN_TITLE = ("device", "instruction set", "threads")
 
 
 def plot(results: Results, path: str | os.PathLike[str]) -> None:
@@ -30,11 +31,20 @@ def plot(results: Results, path: str | os.PathLike[str]) -> None:
     for axes, (unit, rows) in zip(grid[:, 0], panels.items(), strict=True):
         bars |= _panel(axes, rows, backends)
         axes.set_xlabel(f"{unit}: longer is faster, and whiskers span the rounds")
-    figure.suptitle(f"{results.machine.get('processor')}, {results.machine.get('cpus')} CPUs")
+    figure.suptitle(_title(results.machine), fontsize=10)
     grid[0, 0].legend(
         bars.values(), bars, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False
     )
     _charts.save(figure, path)
+
+
+def _title(machine: dict[str, Any]) -> str:
+    """Name the processor, and what each backend says of its instruction set and threads."""
+    lines = [f"{machine.get('processor')}, {machine.get('cpus')} CPUs"]
+    for name, facts in machine.get("backends", {}).items():
+        if shown := [f"{key} {facts[key]}" for key in _IN_TITLE if key in facts]:
+            lines.append(f"{name}: {', '.join(shown)}")
+    return "\n".join(lines)
 
 
 def _panel(axes: Any, rows: list[Result], backends: list[str]) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """The results of a benchmark: as data, as a table, and beside an earlier run."""
 
 import json
+import math
 import os
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +34,8 @@ class Result:
     skipped: str | None = None
     failure: str | None = None
     """What the checker found. A case that fails is not timed."""
+    calls: int | None = None
+    """How often a pass of a model makes this call, if it is a model's."""
 
     @property
     def rate(self) -> float | None:
@@ -101,7 +105,7 @@ def table(results: Iterable[Result], old: Results | None = None) -> str:
     lines, title = [], None
     for result in results:
         if title != (title := f"{result.operation}  {result.case}"):
-            lines.append(title)
+            lines.append(title + f"  ({result.calls} calls)" * ((result.calls or 1) > 1))
         if result.failure:
             text = f"FAILED its check, so not timed: {result.failure}"
         elif result.timing is None:
@@ -111,6 +115,26 @@ def table(results: Iterable[Result], old: Results | None = None) -> str:
             text = f"{result.timing!s:>16}{rate:>9} {result.unit:7}{result.ratio or 1:8.2f}x"
             text += "" if old is None else _verdict(result, old.find(result))
         lines.append(f"  {result.backend:21} {text}")
+    return "\n".join(lines)
+
+
+def totals(results: Sequence[Result]) -> str:
+    """Return a model's time in each operation, side by side, and who is fastest in it."""
+    backends = list(dict.fromkeys(result.backend for result in results))
+    seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for result in results:
+        spent = result.timing.median * (result.calls or 1) if result.timing else math.nan
+        seconds[result.operation][result.backend] += spent
+    order = sorted(seconds, key=lambda op: -max(filter(math.isfinite, [0, *seconds[op].values()])))
+    rows = {op: [seconds[op][name] for name in backends] for op in order}
+    rows["all"] = [sum(column) for column in zip(*rows.values(), strict=True)]
+    width = 2 + max([12, *map(len, backends)])
+    lines = [f"{'ms in a pass':34}{''.join(f'{name:>{width}}' for name in backends)}  fastest"]
+    for op, times in rows.items():
+        timed = sorted((t, name) for t, name in zip(times, backends, strict=True) if t == t)
+        winner = f"  {timed[0][1]}, by {timed[1][0] / timed[0][0]:.2f}x" if len(timed) > 1 else ""
+        cells = (f"{1e3 * t:{width}.3f}" if t == t else f"{'-':>{width}}" for t in times)
+        lines.append(f"{op:34}{''.join(cells)}{winner}")
     return "\n".join(lines)
 
 
@@ -135,4 +159,4 @@ def _parse(row: dict[str, Any]) -> Result:
             raise ValueError(f"it holds the time {row['seconds']}, but that must be positive")
         timing = Timing(tuple(seconds * scale for seconds in rounds))
     names = ("operation", "case", "backend", "amount", "unit", "ratio", "skipped", "failure")
-    return Result(timing=timing, **{name: row[name] for name in names})
+    return Result(timing=timing, calls=row.get("calls"), **{name: row[name] for name in names})

@@ -5,7 +5,7 @@ import platform
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ import nativenn
 from nativenn._cpus import usable_cpus
 from nativenn._dispatch.calls import (
     STORAGE,
+    Arguments,
     call_of,
     invoke,
     map_tensors,
@@ -23,8 +24,11 @@ from nativenn._dispatch.calls import (
 from nativenn._dispatch.registry import get_backend
 from nativenn.bench._results import Result, Results
 from nativenn.bench._timer import Schedule
-from nativenn.check._case import Case, find_operation, select_operations
-from nativenn.check._run import TIMEOUT, BackendLike, run_cases, source_of, start_workers
+from nativenn.check._cases._case import Case, find_operation, select_operations
+from nativenn.check._report import Outcome
+from nativenn.check._running.backend import BackendLike, case_runner, reproducer
+from nativenn.check._running.outcome import Policy, run_cases
+from nativenn.check._running.worker import TIMEOUT, Workers
 from nativenn.traits import Backend
 
 
@@ -37,6 +41,7 @@ def bench_backends(
     rounds: int = 5,
     seconds: float = 0.03,
     pause: float = 0.15,
+    bound: str = "elementwise",
     timeout: float = TIMEOUT,
     isolation: str = "fork",
     progress: Callable[[list[Result]], object] | None = None,
@@ -44,20 +49,22 @@ def bench_backends(
     """Check and then time the public methods ``ops``, or all, at typical sizes in ``dtype``.
 
     Give ``cases`` in place of ``ops`` for your own sizes. Every backend writes into an ``out`` that
-    exists already. ``rounds``, ``seconds`` and ``pause`` are as in `measure`, and ``timeout`` and
-    ``isolation`` as in `check_backend`. ``progress`` is called with each operation's results.
+    exists already. ``rounds``, ``seconds`` and ``pause`` are as in `measure`, and ``bound``,
+    ``timeout`` and ``isolation`` as in `check_backend`. ``progress`` is called with each
+    operation's results.
     """
     schedule = Schedule(rounds, seconds, pause)
     if ops is not None and cases is not None:
         raise ValueError("bench: both ops and cases are given, but they are alternatives")
     chosen = _typical_cases(ops, dtype) if cases is None else list(cases)
-    sides = _named([backends] if isinstance(backends, (str, Backend, type)) else backends)
-    results = Results(_machine(sides) | {"schedule": vars(schedule)})
+    sides = named_backends([backends] if isinstance(backends, (str, Backend, type)) else backends)
+    results = Results(machine(sides, schedule))
     for op in dict.fromkeys(case.operation for case in chosen):
         group = [case for case in chosen if case.operation == op]
-        rows = {name: _check(name, b, group, timeout, isolation) for name, b in sides.items()}
-        with np.errstate(all="ignore"):
-            timed = _time(sides, group, rows, schedule)
+        rows = {
+            name: _check(name, b, group, bound, timeout, isolation) for name, b in sides.items()
+        }
+        timed = time_jobs(sides, list(map(_job, group)), rows, schedule)
         results.results += timed
         if progress is not None:
             progress(timed)
@@ -73,7 +80,8 @@ def _typical_cases(ops: str | Iterable[str] | None, dtype: str) -> list[Case]:
     ]
 
 
-def _named(backends: Sequence[BackendLike]) -> dict[str, Backend[Any]]:
+def named_backends(backends: Sequence[BackendLike]) -> dict[str, Backend[Any]]:
+    """Return backends by their names, which are numbered where they would be equal."""
     if not backends:
         raise ValueError("bench: no backend is given, but it needs at least one")
     sides: dict[str, Backend[Any]] = {}
@@ -84,64 +92,89 @@ def _named(backends: Sequence[BackendLike]) -> dict[str, Backend[Any]]:
 
 
 def _check(
-    name: str, backend: Backend[Any], cases: list[Case], timeout: float, isolation: str
+    name: str, backend: Backend[Any], cases: list[Case], bound: str, timeout: float, isolation: str
 ) -> list[Result]:
     """Return a result without a time for each case, which says if it must not be timed."""
     # In float64, numpy would be its own oracle at these sizes.
     alone = type(backend) is type(get_backend("numpy")) and any(c.dtype == "float64" for c in cases)
-    rows = []
-    oracle = "native" if alone else "reference"
-    with start_workers(backend, oracle, timeout, isolation, vary=False) as workers:
+    runner = case_runner(backend, "native" if alone else "reference", bound, vary=False)
+    policy, rows = Policy(partial(reproducer, backend, bound), shrinks=False), []
+    with Workers(runner, isolation, timeout, 1) as workers:
         for case in cases:
-            outcome = run_cases(workers, case.operation, [case], source_of(backend), small=False)
             title = " ".join([case.dtype, *(f"{k}={v}" for k, v in case.params.items())])
-            failure = next((f"{f.problem}: {f.detail}" for f in outcome.failures), None)
-            skipped = next(iter(outcome.skipped), None)
-            rows.append(Result(case.operation, title, name, skipped=skipped, failure=failure))
+            rows.append(untimed(run_cases(workers, case.operation, [case], policy), title, name))
     return rows
 
 
-def _time(
+def untimed(outcome: Outcome, title: str, backend: str) -> Result:
+    """Return the result of a call that has been checked."""
+    failures = (
+        "; ".join(filter(None, [f"{f.problem}: {f.detail}", f.advice])) for f in outcome.failures
+    )
+    skipped, failure = next(iter(outcome.skipped), None), next(failures, None)
+    return Result(outcome.operation, title, backend, skipped=skipped, failure=failure)
+
+
+class Job(NamedTuple):
+    """A call to time."""
+
+    operation: str
+    arguments: Callable[[], Arguments]
+    """Makes them, with new NumPy arrays for the tensors."""
+    multiply_adds: int | None
+    """``None`` if its speed is counted in bytes."""
+
+
+def _job(case: Case) -> Job:
+    op = find_operation(case.operation)
+    return Job(op.name, case.arguments, op.work(case.params) if op.multiplies else None)
+
+
+def time_jobs(
     sides: dict[str, Backend[Any]],
-    cases: list[Case],
+    jobs: list[Job],
     rows: dict[str, list[Result]],
     schedule: Schedule,
 ) -> list[Result]:
-    """Add times to the ``rows`` that passed their check, and return them all, case by case."""
-    calls = {
-        name: {
-            i: _prepare(backend, cases[i])
-            for i, row in enumerate(rows[name])
-            if not (row.skipped or row.failure)
+    """Add times to the ``rows`` that passed their check, and return them all, job by job."""
+    with np.errstate(all="ignore"):
+        calls = {
+            name: {
+                i: _prepare(backend, jobs[i])
+                for i, row in enumerate(rows[name])
+                if not (row.skipped or row.failure)
+            }
+            for name, backend in sides.items()
         }
-        for name, backend in sides.items()
-    }
-    timings = schedule.alternate({name: [f for f, _ in c.values()] for name, c in calls.items()})
+        functions = {name: [f for f, _ in own.values()] for name, own in calls.items()}
+        timings = schedule.alternate(functions)
     results = []
-    for i, case in enumerate(cases):
-        op, first = find_operation(case.operation), None
+    for i, job in enumerate(jobs):
+        first = None
         for name in sides:
             row = rows[name][i]
             if i in calls[name]:
                 timing = timings[name].pop(0)
                 first = first or timing.median
                 row = replace(row, timing=timing, ratio=timing.median / first)
-                if op.multiplies:
-                    row = replace(row, amount=2 * op.work(case.params), unit="GFLOP/s")
-                else:
+                if job.multiply_adds is None:
                     row = replace(row, amount=calls[name][i][1])
+                else:
+                    row = replace(row, amount=2 * job.multiply_adds, unit="GFLOP/s")
             results.append(row)
     return results
 
 
-def _prepare(backend: Backend[Any], case: Case) -> tuple[Callable[[], object], int]:
-    """Return a function that makes the case's call and waits for it, and its tensors' bytes."""
-    op = case.operation
-    arguments = map_tensors(op, case.arguments(), lambda _, array: backend.asarray(array))
+def _prepare(backend: Backend[Any], job: Job) -> tuple[Callable[[], object], int]:
+    """Return a function that makes the call and waits for it, and its tensors' bytes."""
+    op = job.operation
+    arguments = map_tensors(op, job.arguments(), lambda _, array: backend.asarray(array))
     result = invoke(backend, op, arguments)
     if "out" in signature(op).parameters:
         arguments["out"] = result
     touched = returned(result) | tensors(op, arguments)
+    if op in ("take", "strided_slice"):  # These read only as much as they write.
+        touched["x"] = touched["out"]
     size = sum(
         int(np.prod(t.shape)) * t.dtype.itemsize for label, t in touched.items() if label != "loss"
     )
@@ -156,7 +189,8 @@ def _finish(call: Callable[[], object], backend: Backend[Any]) -> None:
     backend.synchronize()
 
 
-def _machine(sides: dict[str, Backend[Any]]) -> dict[str, Any]:
+def machine(sides: dict[str, Backend[Any]], schedule: Schedule) -> dict[str, Any]:
+    """Describe all that a time depends on."""
     versions = {"nativenn": nativenn.__version__, "numpy": np.__version__}
     return {
         "processor": processor_name(),
@@ -165,6 +199,7 @@ def _machine(sides: dict[str, Backend[Any]]) -> dict[str, Any]:
         "versions": versions | {"python": platform.python_version()},
         "threads": {k: v for k, v in os.environ.items() if k.endswith("_NUM_THREADS")},
         "backends": {name: backend.info() for name, backend in sides.items()},
+        "schedule": vars(schedule),
     }
 
 

@@ -1,11 +1,13 @@
-"""Finding out whether a backend is right, and where it is wrong."""
+"""Finding out whether a backend, a kernel or a gradient is right, and where it is wrong."""
 
-from nativenn.check._case import Case, list_cases, list_operations
-from nativenn.check._compare import Mismatch
-from nativenn.check._cross import CrossCheck
+from nativenn.check._cases._case import Case, list_cases, list_operations
+from nativenn.check._gradients.layers import check_gradients
+from nativenn.check._judging.compare import Mismatch
+from nativenn.check._judging.cross import CrossCheck
 from nativenn.check._report import Failure, Outcome, Report
-from nativenn.check._run import check_backend, check_case
-from nativenn.check._suite import BackendTests
+from nativenn.check._running.backend import check_backend, check_case
+from nativenn.check._running.function import check_function
+from nativenn.check._running.suite import BackendTests
 
 __all__ = [
     "BackendTests",
@@ -17,6 +19,8 @@ __all__ = [
     "Report",
     "check_backend",
     "check_case",
+    "check_function",
+    "check_gradients",
     "list_cases",
     "list_operations",
 ]

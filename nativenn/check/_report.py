@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from nativenn._dispatch.calls import METHODS, STORAGE
-from nativenn.check._case import LAYOUTS, Case
-from nativenn.check._draw import VALUES
+from nativenn.check._cases._case import LAYOUTS, Case
+from nativenn.check._cases._draw import VALUES
 
 _NAME = 2 + max(map(len, METHODS))  # the width of the first column
-HEADING = f"{'operation':{_NAME}}{'result':9}{'cases':>6}{'bound used':>12}  oracle"
+_COLUMNS = f"{'result':9}{'cases':>6}{'bound used':>12}  oracle"
+HEADING = f"{'operation':{_NAME}}{_COLUMNS}"
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Failure:
     """The kind of failure, such as ``"wrong values"`` or ``"crashed"``."""
     detail: str
     """What exactly went wrong, such as the worst element."""
-    case: Case
+    case: Case | None
+    """``None`` for a call that a model made, and for a gradient."""
     call: str
     """The case's call, with shapes in place of tensors."""
     variants: tuple[str, ...]
@@ -33,22 +35,31 @@ class Failure:
     conditions: tuple[str, ...]
     """What the failing cases have in common."""
     reproducer: str
-    """Python that makes the failure happen again."""
+    """Python that makes the failure happen again, if it has a case."""
+    advice: str | None = None
+    waiver: str | None = None
+    """What waives the case that this was found on."""
 
     def __str__(self) -> str:
+        return self._text("FAILED")
+
+    def _text(self, word: str) -> str:
         case = self.case
         rows = {
-            "smallest case": self.call,
-            "values": VALUES[case.values],
-            "layout": LAYOUTS.get(case.layout, case.layout),
+            "smallest case" if case else "call": self.call,
+            "values": case and VALUES[case.values],
+            "layout": case and LAYOUTS.get(case.layout, case.layout),
             "worst element" if self.problem == "wrong values" else "what happened": self.detail,
             "pattern": self.pattern,
             "fails only": ", ".join(self.conditions),
             "fails on": "; ".join(self.variants),
+            "advice": self.advice,
+            "to waive it": self.waiver and f"--waive {self.waiver}",
         }
-        lines = [f"FAILED {self.operation}: {self.problem}, in {_count(self.count, 'case')}"]
+        lines = [f"{word} {self.operation}: {self.problem}, in {_count(self.count, 'case')}"]
         lines += [f"  {name + ':':15}{text}" for name, text in rows.items() if text]
-        lines += ["  to reproduce:", *(f"    {line}" for line in self.reproducer.splitlines())]
+        if self.reproducer:
+            lines += ["  to reproduce:", *(f"    {line}" for line in self.reproducer.splitlines())]
         return "\n".join(lines)
 
 
@@ -66,6 +77,10 @@ class Outcome:
     oracles: Counter[str] = field(default_factory=Counter)
     """How many cases each oracle judged."""
     failures: list[Failure] = field(default_factory=list)
+    waived: list[Failure] = field(default_factory=list)
+    """The failures of waived cases, which count neither as passed nor as failed."""
+    lacks: str | None = None
+    """The operation's trait, if the backend lacks it."""
 
     @property
     def status(self) -> str:
@@ -73,20 +88,26 @@ class Outcome:
         return "failed" if self.failed else "passed" if self.passed else "skipped"
 
     def __str__(self) -> str:
+        return self._row(_NAME)
+
+    def _row(self, width: int) -> str:
+        waived = [f"{sum(failure.count for failure in self.waived)} waived"] * bool(self.waived)
         if self.status == "skipped":
-            return f"{self.operation:{_NAME}}{'skipped':9}{next(iter(self.skipped), '')}"
+            return (
+                f"{self.operation:{width}}{'skipped':9}{next(iter([*waived, *self.skipped]), '')}"
+            )
         used = "" if self.failed else f"{self.share:.0%}" if self.share else "exact"
         notes = [", ".join(f"{name} {count}" for name, count in self.oracles.items())]
         notes += [f"{self.failed} failed"] * bool(self.failed)
-        notes += [f"{self.skipped.total()} skipped"] * bool(self.skipped)
+        notes += [f"{self.skipped.total()} skipped"] * bool(self.skipped) + waived
         word = "FAILED" if self.failed else "ok"
         cases = self.passed + self.failed
-        return f"{self.operation:{_NAME}}{word:9}{cases:6}{used:>12}  {'; '.join(notes)}"
+        return f"{self.operation:{width}}{word:9}{cases:6}{used:>12}  {'; '.join(notes)}"
 
 
 @dataclass
 class Report:
-    """The result of `check_backend`. Print it for a table, followed by each failure."""
+    """The result of a check. Print it for a table, followed by each failure."""
 
     backend: str
     seed: int
@@ -95,6 +116,9 @@ class Report:
     unavailable: dict[str, str]
     """The ways that this machine cannot run, each with its reason."""
     outcomes: dict[str, Outcome] = field(default_factory=dict)
+    bound: str = "elementwise"
+    idle_waivers: list[str] = field(default_factory=list)
+    """The waivers under which nothing failed."""
 
     @property
     def ok(self) -> bool:
@@ -112,6 +136,7 @@ class Report:
         operations = {
             name: vars(outcome)
             | {"status": outcome.status, "failures": list(map(asdict, outcome.failures))}
+            | {"waived": list(map(asdict, outcome.waived))}
             for name, outcome in self.outcomes.items()
         }
         summary = {name: value for name, value in vars(self).items() if name != "outcomes"}
@@ -120,12 +145,17 @@ class Report:
     def summary(self) -> str:
         """Return what follows the table: the failures, all that was left out, and the totals."""
         outcomes = self.outcomes.values()
-        notes = [f"Checked: {'; '.join(self.variants) or 'nothing'} (seed {self.seed})."]
+        how = f"seed {self.seed}" + ", normwise bound" * (self.bound == "normwise")
+        notes = [f"Checked: {'; '.join(self.variants) or 'nothing'} ({how})."]
         notes += [f"Not checked: {label}: {why}." for label, why in self.unavailable.items()]
         if any("numpy" in outcome.oracles for outcome in outcomes):
+            notes.append("The oracle is numpy where reference is too slow or is under test.")
+        if lacking := [outcome.lacks for outcome in outcomes if outcome.lacks]:
+            traits = ", ".join(dict.fromkeys(lacking))
             notes.append(
-                "The oracle is numpy, in float64, where reference is too slow or is under test."
+                f"Skipped {_count(len(lacking), 'operation')} of traits it lacks: {traits}."
             )
+        notes += [f"Nothing failed under the waiver {text}." for text in self.idle_waivers]
         partly = sum((o.skipped for o in outcomes if o.status != "skipped"), Counter[str]())
         notes += [f"Skipped {_count(count, 'case')}: {why}." for why, count in partly.items()]
         totals = Counter(outcome.status for outcome in outcomes)
@@ -133,10 +163,13 @@ class Report:
         tally = ", ".join(f"{count} {status}" for status, count in totals.items())
         cases = _count(sum(outcome.passed + outcome.failed for outcome in outcomes), "case")
         notes.append(f"{self.backend}: {word}. Operations: {tally}; {cases} run.")
-        return "\n\n".join([*map(str, self.failures), "\n".join(notes)])
+        waived = [failure._text("WAIVED") for outcome in outcomes for failure in outcome.waived]
+        return "\n\n".join([*waived, *map(str, self.failures), "\n".join(notes)])
 
     def __str__(self) -> str:
-        return "\n".join([HEADING, *map(str, self.outcomes.values()), "", self.summary()])
+        width = max([_NAME, *(2 + len(name) for name in self.outcomes)])
+        rows = [outcome._row(width) for outcome in self.outcomes.values() if not outcome.lacks]
+        return "\n".join([f"{'operation':{width}}{_COLUMNS}", *rows, "", self.summary()])
 
     def __repr__(self) -> str:
         return f"<Report: {self.summary().splitlines()[-1]}>"

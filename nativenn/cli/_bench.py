@@ -3,9 +3,13 @@
 import argparse
 import json
 import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from nativenn._charts import check_drawable
 from nativenn.cli._check import add_shared_arguments, kernel_output, rows_under
+from nativenn.cli._model_file import example, open_model, refuse_without_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="names or pkg.module:Class; ratios are times over the first's (default: native,numpy)",
     )
     add_shared_arguments(parser)
+    add(
+        "--case",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE,...",
+        help="time these sizes of --op, such as 'm=64,k=784,n=256'; may be repeated",
+    )
+    add("--training", action="store_true", help="time the model's passes in training")
     add("--plot", metavar="FILE", help="draw a chart, as .png, .svg or .pdf")
     add("--compare", metavar="OLD.json", help="mark what has changed by more than the noise")
     add("--dtype", choices=("float32", "float64"), default="float32", help="(default: float32)")
@@ -28,29 +40,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print each operation's times as soon as they are known."""
-    from nativenn.bench import Results, bench_backends, plot
-    from nativenn.bench._results import HEADING, table
+    from nativenn.bench import Results, plot
+    from nativenn.bench._results import HEADING, table, totals
 
+    refuse_without_model(args, "training")
     old = None if args.compare is None else Results.load(args.compare)
     if args.plot is not None:
         check_drawable(args.plot)
     show = rows_under(HEADING)
     with kernel_output(args.json):
-        results = bench_backends(
-            [name.strip() for name in args.backends.split(",")],
-            ops=args.op,
-            dtype=args.dtype,
-            rounds=args.rounds,
-            seconds=args.seconds,
-            pause=args.pause,
-            timeout=args.timeout,
-            isolation=args.isolation,
-            progress=None if args.json else lambda rows: show(table(rows, old)),
-        )
+        results = _measure(args, None if args.json else lambda rows: show(table(rows, old)))
     if args.json:
         print(json.dumps(results.to_dict(old), indent=2))
     else:
-        print("\nThe ratio is a backend's time over the first's; +- is half the rounds' range.")
+        if args.model is not None and results.results:
+            print(f"\n{totals(results.results)}")
+        print("\nThe ratio is a backend's time over the first's, so above 1 the first is faster.")
+        print("+- is half the rounds' range.")
     if old is not None and (
         changed := [k for k, v in results.machine.items() if old.machine.get(k) != v]
     ):
@@ -58,3 +64,26 @@ def run(args: argparse.Namespace) -> int:
     if args.plot is not None and any(result.timing for result in results.results):
         plot(results, args.plot)
     return 0 if results.ok else 1
+
+
+def _measure(args: argparse.Namespace, progress: Callable[[Any], object] | None) -> Any:
+    from nativenn.bench import bench_backends
+    from nativenn.bench._model import bench_model
+    from nativenn.bench._timer import Schedule
+    from nativenn.check._cases._waivers import parse_case
+
+    backends = [name.strip() for name in args.backends.split(",")]
+    turns = {"rounds": args.rounds, "seconds": args.seconds, "pause": args.pause}
+    options = {"ops": args.op, "bound": args.bound, "progress": progress}
+    if args.case and (args.model is not None or not args.op):
+        raise ValueError("--case gives the sizes of an operation, so it needs --op, and no --model")
+    if args.model is not None:
+        model, batch = partial(open_model, args.model), partial(example, args, 0)
+        return bench_model(
+            model, batch, backends, Schedule(**turns), training=args.training, **options
+        )
+    if args.case:
+        cases = [parse_case(op, text, args.dtype) for op in args.op for text in args.case]
+        options |= {"ops": None, "cases": cases}
+    isolation = {"timeout": args.timeout, "isolation": args.isolation}
+    return bench_backends(backends, dtype=args.dtype, **turns, **isolation, **options)

@@ -5,6 +5,9 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from functools import partial
+
+from nativenn.cli._model_file import add_model_arguments, example, open_model, refuse_without_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="draw other sizes and values")
     add("--jobs", type=int, metavar="N", help="the processes that run cases at once (default: 2)")
     add("--quick", action="store_true", help="run a sample of the cases, and none of the largest")
+    add("--strict", action="store_true", help="fail if an operation that it has skips a case")
+    add(
+        "--waive",
+        action="append",
+        default=[],
+        metavar="OP:NAME=VALUE,...",
+        help="show the failures of these cases, but do not count them; may be repeated",
+    )
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +38,13 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
         type=lambda names: names.split(","),
         metavar="NAME",
         help="only this public method, such as conv2d_forward; may be repeated",
+    )
+    add_model_arguments(parser)
+    add(
+        "--bound",
+        choices=("elementwise", "normwise"),
+        default="elementwise",
+        help="normwise allows for Winograd and FFT convolutions (default: elementwise)",
     )
     add("--json", action="store_true", help="print the report as JSON")
     add(
@@ -48,20 +66,33 @@ def run(args: argparse.Namespace) -> int:
     """Print the report, each operation's row as soon as it is known."""
     from nativenn.check import check_backend
     from nativenn.check._report import HEADING
+    from nativenn.check._running.model import check_model
 
+    refuse_without_model(args)
+    options = {"ops": args.op, "seed": args.seed, "bound": args.bound, "strict": args.strict}
+    show = rows_under(HEADING)
     with kernel_output(args.json):
-        report = check_backend(
-            args.backend,
-            against=args.against,
-            ops=args.op,
-            seed=args.seed,
-            quick=args.quick,
-            jobs=args.jobs,
-            timeout=args.timeout,
-            isolation=args.isolation,
-            progress=None if args.json else rows_under(HEADING),
-        )
-    print(json.dumps(report.to_dict(), indent=2) if args.json else f"\n{report.summary()}")
+        if args.model is None:
+            report = check_backend(
+                args.backend,
+                against=args.against,
+                quick=args.quick,
+                waive=args.waive,
+                jobs=args.jobs,
+                timeout=args.timeout,
+                isolation=args.isolation,
+                progress=lambda outcome: args.json or outcome.lacks or show(outcome),
+                **options,
+            )
+        elif args.quick or args.waive:
+            raise ValueError("--quick and --waive choose among cases, and a model has only calls")
+        else:
+            model, batch = partial(open_model, args.model), partial(example, args, args.seed)
+            report = check_model(model, batch, args.backend, args.against, **options)
+    if args.json:
+        print(json.dumps(report.to_dict(), indent=2))
+    else:
+        print(f"\n{report.summary()}" if args.model is None else report)
     return 0 if report.ok else 1
 
 

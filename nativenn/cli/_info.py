@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import nativenn
 from nativenn.traits._catalog import TRAITS
 
-_PACKAGES = ("numpy", "safetensors", "tqdm", "matplotlib", "mpi4py", "onnx")
+_PACKAGES = ("numpy", "safetensors", "tqdm", "matplotlib", "mpi4py", "onnx", "torch")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -161,8 +161,13 @@ def passing(x: Tensor, *others: Tensor, backward: Callable[..., Any]) -> Tensor:
 passing.gradient(lambda dy, y, x, *others, backward: backward(dy, *others))
 
 
+def no_gradient(dy: Tensor) -> list[None]:
+    """The rule that marks a `passing` node as a stop."""
+    return [None]
+
+
 @public
 def stop_gradient(x: Operand) -> Tensor:
     """Return ``x`` as a value that gradients take for a constant."""
-    stopped: Tensor = passing(tensor("stop_gradient", x), backward=lambda dy: [None])
+    stopped: Tensor = passing(tensor("stop_gradient", x), backward=no_gradient)
     return stopped

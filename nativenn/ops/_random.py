@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._arguments import Shape, real, shape_of
+from nativenn._arguments import Shape, numpy_type, real, shape_of
 from nativenn._dispatch.bind import bind, unchecked
 from nativenn._graph.node import Call, Calls
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
@@ -93,7 +93,7 @@ def _draw(source: Tensor, key: Any, method: str, shape: Shape) -> Spec:
 @_draw.lowering
 def _(backend: Any, out: Any, source: Any, key: Any, method: str, shape: Shape) -> Calls:
     # A uniform draw in float64 could round up to 1.
-    values = np.empty(shape, out.dtype if method == "random" else np.float64)
+    values = np.empty(shape, numpy_type(out.dtype) if method == "random" else np.float64)
     generator, load = np.random.Generator(np.random.PCG64(0)), unchecked(backend, "load")
 
     def draw() -> None:

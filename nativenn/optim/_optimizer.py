@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from nativenn._arguments import Shape, describe, non_negative
+from nativenn._arguments import Shape, describe, non_negative, numpy_type
 from nativenn._interrupts import uninterrupted
 from nativenn.optim._settings import CHECKS, Groups, Rate, checked_groups
 from nativenn.traits import Unsupported
@@ -17,7 +17,7 @@ class State(dict[str, Any]):
     def __init__(self, backend: Any, param: Any) -> None:
         self.backend = backend
         self.shape: Shape = param.shape
-        self.dtype = param.dtype
+        self.dtype = numpy_type(param.dtype)
         self.steps = 0
         self._scratch: dict[str, Any] = {}
 

@@ -4,7 +4,15 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from nativenn._arguments import FLOATS, INT64, Shape, check_size, describe, first_outside
+from nativenn._arguments import (
+    FLOATS,
+    INT64,
+    Shape,
+    check_size,
+    describe,
+    first_outside,
+    numpy_type,
+)
 
 
 class Tensor(Protocol):
@@ -14,7 +22,8 @@ class Tensor(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     @property
-    def dtype(self) -> np.dtype[Any]: ...
+    def dtype(self) -> Any:
+        """NumPy's, or an object that prints as a dotted name that ends in NumPy's."""
 
     def reshape(self, shape: tuple[int, ...], /) -> Any:
         """Return a contiguous tensor's own memory under another shape."""
@@ -60,13 +69,14 @@ class Call:
     def floating(self, name: str, t: Any) -> None:
         """Require a float tensor, of the same type as those before it."""
         self.tensor(name, t)
+        dtype = numpy_type(t.dtype)
         if not self._first:
-            if t.dtype not in FLOATS:
-                raise TypeError(f"{self.op}: {name} is {t.dtype}, but must be float32 or float64")
-            self._first, self.dtype = name, t.dtype
-        elif t.dtype != self.dtype:
+            if dtype not in FLOATS:
+                raise TypeError(f"{self.op}: {name} is {dtype}, but must be float32 or float64")
+            self._first, self.dtype = name, dtype
+        elif dtype != self.dtype:
             raise TypeError(
-                f"{self.op}: {name} is {t.dtype}, but {self._first} is {self.dtype}; "
+                f"{self.op}: {name} is {dtype}, but {self._first} is {self.dtype}; "
                 "all float tensors of a call must have one type"
             )
 
@@ -108,7 +118,7 @@ class Call:
         self.writable(name, out)
         if dtype is None:
             self.floating(name, out)
-        elif out.dtype != dtype:
+        elif numpy_type(out.dtype) != dtype:
             raise TypeError(f"{self.op}: {name} is {out.dtype}, but must be {dtype}")
         self.shaped(name, out, shape)
         return out
@@ -147,8 +157,8 @@ class Call:
     def positions(self, name: str, t: T, shape: Shape, limit: int, what: str) -> T:
         """Return labels or indices, which must lie in ``[0, limit)``, as int64."""
         self.tensor(name, t)
-        if t.dtype.kind not in "iu":
-            raise TypeError(f"{self.op}: {name} is {t.dtype}, but must have an integer type")
+        if (dtype := numpy_type(t.dtype)).kind not in "iu":
+            raise TypeError(f"{self.op}: {name} is {dtype}, but must have an integer type")
         self.shaped(name, t, shape)
         # Copied first, an absurdly long broadcast fails at once and is not scanned for hours.
         t = self.input(t)
@@ -157,7 +167,7 @@ class Call:
         if (at := first_outside(wide, limit)) is not None:
             wrong = values.flat[at]
             raise self.error(f"{name} holds {wrong}, but {what} only allow 0 to {limit - 1}")
-        return t if t.dtype == INT64 else self.input(self._backend._asarray(wide))
+        return t if dtype == INT64 else self.input(self._backend._asarray(wide))
 
 
 def unary(backend: Any, op: str, out: T | None, x: T) -> tuple[T, T]:

@@ -15,6 +15,7 @@ from nativenn._arguments import (
     converted,
     describe,
     non_negative,
+    numpy_type,
     real,
     shape_of,
     storage_type,
@@ -41,6 +42,9 @@ class Backend(ABC, Generic[T]):
 
     name: str = "Backend"
     """What reports call this backend: the name of its class, unless the class sets another."""
+
+    _survives_fork = True
+    """Whether a forked child can use it. If not, the checker spawns its processes."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -74,7 +78,8 @@ class Backend(ABC, Generic[T]):
         """
         wanted = None if dtype is None else storage_type("asarray", dtype)
         if self._is_tensor(data):
-            if data.dtype.kind in "biuf" and (wanted is None or data.dtype == wanted):
+            own = numpy_type(data.dtype)
+            if own.kind in "biuf" and (wanted is None or own == wanted):
                 return cast(T, data)
             data = self._to_numpy(data)
         array = as_real_array("asarray", data)
@@ -91,8 +96,8 @@ class Backend(ABC, Generic[T]):
         array = as_real_array("load", data)
         if array.shape != dst.shape:
             raise ValueError(f"load: data has shape {array.shape}, but dst has {dst.shape}")
-        if dst.dtype not in FLOATS and not np.can_cast(array.dtype, dst.dtype):
-            raise TypeError(f"load: {array.dtype} data does not fit dst of type {dst.dtype}")
+        if (dtype := numpy_type(dst.dtype)) not in FLOATS and not np.can_cast(array.dtype, dtype):
+            raise TypeError(f"load: {array.dtype} data does not fit dst of type {dtype}")
         self._load(dst, array)
 
     def fill_scalar(self, dst: T, value: float) -> None:
@@ -113,7 +118,7 @@ class Backend(ABC, Generic[T]):
         """Return a new tensor that starts with the elements of ``t``, and is zero after them."""
         Call(self, "resize_buffer").tensor("t", t)
         shape = shape_of("resize_buffer", "shape", shape)
-        values = np.zeros(math.prod(shape), t.dtype)
+        values = np.zeros(math.prod(shape), numpy_type(t.dtype))
         kept = self._to_numpy(t).flat[: values.size]
         values[: kept.size] = kept
         return self._asarray(values.reshape(shape))
@@ -169,6 +174,10 @@ class Backend(ABC, Generic[T]):
         if a.base is None and b.base is None:
             return a is b
         return np.may_share_memory(a, b)
+
+    def _slices_are_views(self, t: Any) -> bool:
+        """Say whether ``t[start:stop]`` of a vector is a tensor on its memory. False is safe."""
+        return type(t) is np.ndarray
 
     def _are_plain(self, out: object, /, *inputs: object) -> bool:
         """Vouch for a call's tensors at once, which spares small calls the four queries above.

@@ -12,6 +12,7 @@ from nativenn._arguments import (
     describe,
     integer,
     is_sequence,
+    numpy_type,
     shape_of,
 )
 from nativenn.traits._call import Call
@@ -92,10 +93,10 @@ class Elementwise(Backend[T]):
         self, out: tuple[T, ...], steps: Steps, inputs: tuple[T, ...], keep: tuple[int, ...]
     ) -> None:
         """``out[0]`` may be any of the inputs. The default body takes a step at a time."""
-        values = list(inputs)
+        values, shape, dtype = list(inputs), out[0].shape, numpy_type(out[0].dtype)
         homes = dict(zip((len(inputs) + len(steps) - 1, *keep), out, strict=True))
         for number, (function, *operands) in enumerate(steps, len(inputs)):
-            result = homes[number] if number in homes else self._empty(out[0].shape, out[0].dtype)
+            result = homes[number] if number in homes else self._empty(shape, dtype)
             self._elementwise(result, function, tuple(values[i] for i in operands))
             values.append(result)
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 
-from nativenn._arguments import FLOATS, Shape, choice, flag, per_axis, shape_of
+from nativenn._arguments import FLOATS, Shape, choice, flag, numpy_type, per_axis, shape_of
 from nativenn.traits._call import Call
 from nativenn.traits.backend import Backend, T, Unsupported
 from nativenn.traits.window import PerAxis
@@ -68,7 +68,7 @@ class Interpolate(Backend[T]):
         dtype = None
         if out is not None:
             call.tensor("out", out)
-            dtype = out.dtype if out.dtype in FLOATS else None
+            dtype = own if (own := numpy_type(out.dtype)) in FLOATS else None
         out = call.output(out, shape, dtype=dtype)
         self._interpolate_backward(out, call.input(dy), mode, align_corners)
         return out

@@ -11,7 +11,7 @@ import numpy as np
 from nativenn import Unsupported
 from nativenn._arguments import subscript
 from nativenn.backends.numpy import NumpyBackend
-from nativenn.check._runner import CaseRunner
+from nativenn.check._running.runner import CaseRunner
 from nativenn.traits import Window
 
 FAULTS = {}

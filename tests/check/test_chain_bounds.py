@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from nativenn.check import CrossCheck, list_cases
-from nativenn.check._propagation import chain_errors
-from nativenn.check._rounding import Rounding
+from nativenn.check._judging.propagation import chain_errors
+from nativenn.check._judging.rounding import Rounding
 
 SINGLE = Rounding.of(np.dtype("float32"))
 

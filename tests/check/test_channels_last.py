@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nativenn.check import CrossCheck, Mismatch, list_cases
-from nativenn.check._runner import CaseRunner
+from nativenn.check._running.runner import CaseRunner
 from tests.check.channels_last_faults import CHANNELS_LAST_FAULTS, WINOGRAD
 from tests.check.faults import base, first_problem
 from tests.check.winograd import Tiled

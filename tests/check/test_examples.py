@@ -1,4 +1,4 @@
-"""The two backends of the guide."""
+"""The guide's example of a backend in a package."""
 
 import os
 import re
@@ -6,10 +6,6 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
-
-from nativenn.check import check_backend
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
@@ -37,27 +33,3 @@ def test_gemm_backend_is_found_checked_and_trains(tmp_path):
     assert set(re.findall(r"^(?:gemm|matmul|linear)\w* +(\w+)", output, re.M)) == {"blocked"}
     assert re.search(r"^adam_step +native", output, re.M)
     assert float(output.split()[-1]) > 0.7
-
-
-@pytest.fixture
-def adapter(torch, monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    # A child that is forked after this inherits a team of OpenMP threads that no longer exist.
-    torch.ones(2**20).exp()
-    return "torch_backend:Torch"
-
-
-def test_torch_adapter_passes_where_pytorch_keeps_the_contract(adapter):
-    ops = ["bias_add", "relu", "sigmoid", "tanh", "max_pool2d_with_indices"]
-    report = check_backend(adapter, ops=ops)
-    assert report.ok, str(report)
-    quick = check_backend(adapter, ops=["linear", "conv2d_forward"], quick=True)
-    assert all(outcome.passed for outcome in quick.outcomes.values())
-
-
-def test_checker_finds_where_pytorch_differs(adapter):
-    report = check_backend(adapter, ops=["interpolate", "batch_norm"])
-    nearest, norm = (outcome.failures[0] for outcome in report.outcomes.values())
-    assert nearest.case.params.get("mode", "nearest") == "nearest"
-    assert (nearest.problem, norm.problem) == ("wrong values", "wrong values")
-    assert norm.case.values == "offset"

@@ -13,7 +13,7 @@ from tests.check.faults import FAULTS, base, running_sum
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_caught(name, monkeypatch):
     """The seeded cases alone find these. test_fixed_cases.py has faults for the others."""
-    monkeypatch.setattr("nativenn.check._case.fixed_cases", lambda op: ())
+    monkeypatch.setattr("nativenn.check._cases._case.fixed_cases", lambda op: ())
     backend, op, problem = FAULTS[name]
     report = check_backend(backend(), ops=op)
     assert not report.ok

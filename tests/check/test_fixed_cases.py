@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nativenn.check import check_backend, list_cases, list_operations
-from nativenn.check._case import fixed_cases
-from nativenn.check._covering import cover, each, meet
+from nativenn.check._cases._case import fixed_cases
+from nativenn.check._cases._covering import cover, each, meet
 from tests.check.fast_paths import FAST_PATHS
 from tests.check.faults import first_problem
 

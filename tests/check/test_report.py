@@ -25,7 +25,8 @@ from nativenn.check import (
     list_cases,
     list_operations,
 )
-from nativenn.check._patterns import find_pattern
+from nativenn.check._judging.patterns import find_pattern
+from nativenn.check._report import HEADING
 from nativenn.cli import main
 
 HERE = __name__
@@ -128,14 +129,14 @@ def test_what_is_missing_is_skipped_and_never_passed():
     assert report.ok
     assert [o.status for o in report.outcomes.values()] == ["passed", "skipped", "skipped"]
     assert "Unsupported: Relu has no relu_grad" in str(report)
-    assert "no Tanh trait" in str(report)
+    assert "traits it lacks: Tanh" in str(report)
     with pytest.raises(Unsupported, match="no Tanh trait"):
         check_case(Relu, list_cases("tanh")[0])
 
 
 def test_the_longest_name_fits_its_column():
     name = max(list_operations(), key=len)
-    heading, row, *_ = str(check_backend(Relu, ops=[name], quick=True)).splitlines()
+    heading, row = HEADING, str(check_backend(Relu, ops=[name], quick=True).outcomes[name])
     assert row.split()[:2] == [name, "skipped"]
     assert row.index("skipped") == heading.index("result")
 

@@ -19,7 +19,7 @@ from nativenn.check._cases import (
     sample_norm,
     storage,
 )
-from nativenn.check._operation import Operation
+from nativenn.check._cases._operation import Operation
 
 _FAMILIES = (
     *(storage, linalg, elementwise, activation, loss, optim, conv, pool, resample, norm),

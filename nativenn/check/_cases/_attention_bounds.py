@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from nativenn.check._operation import Results, vectorised
-from nativenn.check._rounding import EXP, Array, Rounding, finite, size
+from nativenn.check._cases._operation import Results, vectorised
+from nativenn.check._judging.rounding import EXP, Array, Rounding, finite, size
 from nativenn.traits.attention import resolve_heads
 
 # A kernel may rescale its running sums once for each block of this many keys.

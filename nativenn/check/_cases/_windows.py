@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn.check._draw import pick
-from nativenn.check._operation import Params, given
+from nativenn.check._cases._draw import pick
+from nativenn.check._cases._operation import Params, given
 from nativenn.traits.window import Window, resolve_window
 
 _GEOMETRY = ("stride", "padding", "dilation", "ceil_mode", "count_include_pad", "groups")

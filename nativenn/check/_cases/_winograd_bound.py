@@ -12,9 +12,9 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn.check._cases._channels_last import clip_rounding, unpacked
+from nativenn.check._cases._operation import Results, vectorised
 from nativenn.check._cases._windows import resolve
-from nativenn.check._operation import Results, vectorised
-from nativenn.check._rounding import Array, Rounding, size
+from nativenn.check._judging.rounding import Array, Rounding, size
 
 # A tile has up to four results along an axis, so it reads three pixels beyond the window of one.
 _REACH = 3

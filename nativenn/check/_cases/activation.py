@@ -8,11 +8,8 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
-from nativenn.check._cases.elementwise import pointwise
-from nativenn.check._cases.fixed import loss as fixed
-from nativenn.check._cases.linalg import axes
-from nativenn.check._draw import Draw
-from nativenn.check._operation import (
+from nativenn.check._cases._draw import Draw
+from nativenn.check._cases._operation import (
     Bound,
     Derivative,
     Operation,
@@ -22,8 +19,11 @@ from nativenn.check._operation import (
     lengths,
     vectorised,
 )
-from nativenn.check._propagation import function_error
-from nativenn.check._rounding import EXP, Array, Rounding, size
+from nativenn.check._cases.elementwise import pointwise
+from nativenn.check._cases.fixed import loss as fixed
+from nativenn.check._cases.linalg import axes
+from nativenn.check._judging.propagation import function_error
+from nativenn.check._judging.rounding import EXP, Array, Rounding, size
 
 __all__: list[str] = []
 

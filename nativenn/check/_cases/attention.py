@@ -11,10 +11,9 @@ import numpy as np
 from nativenn._arguments import Shape, choice
 from nativenn._dispatch.calls import Arguments, settings
 from nativenn.check._cases._attention_bounds import backward_bound, forward_bound
-from nativenn.check._cases.fixed import attention as fixed
-from nativenn.check._covering import each
-from nativenn.check._draw import Draw
-from nativenn.check._operation import (
+from nativenn.check._cases._covering import each
+from nativenn.check._cases._draw import Draw
+from nativenn.check._cases._operation import (
     Derivative,
     Operation,
     Params,
@@ -23,7 +22,8 @@ from nativenn.check._operation import (
     deal,
     vectorised,
 )
-from nativenn.check._rounding import Array
+from nativenn.check._cases.fixed import attention as fixed
+from nativenn.check._judging.rounding import Array
 
 __all__: list[str] = []
 

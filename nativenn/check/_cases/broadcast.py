@@ -16,11 +16,18 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
+from nativenn.check._cases._draw import Draw, pick
+from nativenn.check._cases._operation import (
+    POINTWISE_VALUES,
+    Operation,
+    Params,
+    Results,
+    around,
+    deal,
+)
 from nativenn.check._cases.fixed import broadcast as fixed
-from nativenn.check._draw import Draw, pick
-from nativenn.check._operation import POINTWISE_VALUES, Operation, Params, Results, around, deal
-from nativenn.check._propagation import chain_errors, function_error
-from nativenn.check._rounding import Array, Rounding
+from nativenn.check._judging.propagation import chain_errors, function_error
+from nativenn.check._judging.rounding import Array, Rounding
 from nativenn.traits._functions import FUNCTIONS
 from nativenn.traits.broadcast import Steps
 

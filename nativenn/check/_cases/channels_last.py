@@ -11,13 +11,10 @@ from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases import _channels_last as last
 from nativenn.check._cases import conv
-from nativenn.check._cases._windows import geometry, random_window, resolve
-from nativenn.check._cases._winograd_bound import winograd_bound
-from nativenn.check._cases.conv import DRIFT, layer
-from nativenn.check._cases.fixed import channels_last as fixed
-from nativenn.check._covering import Option
-from nativenn.check._draw import Draw, pick
-from nativenn.check._operation import (
+from nativenn.check._cases._covering import Option
+from nativenn.check._cases._draw import Draw, pick
+from nativenn.check._cases._normwise import normwise_bound_last
+from nativenn.check._cases._operation import (
     MIXED_VALUES,
     POINTWISE_VALUES,
     Derivative,
@@ -30,7 +27,11 @@ from nativenn.check._operation import (
     crossed,
     vectorised,
 )
-from nativenn.check._rounding import Array, Rounding
+from nativenn.check._cases._windows import geometry, random_window, resolve
+from nativenn.check._cases._winograd_bound import winograd_bound
+from nativenn.check._cases.conv import DRIFT, layer
+from nativenn.check._cases.fixed import channels_last as fixed
+from nativenn.check._judging.rounding import Array, Rounding
 from nativenn.traits.channels_last import LANES, WINOGRAD_KERNELS
 
 __all__: list[str] = []
@@ -148,6 +149,7 @@ def _passes(
             out_over=dict.get,
             multiplies=True,
             derivative=derivative,
+            normwise=partial(normwise_bound_last, which),
             fixed=partial(fixed_layers, *options),
             **rest,
         )

@@ -10,11 +10,9 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
-from nativenn.check._cases._windows import geometry, random_window, resolve, taps
-from nativenn.check._cases.fixed import conv as fixed
-from nativenn.check._cases.fixed.linalg import EPILOGUES
-from nativenn.check._draw import Draw, pick
-from nativenn.check._operation import (
+from nativenn.check._cases._draw import Draw, pick
+from nativenn.check._cases._normwise import normwise_bound
+from nativenn.check._cases._operation import (
     POINTWISE_VALUES,
     Derivative,
     Operation,
@@ -25,7 +23,10 @@ from nativenn.check._operation import (
     given,
     vectorised,
 )
-from nativenn.check._rounding import Array, Rounding, size
+from nativenn.check._cases._windows import geometry, random_window, resolve, taps
+from nativenn.check._cases.fixed import conv as fixed
+from nativenn.check._cases.fixed.linalg import EPILOGUES
+from nativenn.check._judging.rounding import Array, Rounding, size
 
 __all__: list[str] = []
 
@@ -197,6 +198,7 @@ def _passes(axes: int) -> Iterator[Operation]:
             multiply_adds,
             multiplies=True,
             derivative=derivative,
+            normwise=partial(normwise_bound, which),
             fixed=partial(fixed.layers, axes, *([] if derivative else [EPILOGUES])),
         )
 

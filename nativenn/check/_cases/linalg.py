@@ -10,9 +10,8 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
-from nativenn.check._cases.fixed import linalg as fixed
-from nativenn.check._draw import Draw, pick
-from nativenn.check._operation import (
+from nativenn.check._cases._draw import Draw, pick
+from nativenn.check._cases._operation import (
     POINTWISE_VALUES,
     Derivative,
     Operation,
@@ -24,7 +23,8 @@ from nativenn.check._operation import (
     deal,
     given,
 )
-from nativenn.check._rounding import Array, Rounding, size
+from nativenn.check._cases.fixed import linalg as fixed
+from nativenn.check._judging.rounding import Array, Rounding, size
 
 __all__: list[str] = []
 

@@ -8,12 +8,8 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
-from nativenn.check._cases.activation import LOGIT_VALUES, log_softmax_error, softmax_error
-from nativenn.check._cases.elementwise import SCALED, pointwise
-from nativenn.check._cases.fixed import flat
-from nativenn.check._cases.fixed import loss as fixed
-from nativenn.check._draw import Draw
-from nativenn.check._operation import (
+from nativenn.check._cases._draw import Draw
+from nativenn.check._cases._operation import (
     TIMED_LENGTHS,
     Derivative,
     Operation,
@@ -24,7 +20,11 @@ from nativenn.check._operation import (
     lengths,
     vectorised,
 )
-from nativenn.check._rounding import Array, Rounding, size
+from nativenn.check._cases.activation import LOGIT_VALUES, log_softmax_error, softmax_error
+from nativenn.check._cases.elementwise import SCALED, pointwise
+from nativenn.check._cases.fixed import flat
+from nativenn.check._cases.fixed import loss as fixed
+from nativenn.check._judging.rounding import Array, Rounding, size
 
 __all__: list[str] = []
 

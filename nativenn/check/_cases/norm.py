@@ -11,11 +11,9 @@ import numpy as np
 from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases import _channels_last as last
-from nativenn.check._cases.fixed import norm as fixed
-from nativenn.check._cases.fixed.channels_last import CLIPS, RELU, RESIDUALS
-from nativenn.check._covering import each, together
-from nativenn.check._draw import Draw
-from nativenn.check._operation import (
+from nativenn.check._cases._covering import each, together
+from nativenn.check._cases._draw import Draw
+from nativenn.check._cases._operation import (
     Derivative,
     Operation,
     Params,
@@ -26,7 +24,9 @@ from nativenn.check._operation import (
     deal,
     given,
 )
-from nativenn.check._rounding import Array, Rounding, size
+from nativenn.check._cases.fixed import norm as fixed
+from nativenn.check._cases.fixed.channels_last import CLIPS, RELU, RESIDUALS
+from nativenn.check._judging.rounding import Array, Rounding, size
 
 __all__: list[str] = []
 

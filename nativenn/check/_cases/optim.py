@@ -10,11 +10,11 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
+from nativenn.check._cases._draw import Draw, pick
+from nativenn.check._cases._operation import Grid, Params, Results, crossed, given, lengths
 from nativenn.check._cases.elementwise import pointwise
 from nativenn.check._cases.fixed import optim as fixed
-from nativenn.check._draw import Draw, pick
-from nativenn.check._operation import Grid, Params, Results, crossed, given, lengths
-from nativenn.check._rounding import Array, Rounding, size
+from nativenn.check._judging.rounding import Array, Rounding, size
 
 __all__: list[str] = []
 

@@ -10,10 +10,9 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
-from nativenn.check._cases.fixed import recurrent as fixed
-from nativenn.check._covering import each
-from nativenn.check._draw import Draw
-from nativenn.check._operation import (
+from nativenn.check._cases._covering import each
+from nativenn.check._cases._draw import Draw
+from nativenn.check._cases._operation import (
     Bound,
     Operation,
     Params,
@@ -24,8 +23,9 @@ from nativenn.check._operation import (
     given,
     vectorised,
 )
-from nativenn.check._recurrence import Rounded, Weight, follow
-from nativenn.check._rounding import Array, Rounding
+from nativenn.check._cases.fixed import recurrent as fixed
+from nativenn.check._judging.recurrence import Rounded, Weight, follow
+from nativenn.check._judging.rounding import Array, Rounding
 from nativenn.traits.recurrent import GRU_SAVED, LSTM_SAVED
 
 __all__: list[str] = []

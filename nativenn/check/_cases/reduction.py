@@ -8,10 +8,10 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
+from nativenn.check._cases._draw import Draw, pick
+from nativenn.check._cases._operation import Operation, Params, Results, around, deal, given
 from nativenn.check._cases.fixed import reduction as fixed
-from nativenn.check._draw import Draw, pick
-from nativenn.check._operation import Operation, Params, Results, around, deal, given
-from nativenn.check._rounding import Array, Rounding, size
+from nativenn.check._judging.rounding import Array, Rounding, size
 
 __all__: list[str] = []
 

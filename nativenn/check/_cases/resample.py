@@ -11,11 +11,9 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
-from nativenn.check._cases.elementwise import pointwise
-from nativenn.check._cases.fixed import resample as fixed
-from nativenn.check._covering import each
-from nativenn.check._draw import Draw, pick
-from nativenn.check._operation import (
+from nativenn.check._cases._covering import each
+from nativenn.check._cases._draw import Draw, pick
+from nativenn.check._cases._operation import (
     Derivative,
     Operation,
     Params,
@@ -25,7 +23,9 @@ from nativenn.check._operation import (
     given,
     vectorised,
 )
-from nativenn.check._rounding import Array, Rounding, size
+from nativenn.check._cases.elementwise import pointwise
+from nativenn.check._cases.fixed import resample as fixed
+from nativenn.check._judging.rounding import Array, Rounding, size
 from nativenn.traits.resample import MODES
 
 __all__: list[str] = []

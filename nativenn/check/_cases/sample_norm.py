@@ -10,9 +10,8 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
-from nativenn.check._cases.fixed import sample_norm as fixed
-from nativenn.check._draw import Draw
-from nativenn.check._operation import (
+from nativenn.check._cases._draw import Draw
+from nativenn.check._cases._operation import (
     Derivative,
     Operation,
     Params,
@@ -23,7 +22,8 @@ from nativenn.check._operation import (
     deal,
     given,
 )
-from nativenn.check._rounding import Array, Rounding, finite
+from nativenn.check._cases.fixed import sample_norm as fixed
+from nativenn.check._judging.rounding import Array, Rounding, finite
 
 __all__: list[str] = []
 

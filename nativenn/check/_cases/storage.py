@@ -7,10 +7,9 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.calls import Arguments
-from nativenn.check._cases.fixed import storage as fixed
-from nativenn.check._covering import Option, each, together
-from nativenn.check._draw import Draw, pick
-from nativenn.check._operation import (
+from nativenn.check._cases._covering import Option, each, together
+from nativenn.check._cases._draw import Draw, pick
+from nativenn.check._cases._operation import (
     POINTWISE_VALUES,
     TIMED_LENGTHS,
     Operation,
@@ -18,7 +17,8 @@ from nativenn.check._operation import (
     crossed,
     lengths,
 )
-from nativenn.check._rounding import Array
+from nativenn.check._cases.fixed import storage as fixed
+from nativenn.check._judging.rounding import Array
 
 __all__: list[str] = []
 

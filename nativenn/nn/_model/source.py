@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nativenn._arguments import numpy_type
 from nativenn._graph.lower import Cell, allocate
 from nativenn._graph.replay import LARGE, Plan, Replay
+from nativenn._graph.tensor import Spec
 from nativenn._graph.trace import Port, tracing
 from nativenn._graph.workspace import Workspace
 from nativenn.nn._layers.base import Layer
@@ -200,14 +202,15 @@ class _Inherited:
     def _plan(self, ctx: Context, layer: Layer, given: Any) -> Plan:
         store, (training, backward) = self._store, self._mode
         params, state = (
-            {name: Declared(t.shape, t.dtype) for name, t in own.items()}
+            {name: Declared(tuple(t.shape), numpy_type(t.dtype)) for name, t in own.items()}
             for own in (ctx.params, ctx.state)
         )
+        spec = Spec(tuple(given.shape), numpy_type(given.dtype))
         children = self._site.children if layer._parts() else {}
         site = replace(self._site, params=params, state=state, children=children)
         with tracing(store.dtype, store.backend, winograd=store.winograd) as trace:
             tracer = Tracer(training=training, backward=backward, frozen=store.frozen)
-            scope, x = Scope(tracer, site), trace.input(("x", 0), given, outside=True)
+            scope, x = Scope(tracer, site), trace.input(("x", 0), spec, outside=True)
             scope.training = ctx.training
             with scope.entered():
                 y = layer._trace(scope, x)

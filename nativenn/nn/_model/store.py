@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._arguments import describe, real_array
+from nativenn._arguments import describe, numpy_type, real_array
 from nativenn._graph.lower import upload
 from nativenn.nn._layers.site import Site
 from nativenn.nn._model.loans import Loans
@@ -202,12 +202,11 @@ class Store:
                 raise ValueError(
                     f"{op}: {name!r} has shape {array.shape}, but the model needs {tensor.shape}"
                 )
-            if tensor.dtype.kind != "f" and not np.all(
-                np.isfinite(array) & (array == array.round())
-            ):
+            dtype = numpy_type(tensor.dtype)
+            if dtype.kind != "f" and not np.all(np.isfinite(array) & (array == array.round())):
                 raise ValueError(f"{op}: {name!r} must hold whole numbers")
             with np.errstate(over="ignore"):
-                arrays[name] = array.astype(tensor.dtype)
+                arrays[name] = array.astype(dtype)
         self.changes += 1
         try:
             for name, array in arrays.items():

@@ -77,7 +77,8 @@ class Norm:
         most = backend.zeros(max(sizes, default=0), store.dtype)
         self._mean_squares: list[tuple[int, Callable[[], float]]] = []
         for grad, size in zip(self._grads, sizes, strict=True):
-            zeros = most[:size] if type(most) is np.ndarray else backend.zeros(size, store.dtype)
+            shared = backend._slices_are_views(most)
+            zeros = most[:size] if shared else backend.zeros(size, store.dtype)
             self._mean_squares.append(
                 (size, bind(backend, "mse", a=grad.reshape((size,)), b=zeros))
             )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nativenn import ops
-from nativenn._arguments import INT64, Shape, describe
+from nativenn._arguments import INT64, Shape, describe, numpy_type
 from nativenn._dispatch.bind import unchecked
 from nativenn._graph.node import Calls
 from nativenn._graph.replay import Plan, Replay
@@ -200,7 +200,7 @@ def _(backend: Any, out: Any, *leaves: Any, loss: Loss, structure: Structure, gr
             raise TypeError(f"a loss must return (value, gradient), not {describe(result)}")
         found = leaves_like("a loss's gradient", layout, result[1]) if grads else []
         for dst, gradient in zip(out[1:], found, strict=True):
-            if dst.dtype.kind == "f":
+            if numpy_type(dst.dtype).kind == "f":
                 array = backend.to_numpy(backend.asarray(gradient))
                 if array.shape != dst.shape:
                     raise ValueError(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._arguments import FLOAT64, describe
+from nativenn._arguments import FLOAT64, describe, numpy_type
 from nativenn._cpus import allowed_cpus
 from nativenn._threads import share_machine
 from nativenn.nn._model.model import Model
@@ -30,7 +30,9 @@ class Ranks:
         self.rank, self.size = int(comm.Get_rank()), int(comm.Get_size())
         self._buffers: dict[np.dtype[Any], NDArray[Any]] = {}
 
-        layout = [(name, t.shape, t.dtype.name) for name, t in store.tensors.items()]
+        layout = [
+            (name, tuple(t.shape), numpy_type(t.dtype).name) for name, t in store.tensors.items()
+        ]
         if any(other != layout for other in comm.allgather(layout)):
             raise ValueError("Trainer: the ranks have different models, but need the same one")
         mine = (store.seed, store.passes, store.arrays()) if self.rank == 0 else None

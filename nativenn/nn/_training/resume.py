@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn import optim
-from nativenn._arguments import integer, non_negative, real
+from nativenn._arguments import integer, non_negative, numpy_type, real
 from nativenn.nn._checkpoint.file import Checkpoint
 from nativenn.nn._model.model import Model
 from nativenn.nn._names import listed
@@ -173,7 +173,9 @@ def _read(file: Checkpoint, group: str, like: Mapping[str, Any], names: Iterable
     """Return a group's tensors, which must be these, and each like the model's of its name."""
     if unknown := [name for name in names if name not in like]:
         raise ValueError(f"it has {group} values for {listed(unknown)}, which the model lacks")
-    file.expect(group, _grouped(group, {n: (like[n].shape, like[n].dtype) for n in names}))
+    file.expect(
+        group, _grouped(group, {n: (like[n].shape, numpy_type(like[n].dtype)) for n in names})
+    )
     return {name: file.tensor(f"{group}/{name}") for name in names}
 
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from nativenn import traits
-from nativenn._arguments import integer, real
+from nativenn._arguments import integer, numpy_type, real
 from nativenn._interrupts import uninterrupted
 from nativenn.nn._model.model import Model
 from nativenn.nn._training.backup import Backup
@@ -141,7 +141,8 @@ class Stepper:
         """
         store = self.model._store
         grads = [] if apart else [grad for _, _, grad in store.trainable()]
-        state = [t for n, t in store.state.items() if t.dtype.kind == "f" and n not in store.frozen]
+        state = [t for name, t in store.state.items() if name not in store.frozen]
+        state = [t for t in state if numpy_type(t.dtype).kind == "f"]
         try:
             value, divisor, weight, samples = self._gradients(loss, given)
             own = self.gathered.blend(store, divisor, ranks.size)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from nativenn.check._cases._covering import each
+from nativenn.check._cases._operation import Params
 from nativenn.check._cases._windows import resolve
-from nativenn.check._covering import each
-from nativenn.check._operation import Params
 
 
 def paddings(kernel: Any, axes: int) -> list[Params]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import combinations
 
-from nativenn.check._covering import IN_FLOAT64, cover, each, together
-from nativenn.check._operation import Params
+from nativenn.check._cases._covering import IN_FLOAT64, cover, each, together
+from nativenn.check._cases._operation import Params
 
 MASKS = ("bias", "rising", "holes", "padding", "left padding", "-1e9", "lowest")
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from nativenn.check._covering import IN_FLOAT64, cover, each, together
-from nativenn.check._operation import Params
+from nativenn.check._cases._covering import IN_FLOAT64, cover, each, together
+from nativenn.check._cases._operation import Params
 from nativenn.traits._functions import FUNCTIONS
 
 _TYPES = [{}, *IN_FLOAT64]

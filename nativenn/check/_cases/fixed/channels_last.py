@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from nativenn._arguments import Shape
+from nativenn.check._cases._covering import IN_FLOAT64, Option, cover, each, meet, together
+from nativenn.check._cases._operation import Params, given
 from nativenn.check._cases.fixed._windows import fitting
 from nativenn.check._cases.fixed.conv import widths_of
-from nativenn.check._covering import IN_FLOAT64, Option, cover, each, meet, together
-from nativenn.check._operation import Params, given
 
 RELU: Params = {"clip": (0.0, math.inf)}
 CLIPS: Option = [{}, RELU, *each("clip", (0.0, 6.0), (-1.5, 2.0))]

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from nativenn._arguments import Shape
+from nativenn.check._cases._covering import IN_FLOAT64, Option, cover, each, together
+from nativenn.check._cases._operation import Params, given
 from nativenn.check._cases.fixed._windows import (
     fitting,
     flattened,
@@ -13,8 +15,6 @@ from nativenn.check._cases.fixed._windows import (
     sizes,
     uneven,
 )
-from nativenn.check._covering import IN_FLOAT64, Option, cover, each, together
-from nativenn.check._operation import Params, given
 
 
 def widths_of(channels: int, filters: int, groups: int | None = None) -> Params:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from nativenn.check._covering import IN_FLOAT64, IN_PLACE, Option, cover, each, together
-from nativenn.check._operation import Params
+from nativenn.check._cases._covering import IN_FLOAT64, IN_PLACE, Option, cover, each, together
+from nativenn.check._cases._operation import Params
 
 # Whole vectors and ragged ends, on both sides of the sizes at which threads start.
 _FULLY_CROSSED = each("shape", (64,), (4, 259), (2, 32, 32, 32))

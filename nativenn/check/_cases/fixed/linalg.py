@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from nativenn.check._covering import IN_FLOAT64, IN_PLACE, Option, cover, each, together
-from nativenn.check._operation import Params, given
+from nativenn.check._cases._covering import IN_FLOAT64, IN_PLACE, Option, cover, each, together
+from nativenn.check._cases._operation import Params, given
 
 EPILOGUES = together(each("bias", None, True), each("activation", None, "relu"))
 

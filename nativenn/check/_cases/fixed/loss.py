@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from nativenn.check._cases._covering import IN_FLOAT64, cover, each, together
+from nativenn.check._cases._operation import Params
 from nativenn.check._cases.fixed.linalg import axes
-from nativenn.check._covering import IN_FLOAT64, cover, each, together
-from nativenn.check._operation import Params
 
 _LOGITS = each("values", "masked", "offset", "spread", "last largest", "masked runs")
 # The counts of classes, and of samples, pass the ends of the 8-bit and the 16-bit integers.

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from nativenn.check._covering import IN_FLOAT64, cover, each
-from nativenn.check._operation import Params
+from nativenn.check._cases._covering import IN_FLOAT64, cover, each
+from nativenn.check._cases._operation import Params
 
 _ALL = (None, None, 1)
 # Crops, subsamplings, flips and one element.

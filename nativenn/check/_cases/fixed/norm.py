@@ -2,8 +2,16 @@
 
 from collections.abc import Iterator
 
-from nativenn.check._covering import IN_FLOAT64, IN_PLACE, Option, cover, each, meet, together
-from nativenn.check._operation import Params
+from nativenn.check._cases._covering import (
+    IN_FLOAT64,
+    IN_PLACE,
+    Option,
+    cover,
+    each,
+    meet,
+    together,
+)
+from nativenn.check._cases._operation import Params
 
 _SHAPES = (
     *((1, 16), (2, 8), (32, 16), (64, 10), (259, 64), (16, 512)),  # features

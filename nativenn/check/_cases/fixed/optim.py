@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from nativenn.check._cases._covering import each, together
+from nativenn.check._cases._operation import Params
 from nativenn.check._cases.fixed.flat import lengths
-from nativenn.check._covering import each, together
-from nativenn.check._operation import Params
 
 ADAM_SWITCHES = together(
     [{}, {"weight_decay": 0.1}, {"weight_decay": 0.1, "decoupled": True}],

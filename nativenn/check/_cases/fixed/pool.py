@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from nativenn.check._cases._covering import IN_FLOAT64, Option, cover, each, together
+from nativenn.check._cases._operation import Params, given
 from nativenn.check._cases.fixed._windows import (
     fitting,
     flattened,
@@ -12,8 +14,6 @@ from nativenn.check._cases.fixed._windows import (
     sizes,
     uneven,
 )
-from nativenn.check._covering import IN_FLOAT64, Option, cover, each, together
-from nativenn.check._operation import Params, given
 
 # The first three of each are tried generously too.
 _WINDOWS: dict[int, list[tuple[Any, Any]]] = {

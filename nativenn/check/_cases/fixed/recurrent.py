@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from nativenn.check._covering import IN_FLOAT64, Option, cover, each
-from nativenn.check._operation import Params
+from nativenn.check._cases._covering import IN_FLOAT64, Option, cover, each
+from nativenn.check._cases._operation import Params
 
 _SHAPES = (
     *((1, 1, 64), (3, 3, 16), (2, 5, 37)),  # too few rows to be worth packing the weight

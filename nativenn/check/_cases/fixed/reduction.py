@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from nativenn.check._covering import IN_FLOAT64, Option, cover, each
-from nativenn.check._operation import Params
+from nativenn.check._cases._covering import IN_FLOAT64, Option, cover, each
+from nativenn.check._cases._operation import Params
 
 # Each is (before, along, after). A kernel has the axis in its lanes, or else what comes after it.
 _SMALL = (

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from nativenn.check._covering import IN_FLOAT64, Option, cover, each, together
-from nativenn.check._operation import Params
+from nativenn.check._cases._covering import IN_FLOAT64, Option, cover, each, together
+from nativenn.check._cases._operation import Params
 from nativenn.traits.resample import MODES
 
 _METHODS = together(each("mode", *MODES), each("align_corners", False, True))

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from nativenn.check._covering import IN_FLOAT64, IN_PLACE, cover, each
-from nativenn.check._operation import Params
+from nativenn.check._cases._covering import IN_FLOAT64, IN_PLACE, cover, each
+from nativenn.check._cases._operation import Params
 
 _ROWS = (
     *((1, 16), (8, 4), (6, 64), (2, 5, 128), (7, 100), (1, 768), (4, 1024), (2, 4096)),

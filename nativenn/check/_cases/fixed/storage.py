@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from nativenn._arguments import Shape
-from nativenn.check._covering import IN_FLOAT64, Option, cover, each, together
-from nativenn.check._operation import Params
+from nativenn.check._cases._covering import IN_FLOAT64, Option, cover, each, together
+from nativenn.check._cases._operation import Params
 
 _SHAPES = each("shape", (64,), (128, 128), (2, 3, 8, 8), (2, 3, 111, 113), (2, 3, 128, 128))
 

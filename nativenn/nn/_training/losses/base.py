@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn import ops, traits
-from nativenn._arguments import FLOAT64, INT64, Shape, converted, real_array
+from nativenn._arguments import FLOAT64, INT64, Shape, converted, numpy_type, real_array
 from nativenn._graph.compiled import Runner
 from nativenn._graph.tensor import PYTHON, Tensor
 from nativenn.ops._softmax import as_tensor
@@ -87,12 +87,12 @@ class BuiltInLoss:
             target = backend.asarray(y, INT64 if self._labels else output.dtype)
             grad = backend.empty(output.shape, output.dtype)
             return self._compute(backend, output, target, grad), grad
-        if output.dtype.kind != "f":
+        if (dtype := numpy_type(output.dtype)).kind != "f":
             raise TypeError(f"{type(self).__name__}: the output is {output.dtype}, not floats")
         arrays, _, weight = self._weigh(y, output.shape, None)
         if not weight:
             return math.nan, backend.zeros(output.shape, output.dtype)
-        given = [a if self._is_labels(a) else converted("target", a, output.dtype) for a in arrays]
+        given = [a if self._is_labels(a) else converted("target", a, dtype) for a in arrays]
         op, args = type(self).__name__, (backend.to_numpy(output), given)
         value, grad = _runner(backend).run(op, self._alone, args, {}, self._identity())
         return float(value), backend.asarray(grad)

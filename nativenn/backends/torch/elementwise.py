@@ -1,0 +1,85 @@
+"""Element-wise arithmetic and copies."""
+
+import math
+
+import torch
+
+from nativenn.backends.torch._tensors import Tensor, rounded
+from nativenn.traits import Add, Axpy, Axpys, Concat, Copy, Dropout, Maximum, Mul, Scale, Sub
+
+__all__: list[str] = []
+
+
+class Elementwise(
+    Axpy[Tensor],
+    Axpys[Tensor],
+    Maximum[Tensor],
+    Scale[Tensor],
+    Add[Tensor],
+    Sub[Tensor],
+    Mul[Tensor],
+    Copy[Tensor],
+    Concat[Tensor],
+    Dropout[Tensor],
+):
+    def _axpy(self, dst: Tensor, scale: float, a: Tensor) -> None:
+        dst.add_(a, alpha=rounded(scale, dst))
+
+    def _axpys(self, dst: Tensor, scale: float, a: Tensor) -> None:
+        dst.addcmul_(a, a, value=rounded(scale, dst))
+
+    def _scale(self, dst: Tensor, factor: float) -> None:
+        dst.mul_(factor)
+
+    def _add(self, dst: Tensor, a: Tensor) -> None:
+        dst.add_(a)
+
+    def _sub(self, out: Tensor, a: Tensor, b: Tensor) -> None:
+        torch.sub(a, b, out=out)
+
+    def _mul(self, dst: Tensor, a: Tensor) -> None:
+        dst.mul_(a)
+
+    def _maximum(self, dst: Tensor, a: Tensor) -> None:
+        torch.maximum(dst, a, out=dst)
+
+    def _copy(self, dst: Tensor, a: Tensor) -> None:
+        dst.copy_(a)
+
+    def _concat(self, out: Tensor, tensors: tuple[Tensor, ...], axis: int) -> None:
+        torch.cat(tensors, axis, out=out)
+
+    def _split(self, out: tuple[Tensor, ...], x: Tensor, axis: int) -> None:
+        for dst, part in zip(out, x.split([t.shape[axis] for t in out], axis), strict=True):
+            dst.copy_(part)
+
+    def _dropout(self, out: Tensor, x: Tensor, rate: float, seed: int) -> None:
+        positions = torch.arange(x.numel(), device=x.device).view(x.shape)
+        torch.mul(x, dropout_factors(positions, rate, seed, x.dtype), out=out)
+
+
+def dropout_factors(positions: Tensor, rate: float, seed: int, dtype: torch.dtype) -> Tensor:
+    """Return what dropout multiplies the elements at these flat positions by.
+
+    PyTorch has no arithmetic in uint64, but that of int64 wraps round to the same bits.
+    """
+    start = _mix(positions.new_full((), _signed(seed)))
+    hashes = _mix((positions + 1).mul_(_signed(0x9E3779B97F4A7C15)).add_(start))
+    kept = _shifted(hashes, 11) >= math.ceil(rate * 2**53)
+    return kept.to(dtype).mul_(1 / (1 - rate) if rate < 1 else 0.0)
+
+
+def _mix(z: Tensor) -> Tensor:
+    """SplitMix64's finaliser."""
+    z = z.bitwise_xor_(_shifted(z, 30)).mul_(_signed(0xBF58476D1CE4E5B9))
+    z = z.bitwise_xor_(_shifted(z, 27)).mul_(_signed(0x94D049BB133111EB))
+    return z.bitwise_xor_(_shifted(z, 31))
+
+
+def _shifted(z: Tensor, count: int) -> Tensor:
+    """Shift right, with zeros coming in."""
+    return (z >> count).bitwise_and_(2 ** (64 - count) - 1)
+
+
+def _signed(bits: int) -> int:
+    return bits - (bits >> 63 << 64)

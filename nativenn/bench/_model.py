@@ -1,0 +1,122 @@
+"""Timing the kernels that a model calls, on several backends."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from nativenn._dispatch.calls import (
+    METHODS,
+    STORAGE,
+    Arguments,
+    describe,
+    invoke,
+    map_tensors,
+    tensors,
+)
+from nativenn._dispatch.chain import Chain
+from nativenn._dispatch.composite import Composite
+from nativenn.bench._results import Result, Results
+from nativenn.bench._run import Job, machine, named_backends, time_jobs, untimed
+from nativenn.bench._timer import Schedule
+from nativenn.check._cases._case import select_operations
+from nativenn.check._judging.cross import snapshot
+from nativenn.check._running.model import Example, Tally, fast_oracle, run_pass
+from nativenn.traits import Backend, Unsupported
+from nativenn.traits._catalog import TRAITS
+
+
+class _Log:
+    """The first call of each kind, and how many there have been, by operation and title."""
+
+    def __init__(self) -> None:
+        self.first: dict[tuple[str, str], Arguments] = {}
+        self.counts = Counter[tuple[str, str]]()
+
+
+class _Recorder(Composite):
+    def __init__(self, member: Backend[Any], log: _Log) -> None:
+        super().__init__((member,), (trait for trait in TRAITS if isinstance(member, trait)))
+        self._log = log
+
+    def _run(self, op: str, arguments: Arguments) -> Any:
+        if op in STORAGE:
+            return invoke(self._members[0], op, arguments)
+        before = snapshot(self, op, arguments)
+        result = invoke(self._members[0], op, arguments)
+        self._log.first.setdefault(key := (op, _title(op, before)), before)
+        self._log.counts[key] += 1
+        return result
+
+
+def bench_model(
+    open_model: Callable[[Any], Any],
+    example: Example,
+    backends: Sequence[str],
+    schedule: Schedule,
+    *,
+    ops: list[str] | None,
+    training: bool,
+    bound: str,
+    progress: Callable[[list[Result]], object] | None,
+) -> Results:
+    """Check and time each kind of call in a pass of ``open_model(backend)``, on its own values."""
+    names, sides, log = select_operations(ops), named_backends(backends), _Log()
+    # The backend with the fewest traits chooses the kernels, so that it can take part in them.
+    members = sorted(sides.values(), key=lambda b: sum(isinstance(b, trait) for trait in TRAITS))
+    chain = Chain(*(_Recorder(b, log) for b in (*members, *named_backends(["native"]).values())))
+    model = open_model(chain)
+    x = example(model, training)
+    for _ in range(2):  # The first pass also packs the weights.
+        log.first.clear()
+        log.counts.clear()
+        run_pass(model, x, training)
+
+    results = Results(machine(sides, schedule))
+    for op in dict.fromkeys(op for op, _ in log.first if op in names):
+        calls = {title: arguments for (own, title), arguments in log.first.items() if own == op}
+        rows = {
+            name: [
+                replace(_check(name, backend, op, title, call, bound), calls=log.counts[op, title])
+                for title, call in calls.items()
+            ]
+            for name, backend in sides.items()
+        }
+        jobs = [Job(op, partial(copy.deepcopy, c), _multiply_adds(op, c)) for c in calls.values()]
+        results.results += (timed := time_jobs(sides, jobs, rows, schedule))
+        if progress is not None:
+            progress(timed)
+    return results
+
+
+def _title(op: str, arguments: Arguments) -> str:
+    """Write a call without its outputs, and without what is absent or differs each time."""
+    shown = {k: v for k, v in arguments.items() if v is not None and k not in ("out", "seed")}
+    return describe(op, shown).removeprefix(f"{op}(").removesuffix(")")
+
+
+def _check(
+    name: str, backend: Backend[Any], op: str, title: str, arguments: Arguments, bound: str
+) -> Result:
+    if not isinstance(backend, METHODS[op]):
+        return Result(op, title, name, skipped=f"no {METHODS[op].__name__} trait")
+    tally = Tally(backend, fast_oracle(backend), bound)
+    with suppress(Unsupported):
+        invoke(tally, op, map_tensors(op, arguments, lambda _, t: backend.asarray(t.copy())))
+    return untimed(tally.outcomes[op], title, name)
+
+
+def _multiply_adds(op: str, arguments: Arguments) -> int | None:
+    """Count those of a product or of a convolution's direct sum."""
+    t = {label: array.shape for label, array in tensors(op, arguments).items()}
+    if "conv" in op:
+        filters = t["out"] if op.endswith("filter") else t["w"]
+        each = filters[1:4] if "conv2d" in op else filters[1:]  # packed ones have one more axis
+        return math.prod(t.get("dy") or t["out"]) * math.prod(each)
+    if op == "linear" or op == "gemm" or op.startswith("matmul"):
+        return int(math.prod(t.get("a") or t["x"]) * t["out"][-1])
+    return None

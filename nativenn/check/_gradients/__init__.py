@@ -1,0 +1,1 @@
+"""Checking gradients by finite differences."""

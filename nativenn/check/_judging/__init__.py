@@ -1,0 +1,1 @@
+"""Whether one call went right: bounds, guards and comparisons."""

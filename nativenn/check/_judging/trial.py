@@ -1,0 +1,251 @@
+"""Putting one case to a backend, and watching for all that can go wrong short of a crash."""
+
+import copy
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nativenn._dispatch.calls import (
+    Arguments,
+    invoke,
+    is_written,
+    map_tensors,
+    returned,
+    signature,
+    tensors,
+)
+from nativenn.check._cases._case import Case
+from nativenn.check._cases._operation import Results
+from nativenn.check._judging.compare import Expectation, Verdict, collect, evaluate, overwrites
+from nativenn.check._judging.derivative import check_gradient
+from nativenn.check._judging.memory import STALE, Slot, bits, is_stale, same_bits
+from nativenn.check._judging.patterns import find_pattern
+from nativenn.check._judging.rounding import Array
+from nativenn.traits import Backend, Unsupported
+
+_THREADS = 3
+_UNSTEADY = "results differ between runs"
+UNWRITTEN, STALE_READ = "left output unwritten", "read stale memory"
+
+
+class _Fault(Exception):
+    """Ends a trial early, with its verdict."""
+
+    def __init__(self, problem: str, detail: str, pattern: str | None = None) -> None:
+        self.verdict = Verdict(problem=problem, detail=detail, pattern=pattern)
+
+
+class Trial:
+    """A case laid out in guarded memory, to run on any number of backends."""
+
+    def __init__(self, case: Case, arguments: Arguments, expectation: Expectation) -> None:
+        self._case, self._op, self._expectation = case, case.operation, expectation
+        self._arguments = arguments = _with_out(case, arguments, expectation)
+        self._given = given = tensors(self._op, arguments)
+        # A tensor that is passed twice has one slot, so the dictionaries go by its identity.
+        written = {id(a) for label, a in given.items() if is_written(self._op, label)}
+        self._read = {id(a) for n, a in given.items() if not overwrites(self._op, n, arguments)}
+        self._slots = {
+            id(a): Slot(a, case.layout, written=id(a) in written) for a in given.values()
+        }
+        self._views = {key: slot.view for key, slot in self._slots.items()}
+        self._overlapped = 0
+        if case.layout == "overlapping" and "out" in given and id(given["out"]) not in self._read:
+            first, out = next(iter(given.values())), given["out"]
+            slot = Slot(first, "plain", written=True, room=out.nbytes + out.itemsize)
+            self._overlapped = id(first)
+            self._slots[id(first)] = slot
+            self._views |= {id(first): slot.view, id(out): slot.overlap(out)}
+            del self._slots[id(out)]
+        self._accepted: tuple[Results, Verdict] | None = None
+        self._earlier: Results = {}
+
+    def run(self, backend: Backend[Any]) -> Verdict:
+        """Run the case at least twice, over different leftovers in and around its tensors."""
+        subnormals = _keeps_subnormals()
+        try:
+            verdict = self._examine(backend)
+        except _Fault as fault:
+            return fault.verdict
+        except Unsupported as error:
+            return Verdict(skipped=f"Unsupported: {error}")
+        except (Exception, SystemExit) as error:
+            if self._overlapped and isinstance(error, ValueError):
+                return Verdict()
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            detail = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+            return Verdict(problem="raised an exception", detail=detail)
+        if _keeps_subnormals() != subnormals:
+            detail = "the thread's flush-to-zero setting is not what it was before the call"
+            return Verdict(problem="changed the FPU mode", detail=detail)
+        return verdict
+
+    def _examine(self, backend: Backend[Any]) -> Verdict:
+        if self._case.layout == "reused":
+            self._call(backend, 1, decoy=True)
+        first, second = self._call(backend, 0), self._call(backend, 1)
+        if self._op != "empty" and _difference(first, second):
+            self._diagnose(backend, first, second)
+        # Variants of one backend often agree to the bit, which saves judging them again.
+        if self._accepted is None or _difference(first, self._accepted[0]):
+            verdict = self._expectation.judge(first)
+            if verdict.problem:
+                return verdict
+            self._accepted = first, verdict
+        verdict = self._accepted[1]
+        if self._case.layout == "concurrent" and self._op != "empty":
+            self._race(backend)
+        elif self._case.layout == "gradient":
+            slope = check_gradient(backend, self._op, self._arguments, first)
+            return replace(slope, share=verdict.share)
+        return verdict
+
+    def _call(self, backend: Backend[Any], turn: int, decoy: bool = False) -> Results:
+        """Make the call once, check the memory round it, and return copies of its results."""
+        contents = {}
+        for key, slot in self._slots.items():
+            if key in self._read:
+                contents[key] = _decoy(slot.array) if decoy else slot.array
+            slot.fill(turn, contents.get(key))
+        placed = {key: backend.asarray(view) for key, view in self._views.items()}
+        call = map_tensors(self._op, self._arguments, lambda _, array: placed[id(array)])
+        call |= {name: _duplicate(call[name]) for name in ("rng", "data") if name in call}
+        try:
+            result = invoke(backend, self._op, call)
+        except Unsupported:
+            # A chain gives the same tensors to its next member.
+            self._require_unchanged(backend, placed, contents, "wrote before raising Unsupported")
+            raise
+        live = collect(backend, self._op, call, result)
+        for label, array in self._given.items():
+            if id(array) in self._slots and (where := self._slots[id(array)].trespass()):
+                raise _Fault("wrote outside a tensor", f"it wrote {where} of {label}")
+        inputs = {key: values for key, values in contents.items() if not self._slots[key].written}
+        self._require_unchanged(backend, placed, inputs, "changed an input")
+        if isinstance(call.get("data"), np.ndarray) and _difference(
+            {"data": call["data"]}, {"data": self._arguments["data"]}
+        ):
+            raise _Fault("changed an input", "data has other values after the call")
+        results = {label: np.array(array) for label, array in live.items()}
+        self._check_returned(backend, call, result, live)
+        return results
+
+    def _require_unchanged(
+        self, backend: Backend[Any], placed: dict[int, Any], before: dict[int, Array], problem: str
+    ) -> None:
+        for label, array in self._given.items():
+            if id(array) in before:
+                now = backend.to_numpy(placed[id(array)])
+                if detail := _difference({label: before[id(array)]}, {label: now}):
+                    raise _Fault(problem, detail)
+
+    def _check_returned(
+        self, backend: Backend[Any], call: Arguments, result: Any, live: Results
+    ) -> None:
+        """Require the ``out`` that was given, or else memory that is the caller's alone."""
+        given = tensors(self._op, call)
+        back = returned(result)
+        for label in given:
+            if label.startswith("out") and back.get(label) is not given[label]:
+                raise _Fault("wrong kind of result", f"it did not return the {label} it was given")
+        if self._op in ("asarray", "to_numpy"):
+            return
+        for label in back.keys() - given.keys() - {"loss"}:
+            if not (backend._is_contiguous(back[label]) and backend._is_writable(back[label])):
+                raise _Fault("wrong kind of result", f"{label} is not contiguous and writable")
+            for name, array in self._given.items():
+                if np.may_share_memory(live[label], self._views[id(array)]):
+                    raise _Fault("result shares memory", f"{label} is a view of {name}")
+            if np.may_share_memory(live[label], self._earlier.get(label, np.empty(0))):
+                raise _Fault("result shares memory", f"{label} is the previous call's result too")
+            # This memory is handed out again, and a kernel must not find the answer in it.
+            if live[label].flags.writeable:
+                bits(live[label])[...] = STALE[1]
+        self._earlier = live
+
+    def _diagnose(self, backend: Backend[Any], first: Results, second: Results) -> None:
+        """Find out why two runs differ: by what was left in memory, or for no such reason."""
+        for label in first.keys() & second.keys() & self._given.keys():
+            unwritten = is_stale(first[label], 0) & is_stale(second[label], 1)
+            if unwritten.any():
+                index = tuple(map(int, np.argwhere(unwritten)[0]))
+                count = f"{int(unwritten.sum())} of {unwritten.size} elements of {label}"
+                blank = np.zeros(unwritten.shape)
+                pattern = find_pattern(blank, blank, unwritten)
+                raise _Fault(UNWRITTEN, f"{count}, first at {index}", pattern)
+        detail = _difference(second, first) or ""
+        for turn, earlier in ((1, second), (0, first), (0, first)):
+            if change := _difference(earlier, self._call(backend, turn)):
+                raise _Fault(_UNSTEADY, change)
+        raise _Fault(
+            STALE_READ,
+            f"{detail} with NaN, not numbers, left in out and round the inputs",
+            self._expectation.judge(first).pattern,
+        )
+
+    def _race(self, backend: Backend[Any]) -> None:
+        """Make calls from several threads, with different values so that shared scratch shows."""
+        other = map_tensors(self._op, self._arguments, lambda _, array: _decoy(array))
+        calls = [self._arguments, other] * _THREADS
+        alone = [evaluate(backend, self._op, call) for call in calls[:2]]
+
+        def attempt(call: Arguments) -> Results:
+            with np.errstate(all="ignore"):
+                return evaluate(backend, self._op, call)
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for i, results in enumerate(pool.map(attempt, calls)):
+                if change := _difference(alone[i % 2], results):
+                    raise _Fault(_UNSTEADY, f"{change} when threads make calls at once")
+
+
+def _with_out(case: Case, arguments: Arguments, expectation: Expectation) -> Arguments:
+    """Add an ``out`` to a call that takes one, unless the case is about leaving it out."""
+    parameters = signature(case.operation).parameters
+    if "out" in arguments or "out" not in parameters or case.layout == "no out":
+        return arguments
+    outs = {
+        label: np.empty(want.shape, expectation.types[label])
+        for label, want in expectation.want.items()
+        if label.startswith("out")
+    }
+    return arguments | {"out": outs["out"] if "out" in outs else tuple(outs.values())}
+
+
+def _duplicate(value: Any) -> Any:
+    """Return a deep copy, in which an array's axes keep their order and their directions."""
+    if not isinstance(value, np.ndarray):
+        return copy.deepcopy(value)
+    backward = tuple(axis for axis, stride in enumerate(value.strides) if stride < 0)
+    return np.flip(np.flip(value, backward).copy("K"), backward) if backward else value.copy("K")
+
+
+def _decoy(array: Array) -> Array:
+    """Return other values that are as valid: the same signs, or the same labels in a new order."""
+    return np.asarray(array * 0.75 if array.dtype.kind == "f" else np.roll(array, 1), array.dtype)
+
+
+def _difference(before: Results, after: Results) -> str | None:
+    """Describe the first element whose bits differ, unless both are NaN."""
+    if before.keys() != after.keys():
+        return f"the results were {sorted(before)}, then {sorted(after)}"
+    for label, a in before.items():
+        b = after[label]
+        if same_bits(a, b):
+            continue
+        if a.shape != b.shape or a.dtype != b.dtype:
+            return f"{label} was {a.dtype}{a.shape}, then {b.dtype}{b.shape}"
+        changed = (bits(a) != bits(b)) & ((a == a) | (b == b))
+        if changed.any():
+            index = tuple(np.argwhere(changed)[0])
+            name = f"{label}[{', '.join(map(str, index))}]" if index else label
+            return f"{name} changed from {a[index]!s} to {b[index]!s}"
+    return None
+
+
+def _keeps_subnormals() -> bool:
+    return sys.float_info.min / 4 * 4 == sys.float_info.min
