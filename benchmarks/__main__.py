@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 import nativenn
 from benchmarks import (
     contention,
+    estimators,
     modules,
     networks,
     onnx_models,
@@ -71,6 +72,7 @@ GROUPS = {
     "relatives": ("Other convolutional networks", relatives.workloads, spread()),
     "modules": ("Training the examples of modules", modules.training, module_targets),
     "sequences": ("Training on sequences", sequences.training, sequence_targets),
+    "sklearn": ("Fitting estimators", estimators.workloads, estimators.targets),
     "transformers": ("Attention, norms and GELU", transformers.kernels, spread(1.2, 0.85)),
     "gemm": ("GEMM", operations.gemms, spread(1.0, 0.85)),
     "conv": ("Convolution", operations.convolutions, spread(1.3, 0.8)),
@@ -103,7 +105,7 @@ def main():
     compileall.compile_dir(nativenn.__path__[0], quiet=1)
     isa = operations.NATIVE.info()["instruction set"]
     hardware = f"{processor_name()}, {isa}, {args.threads} threads"
-    peers = "torch", "numpy", "onnxruntime", "openvino"
+    peers = "torch", "numpy", "onnxruntime", "openvino", "scikit-learn"
     versions = ", ".join(f"{name} {version(name)}" for name in peers)
     print(f"{hardware}; {versions}.")
 

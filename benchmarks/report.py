@@ -45,6 +45,7 @@ MARKS = {
     "PyTorch": ("o", "#d55e00"),
     "ONNX Runtime": ("s", "#0072b2"),
     "OpenVINO": ("D", "#009e73"),
+    "scikit-learn": ("v", "#e69f00"),
     "NumPy": ("^", "#cc79a7"),
 }
 
@@ -90,5 +91,5 @@ def chart(groups, title, path):
         axes.tick_params(axis="y", length=0)
         axes.axvline(1, color="0.2", linewidth=0.8, zorder=0)
         axes.spines[["top", "right", "left"]].set_visible(False)
-    canvas.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
+    canvas.legend(legend.values(), legend, loc="outside lower center", ncols=5, frameon=False)
     canvas.savefig(path, dpi=100)

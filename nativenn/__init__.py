@@ -25,7 +25,18 @@ __all__ = [
 _threadpoolctl.introduce(__version__)
 
 # These load on first use, which keeps ``import nativenn`` nearly as quick as ``import numpy``.
-_SUBPACKAGES = ("bench", "check", "datasets", "models", "nn", "onnx", "ops", "optim", "traits")
+_SUBPACKAGES = (
+    "bench",
+    "check",
+    "datasets",
+    "models",
+    "nn",
+    "onnx",
+    "ops",
+    "optim",
+    "sklearn",
+    "traits",
+)
 _HOMES = {
     "Chain": "_dispatch.chain",
     "Unsupported": "traits",

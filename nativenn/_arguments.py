@@ -5,6 +5,8 @@ import numbers
 import operator
 import sys
 from collections.abc import Collection, Sequence
+from functools import update_wrapper
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -180,6 +182,10 @@ def as_real_array(op: str, data: Any) -> NDArray[Any]:
     """Return ``data`` as a NumPy array of real numbers."""
     if type(data) is np.ndarray:
         array = data
+    elif "numpy.ma" in sys.modules and _has_masked(data):
+        raise ValueError(f"{op} has masked values; fill or drop them first")
+    elif hasattr(data, "tocsr"):  # SciPy's sparse matrices
+        array = data.toarray()
     elif hasattr(data, "requires_grad") and hasattr(data, "detach"):  # PyTorch's, on any device
         narrow = data.is_floating_point() and "float16" not in str(data.dtype).split(".")
         array = (data.float() if narrow and data.itemsize < 4 else data).numpy(force=True)
@@ -191,8 +197,17 @@ def as_real_array(op: str, data: Any) -> NDArray[Any]:
         except ValueError as error:
             raise ValueError(f"{op}: data is not a regular array: {error}") from error
     if array.dtype.kind not in "biuf":
+        if array.dtype.name == "bfloat16":  # as JAX has it
+            return array.astype(FLOAT32)
         raise TypeError(f"{op}: data has type {array.dtype}, but must hold real numbers")
     return array
+
+
+def _has_masked(data: Any, depth: int = MAX_AXES) -> bool:
+    if not isinstance(data, (list, tuple)):
+        return isinstance(data, np.ndarray) and bool(np.any(getattr(data, "mask", False)))
+    nested = any(issubclass(kind, (list, tuple, np.ndarray)) for kind in set(map(type, data)))
+    return nested and depth > 0 and any(_has_masked(item, depth - 1) for item in data)
 
 
 def converted(what: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -208,11 +223,9 @@ def converted(what: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[A
 
 def real_array(name: str, data: Any) -> NDArray[Any]:
     """Return a user's array-like, such as a frame, as real numbers, without a copy if possible."""
-    if type(data) is not np.ndarray:
-        if isinstance(data, np.ndarray) and np.any(getattr(data, "mask", False)):
-            raise ValueError(f"{name} has masked values; fill or drop them first")
-        if hasattr(data, "iloc") and np.asarray(data).dtype.kind == "O":
-            data = _numeric_frame(name, data)
+    if type(data) is not np.ndarray and hasattr(data, "iloc"):
+        array = np.asarray(data)
+        data = _numeric_frame(name, data) if array.dtype.kind == "O" else array
     return as_real_array(name, data)
 
 
@@ -245,7 +258,19 @@ def describe(value: object) -> str:
     """Name a wrong argument briefly."""
     if value is None or isinstance(value, (bool, float, str)):
         return repr(value)[:60]
-    return f"an object of type {type(value).__name__}"
+    public = next(kind for kind in type(value).__mro__ if not kind.__name__.startswith("_"))
+    name = "function" if public is object and callable(value) else public.__name__
+    return f"an object of type {name}"
+
+
+def name_constructor(cls: Any) -> None:
+    """Let Python's errors for wrong arguments name ``cls``, and not a private base of it."""
+    inherited = cls.__init__
+    if "__init__" not in vars(cls) and isinstance(inherited, FunctionType):
+        parts = inherited.__globals__, "__init__", inherited.__defaults__, inherited.__closure__
+        own = FunctionType(inherited.__code__, *parts)
+        own.__kwdefaults__, own.__qualname__ = inherited.__kwdefaults__, f"{cls.__name__}.__init__"
+        cls.__init__ = update_wrapper(own, inherited, ("__module__", "__doc__", "__annotations__"))
 
 
 def _digits(value: int) -> str:

@@ -22,7 +22,8 @@ PINNED = Path(__file__).with_suffix(".txt")
 
 def is_installed(name):
     """Say whether a dotted name has the extra that it needs."""
-    return not name.startswith("nativenn.backends.torch") or find_spec("torch") is not None
+    extras = {"nativenn.backends.torch": "torch", "nativenn.sklearn": "sklearn"}
+    return all(find_spec(extra) for package, extra in extras.items() if name.startswith(package))
 
 
 @cache
@@ -60,6 +61,8 @@ def members(cls):
         function = inspect.isfunction(getattr(member, "__func__", member))
         hook = is_trait and function and not name.startswith("__")
         special = name in PROTOCOLS and function and not (cls in HANDED_OUT and name == "__init__")
+        if name.startswith("set_") and name.endswith("_request"):  # scikit-learn adds these
+            continue
         if special or not name.startswith("_") or hook:
             abstract = " is abstract" * (name in getattr(cls, "__abstractmethods__", ()))
             yield f"{name}{signature(getattr(cls, name))}{abstract}" if function else name

@@ -28,10 +28,22 @@ MAY_IMPORT = {
     "optim": {"traits", "_dispatch"},
     "nn": {"traits", "_dispatch", "_graph", "ops", "optim"},
     "models": {"ops", "nn"},
+    "sklearn": {"optim", "nn"},
     "onnx": {"traits", "_dispatch", "_graph", "ops", "nn"},
     "check": {"traits", "_dispatch", "_graph", "ops", "nn"},
     "bench": {"traits", "_dispatch", "check"},
-    "cli": {"traits", "_dispatch", "optim", "nn", "onnx", "models", "datasets", "check", "bench"},
+    "cli": {
+        "traits",
+        "_dispatch",
+        "_graph",
+        "optim",
+        "nn",
+        "onnx",
+        "models",
+        "datasets",
+        "check",
+        "bench",
+    },
 }
 
 

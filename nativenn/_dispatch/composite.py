@@ -24,7 +24,6 @@ _STORAGE_HOOKS = (
     "_is_contiguous",
     "_is_writable",
     "_overlaps",
-    "_slices_are_views",
 )
 
 
@@ -34,6 +33,7 @@ class Composite(Backend[Any]):
     def __init__(self, members: tuple[Backend[Any], ...], traits: Iterable[type]) -> None:
         self._members = members
         self._survives_fork = all(member._survives_fork for member in members)
+        self._slices_are_views = members[0]._slices_are_views
         self._recipe = (type(self), tuple(traits))
         self.name = f"{type(self).name}({', '.join(member.name for member in members)})"
         # A subclass may choose its members in its own __init__, so __new__ cannot know the traits.

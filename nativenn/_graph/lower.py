@@ -30,6 +30,11 @@ def allocate(backend: Any, t: Tensor | Spec) -> Any:
     return Cell() if t.dtype == PYTHON else backend.empty(t.shape, stored_as(numpy_type(t.dtype)))
 
 
+def can_cut(backend: Any, tensor: Any) -> bool:
+    """Say whether a slice of such a tensor is a tensor on its memory."""
+    return type(tensor) is np.ndarray or bool(backend._slices_are_views)
+
+
 def upload(backend: Any, array: NDArray[Any]) -> Any:
     """Return a backend's tensor with the values of a constant."""
     tensor = backend.empty(array.shape, stored_as(array.dtype))

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nativenn._graph.lower import stored_as
+from nativenn._graph.lower import can_cut, stored_as
 from nativenn._graph.replay import Held, Plan, Replay
 
 MAX_PLANS = 512
@@ -24,7 +24,7 @@ class Workspace(dict[Hashable, Replay]):
         self._backend, self._held = backend, held
         self._plans: dict[Hashable, Plan] = {}
         self._arena: dict[np.dtype[Any], Any] = {}
-        self._cuts = backend._slices_are_views(backend.empty(0))
+        self._cuts = can_cut(backend, backend.empty(0))
 
     def bind(self, key: Hashable, make: Callable[[], Plan]) -> Replay:
         """Return a new replay of the plan for ``key``, which is made if it is not known."""

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nativenn._files import expanded
 from nativenn.bench._timer import Timing
 
 _FORMAT = 1
@@ -85,7 +86,7 @@ class Results:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Results":
         """Read a file that ``nativenn bench --json`` wrote."""
-        with open(path, "rb") as file:
+        with open(expanded(path), "rb") as file:
             try:
                 data = json.load(file)
                 if data["format"] != _FORMAT:

@@ -16,7 +16,7 @@ import nativenn
 
 __all__ = ["main"]
 
-_COMMANDS = ("info", "check", "bench", "train", "convert")
+_COMMANDS = ("info", "check", "bench", "train", "predict", "convert")
 _BAD_INPUT = (ValueError, TypeError, OSError, MemoryError, ImportError, nativenn.Unsupported)
 
 

@@ -3,6 +3,9 @@
 import argparse
 import os
 
+from nativenn._files import expanded
+from nativenn.cli._outputs import check_output
+
 _SUFFIXES = {".onnx", ".safetensors"}
 
 
@@ -14,14 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from nativenn import nn, onnx
 
-    source, target = map(os.path.expanduser, (args.source, args.target))
+    source, target = map(expanded, (args.source, args.target))
     suffixes = [os.path.splitext(path)[1].lower() for path in (source, target)]
     if set(suffixes) != _SUFFIXES:
         raise ValueError(
             f"of {source!r} and {target!r}, one must end in .onnx and the other in .safetensors"
         )
-    if os.path.exists(target) and os.path.samefile(source, target):
-        raise ValueError(f"{target!r} is the same file as {source!r}")
+    check_output("the target", target, {"the source": [source]})
     if suffixes[0] == ".onnx":
         onnx.load(source).save(target)
     else:

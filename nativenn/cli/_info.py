@@ -1,4 +1,4 @@
-"""Show versions, the backends, and how each one runs on this machine."""
+"""Show what a model's file holds, or else versions and how each backend runs here."""
 
 import argparse
 import platform
@@ -7,14 +7,33 @@ from collections.abc import Mapping
 import nativenn
 from nativenn.traits._catalog import TRAITS
 
-_PACKAGES = ("numpy", "safetensors", "tqdm", "matplotlib", "mpi4py", "onnx", "torch")
+_PACKAGES = (
+    "numpy",
+    "safetensors",
+    "tqdm",
+    "matplotlib",
+    "mpi4py",
+    "onnx",
+    "pillow",
+    "scikit-learn",
+    "torch",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command has no options."""
+    """Declare the command's options."""
+    parser.add_argument("file", nargs="?", help="a .safetensors checkpoint, or an .onnx file")
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print the facts."""
+    if args.file is not None:
+        from nativenn.cli._contents import contents
+
+        facts, layers = contents(args.file)
+        _section(args.file, facts)
+        print(f"\n{layers}")
+        return 0
     _section(
         f"nativenn {nativenn.__version__}",
         {

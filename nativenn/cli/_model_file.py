@@ -1,17 +1,19 @@
 """Opening a checkpoint or an ONNX file for a command, and making up a batch for it."""
 
 import argparse
-import os
-import zipfile
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nativenn._arguments import Shape
+from nativenn.cli._pixels import USUAL_SIDE
+
+MODELS = ("mlp", "small_cnn", "convnet", "resnet18", "resnet50", "mobilenet_v2")
+METADATA_KEY = "nativenn train"
+"""Under which that command keeps its settings in a checkpoint."""
 
 # What an axis that the model leaves free is given.
-_PREDICTION_BATCH, _TRAINING_BATCH, _IMAGE_SIDE, _LENGTH = 1, 4, 224, 128
+_PREDICTION_BATCH, _TRAINING_BATCH, _LENGTH = 1, 4, 128
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,18 +37,35 @@ def refuse_without_model(args: argparse.Namespace, *others: str) -> None:
             raise ValueError(f"--{name} needs --model")
 
 
+def is_onnx(path: str) -> bool:
+    """Tell the two kinds of file apart."""
+    return path.lower().endswith(".onnx")
+
+
+def metadata_of(path: str) -> dict[str, Any]:
+    """Return a checkpoint's metadata. Other files have none."""
+    from nativenn.nn._checkpoint import container, file
+
+    if is_onnx(path):
+        return {}
+    with container.opened(path) as found:
+        return file.Checkpoint(found).section("metadata") if file.KEY in found.metadata else {}
+
+
 def open_model(path: str, backend: Any) -> Any:
     """Return the model in a file of either kind."""
     from nativenn import nn, onnx
 
-    load = onnx.load if path.lower().endswith(".onnx") else nn.load
-    return load(os.path.expanduser(path), backend=backend)
+    return (onnx.load if is_onnx(path) else nn.load)(path, backend=backend)
 
 
 def example(args: argparse.Namespace, seed: int, model: Any, training: bool) -> Any:
     """Return a batch: what the options give, and else normal draws, or ones for integers."""
+    from nativenn.datasets._npz import read_arrays
+
     inputs, rng = model._inputs, np.random.default_rng(seed)
-    given, shapes = _arrays(args.input), dict(map(_shape, args.shape))
+    given = {} if args.input is None else read_arrays(args.input)
+    shapes = dict(map(_shape, args.shape))
     if unknown := (given.keys() | shapes.keys()) - {"", *inputs.names} if inputs.names else ():
         raise ValueError(f"there is no input {min(unknown)!r}, only {', '.join(inputs.names)}")
     if not inputs.names:  # Whatever names an only input stands for it.
@@ -77,7 +96,7 @@ def example(args: argparse.Namespace, seed: int, model: Any, training: bool) -> 
 
 def _filled(shape: tuple[int | None, ...], count: int) -> Shape:
     """The first free axis counts the samples."""
-    free = iter([count] + [_IMAGE_SIDE if len(shape) == 4 else _LENGTH] * len(shape))
+    free = iter([count] + [USUAL_SIDE if len(shape) == 4 else _LENGTH] * len(shape))
     return tuple(next(free) if length is None else length for length in shape)
 
 
@@ -87,14 +106,3 @@ def _shape(text: str) -> tuple[str, Shape]:
     if not all(part.isdecimal() and int(part) for part in parts):
         raise ValueError(f"--shape is {text!r}, but must be like 8,3,224,224 or input_ids=1,32")
     return name.strip(), tuple(map(int, parts))
-
-
-def _arrays(path: str | None) -> dict[str, NDArray[Any]]:
-    if path is None:
-        return {}
-    with open(os.path.expanduser(path), "rb") as file:
-        try:
-            found = np.load(file)
-            return {"": found} if isinstance(found, np.ndarray) else dict(found)
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise ValueError(f"{path} is no .npy or .npz file of numbers") from error

@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable
 
 from nativenn._threads import MAX_THREADS
+from nativenn.cli._model_file import MODELS
+from nativenn.cli._pixels import add_normalize
 
-_MODELS = ("mlp", "small_cnn", "convnet", "resnet18")
 # Options that a resumed run takes from its checkpoint, so the parser leaves them unset.
 _DEFAULTS = {"model": "small_cnn", "batch_size": 64, "lr": 1e-3, "seed": 0}
 
@@ -19,15 +20,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     parser.set_defaults(backend="native", epochs=10)
     parser.add_argument(
-        "--model", choices=_MODELS, help=f"the network (default: {_DEFAULTS['model']})"
+        "--model", choices=MODELS, help=f"the network (default: {_DEFAULTS['model']})"
     )
-    add("--data", "PATH", "a folder of MNIST-style IDX files, or an .npz file")
+    add("--data", "PATH", "a folder of class folders or of MNIST-style IDX files, or an .npz file")
+    add("--size", "N", "the side that image files are scaled and cut to", whole(1, 2**14))
+    add("--pretrained", "FILE", "fine-tune these weights (.safetensors), or this .onnx file")
+    add_normalize(parser, "imagenet for pretrained colour networks, else none")
+    parser.add_argument(
+        "--augment",
+        action=argparse.BooleanOptionalAction,
+        help="flip and crop the training images at random",
+    )
     add("--backend", "NAME", "a backend's name, or pkg.module:Class")
-    add("--epochs", "N", "passes over the data; with --resume, that many more", _whole(1))
-    add("--batch-size", "N", "images per step, over all ranks", _whole(1))
+    add("--epochs", "N", "passes over the data; with --resume, that many more", whole(1))
+    add("--batch-size", "N", "images per step, over all ranks", whole(1))
     add("--lr", "RATE", "Adam's learning rate", _rate)
-    add("--seed", "N", "decides the first weights, shuffling and dropout", _whole(0))
-    add("--threads", "N", "threads of the native backend", _whole(1, MAX_THREADS))
+    add("--seed", "N", "decides the first weights, shuffling and dropout", whole(0))
+    add("--threads", "N", "threads of the native backend", whole(1, MAX_THREADS))
     add("--save", "FILE", "write a checkpoint after every epoch")
     add("--resume", "FILE", "continue from a checkpoint, with its model and settings")
     add("--plot", "FILE", "draw the learning curves, as .png, .svg or .pdf")
@@ -52,7 +61,9 @@ def _text(text: str) -> str:
     return text
 
 
-def _whole(low: int, high: int = 2**63 - 1) -> Callable[[str], int]:
+def whole(low: int, high: int = 2**63 - 1) -> Callable[[str], int]:
+    """Return the type of an option that takes a whole number."""
+
     def whole_number(text: str) -> int:
         if not low <= (number := int(text)) <= high:
             rule = f"at least {low}" if number < low else f"at most {high}"

@@ -1,9 +1,7 @@
 """What ``nativenn train`` does. It is apart from the options, which every command imports."""
 
 import math
-import os
 import sys
-import tempfile
 import time
 import zlib
 from argparse import Namespace
@@ -12,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-import nativenn
-from nativenn import _charts, datasets, models, nn, optim
+from nativenn import _charts, datasets, nn, optim
 from nativenn.check import CrossCheck, Mismatch
 from nativenn.cli import _curves
+from nativenn.cli._pixels import AS_IS
 from nativenn.cli._process_group import FailedElsewhere, ProcessGroup
+from nativenn.cli._setup import Setup
 
-_METADATA_KEY = "nativenn train"
 # The reference backend is plain Python. Two images still reveal a wrong sum over the batch.
 _CHECKED_IMAGES = 2
 _SLOW_PARAMETERS = 1_000_000
@@ -44,62 +42,8 @@ def train(args: Namespace, defaults: Mapping[str, Any]) -> int:
     return 0
 
 
-class _Run:
-    """One training run. Creating it finds everything that can be wrong with the options."""
-
-    def __init__(self, args: Namespace, defaults: Mapping[str, Any], group: ProcessGroup) -> None:
-        self.args, self.group = args, group
-        if group.leads:
-            _check_outputs(args)
-        if args.threads:
-            nativenn.set_num_threads(args.threads)
-        backend = nativenn.get_backend(args.backend)
-        self.oracle = args.cross_check and nativenn.get_backend(args.cross_check)
-        if type(self.oracle) is type(backend):
-            raise ValueError(f"--cross-check: comparing {backend.name} with itself shows nothing")
-
-        self.metadata = nn.read_metadata(args.resume) if args.resume else {}
-        given = {
-            key: value for key in (*defaults, "data") if (value := vars(args)[key]) is not None
-        }
-        if args.resume:
-            self.settings = _resumed_settings(args.resume, self.metadata, given, defaults)
-        else:
-            self.settings = {**defaults, **given}
-        self.metadata[_METADATA_KEY] = self.settings
-        self.data = datasets.load(args.data) if args.data else datasets.load_sample()
-        self.trainer = self._resume(backend) if args.resume else self._start(backend)
-        self.name = self.settings["model"] or "model"
-
-    def _start(self, backend: Any) -> nn.Trainer:
-        name, shape = self.settings["model"], self.data.input_shape
-        try:
-            model = getattr(models, name)(
-                self.data.num_classes,
-                input_shape=shape,
-                backend=backend,
-                seed=self.settings["seed"],
-            )
-        except ValueError as error:
-            raise ValueError(
-                f"{name} cannot take images of shape {shape}, though --model mlp takes any: {error}"
-            ) from error
-        return nn.Trainer(model, nn.CrossEntropyLoss(), optim.Adam(lr=self.settings["lr"]))
-
-    def _resume(self, backend: Any) -> nn.Trainer:
-        path, data = self.args.resume, self.data
-        trainer = nn.Trainer.load(path, backend=backend, lr=self.args.lr)
-        model = trainer.model
-        if not isinstance(trainer.loss, nn.CrossEntropyLoss) or len(model.output_shape) != 1:
-            raise ValueError(f"{path} does not hold a classifier trained with CrossEntropyLoss")
-        if data.input_shape != model.input_shape or data.num_classes > model.output_shape[0]:
-            raise ValueError(
-                f"{path} is for images of shape {model.input_shape} in {model.output_shape[0]} "
-                f"classes, but the data has shape {data.input_shape} and {data.num_classes} classes"
-            )
-        if not callable(trainer.optimizer.lr):
-            self.settings["lr"] = trainer.optimizer.lr
-        return trainer
+class _Run(Setup):
+    """One training run."""
 
     def join_ranks(self) -> None:
         """Connect the trainers, now that every rank is known to have one."""
@@ -135,6 +79,11 @@ class _Run:
         for note in _notes(data):
             _say("note", note)
         _say("model", f"{self.name}, {parameters:,} parameters{resumed}")
+        if self.settings.get("pretrained"):
+            head = f"a new head at learning rate {self.settings['lr']}"
+            _say("pretrained", f"{self.settings['pretrained']}, under {head}")
+        if self.normalisation != AS_IS:
+            _say("pixels", "mean {}, std {}".format(*self.normalisation))
         _say(
             "optimizer",
             f"{type(optimizer).__name__}, learning rate {optimizer.lr}, "
@@ -150,11 +99,10 @@ class _Run:
     def _cross_check(self) -> str:
         """Take one step with a copy of the model, which leaves the run itself as it was."""
         model, both = self.trainer.model, CrossCheck(self.trainer.model.backend, self.oracle)
-        copy = nn.Model(model.layers, model.input_shape, backend=both, dtype=model.dtype)
-        copy.load_state_dict(model.state_dict())
-        batch = self.data.x_train[:_CHECKED_IMAGES], self.data.y_train[:_CHECKED_IMAGES]
-        trainer = nn.Trainer(copy, nn.CrossEntropyLoss(), optim.Adam(lr=self.settings["lr"]))
-        trainer.step(*batch)
+        x, y = self.images(self.data.x_train), self.data.y_train
+        optimizer = optim.Adam(lr=self.settings["lr"])
+        trainer = nn.Trainer(model._copy(backend=both), nn.CrossEntropyLoss(), optimizer)
+        trainer.step(x[:_CHECKED_IMAGES], y[:_CHECKED_IMAGES])
         return both.report()
 
     def train(self) -> None:
@@ -167,8 +115,8 @@ class _Run:
             for _ in range(args.epochs):
                 started = time.perf_counter()
                 with self.group.together(nn.NonFiniteLoss):
-                    size = self.settings["batch_size"]
-                    trainer.fit(data.x_train, data.y_train, batch_size=size, progress=progress)
+                    x, size = self.images(data.x_train, True), self.settings["batch_size"]
+                    trainer.fit(x, data.y_train, batch_size=size, progress=progress)
                 speed = len(data.x_train) / (time.perf_counter() - started)
                 with self.group.together():
                     if self.group.leads:
@@ -188,7 +136,7 @@ class _Run:
     def _finish_epoch(self) -> str:
         """Test and save the model, and return the start of its row in the table."""
         trainer = self.trainer
-        test = trainer.evaluate(self.data.x_test, self.data.y_test)
+        test = trainer.evaluate(self.images(self.data.x_test), self.data.y_test)
         if not math.isfinite(test["loss"]):
             raise nn.NonFiniteLoss(
                 f"the test loss is {test['loss']} after epoch {trainer.epoch}, so training "
@@ -200,41 +148,6 @@ class _Run:
             trainer.save(self.args.save, metadata=self.metadata)
         loss = trainer.history["loss"][-1]
         return f"{trainer.epoch:5} {loss:9.4f} {test['loss']:10.4f} {test['accuracy']:14.4f}"
-
-
-def _resumed_settings(
-    path: str, metadata: Mapping[str, Any], given: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Return a checkpoint's settings, with the changes that a run under way can take."""
-    saved = metadata.get(_METADATA_KEY)
-    settings = {**defaults, "model": None, "seed": None, **(saved if type(saved) is dict else {})}
-    for key in ("model", "seed"):
-        if given.get(key, settings[key]) != settings[key]:
-            raise ValueError(f"--{key} {given[key]} differs from the {key} of {path}; leave it out")
-    if settings.get("data") and "data" not in given:
-        raise ValueError(f"{path} was trained with --data {settings['data']}; give --data again")
-    return {**settings, **given}
-
-
-def _check_outputs(args: Namespace) -> None:
-    """Refuse a file that could not be written, or whose writing would destroy another."""
-    for option, others in {"save": ("data", "plot"), "plot": ("data", "resume")}.items():
-        if (path := vars(args)[option]) is None:
-            continue
-        target = os.path.realpath(path)
-        if not os.path.basename(path) or (os.path.exists(target) and not os.path.isfile(target)):
-            raise ValueError(f"--{option} {path}: it must name a regular file, not a folder")
-        for other in others:
-            if vars(args)[other] and os.path.realpath(vars(args)[other]) == target:
-                raise ValueError(f"--{option} {path} would overwrite the file of --{other}")
-        folder, name = os.path.split(target)
-        try:
-            with tempfile.TemporaryDirectory(dir=folder) as trial:
-                open(os.path.join(trial, name), "xb").close()
-        except OSError as error:
-            raise ValueError(f"--{option} {path}: cannot write there: {error.strerror}") from error
-    if args.plot:
-        _charts.check_drawable(args.plot)
 
 
 def _notes(data: datasets.Dataset) -> list[str]:

@@ -1,4 +1,4 @@
-"""Labelled images, from IDX files or an ``.npz`` archive, and a sample of Fashion-MNIST."""
+"""Labelled images, from class folders, IDX files or an ``.npz``, and a sample of Fashion-MNIST."""
 
 from nativenn.datasets._dataset import Dataset, load, load_sample
 from nativenn.datasets._idx import read_idx

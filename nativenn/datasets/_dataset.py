@@ -7,14 +7,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._arguments import Shape
-from nativenn.datasets._idx import FILE_NAME, find_files, read_idx
+from nativenn._arguments import Shape, per_axis
+from nativenn._files import expanded
+from nativenn.datasets._folders import Split, find_images, images_below, subfolders
+from nativenn.datasets._idx import FILE_NAME, find_files, named_like_idx, read_idx
 from nativenn.datasets._npz import read_npz
 from nativenn.datasets._scaled import ScaledImages
 
 _CHANNEL_COUNTS = (1, 3, 4)
 # A larger label is an identifier or damage, and would size an output layer of gigabytes.
 _MAX_LABEL = 99_999
+_LARGEST_SIDE = 224
+_DEEPEST = 2  # torchvision keeps its files in MNIST/raw
+_QMNIST_COLUMNS = 8  # The class comes first, and then who wrote the digit.
+
+SAMPLE = Path(__file__).with_name("sample")
+_FASHION = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
 
 
 class Dataset(NamedTuple):
@@ -35,24 +46,35 @@ class Dataset(NamedTuple):
         """One more than the largest label."""
         return int(max(self.y_train.max(), self.y_test.max())) + 1
 
+    @property
+    def class_names(self) -> list[str]:
+        """The name of each label: its folder's, or else its number."""
+        return list(getattr(self.x_train, "_classes", ()) or map(str, range(self.num_classes)))
 
-def load(path: str | os.PathLike[str]) -> Dataset:
-    """Read a folder of four MNIST-style IDX files, or an ``.npz`` file with `Dataset`'s fields.
+
+def load(path: str | os.PathLike[str], *, size: int | Shape | None = None) -> Dataset:
+    """Read a folder of class folders of images, one of MNIST-style IDX files, or an ``.npz`` file.
 
     Integer images are scaled from [0, 255] to [0, 1], batch by batch; float images stay as they
     are. ``(N, H, W)`` gains a channel axis, and ``(N, H, W, C)`` with 1, 3 or 4 channels becomes
     ``(N, C, H, W)``. Labels are whole numbers from 0, of any type, flat or in one column.
     Anything else raises a `ValueError` that names the file and the cause.
+
+    Image files are scaled and cut to ``size``, a side or ``(height, width)``. By default that is
+    their own if they share one, and else their usual shorter side, and never more than 224.
     """
-    if not os.fspath(path):
-        raise ValueError("the path of the data set is empty")
-    path = Path(path).expanduser()
-    if path.is_dir() or (path.is_file() and FILE_NAME.fullmatch(path.name)):
-        files = find_files(path)
-        names, arrays = [str(file) for file in files], [read_idx(file) for file in files]
+    found = _find(path)
+    if isinstance(found, Split):
+        return _of_image_files(
+            found, None if size is None else per_axis("load", "size", size, 2, 1)
+        )
+    if size is not None:
+        raise ValueError(f"load: size is for image files, but {path} holds arrays")
+    if isinstance(found, list):
+        names, arrays = [str(file) for file in found], [read_idx(file) for file in found]
     else:
-        names = [f"{key} in {path}" for key in Dataset._fields]
-        arrays = read_npz(path, Dataset._fields)
+        names = [f"{key} in {found}" for key in Dataset._fields]
+        arrays = read_npz(found, Dataset._fields)
     x_train, y_train = _split(names[0], arrays[0], names[1], arrays[1])
     x_test, y_test = _split(names[2], arrays[2], names[3], arrays[3])
     if x_train.shape[1:] != x_test.shape[1:]:
@@ -73,13 +95,65 @@ def load_sample() -> Dataset:
 
     The images and labels are Zalando SE's, under the MIT licence; see ``sample/LICENSE``.
     """
-    return load(Path(__file__).with_name("sample"))
+    data = load(SAMPLE)
+    data.x_train._classes = _FASHION  # type: ignore[union-attr]
+    return data
+
+
+def files_of(path: str | os.PathLike[str]) -> list[str | Path]:
+    """List the files that hold the data set at ``path``, with any twins that are not read."""
+    found = _find(path)
+    if isinstance(found, Split):
+        return [*images_below(Path(expanded(path)))]
+    return [*named_like_idx(found[0].parent)] if isinstance(found, list) else [found]
+
+
+def has_image_files(path: str | os.PathLike[str]) -> bool:
+    """Say whether the data set at ``path`` is one of class folders."""
+    return isinstance(_find(path), Split)
+
+
+def _find(given: str | os.PathLike[str]) -> Path | list[Path] | Split:
+    """Return an archive, four IDX files, or image files."""
+    if not os.fspath(given):
+        raise ValueError("the path of the data set is empty")
+    path = Path(expanded(given))
+    if not path.is_dir():
+        return find_files(path) if path.is_file() and FILE_NAME.fullmatch(path.name) else path
+    level = [path]
+    for _ in range(_DEEPEST + 1):
+        if found := [folder for folder in level if named_like_idx(folder)]:
+            if len(found) > 1:
+                raise ValueError(
+                    f"{path} holds several data sets; give one of {', '.join(map(str, found))}"
+                )
+            return find_files(found[0])
+        level = [sub for folder in level for sub in subfolders(folder) if os.access(sub, os.R_OK)]
+    return find_images(path) or find_files(path)
+
+
+def _of_image_files(split: Split, size: Shape | None) -> Dataset:
+    from nativenn.datasets._images import ImageFiles, shape_on_disk
+
+    sides = [[path for paths in classes.values() for path in paths] for classes in split]
+    shapes = np.array([shape_on_disk(path) for paths in sides for path in paths])
+    if size is None:
+        alike = (shapes[:, 1:] == shapes[0, 1:]).all() and shapes.max() <= _LARGEST_SIDE
+        side = min(int(np.median(shapes[:, 1:].min(1))), _LARGEST_SIDE)
+        size = tuple(shapes[0, 1:].tolist()) if alike else (side, side)
+    x_train, x_test = (ImageFiles(paths, (int(shapes[:, 0].max()), *size)) for paths in sides)
+    x_train._classes = names = tuple(split.train)
+    y_train, y_test = (
+        np.repeat([*map(names.index, classes)], [*map(len, classes.values())]).astype(np.int64)
+        for classes in split
+    )
+    return Dataset(x_train, y_train, x_test, y_test)
 
 
 def _split(
     x_name: str, x: NDArray[Any], y_name: str, y: NDArray[Any]
 ) -> tuple[ScaledImages | NDArray[Any], NDArray[np.int64]]:
-    images, labels = _images(x_name, x), _labels(y_name, y)
+    images, labels = as_images(x_name, x), _labels(y_name, y)
     if len(images) != len(labels):
         raise ValueError(
             f"{x_name} has {len(images):,} images, but {y_name} has {len(labels):,} labels"
@@ -87,7 +161,8 @@ def _split(
     return images, labels
 
 
-def _images(name: str, x: NDArray[Any]) -> ScaledImages | NDArray[Any]:
+def as_images(name: str, x: NDArray[Any]) -> ScaledImages | NDArray[Any]:
+    """Return stored images with channels on axis 1, and scaled if they are integers."""
     if x.ndim < 2:
         raise ValueError(f"{name} has shape {x.shape}, but images have a shape such as (N, H, W)")
     if x.size == 0:
@@ -114,10 +189,12 @@ def _images(name: str, x: NDArray[Any]) -> ScaledImages | NDArray[Any]:
 
 
 def _labels(name: str, y: NDArray[Any]) -> NDArray[np.int64]:
-    if y.ndim == 2 and y.shape[1] == 1:
+    qmnist = y.shape[1:] == (_QMNIST_COLUMNS,) and y.dtype.kind in "iu" and y.max(initial=0) > 1
+    if y.shape[1:] == (1,) or qmnist:
         y = y[:, 0]
     if y.ndim != 1:
-        hint = "; for one-hot rows, store y.argmax(axis=1)" if y.ndim == 2 else ""
+        one_hot = y.ndim == 2 and (np.count_nonzero(y, axis=1) == 1).all()
+        hint = "; for one-hot rows, store y.argmax(axis=1)" * bool(one_hot)
         raise ValueError(f"{name} has shape {y.shape}, but labels have shape (N,) or (N, 1){hint}")
     with np.errstate(invalid="ignore", over="ignore"):
         values = y.astype(np.float64)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nativenn._files import expanded
 from nativenn.datasets._stream import Stream, read_array
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -37,7 +38,7 @@ def read_idx(path: str | os.PathLike[str]) -> NDArray[Any]:
 
     The content, not the name, says whether it is gzipped. A damaged file raises `ValueError`.
     """
-    source = os.fspath(path)
+    source = expanded(path)
     with open(source, "rb") as file:
         status = os.fstat(file.fileno())
         size = status.st_size if stat.S_ISREG(status.st_mode) else math.inf
@@ -70,6 +71,11 @@ def _header(source: str, stream: Stream) -> tuple[tuple[int, ...], np.dtype[Any]
     return struct.unpack(f">{axes}I", take(4 * axes)), np.dtype(_TYPES[code])
 
 
+def named_like_idx(folder: Path) -> list[Path]:
+    """List the files in a folder that may belong to a data set."""
+    return sorted(f for f in folder.iterdir() if FILE_NAME.fullmatch(f.name) and f.is_file())
+
+
 def find_files(path: Path) -> list[Path]:
     """Return the training images, their labels, the test images and their labels.
 
@@ -78,7 +84,7 @@ def find_files(path: Path) -> list[Path]:
     folder = path if path.is_dir() else path.parent
     sets: dict[str, dict[tuple[str, str], Path]] = {}
     # Of a file and its gzipped twin the plain one, which is quicker to read, sorts first.
-    for file in [path, *sorted(folder.iterdir())]:
+    for file in [path, *named_like_idx(folder)]:
         if (match := FILE_NAME.fullmatch(file.name)) and file.is_file():
             prefix, split, kind = map(str.lower, match.group("prefix", "split", "kind"))
             sets.setdefault(prefix, {}).setdefault((split.replace("t10k", "test"), kind), file)
@@ -91,6 +97,7 @@ def find_files(path: Path) -> list[Path]:
     if missing := [prefix + name for part, name in _USUAL_NAMES.items() if part not in files]:
         raise ValueError(
             f"{folder} lacks {', '.join(missing)} (a name may end in .gz, and have '.idx' for "
-            "'-idx'); give a folder of these IDX files, or an .npz file"
+            "'-idx'); give a folder of these IDX files, one of class folders of images, or an "
+            ".npz file"
         )
     return [files[part] for part in _USUAL_NAMES]

@@ -17,6 +17,8 @@ class ScaledImages:
     of the memory that floats would. ``pixels``, which may be a memory map, is not copied.
     """
 
+    _classes: tuple[str, ...] = ()
+
     def __init__(self, pixels: ArrayLike) -> None:
         self.pixels: NDArray[Any] = np.asarray(pixels)
         if self.pixels.dtype.kind not in "iu":

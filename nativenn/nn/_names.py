@@ -1,5 +1,6 @@
 """The names of layers and tensors."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -33,3 +34,19 @@ def mismatch(missing: list[str], unexpected: list[str]) -> str:
     """Say how one set of tensors differs from another."""
     kinds = {"missing": missing, "unexpected": unexpected}
     return "; ".join(f"{kind} tensors {listed(names)}" for kind, names in kinds.items() if names)
+
+
+def prefix_remedy(missing: list[str], unexpected: list[Any]) -> str:
+    """Name a prefix that alone keeps two sets of names apart, such as PyTorch's ``module.``."""
+    given = [name for name in unexpected if isinstance(name, str)]
+    for longer, shorter, remedy in (given, {*missing}, "remove"), (missing, {*given}, "add"):
+        cuts = (
+            n[: i + 1]
+            for n in longer
+            for i, c in enumerate(n)
+            if c == "." and n[i + 1 :] in shorter
+        )
+        for prefix, count in Counter(cuts).most_common(1):
+            if 2 * count > len(shorter):
+                return f"they differ by the prefix {prefix!r}: {remedy} it in the given names"
+    return ""

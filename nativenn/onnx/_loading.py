@@ -1,7 +1,6 @@
 """Opening an ONNX file, or a checkpoint that was converted from one."""
 
 import importlib
-import mmap
 import os
 import stat
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from nativenn import nn
 from nativenn._arguments import describe
 from nativenn._dispatch.registry import get_backend
-from nativenn._files import Path
+from nativenn._files import Path, expanded
 from nativenn._graph.tensor import Spec
 from nativenn._graph.trace import tracing
 from nativenn.onnx._description import Description, Port, UnsupportedModel, widened
@@ -75,14 +74,14 @@ def needing_onnx(name: str) -> Any:
 def _is_checkpoint(path: Path) -> bool:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"load: path must be a string or a path, not {describe(path)}")
-    if not stat.S_ISREG(os.stat(path).st_mode):
-        raise ValueError(f"cannot load {os.fspath(path)!r}: it is not a regular file")
+    if not stat.S_ISREG(os.stat(path := expanded(path)).st_mode):
+        raise ValueError(f"cannot load {path!r}: it is not a regular file")
     with open(path, "rb") as file:
         return file.read(9)[4:] == b"\0\0\0\0{"  # the length of a header, and its start
 
 
 def _read(source: Path | bytes, outputs: Any) -> tuple[Description, dict[str, NDArray[Any]]]:
-    """The weights may be parts of the file, which is mapped for as long as they are held."""
+    """The weights may be parts of the file's contents, which stay for as long as they do."""
     names = [outputs] if isinstance(outputs, str) else outputs
     if names is not None:
         if not (
@@ -93,9 +92,9 @@ def _read(source: Path | bytes, outputs: Any) -> tuple[Description, dict[str, ND
             )
         names = list(dict.fromkeys(names))
     read = needing_onnx("_reading").read
-    path = None if isinstance(source, bytes) else os.fspath(source)
+    path = None if isinstance(source, bytes) else expanded(source)
     try:
-        description, values = read(_contents(source), path, names)
+        description, values = read(_contents(path or source), path, names)
     except (ValueError, TypeError, OverflowError) as error:
         kind = UnsupportedModel if isinstance(error, UnsupportedModel) else ValueError
         raise kind(f"cannot load {repr(path) if path else 'the model'}: {error}") from error
@@ -105,10 +104,11 @@ def _read(source: Path | bytes, outputs: Any) -> tuple[Description, dict[str, ND
 def _contents(source: Path | bytes) -> memoryview:
     if isinstance(source, bytes):
         return memoryview(source)
-    if (size := os.path.getsize(source)) > MAX_FILE:
+    if os.path.getsize(source) > MAX_FILE:
         raise ValueError(f"it has more than {MAX_FILE:,} bytes, which no ONNX file can")
+    # A mapped file that is overwritten meanwhile would kill the process.
     with open(source, "rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b"")
+        return memoryview(file.read())
 
 
 def _with_outputs_described(description: Description) -> Description:

@@ -46,6 +46,9 @@ class Backend(ABC, Generic[T]):
     _survives_fork = True
     """Whether a forked child can use it. If not, the checker spawns its processes."""
 
+    _slices_are_views = False
+    """Whether ``t[start:stop]`` of a vector shares its memory, though it is no NumPy array."""
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "name" not in vars(cls):
@@ -174,10 +177,6 @@ class Backend(ABC, Generic[T]):
         if a.base is None and b.base is None:
             return a is b
         return np.may_share_memory(a, b)
-
-    def _slices_are_views(self, t: Any) -> bool:
-        """Say whether ``t[start:stop]`` of a vector is a tensor on its memory. False is safe."""
-        return type(t) is np.ndarray
 
     def _are_plain(self, out: object, /, *inputs: object) -> bool:
         """Vouch for a call's tensors at once, which spares small calls the four queries above.

@@ -43,3 +43,17 @@ def write_folder(folder, data, rename=str, zipped=False):
 def write_npz(folder, data, save=np.savez):
     save(folder / "data.npz", **data)
     return folder / "data.npz"
+
+
+def write_classes(folder, names=("red", "blue"), count=5, size=(12, 12)):
+    """Write noisy images, of which the first class's are reddish and the second's bluish."""
+    from PIL import Image
+
+    rng = np.random.default_rng(0)
+    for channel, name in zip((0, 2), names, strict=False):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for i in range(count):
+            pixels = rng.integers(0, 100, (*size, 3), np.uint8)
+            pixels[..., channel] += 150
+            Image.fromarray(pixels).save(folder / name / f"{i}.png")
+    return folder

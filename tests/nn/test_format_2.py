@@ -1,6 +1,7 @@
 """Checkpoints of modules, and of several or integer inputs."""
 
 import json
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,6 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from nativenn import nn
-from nativenn.nn._checkpoint.file import _checksum
 from tests.bounds import assert_exact
 from tests.nn.modules import Block, Everything, both, everything, samples
 from tests.nn.support import SAME_FORMULA, assert_same_state
@@ -32,7 +32,8 @@ def rewrite(path, change, sealed):
     change(found)
     if sealed:
         del found["crc32"]
-        found["crc32"] = _checksum(found, map(tensors.get, sorted(tensors)))
+        contents = b"".join(tensors[name].tobytes() for name in sorted(tensors))
+        found["crc32"] = zlib.crc32(json.dumps(found).encode() + contents)
     save_file(tensors, path, {"nativenn": json.dumps(found)})
 
 

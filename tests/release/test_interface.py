@@ -97,7 +97,7 @@ def test_native_reports_what_it_did():
         (nn, "NonFiniteLoss", ValueError, "nativenn.nn.NonFiniteLoss is a FloatingPointError"),
         (traits.ReLU, "_relu", lambda self, out, x, slope=0: x, "nativenn.traits.ReLU._relu("),
         (traits.Tanh, "__abstractmethods__", frozenset({"_new"}), "nativenn.traits.Tanh"),
-        (importlib.import_module("nativenn.cli._train"), "_MODELS", ("mlp",), "command train"),
+        (importlib.import_module("nativenn.cli._train"), "MODELS", ("mlp",), "command train"),
     ],
 )
 def test_a_break_is_found(monkeypatch, owner, name, value, line):

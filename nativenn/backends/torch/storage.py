@@ -19,6 +19,7 @@ _SHARED_WITH_NUMPY = frozenset(_TYPES.values())
 
 class Storage(Backend[Tensor]):
     device: torch.device
+    _slices_are_views = True
 
     def _empty(self, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
         try:
@@ -66,9 +67,6 @@ class Storage(Backend[Tensor]):
     def _overlaps(self, a: Tensor, b: Tensor) -> bool:
         first, second = a.data_ptr(), b.data_ptr()
         return bool(max(first, second) < min(first + a.nbytes, second + b.nbytes))
-
-    def _slices_are_views(self, t: Tensor) -> bool:
-        return True
 
 
 def _on_host(array: NDArray[Any]) -> Tensor:

@@ -73,9 +73,7 @@ def _trace_model(model: Model, inputs: Sequence[Any], training: bool, backend: A
         raise TypeError(
             f"{_OP}: a model takes one batch, as an array or a dict, but {len(inputs)} were given"
         )
-    changes = {"dtype": "float64", "backend": model.backend if backend is None else backend}
-    twin = Model.__new__(Model)
-    twin.__setstate__(model.__getstate__() | changes)
+    twin = model._copy(dtype="float64", backend=model.backend if backend is None else backend)
     arrays, shapes = twin._one_batch(_OP, inputs[0])
     with twin._network.tracing(shapes, training=training, backward=True) as done:
         graph = current().graph

@@ -1,26 +1,25 @@
 """The checkpoint file: safetensors, with a JSON description under one metadata key."""
 
 import json
-import mmap
-import os
-import stat
+import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import Shape, describe
-from nativenn._files import Path, replace
+from nativenn._files import Path, expanded, replacing
+from nativenn._graph.lower import can_cut
+from nativenn.nn._checkpoint.container import PIECE, TYPES, Container, header, lay_out, opened
 from nativenn.nn._names import mismatch
 
 VERSION = 2
 KEY = "nativenn"
 MAX_DESCRIPTION = 2**24
-_PIECE = 2**22  # bytes that are checked at a time
-_TYPES = {"F32": "<f4", "F64": "<f8", "I64": "<i8"}
+_KINDS = ("F32", "F64", "I64")
 
 
 def write(
@@ -31,25 +30,37 @@ def write(
     metadata: Mapping[str, Any] | None,
 ) -> None:
     """Replace ``path`` by a checkpoint, or leave it as it is."""
-    from safetensors.numpy import save
-
     if not (metadata is None or isinstance(metadata, Mapping)):
         raise TypeError(f"save: metadata must be a dict, not {describe(metadata)}")
-    # The library saves memory order, which would scramble an array that is not in C order.
-    tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    if expanded(path).lower().endswith(".onnx"):
+        message = (
+            f"save: {expanded(path)!r} will be a checkpoint; for ONNX, use nativenn.onnx.export"
+        )
+        warnings.warn(message, stacklevel=4)
     description = {"version": version, **sections, "metadata": dict(metadata or {})}
     try:
         description = json.loads(json.dumps(description, default=_json_value))
     except RecursionError:
         raise ValueError("save: metadata is nested too deeply") from None
-    description["crc32"] = _checksum(description, map(tensors.get, sorted(tensors)))
-    text = json.dumps(description)
-    if len(text) > MAX_DESCRIPTION:
+    longest = json.dumps(description | {"crc32": 2**32 - 1})
+    if len(longest) > MAX_DESCRIPTION:
         raise ValueError(
-            f"save: the architecture, history and metadata take {len(text):,} characters, "
+            f"save: the architecture, history and metadata take {len(longest):,} characters, "
             f"but at most {MAX_DESCRIPTION:,} fit"
         )
-    replace(path, save(tensors, {KEY: text}))
+    entries, crc = lay_out(tensors), _checksum(description)
+    start = len(header(entries, {KEY: longest}))
+    with replacing(path) as file:
+        for name in sorted(tensors):
+            file.seek(start + entries[name].start)
+            values = np.ascontiguousarray(tensors[name], TYPES[entries[name].kind])
+            contents = values.reshape(-1).view(np.uint8)
+            for at in range(0, contents.size, PIECE):
+                # Both read one copy, since another thread may be training.
+                file.write(piece := contents[at : at + PIECE].tobytes())
+                crc = zlib.crc32(piece, crc)
+        file.seek(0)
+        file.write(header(entries, {KEY: json.dumps(description | {"crc32": crc})}, start))
 
 
 def _json_value(value: object) -> object:
@@ -58,26 +69,21 @@ def _json_value(value: object) -> object:
     raise TypeError(f"save: metadata and history must hold JSON values, not {describe(value)}")
 
 
-def _checksum(description: dict[str, Any], contents: Iterable[Any]) -> int:
-    """``contents`` has the tensors' bytes, in the order of their names."""
-    crc = zlib.crc32(json.dumps(description).encode())
-    for piece in contents:
-        crc = zlib.crc32(piece, crc)
-    return crc
+def _checksum(description: dict[str, Any]) -> int:
+    """Start it. The tensors' bytes follow, in the order of their names."""
+    return zlib.crc32(json.dumps({k: v for k, v in description.items() if k != "crc32"}).encode())
 
 
 class Checkpoint:
     """An open file of a version that we read. Its contents are still to be distrusted."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        size = int.from_bytes(file.read(8), "little")
-        self._file, self._start, self._entries = file, 8 + size, json.loads(file.read(size))
-        text = (self._entries.pop("__metadata__", None) or {}).get(KEY)
+    def __init__(self, file: Container) -> None:
+        self._file, self._entries, text = file, file.entries, file.metadata.get(KEY)
         self.names: list[str] = sorted(self._entries)
         if text is None:
             raise ValueError(
                 "it is a safetensors file, but not a nativenn checkpoint; for plain weights, use "
-                "model.load_state_dict(safetensors.numpy.load_file(path))"
+                "model.load_state_dict(path)"
             )
         if len(text) > MAX_DESCRIPTION:
             raise ValueError(f"its description is longer than {MAX_DESCRIPTION:,} characters")
@@ -87,8 +93,9 @@ class Checkpoint:
             raise ValueError(f"its description is not valid JSON: {error}") from error
         if not isinstance(self._description, dict):
             raise ValueError("its description is not a JSON object")
-        self._verified, self._expected = False, set[str]()
-        version = self._description["version"]
+        self._expected = set[str]()
+        self._crc, self._unsummed = _checksum(self._description), self.names[::-1]
+        self.version = version = self._description["version"]
         if type(version) is not int or version < 1:
             raise ValueError(f"its format version, {str(version)[:20]}, is not valid")
         if version > VERSION:
@@ -118,8 +125,8 @@ class Checkpoint:
         if problem:
             raise ValueError(f"its description disagrees with its tensors: {problem}")
         for name, (shape, dtype) in wanted.items():
-            kind, stored = self._entries[name]["dtype"], tuple(self._entries[name]["shape"])
-            if stored != shape or dtype.kind not in _TYPES.get(kind, ""):
+            kind, stored, *_ = self._entries[name]
+            if stored != shape or kind not in _KINDS or dtype.kind not in TYPES[kind]:
                 raise ValueError(
                     f"its architecture disagrees with its tensors: {name!r} is {kind} of shape "
                     f"{stored}, but should be {dtype} of shape {shape}"
@@ -127,63 +134,57 @@ class Checkpoint:
 
     def tensor(self, name: str) -> NDArray[Any]:
         """Read a tensor."""
-        return self.view(name).copy()
-
-    def view(self, name: str) -> NDArray[Any]:
-        """Return a tensor to read at once. It keeps the file mapped, and its pages in memory."""
         if (entry := self._entries.get(name)) is None:
             raise ValueError(f"it has no tensor {name!r}")
-        if (kind := entry["dtype"]) not in _TYPES:
-            raise ValueError(f"tensor {name!r} has type {kind}, which checkpoints do not use")
-        contents = self._mapped(*entry["data_offsets"])
-        return np.frombuffer(contents, _TYPES[kind]).reshape(entry["shape"])
+        if entry.kind not in _KINDS:
+            raise ValueError(f"tensor {name!r} has type {entry.kind}, which checkpoints do not use")
+        return self._file.array(name)
 
-    def _mapped(self, start: int, end: int) -> memoryview:
-        whole = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
-        return memoryview(whole)[self._start + start : self._start + end]
+    def load(self, backend: Any, name: str, dst: Any) -> None:
+        """Read an expected tensor into a backend's. In the order of names, that is one pass."""
+        if not can_cut(backend, dst):
+            backend.load(dst, self.tensor(name))
+            return
+        flat, at = dst.reshape((-1,)), 0
+        for piece in self._pieces(name):
+            values = np.frombuffer(piece, TYPES[self._entries[name].kind])
+            backend.load(flat[at : (at := at + values.size)], values)
 
-    def _pieces(self) -> Iterator[memoryview]:
-        for name in self.names:
-            start, end = self._entries[name]["data_offsets"]
-            for at in range(start, end, _PIECE):
-                yield self._mapped(at, min(at + _PIECE, end))
+    def _pieces(self, name: str) -> Iterator[memoryview]:
+        """Yield a tensor's bytes, and bring the checksum up to its end if it is not there yet."""
+        while self._unsummed and self._unsummed[-1] <= name:
+            following = self._unsummed.pop()
+            for piece in self._file.pieces(following):
+                self._crc = zlib.crc32(piece, self._crc)
+                if following == name:
+                    yield piece
+            if following == name:
+                return
+        yield from self._file.pieces(name)
 
     def verify(self) -> None:
         """Refuse a file that has changed since it was written."""
-        description = dict(self._description)
-        crc = description.pop("crc32")
-        if not self._verified and crc != _checksum(description, self._pieces()):
+        for _ in self._pieces(self.names[-1]) if self._unsummed else ():
+            pass
+        if self._crc != self._description["crc32"]:
             raise ValueError("it is damaged: its checksum does not match its contents")
-        self._verified = True
 
 
 @contextmanager
 def read(path: Path) -> Iterator[Checkpoint]:
-    """Open a checkpoint. Whatever is wrong with its contents becomes a `ValueError`.
+    """Open a checkpoint. Its checksum comes last, since other faults have clearer messages."""
+    with opened(path) as file:
+        yield (checkpoint := Checkpoint(file))
+        checkpoint.verify()
 
-    The checksum is tested last, since any other fault has a more telling message.
-    """
-    from safetensors import SafetensorError, safe_open
 
-    path = os.fspath(path)
-    if not stat.S_ISREG(os.stat(path).st_mode):
-        raise ValueError(f"cannot load {path!r}: it is not a regular file")
-    try:
-        # The library checks the header. It would copy each tensor, and keep the whole file mapped.
-        with open(path, "rb") as file, safe_open(path, framework="np"):
-            checkpoint = Checkpoint(file)
-            yield checkpoint
-            checkpoint.verify()
-    except SafetensorError as error:
-        raise ValueError(
-            f"cannot load {path!r}: it is truncated, damaged or not a safetensors file ({error})"
-        ) from error
-    except KeyError as error:
-        raise ValueError(f"cannot load {path!r}: its description lacks {error}") from error
-    except RecursionError:
-        raise ValueError(f"cannot load {path!r}: its description is nested too deeply") from None
-    except (ValueError, TypeError, OverflowError) as error:
-        raise ValueError(f"cannot load {path!r}: {error}") from error
+def read_weights(path: Path) -> dict[str, NDArray[Any]]:
+    """Return the tensors of a plain safetensors file, or the model's in a checkpoint."""
+    with opened(path) as file:
+        if KEY in file.metadata:
+            Checkpoint(file).verify()
+        others = ("optimizer/", "gathered/", "best/", "loss/", "argument/") * (KEY in file.metadata)
+        return {name: file.array(name) for name in file.entries if not name.startswith(others)}
 
 
 def read_metadata(path: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-from nativenn._arguments import Shape
+from nativenn._arguments import Shape, name_constructor
 from nativenn._graph.trace import ACTIVE
 from nativenn.nn._layers.context import Context, InitContext
 from nativenn.nn._names import check_name
@@ -149,6 +149,7 @@ P = TypeVar("P", bound=type[Part])
 def built_in(cls: P) -> P:
     """Register a layer that checkpoints can name, and that models trace."""
     BUILT_IN[cls.__name__] = cls
+    name_constructor(cls)
     return cls
 
 

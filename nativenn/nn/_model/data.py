@@ -1,7 +1,7 @@
 """Reading users' data a batch at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from nativenn._arguments import real_array
 
 Batch = NDArray[Any] | dict[str, NDArray[Any]]
+_Item = TypeVar("_Item")
+
+_LARGEST_COPY = 2**30  # bytes
 
 
 def as_batch(name: str, data: Any) -> tuple[Batch, int]:
@@ -40,6 +43,11 @@ class Rows:
     """Samples that stay where they are until a batch of them is asked for."""
 
     def __init__(self, name: str, data: Any) -> None:
+        self._is_frame = hasattr(data, "iloc")
+        if self._is_frame:  # Asking a frame for rows costs more than a step.
+            data = batch_array(name, data)
+        elif hasattr(data, "tocsr"):
+            data = data.tocsr()
         indexable = type(data) is np.ndarray or (
             hasattr(data, "__getitem__") and not isinstance(data, (str, bytes, Mapping))
         )
@@ -52,10 +60,19 @@ class Rows:
         # An array-like takes an array of indices. A sequence takes one index at a time.
         self._one_by_one = isinstance(data, (list, tuple, range))
         self._maybe_sequence = shape is None
+        self.in_memory = type(data) is np.ndarray and data.dtype.kind in "biuf" and data.flags.forc
+        """Whether they are a contiguous array of numbers."""
+
+    def lay_out_by_rows(self) -> None:
+        """Copy a frame, whose rows are slow to gather, unless it is huge."""
+        if self._is_frame and self.data.nbytes <= _LARGEST_COPY:
+            self.data = np.ascontiguousarray(self.data)
 
     def take(self, rows: NDArray[np.intp]) -> NDArray[Any]:
         """Return the samples at ``rows``, which ascend."""
-        data = getattr(self.data, "iloc", self.data)
+        data = self.data
+        if self.in_memory:  # `take` is quicker than indexing, but copies what is not contiguous.
+            return data.take(rows, 0) if data.flags.c_contiguous else data.T.take(rows, -1).T  # type: ignore[no-any-return]
         if not self._one_by_one:
             try:
                 batch = data[rows]
@@ -109,7 +126,22 @@ class Table:
     def chunks(self, size: int) -> Iterator[Batch]:
         """Yield all samples in order, ``size`` at a time."""
         between = self.between if self.named else self.columns[""].between
-        return (between(start, start + size) for start in range(0, self.count, size))
+        return self.ahead(between(start, start + size) for start in range(0, self.count, size))
+
+    def ahead(self, batches: Iterator[_Item]) -> Iterator[_Item]:
+        """Return ``batches``. Where they come from files, each is read while the last is in use."""
+        slow = any(getattr(rows.data, "_from_files", False) for rows in self.columns.values())
+        return _read_ahead(batches) if slow else batches
+
+
+def _read_ahead(batches: Iterator[_Item]) -> Iterator[_Item]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as reader:
+        coming: Any = reader.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = reader.submit(next, batches, None)
+            yield batch
 
 
 def paired_batch(op: str, x: Any, y: Any) -> tuple[Batch, Batch, int]:

@@ -53,5 +53,5 @@ def read_model(
     winograd = saved.get("winograd", True) if winograd is None else winograd
     model._build(layers, Inputs.decode(saved["input_shape"]), backend, dtype, seed, winograd)
     file.expect("", {name: (t.shape, t.dtype) for name, t in model._root.tensors().items()})
-    model._restore(saved, file.view)
+    model._restore(saved, file.load)
     return model

@@ -21,6 +21,7 @@ from nativenn.nn._checkpoint import file
 from nativenn.nn._checkpoint.settings import Encoder
 from nativenn.nn._layers.containers import LayerLike, Sequential, as_layer
 from nativenn.nn._layers.module import Module
+from nativenn.nn._model.columns import Columns
 from nativenn.nn._model.data import Rows, Table, as_batch
 from nativenn.nn._model.inputs import Input, Inputs
 from nativenn.nn._model.network import Network, Shapes, Space
@@ -71,7 +72,7 @@ class Model:
         self._inputs: Inputs = (input_shape is None and top._own_inputs()) or Inputs(input_shape)
         self._store = Store(get_backend(backend), dtype, seed, flag(op, "winograd", winograd))
         self._network = Network(top, self._inputs, self._store)
-        self._root = self._network.root
+        self._root, self._columns = self._network.root, Columns()
         self._training = Space(self._store)
         self._pending: tuple[Replay, Shapes, int] | None = None
         self._idle = Workspaces(partial(Space, self._store))
@@ -125,6 +126,7 @@ class Model:
                     replay.feed("x", (x,))
                     replay.run()
                     return replay.notes.fetch(replay)
+            self._columns.see("predict", x)
             return self._predict("predict", space, x, batch_size, ())
         finally:
             self._idle.append(space)
@@ -136,6 +138,7 @@ class Model:
         """
         if not names or not all(isinstance(name, str) for name in names):
             raise TypeError("features: give the name of each layer as a string, such as '0'")
+        self._columns.see("features", x)
         space = self._idle.take()
         try:
             found: dict[str, Any] = self._predict("features", space, x, None, names)
@@ -222,6 +225,7 @@ class Model:
         With ``training``, dropout is on and batch normalisation updates its statistics.
         """
         self._pending = None
+        self._columns.see("forward", x)
         arrays, shapes = self._one_batch("forward", x)
         replay = self._differentiating(shapes, flag("forward", "training", training))
         if training:
@@ -273,9 +277,7 @@ class Model:
         if not flag("profile", "training", training):
             replay = self._predicting(Space(self._store), shapes)
             return profile(self.backend, replay, [("x", arrays)])
-        twin = Model.__new__(Model)
-        twin.__setstate__(self.__getstate__())
-        replay = twin._differentiating(shapes, True)
+        replay = self._copy()._differentiating(shapes, True)
         ones = [np.ones(t.shape, t.dtype) for t in replay.notes.tensors]
         return profile(self.backend, replay, [("x", arrays), ("dy1", ones)])
 
@@ -295,13 +297,15 @@ class Model:
         return {name: array.copy() for name, array in self._store.arrays().items()}
 
     def load_state_dict(
-        self, d: Mapping[str, Any], strict: bool = True
+        self, d: Mapping[str, Any] | Path, strict: bool = True
     ) -> tuple[list[str], list[str]]:
         """Copy in the arrays of ``d``, or change nothing if one does not fit.
 
+        ``d`` is a dict, or the path of a safetensors file or of a checkpoint.
         Return the names that ``d`` lacks and those that the model lacks. ``strict`` refuses both.
         """
-        return self._store.assign(d, flag("load_state_dict", "strict", strict))
+        values = file.read_weights(d) if isinstance(d, (str, os.PathLike)) else d
+        return self._store.assign(values, flag("load_state_dict", "strict", strict))
 
     def freeze(self, *prefixes: str) -> None:
         """Stop training the layers or parameters with these names, or all if none is given.
@@ -352,13 +356,21 @@ class Model:
             "passes": store.passes,
             "frozen": sorted(store.frozen),
             **({} if store.winograd else {"winograd": False}),
+            **({"columns": dict(self._columns)} if self._columns else {}),
         }
 
-    def _restore(self, saved: dict[str, Any], read: Callable[[str], NDArray[Any]]) -> None:
+    def _restore(self, saved: dict[str, Any], fill: Callable[[Any, str, Any], None]) -> None:
         """Create the tensors and counters of a model that is built."""
-        self._store.allocate(self._root, read)
+        self._store.allocate(self._root, fill)
+        self._columns.restore(saved.get("columns", {}))
         self._store.passes = integer("model", "passes", saved["passes"])
         self._store.set_frozen(saved["frozen"])
+
+    def _copy(self, **changes: Any) -> "Model":
+        """Return a model like this one, but for another ``backend`` or ``dtype``."""
+        twin = Model.__new__(Model)
+        twin.__setstate__(self.__getstate__() | changes)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         saved = self._describe(self._root.layer, self._inputs.given())
@@ -368,7 +380,7 @@ class Model:
         saved = {"winograd": True, **saved}
         keys = "layers", "input_shape", "backend", "dtype", "seed", "winograd"
         self._build(*(saved[key] for key in keys))
-        self._restore(saved, saved["tensors"].__getitem__)
+        self._restore(saved, lambda backend, name, t: backend.load(t, saved["tensors"][name]))
 
 
 def _room_for(

@@ -1,7 +1,7 @@
 """A model's tensors, and the counters that its randomness comes from."""
 
-import math
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from threading import RLock
@@ -14,7 +14,7 @@ from nativenn._arguments import describe, numpy_type, real_array
 from nativenn._graph.lower import upload
 from nativenn.nn._layers.site import Site
 from nativenn.nn._model.loans import Loans
-from nativenn.nn._names import listed, mismatch
+from nativenn.nn._names import listed, mismatch, prefix_remedy
 
 
 class Store:
@@ -114,18 +114,17 @@ class Store:
         self.attempts += 1
         self.touch()
 
-    def allocate(self, root: Site, read: Callable[[str], NDArray[Any]] | None) -> None:
-        """Create the tensors of ``root``, with the values of ``read`` or else initial ones."""
+    def allocate(self, root: Site, fill: Callable[[Any, str, Any], None] | None) -> None:
+        """Create the tensors of ``root``, with initial values or by ``fill(backend, name, t)``."""
         trained, declared = root.parameters(), root.tensors()
         for name, t in declared.items():
             tensor = self.backend.empty(t.shape, t.dtype)
             self._tensors[name] = (self._params if name in trained else self.state)[name] = tensor
-            if read is None:
+            if fill is None:
                 self.backend.load(tensor, t.values())
-        # What is read is in memory twice for a moment, so the largest comes while little else is.
-        for name in sorted(declared, key=lambda name: -math.prod(declared[name].shape)):
-            if read is not None:
-                self.backend.load(self._tensors[name], read(name))
+        if fill is not None:
+            for name in sorted(declared):
+                fill(self.backend, name, self._tensors[name])
 
     def grad(self, name: str) -> Any:
         """Return a parameter's gradient. A model that only predicts never allocates one."""
@@ -183,7 +182,9 @@ class Store:
     def _assign(self, values: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
         op = "load_state_dict"
         if not isinstance(values, Mapping):
-            raise TypeError(f"{op}: expected a dict of arrays by name, not {describe(values)}")
+            raise TypeError(
+                f"{op}: expected a dict of arrays by name, or a path, not {describe(values)}"
+            )
         # PyTorch excuses a missing counter too: older weights, torchvision's among them, have none.
         missing = [
             name
@@ -191,8 +192,14 @@ class Store:
             if name not in values and not name.endswith(".num_batches_tracked")
         ]
         unexpected = [name for name in values if name not in self._tensors]
+        nothing = len(unexpected) == len(values) and self._tensors
         if strict and (missing or unexpected):
-            raise ValueError(f"{op}: {mismatch(missing, unexpected)}; strict=False skips those")
+            remedy = prefix_remedy(missing, unexpected)
+            remedy = remedy or ("no name fits" if nothing else "strict=False skips those")
+            raise ValueError(f"{op}: {mismatch(missing, unexpected)}; {remedy}")
+        if nothing:
+            remedy = prefix_remedy(missing, unexpected) or f"the model's are {listed(missing, 3)}"
+            warnings.warn(f"{op}: nothing was loaded, since no name fits; {remedy}", stacklevel=4)
         arrays = {}
         for name, tensor in self._tensors.items():
             if name not in values:

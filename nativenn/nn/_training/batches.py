@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import describe
-from nativenn.nn._model.data import Batch, as_batch, paired_batch, paired_rows
+from nativenn.nn._model.columns import Columns
+from nativenn.nn._model.data import Batch, Rows, as_batch, paired_batch, paired_rows
 from nativenn.nn._training.losses.base import Array, checked_weights
 from nativenn.nn._training.ranks import Ranks
 
@@ -17,6 +18,8 @@ Given = tuple[Any, Any, Any]
 """The same three as a user has them, still to be checked."""
 
 NOTHING: Given = (np.empty(0), np.empty(0), None)
+
+_GATHERED_BYTES = 2**17  # which stay in the L2 cache
 
 
 def examples(op: str, x: Any, y: Any, sample_weight: Any) -> Examples:
@@ -52,16 +55,34 @@ class DataSet:
 
     def epoch(self, size: int, seed: Any, ranks: Ranks | None) -> Iterator[Given]:
         """Yield this rank's part of each batch. They are shuffled, unless ``seed`` is ``None``."""
-        order = np.arange(self.count)
+        order, size = np.arange(self.count), min(size, self.count)
         if seed is not None:
             np.random.default_rng(seed).shuffle(order)
+        # Ascending rows read faster from a file, and HDF5 accepts no other order.
+        whole = self.count - self.count % size
+        order[:whole].reshape(-1, size).sort(axis=1)
+        order[whole:].sort()
+        if ranks is None and not (self.x.named or self.y.named):
+            (x,), (y,) = self.x.columns.values(), self.y.columns.values()
+            if x.in_memory and y.in_memory:
+                yield from self._gathered(x, y, order, size)
+                return
         for start in range(0, self.count, size):
-            # Ascending rows read faster from a file, and HDF5 accepts no other order.
-            rows = np.sort(order[start : start + size])
+            rows = order[start : start + size]
             if ranks is not None:
                 rows = ranks.share(rows)
             weights = None if self.weights is None else self.weights[rows]
             yield (self.x.take(rows), self.y.take(rows), weights) if len(rows) else NOTHING
+
+    def _gathered(self, x: Rows, y: Rows, order: Array, size: int) -> Iterator[Given]:
+        """Take small batches many at a time, since each call costs a small step a tenth."""
+        step = size * max(_GATHERED_BYTES // max(x.data[:size].nbytes + y.data[:size].nbytes, 1), 1)
+        for start in range(0, self.count, step):
+            rows = order[start : start + step]
+            inputs, targets = x.take(rows), y.take(rows)
+            for at in range(0, len(rows), size):
+                weights = None if self.weights is None else self.weights[rows[at : at + size]]
+                yield inputs[at : at + size], targets[at : at + size], weights
 
 
 def check_stream(op: str, batches: Any, sample_weight: Any, passes: int) -> None:
@@ -84,7 +105,7 @@ def check_stream(op: str, batches: Any, sample_weight: Any, passes: int) -> None
         )
 
 
-def stream(op: str, batches: Iterable[Any]) -> Iterator[Given]:
+def stream(op: str, batches: Iterable[Any], columns: Columns) -> Iterator[Given]:
     """Yield the items of a stream, each of which must be a pair or a triple."""
     for batch in batches:
         if not (isinstance(batch, (tuple, list)) and len(batch) in (2, 3)):
@@ -92,12 +113,15 @@ def stream(op: str, batches: Iterable[Any]) -> Iterator[Given]:
                 f"{op}: each batch must be a pair (x, y), or (x, y, sample_weight), "
                 f"not {describe(batch)}"
             )
+        columns.see(op, batch[0], learn=op == "fit")
         yield batch[0], batch[1], batch[2] if len(batch) == 3 else None
 
 
-def training_stream(batches: Iterable[Any], ranks: Ranks | None) -> Iterator[Given]:
+def training_stream(
+    batches: Iterable[Any], columns: Columns, ranks: Ranks | None
+) -> Iterator[Given]:
     """Yield a stream's batches, and then empty ones while another rank may still have some."""
-    for x, y, sample_weight in stream("fit", batches):
+    for x, y, sample_weight in stream("fit", batches, columns):
         x, samples = as_batch("fit: x", x)
         if samples:
             yield x, y, sample_weight

@@ -48,10 +48,12 @@ class Evaluator:
             return [examples(_OP, x, y, sample_weight)]
         if y is None:
             check_stream(_OP, x, sample_weight, 1)
-            given = stream(_OP, x)
+            given = stream(_OP, x, self._model._columns)
         else:
+            self._model._columns.see(_OP, x)
             data = DataSet(_OP, x, y, sample_weight)
-            given = data.in_order(size := self._model._batch_size(_OP, data.x, size))
+            size = self._model._batch_size(_OP, data.x, size)
+            given = data.x.ahead(data.in_order(size))
             if plain:
                 self._batch_sizes[x.shape[1:]] = size
         return (examples(_OP, *batch) for batch in given)

@@ -8,7 +8,7 @@ import numpy as np
 
 from nativenn import traits
 from nativenn._dispatch.bind import bind, hook
-from nativenn._graph.lower import copier
+from nativenn._graph.lower import can_cut, copier
 from nativenn.nn._model.store import Store
 
 _CLIPPING_EPS = 1e-6  # PyTorch's
@@ -77,8 +77,7 @@ class Norm:
         most = backend.zeros(max(sizes, default=0), store.dtype)
         self._mean_squares: list[tuple[int, Callable[[], float]]] = []
         for grad, size in zip(self._grads, sizes, strict=True):
-            shared = backend._slices_are_views(most)
-            zeros = most[:size] if shared else backend.zeros(size, store.dtype)
+            zeros = most[:size] if can_cut(backend, most) else backend.zeros(size, store.dtype)
             self._mean_squares.append(
                 (size, bind(backend, "mse", a=grad.reshape((size,)), b=zeros))
             )

@@ -1,6 +1,16 @@
 """The progress bar of one epoch."""
 
+import threading
+from functools import cache
 from typing import Any
+
+
+@cache
+def _bar_class() -> Any:
+    from tqdm import tqdm
+
+    # Its own lock is one of `multiprocessing`, and making that fixes the program's start method.
+    return type("Bar", (tqdm,), {"_lock": threading.RLock()})
 
 
 class Progress:
@@ -9,9 +19,7 @@ class Progress:
     def __init__(self, title: str, batches: int | None, shown: bool) -> None:
         self._bar: Any = None
         if shown:
-            from tqdm import tqdm
-
-            self._bar = tqdm(desc=title, total=batches, unit="batch")
+            self._bar = _bar_class()(desc=title, total=batches, unit="batch")
 
     def advance(self, loss: float) -> None:
         """Count a batch, and show the epoch's mean loss so far."""

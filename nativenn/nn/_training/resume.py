@@ -47,7 +47,8 @@ def describe(
     if kind not in _OPTIMIZERS.values():
         raise TypeError(f"save: {kind.__name__} is not a built-in optimizer; use model.save")
     names = [field.name for field in dataclasses.fields(kind) if field.name != "groups"]
-    states = optimizer._states.items()
+    # Another thread may be training, and adding to these.
+    states = [(name, s.steps, dict(s)) for name, s in list(optimizer._states.items())]
     section = {
         "epoch": run.epoch,
         "history": run.history,
@@ -55,10 +56,12 @@ def describe(
         "optimizer": kind.__name__,
         "settings": _encoded({name: getattr(optimizer, name) for name in names}),
         "steps": optimizer.steps,
-        "state": {name: {"steps": s.steps, "tensors": list(s)} for name, s in states},
+        "state": {name: {"steps": steps, "tensors": list(s)} for name, steps, s in states},
     }
     to_numpy = model.backend.to_numpy
-    tensors = {f"optimizer/{name}/{key}": to_numpy(t) for name, s in states for key, t in s.items()}
+    tensors = {
+        f"optimizer/{name}/{key}": to_numpy(t) for name, _, s in states for key, t in s.items()
+    }
     newer = _describe_run(run, tensors)
     if optimizer.groups:
         groups = checked_groups(optimizer, optimizer.groups)
@@ -202,8 +205,8 @@ def read_optimizer(
     for name, entry in entries.items():
         state = optimizer._states[name] = State(model.backend, params[name])
         state.steps = integer("trainer", "steps", entry["steps"])
-    for full, (name, key) in names.items():
-        model.backend.load(optimizer._states[name][key], file.tensor(full))
+    for full, (name, key) in sorted(names.items()):
+        file.load(model.backend, full, optimizer._states[name][key])
     return optimizer
 
 

@@ -1,6 +1,7 @@
 """`Trainer`: a model, a loss and an optimizer, and the loop round them."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from typing import Any
@@ -110,6 +111,7 @@ class Trainer:
         """
         given = x, y, sample_weight
         loss, divisor, weight, _ = self._stepper.step(self.loss, self.optimizer, given, False)
+        self._model._columns.see("step", x, learn=True)
         return loss * (divisor / weight) if weight else math.nan
 
     def fit(
@@ -153,16 +155,20 @@ class Trainer:
         held_out = None if validation is None else validation_data(validation)
         if held_out:
             checked_data("fit: validation", model._network, self.loss, held_out, epochs)
+        if data is not None:
+            model._columns.see(op, x, learn=True)
+            for rows in data.x.columns.values() if epochs > 1 else ():
+                rows.lay_out_by_rows()
         self._best = (self._best or Best()) if patience else None
         for _ in range(epochs):
             if patience and self._best and self._best.epochs_since >= patience:
                 break
             if data is None:
-                batches = training_stream(x, ranks)
-                count = len(x) if hasattr(x, "__len__") else None
+                batches = training_stream(x, model._columns, ranks)
+                count = operator.length_hint(x) or None
             else:
                 seed = np.random.SeedSequence(model._store.seed, spawn_key=(self.epoch,))
-                batches = data.epoch(size, seed if shuffle else None, ranks)
+                batches = data.x.ahead(data.epoch(size, seed if shuffle else None, ranks))
                 count = -(-data.count // size)
             with closing(Progress(f"epoch {self.epoch + 1}", count, shown)) as bar:
                 results = {"loss": self._train(batches, bar)}

@@ -1,12 +1,11 @@
 """`export`."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from nativenn import nn
 from nativenn._arguments import describe, integer, is_sequence
-from nativenn._files import Path, replace
+from nativenn._files import Path, expanded, replace
 from nativenn._graph.tensor import Spec
 from nativenn._graph.trace import tracing
 from nativenn.nn._names import listed
@@ -26,7 +25,7 @@ def export(model: nn.Model, path: Path, *, dynamic_axes: Mapping[str, Any] | Non
     """
     if not isinstance(model, nn.Model):
         raise TypeError(f"export: model must be an nn.Model, not {describe(model)}")
-    path, write = os.fspath(path), needing_onnx("_writing").written
+    path, write = expanded(path), needing_onnx("_writing").written
     if model._inputs.declared:
         graph = model.layers._graph
         ranks = {port.name: len(port.shape or ()) for port in graph.description.inputs}

@@ -10,7 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn import ops, traits
-from nativenn._arguments import FLOAT64, INT64, Shape, converted, numpy_type, real_array
+from nativenn._arguments import (
+    FLOAT64,
+    INT64,
+    Shape,
+    converted,
+    name_constructor,
+    numpy_type,
+    real_array,
+)
 from nativenn._graph.compiled import Runner
 from nativenn._graph.tensor import PYTHON, Tensor
 from nativenn.ops._softmax import as_tensor
@@ -40,6 +48,11 @@ class BuiltInLoss:
     """The trait that computes it in one call, if it has no options and no weights."""
     _labels: ClassVar[bool] = False
     _classifies: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith(__package__):
+            name_constructor(cls)
 
     def __init__(self) -> None:
         self._configure()

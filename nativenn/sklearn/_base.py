@@ -1,0 +1,142 @@
+"""What the classifier and the regressor share: settings, the network and the loop."""
+
+import copy
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator
+from sklearn.model_selection import train_test_split
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from nativenn import nn, optim
+from nativenn._arguments import choice, describe, flag, integer, real
+
+Array = NDArray[Any]
+
+FEATURES: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+"""How scikit-learn is to check samples."""
+
+_OPTIMIZERS = {"adam": optim.Adam, "adamw": optim.AdamW, "sgd": optim.Sgd, "rmsprop": optim.RmsProp}
+
+
+class Network(BaseEstimator):  # type: ignore[misc]
+    def __init__(
+        self,
+        layers: Any = (100,),
+        *,
+        optimizer: str = "adam",
+        lr: Any = 1e-3,
+        weight_decay: float = 0.0,
+        momentum: float = 0.9,
+        betas: tuple[float, float] = (0.9, 0.999),
+        epochs: int = 200,
+        batch_size: int = 200,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        patience: int = 10,
+        random_state: Any = None,
+        dtype: Any = None,
+        backend: Any = "native",
+        verbose: bool = False,
+    ) -> None:
+        self.layers = layers
+        self.optimizer = optimizer
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.momentum = momentum
+        self.betas = betas
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.early_stopping = early_stopping
+        self.validation_fraction = validation_fraction
+        self.patience = patience
+        self.random_state = random_state
+        self.dtype = dtype
+        self.backend = backend
+        self.verbose = verbose
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _train(
+        self, x: Any, y: Array, weights: Array | None, loss: Any, outputs: int, strata: Array | None
+    ) -> None:
+        op, rng = type(self).__name__, check_random_state(self.random_state)
+        options = {"dtype": self.dtype or x.dtype, "seed": int(rng.randint(2**31))}
+        model = nn.Model(self._layers(outputs), (x.shape[1],), backend=self.backend, **options)
+        trainer = nn.Trainer(model, loss, self._optimizer())
+        loop: dict[str, Any] = {
+            "epochs": integer(op, "epochs", self.epochs, 1),
+            "progress": bool(self.verbose),
+        }
+        if flag(op, "early_stopping", self.early_stopping):
+            if not 0 < (share := real(op, "validation_fraction", self.validation_fraction)) < 1:
+                raise ValueError(
+                    f"{op}: validation_fraction is {share}, but must lie between 0 and 1"
+                )
+            rows = np.arange(len(y))
+            parts = train_test_split(rows, test_size=share, random_state=rng, stratify=strata)
+            (x, y, weights), held_out = (
+                (x[part], y[part], None if weights is None else weights[part]) for part in parts
+            )
+            loop |= {
+                "validation": held_out[: 2 if weights is None else 3],
+                "patience": self.patience,
+            }
+        history = trainer.fit(x, y, batch_size=self.batch_size, sample_weight=weights, **loop)
+        self.model_, self.n_iter_, self.loss_curve_ = model, trainer.epoch, history["loss"]
+        self.validation_loss_curve_ = history.get("val_loss")
+
+    def _layers(self, outputs: int) -> list[Any]:
+        given = copy.deepcopy(self.layers)
+        entries = list(given) if isinstance(given, (tuple, list, np.ndarray)) else [given]
+        layers: list[Any] = []
+        for entry in entries:
+            if isinstance(entry, numbers.Integral):
+                layers += [nn.Linear(integer(type(self).__name__, "a width", entry, 1)), nn.ReLU()]
+            elif isinstance(entry, (nn.Layer, nn.Module, list, dict)):
+                layers.append(entry)
+            else:
+                raise TypeError(
+                    f"{type(self).__name__}: layers has {describe(entry)}, but takes hidden widths "
+                    "such as (100, 50), layers or a module"
+                )
+        return [*layers, nn.Linear(outputs)]
+
+    def _optimizer(self) -> optim.Optimizer:
+        choice(type(self).__name__, "optimizer", name := self.optimizer, _OPTIMIZERS)
+        own = {"betas": self.betas} if name.startswith("adam") else {"momentum": self.momentum}
+        optimizer: optim.Optimizer = _OPTIMIZERS[name](
+            self.lr, weight_decay=self.weight_decay, **own
+        )
+        return optimizer
+
+    def _outputs(self, x: Any) -> Array:
+        check_is_fitted(self)
+        outputs: Array = self.model_.predict(validate_data(self, x, reset=False, **FEATURES))
+        return outputs
+
+
+def sample_weights(op: str, given: Any, count: int) -> Array | None:
+    """Return one weight for each sample, if any are given."""
+    if given is None:
+        return None
+    given = np.full(count, given) if isinstance(given, numbers.Real) else given
+    weights: Array = check_array(
+        given, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weights.shape != (count,):
+        raise ValueError(
+            f"{op}: sample_weight has shape {weights.shape}, but there are {count} samples"
+        )
+    if not weights.any():
+        raise ValueError(f"{op}: every sample_weight is zero, so there is nothing to learn from")
+    return weights

@@ -1,0 +1,137 @@
+"""The scikit-learn estimators."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from nativenn import nn, optim
+from tests.bounds import assert_exact
+from tests.nn.modules import Block
+
+pytest.importorskip("sklearn")
+
+import joblib
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+from nativenn.sklearn import Classifier, Regressor
+
+QUICK = {"epochs": 30, "lr": 0.02, "batch_size": 50, "random_state": 0}
+X = np.random.default_rng(0).normal(size=(200, 4))
+WORDS = np.where(X[:, 0] * X[:, 1] > 0, "same", "opposite")
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_scikit_learns_own_checks(kind):
+    results = check_estimator(kind(), on_fail=None)
+    assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
+    assert sum(r["status"] == "passed" for r in results) > 50
+
+
+def test_a_search_over_a_pipeline_in_two_processes_is_dumped(tmp_path):
+    pipeline = make_pipeline(StandardScaler(), Classifier(**QUICK))
+    grid = {"classifier__layers": [(), (16,)]}
+    search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2).fit(X * 1000, WORDS)
+    assert search.best_params_ == {"classifier__layers": (16,)}
+    assert search.best_score_ > 0.85
+    joblib.dump(search, tmp_path / "search")
+    twin = joblib.load(tmp_path / "search", mmap_mode="r")
+    assert_exact(twin.predict_proba(X), search.predict_proba(X))
+
+
+def test_frames_and_sparse_matrices_train_as_arrays_do():
+    pandas = pytest.importorskip("pandas")
+    frame, expected = pandas.DataFrame(X, columns=[*"abcd"]), Classifier(**QUICK).fit(X, WORDS)
+    for x in (sparse.coo_matrix(X), sparse.csc_array(X), frame):
+        model = Classifier(**QUICK).fit(x, pandas.Series(WORDS))
+        assert_exact(model.predict_proba(x), expected.predict_proba(X))
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(frame[[*"dcba"]])
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        16,
+        np.array([16, 8]),
+        [nn.Linear(16), nn.Tanh()],
+        nn.Sequential([nn.Linear(16), Block(16)]),
+        Block(4),
+    ],
+    ids=["width", "widths", "layers", "container", "module"],
+)
+def test_every_kind_of_layers(layers):
+    model = clone(Classifier(layers, **QUICK)).fit(X.astype("float32"), WORDS)
+    assert model.score(X, WORDS) > 0.8
+    assert (model.model_.dtype, model.model_.output_shape) == ("float32", (2,))
+
+
+@pytest.mark.parametrize(
+    ("settings", "optimizer"),
+    [
+        ({"optimizer": "sgd", "momentum": 0.5}, optim.Sgd(0.02, momentum=0.5)),
+        ({"optimizer": "rmsprop", "momentum": 0}, optim.RmsProp(0.02)),
+        (
+            {"optimizer": "adamw", "weight_decay": 0.3, "betas": (0.5, 0.9)},
+            optim.AdamW(0.02, weight_decay=0.3, betas=(0.5, 0.9)),
+        ),
+    ],
+)
+def test_it_trains_as_a_trainer_with_those_settings_does(settings, optimizer):
+    fitted = Regressor(3, **QUICK, **settings).fit(X, X[:, :2])
+    seed = np.random.RandomState(0).randint(2**31)
+    model = nn.Model([nn.Linear(3), nn.ReLU(), nn.Linear(2)], 4, dtype="float64", seed=seed)
+    history = nn.Trainer(model, nn.MseLoss(), optimizer).fit(X, X[:, :2], epochs=30, batch_size=50)
+    assert fitted.loss_curve_ == history["loss"]
+    assert_exact(fitted.predict(X), model.predict(X))
+
+
+@pytest.mark.parametrize(
+    ("class_weight", "sample_weight", "share"),
+    [
+        (None, None, 0.1),
+        ("balanced", None, 0.5),
+        ({"rare": 27}, None, 0.75),
+        ({"rare": 3}, [3] + [1] * 9, 0.5),
+    ],
+)
+def test_weights_move_the_probabilities(class_weight, sample_weight, share):
+    x, y = np.zeros((10, 1)), ["rare"] + ["usual"] * 9
+    model = Classifier((), class_weight=class_weight, lr=0.05, epochs=300, random_state=0)
+    assert round(model.fit(x, y, sample_weight).predict_proba(x)[0, 0], 3) == share
+
+
+def test_early_stopping_ends_after_its_patience():
+    noise = np.random.default_rng(1).integers(2, size=len(X))
+    model = Classifier(lr=0.02, early_stopping=True, patience=3, random_state=0).fit(
+        X, noise, X[:, 0] ** 2
+    )
+    assert model.n_iter_ == np.argmin(model.validation_loss_curve_) + 1 + 3 < model.epochs
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"layers": "wide"}, "hidden widths"),
+        ({"layers": (8, 0)}, "a width is 0"),
+        ({"optimizer": "lbfgs"}, "'adam'"),
+        ({"epochs": 0}, "epochs is 0"),
+        ({"early_stopping": True, "validation_fraction": 10}, "between 0 and 1"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Regressor(**settings).fit(X, X[:, 0])
+
+
+def test_without_scikit_learn_it_says_what_to_install():
+    code = "import sys, nativenn; sys.modules['sklearn'] = None; nativenn.sklearn"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "pip install 'nativenn[sklearn]'" in done.stderr.splitlines()[-1]
