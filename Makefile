@@ -1,6 +1,7 @@
 # Each target sets up .venv by itself. They need only Python, make and a C compiler.
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 NATIVE := nativenn/backends/native
@@ -14,7 +15,7 @@ demo: build
 
 # NumPy's idle BLAS threads spin, and would take a third of the checker's time.
 test: build $(VENV)/.test
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
 lint: build $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -19,7 +19,7 @@ def expanded(path: Path) -> str:
 def check_replaceable(path: str) -> None:
     """Refuse a folder, a special file, and a file that is marked read-only."""
     if not os.path.basename(path) or os.path.isdir(path):
-        raise IsADirectoryError(errno.EISDIR, "it must name a regular file, not a folder", path)
+        raise IsADirectoryError(errno.EISDIR, "it is a folder, not a regular file", path)
     if os.path.exists(path):
         mode = os.stat(path).st_mode
         if not stat.S_ISREG(mode):

@@ -14,7 +14,16 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Only these may be absent. Any other import that fails is a mistake in the page.
-OPTIONAL = {"huggingface_hub", "matplotlib", "mpi4py", "onnx", "onnxruntime", "pandas", "torch"}
+OPTIONAL = {
+    "huggingface_hub",
+    "matplotlib",
+    "mpi4py",
+    "onnx",
+    "onnxruntime",
+    "pandas",
+    "sklearn",
+    "torch",
+}
 FENCE = re.compile(r"^ *```(?P<language>\w*).*\n(?P<code>(?:.*\n)*?) *```", re.MULTILINE)
 LINK = re.compile(r"\]\(([^)\s]+)[^)]*\)")
 

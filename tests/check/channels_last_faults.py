@@ -180,5 +180,7 @@ def large_filters_are_flipped_along_one_axis(out, dy, w, *rest):
 
 @fault("winograd_conv2d_backward_input")
 def wide_padding_is_not_cropped(out, dy, w, residual, window):
-    padding = tuple((min(before, w.shape[2] - 1), after) for before, after in window.padding)
+    padding = tuple(
+        (min(a, k - 1), b) for (a, b), k in zip(window.padding, w.shape[2:], strict=True)
+    )
     honest._winograd_conv2d_backward_input(out, dy, w, residual, replace(window, padding=padding))

@@ -32,19 +32,25 @@ class Tiled(NumpyBackend):
     def matrices(self, kernel):
         return matrices(self.tile, kernel)
 
-    def transform(self, matrix, t):
-        """Return ``matrix @ t @ matrix.T``, for the first two axes of ``t``."""
-        for _ in range(2):
+    def per_axis(self, kernel):
+        """Return a pair each of ``A.T``, ``G`` and ``B.T``. One tap needs no transform."""
+        each = (self.matrices(taps) if taps > 1 else [np.eye(1)] * 3 for taps in kernel)
+        return zip(*((a.T, g, b.T) for a, g, b in each), strict=True)
+
+    def transform(self, pair, t):
+        """Return ``pair[0] @ t @ pair[1].T``, for the first two axes of ``t``."""
+        for matrix in reversed(pair):
             t = np.tensordot(matrix.astype(t.dtype), t, (1, 1))
         return t
 
     def tiles(self, x, starts, lengths, span):
-        """Return ``(span, span, N, rows, columns, C)`` for results of ``lengths``."""
-        ends = [n + -n % self.tile + span - self.tile for n in lengths]
+        """Return ``(*span, N, rows, columns, C)`` for results of ``lengths``."""
+        steps = np.minimum(span, self.tile)
+        ends = lengths + np.negative(lengths) % steps + span - steps
         for axis, start, end in zip((1, 2), starts, ends, strict=True):
             widths = [(max(-start, 0), end) if i == axis else (0, 0) for i in range(4)]
             x = np.pad(x, widths).take(max(start, 0) + np.arange(end), axis, mode="clip")
-        windows = sliding_window_view(x, (span, span), (1, 2))[:, :: self.tile, :: self.tile]
+        windows = sliding_window_view(x, span, (1, 2))[:, :: steps[0], :: steps[1]]
         return np.moveaxis(windows, (4, 5), (0, 1))
 
     def product(self, a, b):
@@ -56,12 +62,12 @@ class Tiled(NumpyBackend):
         """Return the result of ``shape`` whose first window is at ``starts``."""
         if not (x.size and w.size):
             return np.zeros(shape, x.dtype)
-        a, g, b = self.matrices(w.shape[2])
-        v = self.transform(b.T, self.tiles(x, starts, shape[1:3], len(b)))
+        a, g, b = self.per_axis(w.shape[2:])
+        v = self.transform(b, self.tiles(x, starts, shape[1:3], [*map(len, b)]))
         u = self.transform(g, w.transpose(2, 3, 1, 0))
         m = self.product(v.reshape(*u.shape[:2], -1, x.shape[3]), u)
-        y = self.transform(a.T, m.reshape(*v.shape[:5], -1)).transpose(2, 3, 0, 4, 1, 5)
-        return y.reshape(len(x), -1, y.shape[3] * self.tile, len(w))[:, : shape[1], : shape[2]]
+        y = self.transform(a, m.reshape(*v.shape[:5], -1)).transpose(2, 3, 0, 4, 1, 5)
+        return y.reshape(len(x), -1, y.shape[3] * y.shape[4], len(w))[:, : shape[1], : shape[2]]
 
     def _winograd_conv2d(self, out, x, w, bias, residual, clip, window):
         if w.ndim == 5:
@@ -70,7 +76,9 @@ class Tiled(NumpyBackend):
         np.clip(sum((t for t in (bias, residual) if t is not None), y), *clip, out=out)
 
     def _winograd_conv2d_backward_input(self, out, dy, w, residual, window):
-        starts = [before + 1 - w.shape[2] for before, _ in window.padding]
+        starts = [
+            pair[0] + 1 - taps for pair, taps in zip(window.padding, w.shape[2:], strict=True)
+        ]
         dx = self.correlate(dy, w[:, :, ::-1, ::-1].swapaxes(0, 1), starts, out.shape)
         out[...] = dx if residual is None else dx + residual
 
@@ -78,9 +86,10 @@ class Tiled(NumpyBackend):
         if not (x.size and dy.size):
             out.fill(0)
             return
-        a, g, b = self.matrices(out.shape[2])
+        a, g, b = self.per_axis(out.shape[2:])
         starts, lengths = [-before for before, _ in window.padding], dy.shape[1:3]
-        v = self.transform(b.T, self.tiles(x, starts, lengths, len(b)))
-        d = self.transform(a, self.tiles(dy, (0, 0), lengths, self.tile))
-        v, d = (t.reshape(len(b), len(b), -1, t.shape[-1]) for t in (v, d))
-        out[...] = self.transform(g.T, self.product(d.swapaxes(2, 3), v)).transpose(2, 3, 0, 1)
+        v = self.transform(b, self.tiles(x, starts, lengths, [*map(len, b)]))
+        d = self.transform([m.T for m in a], self.tiles(dy, (0, 0), lengths, [*map(len, a)]))
+        v, d = (t.reshape(*t.shape[:2], -1, t.shape[-1]) for t in (v, d))
+        sums = self.product(d.swapaxes(2, 3), v)
+        out[...] = self.transform([m.T for m in g], sums).transpose(2, 3, 0, 1)

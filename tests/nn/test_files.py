@@ -129,7 +129,7 @@ def test_where_a_save_must_not_go(model, path, tmp_path):
     with pytest.raises(PermissionError, match="read-only"):
         model.save(path)
     for folder in (f"{tmp_path}/new/", tmp_path):
-        with pytest.raises(IsADirectoryError, match="not a folder"):
+        with pytest.raises(IsADirectoryError, match="is a folder"):
             model.save(folder)
     assert (os.listdir(tmp_path), path.read_text()) == ([path.name], "kept")
     with pytest.warns(UserWarning, match=r"onnx\.export") as caught:

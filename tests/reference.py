@@ -1,0 +1,79 @@
+"""The reference of public names. ``python -m tests.reference`` writes it from their docstrings."""
+
+import inspect
+from pathlib import Path
+
+from nativenn.traits import Backend
+from tests.public_api import HANDED_OUT, public_modules, signature
+
+PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
+INTRODUCTION = """# Reference
+
+Every public name, from its docstring; `python -m tests.reference` writes this page. The traits'
+methods are in [operations.md](operations.md).
+"""
+
+
+def own_doc(value):
+    """Return a docstring that somebody wrote, and not one that a dataclass made up or inherited."""
+    doc = inspect.cleandoc(value.__doc__ or "")
+    return "" if doc.startswith(f"{getattr(value, '__name__', '')}(") else doc
+
+
+def call(function):
+    return signature(function).replace("(self, ", "(").replace("(self)", "()")
+
+
+def members(cls):
+    for name in dir(cls):
+        member = inspect.getattr_static(cls, name, None)
+        function = getattr(member, "fget", getattr(member, "__func__", member))
+        ours = inspect.isfunction(function) and function.__module__.startswith("nativenn")
+        if not ours or name.startswith("_"):
+            continue
+        if (name in vars(cls) and function.__doc__) or not is_inherited(cls, name):
+            arguments = "" if isinstance(member, property) else call(getattr(cls, name))
+            doc = " ".join(own_doc(function).split())
+            yield f"- `{name}{arguments}`" + f": {doc}" * bool(doc)
+
+
+def is_inherited(cls, name):
+    """Say whether a public base class has it too, and is the place to read about it."""
+    public = {id(getattr(module, n)) for module in public_modules() for n in module.__all__}
+    return any(id(base) in public and hasattr(base, name) for base in cls.__mro__[1:])
+
+
+def entry(name, value):
+    if inspect.isfunction(value):
+        return [f"### `{name}{call(value)}`", own_doc(value)]
+    made = inspect.isfunction(value.__init__) and value not in HANDED_OUT
+    made = made and value.__init__.__module__.startswith("nativenn")
+    methods = () if issubclass(value, Backend) else members(value)
+    return [
+        f"### `{name}{call(value.__init__) if made else ''}`",
+        own_doc(value),
+        "\n".join(methods),
+    ]
+
+
+def page():
+    parts, homes = [INTRODUCTION.strip()], {}
+    for module in public_modules():
+        entries = []
+        for name in sorted(
+            module.__all__, key=lambda n: getattr(getattr(module, n), "__name__", n) != n
+        ):
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            if not (inspect.isclass(value) or inspect.isfunction(value)):
+                continue
+            if (home := homes.setdefault(id(value), path)) == path:
+                entries += entry(name, value)
+            elif value.__name__ != name:
+                entries += [f"### `{name}`", f"The same as `{home}`."]
+        if entries:
+            parts += [f"## `{module.__name__}`", own_doc(module), *entries]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
