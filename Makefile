@@ -1,7 +1,7 @@
 # Each target sets up .venv by itself. They need only Python, make and a C compiler.
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= 2
+JOBS ?= auto
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 NATIVE := nativenn/backends/native
@@ -13,9 +13,11 @@ SOURCES := setup.py pyproject.toml $(CYTHON) $(wildcard $(NATIVE)/*/*.[ch])
 demo: build
 	$(BIN)/nativenn train --cross-check reference
 
-# NumPy's idle BLAS threads spin, and would take a third of the checker's time.
+# NumPy's idle BLAS threads spin, and would take a third of the checker's time. The tests start
+# hundreds of processes, which need cached bytecode.
 test: build $(VENV)/.test
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
+	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest \
+		--numprocesses $(JOBS) --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: build $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -48,6 +48,8 @@ def imports_of(script):
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield (node.module or "").partition(".")[0]
+            if node.module == "nativenn":  # whose `onnx` and `sklearn` need their namesakes
+                yield from (alias.name for alias in node.names)
 
 
 def anchors_of(page):

@@ -24,6 +24,9 @@ from nativenn.datasets._npz import read_arrays
 from nativenn.nn._names import listed
 
 _BATCH = 16
+_UNKNOWN_SCALING = (
+    "records no scaling, so pixels go from 0 to 1; ImageNet's need --normalize imagenet"
+)
 _SAMPLES = ("x_test", "test_images", "x")  # in an archive that holds other arrays too
 
 
@@ -68,11 +71,10 @@ class _Predictor:
     def __init__(self, args: Namespace, files: list[str]) -> None:
         self._args, self._model = args, open_model(args.model, args.backend)
         metadata = metadata_of(args.model)
+        known = recorded(args.model, metadata)
+        self._divides = known is not None and known[0]
         # Before it kept a record, `train` always scaled integers and did nothing else.
-        known = recorded(args.model, metadata) or (
-            (True, AS_IS) if METADATA_KEY in metadata else None
-        )
-        self._known = known is not None or args.normalize is not None
+        self._known = known is not None or METADATA_KEY in metadata or args.normalize is not None
         self._scaled, normalisation = known or (True, AS_IS)
         self._normalisation = args.normalize or normalisation
         self._names = metadata.get("classes") if args.classes is None else _lines(args.classes)
@@ -89,11 +91,7 @@ class _Predictor:
                 f"{self._args.model} was trained on floats; give it .npy or .npz files"
             )
         if not (self._known or self._model._inputs.dtypes[0]):
-            self._known = True
-            note = (
-                "records no scaling, so pixels go from 0 to 1; ImageNet's models need --normalize"
-            )
-            print(f"note: {self._args.model} {note} imagenet", file=sys.stderr)
+            print(f"note: {self._args.model} {_UNKNOWN_SCALING}", file=sys.stderr)
         for start in range(0, len(paths), _BATCH):
             some = paths[start : start + _BATCH]
             images = ImageFiles(some, (channels, *(size or (USUAL_SIDE,) * 2)))
@@ -103,7 +101,7 @@ class _Predictor:
 
     def _prepared(self, images: Any) -> Any:
         shape, whole = self._model.input_shape, self._model._inputs.dtypes[0]
-        if len(shape) != 3 or (
+        if len(shape or ()) != 3 or (
             images.shape[1:] == shape and self._normalisation == AS_IS and not whole
         ):
             return images
@@ -115,15 +113,13 @@ class _Predictor:
         return np.moveaxis(x, 1, 3) if last else x
 
     def _top(self, scores: NDArray[Any]) -> list[dict[str, Any]]:
-        if scores.squeeze().ndim > 1:
+        if scores.squeeze().ndim != 1:
             raise ValueError(
                 f"{self._args.model} gives {scores.shape} for an image, and no classes"
             )
         scores = scores.astype(np.float64).reshape(-1)
         if not np.isfinite(scores.max()):
             raise ValueError(f"{self._args.model} gives scores that are not finite")
-        if scores.size == 1:
-            scores = np.append(0, scores)  # the logit of the second of two classes
         if scores.min() < 0 or abs(scores.sum() - 1) > 1e-4:  # or they are probabilities already
             scores = np.exp(scores - np.logaddexp.reduce(scores))
         names = range(scores.size) if self._names is None else self._names
@@ -164,12 +160,12 @@ class _Predictor:
             raise ValueError(f"{path} holds {listed(arrays)}; give one array, or name it x")
         x, shape = arrays[keys[0]], self._model.input_shape
         forms = [shape]
-        if self._known and shape is not None and len(shape) == 3:
+        if self._known and len(shape or ()) == 3:
             forms += [(*shape[1:], shape[0]), *[shape[1:]] * (shape[0] == 1)]
         x = x[None] if x.shape in forms and self._model._inputs.batched else x
         if not self._known:
             return x
-        if x.dtype.kind == "f" and self._scaled and x.max(initial=0) > 1 and (x % 1 == 0).all():
+        if x.dtype.kind == "f" and self._divides and x.max(initial=0) > 1 and (x % 1 == 0).all():
             x = x.astype(np.int64)  # raw pixels that were stored as floats
         return self._prepared(as_images(path, x if self._scaled else x.astype(np.float32)))
 

@@ -54,6 +54,7 @@ def _world() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise ValueError(
-            f"--mpi needs mpi4py (the 'mpi' extra) and an MPI library, such as Open MPI: {error}"
+            "--mpi needs mpi4py (the 'mpi' extra: pip install 'nativenn[mpi]') and an MPI "
+            f"library, such as Open MPI: {error}"
         ) from error
     return MPI.COMM_WORLD

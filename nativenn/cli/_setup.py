@@ -43,7 +43,8 @@ class Setup:
             self.trainer = self._fine_tune(backend) if args.pretrained else self._start(backend)
         self.name = self.settings["model"] or "model"
         self.metadata[METADATA_KEY] = self.settings
-        self.metadata.setdefault("classes", self.data.class_names)
+        names, (classes,) = self.data.class_names, self.trainer.model.output_shape
+        self.metadata.setdefault("classes", [*names, *map(str, range(len(names), classes))])
         scaled = isinstance(self.data.x_train, datasets.ScaledImages)
         self.metadata["pixels"] = record(scaled, self.normalisation)
         self.images(self.data.x_train, training=True)
@@ -93,10 +94,8 @@ class Setup:
         known = recorded(path, metadata_of(path))
         usual = IMAGENET if model.input_shape[0] == 3 else AS_IS
         self.normalisation = args.normalize or (known[1] if known else usual)
-        self.settings["model"], lr = body.name, self.settings["lr"]
-        groups = {head_of(model)[:-1]: {"lr": lr}}
-        optimizer = optim.Adam(lr=lr / _BODY_SLOWDOWN, groups=groups)
-        return nn.Trainer(model, nn.CrossEntropyLoss(), optimizer)
+        self.settings["model"], (lr, groups) = body.name, _rates(model, self.settings["lr"])
+        return nn.Trainer(model, nn.CrossEntropyLoss(), optim.Adam(lr, groups=groups))
 
     def _resume(self, backend: Any) -> nn.Trainer:
         path, lr = self.args.resume, self.args.lr
@@ -123,13 +122,15 @@ class Setup:
             )
         if self.settings.get("pretrained"):
             if lr is not None:
-                optimizer.lr, optimizer.groups = (
-                    lr / _BODY_SLOWDOWN,
-                    {head_of(model)[:-1]: {"lr": lr}},
-                )
+                optimizer.lr, optimizer.groups = _rates(model, lr)
         elif not callable(optimizer.lr):
             self.settings["lr"] = optimizer.lr
         return trainer
+
+
+def _rates(model: nn.Model, lr: float) -> tuple[float, dict[str, Any]]:
+    """Return the learning rate of pretrained layers, and the group of the new head."""
+    return lr / _BODY_SLOWDOWN, {head_of(model): {"lr": lr}}
 
 
 def _resumed_settings(

@@ -174,7 +174,7 @@ def test_cross_check_sees_a_changed_input_and_refuses_as_the_primary_does():
 
 
 def test_cross_check_raises_no_false_alarm_on_the_checkers_cases():
-    report = check_backend(CrossCheck("native", "numpy"), quick=True, seed=5)
+    report = check_backend(CrossCheck("native", "numpy"), against="numpy", quick=True, seed=5)
     assert report.ok, str(report)
 
 

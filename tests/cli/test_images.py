@@ -60,7 +60,7 @@ def test_raw_pixels_get_the_scaling_that_the_checkpoint_records(cli):
         "one": raw[0],
     }.items():
         np.save(name, given)
-        for path in ("m", "older"):
+        for path in ("m",) if name == "floats" else ("m", "older"):
             assert f"wrote {name}.outputs.npy" in succeeds(cli(f"predict {path} {name}.npy"))
             found = np.load(f"{name}.outputs.npy")
             assert_exact(found, model.predict(scaled[: len(found)]))
@@ -93,6 +93,9 @@ def test_names_from_a_file_as_windows_saves_it(cli, pics):
     done = cli("predict m pics/red/0.png --classes names.txt")
     assert done.out.startswith("pics/red/0.png: rouge 47.")
     assert "records no scaling" in done.err
+    np.save("x", x := np.arange(48).reshape(1, 3, 4, 4))
+    succeeds(cli("predict m pics/red/0.png x.npy"))
+    assert_exact(np.load("x.outputs.npy"), nn.load("m").predict(x))
 
 
 def test_flips_and_crops_keep_the_pixels_and_resume_exactly(cli, pics):
