@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from nativenn.backends.native import NativeBackend
 from nativenn.backends.numpy import NumpyBackend
-from nativenn.bench import Result, Results, Timing, _timer, bench_backends, measure
+from nativenn.bench import Result, Results, Timing, _timer, bench_backends, measure, plot
 from nativenn.check import Case, list_operations
 from nativenn.check._cases import CATALOG
 from nativenn.cli import main
@@ -117,3 +118,11 @@ def test_plot(tmp_path, capsys):
     for name in ("chart.txt", "missing/chart.png"):
         assert main([*COMMAND, "--plot", str(tmp_path / name)]) == 2
         assert capsys.readouterr().out == ""
+
+
+def test_a_chart_names_the_instruction_set_and_the_threads(tmp_path):
+    pytest.importorskip("matplotlib")
+    backend = NativeBackend(isa="baseline", threads=1)
+    results = bench_backends([backend], ops="relu", rounds=1, seconds=0.001, pause=0)
+    plot(results, tmp_path / "chart.svg")
+    assert "native: instruction set baseline, threads 1" in (tmp_path / "chart.svg").read_text()
