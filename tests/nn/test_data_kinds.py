@@ -54,6 +54,27 @@ def test_other_columns_get_a_warning_also_after_a_save(frame, how, tmp_path):
             use(turned)
 
 
+def test_a_table_that_is_indexed_by_column():
+    class Table:
+        """As Arrow's, whose `columns` are the data."""
+
+        shape, columns = X.shape, tuple(X.T)
+
+        def __init__(self, names):
+            self.column_names = [*names]
+
+        def __getitem__(self, name):
+            return self.columns[self.column_names.index(name)]
+
+        def __array__(self, dtype=None, copy=None):
+            return np.stack(self.columns, 1)
+
+    model = trained(Table("abc"), Y)
+    assert_same_state(model, trained(X, Y))
+    with pytest.warns(UserWarning, match="columns 'c', 'b', 'a', but .* on 'a', 'b', 'c'"):
+        model.predict(Table("cba"))
+
+
 def test_a_frame_among_several_inputs(frame):
     class Two(nn.Module):
         def forward(self, a, b):

@@ -12,14 +12,9 @@ from nativenn.nn._names import listed
 class Columns(dict[str, list[str]]):
     """By the name of the input, which is ``""`` for an only one. A model goes by their order."""
 
-    def see(self, op: str, x: Any, learn: bool = False) -> None:
-        """Warn of a frame with other columns. ``learn`` makes its columns the ones to expect."""
-        if type(x) is np.ndarray:
-            return
-        for key, data in x.items() if isinstance(x, Mapping) else [("", x)]:
-            if not hasattr(data, "columns"):
-                continue
-            names = list(map(str, data.columns))
+    def check(self, op: str, x: Any) -> None:
+        """Warn of a frame with other columns."""
+        for key, names in _names_in(x):
             if (known := self.get(key, names)) != names:
                 pairs = enumerate(zip(names, known, strict=False))
                 at = next((i for i, (a, b) in pairs if a != b), 0)
@@ -29,8 +24,10 @@ class Columns(dict[str, list[str]]):
                     f"was trained on {listed(known[at:])}, and goes by their order",
                     stacklevel=3,
                 )
-            if learn and isinstance(key, str):
-                self[key] = names
+
+    def learn(self, x: Any) -> None:
+        """Expect the columns of any frames in ``x`` from now on."""
+        self.update(_names_in(x))
 
     def restore(self, saved: Any) -> None:
         """Take them from a checkpoint's description, which may be damaged."""
@@ -38,3 +35,15 @@ class Columns(dict[str, list[str]]):
             if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
                 raise ValueError("its columns are not lists of names")
             self[key] = list(names)
+
+
+def _names_in(x: Any) -> list[tuple[str, list[str]]]:
+    if type(x) is np.ndarray:
+        return []
+    inputs = x.items() if isinstance(x, Mapping) else [("", x)]
+    # The `columns` of an Arrow table are its data.
+    return [
+        (str(key), list(map(str, getattr(data, "column_names", data.columns))))
+        for key, data in inputs
+        if hasattr(data, "columns")
+    ]

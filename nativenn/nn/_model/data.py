@@ -43,8 +43,10 @@ class Rows:
     """Samples that stay where they are until a batch of them is asked for."""
 
     def __init__(self, name: str, data: Any) -> None:
-        self._is_frame = hasattr(data, "iloc")
-        if self._is_frame:  # Asking a frame for rows costs more than a step.
+        self._is_frame = hasattr(data, "iloc") or (
+            hasattr(data, "columns") and hasattr(data, "__array__")
+        )
+        if self._is_frame:  # Asking one for rows costs more than a step, or gives columns.
             data = batch_array(name, data)
         elif hasattr(data, "tocsr"):
             data = data.tocsr()

@@ -126,7 +126,7 @@ class Model:
                     replay.feed("x", (x,))
                     replay.run()
                     return replay.notes.fetch(replay)
-            self._columns.see("predict", x)
+            self._columns.check("predict", x)
             return self._predict("predict", space, x, batch_size, ())
         finally:
             self._idle.append(space)
@@ -138,7 +138,7 @@ class Model:
         """
         if not names or not all(isinstance(name, str) for name in names):
             raise TypeError("features: give the name of each layer as a string, such as '0'")
-        self._columns.see("features", x)
+        self._columns.check("features", x)
         space = self._idle.take()
         try:
             found: dict[str, Any] = self._predict("features", space, x, None, names)
@@ -225,7 +225,7 @@ class Model:
         With ``training``, dropout is on and batch normalisation updates its statistics.
         """
         self._pending = None
-        self._columns.see("forward", x)
+        self._columns.check("forward", x)
         arrays, shapes = self._one_batch("forward", x)
         replay = self._differentiating(shapes, flag("forward", "training", training))
         if training:

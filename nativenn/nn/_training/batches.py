@@ -113,7 +113,7 @@ def stream(op: str, batches: Iterable[Any], columns: Columns) -> Iterator[Given]
                 f"{op}: each batch must be a pair (x, y), or (x, y, sample_weight), "
                 f"not {describe(batch)}"
             )
-        columns.see(op, batch[0], learn=op == "fit")
+        columns.check(op, batch[0])
         yield batch[0], batch[1], batch[2] if len(batch) == 3 else None
 
 
@@ -122,6 +122,7 @@ def training_stream(
 ) -> Iterator[Given]:
     """Yield a stream's batches, and then empty ones while another rank may still have some."""
     for x, y, sample_weight in stream("fit", batches, columns):
+        columns.learn(x)
         x, samples = as_batch("fit: x", x)
         if samples:
             yield x, y, sample_weight

@@ -50,7 +50,7 @@ class Evaluator:
             check_stream(_OP, x, sample_weight, 1)
             given = stream(_OP, x, self._model._columns)
         else:
-            self._model._columns.see(_OP, x)
+            self._model._columns.check(_OP, x)
             data = DataSet(_OP, x, y, sample_weight)
             size = self._model._batch_size(_OP, data.x, size)
             given = data.x.ahead(data.in_order(size))

@@ -109,9 +109,10 @@ class Trainer:
         An error, `NonFiniteLoss` among them, leaves everything as it was. A batch that is empty or
         has no weight adds nothing and gives NaN. With ``comm``, pass this rank's part of a batch.
         """
+        self._model._columns.check("step", x)
         given = x, y, sample_weight
         loss, divisor, weight, _ = self._stepper.step(self.loss, self.optimizer, given, False)
-        self._model._columns.see("step", x, learn=True)
+        self._model._columns.learn(x)
         return loss * (divisor / weight) if weight else math.nan
 
     def fit(
@@ -156,7 +157,8 @@ class Trainer:
         if held_out:
             checked_data("fit: validation", model._network, self.loss, held_out, epochs)
         if data is not None:
-            model._columns.see(op, x, learn=True)
+            model._columns.check(op, x)
+            model._columns.learn(x)
             for rows in data.x.columns.values() if epochs > 1 else ():
                 rows.lay_out_by_rows()
         self._best = (self._best or Best()) if patience else None
