@@ -74,14 +74,14 @@ INLINE void fetch(const real *p, ptrdiff_t ahead) {
 }
 
 INLINE void to_spectrum(const Transform *t, const Points *points, Kind kind, int n) {
-    const int size = points->size;
+    const int size = points->size, width = t->line ? 1 : n;
     const ptrdiff_t plane = t->plane;
     for (ptrdiff_t lane = 0; lane < t->length; lane += LANES) {
         const ptrdiff_t lanes = kind == SCALED ? LANES : MIN(t->length - lane, LANES);
         const real *tile = (const real *)t->tile + IN_BLOCKS((size_t)lane, t->tile_block);
         real *to = (real *)t->spectrum + IN_BLOCKS((size_t)lane, t->spectrum_block);
         vec in[MOST_POINTS], out[MOST_POINTS], between[MOST_POINTS][MOST_POINTS];
-        ROLLED for (int j = 0; j < (t->line ? 1 : n); j++) {
+        ROLLED for (int j = 0; j < width; j++) {
             const ptrdiff_t column = t->columns[j];
             UNROLLED for (int i = 0; i < n; i++) {
                 const bool padding = kind != SCALED && (t->rows[i] | column) < 0;
@@ -100,7 +100,7 @@ INLINE void to_spectrum(const Transform *t, const Points *points, Kind kind, int
 }
 
 INLINE void from_spectrum(const Transform *t, const Points *points, Kind kind, int n) {
-    const int size = points->size;
+    const int size = points->size, width = t->line ? 1 : n;
     const ptrdiff_t plane = t->plane;
     const Finish f = t->finish;
     for (ptrdiff_t lane = 0; lane < t->length; lane += LANES) {
@@ -114,7 +114,7 @@ INLINE void from_spectrum(const Transform *t, const Points *points, Kind kind, i
             combine(out, in, points, kind, n);
             UNROLLED for (int j = 0; j < n; j++) between[j][i] = out[j];
         }
-        ROLLED for (int j = 0; j < (t->line ? 1 : n); j++) {
+        ROLLED for (int j = 0; j < width; j++) {
             combine(out, between[j], points, kind, n);
             UNROLLED for (int i = 0; i < n; i++) {
                 if ((t->rows[i] | t->columns[j]) < 0) continue;
