@@ -120,6 +120,19 @@ def test_dropout_draws_the_splitmix64_sequence(backend, dtype):
         assert backend.dropout(ones, threshold + 2.0**-53, 0)[i] == 0
 
 
+def test_dropout_decides_by_the_last_bit_in_every_lane(backend, dtype):
+    ones = np.ones(37, dtype)
+    for i in range(len(ones)):
+        z = (i + 1) * 0x9E3779B97F4A7C15 % 2**64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        for above in (0, 1):
+            rate = (((z ^ z >> 31) >> 11) + above) / 2**53
+            dropped = backend.dropout(ones, rate, 0) == 0
+            assert dropped[i] == above
+            assert_exact(dropped, REFERENCE.dropout(ones, rate, 0) == 0)
+
+
 @given(seed=st.integers(0, 2**64 - 1), rate=st.sampled_from([0.5, 0.75]), rng=generators)
 def test_dropout_is_the_same_everywhere_and_its_own_adjoint(backend, dtype, seed, rate, rng):
     x, g = rng.normal(size=(2, 3, 23)).astype(dtype)

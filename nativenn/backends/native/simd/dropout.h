@@ -1,26 +1,59 @@
-/* Dropout's mask. Its hash has 64 bits, so float32 needs two vectors of them for one of its own. */
+/* Dropout's mask. The leading 31 bits of a hash decide all but one element in two billion, and the
+ * last step of `mixed` leaves those bits as they are. So the vectors find only them. */
 
-typedef uint64_t hashes __attribute__((vector_size(VECTOR_BYTES)));
-enum { HASHES = VECTOR_BYTES / 8 };
+typedef uint32_t halves __attribute__((vector_size(VECTOR_BYTES)));
 
-#define UPPER_HALVES(i, _) (2 * i + 1)
+INLINE longs nearly_mixed(longs z) {
+    z = (z ^ z >> 30) * FIRST_MIXER;
+    return (z ^ z >> 27) * SECOND_MIXER;
+}
 
-/* Lanes whose elements are dropped come out negative. */
-INLINE mask margin(hashes z, uint64_t threshold) {
-    MIX(z);
-    return (mask)((z >> 11) - threshold);
+#if REAL_BITS == 32
+/* A vector of elements needs two of hashes. Of each four elements, a has two and b the next two. */
+#define HASHED_BY(i) (i / 2 * 4 + i % 2)
+#define HALF(i, upper) (i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES + (upper))
+#define HALVES(a, b, upper) (halves) SHUFFLE((vec)a, (vec)b, HALF, upper)
+
+/* What the product with a factor has in its upper half, beyond the lower halves' product. */
+INLINE halves cross_terms(longs a, longs b, uint64_t factor) {
+    return HALVES(a, b, 1) * (uint32_t)factor + HALVES(a, b, 0) * (uint32_t)(factor >> 32);
+}
+
+/* Products of 64-bit lanes are made of smaller ones, which a and b share in wide vectors. */
+INLINE mask leading_bits(longs a) {
+    longs b = a + 2 * DROPOUT_STEP;
+    if (LANES == 4) return (mask)(HALVES(nearly_mixed(a), nearly_mixed(b), 1) >> 1);
+    a ^= a >> 30, b ^= b >> 30;
+    const vec cross = (vec)cross_terms(a, b, FIRST_MIXER);
+    a = lower_product(a, FIRST_MIXER) + (longs)SHUFFLE(splat(0), cross, ZIP, 0);
+    b = lower_product(b, FIRST_MIXER) + (longs)SHUFFLE(splat(0), cross, ZIP, 1);
+    a ^= a >> 27, b ^= b >> 27;
+    const halves upper = HALVES(lower_product(a, SECOND_MIXER), lower_product(b, SECOND_MIXER), 1);
+    return (mask)((upper + cross_terms(a, b, SECOND_MIXER)) >> 1);
+}
+#else
+#define HASHED_BY(i) i
+INLINE mask leading_bits(longs z) { return (mask)(nearly_mixed(z) >> 33); }
+#endif
+
+static __attribute__((noinline, cold)) vec kept_exactly(const Dropout *d, uint64_t state) {
+    vec kept = splat(0);
+    for (int lane = 0; lane < LANES; lane++, state += DROPOUT_STEP)
+        if (mixed(state) >> 11 >= d->threshold) kept[lane] = d->factor;
+    return kept;
 }
 
 static void dropout(void *out, const void *x, ptrdiff_t length, const Dropout *d, uint64_t first) {
-    const uint64_t threshold = d->threshold, step = DROPOUT_STEP * HASHES;
+    const whole bar = MIN(d->threshold >> 22, INT32_MAX);
     const vec factor = splat(d->factor);
-    hashes z;
-    UNROLLED for (int i = 0; i < HASHES; i++) z[i] = d->key + (first + i + 1) * DROPOUT_STEP;
+    longs z;
+    UNROLLED for (int i = 0; i < VECTOR_BYTES / 8; i++) z[i] = HASHED_BY(i) * DROPOUT_STEP;
+    z += d->key + (first + 1) * DROPOUT_STEP;
     EACH_VECTOR(length, {
-        mask signs = margin(z, threshold);
-        if (HASHES < LANES) signs = SHUFFLE(signs, margin(z += step, threshold), UPPER_HALVES, 0);
-        z += step;
-        const vec kept = choose(signs < 0, splat(0), factor);
+        const mask leading = leading_bits(z);
+        vec kept = (vec)((mask)factor & (leading > bar));
+        if (any(leading == bar)) kept = kept_exactly(d, z[0]);
+        z += LANES * DROPOUT_STEP;
         store_n((real *)out + i, x ? load_n((const real *)x + i, n) * kept : kept, n);
     });
 }

@@ -125,10 +125,16 @@ typedef struct {
     double decay, shrink;  /* weight decay: added to the gradient, and as a factor of dst */
 } AdamSettings;
 
-/* The trait Dropout defines the mask. MIX works on a number, and on a vector of them. */
+/* The trait Dropout defines the mask. */
 #define DROPOUT_STEP 0x9E3779B97F4A7C15u
-#define MIX(z)                                                                                     \
-    (z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9u, z = (z ^ z >> 27) * 0x94D049BB133111EBu, z ^= z >> 31)
+#define FIRST_MIXER 0xBF58476D1CE4E5B9u
+#define SECOND_MIXER 0x94D049BB133111EBu
+
+static inline uint64_t mixed(uint64_t z) {
+    z = (z ^ z >> 30) * FIRST_MIXER;
+    z = (z ^ z >> 27) * SECOND_MIXER;
+    return z ^ z >> 31;
+}
 
 typedef struct {
     uint64_t key, threshold;
@@ -136,8 +142,7 @@ typedef struct {
 } Dropout;
 
 static inline Dropout dropout_of(double rate, uint64_t seed) {
-    MIX(seed);
-    return (Dropout){seed, __builtin_ceil(rate * 0x1p53), rate < 1 ? 1 / (1 - rate) : 0};
+    return (Dropout){mixed(seed), __builtin_ceil(rate * 0x1p53), rate < 1 ? 1 / (1 - rate) : 0};
 }
 
 /* Elements whose normalised values are xhat = (x - mean) * inverse. */

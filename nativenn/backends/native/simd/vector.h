@@ -165,6 +165,19 @@ INLINE vec root(vec v) { return (vec){EACH_LANE(ROOT, v)}; }
 /* The larger, or NaN if either is: a lane of all ones is a NaN. Of equals, `old` stays. */
 INLINE vec maximum(vec old, vec v) { return (vec)((mask)greater(v, old) | (v != v)); }
 
+/* The whole product of the lower 32 bits of each lane and those of the factor. */
+typedef uint64_t longs __attribute__((vector_size(VECTOR_BYTES)));
+INLINE longs lower_product(longs v, uint64_t factor) {
+    const longs lower = (longs){0} + (uint32_t)factor;
+#if defined(X86) && VECTOR_BYTES == 64
+    return (longs)_mm512_mul_epu32((__m512i)v, (__m512i)lower);
+#elif defined(X86) && VECTOR_BYTES == 32
+    return (longs)_mm256_mul_epu32((__m256i)v, (__m256i)lower);
+#else
+    return (v & UINT32_MAX) * lower;
+#endif
+}
+
 /* One bit for each lane of a mask. */
 #if defined(X86) && VECTOR_BYTES == 64
 INLINE unsigned bits_of(mask m) {
