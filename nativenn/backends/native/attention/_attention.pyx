@@ -38,7 +38,7 @@ cdef struct Job:
     const Kernels* kernels
     Operand of[MASK + 1]
     Py_ssize_t heads, key_heads, group, queries, keys
-    Py_ssize_t query_step, key_step, query_blocks, stride  # of a block of scores
+    Py_ssize_t query_step, key_step, query_blocks, key_blocks, stride  # of a block of scores
     Py_ssize_t parts  # into which the backward pass cuts each head of k, or 0 if it does not
     bint causal, drops
     double scale
@@ -55,6 +55,7 @@ cdef struct Space:
 cdef struct Block:
     Py_ssize_t sample, head, key_head
     Range queries, keys
+    bint is_first  # of those that add to its keys' gradients
 
 np.import_array()
 
@@ -80,6 +81,7 @@ def attend(Engine engine not None, heads, uint64_t seed, np.ndarray mask, tuple 
     job.query_step = even_step(job.queries, MAX_QUERIES // (1 + narrow), TILE_ROWS)
     job.key_step = even_step(job.keys, MAX_KEYS, 4 * LINE_ELEMENTS)
     job.query_blocks = ceil_div(job.queries, job.query_step)
+    job.key_blocks = max(ceil_div(job.keys, job.key_step), 1)
     job.stride = round_up(job.key_step, LINE_ELEMENTS) | LINE_ELEMENTS
 
     # For a few queries, reading the keys takes longer than the arithmetic.
@@ -162,19 +164,22 @@ cdef void add_product(
 ) noexcept nogil:
     """out += scale * scores @ right, where the scores are transposed if out has the keys' rows."""
     cdef bint by_keys = out in (DK, DV)
+    cdef bint first = b.is_first if by_keys else b.keys.start == 0
     cdef Product p = Product(
         job.kernels, Matrix(scores, job.stride, NULL), rows_of(job, right, b), rows_of(job, out, b),
         b.keys.size if by_keys else b.queries.size, job.of[out].width,
         b.queries.size if by_keys else b.keys.size, by_keys, False,
-        Epilogue(scale, 1, NULL, NULL, False),
+        Epilogue(scale, not first, NULL, NULL, False),
     )
     multiply(&p, &space.products)
 
 
-cdef void clear(const Job* job, const Block* b, int which, Py_ssize_t rows) noexcept nogil:
+cdef void clear(
+    const Job* job, const Block* b, int which, Py_ssize_t first, Py_ssize_t end
+) noexcept nogil:
     cdef Matrix m = rows_of(job, which, b)
     cdef Py_ssize_t size = job.kernels.itemsize, i
-    for i in range(rows):
+    for i in range(first, end):
         memset(m.data + i * m.stride * size, 0, job.of[which].width * size)
 
 
@@ -221,15 +226,16 @@ cdef void forward(const void* context, Range tasks, floating* scratch) noexcept 
         i = task // job.query_blocks
         b.sample, b.head, b.key_head = i // job.heads, i % job.heads, i % job.heads // job.group
         b.queries = elements_of(Range(task % job.query_blocks, 1), job.query_step, job.queries)
-        clear(job, &b, Y, b.queries.size)
         for i in range(b.queries.size):
             space.tops[i], space.sums[i] = -INFINITY, 0
-        for i in range(ceil_div(job.keys, job.key_step)):
+        for i in range(job.key_blocks):
             b.keys = elements_of(Range(i, 1), job.key_step, job.keys)
             if trim(job, &b, scratch):
                 find_scores(job, &b, Q, K, job.scale, space.scores, space)
                 weigh(job, &b, <floating*>space.scores, space)
                 add_product(job, &b, Y, space.scores, V, 1, space)
+            elif i == 0:
+                clear(job, &b, Y, 0, b.queries.size)
         y, stats = rows_of(job, Y, &b), <floating*>rows_of(job, STATS, &b).data
         for i in range(b.queries.size):
             # A sum of 0 or NaN stands for the maximum too.
@@ -276,22 +282,27 @@ cdef void backward(const void* context, Range tasks, floating* scratch) noexcept
         b.sample, b.key_head = task // cuts // job.key_heads, task // cuts % job.key_heads
         part, for_keys = task % cuts // 2, task % cuts % 2 == 0
         for_queries = not (for_keys and job.parts)
-        for j in range(max(ceil_div(job.keys, job.key_step), 1)):
+        for j in range(job.key_blocks):
             if not for_queries and j % parts != part:
                 continue
             b.keys = keys = elements_of(Range(j, 1), job.key_step, job.keys)
-            if for_keys:
-                clear(job, &b, DK, keys.size)
-                clear(job, &b, DV, keys.size)
+            b.is_first = True
             for i in range(job.group * job.query_blocks):
                 if not for_keys and i % parts != part:
                     continue
                 b.head, b.keys = b.key_head * job.group + i // job.query_blocks, keys
                 b.queries = elements_of(Range(i % job.query_blocks, 1), job.query_step, job.queries)
-                if for_queries and j == 0:
-                    clear(job, &b, DQ, b.queries.size)
                 if trim(job, &b, scratch):
+                    if for_keys and b.is_first:
+                        clear(job, &b, DK, b.keys.size, keys.size)
+                        clear(job, &b, DV, b.keys.size, keys.size)
                     go_back(job, &b, for_keys, for_queries, scratch)
+                    b.is_first = False
+                elif for_queries and j == 0:
+                    clear(job, &b, DQ, 0, b.queries.size)
+            if for_keys and b.is_first:
+                clear(job, &b, DK, 0, keys.size)
+                clear(job, &b, DV, 0, keys.size)
     restore_subnormals(mode)
 
 
