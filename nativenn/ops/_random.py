@@ -38,7 +38,7 @@ def _seed(source: Tensor, key: Any) -> Spec:
 @_seed.lowering
 def _(backend: Any, out: Any, source: Any, key: Any) -> Calls:
     def draw() -> None:
-        out.value = int(source.value.generator(key).integers(2**64, dtype=np.uint64))
+        out.value = source.value.generator(key).bit_generator.random_raw()
 
     yield draw
 

@@ -42,7 +42,8 @@ class _InProjection(Part):
     def _trace(self, scope: Scope, query: Tensor, key: Tensor, value: Tensor) -> Any:
         scope.declare((query.shape[2], key.shape[2], value.shape[2]))
         packed, bias = scope.tensor("in_proj_weight"), scope.tensor("in_proj_bias")
-        if query is key is value:
+        # Either the result or the weight is cut. Training cuts it twice, and so picks the smaller.
+        if query is key is value and not (scope.training and query.size > packed.size):
             return ops.split(ops.linear(query, packed, bias), 3, axis=2)
         separate = [scope.tensor(f"{name}_proj_weight") for name in "qkv"]
         weights = separate if packed is None else ops.split(packed, 3)

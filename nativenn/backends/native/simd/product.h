@@ -45,8 +45,8 @@ INLINE void tile(const TileRow *s, const Rows *at, const real *b, ptrdiff_t colu
     if (row_bias) EACH_SUM sum[r][v] += row_bias[r];
     if (column_bias) EACH_SUM sum[r][v] += load_n(column_bias + column + v * LANES, LANES_OF(v));
     if (s->epilogue.beta == 0) {
-        EACH_SUM
-        store_n(at->c[r] + column + v * LANES, greater(splat(at->floor), sum[r][v]), LANES_OF(v));
+        if (s->epilogue.relu) EACH_SUM sum[r][v] = greater(splat(0), sum[r][v]);
+        EACH_SUM store_n(at->c[r] + column + v * LANES, sum[r][v], LANES_OF(v));
         return;
     }
     /* Each vector is stored before the next is loaded, since rows may overlap. */
