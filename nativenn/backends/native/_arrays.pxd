@@ -11,6 +11,11 @@ cdef inline Py_ssize_t size_of(np.ndarray t) noexcept:
     return np.PyArray_SIZE(t)
 
 
+cdef inline double bulk_of(np.ndarray t) noexcept:
+    """The work of one pass over a tensor, where an element of eight bytes counts twice."""
+    return size_of(t) * (1 + (np.PyArray_ITEMSIZE(t) == sizeof(double)))
+
+
 cdef inline char* data_of(np.ndarray t) noexcept:
     """None gives NULL, and so does an empty array."""
     return NULL if t is None or size_of(t) == 0 else t.data

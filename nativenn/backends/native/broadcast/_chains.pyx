@@ -7,7 +7,7 @@ cimport numpy as np
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.string cimport memcpy
 
-from .._arrays cimport size_of
+from .._arrays cimport bulk_of, size_of
 from .._axes cimport Axes, Axis, Cursor, add_axis, advance, seek
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, ceil_div, elements_of, reserve
@@ -65,7 +65,7 @@ def run(Engine engine not None, np.ndarray program not None, tuple out, tuple in
         job.count = max(job.count, job.program[i].result + 1)
         costly = job.kernels.functions[job.program[i].function].costly
         cost += CHEAP_GRAIN // COSTLY_GRAIN if costly else 1
-    cdef int threads = engine.threads_for(<double>job.size * cost, CHEAP_GRAIN)
+    cdef int threads = engine.threads_for(bulk_of(result) * cost, CHEAP_GRAIN)
     job.slots = <Slot*>PyMem_Malloc(job.count * sizeof(Slot))
     if job.slots == NULL:
         raise MemoryError

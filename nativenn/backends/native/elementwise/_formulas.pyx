@@ -7,7 +7,7 @@ cimport numpy as np
 from cython cimport floating
 from libc.math cimport sqrt, sqrtf
 
-from .._arrays cimport data_of, for_type, size_of
+from .._arrays cimport bulk_of, data_of, for_type, size_of
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, ceil_div, elements_of
 from ..runtime._thread_pool cimport Body, parallel_for
@@ -45,7 +45,7 @@ def apply(
     cdef double grain = COSTLY_GRAIN if formula == ADAM_P else CHEAP_GRAIN
     cdef Py_ssize_t lines = ceil_div(job.size, LINE_ELEMENTS)
     body = for_type(out, <Body>apply_to[float], <Body>apply_to[double])
-    parallel_for(body, &job, lines, engine.threads_for(job.size, grain))
+    parallel_for(body, &job, lines, engine.threads_for(bulk_of(out), grain))
 
 
 cdef void apply_to(const void* context, Range lines, floating* _) noexcept nogil:

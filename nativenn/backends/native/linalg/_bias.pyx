@@ -3,7 +3,7 @@
 cimport numpy as np
 from cython cimport floating
 
-from .._arrays cimport data_of, for_type, layout_of, size_of
+from .._arrays cimport bulk_of, data_of, for_type, layout_of, size_of
 from .._sums cimport MAX_CHANNELS, Layout, channel_step, sum_channels
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport Range, ceil_div, elements_of, share
@@ -30,7 +30,7 @@ def bias_add(Engine engine not None, np.ndarray dst, np.ndarray bias, int axis):
     cdef Job job
     job.tensor, job.vector, job.layout = data_of(dst), data_of(bias), layout_of(dst, axis)
     cdef Py_ssize_t rows = job.layout.outer * (job.layout.channels if job.layout.inner > 1 else 1)
-    cdef int threads = engine.threads_for(size_of(dst), CHEAP_GRAIN)
+    cdef int threads = engine.threads_for(bulk_of(dst), CHEAP_GRAIN)
     body = for_type(dst, <Body>add_to_rows[float], <Body>add_to_rows[double])
     parallel_for(body, &job, rows, threads)
 
@@ -55,7 +55,7 @@ def bias_grad(Engine engine not None, np.ndarray out, np.ndarray d, int axis):
     cdef Job job
     job.kernels, job.layout = engine.kernels(np.PyArray_ITEMSIZE(d)), layout_of(d, axis)
     job.tensor, job.vector = data_of(d), data_of(out)
-    cdef int threads = engine.threads_for(size_of(d), CHEAP_GRAIN)
+    cdef int threads = engine.threads_for(bulk_of(d), CHEAP_GRAIN)
     cdef Py_ssize_t n = job.layout.channels
     cdef bint tall = job.layout.outer >= (8 if n <= MAX_CHANNELS else 128) * threads
     if threads > 1 and tall:

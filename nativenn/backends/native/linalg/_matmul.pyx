@@ -3,7 +3,7 @@
 cimport numpy as np
 from cython cimport floating
 
-from .._arrays cimport data_of, for_type, size_of
+from .._arrays cimport bulk_of, data_of, for_type, size_of
 from ..gemm._product cimport IN_PLACE_ROWS, Product, Workspace, multiply, part_of, transposed
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, PRODUCT_GRAIN, Engine
 from ..runtime._ranges cimport (
@@ -69,6 +69,9 @@ def gemm(
         return
     # Under a few rows, reading b takes longer than the arithmetic.
     threads = engine.threads_for(<double>stack * max(p.m, 4) * p.n * k, PRODUCT_GRAIN)
+    # Rows that element-wise kernels share out would otherwise move to one core and back.
+    cdef double largest = max(bulk_of(out), bulk_of(a), bulk_of(b) if trans_a else 0)
+    threads = max(threads, engine.threads_for(largest, CHEAP_GRAIN))
     cdef bint plain = stack == 1 and not p.trans_b and bias is None and not relu
     if plain and threads > 1 and is_deep(&p, threads):
         multiply_by_terms(&p, threads)
@@ -107,7 +110,7 @@ cdef bint is_deep(const Product* p, int threads) noexcept:
     cdef bint small = p.m * p.n * p.kernels.itemsize <= SPLIT_BYTES
     if p.m == 1 or (p.m <= IN_PLACE_ROWS and small):
         return p.k // threads >= max(4 * p.m, 16)
-    return p.trans_a and small and p.k // threads >= max(min(p.m, p.n), 128)
+    return p.trans_a and small and p.k // threads >= max(min(p.m, p.n), 32)
 
 
 cdef int multiply_by_terms(const Product* p, int threads) except -1:

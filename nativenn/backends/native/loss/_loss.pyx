@@ -5,7 +5,7 @@ from cython cimport floating
 from libc.math cimport NAN, log
 from libc.stdint cimport int64_t
 
-from .._arrays cimport data_of, for_type, layout_of, size_of
+from .._arrays cimport bulk_of, data_of, for_type, layout_of, size_of
 from .._sums cimport SUM_BLOCK, Layout
 from ..activation._softmax cimport MAX_LINES, Lines, count_blocks, exponentiate, lines_at, rescale
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
@@ -32,7 +32,7 @@ def mse(Engine engine not None, np.ndarray a, np.ndarray b):
     job.kernels, job.count = engine.kernels(np.PyArray_ITEMSIZE(a)), size_of(a)
     job.a, job.b = data_of(a), data_of(b)
     body = for_type(a, <Body>sum_squares[float], <Body>sum_squares[double])
-    return mean(body, &job, engine.threads_for(job.count, CHEAP_GRAIN))
+    return mean(body, &job, engine.threads_for(bulk_of(a), CHEAP_GRAIN))
 
 
 cdef void sum_squares(const void* context, Range parts, floating* _) noexcept nogil:

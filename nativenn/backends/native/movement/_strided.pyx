@@ -3,7 +3,7 @@
 cimport numpy as np
 from libc.string cimport memmove, memset
 
-from .._arrays cimport layout_of, size_of
+from .._arrays cimport bulk_of, layout_of, size_of
 from .._axes cimport Axes, Axis, Cursor, add_axis, advance, seek
 from .._sums cimport Layout
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
@@ -98,7 +98,7 @@ cdef void clear(const void* memory, Range span, char* _) noexcept nogil:
 
 cdef int run(Engine engine, Job* job, np.ndarray moved) except -1:
     cdef Py_ssize_t size = size_of(moved), most
-    cdef int threads = engine.threads_for(size, CHEAP_GRAIN)
+    cdef int threads = engine.threads_for(bulk_of(moved), CHEAP_GRAIN)
     job.kernels = engine.kernels(np.PyArray_ITEMSIZE(moved))
     choose_plane(job)
     cdef Axis across = job.across, down = job.down

@@ -9,7 +9,7 @@ from cython cimport floating
 from libc.math cimport INFINITY, isfinite, sqrt
 from libc.string cimport memcpy, memset
 
-from .._arrays cimport data_of, for_type, layout_of, size_of
+from .._arrays cimport bulk_of, data_of, for_type, layout_of, size_of
 from .._sums cimport ROW_BLOCK, Layout, sum_channels
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, round_up, share
@@ -129,7 +129,7 @@ cdef Scratch prepare(Job* job, Engine engine, np.ndarray x, int axis):
     cdef Layout layout = layout_of(x, axis)
     memset(job, 0, sizeof(Job))
     job.kernels, job.layout = engine.kernels(np.PyArray_ITEMSIZE(x)), layout
-    job.threads = engine.threads_for(size_of(x), CHEAP_GRAIN)
+    job.threads = engine.threads_for(bulk_of(x), CHEAP_GRAIN)
     job.by_rows = size_of(x) and layout.inner < SMALL_PLANE
     job.by_rows = job.by_rows and layout.outer >= min(layout.inner, ENOUGH_ROWS)
     if job.by_rows:

@@ -4,7 +4,7 @@ cimport numpy as np
 from cython cimport floating
 from libc.math cimport pow, sqrt
 
-from .._arrays cimport data_of, for_type, size_of
+from .._arrays cimport bulk_of, data_of, for_type, size_of
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, ceil_div, elements_of
 from ..runtime._thread_pool cimport Body, parallel_for
@@ -59,7 +59,7 @@ def adam_step(
     )
     job.dst, job.grad, job.moms = data_of(dst), data_of(grad), data_of(moms)
     job.vels, job.max_vels = data_of(vels), data_of(max_vels)
-    cdef int threads = engine.threads_for(job.size, COSTLY_GRAIN)
+    cdef int threads = engine.threads_for(bulk_of(dst), COSTLY_GRAIN)
     parallel_for(adam_lines, &job, ceil_div(job.size, LINE_ELEMENTS), threads)
 
 
@@ -89,7 +89,7 @@ def sgd_step(
         data_of(dst), data_of(grad), data_of(velocity), size_of(dst), lr, momentum, weight_decay,
         nesterov,
     )
-    cdef int threads = engine.threads_for(job.size, CHEAP_GRAIN)
+    cdef int threads = engine.threads_for(bulk_of(dst), CHEAP_GRAIN)
     body = for_type(dst, <Body>sgd_lines[float], <Body>sgd_lines[double])
     parallel_for(body, &job, ceil_div(job.size, LINE_ELEMENTS), threads)
 

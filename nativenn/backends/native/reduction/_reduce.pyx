@@ -9,7 +9,7 @@ from cython cimport floating
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
-from .._arrays cimport for_type, layout_of, size_of
+from .._arrays cimport bulk_of, for_type, layout_of, size_of
 from .._sums cimport MAX_COLUMNS, Layout, sum_columns, sum_line
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport (
@@ -48,7 +48,7 @@ def reduce(Engine engine not None, np.ndarray out, np.ndarray x, int axis, int k
         memset(out.data, 0, np.PyArray_NBYTES(out))
         return
     cdef Layout layout = layout_of(x, axis)
-    cdef int threads = engine.threads_for(size_of(x), CHEAP_GRAIN)
+    cdef int threads = engine.threads_for(bulk_of(x), CHEAP_GRAIN)
     cdef Py_ssize_t most = MAX_COLUMNS, results = layout.outer * layout.inner, i
     if kind == CUMSUM:  # whose axis cannot be cut
         most = min(most, ceil_div(layout.inner, balancing_parts(layout.outer, threads, threads)))

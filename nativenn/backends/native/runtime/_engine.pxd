@@ -1,8 +1,9 @@
 from ..simd._kernels cimport Kernels
 
-# The least work, in elements or multiply-adds, that repays waking one more thread.
+# The least work, in elements or multiply-adds, that repays waking one more thread. The first is
+# less than a lone call would want: a tensor that a product has shared out should stay on its cores.
 cdef enum:
-    CHEAP_GRAIN = 16384  # elements that are only moved or compared
+    CHEAP_GRAIN = 8192  # elements that are only moved or compared
     COSTLY_GRAIN = 4096  # elements that need exp, sqrt or a hash
     PRODUCT_GRAIN = 200000
 
