@@ -154,6 +154,7 @@ CASES = {
     "embedding-one-id": embedding(padding_idx=0),
     "self": attention(2),
     "self-one-head-no-bias": attention(1, CAUSAL, bias=False),
+    "self-larger-than-its-weight": attention(2, CAUSAL, query=_floats(E + 1, E)),
     "self-all-masks": attention(3, CAUSAL, mask=_mask(L, L), key_mask=_mask(L)),
     "self-learned-mask": attention(2, CAUSAL, mask=_floats(2, L, L), key_mask=_mask(L)),
     "cross": attention(2, {"mask": _mask(L, S)[0]}, key=_floats(S, E), key_mask=_mask(S) * 1),
