@@ -36,7 +36,8 @@ near 1e-10 for inputs of order 1. A wrong gradient errs by order 1.
 def assert_exact(actual, expected):
     """Require equal shapes and equal elements, with NaN equal to NaN."""
     assert np.shape(actual) == np.shape(expected)
-    np.testing.assert_array_equal(actual, expected)
+    if not np.array_equal(actual, expected):  # which is far quicker, and usually enough
+        np.testing.assert_array_equal(actual, expected)
 
 
 def assert_within(actual, expected, bound):
@@ -44,7 +45,7 @@ def assert_within(actual, expected, bound):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
     finite = np.isfinite(expected)
-    np.testing.assert_array_equal(actual[~finite], expected[~finite])
+    assert_exact(actual[~finite], expected[~finite])
     errors = np.abs(actual[finite] - expected[finite])
     bounds = np.broadcast_to(bound, expected.shape)[finite]
     wrong = np.flatnonzero(~(errors <= bounds))

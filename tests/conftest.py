@@ -1,5 +1,6 @@
 """Fixtures that run a test on every backend and in both float types, or fetch what it needs."""
 
+import gc
 import os
 
 import numpy as np
@@ -17,6 +18,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Each full collection of garbage would otherwise walk over twelve thousand tests."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["reference", "numpy", "native"])

@@ -39,6 +39,7 @@ def signature(function):
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
 
+@cache
 def attributes(cls):
     """Return the names that a class annotates, or that its methods assign to on ``self``."""
     tree = ast.parse(textwrap.dedent(inspect.getsource(cls)))

@@ -32,8 +32,9 @@ def agree(seed):
             several = isinstance(expected, tuple)
             out = tuple(np.full_like(t, 99) for t in (expected if several else [expected]))
             result = getattr(backend, op)(*args, **kwargs, out=out if several else out[0])
-            shapes = [getattr(a, "shape", a) for a in args]
-            assert_array_equal(settled(result), expected, f"{op} on {isa}: {shapes} {kwargs}")
+            if not np.array_equal(settled(result), expected):  # The message is slow to make.
+                shapes = [getattr(a, "shape", a) for a in args]
+                assert_array_equal(settled(result), expected, f"{op} on {isa}: {shapes} {kwargs}")
         return expected
 
     return compare

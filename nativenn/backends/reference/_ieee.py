@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable
+from itertools import starmap
+from operator import mul
 
 
 def total(terms: Iterable[float]) -> float:
@@ -16,7 +18,7 @@ def total(terms: Iterable[float]) -> float:
 
 
 def dot(a: Iterable[float], b: Iterable[float]) -> float:
-    return total([u * v for u, v in zip(a, b, strict=True)])
+    return total(starmap(mul, zip(a, b, strict=True)))
 
 
 def average(terms: list[float]) -> float:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -21,6 +22,7 @@ def serve(runner: CaseRunner, pipe: Connection) -> None:
     """Answer requests for as long as the parent lives. The parent handles Ctrl-C, and crashes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.disable()
+    gc.freeze()  # or a collection would copy every page of the parent's objects
     if sys.platform == "linux":
         _tune_linux()
     threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
