@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    """Each full collection of garbage would otherwise walk over twelve thousand tests."""
+    """Each full collection of garbage would otherwise walk over every test."""
     gc.freeze()
 
 

@@ -275,7 +275,7 @@ typedef struct {
 } Kernels;
 
 /* Subnormal numbers are very slow on some x86 CPUs, and optimizer state decays into them. The
- * first function makes this thread flush them to zero; the second takes its result and undoes it. */
+ * first function makes this thread flush them to zero; the second undoes it, from its result. */
 #ifdef __SSE2__
 #include <xmmintrin.h>
 static inline unsigned flush_subnormals(void) {
