@@ -8,10 +8,9 @@ import pytest
 
 import nativenn
 from nativenn import Chain, Unsupported, nn, optim, traits
-from nativenn._dispatch.calls import STORAGE, invoke
 from nativenn.backends.numpy import NumpyBackend
-from nativenn.check import CrossCheck, Mismatch, check_backend, list_cases
-from nativenn.traits._catalog import OPERATIONS, TRAITS
+from nativenn.check import CrossCheck, Mismatch, check_backend
+from nativenn.traits._catalog import TRAITS
 
 base = NumpyBackend()
 
@@ -175,18 +174,7 @@ def test_cross_check_sees_a_changed_input_and_refuses_as_the_primary_does():
 
 
 def test_cross_check_raises_no_false_alarm_on_the_checkers_cases():
-    both = CrossCheck("native", "numpy")
-    for op in OPERATIONS:
-        before, cases = both.calls, list_cases(op, seed=5, quick=True)
-        for case in cases:
-            invoke(both, op, case.arguments())
-        assert both.calls == before + len(cases)
-
-
-def test_cross_check_passes_the_checker_in_every_way_that_a_call_writes():
-    ops = [*STORAGE, "relu", "axpy", "gemm", "mse", "cross_entropy", "adam_step", "gru"]
-    ops += ["batch_moments", "elementwise_chain", "take"]
-    report = check_backend(CrossCheck("native", "numpy"), against="numpy", ops=ops, quick=True)
+    report = check_backend(CrossCheck("native", "numpy"), against="numpy", quick=True, seed=5)
     assert report.ok, str(report)
 
 

@@ -16,8 +16,11 @@ def test_fault_is_caught(name, monkeypatch):
     monkeypatch.setattr("nativenn.check._cases._case.fixed_cases", lambda op: ())
     backend, op, problem = FAULTS[name]
     # A quick check runs some of the same cases, and is enough for most faults.
-    reports = (check_backend(backend(), ops=op, quick=quick) for quick in (True, False))
-    assert any(problem in (None, failure.problem) for r in reports for failure in r.failures)
+    report = check_backend(backend(), ops=op, quick=True)
+    if not any(problem in (None, failure.problem) for failure in report.failures):
+        report = check_backend(backend(), ops=op)
+    assert not report.ok
+    assert problem is None or problem in [failure.problem for failure in report.failures]
 
 
 def test_fault_at_a_large_size_is_caught_in_a_subclass_of_the_reference():

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from nativenn.check import Case, CrossCheck, Mismatch, check_backend, check_case, list_cases
-from tests.check.faults import first_problem
+from nativenn.check import Case, CrossCheck, Mismatch, check_backend, check_case
 from tests.check.transforms import Fourier, Winograd
 from tests.check.winograd import Tiled
 
@@ -86,13 +85,9 @@ class HiddenNan(Fourier):
     ],
 )
 def test_a_fault_in_a_transform_is_caught(backend):
-    cases = list_cases(PASSES[0], quick=True)
-    assert first_problem(backend(), cases, normwise=True) == "wrong values"
-
-
-def test_a_reproducer_has_the_bound():
-    (failure,) = check_backend(LostBias, ops=PASSES[0], bound="normwise", **QUICK).failures
-    assert "bound='normwise'" in failure.reproducer
+    report = check_backend(backend, ops=PASSES[0], bound="normwise", **QUICK)
+    assert "wrong values" in [failure.problem for failure in report.failures]
+    assert "bound='normwise'" in report.failures[0].reproducer
 
 
 def test_a_real_fault_is_not_put_down_to_rounding():
