@@ -119,7 +119,8 @@ class BuildNative(build_ext):
             flags = [*FLAGS, "-ffp-contract=fast", "-Wno-psabi"]
             flags += [] if CHECKED else ["-O2"]  # the kernels are unrolled and vectorised by hand
             flags += [f"-m{feature}" for feature in isa.features]
-            flags += ["-mtune=haswell"] if isa.features else []  # keeps unaligned loads whole
+            # These keep unaligned loads whole, and allow PREFETCHW, which older CPUs pass over.
+            flags += ["-mtune=haswell", "-mprfchw"] if isa.features else []
             self.compiler.compile([source], folder, list(macros.items()), extra_postargs=flags)
         return target
 

@@ -73,6 +73,13 @@ def test_gemm(agree, dtype, seed):
         agree("linear", x, w, bias=bias, activation="relu")
 
 
+def test_weight_gradients_in_place_and_in_strips(agree, dtype, seed):
+    rng = np.random.default_rng(seed)
+    for m in (length(rng, 40), 80, 128, 600):
+        k, n = 128 * length(rng, 4) + seed % 2, 16 * length(rng, 40) + seed % 3
+        agree("matmul_tn", integers(rng, dtype, k, m), integers(rng, dtype, k, n))
+
+
 @pytest.mark.parametrize("m", [1, 7])
 def test_a_few_rows_times_a_matrix(agree, dtype, seed, m):
     rng = np.random.default_rng(seed)

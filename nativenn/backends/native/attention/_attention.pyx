@@ -17,7 +17,8 @@ from ..runtime._ranges cimport LINE_ELEMENTS, Range, ceil_div, elements_of, even
 from ..runtime._scratch cimport scratch_for
 from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport (
-    TILE_ROWS, Dropout, Epilogue, Kernels, Matrix, dropout_of, flush_subnormals, restore_subnormals
+    TILE_ROWS, Dropout, Epilogue, Kernels, Matrix, Span, dropout_of, flush_subnormals,
+    restore_subnormals,
 )
 
 cdef enum:
@@ -37,7 +38,7 @@ cdef struct Operand:  # with strides in elements, which are 0 where it is broadc
 cdef struct Job:
     const Kernels* kernels
     Operand of[MASK + 1]
-    Py_ssize_t heads, key_heads, group, queries, keys
+    Py_ssize_t samples, heads, key_heads, group, queries, keys
     Py_ssize_t query_step, key_step, query_blocks, key_blocks, stride  # of a block of scores
     Py_ssize_t parts  # into which the backward pass cuts each head of k, or 0 if it does not
     bint causal, drops
@@ -64,11 +65,11 @@ def attend(Engine engine not None, heads, uint64_t seed, np.ndarray mask, tuple 
     """`tensors` are Q up to STATS for the forward pass, and up to DY for the backward one."""
     cdef Job job
     cdef np.ndarray q = tensors[Q]
-    cdef Py_ssize_t samples, width, value_width, tasks, i
+    cdef Py_ssize_t width, value_width, tasks, i
     cdef double rate
     cdef bint interleaved
     (
-        samples, job.heads, job.key_heads, job.queries, job.keys, width, value_width,
+        job.samples, job.heads, job.key_heads, job.queries, job.keys, width, value_width,
         job.causal, job.scale, rate, interleaved,
     ) = heads
     for i in range(len(tensors)):
@@ -85,15 +86,15 @@ def attend(Engine engine not None, heads, uint64_t seed, np.ndarray mask, tuple 
     job.stride = round_up(job.key_step, LINE_ELEMENTS) | LINE_ELEMENTS
 
     # For a few queries, reading the keys takes longer than the arithmetic.
-    cdef double work = <double>samples * job.heads * max(job.queries, 4) * job.keys
+    cdef double work = <double>job.samples * job.heads * max(job.queries, 4) * job.keys
     work *= width + value_width + SOFTMAX_COST
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
     if len(tensors) == DQ:
         body = for_type(q, <Body>forward[float], <Body>forward[double])
-        tasks = samples * job.heads * job.query_blocks
+        tasks = job.samples * job.heads * job.query_blocks
     else:
         body = for_type(q, <Body>backward[float], <Body>backward[double])
-        tasks = samples * job.key_heads
+        tasks = job.samples * job.key_heads
         # Parts of a head need seven products in place of five, so that none writes another's rows.
         job.parts = threads if 5 * ceil_div(tasks, threads) * threads > 7 * tasks else 0
         tasks *= max(2 * job.parts, 1)
@@ -122,6 +123,22 @@ cdef inline Matrix rows_of(const Job* job, int which, const Block* b) noexcept n
     else:
         at = b.head * t.head + b.queries.start * t.row
     return Matrix(t.data + (b.sample * t.sample + at) * job.kernels.itemsize, t.row, NULL)
+
+
+cdef inline Span ahead(const Job* job, const Block* b, int which) noexcept nogil:
+    """The block's share of a tensor's next sample, in one piece even if heads are interleaved.
+
+    With few keys, a row is used so briefly that waiting for it would take a sixth of the time.
+    """
+    if job.key_blocks > 1 or b.sample + 1 == job.samples:
+        return Span(NULL, 0)
+    cdef const Operand* t = &job.of[which]
+    cdef Py_ssize_t size = job.kernels.itemsize
+    cdef Range rows = Range(b.head * job.queries + b.queries.start, b.queries.size)
+    if which in (K, V):
+        rows = Range(b.key_head * job.keys, job.keys)
+    cdef Py_ssize_t at = (b.sample + 1) * t.sample + rows.start * t.width
+    return Span(t.data + at * size, rows.size * t.width * size)
 
 
 cdef inline Py_ssize_t seen(const Job* job, const Block* b, Py_ssize_t row) noexcept nogil:
@@ -154,7 +171,7 @@ cdef void find_scores(
     cdef Product p = Product(
         job.kernels, rows_of(job, left, b), rows_of(job, right, b), Matrix(out, job.stride, NULL),
         b.queries.size, b.keys.size, job.of[left].width, False, True,
-        Epilogue(scale, 0, NULL, NULL, False),
+        Epilogue(scale, 0, NULL, NULL, False), ahead(job, b, left),
     )
     multiply(&p, &space.products)
 
@@ -164,12 +181,13 @@ cdef void add_product(
 ) noexcept nogil:
     """out += scale * scores @ right, where the scores are transposed if out has the keys' rows."""
     cdef bint by_keys = out in (DK, DV)
+    cdef int fetched = V if out == DV else K if out == DK else Y
     cdef bint first = b.is_first if by_keys else b.keys.start == 0
     cdef Product p = Product(
         job.kernels, Matrix(scores, job.stride, NULL), rows_of(job, right, b), rows_of(job, out, b),
         b.keys.size if by_keys else b.queries.size, job.of[out].width,
         b.queries.size if by_keys else b.keys.size, by_keys, False,
-        Epilogue(scale, not first, NULL, NULL, False),
+        Epilogue(scale, not first, NULL, NULL, False), ahead(job, b, fetched),
     )
     multiply(&p, &space.products)
 

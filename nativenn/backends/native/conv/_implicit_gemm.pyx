@@ -12,7 +12,7 @@ from ..runtime._engine cimport PRODUCT_GRAIN
 from ..runtime._ranges cimport Range, balancing_parts, ceil_div, even_step, reserve, share
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport parallel_for
-from ..simd._kernels cimport Epilogue, Matrix, Spacing
+from ..simd._kernels cimport Epilogue, Matrix, Spacing, Span
 from ._patches cimport Tiling, blank_columns, col2im, im2col, outputs, stage, tiling_for
 
 cdef enum:
@@ -175,6 +175,7 @@ cdef void forward_task(
     cdef Range channels = Range(group * job.channels, job.channels), block
     cdef Py_ssize_t done = 0
     cdef Product p
+    p.ahead = Span(NULL, 0)
     p.kernels, p.trans_a, p.trans_b, p.m, p.n = t.kernels, False, False, filters.size, patch.pixels
     p.c = outputs(t, &patch, job.at.y, filters, scratch)
     while True:
@@ -207,6 +208,7 @@ cdef void input_task(
         memset(job.at.x + index * channel_bytes, 0, channels.size * channel_bytes)
 
     cdef Product p
+    p.ahead = Span(NULL, 0)
     p.kernels, p.trans_a, p.trans_b, p.k = t.kernels, True, False, filters.size
     p.epilogue = Epilogue(1, not t.in_place, NULL, NULL, False)
     for index in range(patches.start, patches.start + patches.size):
@@ -239,6 +241,7 @@ cdef void filter_task(
     cdef Py_ssize_t index, done
     cdef Patch patch
     cdef Product p
+    p.ahead = Span(NULL, 0)
     p.kernels, p.trans_a, p.trans_b, p.m = t.kernels, False, True, filters.size
     for index in range(patches.start, patches.start + patches.size):
         patch, done = patch_at(&t.g, &t.cuts, index), 0

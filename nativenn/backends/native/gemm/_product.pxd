@@ -1,5 +1,5 @@
 from ..runtime._ranges cimport Range
-from ..simd._kernels cimport Epilogue, Kernels, Matrix
+from ..simd._kernels cimport Epilogue, Kernels, Matrix, Span
 
 cdef enum:
     MAX_DEPTH = 512  # terms that a tile sums in one go
@@ -21,6 +21,7 @@ cdef struct Product:  # c, of m by n, from a, of m by k, and b, of k by n, once 
     Py_ssize_t m, n, k
     bint trans_a, trans_b
     Epilogue epilogue
+    Span ahead  # what the caller will read next, which is fetched into the cache meanwhile
 
 cdef Product part_of(const Product* p, Range rows, Range columns) noexcept nogil
 cdef Product transposed(const Product* p) noexcept nogil

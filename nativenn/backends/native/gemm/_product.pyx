@@ -2,6 +2,7 @@
 
 GEMM and all three passes of convolution end here. A block of b is packed into panels as wide as
 a tile, and stays in the L2 cache while the rows of a, read in place, sweep over it six at a time.
+A transposed a is read in place too if the cache allows, and otherwise transposed in strips.
 Addresses are in bytes, so one body serves both float types.
 """
 
@@ -13,9 +14,11 @@ from ..simd._kernels cimport DOT_ROWS, TILE_ROWS, TileRow, prefetch, row_offset
 cdef enum:
     BLOCK_BYTES = 192 << 10  # of b in a usual block
     DEPTH_BYTES = 1536  # of a row of a in such a block; a narrow b may have up to MAX_DEPTH terms
-    WIDE_DEPTH_BYTES = 1024
+    SHALLOW = 128  # terms of a block where a is transposed
     IN_PLACE_BYTES = 16 << 10  # of a b that stays in the L1 cache as it is, and needs no packing
+    NEAR_ROWS = 2304  # bytes between rows, up to which the CPU prefetches down a column
     STREAM_DEPTH = 8  # rows of an unpacked b that the CPU can prefetch side by side
+    MAX_LINES_AHEAD = 16  # a tile that fetched more at once would wait for it
     DOT_DEPTH = 4096
     DOT_BYTES = 128 << 10
 
@@ -102,14 +105,15 @@ cdef void by_tiles(const Product* p, Workspace* space, char* kept, bint filled) 
     cdef Py_ssize_t room, depth, columns, j = 0, done, edge, i
     cdef bint small = not p.b.offsets and p.k * p.b.stride * size <= IN_PLACE_BYTES
     cdef bint packed = kept != NULL or p.trans_b or (p.m > IN_PLACE_ROWS and not small)
-    cdef bint tall, long_rows
+    cdef bint long_rows
     cdef Matrix source, target
     cdef TileRow s
     if packed or p.b.offsets:
-        # A transposed a is packed anew for each block of columns, so a tall one gets wide blocks.
-        tall = p.trans_a and p.m > 128
-        room, depth = (PANEL_BYTES, WIDE_DEPTH_BYTES) if tall else (BLOCK_BYTES, DEPTH_BYTES)
-        depth = even_step(p.k, min(max(room // round_up(p.n, width), depth) // size, MAX_DEPTH), 16)
+        # A transposed a is read anew for each block of columns, so it gets wide, shallow blocks.
+        # Those have whole rows of b more often, which stream best.
+        room = PANEL_BYTES if p.trans_a else BLOCK_BYTES
+        depth = min(max(room // round_up(p.n, width), DEPTH_BYTES) // size, MAX_DEPTH)
+        depth = even_step(p.k, SHALLOW if p.trans_a else depth, 16)
         columns = even_step(p.n, room // (max(depth, 16) * size * width) * width, width)
     else:
         # Shallow blocks of a very long sum would drift.
@@ -140,11 +144,20 @@ cdef void by_tiles(const Product* p, Workspace* space, char* kept, bint filled) 
                 for i in range(s.depth):
                     space.offsets[i] = i * s.b.stride
                 s.b.offsets = space.offsets
+            s.ahead = ahead_of(p, Range(j, columns), Range(done, s.depth))
             sweep_block(&s, p, done, edge, space)
             done += s.depth
             if done == p.k:
                 break
         j += columns
+
+
+cdef inline Span ahead_of(const Product* p, Range columns, Range terms) noexcept nogil:
+    """What to fetch during a block: the next rows of a contiguous b, or else `p.ahead`, once."""
+    cdef Py_ssize_t row_bytes = p.n * p.kernels.itemsize, end = terms.start + terms.size
+    if p.trans_a and not p.trans_b and end < p.k and columns.size >= p.b.stride == p.n:
+        return Span(p.b.data + end * row_bytes, min(terms.size, p.k - end) * row_bytes)
+    return p.ahead if columns.start == 0 and end == p.k else Span(NULL, 0)
 
 
 cdef inline Matrix edge_of(Workspace* space) noexcept nogil:
@@ -187,11 +200,15 @@ cdef void sweep_block(
 ) noexcept nogil:
     """Run every row of a over one block of b, and over the `edge` columns after it."""
     cdef Py_ssize_t size = p.kernels.itemsize, i = 0, left
+    cdef Py_ssize_t fetched = share_among_tiles(s, p)
+    cdef bint copied = p.trans_a and (edge or not stays_cached(&p.a, s.depth, size))
     cdef Matrix source
-    s.a = shifted(&p.a, 0, done, size)
+    s.a, s.term_stride = shifted(&p.a, 0, done, size), 1
+    if p.trans_a and not copied:
+        s.a, s.term_stride = Matrix(shifted(&p.a, done, 0, size).data, 1, NULL), p.a.stride
     while i < p.m:
         left = p.m
-        if p.trans_a:
+        if copied:
             left, source = min(p.m - i, BLOCK_ROWS), shifted(&p.a, done, i, size)
             s.a = Matrix(&space.block[0], round_up(s.depth, 16) | 16, NULL)
             p.kernels.transpose(&s.a, &source, s.depth, left, 0)
@@ -200,10 +217,27 @@ cdef void sweep_block(
             # Tiles of fewer than four rows run below full speed, so the last two share their rows.
             s.rows = (left + 1) // 2 if TILE_ROWS < left < TILE_ROWS + 4 else min(left, TILE_ROWS)
             p.kernels.tile_row(s)
+            s.ahead.start += fetched
             if edge:
                 finish_edge(s[0], p.kernels, edge, space)
             next_rows(s, size)
             left -= s.rows
+
+
+cdef inline Py_ssize_t share_among_tiles(TileRow* s, const Product* p) noexcept nogil:
+    """Leave the first tile's share in `s.ahead`, and return the bytes that all of a row fetch."""
+    if not s.ahead.size:
+        return 0
+    cdef Py_ssize_t across = max(ceil_div(s.columns, p.kernels.tile_columns), 1)
+    cdef Py_ssize_t lines = ceil_div(s.ahead.size, ceil_div(p.m, TILE_ROWS) * across * CACHE_LINE)
+    s.ahead.size = min(lines, MAX_LINES_AHEAD) * CACHE_LINE
+    return across * s.ahead.size
+
+
+cdef inline bint stays_cached(const Matrix* m, Py_ssize_t rows, Py_ssize_t size) noexcept nogil:
+    """Whether a column of m does. Each factor of 2 in the stride halves its room in the cache."""
+    cdef Py_ssize_t stride = m.stride * size
+    return not m.offsets and stride <= NEAR_ROWS and rows * (stride & -stride) <= IN_PLACE_BYTES
 
 
 cdef void finish_edge(

@@ -11,7 +11,7 @@ from ..runtime._ranges cimport (
 )
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport Body, parallel_for
-from ..simd._kernels cimport Epilogue, Matrix
+from ..simd._kernels cimport Epilogue, Matrix, Span
 
 cdef struct Grid:  # each c of a stack is cut into so many parts each way
     const Product* product
@@ -49,7 +49,7 @@ def gemm(
     cdef Product p
     p.kernels = engine.kernels(np.PyArray_ITEMSIZE(out))
     p.m, p.n, p.k = out.shape[out.ndim - 2], out.shape[out.ndim - 1], k
-    p.trans_a, p.trans_b = trans_a, trans_b
+    p.trans_a, p.trans_b, p.ahead = trans_a, trans_b, Span(NULL, 0)
     p.a.data, p.b.data = data_of(a), data_of(b)
     p.epilogue = Epilogue(alpha, beta, NULL, data_of(bias), relu)
     # A column is laid out like a row, and the tiles are better at rows.

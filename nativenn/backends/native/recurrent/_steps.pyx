@@ -16,7 +16,7 @@ from ..runtime._ranges cimport Range, aligned_share, ceil_div, reserve, share
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport (
-    DOT_ROWS, Epilogue, Kernels, Matrix, Step, flush_subnormals, restore_subnormals
+    DOT_ROWS, Epilogue, Kernels, Matrix, Span, Step, flush_subnormals, restore_subnormals
 )
 
 cdef enum:
@@ -233,7 +233,7 @@ cdef void step_forward(const Job* job, Part* part, Py_ssize_t turn, Range band) 
             Matrix(job.weight + (i * job.hidden + part.units.start) * row_bytes, job.hidden, NULL),
             Matrix(products + i * units * size, job.gates * units, NULL),
             part.count, units, job.hidden, False, True,
-            Epilogue(1, 0, NULL, at(job, part, job.bias, i, 1), False),
+            Epilogue(1, 0, NULL, at(job, part, job.bias, i, 1), False), Span(NULL, 0),
         )
         times_weight(job, part, &p, i)
     part.packed = True
@@ -260,6 +260,7 @@ cdef void step_back(const Job* job, Part* part, Py_ssize_t turn, Range band) noe
             Matrix(at(job, part, job.weight, 0, 1), job.hidden, NULL),
             Matrix(at(job, part, job.h, 0, 1), 0, &part.states[0]),
             part.count, part.units.size, wide, False, False, Epilogue(1, 1, NULL, NULL, False),
+            Span(NULL, 0),
         )
         if part.count:
             times_weight(job, part, &p, 0)

@@ -24,10 +24,15 @@ cdef extern from "kernels.h" nogil:
         const char* column_bias
         bint relu
 
+    ctypedef struct Span:
+        const char* start
+        Py_ssize_t size
+
     ctypedef struct TileRow:
         Matrix a, b, c
-        Py_ssize_t rows, columns, depth, panel_stride
+        Py_ssize_t rows, columns, depth, panel_stride, term_stride
         Epilogue epilogue
+        Span ahead
 
     ctypedef struct Finish:
         const char* addend

@@ -27,12 +27,20 @@ typedef struct {
     int relu;
 } Epilogue;
 
+/* Some bytes of memory. */
+typedef struct {
+    const char *start;
+    ptrdiff_t size;
+} Span;
+
 /* A few rows of a product: one row of register tiles. */
 typedef struct {
     Matrix a, b, c;
     ptrdiff_t rows, columns, depth;
     ptrdiff_t panel_stride; /* from one panel of tile_columns columns of b to the next */
+    ptrdiff_t term_stride;  /* along a row of a, which is 1 unless a is transposed */
     Epilogue epilogue;
+    Span ahead; /* what the first tile fetches into the cache. Each other takes as much after it */
 } TileRow;
 
 /* What becomes of a sum s: clip(s + addend + bias, low, high). */

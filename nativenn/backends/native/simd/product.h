@@ -2,6 +2,7 @@
  * compiler unrolls the loops over them and keeps every sum in a register. */
 
 enum { TILE_COLUMNS = TILE_VECTORS * LANES, MOST_VECTORS = 8, DOT_COLUMNS = 4 };
+enum { LINE_BYTES = 64, FETCHING_DEPTH = 64 };
 
 /* A TileRow, with its rows looked up. */
 typedef struct {
@@ -26,19 +27,31 @@ INLINE Rows rows_of(const TileRow *s, int rows) {
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
 #define LANES_OF(v) ((v) == vectors - 1 ? last : LANES)
 
+/* Fetches a tile's share of what lies ahead, and if its sums leave time, where they will go. */
+INLINE void fetch_meanwhile(const TileRow *s, const Rows *at, size_t column, int rows,
+                            int vectors) {
+    at = hidden(at);
+    if (s->depth >= FETCHING_DEPTH) EACH_SUM if (v * VECTOR_BYTES % LINE_BYTES == 0)
+        __builtin_prefetch(at->c[r] + column + v * LANES, 1);
+    for (ptrdiff_t i = 0; i < s->ahead.size; i += LINE_BYTES)
+        __builtin_prefetch(s->ahead.start + column / TILE_COLUMNS * s->ahead.size + i, 0, 2);
+}
+
 /* One tile of `rows` by `vectors`, whose last vector has `last` lanes. */
 INLINE void tile(const TileRow *s, const Rows *at, const real *b, ptrdiff_t column, int rows,
                  int vectors, ptrdiff_t last) {
-    const ptrdiff_t *offsets = s->b.offsets, depth = s->depth;
+    fetch_meanwhile(s, at, column, rows, vectors);
+    const ptrdiff_t *offset = s->b.offsets, *end = offset + s->depth, step = s->term_stride;
     vec sum[TILE_ROWS][MOST_VECTORS];
     EACH_SUM sum[r][v] = splat(0);
-    _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; k < depth; k++) {
-        const real *row = b + offsets[k];
+    _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; offset != end; offset++, k += step) {
+        const real *row = b + *offset;
         vec part[MOST_VECTORS];
         UNROLLED for (int v = 0; v < vectors; v++) part[v] = load_n(row + v * LANES, LANES_OF(v));
         EACH_SUM sum[r][v] += splat(at->a[r][k]) * part[v];
     }
 
+    at = hidden(at); /* or what the epilogue needs would take registers from the loop */
     const real *row_bias = (const real *)s->epilogue.row_bias;
     const real *column_bias = (const real *)s->epilogue.column_bias;
     if (at->alpha != 1) EACH_SUM sum[r][v] *= at->alpha;

@@ -88,7 +88,7 @@ INLINE vec in_register(vec v) {
 }
 
 /* Hides how a pointer was found, or the compiler would redo that sum for each use of it. */
-INLINE const real *hidden(const real *p) {
+INLINE const void *hidden(const void *p) {
     __asm__("" : "+r"(p));
     return p;
 }
