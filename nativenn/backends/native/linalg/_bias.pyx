@@ -4,7 +4,7 @@ cimport numpy as np
 from cython cimport floating
 
 from .._arrays cimport bulk_of, data_of, for_type, layout_of, size_of
-from .._sums cimport MAX_CHANNELS, Layout, channel_step, sum_channels
+from .._sums cimport MAX_CHANNELS, MAX_COLUMNS, Layout, channel_step, sum_channels
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport Range, ceil_div, elements_of, share
 from ..runtime._scratch cimport Scratch, scratch_for
@@ -103,11 +103,12 @@ cdef int sum_by_samples(Job* job, int threads, floating* out) except -1:
 cdef void sum_samples(const void* context, Range parts, floating* _) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef Py_ssize_t n = job.layout.channels, inner = job.layout.inner, part, block
+    cdef Py_ssize_t step = MAX_COLUMNS if inner == 1 else MAX_CHANNELS  # whole rows stream best
     cdef Range samples, channels
     for part in range(parts.start, parts.start + parts.size):
         samples = share(job.layout.outer, job.parts, part)
-        for block in range(ceil_div(n, MAX_CHANNELS)):
-            channels = elements_of(Range(block, 1), MAX_CHANNELS, n)
+        for block in range(ceil_div(n, step)):
+            channels = elements_of(Range(block, 1), step, n)
             sum_channels(
                 job.kernels, <double*>(job.sums + part * job.stride) + channels.start,
                 <floating*>job.tensor + samples.start * n * inner, NULL, <floating*>NULL, NULL,

@@ -110,40 +110,43 @@ cdef void add_parts(const Job* job, char* out, Py_ssize_t first, Py_ssize_t n) n
             (<double*>out)[c] = totals[c]
 
 
-cdef inline Line first_line(const Job* job, Py_ssize_t index) noexcept nogil:
-    """A set's first channel, or all of them if each is one element."""
+cdef inline void start_line(const Job* job, Py_ssize_t index, Line* line) noexcept nogil:
+    """A set's first channel, or all of them if each is one element.
+
+    It is never copied whole, since that would stall until its fields have reached the cache.
+    """
     cdef Py_ssize_t channel = index % job.groups * job.channels if job.groups > 1 else 0
-    return Line(
-        job.x + index * job.size * job.kernels.itemsize,
-        job.weight + channel * job.kernels.itemsize,
-        job.inner if job.inner > 1 else job.size, 0, 1, 0, 0, job.inner > 1,
-    )
+    line.x = job.x + index * job.size * job.kernels.itemsize
+    line.weight, line.shared = job.weight + channel * job.kernels.itemsize, job.inner > 1
+    line.size, line.mean, line.inverse = job.inner if line.shared else job.size, 0, 1
 
 
-cdef inline void sum_run(const Job* job, Line line, Py_ssize_t n, double* sums) noexcept nogil:
-    """Sum the deviations of n elements, which start where the line does."""
+cdef inline void sum_run(const Job* job, const Line* line, Range run, double* sums) noexcept nogil:
+    """Sum the deviations of some of a set's elements."""
+    cdef Py_ssize_t at
+    cdef Line part
+    part.mean, part.inverse, part.shared = line.mean, line.inverse, line.shared
     sums[0] = sums[1] = sums[2] = sums[3] = 0
-    while n:
-        line.size = min(n, SHORT_LINE)
-        job.kernels.deviations(sums, &line, job.dy + (line.x - job.x) if job.dy else NULL)
-        line.x += line.size * job.kernels.itemsize
-        if not line.shared:
-            line.weight += line.size * job.kernels.itemsize
-        n -= line.size
+    while run.size:
+        at, part.size = run.start * job.kernels.itemsize, min(run.size, SHORT_LINE)
+        part.x, part.weight = line.x + at, line.weight + (0 if line.shared else at)
+        job.kernels.deviations(sums, &part, job.dy + (part.x - job.x) if job.dy else NULL)
+        run.start, run.size = run.start + part.size, run.size - part.size
 
 
-cdef inline void sum_set(const Job* job, Line line, double* sums, double* own) noexcept nogil:
+cdef inline void sum_set(
+    const Job* job, const Line* line, double* sums, double* own
+) noexcept nogil:
     """Going back with shared weights, `own` gets each channel's sums of dy and of dy * xhat."""
     cdef Py_ssize_t c
     cdef double part[4]
     cdef double weight
-    sum_run(job, line, 0 if line.shared and job.dy else job.size, sums)
+    sum_run(job, line, Range(0, 0 if line.shared and job.dy else job.size), sums)
     for c in range(job.channels if line.shared and job.dy else 0):
-        sum_run(job, line, job.inner, part)
+        sum_run(job, line, Range(c * job.inner, job.inner), part)
         weight, own[2 * c], own[2 * c + 1] = entry(job, line.weight, c), part[2], part[3]
         sums[0], sums[1] = sums[0] + part[0], sums[1] + part[1]
         sums[2], sums[3] = sums[2] + weight * part[2], sums[3] + weight * part[3]
-        line.x += job.inner * job.kernels.itemsize
 
 
 cdef inline double entry(const Job* job, const char* vector, Py_ssize_t i) noexcept nogil:
@@ -162,7 +165,7 @@ cdef void measure(const Job* job, Line* line, double* totals) noexcept nogil:
     cdef double sums[4]
     cdef double fraction = 1.0 / job.size, least = 1e-30 if single else 1e-290, mean, square, eps
     while True:
-        sum_set(job, line[0], sums, own)
+        sum_set(job, line, sums, own)
         mean, square = sums[0] * fraction if job.centred else 0, sums[1] * fraction
         eps, tries = job.eps * line.inverse * line.inverse, tries + 1
         if tries == TRIES:
@@ -199,7 +202,7 @@ cdef void take_sets(const Job* job, Range sets, double* totals) noexcept nogil:
     while sets.size:
         count = min(sets.size, job.band)
         for i in range(count):
-            lines[i] = first_line(job, sets.start + i)
+            start_line(job, sets.start + i, &lines[i])
             measure(job, &lines[i], totals)
         for i in range(count):
             line = &lines[i]
