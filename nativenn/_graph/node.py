@@ -98,6 +98,11 @@ class Operation:
         self.rules["shifting"] = rule
         return rule
 
+    def adding(self, rule: _Rule) -> _Rule:
+        """``rule(total, *inputs)`` makes ``total`` plus the result, which has as many elements."""
+        self.rules["adding"] = rule
+        return rule
+
     def undoing(self, rule: _Rule) -> _Rule:
         """``rule(array, x)`` is NumPy code that finds the only input's values in the result's."""
         self.rules["undoing"] = rule

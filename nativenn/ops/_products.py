@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from nativenn._arguments import broadcast_shape
+from nativenn._arguments import Shape, broadcast_shape
 from nativenn._dispatch.bind import bind
 from nativenn._graph.layout import from_last, moved_axis, to_last
 from nativenn._graph.lower import copier
@@ -20,8 +20,11 @@ _FORMS = {(False, False): "", (False, True): "_nt", (True, False): "_tn", (True,
 @operation(name="matmul")
 def _product(a: Tensor, b: Tensor, trans_a: bool = False, trans_b: bool = False) -> Spec:
     """Two equally long stacks of matrices, or any rows ``(..., k)`` and one matrix."""
-    rows, columns = a.shape[-1 if trans_a else -2], b.shape[-2 if trans_b else -1]
-    return Spec((*a.shape[:-2], rows, columns), a.dtype)
+    return Spec(_shape(a, b, trans_a, trans_b), a.dtype)
+
+
+def _shape(a: Any, b: Any, trans_a: bool, trans_b: bool) -> Shape:
+    return (*a.shape[:-2], a.shape[-1 if trans_a else -2], b.shape[-2 if trans_b else -1])
 
 
 @_product.gradient
@@ -44,7 +47,27 @@ def _(backend: Any, out: Any, a: Any, b: Any, trans_a: bool, trans_b: bool) -> C
     yield bind(backend, f"matmul{_FORMS[trans_a, trans_b]}", "_gemm", out=out, a=a, b=b, **flags)
 
 
-_product.arithmetic(lambda y, a, b, trans_a, trans_b: y.size * a.shape[-2 if trans_a else -1])
+@operation(name="matmul_add", in_place=1)
+def _added_product(total: Tensor, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
+    return total
+
+
+@_added_product.lowering
+def _(backend: Any, out: Any, total: Any, a: Any, b: Any, trans_a: bool, trans_b: bool) -> Calls:
+    if out is not total:
+        yield copier(backend, out, total)
+    a = _matrix(a) if len(a.shape) > len(b.shape) else a
+    flags = {"trans_a": trans_a, "trans_b": trans_b, "alpha": 1.0, "beta": 1.0}
+    yield bind(backend, "gemm", out=out.reshape(_shape(a, b, trans_a, trans_b)), a=a, b=b, **flags)
+
+
+def _multiply_adds(y: Tensor, *inputs: Tensor, trans_a: bool, trans_b: bool) -> int:
+    return y.size * inputs[-1].shape[-1 if trans_b else -2]
+
+
+_product.arithmetic(_multiply_adds)
+_added_product.arithmetic(_multiply_adds)
+_product.adding(_added_product)
 
 
 @_product.packing

@@ -83,6 +83,15 @@ def _pooled(x):
     [
         (_dense, [(2, 3), (4, 3)], ["linear"]),
         (lambda x, w: (_dense(x, w), ops.linear(x, w)), [(2, 3), (4, 3)], ["linear", "relu"]),
+        (lambda t, a, b: t + a @ b, [(2, 3, 4), (2, 3, 5), (5, 4)], ["matmul_add"]),
+        (lambda t, a, b: a.mT @ b.mT + t, [(2, 3, 4), (2, 5, 3), (2, 4, 5)], ["matmul_add"]),
+        (lambda a: a + a @ a, [(3, 3)], ["matmul_add"]),
+        (lambda t, a: (t + a @ a, t), [(3, 3), (3, 3)], ["matmul_add"]),
+        (lambda t, a, b: t + a @ b, [(2, 3), (2, 0), (0, 3)], ["matmul_add"]),
+        (lambda a, b: a @ a + a @ b + b @ b, [(3, 3)] * 2, ["matmul", *["matmul_add"] * 2]),
+        (lambda t, a: (t + a @ a, a @ a), [(3, 3), (3, 3)], ["matmul", "add"]),
+        (lambda t, a: t + a @ a, [(3,), (3, 3)], ["matmul", "add"]),
+        (lambda a: a @ a + a @ a, [(3, 3)], ["matmul", "add"]),
         (nativenn.grad(_pooled), [(2, 3, 4)], ["elementwise_chain", "max_pool_grad"]),
         (
             nativenn.grad(lambda x: _pooled(x) + ops.relu(x).sum()),
@@ -127,6 +136,22 @@ class OnlyTanh(nativenn.traits.Tanh):
 def test_a_chain_does_not_pass_over_a_backends_own_kernel(make):
     f = nativenn.compile(lambda x: ops.tanh(x * 2 + 1) * 2 + 1, backend=make())
     assert_exact(f(np.zeros(2)), [15, 15])
+
+
+class OwnMatmul(NativeBackend):
+    def matmul(self, a, b, *, out=None):
+        out.fill(7)
+
+
+class OwnAdd(NativeBackend):
+    def _add(self, dst, a):
+        dst.fill(7)
+
+
+@pytest.mark.parametrize("make", [OwnMatmul, OwnAdd, lambda: nativenn.Chain(OwnAdd(), "numpy")])
+def test_a_sum_in_a_product_does_not_pass_over_a_backends_own_kernel(make):
+    f = nativenn.compile(lambda a: a + a @ a, backend=make())
+    assert_exact(f(np.zeros((2, 2))), np.full((2, 2), 7))
 
 
 def _deep(x, steps):

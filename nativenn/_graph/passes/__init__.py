@@ -15,11 +15,12 @@ from nativenn._graph.passes.pack_weights import pack_weights
 from nativenn._graph.passes.prune import prune
 from nativenn._graph.passes.share import share
 from nativenn._graph.passes.sum_before_unpooling import sum_before_unpooling
+from nativenn._graph.passes.sum_in_products import sum_in_products
 
 PASSES = [
     *(share, prune, fold, mask_after_pooling, sum_before_unpooling, prune),
     *(fold_batch_norm, channels_last, fold_affine, pack_weights),
-    *(fuse_epilogue, fuse_activation, fuse_elementwise),
+    *(fuse_epilogue, fuse_activation, sum_in_products, fuse_elementwise),
 ]
 
 
