@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import Shape, numpy_type, real, shape_of
-from nativenn._dispatch.bind import bind, unchecked
+from nativenn._dispatch.bind import bind, replaces, unchecked
 from nativenn._graph.node import Call, Calls
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import current, operation
 from nativenn.ops._base import Operand, floats, public
+from nativenn.traits.elementwise import MASK_TYPE, mask_shape
 
 
 def fraction(op: str, name: str, value: Any) -> float:
@@ -73,9 +74,38 @@ def _(backend: Any, out: Any, x: Any, seed: Any, rate: float) -> Calls:
     yield bind_seeded(backend, "dropout", seed, out=out, x=x, rate=rate)
 
 
+@operation(several=True, in_place=1)
+def _dropout_with_mask(x: Tensor, seed: Tensor, rate: float) -> Any:
+    return x, Spec(mask_shape(x.shape), MASK_TYPE)
+
+
+@operation(in_place=1)
+def _dropout_by_mask(x: Tensor, mask: Tensor, rate: float) -> Tensor:
+    return x
+
+
+_dropout_with_mask.gradient(lambda dy, y, x, seed, rate: [_dropout_by_mask(dy[0], y[1], rate=rate)])
+_dropout_by_mask.gradient(lambda dy, y, x, mask, rate: [_dropout_by_mask(dy, mask, rate=rate)])
+
+
+@_dropout_with_mask.lowering
+def _(backend: Any, out: Any, x: Any, seed: Any, rate: float) -> Calls:
+    results = {"out": out, "y": out[0], "mask": out[1]}
+    yield bind_seeded(backend, "dropout_with_mask", seed, x=x, rate=rate, **results)
+
+
+@_dropout_by_mask.lowering
+def _(backend: Any, out: Any, x: Any, mask: Any, rate: float) -> Calls:
+    yield bind(backend, "dropout_by_mask", out=out, x=x, mask=mask, rate=rate)
+
+
 def seeded_dropout(x: Tensor, seed: Tensor | None, rate: float) -> Any:
     """Apply the mask of what `dropout_seed` returned."""
-    return x if seed is None else _dropout(x, seed, rate=rate)
+    if seed is None:
+        return x
+    if replaces(current().backend, "dropout_with_mask", "dropout"):
+        return _dropout_with_mask(x, seed, rate=rate)[0]
+    return _dropout(x, seed, rate=rate)
 
 
 @public

@@ -1,17 +1,33 @@
 """Element-wise arithmetic and copies. Shapes must be equal: nothing is broadcast.
 
-In the hooks of the arithmetic traits and of `Dropout`, the output may be any of the inputs.
+In the hooks of the arithmetic traits and of dropout, a float output may be any of the inputs.
 """
 
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from nativenn._arguments import axis_of, describe, integer, is_sequence, real
+import numpy as np
+
+from nativenn._arguments import Shape, axis_of, describe, integer, is_sequence, numpy_type, real
 from nativenn.traits._call import Call, binary, unary, update
 from nativenn.traits.backend import Backend, T, Unsupported
 
-__all__ = ["Add", "Axpy", "Axpys", "Concat", "Copy", "Dropout", "Maximum", "Mul", "Scale", "Sub"]
+__all__ = [
+    "Add",
+    "Axpy",
+    "Axpys",
+    "Concat",
+    "Copy",
+    "Dropout",
+    "DropoutMask",
+    "Maximum",
+    "Mul",
+    "Scale",
+    "Sub",
+]
+
+MASK_TYPE = np.dtype("uint8")
 
 
 class Axpy(Backend[T]):
@@ -184,12 +200,62 @@ class Dropout(Backend[T]):
 
         The same call on the gradient from above is the backward pass.
         """
-        rate, seed = real("dropout", "rate", rate), integer("dropout", "seed", seed, 0, 2**64 - 1)
-        if not 0 <= rate <= 1:
-            raise ValueError(f"dropout: rate is {rate}, but must be from 0 to 1")
+        rate, seed = _rate("dropout", rate), integer("dropout", "seed", seed, 0, 2**64 - 1)
         out, x = unary(self, "dropout", out, x)
         self._dropout(out, x, rate, seed)
         return out
 
     @abstractmethod
     def _dropout(self, out: T, x: T, rate: float, seed: int) -> None: ...
+
+
+class DropoutMask(Backend[T]):
+    """Dropout that keeps its mask, which spares the backward pass the hash.
+
+    A mask is a uint8 vector. Bit ``i % 8`` of its entry ``i // 8``, counted from the least, is set
+    if the element at flat position ``i`` is kept.
+    """
+
+    def dropout_with_mask(
+        self, x: T, rate: float, seed: int, *, out: tuple[T, T] | None = None
+    ) -> tuple[T, T]:
+        """Return what `Dropout.dropout` does, and the mask, whose spare bits are 0."""
+        call = Call(self, "dropout_with_mask", x=x)
+        rate, seed = _rate(call.op, rate), integer(call.op, "seed", seed, 0, 2**64 - 1)
+        y, mask = call.several(out, 2)
+        y = call.output(y, x.shape, "out[0]")
+        mask = call.output(mask, mask_shape(x.shape), "out[1]", MASK_TYPE)
+        self._dropout_with_mask(y, mask, call.input(x, in_place=True), rate, seed)
+        return y, mask
+
+    def dropout_by_mask(self, x: T, mask: T, rate: float, *, out: T | None = None) -> T:
+        """Return ``x`` times ``1 / (1 - rate)`` where its bit is set, and times 0 elsewhere.
+
+        At a rate of 1, both factors are 0. Spare bits are ignored.
+        """
+        call = Call(self, "dropout_by_mask", x=x)
+        rate = _rate(call.op, rate)
+        call.tensor("mask", mask)
+        if (dtype := numpy_type(mask.dtype)) != MASK_TYPE:
+            raise TypeError(f"{call.op}: mask is {dtype}, but must be {MASK_TYPE}")
+        call.shaped("mask", mask, mask_shape(x.shape), "for a bit of each element of x")
+        out = call.output(out, x.shape)
+        self._dropout_by_mask(out, call.input(x, in_place=True), call.input(mask), rate)
+        return out
+
+    @abstractmethod
+    def _dropout_with_mask(self, y: T, mask: T, x: T, rate: float, seed: int) -> None: ...
+
+    @abstractmethod
+    def _dropout_by_mask(self, out: T, x: T, mask: T, rate: float) -> None: ...
+
+
+def mask_shape(shape: Shape) -> Shape:
+    """Return the shape of the mask for a tensor of ``shape``."""
+    return ((math.prod(shape) + 7) // 8,)
+
+
+def _rate(op: str, given: object) -> float:
+    if not 0 <= (rate := real(op, "rate", given)) <= 1:
+        raise ValueError(f"{op}: rate is {rate}, but must be from 0 to 1")
+    return rate

@@ -166,6 +166,24 @@ def dropout_seed_has_32_bits(out, x, rate, seed):
     base._dropout(out, x, rate, seed % 2**32)
 
 
+@fault("dropout_with_mask")
+def mask_has_its_spare_bits_set(y, mask, x, rate, seed):
+    base._dropout_with_mask(y, mask, x, rate, seed)
+    mask[x.size // 8 :] |= 255 << x.size % 8 & 255
+
+
+@fault("dropout_with_mask")
+def mask_marks_only_what_is_not_zero(y, mask, x, rate, seed):
+    base._dropout(y, x, rate, seed)
+    mask[...] = np.packbits(y != 0, bitorder="little")
+
+
+@fault("dropout_by_mask")
+def mask_selects_and_so_hides_nan(out, x, mask, rate):
+    base._dropout_by_mask(out, x, mask, rate)
+    out.reshape(-1)[np.unpackbits(mask, count=x.size, bitorder="little") == 0] = 0
+
+
 @fault("split", "split", "result shares memory")
 def split_returns_its_input(x, sizes, *, axis=1, out=None):
     whole = out is None and x.flags.c_contiguous and x.size

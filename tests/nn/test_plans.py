@@ -85,6 +85,29 @@ def test_backward_stops_at_the_lowest_layer_that_learns():
     ]
 
 
+class Hashing(NumpyBackend):
+    """Has a `dropout` of its own, which a model must call in both passes."""
+
+    calls = 0
+
+    def _dropout(self, *args):
+        self.calls += 1
+        super()._dropout(*args)
+
+
+@pytest.mark.parametrize("backend", ["native", "numpy", "reference"])
+def test_a_kept_mask_gives_what_a_second_hash_does(backend, rng):
+    x, hashing = rng.normal(size=(3, 5)), Hashing()
+    layers = [nn.Linear(7), nn.Dropout(0.5), nn.Linear(2)]
+    kept, hashed = (nn.Model(layers, 5, backend=b, dtype="float64") for b in (backend, hashing))
+    for model in kept, hashed:
+        nn.Trainer(model, nn.MseLoss(), optim.Adam()).step(x, x[:, :2])
+    assert hashing.calls == 2
+    assert_same_state(kept.gradients(), hashed.gradients(), SAME_FORMULA)
+    kernels = [row.kernel for row in kept.profile(x, training=True).rows]
+    assert [k for k in kernels if "dropout" in k] == ["dropout_with_mask", "dropout_by_mask"]
+
+
 def test_predict_works_in_place():
     backend = Logging()
     models.resnet18(backend=backend).predict(np.ones((1, 3, 32, 32)))

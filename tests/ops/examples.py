@@ -20,6 +20,8 @@ HOOKS = {
     if inspect.isfunction(member) and name.startswith("_")
 }
 
+_STALE = {"f": np.nan, "i": -7, "u": 0xA5}
+
 # The arguments that an operation writes to. `adam_p` only reads its state.
 _WRITTEN = ("dst", "moms", "vels", "max_vels", "velocity", "out")
 _WRITTEN_BY = {
@@ -66,6 +68,7 @@ def _example(op, dtype, n, c):
     state = {**like("dst", "moms"), "vels": positive(n, c, 5)}
     spacing = {"starts": (0, 0, 4), "steps": (1, 1, -2)}
     picks = {"indices": np.array([[4, 0], [2, 4]]), "axis": 2}
+    marks = np.resize(np.uint8([0b10110110, 0b01011101]), (n * c * 5 + 7) // 8)
     return {
         "matmul": {"a": t(n, c), "b": t(c, 4)},
         "matmul_nt": {"a": t(n, c), "b": t(4, c)},
@@ -87,7 +90,8 @@ def _example(op, dtype, n, c):
         "cross_entropy": {**like("logits", "grad"), "labels": rng.integers(c or 1, size=(n, 5))},
         "concat": {"tensors": [t(n, c, 5), t(n, 2, 5)]},
         "split": {"x": t(n, c + 2, 5), "sizes": (c, 2)},
-        "dropout": {**like("x"), "rate": 0.3, "seed": 7},
+        **{f: {**like("x"), "rate": 0.3, "seed": 7} for f in ("dropout", "dropout_with_mask")},
+        "dropout_by_mask": {**like("x"), "mask": marks, "rate": 0.3},
         "adam_p": {**state, "lr": 0.1, "eps": 1e-8},
         "adam_step": {
             **state,
@@ -200,7 +204,7 @@ def with_out(op, dtype="float64", **sizes):
     args = example(op, dtype, **sizes)
     if "out" in parameters(op):
         result = _result(op, dtype, **sizes)
-        args["out"] = mapped(result, lambda t: np.full_like(t, -7 if t.dtype == "i8" else np.nan))
+        args["out"] = mapped(result, lambda t: np.full_like(t, _STALE[t.dtype.kind]))
     return args
 
 

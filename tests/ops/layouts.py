@@ -26,7 +26,7 @@ def read_only(t):
 def unaligned(t):
     moved = np.zeros(t.nbytes + 1, np.uint8)[1:].view(t.dtype).reshape(t.shape)
     moved[...] = t
-    assert not moved.flags.aligned
+    assert t.itemsize == 1 or not moved.flags.aligned
     return moved
 
 
@@ -53,7 +53,7 @@ LAYOUTS = {
 
 def fenced(t):
     """Return a copy of ``t`` between two fences, and a function that says if they still stand."""
-    fence = np.full(67, 12345, t.dtype)
+    fence = np.full(67, 123, t.dtype)
     memory = np.concatenate([fence, t.ravel(), fence])
     ends = memory[: fence.size], memory[-fence.size :]
     inside = memory[fence.size : -fence.size].reshape(t.shape)

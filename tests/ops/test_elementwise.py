@@ -131,6 +131,7 @@ def test_dropout_decides_by_the_last_bit_in_every_lane(backend, dtype):
             dropped = backend.dropout(ones, rate, 0) == 0
             assert dropped[i] == above
             assert_exact(dropped, REFERENCE.dropout(ones, rate, 0) == 0)
+            assert backend.dropout_with_mask(ones, rate, 0)[1][i // 8] >> i % 8 & 1 != above
 
 
 @given(seed=st.integers(0, 2**64 - 1), rate=st.sampled_from([0.5, 0.75]), rng=generators)
@@ -139,6 +140,32 @@ def test_dropout_is_the_same_everywhere_and_its_own_adjoint(backend, dtype, seed
     y = backend.dropout(x, rate, seed)
     assert_exact(y.ravel(), REFERENCE.dropout(x.ravel(), rate, seed))
     assert_adjoint(y, g, x, backend.dropout(g, rate, seed))
+
+
+def test_a_mask_has_the_first_element_in_its_least_bit(backend, dtype):
+    # The leading bits of the first three hashes for seed 0 are 1, 0 and 0.
+    y, mask = backend.dropout_with_mask(np.ones(3, dtype), 0.5, 0)
+    assert (y.tolist(), mask.tolist(), mask.dtype) == ([2, 0, 0], [0b001], np.uint8)
+    x, mask = np.array([1, NAN, 3, 4, 5, 6, 7, 8, 9, 10], dtype), np.uint8([0b10000101, 0b11110010])
+    assert_exact(backend.dropout_by_mask(x, mask, 0.5), [2, NAN, 6, 0, 0, 0, 0, 16, 0, 20])
+    assert_exact(backend.dropout_by_mask(x, mask, 1), x * 0)
+
+
+@pytest.mark.parametrize("rate", [0, 0.5, 1])
+def test_a_mask_repeats_its_dropout(backend, dtype, rate, rng):
+    for n in LENGTHS:
+        x, dy = rng.uniform(1, 2, (2, n)).astype(dtype)
+        y, mask = backend.dropout_with_mask(x, rate, n)
+        assert_exact(y, REFERENCE.dropout(x, rate, n))
+        assert_exact(mask, np.packbits(y != 0, bitorder="little"))
+        assert_exact(backend.dropout_by_mask(dy, mask, rate), REFERENCE.dropout(dy, rate, n))
+
+
+def test_a_mask_of_another_size_or_type_is_refused(backend):
+    with pytest.raises(ValueError, match=r"mask has shape \(9,\), but must have \(2,\) for a bit"):
+        backend.dropout_by_mask(np.ones(9), np.ones(9, np.uint8), 0.5)
+    with pytest.raises(TypeError, match=r"^dropout_by_mask: mask is int64, but must be uint8"):
+        backend.dropout_by_mask(np.ones(9), np.ones(2, np.int64), 0.5)
 
 
 def test_dropout_drops_its_rate_independently_for_each_seed(backend):

@@ -41,7 +41,7 @@ def test_output_must_be_writable_contiguous_and_aligned(backend, op):
     args = with_out(op)
     rules = {read_only: "writable", strided: "C-contiguous", backwards: "C-contiguous"}
     for name, t in outputs(op, args).items():
-        for layout, rule in (rules | {unaligned: "aligned"}).items():
+        for layout, rule in (rules | ({unaligned: "aligned"} if t.itemsize > 1 else {})).items():
             assert_refused(backend, op, replaced(args, name, layout(t)), ValueError, name, rule)
 
 
@@ -51,7 +51,7 @@ def test_outputs_must_not_overlap_each_other(backend, op):
     for pair in itertools.combinations(outputs(op, args).items(), 2):
         memory, shared = np.ones(max(t.size for _, t in pair)), args
         for name, t in pair:
-            shared = replaced(shared, name, memory[: t.size].view(t.dtype).reshape(t.shape))
+            shared = replaced(shared, name, memory.view(t.dtype)[: t.size].reshape(t.shape))
         assert_refused(backend, op, shared, ValueError, "overlaps", *dict(pair))
 
 

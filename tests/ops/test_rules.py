@@ -39,7 +39,7 @@ def test_result_has_the_type_of_the_inputs_and_the_reference_values(backend, op,
     for result, model in zip(results, expected, strict=True):
         assert type(result) is type(model)
         if isinstance(model, np.ndarray):
-            assert result.dtype == (dtype if model.dtype.kind == "f" else np.int64)
+            assert result.dtype == {"f": dtype, "i": np.int64, "u": np.uint8}[model.dtype.kind]
             assert result.flags.c_contiguous
             assert not any(np.shares_memory(result, t) for t in inputs(op, args).values())
     assert_all_exact(inputs(op, args).values(), inputs(op, example(op, dtype)).values())
@@ -82,8 +82,8 @@ def test_input_that_overlaps_an_output_gives_the_right_answer(backend, op):
         outputs(op, model).items(), inputs(op, model).items(), [-1, 0, 1]
     ):
         memory = np.ones(max(w.size, r.size) + 2)
-        target = memory[1:][: w.size].view(w.dtype).reshape(w.shape)
-        source = memory[1 + shift :][: r.size].view(r.dtype).reshape(r.shape)
+        target = memory[1:].view(w.dtype)[: w.size].reshape(w.shape)
+        source = memory[1 + shift :].view(r.dtype)[: r.size].reshape(r.shape)
         if not shift and (w.shape, w.dtype) == (r.shape, r.dtype):
             source = target
         source[...] = r

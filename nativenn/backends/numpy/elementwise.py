@@ -5,7 +5,19 @@ from itertools import accumulate
 import numpy as np
 
 from nativenn.backends.numpy._arrays import Array, at, quiet
-from nativenn.traits import Add, Axpy, Axpys, Concat, Copy, Dropout, Maximum, Mul, Scale, Sub
+from nativenn.traits import (
+    Add,
+    Axpy,
+    Axpys,
+    Concat,
+    Copy,
+    Dropout,
+    DropoutMask,
+    Maximum,
+    Mul,
+    Scale,
+    Sub,
+)
 
 __all__: list[str] = []
 
@@ -21,6 +33,7 @@ class Elementwise(
     Copy[Array],
     Concat[Array],
     Dropout[Array],
+    DropoutMask[Array],
 ):
     @quiet
     def _axpy(self, dst: Array, scale: float, a: Array) -> None:
@@ -60,18 +73,36 @@ class Elementwise(
         for part, end in zip(out, accumulate(part.shape[axis] for part in out), strict=True):
             part[...] = x[at(axis, slice(end - part.shape[axis], end))]
 
-    @quiet
     def _dropout(self, out: Array, x: Array, rate: float, seed: int) -> None:
-        factors = dropout_factors(np.arange(x.size), rate, seed).astype(x.dtype, copy=False)
-        np.multiply(x, factors.reshape(x.shape), out=out)
+        _drop(out, x, _kept(np.arange(x.size), rate, seed), rate)
+
+    def _dropout_with_mask(self, y: Array, mask: Array, x: Array, rate: float, seed: int) -> None:
+        kept = _kept(np.arange(x.size), rate, seed)
+        mask[...] = np.packbits(kept, bitorder="little")
+        _drop(y, x, kept, rate)
+
+    def _dropout_by_mask(self, out: Array, x: Array, mask: Array, rate: float) -> None:
+        _drop(out, x, np.unpackbits(mask, count=x.size, bitorder="little"), rate)
+
+
+def _drop(out: Array, x: Array, kept: Array, rate: float) -> None:
+    with np.errstate(all="ignore"):
+        np.multiply(x, _factors(kept, rate).astype(x.dtype, copy=False).reshape(x.shape), out=out)
 
 
 def dropout_factors(positions: Array, rate: float, seed: int) -> Array:
     """Return what dropout multiplies the elements at these flat positions by."""
+    return _factors(_kept(positions, rate, seed), rate)
+
+
+def _factors(kept: Array, rate: float) -> Array:
+    return np.asarray(kept * (1 / (1 - rate) if rate < 1 else 0.0))
+
+
+def _kept(positions: Array, rate: float, seed: int) -> Array:
     counters = (positions + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     hashes = _mix(counters + _mix(np.array([seed], np.uint64)))
-    kept = (hashes >> np.uint64(11)) * 2.0**-53 >= rate
-    return np.asarray(kept * (1 / (1 - rate) if rate < 1 else 0.0))
+    return np.asarray((hashes >> np.uint64(11)) * 2.0**-53 >= rate)
 
 
 def _mix(z: Array) -> Array:

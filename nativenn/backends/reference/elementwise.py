@@ -21,6 +21,7 @@ class Elementwise(
     traits.Copy[Array],
     traits.Concat[Array],
     traits.Dropout[Array],
+    traits.DropoutMask[Array],
 ):
     def _axpy(self, dst: Array, scale: float, a: Array) -> None:
         apply(dst, lambda dst, a: dst + scale * a, dst, a)
@@ -57,6 +58,15 @@ class Elementwise(
 
     def _dropout(self, out: Array, x: Array, rate: float, seed: int) -> None:
         store(out, (v * dropout_factor(i, rate, seed) for i, v in enumerate(values(x))))
+
+    def _dropout_with_mask(self, y: Array, mask: Array, x: Array, rate: float, seed: int) -> None:
+        bits = [bool(dropout_factor(i, rate, seed)) << i % 8 for i in range(x.size)]
+        store(mask, (sum(bits[i : i + 8]) for i in range(0, x.size, 8)))
+        store(y, (v * dropout_factor(i, rate, seed) for i, v in enumerate(values(x))))
+
+    def _dropout_by_mask(self, out: Array, x: Array, mask: Array, rate: float) -> None:
+        entries, factor = values(mask), 1 / (1 - rate) if rate < 1 else 0.0
+        store(out, (v * (factor * (entries[i // 8] >> i % 8 & 1)) for i, v in enumerate(values(x))))
 
 
 def dropout_factor(position: int, rate: float, seed: int) -> float:

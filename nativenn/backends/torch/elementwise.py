@@ -5,7 +5,19 @@ import math
 import torch
 
 from nativenn.backends.torch._tensors import Tensor, rounded
-from nativenn.traits import Add, Axpy, Axpys, Concat, Copy, Dropout, Maximum, Mul, Scale, Sub
+from nativenn.traits import (
+    Add,
+    Axpy,
+    Axpys,
+    Concat,
+    Copy,
+    Dropout,
+    DropoutMask,
+    Maximum,
+    Mul,
+    Scale,
+    Sub,
+)
 
 __all__: list[str] = []
 
@@ -21,6 +33,7 @@ class Elementwise(
     Copy[Tensor],
     Concat[Tensor],
     Dropout[Tensor],
+    DropoutMask[Tensor],
 ):
     def _axpy(self, dst: Tensor, scale: float, a: Tensor) -> None:
         dst.add_(a, alpha=rounded(scale, dst))
@@ -54,19 +67,42 @@ class Elementwise(
             dst.copy_(part)
 
     def _dropout(self, out: Tensor, x: Tensor, rate: float, seed: int) -> None:
-        positions = torch.arange(x.numel(), device=x.device).view(x.shape)
-        torch.mul(x, dropout_factors(positions, rate, seed, x.dtype), out=out)
+        _drop(out, x, _kept(torch.arange(x.numel(), device=x.device), rate, seed), rate)
+
+    def _dropout_with_mask(
+        self, y: Tensor, mask: Tensor, x: Tensor, rate: float, seed: int
+    ) -> None:
+        kept = _kept(torch.arange(8 * len(mask), device=x.device), rate, seed)
+        kept[x.numel() :] = False
+        torch.sum(kept.view(-1, 8) * _bit_values(mask), 1, dtype=mask.dtype, out=mask)
+        _drop(y, x, kept, rate)
+
+    def _dropout_by_mask(self, out: Tensor, x: Tensor, mask: Tensor, rate: float) -> None:
+        _drop(out, x, (mask[:, None] & _bit_values(mask)).view(-1) != 0, rate)
+
+
+def _bit_values(mask: Tensor) -> Tensor:
+    return 1 << torch.arange(8, dtype=mask.dtype, device=mask.device)
+
+
+def _drop(out: Tensor, x: Tensor, kept: Tensor, rate: float) -> None:
+    torch.mul(x, _factors(kept[: x.numel()].view(x.shape), rate, x.dtype), out=out)
 
 
 def dropout_factors(positions: Tensor, rate: float, seed: int, dtype: torch.dtype) -> Tensor:
-    """Return what dropout multiplies the elements at these flat positions by.
+    """Return what dropout multiplies the elements at these flat positions by."""
+    return _factors(_kept(positions, rate, seed), rate, dtype)
 
-    PyTorch has no arithmetic in uint64, but that of int64 wraps round to the same bits.
-    """
+
+def _factors(kept: Tensor, rate: float, dtype: torch.dtype) -> Tensor:
+    return kept.to(dtype).mul_(1 / (1 - rate) if rate < 1 else 0.0)
+
+
+def _kept(positions: Tensor, rate: float, seed: int) -> Tensor:
+    """PyTorch has no arithmetic in uint64, but that of int64 wraps round to the same bits."""
     start = _mix(positions.new_full((), _signed(seed)))
     hashes = _mix((positions + 1).mul_(_signed(0x9E3779B97F4A7C15)).add_(start))
-    kept = _shifted(hashes, 11) >= math.ceil(rate * 2**53)
-    return kept.to(dtype).mul_(1 / (1 - rate) if rate < 1 else 0.0)
+    return _shifted(hashes, 11) >= math.ceil(rate * 2**53)
 
 
 def _mix(z: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from nativenn.check._cases._operation import (
 )
 from nativenn.check._cases.fixed import flat as fixed
 from nativenn.check._judging.rounding import Array, Rounding, size
+from nativenn.traits.elementwise import MASK_TYPE, mask_shape
 
 __all__: list[str] = []
 
@@ -48,6 +49,21 @@ def _axpys_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
 def _dropout(draw: Draw, shape: Shape, rate: float = 0.4) -> Arguments:
     seed = pick(draw.rng, (0, 1, 2**64 - 1, *map(int, draw.rng.integers(0, 2**64, 4, np.uint64))))
     return {"x": draw(shape), "rate": rate, "seed": seed}
+
+
+def _by_mask(draw: Draw, shape: Shape, rate: float = 0.4) -> Arguments:
+    """Two thirds of the bytes are alike throughout, as they mostly are at extreme rates."""
+    choices = np.repeat(np.arange(256, dtype=MASK_TYPE), [254, *[1] * 254, 254])
+    return {"x": draw(shape), "mask": draw.rng.choice(choices, mask_shape(shape)), "rate": rate}
+
+
+def _with_mask_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+    y = _dropout_bound(r, call, {"out": want["out[0]"]})
+    return {"out[0]": y, "out[1]": np.zeros(want["out[1]"].shape)}
+
+
+def _over_x(arguments: Arguments, name: str) -> tuple[Array, Array]:
+    return arguments[name], np.empty(mask_shape(arguments[name].shape), MASK_TYPE)
 
 
 def _dropout_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
@@ -94,6 +110,8 @@ _joining = partial(
     work=lambda p: math.prod(_with_length(p["shape"], p.get("axis"), sum(p["sizes"]))),
 )
 _updating = partial(pointwise, in_place=("a",))
+_dropping = partial(pointwise, in_place=("x",), fixed=fixed.dropout)
+_RATES = crossed(lengths, *({"rate": rate} for rate in (0.0, 0.1, 0.25, 0.4, 0.5, 0.7, 0.97, 1.0)))
 
 OPERATIONS = (
     _updating(
@@ -135,12 +153,7 @@ OPERATIONS = (
     ),
     _joining("concat", _concat),
     _joining("split", _split),
-    pointwise(
-        "dropout",
-        _dropout,
-        crossed(lengths, *({"rate": rate} for rate in (0.0, 0.1, 0.25, 0.4, 0.5, 0.7, 0.97, 1.0))),
-        _dropout_bound,
-        in_place=("x",),
-        fixed=fixed.dropout,
-    ),
+    _dropping("dropout", _dropout, _RATES, _dropout_bound),
+    _dropping("dropout_with_mask", _dropout, _RATES, _with_mask_bound, out_over=_over_x),
+    _dropping("dropout_by_mask", _by_mask, _RATES, _dropout_bound),
 )

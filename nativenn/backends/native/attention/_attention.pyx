@@ -284,7 +284,7 @@ cdef void weigh(const Job* job, const Block* b, floating* scores, Space* space) 
         row, n, top = scores + i * job.stride, seen(job, b, i), space.tops[i]
         space.sums[i] += job.kernels.exp_below(row, row, 0 if top == -INFINITY else top, n)
         if job.drops:
-            job.kernels.dropout(row, row, n, &job.dropout, position(job, b, i))
+            job.kernels.dropout(row, row, NULL, n, &job.dropout, position(job, b, i))
 
 
 cdef void backward(const void* context, Range tasks, floating* scratch) noexcept nogil:
@@ -345,7 +345,7 @@ cdef void go_back(
         if n < b.keys.size:
             memset(grads + n, 0, (b.keys.size - n) * sizeof(floating))
         if job.drops:
-            job.kernels.dropout(space.line, NULL, n, &job.dropout, position(job, b, i))
+            job.kernels.dropout(space.line, NULL, NULL, n, &job.dropout, position(job, b, i))
         job.kernels.score_grads(
             scores, grads, <double*>space.line if job.drops else NULL, n, stats[0],
             1 / stats[1] if stats[1] else 0, space.sums[i],

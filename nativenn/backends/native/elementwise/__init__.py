@@ -22,6 +22,7 @@ class NativeElementwise(
     traits.Copy[Array],
     traits.Concat[Array],
     traits.Dropout[Array],
+    traits.DropoutMask[Array],
 ):
     def _axpy(self, dst: Array, scale: float, a: Array) -> None:
         _formulas.apply(self._engine, dst, _formulas.AXPY, a, None, scale, 0.0)
@@ -51,7 +52,13 @@ class NativeElementwise(
         _chains.run(self._engine, one_step("maximum"), (dst,), (dst, a))
 
     def _dropout(self, out: Array, x: Array, rate: float, seed: int) -> None:
-        _dropout.dropout(self._engine, out, x, rate, seed)
+        _dropout.dropout(self._engine, out, x, None, rate, seed)
+
+    def _dropout_with_mask(self, y: Array, mask: Array, x: Array, rate: float, seed: int) -> None:
+        _dropout.dropout(self._engine, y, x, mask, rate, seed)
+
+    def _dropout_by_mask(self, out: Array, x: Array, mask: Array, rate: float) -> None:
+        _dropout.dropout(self._engine, out, x, mask, rate, None)
 
     def _copy(self, dst: Array, a: Array) -> None:
         _strided.copy(self._engine, dst, a)

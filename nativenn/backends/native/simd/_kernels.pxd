@@ -1,6 +1,6 @@
 # The C micro-kernels. simd/kernels.h says what each one does.
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint8_t, uint64_t
 
 
 cdef extern from "kernels.h" nogil:
@@ -176,7 +176,10 @@ cdef extern from "kernels.h" nogil:
         const Function* functions
         Map exp, log1p, add
         double (*exp_below)(void*, const void*, double, ptrdiff_t) noexcept nogil
-        void (*dropout)(void*, const void*, ptrdiff_t, const Dropout*, uint64_t) noexcept nogil
+        void (*dropout)(
+            void*, const void*, uint8_t*, ptrdiff_t, const Dropout*, uint64_t
+        ) noexcept nogil
+        void (*drop_by)(void*, const void*, const uint8_t*, ptrdiff_t, double) noexcept nogil
         void (*score_grads)(
             void*, void*, const void*, ptrdiff_t, double, double, double
         ) noexcept nogil

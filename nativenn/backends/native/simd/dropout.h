@@ -36,24 +36,54 @@ INLINE mask leading_bits(longs a) {
 INLINE mask leading_bits(longs z) { return (mask)(nearly_mixed(z) >> 33); }
 #endif
 
-static __attribute__((noinline, cold)) vec kept_exactly(const Dropout *d, uint64_t state) {
-    vec kept = splat(0);
+static __attribute__((noinline, cold)) mask kept_exactly(const Dropout *d, uint64_t state) {
+    mask kept = {0};
     for (int lane = 0; lane < LANES; lane++, state += DROPOUT_STEP)
-        if (mixed(state) >> 11 >= d->threshold) kept[lane] = d->factor;
+        if (mixed(state) >> 11 >= d->threshold) kept[lane] = -1;
     return kept;
 }
 
-static void dropout(void *out, const void *x, ptrdiff_t length, const Dropout *d, uint64_t first) {
+/* The marks of the n elements from the i-th on. A short vector has a part of a byte. */
+INLINE void store_marks(uint8_t *marks, size_t i, unsigned found, ptrdiff_t n) {
+    found &= (1u << n) - 1;
+    marks[i / 8] = LANES < 8 && i % 8 ? marks[i / 8] | found << i % 8 : found;
+    if (LANES > 8 && n > 8) marks[i / 8 + 1] = found >> 8;
+}
+
+INLINE whole load_marks(const uint8_t *marks, size_t i, ptrdiff_t n) {
+    if (LANES < 8) return marks[i / 8] >> i % 8;
+    return marks[i / 8] | (LANES > 8 && n > 8 ? marks[i / 8 + 1] << 8 : 0);
+}
+
+INLINE void draw(void *out, const void *x, uint8_t *marks, ptrdiff_t length, const Dropout *d,
+                 uint64_t first) {
     const whole bar = MIN(d->threshold >> 22, INT32_MAX);
-    const vec factor = splat(d->factor);
+    const mask factor = (mask)splat(d->factor);
     longs z;
     UNROLLED for (int i = 0; i < VECTOR_BYTES / 8; i++) z[i] = HASHED_BY(i) * DROPOUT_STEP;
     z += d->key + (first + 1) * DROPOUT_STEP;
     EACH_VECTOR(length, {
         const mask leading = leading_bits(z);
-        vec kept = (vec)((mask)factor & (leading > bar));
-        if (any(leading == bar)) kept = kept_exactly(d, z[0]);
+        const mask kept = any(leading == bar) ? kept_exactly(d, z[0]) : leading > bar;
+        const vec scale = (vec)(factor & kept);
         z += LANES * DROPOUT_STEP;
-        store_n((real *)out + i, x ? load_n((const real *)x + i, n) * kept : kept, n);
+        store_n((real *)out + i, x ? load_n((const real *)x + i, n) * scale : scale, n);
+        if (marks) store_marks(marks, i, bits_of(kept), n);
+    });
+}
+
+static void dropout(void *out, const void *x, uint8_t *marks, ptrdiff_t length, const Dropout *d,
+                    uint64_t first) {
+    if (marks) draw(out, x, marks, length, d, first);
+    else draw(out, x, NULL, length, d, first);
+}
+
+#define OWN_BIT(i, _) (1 << i)
+static void drop_by(void *out, const void *x, const uint8_t *marks, ptrdiff_t length,
+                    double factor) {
+    const mask own = {EACH_LANE(OWN_BIT, 0)};
+    EACH_VECTOR(length, {
+        const vec scale = (vec)((mask)splat(factor) & ((own & load_marks(marks, i, n)) == own));
+        store_n((real *)out + i, load_n((const real *)x + i, n) * scale, n);
     });
 }

@@ -54,6 +54,7 @@ const Kernels TABLE = {
     .exp_below = exp_below,
     .add = map_add,
     .dropout = dropout,
+    .drop_by = drop_by,
     .score_grads = score_grads,
     .deviations = deviations,
     .normalise = normalise,

@@ -250,8 +250,11 @@ typedef struct {
     /* Returns the sum of exp(x - top), for x <= top, and stores its terms unless out is null. */
     double (*exp_below)(void *out, const void *x, double top, ptrdiff_t n);
 
-    /* Drops from the n elements at positions `first` and on. A null x stands for ones. */
-    void (*dropout)(void *out, const void *x, ptrdiff_t n, const Dropout *, uint64_t first);
+    /* Drops from the n elements at positions `first` and on. A null x stands for ones. Unless
+     * `marks` is null, it gets a bit for each element, which is set if that is kept. */
+    void (*dropout)(void *out, const void *x, uint8_t *marks, ptrdiff_t n, const Dropout *,
+                    uint64_t first);
+    void (*drop_by)(void *out, const void *x, const uint8_t *marks, ptrdiff_t n, double factor);
     /* With w = exp(scores - top) * inverse, sets grads = w * (grads * kept - delta) and scores =
      * w * kept. A null `kept` stands for ones. */
     void (*score_grads)(void *scores, void *grads, const void *kept, ptrdiff_t n, double top,
