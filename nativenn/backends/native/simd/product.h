@@ -2,7 +2,8 @@
  * compiler unrolls the loops over them and keeps every sum in a register. */
 
 enum { TILE_COLUMNS = TILE_VECTORS * LANES, MOST_VECTORS = 8, DOT_COLUMNS = 4 };
-enum { LINE_BYTES = 64, FETCHING_DEPTH = 64 };
+/* From so many terms on, a tile has time to fetch ahead, and to fetch where it will store. */
+enum { FETCHING_DEPTH = 16, STORING_DEPTH = 64, LINE_BYTES = 64 };
 
 /* A TileRow, with its rows looked up. */
 typedef struct {
@@ -27,11 +28,10 @@ INLINE Rows rows_of(const TileRow *s, int rows) {
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
 #define LANES_OF(v) ((v) == vectors - 1 ? last : LANES)
 
-/* Fetches a tile's share of what lies ahead, and if its sums leave time, where they will go. */
 INLINE void fetch_meanwhile(const TileRow *s, const Rows *at, size_t column, int rows,
                             int vectors) {
     at = hidden(at);
-    if (s->depth >= FETCHING_DEPTH) EACH_SUM if (v * VECTOR_BYTES % LINE_BYTES == 0)
+    if (s->depth >= STORING_DEPTH) EACH_SUM if (v * VECTOR_BYTES % LINE_BYTES == 0)
         __builtin_prefetch(at->c[r] + column + v * LANES, 1);
     for (ptrdiff_t i = 0; i < s->ahead.size; i += LINE_BYTES)
         __builtin_prefetch(s->ahead.start + column / TILE_COLUMNS * s->ahead.size + i, 0, 2);
@@ -40,7 +40,7 @@ INLINE void fetch_meanwhile(const TileRow *s, const Rows *at, size_t column, int
 /* One tile of `rows` by `vectors`, whose last vector has `last` lanes. */
 INLINE void tile(const TileRow *s, const Rows *at, const real *b, ptrdiff_t column, int rows,
                  int vectors, ptrdiff_t last) {
-    fetch_meanwhile(s, at, column, rows, vectors);
+    if (s->depth >= FETCHING_DEPTH) fetch_meanwhile(s, at, column, rows, vectors);
     const ptrdiff_t *offset = s->b.offsets, *end = offset + s->depth, step = s->term_stride;
     vec sum[TILE_ROWS][MOST_VECTORS];
     EACH_SUM sum[r][v] = splat(0);
@@ -51,22 +51,23 @@ INLINE void tile(const TileRow *s, const Rows *at, const real *b, ptrdiff_t colu
         EACH_SUM sum[r][v] += splat(at->a[r][k]) * part[v];
     }
 
-    at = hidden(at); /* or what the epilogue needs would take registers from the loop */
+    /* Read only now, what the epilogue needs takes no registers from the loop. */
+    const Rows late = *(const Rows *)hidden(at);
     const real *row_bias = (const real *)s->epilogue.row_bias;
     const real *column_bias = (const real *)s->epilogue.column_bias;
-    if (at->alpha != 1) EACH_SUM sum[r][v] *= at->alpha;
+    if (late.alpha != 1) EACH_SUM sum[r][v] *= late.alpha;
     if (row_bias) EACH_SUM sum[r][v] += row_bias[r];
     if (column_bias) EACH_SUM sum[r][v] += load_n(column_bias + column + v * LANES, LANES_OF(v));
     if (s->epilogue.beta == 0) {
         if (s->epilogue.relu) EACH_SUM sum[r][v] = greater(splat(0), sum[r][v]);
-        EACH_SUM store_n(at->c[r] + column + v * LANES, sum[r][v], LANES_OF(v));
+        EACH_SUM store_n(late.c[r] + column + v * LANES, sum[r][v], LANES_OF(v));
         return;
     }
     /* Each vector is stored before the next is loaded, since rows may overlap. */
     EACH_SUM {
-        real *c = at->c[r] + column + v * LANES;
-        vec total = sum[r][v] + at->beta * load_n(c, LANES_OF(v));
-        store_n(c, greater(splat(at->floor), total), LANES_OF(v));
+        real *c = late.c[r] + column + v * LANES;
+        vec total = sum[r][v] + late.beta * load_n(c, LANES_OF(v));
+        store_n(c, greater(splat(late.floor), total), LANES_OF(v));
     }
 }
 
