@@ -62,6 +62,7 @@ CASES = [
     (lambda p, x: (x.reshape(-1, 72) @ p.square).reshape(x.shape) + x, "packed_linear"),
     (lambda p, x: (x.reshape(-1, 72) @ p.w).reshape(-1, 12, 80) + p.bias, "packed_linear"),
     (lambda p, x: x @ (p.w * p.bias), "packed_linear"),
+    (lambda p, x: x[0, 0, 0] + (p.bias[None] @ p.rows).reshape(72), "slice add"),
     (lambda p, x: ops.relu(x @ p.square) + x, "packed_linear add"),
     (lambda p, x: x @ p.w + p.column, "packed_linear add"),
     (lambda p, x: twice(x @ p.w, lambda y: y + p.bias), "packed_linear add"),

@@ -36,6 +36,15 @@ def around_steady(graph: Graph, backend: Any, rewrite: Callable[[Node, set[Tenso
     return fold(share(rewritten, backend), backend) if changed else graph
 
 
+def steady_values(graph: Graph) -> set[Tensor]:
+    """Return those that a prediction may keep between calls. A graph that learns has none."""
+    steady: set[Tensor] = set()
+    for node in () if any(node.stage for node in graph) else graph:
+        if _is_steady(node, steady):
+            steady.update(node.outputs)
+    return steady
+
+
 def _is_steady(node: Node, steady: set[Tensor]) -> bool:
     if node.op is INPUT:
         return bool(node.options["outside"] and node.options["port"][0] == "tensor")
