@@ -1,6 +1,6 @@
 """Values that stay the same from one prediction to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nativenn._graph.node import INPUT, Graph, Node
@@ -16,7 +16,7 @@ def around_steady(graph: Graph, backend: Any, rewrite: Callable[[Node, set[Tenso
 
     ``rewrite`` also gets the values that do not. A graph that learns has none, and stays as it is.
     """
-    if any(node.stage for node in graph):
+    if _learns(graph):
         return graph
     steady: set[Tensor] = set()
     seen, changed = 0, False
@@ -24,9 +24,7 @@ def around_steady(graph: Graph, backend: Any, rewrite: Callable[[Node, set[Tenso
     def visit(node: Node) -> Any:
         nonlocal seen, changed
         traced = current().graph
-        for earlier in traced[seen:]:
-            if _is_steady(earlier, steady):
-                steady.update(earlier.outputs)
+        _add_steady(steady, traced[seen:])
         seen = len(traced)
         results = None if steady.issuperset(node.reads()) else rewrite(node, steady)
         changed |= results is not None
@@ -39,10 +37,19 @@ def around_steady(graph: Graph, backend: Any, rewrite: Callable[[Node, set[Tenso
 def steady_values(graph: Graph) -> set[Tensor]:
     """Return those that a prediction may keep between calls. A graph that learns has none."""
     steady: set[Tensor] = set()
-    for node in () if any(node.stage for node in graph) else graph:
+    if not _learns(graph):
+        _add_steady(steady, graph)
+    return steady
+
+
+def _learns(graph: Graph) -> bool:
+    return any(node.stage for node in graph)
+
+
+def _add_steady(steady: set[Tensor], nodes: Iterable[Node]) -> None:
+    for node in nodes:
         if _is_steady(node, steady):
             steady.update(node.outputs)
-    return steady
 
 
 def _is_steady(node: Node, steady: set[Tensor]) -> bool:
