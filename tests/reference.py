@@ -1,10 +1,14 @@
 """The reference of public names. ``python -m tests.reference`` writes it from their docstrings."""
 
+import importlib
 import inspect
+import pkgutil
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
+import nativenn
 from nativenn.traits import Backend
-from tests.public_api import HANDED_OUT, public_modules, signature
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 INTRODUCTION = """# Reference
@@ -12,6 +16,27 @@ INTRODUCTION = """# Reference
 Every public name, from its docstring; `python -m tests.reference` writes this page. The traits'
 methods are in [operations.md](operations.md).
 """
+# Only a model or a trace creates these, so their constructors are free to change.
+HANDED_OUT = (nativenn.nn.Context, nativenn.nn.InitContext, nativenn.Tensor)
+
+
+def is_installed(name):
+    """Say whether a dotted name has the extra that it needs."""
+    extras = {"nativenn.backends.torch": "torch", "nativenn.sklearn": "sklearn"}
+    return all(find_spec(extra) for package, extra in extras.items() if name.startswith(package))
+
+
+@cache
+def public_modules():
+    found = [module.name for module in pkgutil.walk_packages(nativenn.__path__, "nativenn.")]
+    found = [name for name in found if "._" not in name and is_installed(name)]
+    return [importlib.import_module(name) for name in ["nativenn", *found]]
+
+
+def signature(function):
+    """Names, kinds and defaults: what a call depends on."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
 
 def own_doc(value):

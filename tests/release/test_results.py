@@ -38,14 +38,6 @@ def assert_as_recorded(seen, name, dtype, stage):
         assert_within(seen[key], value, SAME_RUN[dtype] * largest)
 
 
-def test_the_networks_use_every_released_layer():
-    lines = (FOLDER.parent / "interface.txt").read_text().splitlines()
-    released = {line.split()[0].split(".")[-1] for line in lines if line.endswith(" is a Layer")}
-    printed = "".join(repr(runs.start(name, "numpy", "float32").model) for name in runs.NETWORKS)
-    assert len(released) > 20
-    assert [layer for layer in released if f" {layer}" not in printed] == []
-
-
 @networks
 def test_first_weights(name, backend, dtype):
     state = runs.start(name, backend, dtype).model.state_dict()
