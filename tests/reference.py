@@ -28,9 +28,11 @@ def is_installed(name):
 
 @cache
 def public_modules():
+    """Return the modules that list their names. One without ``__all__`` is private."""
     found = [module.name for module in pkgutil.walk_packages(nativenn.__path__, "nativenn.")]
     found = [name for name in found if "._" not in name and is_installed(name)]
-    return [importlib.import_module(name) for name in ["nativenn", *found]]
+    modules = [importlib.import_module(name) for name in ["nativenn", *found]]
+    return [module for module in modules if hasattr(module, "__all__")]
 
 
 def signature(function):
@@ -59,7 +61,8 @@ def members(cls):
         if (name in vars(cls) and function.__doc__) or not is_inherited(cls, name):
             arguments = "" if isinstance(member, property) else call(getattr(cls, name))
             doc = " ".join(own_doc(function).split())
-            yield f"- `{name}{arguments}`" + f": {doc}" * bool(doc)
+            item = f"- `{name}{arguments}`"
+            yield f"{item}: {doc}" if doc else item
 
 
 def is_inherited(cls, name):

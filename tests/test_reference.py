@@ -7,9 +7,12 @@ import pytest
 from tests import reference
 
 
-def test_every_public_module_lists_its_names():
-    modules = reference.public_modules()
-    assert [module.__name__ for module in modules if "__all__" not in vars(module)] == []
+def test_the_manual_imports_from_public_modules_only():
+    manual = "".join(page.read_text("utf-8") for page in reference.PAGE.parent.glob("*.md"))
+    imported = set(re.findall(r"^from (nativenn[\w.]*) import", manual, re.MULTILINE))
+    public = {module.__name__ for module in reference.public_modules()}
+    assert "nativenn" in imported
+    assert set(filter(reference.is_installed, imported)) - public == set()
 
 
 @pytest.mark.usefixtures("torch")
