@@ -2,19 +2,11 @@
 
 from typing import Any
 
-from nativenn import traits
-from nativenn.traits.backend import Backend
+from nativenn.traits import _kernel
 
-TRAITS: tuple[type[Backend[Any]], ...] = tuple(
-    member
-    for member in (getattr(traits, name) for name in traits.__all__)
-    if issubclass(member, Backend) and member is not Backend
-)
+TRAITS: tuple[type[Any], ...] = tuple(_kernel.TRAITS)
 
-OPERATIONS: dict[str, type[Backend[Any]]] = {
-    name: trait
-    for trait in TRAITS
-    for name, member in vars(trait).items()
-    if callable(member) and not name.startswith("_")
+OPERATIONS: dict[str, type[Any]] = {
+    name: trait for trait in TRAITS for name, k in _kernel.KERNELS.items() if k.trait is trait
 }
 """The trait that defines each public operation."""

@@ -1,16 +1,35 @@
 """The argument checks that all convolutions share."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
 from nativenn._arguments import Shape, integer, shape_of
-from nativenn.traits._call import Call
+from nativenn.traits._call import Call, Tensor
 from nativenn.traits.backend import Backend, T
 from nativenn.traits.linalg import check_epilogue
 from nativenn.traits.window import Padding, PerAxis, Window, check_layout, resolve_window
 
 Hook = Callable[..., None]
+
+
+# All three count the direct sum, whichever algorithm runs.
+
+
+def count_forward(x: Tensor, w: Tensor, out: Tensor, **_: object) -> int:
+    """Count the multiply-adds of a forward pass. Packed filters have one more axis, at the end."""
+    return math.prod(out.shape) * math.prod(w.shape[1 : len(x.shape)])
+
+
+def count_backward_input(dy: Tensor, w: Tensor, **_: object) -> int:
+    """Count the multiply-adds of the input's gradient."""
+    return math.prod(dy.shape) * math.prod(w.shape[1:])
+
+
+def count_backward_filter(dy: Tensor, filter_shape: Shape, **_: object) -> int:
+    """Count the multiply-adds of the filters' gradient."""
+    return math.prod(dy.shape) * math.prod(filter_shape[1:])
 
 
 @dataclass

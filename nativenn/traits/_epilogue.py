@@ -20,6 +20,11 @@ def check_clip(call: Call, clip: Clip | None) -> Clip:
     return low, high
 
 
+def given_clip(clip: Clip) -> Clip | None:
+    """Return a hook's ``clip`` as a caller would give it."""
+    return None if clip == NO_CLIP else clip
+
+
 def check_residual(call: Call, residual: T | None, shape: Shape) -> None:
     """Require no residual, or one of the result's type and shape."""
     if residual is not None:

@@ -2,10 +2,12 @@
 
 import math
 from abc import abstractmethod
+from functools import partial
 from typing import Any, NamedTuple
 
 from nativenn._arguments import Shape, flag, integer, real
-from nativenn.traits._call import Call
+from nativenn.traits._call import Call, Tensor
+from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = ["Attention", "Heads"]
@@ -27,6 +29,30 @@ class Heads(NamedTuple):
     interleaved: bool
 
 
+def _count_products(
+    with_keys: int,
+    with_values: int,
+    *,
+    q: Tensor,
+    v: Tensor,
+    causal: bool,
+    interleaved: bool,
+    **_: object,
+) -> int:
+    """Count the multiply-adds of so many products, over the scores that ``causal`` leaves."""
+    batch, heads, queries, width = _in_order(q.shape, interleaved)
+    keys, value_width = _in_order(v.shape, interleaved)[2:]
+    scores = queries * keys
+    if causal:
+        seeing = min(queries, keys)
+        scores = seeing * keys - seeing * (seeing - 1) // 2
+    return batch * heads * scores * (with_keys * width + with_values * value_width)
+
+
+def _settings(heads: Heads, **_: object) -> Arguments:
+    return heads._asdict()
+
+
 class Attention(Backend[T]):
     """``softmax(scale * q @ k.T + mask) @ v`` for each sample and head.
 
@@ -42,6 +68,7 @@ class Attention(Backend[T]):
     ``dropout`` and ``seed`` drop weights as `Dropout` would in a tensor of the scores' shape.
     """
 
+    @kernel(multiply_adds=partial(_count_products, 1, 1), from_hook=_settings)
     def attention(
         self,
         q: T,
@@ -69,6 +96,7 @@ class Attention(Backend[T]):
         self._attention(y, stats, call.input(q), call.input(k), call.input(v), mask, heads, seed)
         return y, stats
 
+    @kernel(optional=True, multiply_adds=partial(_count_products, 3, 2), from_hook=_settings)
     def attention_backward(
         self,
         dy: T,

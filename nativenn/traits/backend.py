@@ -1,8 +1,8 @@
 """`Backend`, the base of every trait: storage, and the queries that argument checks need."""
 
 import math
-from abc import ABC
-from typing import Any, Generic, TypeVar, cast
+from abc import ABCMeta
+from typing import Any, Generic, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -21,6 +21,8 @@ from nativenn._arguments import (
     storage_type,
 )
 from nativenn.traits._call import Call, Tensor
+from nativenn.traits._call import T as T
+from nativenn.traits._kernel import kernel, register
 
 __all__ = ["Backend", "Tensor", "Unsupported"]
 
@@ -29,10 +31,22 @@ class Unsupported(NotImplementedError):
     """Raised by a hook, before it writes anything, for a valid call that its kernel lacks."""
 
 
-T = TypeVar("T", bound=Tensor)
+class _BackendType(ABCMeta):
+    """Registers the operations of each trait, and lets an instance have traits of its own."""
+
+    def __init__(cls, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        register(cls)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        if type.__instancecheck__(cls, instance):
+            return True
+        if isinstance(type(instance), _BackendType) and cls in instance._traits:
+            return True
+        return super().__instancecheck__(instance)
 
 
-class Backend(ABC, Generic[T]):
+class Backend(Generic[T], metaclass=_BackendType):
     """Storage for tensors of type ``T``, which is `numpy.ndarray` unless its hooks are overridden.
 
     A public method checks its arguments and calls the hook of the same name, which has a leading
@@ -42,6 +56,9 @@ class Backend(ABC, Generic[T]):
 
     name: str = "Backend"
     """What reports call this backend: the name of its class, unless the class sets another."""
+
+    _traits: frozenset[type] = frozenset()
+    """The traits that an instance has besides those of its class, as one made of others does."""
 
     _survives_fork = True
     """Whether a forked child can use it. If not, the checker spawns its processes."""
@@ -64,16 +81,19 @@ class Backend(ABC, Generic[T]):
     def synchronize(self) -> None:
         """Wait for queued work. A backend that computes at once has none."""
 
+    @kernel(storage=True, writes=())
     def empty(self, shape: int | Shape, dtype: DTypeLike = "float32") -> T:
         """Return a new tensor whose elements are not set."""
         return self._empty(shape_of("empty", "shape", shape), storage_type("empty", dtype))
 
+    @kernel(storage=True, writes=())
     def zeros(self, shape: int | Shape, dtype: DTypeLike = "float32") -> T:
         """Return a new tensor of zeros."""
         t = self._empty(shape_of("zeros", "shape", shape), storage_type("zeros", dtype))
         self._fill_scalar(t, 0.0)
         return t
 
+    @kernel(storage=True, writes=())
     def asarray(self, data: Any, dtype: DTypeLike | None = None) -> T:
         """Return an array-like or a DLPack object as a tensor, without a copy where possible.
 
@@ -88,11 +108,13 @@ class Backend(ABC, Generic[T]):
         array = as_real_array("asarray", data)
         return self._asarray(array if wanted is None else converted("asarray: data", array, wanted))
 
+    @kernel(storage=True, writes=())
     def to_numpy(self, t: T) -> NDArray[Any]:
         """Return a tensor's values as a NumPy array, which may share its memory."""
         Call(self, "to_numpy").tensor("t", t)
         return self._to_numpy(t)
 
+    @kernel(storage=True)
     def load(self, dst: T, data: ArrayLike) -> None:
         """Overwrite ``dst`` with ``data`` of the same shape, converted from any real type."""
         Call(self, "load").writable("dst", dst)
@@ -103,11 +125,13 @@ class Backend(ABC, Generic[T]):
             raise TypeError(f"load: {array.dtype} data does not fit dst of type {dtype}")
         self._load(dst, array)
 
+    @kernel(storage=True)
     def fill_scalar(self, dst: T, value: float) -> None:
         """Set every element of ``dst`` to ``value``."""
         Call(self, "fill_scalar", dst=dst).writable("dst", dst)
         self._fill_scalar(dst, real("fill_scalar", "value", value))
 
+    @kernel(storage=True)
     def fill_random(self, dst: T, mean: float, std: float, rng: "np.random.Generator") -> None:
         """Fill ``dst`` with normal draws. They are made in float64, so all backends agree."""
         op = "fill_random"
@@ -117,6 +141,7 @@ class Backend(ABC, Generic[T]):
             raise TypeError(f"{op}: rng must be a numpy.random.Generator, not {describe(rng)}")
         self._load(dst, np.asarray(rng.normal(mean, std, dst.shape), FLOAT64))
 
+    @kernel(storage=True, writes=())
     def resize_buffer(self, t: T, shape: int | Shape) -> T:
         """Return a new tensor that starts with the elements of ``t``, and is zero after them."""
         Call(self, "resize_buffer").tensor("t", t)
@@ -185,6 +210,13 @@ class Backend(ABC, Generic[T]):
         writable and apart from the others. False is always safe.
         """
         return False
+
+    def _with_threads(self, count: int) -> "Backend[Any]":
+        """Return a backend like this one that uses at most ``count`` threads.
+
+        This one stays as it is. A backend that has no thread count of its own returns itself.
+        """
+        return self
 
     def _variants(self) -> "dict[str, Backend[T] | str]":
         """Name the ways that this backend can run, so that the checker covers each of them.

@@ -17,6 +17,7 @@ from nativenn._arguments import (
 )
 from nativenn.traits._call import Call
 from nativenn.traits._functions import FUNCTIONS
+from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T
 
 __all__ = ["Elementwise"]
@@ -35,6 +36,7 @@ class Elementwise(Backend[T]):
     Later releases may add functions, so a hook raises `Unsupported` for a name that it lacks.
     """
 
+    @kernel()
     def elementwise(
         self,
         function: str,
@@ -56,6 +58,7 @@ class Elementwise(Backend[T]):
         self._elementwise(out, function, tuple(inputs))
         return out
 
+    @kernel(from_hook=lambda out, **_: {"shape": out[0].shape})
     def elementwise_chain(
         self,
         steps: Sequence[Sequence[Any]],

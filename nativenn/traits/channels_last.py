@@ -3,9 +3,16 @@
 from abc import abstractmethod
 
 from nativenn._arguments import Shape, integer, shape_of
-from nativenn.traits._call import Call
-from nativenn.traits._convolution import Convolution, Hook
-from nativenn.traits._epilogue import Clip, check_clip, check_residual, optional_input
+from nativenn.traits._call import Call, Tensor
+from nativenn.traits._convolution import (
+    Convolution,
+    Hook,
+    count_backward_filter,
+    count_backward_input,
+    count_forward,
+)
+from nativenn.traits._epilogue import Clip, check_clip, check_residual, given_clip, optional_input
+from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T
 from nativenn.traits.linalg import check_epilogue
 from nativenn.traits.window import Padding, PerAxis, Window
@@ -17,9 +24,14 @@ LANES = 16
 WINOGRAD_KERNELS = (3, 3), (5, 5), (1, 3), (1, 5), (3, 1), (5, 1)
 
 
+def _filters_and_clip(out: Tensor, w: Tensor, clip: Clip, **_: object) -> Arguments:
+    return {"filters": out.shape[3] if len(w.shape) == 5 else None, "clip": given_clip(clip)}
+
+
 class ChannelsLastConv(Backend[T]):
     """The three passes of `Conv2d`, with their contracts and bounds, for channels kept last."""
 
+    @kernel()
     def pack_filters(self, w: T, *, out: T | None = None) -> T:
         """Return ``(ceil(C_out / 16), C_in / groups, kh, kw, 16)``, for use in many calls.
 
@@ -32,6 +44,7 @@ class ChannelsLastConv(Backend[T]):
         self._pack_filters(out, call.input(w))
         return out
 
+    @kernel(multiply_adds=count_forward, from_hook=_filters_and_clip)
     def conv2d_nhwc(
         self,
         x: T,
@@ -55,6 +68,7 @@ class ChannelsLastConv(Backend[T]):
         conv = _ChannelsLast(self, "conv2d_nhwc", 2, groups, stride, padding, dilation)
         return conv.fused(self._conv2d_nhwc, out, x, w, filters, bias, residual, clip)
 
+    @kernel(multiply_adds=count_backward_input)
     def conv2d_nhwc_backward_input(
         self,
         dy: T,
@@ -73,6 +87,7 @@ class ChannelsLastConv(Backend[T]):
         hook = self._conv2d_nhwc_backward_input
         return conv.fused_backward_input(hook, out, dy, w, input_shape, residual)
 
+    @kernel(multiply_adds=count_backward_filter)
     def conv2d_nhwc_backward_filter(
         self,
         x: T,
@@ -130,6 +145,7 @@ class Winograd(ChannelsLastConv[T]):
     NaN or an infinity may spread that far.
     """
 
+    @kernel(multiply_adds=count_forward, from_hook=_filters_and_clip)
     def winograd_conv2d(
         self,
         x: T,
@@ -146,6 +162,7 @@ class Winograd(ChannelsLastConv[T]):
         conv, hook = _Winograd(self, padding), _one_group(self._winograd_conv2d)
         return conv.fused(hook, out, x, w, filters, bias, residual, clip)
 
+    @kernel(multiply_adds=count_backward_input)
     def winograd_conv2d_backward_input(
         self,
         dy: T,
@@ -160,6 +177,7 @@ class Winograd(ChannelsLastConv[T]):
         conv, hook = _Winograd(self, padding), _one_group(self._winograd_conv2d_backward_input)
         return conv.fused_backward_input(hook, out, dy, w, input_shape, residual)
 
+    @kernel(multiply_adds=count_backward_filter)
     def winograd_conv2d_backward_filter(
         self, x: T, dy: T, filter_shape: Shape, *, padding: Padding = 0, out: T | None = None
     ) -> T:

@@ -5,7 +5,13 @@ from abc import abstractmethod
 
 from nativenn._arguments import Shape, shape_of
 from nativenn.traits._call import Call
-from nativenn.traits._convolution import Convolution
+from nativenn.traits._convolution import (
+    Convolution,
+    count_backward_filter,
+    count_backward_input,
+    count_forward,
+)
+from nativenn.traits._kernel import kernel
 from nativenn.traits.activation import ReLU
 from nativenn.traits.backend import Backend, T, Unsupported
 from nativenn.traits.linalg import Bias, apply_epilogue
@@ -17,6 +23,7 @@ __all__ = ["Conv2d", "Conv3d", "Im2col"]
 class Conv2d(Bias[T], ReLU[T]):
     """Cross-correlation of images ``(N, C, H, W)``, and its two gradients."""
 
+    @kernel(fused="_conv2d_fused", multiply_adds=count_forward)
     def conv2d_forward(
         self,
         x: T,
@@ -34,6 +41,7 @@ class Conv2d(Bias[T], ReLU[T]):
         conv = Convolution(self, "conv2d", 2, groups, stride, padding, dilation)
         return conv.forward(self._conv2d_forward, self._conv2d_fused, out, x, w, bias, activation)
 
+    @kernel(optional=True, multiply_adds=count_backward_input)
     def conv2d_backward_input(
         self,
         dy: T,
@@ -50,6 +58,7 @@ class Conv2d(Bias[T], ReLU[T]):
         conv = Convolution(self, "conv2d", 2, groups, stride, padding, dilation)
         return conv.backward_input(self._conv2d_backward_input, out, dy, w, input_shape)
 
+    @kernel(optional=True, multiply_adds=count_backward_filter)
     def conv2d_backward_filter(
         self,
         x: T,
@@ -93,6 +102,7 @@ class Conv2d(Bias[T], ReLU[T]):
 class Conv3d(Bias[T], ReLU[T]):
     """Cross-correlation of volumes ``(N, C, D, H, W)``, and its two gradients."""
 
+    @kernel(fused="_conv3d_fused", multiply_adds=count_forward)
     def conv3d_forward(
         self,
         x: T,
@@ -110,6 +120,7 @@ class Conv3d(Bias[T], ReLU[T]):
         conv = Convolution(self, "conv3d", 3, groups, stride, padding, dilation)
         return conv.forward(self._conv3d_forward, self._conv3d_fused, out, x, w, bias, activation)
 
+    @kernel(optional=True, multiply_adds=count_backward_input)
     def conv3d_backward_input(
         self,
         dy: T,
@@ -126,6 +137,7 @@ class Conv3d(Bias[T], ReLU[T]):
         conv = Convolution(self, "conv3d", 3, groups, stride, padding, dilation)
         return conv.backward_input(self._conv3d_backward_input, out, dy, w, input_shape)
 
+    @kernel(optional=True, multiply_adds=count_backward_filter)
     def conv3d_backward_filter(
         self,
         x: T,
@@ -169,6 +181,7 @@ class Conv3d(Bias[T], ReLU[T]):
 class Im2col(Backend[T]):
     """The windows of images, laid out as the columns of a matrix."""
 
+    @kernel(from_hook=lambda out, **_: {"out": out.reshape(_as_matrices(out.shape))})
     def im2col(
         self,
         x: T,
@@ -186,6 +199,9 @@ class Im2col(Backend[T]):
         self._im2col(out.reshape(shape), call.input(x), window)
         return out
 
+    @kernel(
+        optional=True, from_hook=lambda cols, **_: {"cols": cols.reshape(_as_matrices(cols.shape))}
+    )
     def col2im(
         self,
         cols: T,

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from nativenn._arguments import Shape, axis_of, describe, integer, is_sequence, numpy_type, real
-from nativenn.traits._call import Call, binary, unary, update
+from nativenn.traits._call import Call, Tensor, binary, unary, update
+from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = [
@@ -30,9 +31,14 @@ __all__ = [
 MASK_TYPE = np.dtype("uint8")
 
 
+def _sizes(out: Sequence[Tensor], axis: int, **_: object) -> Arguments:
+    return {"sizes": tuple(part.shape[axis] for part in out)}
+
+
 class Axpy(Backend[T]):
     """Adding a multiple of a tensor."""
 
+    @kernel()
     def axpy(self, dst: T, scale: float, a: T) -> None:
         """``dst += scale * a``."""
         self._axpy(dst, real("axpy", "scale", scale), update(self, "axpy", dst, a))
@@ -44,6 +50,7 @@ class Axpy(Backend[T]):
 class Axpys(Backend[T]):
     """Adding a multiple of a tensor's square."""
 
+    @kernel()
     def axpys(self, dst: T, scale: float, a: T) -> None:
         """``dst += scale * a * a``."""
         self._axpys(dst, real("axpys", "scale", scale), update(self, "axpys", dst, a))
@@ -55,6 +62,7 @@ class Axpys(Backend[T]):
 class Scale(Backend[T]):
     """Multiplying by a number."""
 
+    @kernel()
     def scale(self, dst: T, factor: float) -> None:
         """``dst *= factor``."""
         Call(self, "scale", dst=dst).writable("dst", dst)
@@ -67,6 +75,7 @@ class Scale(Backend[T]):
 class Add(Backend[T]):
     """Addition in place."""
 
+    @kernel(function="add")
     def add(self, dst: T, a: T) -> None:
         """``dst += a``."""
         self._add(dst, update(self, "add", dst, a))
@@ -78,6 +87,7 @@ class Add(Backend[T]):
 class Sub(Backend[T]):
     """Subtraction."""
 
+    @kernel(function="subtract")
     def sub(self, a: T, b: T, *, out: T | None = None) -> T:
         """Return ``a - b``."""
         out, a, b = binary(self, "sub", out, a=a, b=b)
@@ -91,6 +101,7 @@ class Sub(Backend[T]):
 class Mul(Backend[T]):
     """Multiplication in place."""
 
+    @kernel(function="multiply")
     def mul(self, dst: T, a: T) -> None:
         """``dst *= a``."""
         self._mul(dst, update(self, "mul", dst, a))
@@ -102,6 +113,7 @@ class Mul(Backend[T]):
 class Maximum(Backend[T]):
     """The larger of two elements, in place."""
 
+    @kernel(function="maximum")
     def maximum(self, dst: T, a: T) -> None:
         """``dst = max(dst, a)``, which is NaN if either is."""
         self._maximum(dst, update(self, "maximum", dst, a))
@@ -113,6 +125,7 @@ class Maximum(Backend[T]):
 class Copy(Backend[T]):
     """Copying between tensors of one size."""
 
+    @kernel(function="copy")
     def copy(self, dst: T, a: T) -> None:
         """Overwrite ``dst`` with the elements of ``a``, in C order. Their shapes may differ."""
         if dst is not None and self._are_plain(dst, a) and dst.shape == a.shape:
@@ -124,7 +137,8 @@ class Copy(Backend[T]):
                 f"a has shape {a.shape} and dst has {dst.shape}, but their sizes must be equal"
             )
         call.writable("dst", dst)
-        self._copy(dst, call.input(a, in_place=True).reshape(dst.shape))
+        a = call.input(a, in_place=True)
+        self._copy(dst, a if a.shape == dst.shape else a.reshape(dst.shape))
 
     @abstractmethod
     def _copy(self, dst: T, a: T) -> None:
@@ -134,6 +148,7 @@ class Copy(Backend[T]):
 class Concat(Backend[T]):
     """Joining tensors along an axis, and parting them. Its hooks count ``axis`` from 0."""
 
+    @kernel()
     def concat(self, tensors: Sequence[T], *, axis: int = 1, out: T | None = None) -> T:
         """Return ``tensors`` side by side along ``axis``; their other lengths must be equal."""
         if not isinstance(tensors, (tuple, list)):
@@ -155,6 +170,7 @@ class Concat(Backend[T]):
         self._concat(out, tuple(map(call.input, tensors)), axis)
         return out
 
+    @kernel(optional=True, from_hook=_sizes)
     def split(
         self, x: T, sizes: Sequence[int], *, axis: int = 1, out: Sequence[T] | None = None
     ) -> tuple[T, ...]:
@@ -195,6 +211,7 @@ class Dropout(Backend[T]):
         return z ^ (z >> 31)
     """
 
+    @kernel()
     def dropout(self, x: T, rate: float, seed: int, *, out: T | None = None) -> T:
         """Return ``x`` times ``1 / (1 - rate)`` where it is kept, and times 0 elsewhere.
 
@@ -216,6 +233,7 @@ class DropoutMask(Backend[T]):
     if the element at flat position ``i`` is kept.
     """
 
+    @kernel()
     def dropout_with_mask(
         self, x: T, rate: float, seed: int, *, out: tuple[T, T] | None = None
     ) -> tuple[T, T]:
@@ -228,6 +246,7 @@ class DropoutMask(Backend[T]):
         self._dropout_with_mask(y, mask, call.input(x, in_place=True), rate, seed)
         return y, mask
 
+    @kernel()
     def dropout_by_mask(self, x: T, mask: T, rate: float, *, out: T | None = None) -> T:
         """Return ``x`` times ``1 / (1 - rate)`` where its bit is set, and times 0 elsewhere.
 

@@ -2,11 +2,12 @@
 
 import math
 from abc import abstractmethod
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from nativenn._arguments import Shape, axis_of, check_size, choice, flag, real
-from nativenn.traits._call import Call
+from nativenn.traits._call import Call, Tensor
+from nativenn.traits._kernel import kernel
 from nativenn.traits.activation import ReLU
 from nativenn.traits.backend import Backend, T, Unsupported
 
@@ -15,25 +16,38 @@ __all__ = ["Bias", "Gemm", "Linear"]
 ACTIVATIONS = (None, "relu")
 
 
+def _count_product(a: Tensor, b: Tensor, trans_b: bool = False, **_: object) -> int:
+    return math.prod(a.shape) * b.shape[-2 if trans_b else -1]
+
+
+def _count_linear(x: Tensor, w: Tensor, **_: object) -> int:
+    return math.prod(x.shape) * w.shape[0]
+
+
 class Gemm(Backend[T]):
     """Products of two matrices, or of two equally long stacks of matrices."""
 
+    @kernel(hook="_gemm", multiply_adds=_count_product)
     def matmul(self, a: T, b: T, *, out: T | None = None) -> T:
         """Return ``a @ b``."""
         return _product(self, "matmul", out, a, b, False, False)
 
+    @kernel(hook="_gemm", multiply_adds=partial(_count_product, trans_b=True))
     def matmul_nt(self, a: T, b: T, *, out: T | None = None) -> T:
         """Return ``a @ b.T``."""
         return _product(self, "matmul_nt", out, a, b, False, True)
 
+    @kernel(hook="_gemm", multiply_adds=_count_product)
     def matmul_tn(self, a: T, b: T, *, out: T | None = None) -> T:
         """Return ``a.T @ b``."""
         return _product(self, "matmul_tn", out, a, b, True, False)
 
+    @kernel(hook="_gemm", multiply_adds=partial(_count_product, trans_b=True))
     def matmul_tt(self, a: T, b: T, *, out: T | None = None) -> T:
         """Return ``a.T @ b.T``."""
         return _product(self, "matmul_tt", out, a, b, True, True)
 
+    @kernel(multiply_adds=_count_product)
     def gemm(
         self,
         a: T,
@@ -66,6 +80,7 @@ class Gemm(Backend[T]):
 class Bias(Backend[T]):
     """A vector added along one axis. Its hooks count ``axis`` from 0."""
 
+    @kernel()
     def bias_add(self, dst: T, bias: T, *, axis: int = -1) -> None:
         """Add ``bias[i]`` to every element of ``dst`` whose index along ``axis`` is ``i``."""
         call = Call(self, "bias_add", dst=dst, bias=bias)
@@ -74,6 +89,7 @@ class Bias(Backend[T]):
         call.writable("dst", dst)
         self._bias_add(dst, call.input(bias), axis)
 
+    @kernel(optional=True)
     def bias_grad(self, d: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return the sum of ``d`` over every axis but ``axis``, the batch included."""
         call = Call(self, "bias_grad", d=d)
@@ -92,6 +108,7 @@ class Bias(Backend[T]):
 class Linear(Gemm[T], Bias[T], ReLU[T]):
     """A dense layer in one call."""
 
+    @kernel(multiply_adds=_count_linear)
     def linear(
         self,
         x: T,

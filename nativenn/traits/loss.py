@@ -4,6 +4,7 @@ from abc import abstractmethod
 
 from nativenn._arguments import real
 from nativenn.traits._call import Call, binary
+from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = ["CrossEntropy", "Mse"]
@@ -12,18 +13,21 @@ __all__ = ["CrossEntropy", "Mse"]
 class Mse(Backend[T]):
     """Squared error. Its hooks' ``out`` may be either of their inputs."""
 
+    @kernel(optional=True)
     def scaled_square_diff(self, a: T, b: T, scale: float, *, out: T | None = None) -> T:
         """Return ``scale * (a - b)**2``."""
         out, a, b = binary(self, "scaled_square_diff", out, a=a, b=b)
         self._scaled_square_diff(out, a, b, real("scaled_square_diff", "scale", scale))
         return out
 
+    @kernel(optional=True)
     def scaled_diff(self, a: T, b: T, scale: float, *, out: T | None = None) -> T:
         """Return ``scale * (a - b)``."""
         out, a, b = binary(self, "scaled_diff", out, a=a, b=b)
         self._scaled_diff(out, a, b, real("scaled_diff", "scale", scale))
         return out
 
+    @kernel()
     def mse(self, a: T, b: T) -> float:
         """Return the mean of ``(a - b)**2``."""
         call = Call(self, "mse", a=a, b=b)
@@ -43,6 +47,7 @@ class Mse(Backend[T]):
 class CrossEntropy(Backend[T]):
     """The loss of a classifier, from its logits."""
 
+    @kernel(writes=("grad",))
     def cross_entropy(self, logits: T, labels: T, *, grad: T | None = None) -> float:
         """Return the mean of ``-log_softmax(logits, axis=1)`` at the labelled classes.
 

@@ -14,6 +14,7 @@ from nativenn._arguments import (
     shape_of,
 )
 from nativenn.traits._call import Call
+from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = ["Gather", "Slice", "Transpose"]
@@ -22,6 +23,7 @@ __all__ = ["Gather", "Slice", "Transpose"]
 class Transpose(Backend[T]):
     """Putting axes in another order."""
 
+    @kernel()
     def transpose(self, x: T, axes: Sequence[int], *, out: T | None = None) -> T:
         """Return the tensor whose axis ``i`` is axis ``axes[i]`` of ``x``."""
         call = Call(self, "transpose", x=x)
@@ -41,6 +43,7 @@ class Slice(Backend[T]):
     A step may be negative, and is never 0. All indices must lie inside the whole tensor.
     """
 
+    @kernel()
     def strided_slice(
         self,
         x: T,
@@ -58,6 +61,7 @@ class Slice(Backend[T]):
         self._strided_slice(out, call.input(x), starts, steps)
         return out
 
+    @kernel(optional=True)
     def strided_slice_backward(
         self,
         dy: T,
@@ -86,6 +90,7 @@ class Slice(Backend[T]):
 class Gather(Backend[T]):
     """Elements at given indices. Its hooks count ``axis`` from 0, and get int64 in range."""
 
+    @kernel()
     def take(self, x: T, indices: T, *, axis: int = 0, out: T | None = None) -> T:
         """Return ``x`` at ``indices`` along ``axis``, whose place the axes of ``indices`` take."""
         call = Call(self, "take", x=x)
@@ -95,6 +100,7 @@ class Gather(Backend[T]):
         self._take(out, call.input(x), indices, axis)
         return out
 
+    @kernel(optional=True)
     def take_backward(
         self, dy: T, indices: T, input_shape: Shape, *, axis: int = 0, out: T | None = None
     ) -> T:

@@ -4,7 +4,8 @@ from abc import abstractmethod
 
 from nativenn._arguments import Shape, flag, non_negative
 from nativenn.traits._call import Call
-from nativenn.traits._epilogue import Clip, check_clip, check_residual, optional_input
+from nativenn.traits._epilogue import Clip, check_clip, check_residual, given_clip, optional_input
+from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = ["BatchNorm", "ChannelsLastBatchNorm"]
@@ -13,6 +14,7 @@ __all__ = ["BatchNorm", "ChannelsLastBatchNorm"]
 class BatchNorm(Backend[T]):
     """Statistics and normalisation of the channels on axis 1. A large mean costs no digits."""
 
+    @kernel(optional=True)
     def batch_moments(self, x: T, *, out: tuple[T, T] | None = None) -> tuple[T, T]:
         """Return each channel's mean and biased variance, which are NaN for an empty batch."""
         call = Call(self, "batch_moments", x=x)
@@ -21,6 +23,7 @@ class BatchNorm(Backend[T]):
         self._batch_moments(mean, var, call.input(x))
         return mean, var
 
+    @kernel()
     def batch_norm(
         self, x: T, mean: T, var: T, weight: T, bias: T, *, eps: float = 1e-5, out: T | None = None
     ) -> T:
@@ -34,6 +37,7 @@ class BatchNorm(Backend[T]):
         self._batch_norm(out, call.input(x, in_place=True), mean, var, weight, bias, eps)
         return out
 
+    @kernel(optional=True)
     def batch_norm_backward(
         self,
         dy: T,
@@ -89,6 +93,7 @@ class BatchNorm(Backend[T]):
 class ChannelsLastBatchNorm(Backend[T]):
     """Batch normalisation of ``(N, *spatial, C)``, fused with a residual and a clip."""
 
+    @kernel(from_hook=lambda clip, **_: {"clip": given_clip(clip)})
     def batch_norm_nhwc(
         self,
         x: T,
@@ -117,6 +122,7 @@ class ChannelsLastBatchNorm(Backend[T]):
         self._batch_norm_nhwc(out, x, mean, var, weight, bias, residual, clip, eps)
         return out
 
+    @kernel(from_hook=lambda y, clip, **_: {"clip": None if y is None else clip})
     def batch_norm_nhwc_backward(
         self,
         dy: T,

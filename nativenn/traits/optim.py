@@ -5,15 +5,21 @@ from abc import abstractmethod
 
 from nativenn._arguments import flag, integer, non_negative, real, sequence
 from nativenn.traits._call import Call
+from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T
 from nativenn.traits.elementwise import Axpy, Axpys, Maximum, Scale
 
 __all__ = ["Adam", "Sgd"]
 
 
+def _betas(beta1: float, beta2: float, **_: object) -> Arguments:
+    return {"betas": (beta1, beta2)}
+
+
 class Adam(Axpy[T], Axpys[T], Maximum[T], Scale[T]):
     """Updates that are scaled by the running size of the gradient."""
 
+    @kernel()
     def adam_p(self, dst: T, lr: float, moms: T, vels: T, eps: float) -> None:
         """``dst += lr * moms / (sqrt(vels) + eps)``."""
         call = Call(self, "adam_p", dst=dst, moms=moms, vels=vels)
@@ -22,6 +28,7 @@ class Adam(Axpy[T], Axpys[T], Maximum[T], Scale[T]):
         lr, eps = real(call.op, "lr", lr), non_negative(call.op, "eps", eps)
         self._adam_p(dst, lr, call.input(moms), call.input(vels), eps)
 
+    @kernel(writes=("dst", "moms", "vels", "max_vels"), from_hook=_betas)
     def adam_step(
         self,
         dst: T,
@@ -107,6 +114,7 @@ class Adam(Axpy[T], Axpys[T], Maximum[T], Scale[T]):
 class Sgd(Backend[T]):
     """Stochastic gradient descent."""
 
+    @kernel(writes=("dst", "velocity"))
     def sgd_step(
         self,
         dst: T,

@@ -9,10 +9,11 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic
 
 from nativenn._arguments import INT64, Shape, flag, shape_of
 from nativenn.traits._call import Call
+from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 from nativenn.traits.window import Padding, PerAxis, Window, check_layout, resolve_window
 
@@ -21,9 +22,23 @@ __all__ = ["AvgPool2d", "AvgPool3d", "MaxPool2d", "MaxPool3d"]
 _Hook = Callable[..., None]
 
 
+def _ceil_mode(window: Window, out: Any, x: Any = None, dy: Any = None, **_: object) -> Arguments:
+    """Tell from a hook's shapes whether the number of windows was rounded up."""
+    if dy is None:
+        pooled = out[0] if isinstance(out, tuple) else out
+    else:
+        x, pooled = out, dy
+    axes = zip(
+        x.shape[2:], window.kernel, window.stride, window.padding, window.dilation, strict=True
+    )
+    rounded_down = tuple((n + sum(pad) - d * (k - 1) - 1) // s + 1 for n, k, s, pad, d in axes)
+    return {"ceil_mode": rounded_down != tuple(pooled.shape[2:])}
+
+
 class MaxPool2d(Backend[T]):
     """The largest element of each window over images ``(N, C, H, W)``."""
 
+    @kernel(from_hook=_ceil_mode)
     def max_pool2d(
         self,
         x: T,
@@ -39,6 +54,7 @@ class MaxPool2d(Backend[T]):
         pool = _Pooling(self, 2, kernel_size, stride, padding, dilation, ceil_mode)
         return pool.forward("max_pool2d", self._max_pool2d, out, x)
 
+    @kernel(optional=True, from_hook=_ceil_mode)
     def max_pool2d_with_indices(
         self,
         x: T,
@@ -54,6 +70,7 @@ class MaxPool2d(Backend[T]):
         pool = _Pooling(self, 2, kernel_size, stride, padding, dilation, ceil_mode)
         return pool.with_indices(self._max_pool2d_with_indices, out, x)
 
+    @kernel(optional=True, from_hook=_ceil_mode)
     def max_pool2d_backprop(
         self,
         dy: T,
@@ -85,6 +102,7 @@ class MaxPool2d(Backend[T]):
 class MaxPool3d(Backend[T]):
     """The largest element of each window over volumes ``(N, C, D, H, W)``."""
 
+    @kernel(from_hook=_ceil_mode)
     def max_pool3d(
         self,
         x: T,
@@ -100,6 +118,7 @@ class MaxPool3d(Backend[T]):
         pool = _Pooling(self, 3, kernel_size, stride, padding, dilation, ceil_mode)
         return pool.forward("max_pool3d", self._max_pool3d, out, x)
 
+    @kernel(optional=True, from_hook=_ceil_mode)
     def max_pool3d_with_indices(
         self,
         x: T,
@@ -115,6 +134,7 @@ class MaxPool3d(Backend[T]):
         pool = _Pooling(self, 3, kernel_size, stride, padding, dilation, ceil_mode)
         return pool.with_indices(self._max_pool3d_with_indices, out, x)
 
+    @kernel(optional=True, from_hook=_ceil_mode)
     def max_pool3d_backprop(
         self,
         dy: T,
@@ -146,6 +166,7 @@ class MaxPool3d(Backend[T]):
 class AvgPool2d(Backend[T]):
     """The mean of each window over images ``(N, C, H, W)``."""
 
+    @kernel(from_hook=_ceil_mode)
     def avg_pool2d(
         self,
         x: T,
@@ -162,6 +183,7 @@ class AvgPool2d(Backend[T]):
         counted = flag("avg_pool2d", "count_include_pad", count_include_pad)
         return pool.forward("avg_pool2d", self._avg_pool2d, out, x, counted)
 
+    @kernel(optional=True, from_hook=_ceil_mode)
     def avg_pool2d_backprop(
         self,
         dy: T,
@@ -188,6 +210,7 @@ class AvgPool2d(Backend[T]):
 class AvgPool3d(Backend[T]):
     """The mean of each window over volumes ``(N, C, D, H, W)``."""
 
+    @kernel(from_hook=_ceil_mode)
     def avg_pool3d(
         self,
         x: T,
@@ -204,6 +227,7 @@ class AvgPool3d(Backend[T]):
         counted = flag("avg_pool3d", "count_include_pad", count_include_pad)
         return pool.forward("avg_pool3d", self._avg_pool3d, out, x, counted)
 
+    @kernel(optional=True, from_hook=_ceil_mode)
     def avg_pool3d_backprop(
         self,
         dy: T,

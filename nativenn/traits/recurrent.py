@@ -10,15 +10,25 @@ A forward pass fills ``saved``, if that is given, for the backward pass. ``saved
 that each step started from, so the weight's gradient is one product with it.
 """
 
+import math
 from abc import abstractmethod
 
 from nativenn._arguments import Shape, flag
-from nativenn.traits._call import Call
+from nativenn.traits._call import Call, Tensor
+from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = ["Gru", "Lstm"]
 
 LSTM_SAVED, GRU_SAVED = 6, 5
+
+
+def _count_forward(x: Tensor, weight: Tensor, **_: object) -> int:
+    return math.prod(x.shape[:2]) * math.prod(weight.shape)
+
+
+def _count_backward(dy: Tensor, weight: Tensor, **_: object) -> int:
+    return _count_forward(dy, weight)
 
 
 class Lstm(Backend[T]):
@@ -29,6 +39,7 @@ class Lstm(Backend[T]):
     h = y[t] = o * tanh(c)
     """
 
+    @kernel(writes=("out", "saved"), multiply_adds=_count_forward)
     def lstm(
         self,
         x: T,
@@ -54,6 +65,7 @@ class Lstm(Backend[T]):
         self._lstm(y, last_h, last_c, saved, x, weight, h, c, lengths, reverse)
         return y, last_h, last_c
 
+    @kernel(optional=True, multiply_adds=_count_backward)
     def lstm_backward(
         self,
         dy: T,
@@ -116,6 +128,7 @@ class Gru(Backend[T]):
     h = y[t] = (1 - z) * n + z * h
     """
 
+    @kernel(writes=("out", "saved"), multiply_adds=_count_forward)
     def gru(
         self,
         x: T,
@@ -141,6 +154,7 @@ class Gru(Backend[T]):
         self._gru(y, last_h, saved, x, weight, bias, h, _lengths(call, lengths, shape), reverse)
         return y, last_h
 
+    @kernel(optional=True, multiply_adds=_count_backward)
     def gru_backward(
         self,
         dy: T,

@@ -5,6 +5,7 @@ from typing import Any
 
 from nativenn._arguments import INT64, Shape, axis_of
 from nativenn.traits._call import Call
+from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = ["Reduce"]
@@ -13,6 +14,7 @@ __all__ = ["Reduce"]
 class Reduce(Backend[T]):
     """Sums and extremes. A reduction's result lacks the axis, and only a sum's may be empty."""
 
+    @kernel()
     def reduce_sum(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return the sums along ``axis``."""
         call = Call(self, "reduce_sum", x=x)
@@ -21,6 +23,7 @@ class Reduce(Backend[T]):
         self._reduce_sum(out, call.input(x), axis)
         return out
 
+    @kernel(optional=True)
     def reduce_max(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return the largest elements along ``axis``, or NaN where there is one."""
         call, axis, shape = _extreme(self, "reduce_max", x, axis)
@@ -28,6 +31,7 @@ class Reduce(Backend[T]):
         self._reduce_max(out, call.input(x), axis)
         return out
 
+    @kernel(optional=True)
     def reduce_min(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return the smallest elements along ``axis``, or NaN where there is one."""
         call, axis, shape = _extreme(self, "reduce_min", x, axis)
@@ -35,6 +39,7 @@ class Reduce(Backend[T]):
         self._reduce_min(out, call.input(x), axis)
         return out
 
+    @kernel(optional=True)
     def argmax(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return, as int64, the index of the first NaN along ``axis``, or else first maximum."""
         call, axis, shape = _extreme(self, "argmax", x, axis)
@@ -42,6 +47,7 @@ class Reduce(Backend[T]):
         self._argmax(out, call.input(x), axis)
         return out
 
+    @kernel(optional=True)
     def cumsum(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return the sum of each element and those before it along ``axis``."""
         call = Call(self, "cumsum", x=x)

@@ -3,13 +3,19 @@
 from abc import abstractmethod
 
 from nativenn._arguments import FLOATS, Shape, choice, flag, numpy_type, per_axis, shape_of
-from nativenn.traits._call import Call
+from nativenn.traits._call import Call, Tensor
+from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 from nativenn.traits.window import PerAxis
 
 __all__ = ["Interpolate", "PaddingCopy2d"]
 
 MODES = ("nearest", "linear", "cubic", "lanczos3")
+
+
+def _offsets(dst: Tensor, size: Shape, **_: object) -> Arguments:
+    """An empty block reaches the hook with offsets of 0, from which a public call would copy."""
+    return {} if all(size) else {"dst_offset": tuple(dst.shape[-2:])}
 
 
 class Interpolate(Backend[T]):
@@ -25,6 +31,7 @@ class Interpolate(Backend[T]):
       outside the input, and divides by the sum of the remaining weights.
     """
 
+    @kernel(from_hook=lambda out, **_: {"size": out.shape[2:]})
     def interpolate(
         self,
         x: T,
@@ -44,6 +51,7 @@ class Interpolate(Backend[T]):
         self._interpolate(out, call.input(x), mode, align_corners)
         return out
 
+    @kernel(optional=True)
     def interpolate_backward(
         self,
         dy: T,
@@ -84,6 +92,7 @@ class Interpolate(Backend[T]):
 class PaddingCopy2d(Backend[T]):
     """Copying a block between images of different sizes."""
 
+    @kernel(from_hook=_offsets)
     def copy_with_padding2d(
         self, dst: T, src: T, dst_offset: PerAxis = (0, 0), src_offset: PerAxis = (0, 0)
     ) -> None:

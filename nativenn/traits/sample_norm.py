@@ -11,6 +11,7 @@ from abc import abstractmethod
 
 from nativenn._arguments import Shape, integer, non_negative
 from nativenn.traits._call import Call
+from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
 __all__ = ["GroupNorm", "LayerNorm", "RmsNorm"]
@@ -19,6 +20,7 @@ __all__ = ["GroupNorm", "LayerNorm", "RmsNorm"]
 class LayerNorm(Backend[T]):
     """The sets are the lines along the last axis, whose length ``weight`` and ``bias`` have."""
 
+    @kernel()
     def layer_norm(self, x: T, weight: T, bias: T, *, eps: float = 1e-5, out: T | None = None) -> T:
         """Return ``(x - mean) / sqrt(var + eps) * weight + bias``."""
         call = Call(self, "layer_norm", x=x, weight=weight, bias=bias)
@@ -27,6 +29,7 @@ class LayerNorm(Backend[T]):
         self._layer_norm(out, x, weight, bias, non_negative(call.op, "eps", eps))
         return out
 
+    @kernel(optional=True)
     def layer_norm_backward(
         self, dy: T, x: T, weight: T, *, eps: float = 1e-5, out: tuple[T, T, T] | None = None
     ) -> tuple[T, T, T]:
@@ -52,6 +55,7 @@ class LayerNorm(Backend[T]):
 class RmsNorm(Backend[T]):
     """As `LayerNorm` with a mean of 0 and no bias, so ``dx`` lacks the term ``sum(g) / n``."""
 
+    @kernel()
     def rms_norm(self, x: T, weight: T, *, eps: float = 1e-5, out: T | None = None) -> T:
         """Return ``x / sqrt(mean(x**2) + eps) * weight``."""
         call = Call(self, "rms_norm", x=x, weight=weight)
@@ -60,6 +64,7 @@ class RmsNorm(Backend[T]):
         self._rms_norm(out, x, weight, non_negative(call.op, "eps", eps))
         return out
 
+    @kernel(optional=True)
     def rms_norm_backward(
         self, dy: T, x: T, weight: T, *, eps: float = 1e-5, out: tuple[T, T] | None = None
     ) -> tuple[T, T]:
@@ -86,6 +91,7 @@ class GroupNorm(Backend[T]):
     ``weight`` and ``bias`` have an entry for each channel.
     """
 
+    @kernel()
     def group_norm(
         self, x: T, weight: T, bias: T, groups: int, *, eps: float = 1e-5, out: T | None = None
     ) -> T:
@@ -96,6 +102,7 @@ class GroupNorm(Backend[T]):
         self._group_norm(out, x, weight, bias, groups, non_negative(call.op, "eps", eps))
         return out
 
+    @kernel(optional=True)
     def group_norm_backward(
         self,
         dy: T,
