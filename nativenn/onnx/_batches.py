@@ -1,17 +1,21 @@
 """Running a graph that was exported for one batch size on others."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from nativenn import ops
+from nativenn._arguments import INT64, Shape
 from nativenn._graph.gradients import downstream
-from nativenn._graph.tensor import Tensor
+from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import current, recorded, tracing
+from nativenn.nn._model.row_axes import by_row
+from nativenn.nn._model.rows import PROVING, Traced, keeps_rows_apart, reads_no_other_row
 from nativenn.onnx._description import Description, Node, rewritten, walk
 from nativenn.onnx._interpreter import Program
-from nativenn.onnx._operators import OPERATORS
+from nativenn.onnx._operators.table import map_on_host
+from nativenn.ops._base import tensor
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
 
@@ -68,41 +72,41 @@ def with_free_batch(description: Description) -> Description:
 def takes_any_batch(program: Program, freed: Program, given: dict[str, Any], count: int) -> bool:
     """Say whether ``freed`` treats ``count`` samples like those ``given`` as ``program`` would.
 
-    It does if each value that follows from them has them on its first axis, and no node mixes them.
+    It does if it keeps them apart, and its values differ from those of ``program`` only in the
+    length of their first axes.
     """
-    description, outer = program.description, current()
-    batch, inputs = fixed_batch(description), [port.name for port in description.inputs]
-
-    def shapes(traced: Program, samples: int) -> dict[str, Any]:
-        with tracing(outer.dtype, outer.backend) as trace:
-            trace.scope = outer.scope
-            fed = {n: Tensor((samples, *given[n].shape[1:]), given[n].dtype) for n in inputs}
-            stand_ins = {n: trace.input(("x", n), t) for n, t in (given | fed).items()}
-            values = traced.trace(stand_ins)
-        data = downstream(trace.graph, map(stand_ins.__getitem__, inputs), through_integers=True)
-        return {n: t.shape for n, t in values.items() if type(t) is Tensor and t in data}
-
+    batch = fixed_batch(program.description)
     try:
-        few, many = shapes(program, batch), shapes(freed, count)
+        _, few = _trial(program, given, batch)
+        traced, many = _trial(freed, given, count)
+        # A single sample has no axis to follow, so two stand in for it.
+        if count == 1:
+            traced, _ = _trial(freed, given, 2)
+        other = max(batch, 2)
+        if other == max(count, 2):
+            other += 1
+        compared, _ = _trial(freed, given, other)
     except ValueError:
         return False
-    on_data = (node for node in walk(description.nodes) if node.inputs[0] in few)
-    if any(_may_mix(node, len(few[node.inputs[0]]), description.constants) for node in on_data):
-        return False
-    return all(s[:1] == (batch,) and many.get(n) == (count, *s[1:]) for n, s in few.items())
+    alike = all(s[:1] == (batch,) and many.get(n) == (count, *s[1:]) for n, s in few.items())
+    return alike and keeps_rows_apart(traced, compared)
 
 
-def _may_mix(node: Node, rank: int, constants: dict[str, Any]) -> bool:
-    """Say whether a node can read other samples, and still keep their number."""
-    settings = (OPERATORS[node.op].function.__kwdefaults__ or {}) | node.attributes
-    if node.op == "Pad":
-        pads = constants.get(node.inputs[1])
-        return pads is None or len(node.inputs) > 3 or bool(pads[0])
-    if node.op in ("Slice", "CumSum"):
-        axes = node.inputs[3:4] if node.op == "Slice" else node.inputs[1:]
-        return not (axes and np.all(constants.get(axes[0], 0) > 0))
-    always = node.op in ("GatherND", "ScatterND", "Trilu", "Einsum", *_RECURRENT)
-    return bool(always or settings.get("training_mode") or settings.get("axis") in (0, -rank))
+def _trial(
+    program: Program, given: dict[str, Any], samples: int
+) -> tuple[Traced, dict[str, Shape]]:
+    """Trace so many samples like those ``given``. Also return the shapes that follow from them."""
+    description, outer = program.description, current()
+    names = [port.name for port in description.inputs]
+    specs = given | {n: Spec((samples, *given[n].shape[1:]), given[n].dtype) for n in names}
+    with tracing(outer.dtype, outer.backend) as trace:
+        trace.scope = outer.scope
+        stand_ins = {name: trace.input(("x", name), spec) for name, spec in specs.items()}
+        values = program.trace(stand_ins)
+    inputs = [stand_ins[name] for name in names]
+    data = downstream(trace.graph, inputs, through_integers=True)
+    shapes = {name: t.shape for name, t in values.items() if type(t) is Tensor and t in data}
+    return Traced(trace.graph, inputs, [values[port.name] for port in description.outputs]), shapes
 
 
 @recorded
@@ -116,18 +120,47 @@ def onnx_graph(program: Program, given: dict[str, Any]) -> list[Tensor]:
 
 
 def in_batches(program: Program, given: dict[str, Any]) -> list[Tensor]:
-    """Run the graph once for each of its batches. The last sample fills up the last."""
+    """Run the graph once for each of its batches. The last sample fills up the last batch."""
     description = program.description
     batch, inputs = fixed_batch(description), [port.name for port in description.inputs]
-    count, results = len(given[inputs[0]]), []
+    count = len(given[inputs[0]])
+
+    def run(rows: Any) -> list[Tensor]:
+        values = program.trace(given | {name: ops.take(given[name], rows, 0) for name in inputs})
+        outputs = [values[port.name] for port in description.outputs]
+        for port, t in zip(description.outputs, outputs, strict=True):
+            if t.shape[:1] != (batch,):
+                raise ValueError(
+                    f"the ONNX graph takes {batch} samples at a time, and those of its output "
+                    f"{port.name!r}, of shape {t.shape}, cannot be joined"
+                )
+        return outputs
+
+    is_right = count % batch == 0 or _may_be_filled_up(program, given, batch)
+    if PROVING.get():
+        # A proof traces all of a data set at once, for which one batch must stand.
+        specs = [Spec((count, *t.shape[1:]), t.dtype) for t in run(np.zeros(batch, INT64))]
+        tensors = [tensor("by_row", given[name]) for name in inputs]
+        return list(by_row(*tensors, specs=specs, condition=is_right or count))
+    results = []
     for start in range(0, count, batch):
         rows = np.minimum(np.arange(start, start + batch), count - 1)
-        values = program.trace(given | {name: ops.take(given[name], rows, 0) for name in inputs})
-        results.append([values[port.name] for port in description.outputs])
-    for port, t in zip(description.outputs, results[0], strict=True):
-        if t.shape[:1] != (batch,):
-            raise ValueError(
-                f"the ONNX graph takes {batch} samples at a time, and those of its output "
-                f"{port.name!r}, of shape {t.shape}, cannot be joined"
-            )
+        if not is_right:
+            # A model is built by tracing two samples, so this is refused only once it is planned.
+            rows = map_on_host(_refuse_count, current().constant(rows), options=(batch, count))
+        results.append(run(rows))
     return [ops.concat(parts)[:count] for parts in zip(*results, strict=True)]
+
+
+def _may_be_filled_up(program: Program, given: dict[str, Any], batch: int) -> bool:
+    try:
+        return reads_no_other_row(_trial(program, given, batch)[0])
+    except ValueError:
+        return False
+
+
+def _refuse_count(rows: Any, batch: int, count: int) -> NoReturn:
+    raise ValueError(
+        f"the ONNX graph takes {batch} rows at a time and may mix them, so it cannot run on "
+        f"{count}; give it a multiple of {batch}"
+    )

@@ -206,9 +206,9 @@ def test_a_fixed_batch_takes_any_in_one_pass(tmp_path, batch):
 def test_a_fixed_batch_whose_samples_meet_runs_a_batch_at_a_time(tmp_path, nodes):
     tensors = {"zero": np.array(0), "all": np.array([-1]), "back": np.array([-1, 3])}
     data = from_text(f"(float[2, 3] x) => (float[2, 3] y) {{ {nodes} }}", **tensors)
-    model, x = load(saved(tmp_path, data)), normal(5, 3)
-    parts = [theirs(data, {"x": x[rows]})[0] for rows in ([0, 1], [2, 3], [4, 4])]
-    assert_alike(model.predict(x), np.concatenate(parts)[:5])
+    model, x = load(saved(tmp_path, data)), normal(6, 3)
+    parts = [theirs(data, {"x": part})[0] for part in np.split(x, 3)]
+    assert_alike(model.predict(x), np.concatenate(parts))
     with pytest.raises(ValueError, match="axis 0 of 'x' cannot stay free"):
         export(model, tmp_path / "free.onnx", dynamic_axes={"x": [0]})
 

@@ -15,7 +15,7 @@ from nativenn.onnx._operators.table import (
     are_arrays,
     define,
     is_float,
-    on_host,
+    map_on_host,
     operator,
 )
 from nativenn.ops._base import passing
@@ -59,7 +59,7 @@ define("Tan", lambda x: ops.sin(x) / ops.cos(x))
 
 @operator(on_arrays=True)
 def Div(a: Value, b: Value) -> Any:
-    return a / b if is_float(a) else on_host(_truncated_quotient, a, b)
+    return a / b if is_float(a) else map_on_host(_truncated_quotient, a, b)
 
 
 def _truncated_quotient(a: Any, b: Any) -> Any:
@@ -68,13 +68,13 @@ def _truncated_quotient(a: Any, b: Any) -> Any:
 
 @operator(on_arrays=True, limit="No gradient")
 def Mod(a: Value, b: Value, *, fmod: Flag = 0) -> Any:
-    return on_host(np.fmod if fmod else np.mod, a, b)
+    return map_on_host(np.fmod if fmod else np.mod, a, b)
 
 
 @operator()
 def Pow(x: Value, y: Value) -> Any:
     if not is_float(x):
-        return on_host(_integer_power, x, y)
+        return map_on_host(_integer_power, x, y)
     exponent = literal(y)
     if exponent is not None and exponent.size == 1 and y.ndim <= x.ndim:
         return x ** exponent.item()
@@ -136,7 +136,7 @@ def Cast(
     y = x.astype(RUN.get().type_for(TYPES[to]))
     if TYPES[to] not in HALVES:
         return y
-    rounded = on_host(_in_half_precision, y, options=(TYPES[to],))
+    rounded = map_on_host(_in_half_precision, y, options=(TYPES[to],))
     return rounded if are_arrays(y) else passing(rounded, y, backward=lambda dy, y: [None, dy])
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from nativenn import ops
 from nativenn._arguments import INT64, Shape, axis_of, integer
-from nativenn._graph.tensor import Spec
+from nativenn._graph.tensor import Spec, Tensor
+from nativenn._graph.trace import operation
 from nativenn.onnx._operators.context import afford
 from nativenn.onnx._operators.table import (
     Flag,
@@ -34,7 +35,9 @@ def Gather(x: Value, indices: Value, *, axis: int = 0) -> Any:
 
 @operator()
 def GatherElements(x: Value, indices: Value, *, axis: int = 0) -> Any:
-    return ops.take(x, _element_places(x, indices, axis))
+    axis = _checked_axis(x, indices, axis)
+    covered = [slice(None if i == axis else length) for i, length in enumerate(indices.shape)]
+    return ops.take_along_axis(x[tuple(covered)], indices, axis)
 
 
 @operator()
@@ -56,14 +59,19 @@ def ScatterND(x: Value, indices: Value, updates: Value, *, reduction: Reduction 
     return _scattered(x, indices.shape[-1], _row_places(x, indices, 0), updates, reduction)
 
 
-def _element_places(x: Value, indices: Value, axis: int) -> Any:
-    """Return the places in C order of those elements that an index for ``axis`` picks."""
+def _checked_axis(x: Value, indices: Value, axis: int) -> int:
     axis = axis_of("its indices", axis, x.shape)
     pairs = enumerate(zip(indices.shape, x.shape, strict=True))
     if any(i != axis and count > length for i, (count, length) in pairs):
         raise ValueError("its indices are longer than its data along another axis")
+    return axis
+
+
+def _element_places(x: Value, indices: Value, axis: int) -> Any:
+    """Return the places in C order of those elements that an index for ``axis`` picks."""
+    axis = _checked_axis(x, indices, axis)
     checked = positions("its indices", indices, x.shape[axis])
-    return on_host(_along_axis, checked, options=(x.shape, axis))
+    return on_host(_along_axis, checked, spec=Spec(checked.shape, INT64), options=(x.shape, axis))
 
 
 def _along_axis(indices: Any, shape: Shape, axis: int) -> Any:
@@ -120,11 +128,17 @@ def OneHot(indices: Value, depth: Known, values: Value, *, axis: int = -1) -> An
 def TopK(x: Value, k: Known, *, axis: int = -1, largest: Flag = 1, sorted: Flag = 1) -> Any:
     axis = axis_of("TopK", axis, x.shape)
     count = integer("TopK", "k", k.item(), 0, x.shape[axis])
-    spec = Spec((*x.shape[:axis], count, *x.shape[axis + 1 :]), INT64)
     keys = reversed_order(x) if largest else x
-    places = on_host(_first, keys, spec=spec, options=(axis, count))
+    places = _sorted_positions(keys, axis=axis, count=count)
     return ops.take_along_axis(x, places, axis), places
 
 
-def _first(keys: Any, axis: int, count: int) -> Any:
+@operation()
+def _sorted_positions(keys: Tensor, axis: int, count: int) -> Spec:
+    """The positions of the ``count`` smallest keys along an axis, in order."""
+    return Spec((*keys.shape[:axis], count, *keys.shape[axis + 1 :]), INT64)
+
+
+@_sorted_positions.on_host
+def _sort_on_host(keys: Any, axis: int, count: int) -> Any:
     return keys.argsort(axis, kind="stable").take(np.arange(count), axis)

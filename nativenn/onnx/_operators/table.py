@@ -13,6 +13,7 @@ import numpy as np
 
 from nativenn._arguments import broadcast_shape
 from nativenn._graph.tensor import Spec, Tensor
+from nativenn._graph.trace import operation
 from nativenn.ops._base import numpy
 
 Value = Any
@@ -86,13 +87,26 @@ def are_arrays(*values: Value) -> bool:
     return not any(type(value) is Tensor for value in values)
 
 
-def on_host(function: Any, *operands: Value, spec: Spec | None = None, options: Any = ()) -> Any:
-    """Let NumPy compute ``function(*operands, *options)``, by default element by element."""
+def on_host(function: Any, *operands: Value, spec: Spec, options: Any = ()) -> Any:
+    """Let NumPy compute ``function(*operands, *options)``."""
     if are_arrays(*operands):
         return function(*operands, *options)
-    if spec is None:
-        spec = Spec(broadcast_shape("its inputs", *(t.shape for t in operands)), operands[0].dtype)
     return numpy(*operands, function=function, spec=spec, options=options)
+
+
+def map_on_host(function: Any, *operands: Value, options: Any = ()) -> Any:
+    """As `on_host`, for a function that works element by element and keeps the first type."""
+    if are_arrays(*operands):
+        return function(*operands, *options)
+    return _map_on_host(*operands, function=function, options=options)
+
+
+@operation()
+def _map_on_host(*operands: Tensor, function: Any, options: Any) -> Spec:
+    return Spec(broadcast_shape("its inputs", *(t.shape for t in operands)), operands[0].dtype)
+
+
+_map_on_host.on_host(lambda *arrays, function, options: function(*arrays, *options))
 
 
 def is_float(x: Value) -> bool:

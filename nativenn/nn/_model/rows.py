@@ -1,0 +1,250 @@
+"""Proving that a network keeps the rows of its inputs apart, so that it can run on them in pieces.
+
+The proof compares traces for two numbers of rows. They must apply the same operations to the same
+constants, so that nothing depends on that number. Each value that follows from the inputs must hold
+its rows along one axis, which no operation reads across and no constant varies along.
+
+Whatever is not understood here counts as mixing the rows. That costs memory, and never a result.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nativenn._arguments import Shape
+from nativenn._graph.node import CONSTANT, INPUT, Graph, Node
+from nativenn._graph.tensor import Tensor
+from nativenn.nn._model.row_axes import Step, step_of
+
+Shapes = tuple[Shape, ...]
+
+_MAX_VERDICTS = 1024
+
+PROVING = ContextVar("proving", default=False)
+"""Whether the current trace serves a proof. It is never run, so it may hold `by_row` nodes."""
+
+
+class Traced(NamedTuple):
+    """A graph whose inputs have the same number of rows, on their first axes."""
+
+    graph: Graph
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+
+
+class Splitter:
+    """Says whether a network may run in pieces. ``trace(shapes, key)`` traces it for a batch."""
+
+    def __init__(self, trace: Callable[[Shapes, Any], Traced]) -> None:
+        self._trace = trace
+        self._verdicts: dict[Hashable, bool] = {}
+
+    def can_split(self, shapes: Shapes, size: int, key: Hashable = ()) -> bool:
+        """Say whether inputs of these shapes give the same results ``size`` rows at a time."""
+        question = shapes, size, key
+        verdict = self._verdicts.get(question)
+        if verdict is None:
+            if len(self._verdicts) >= _MAX_VERDICTS:
+                self._verdicts.clear()
+            verdict = self._verdicts[question] = self._prove(shapes, size, key)
+        return verdict
+
+    def _prove(self, shapes: Shapes, size: int, key: Hashable) -> bool:
+        def traced(rows: int) -> Traced | None:
+            token = PROVING.set(True)
+            try:
+                return self._trace(tuple((rows, *shape[1:]) for shape in shapes), key)
+            except (ValueError, IndexError):
+                return None
+            finally:
+                PROVING.reset(token)
+
+        count = shapes[0][0]
+        # All rows at once may pass a limit on sizes, which is a reason to split them.
+        rows = max(count, 3)
+        whole = traced(rows)
+        while whole is None and rows // 2 > max(size, 2):
+            rows //= 2
+            whole = traced(rows)
+        if whole is None:
+            return False
+        # A single row has no axis to follow, so two stand in for it.
+        for piece in {max(size, 2), max(count % size or size, 2)}:
+            part = traced(piece)
+            if part is None or not keeps_rows_apart(whole, part):
+                return False
+        return True
+
+
+def keeps_rows_apart(first: Traced, second: Traced) -> bool:
+    """Say whether two traces, for different numbers of rows, apply one function to each row."""
+    return _Proof(first, second, by_position=False).holds()
+
+
+def reads_no_other_row(traced: Traced) -> bool:
+    """Say whether each row's result is independent of the others. Its position may matter."""
+    return _Proof(traced, traced, by_position=True).holds()
+
+
+class _Rows(NamedTuple):
+    """Where a value holds its rows: index ``i`` of ``axis`` belongs to row ``i // run % count``.
+
+    An axis holds more than the rows once a reshape has merged it with its neighbours.
+    """
+
+    axis: int
+    run: int
+
+
+class _Mixed(Exception):
+    """The rows may meet."""
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _Mixed
+
+
+class _Proof:
+    """Walks two traces side by side. A value that has no `_Rows` is the same for all rows."""
+
+    def __init__(self, first: Traced, second: Traced, by_position: bool) -> None:
+        self._first, self._second, self._by_position = first, second, by_position
+        self._counts = len(first.inputs[0]), len(second.inputs[0])
+        self._twins: dict[Tensor | None, Tensor | None] = {None: None}
+        self._rows = dict.fromkeys(first.inputs, _Rows(0, 1))
+
+    def holds(self) -> bool:
+        steps, others = _needed_steps(self._first), _needed_steps(self._second)
+        outputs = self._first.outputs
+        try:
+            _require(len(steps) == len(others))
+            for step, other in zip(steps, others, strict=True):
+                self._follow(step, other)
+            _require(self._are_twins(outputs, self._second.outputs))
+        except _Mixed:
+            return False
+        return all(self._rows.get(t) == _Rows(0, 1) and len(t) == self._counts[0] for t in outputs)
+
+    def _are_twins(self, values: Sequence[Tensor | None], others: Sequence[Tensor | None]) -> bool:
+        # `==` would trace a comparison of the tensors.
+        return [id(self._twins[t]) for t in values] == [id(t) for t in others]
+
+    def _follow(self, step: Step, other: Step) -> None:
+        """Find the rows of a step's results, and require its twin to do the same."""
+        node, twin = step.node, other.node
+        _require(node.op is twin.op and len(node.outputs) == len(twin.outputs))
+        _require(self._are_twins(step.inputs, other.inputs) and step.settings == other.settings)
+        self._twins.update(zip(node.outputs, twin.outputs, strict=True))
+        if node.op is CONSTANT:
+            self._follow_constant(node, twin)
+        elif any(t in self._rows for t in step.inputs):
+            self._rows.update(self._rows_of_results(step, other))
+        elif node.op is not INPUT:
+            self._follow_shared(step, twin)
+        for t, u in zip(node.outputs, twin.outputs, strict=True):
+            rows = self._rows.get(t)
+            _require(t.dtype == u.dtype)
+            _require(_row_shape(t, rows, self._counts[0]) == _row_shape(u, rows, self._counts[1]))
+
+    def _rows_of_results(self, step: Step, other: Step) -> dict[Tensor, _Rows]:
+        if step.node.op.name == "reshape":
+            (x,), (y,) = step.node.inputs, step.node.outputs
+            rows = _reshaped(self._rows[x], x.shape, y.shape, self._counts[0])
+            shapes = other.node.inputs[0].shape, other.node.outputs[0].shape
+            _require(rows == _reshaped(self._rows[x], *shapes, self._counts[1]))
+            return {y: rows}
+        given = [self._rows.get(t) for t in step.inputs]
+        found = _carried(step, given, self._by_position)
+        _require(found == _carried(other, given, self._by_position))
+        return dict(zip(step.node.outputs, found, strict=False))
+
+    def _follow_constant(self, node: Node, twin: Node) -> None:
+        """A constant may repeat once for each row, as a first state of zeros does."""
+        array, other = node.options["array"], twin.options["array"]
+        axis = self._grown_axis(node.outputs[0], twin.outputs[0])
+        if axis is not None:
+            array, other = _repeated_part(array, axis), _repeated_part(other, axis)
+        _require(array is other or _are_equal(array, other))
+
+    def _follow_shared(self, step: Step, twin: Node) -> None:
+        """A value that no row decides may be broadcast to the rows, or be drawn for each."""
+        if step.node.op.name == "random":
+            # Pieces draw numbers of their own, so they cannot share a draw.
+            axis = self._grown_axis(step.node.outputs[0], twin.outputs[0])
+            _require(axis is not None or self._by_position)
+        elif step.broadcasts:
+            self._grown_axis(step.node.outputs[0], twin.outputs[0])
+
+    def _grown_axis(self, t: Tensor, twin: Tensor) -> int | None:
+        """Take the axis whose length differs between the traces, if any, for that of the rows."""
+        _require(t.ndim == twin.ndim)
+        for axis, length in enumerate(t.shape):
+            if length != twin.shape[axis]:
+                _require(length and twin.shape[axis])
+                self._rows[t] = _Rows(axis, length // self._counts[0])
+                return axis
+        return None
+
+
+def _needed_steps(traced: Traced) -> list[Step]:
+    """Return the steps that the outputs depend on, in order."""
+    producers = traced.graph.producers()
+    needed, steps = set(traced.outputs), []
+    for node in reversed(traced.graph):
+        if not needed.isdisjoint(node.outputs):
+            steps.append(step_of(node, producers))
+            needed.update(t for t in steps[-1].inputs if t is not None)
+    return steps[::-1]
+
+
+def _carried(step: Step, given: list[_Rows | None], by_position: bool) -> list[_Rows]:
+    """Return the rows of each result, given those of the inputs."""
+    labels = step.input_labels
+    found = set()
+    for i, rows in enumerate(given):
+        if rows is not None:
+            _require(i < len(labels) and rows.axis < len(labels[i]))
+            found.add((labels[i][rows.axis], rows.run))
+    _require(len(found) == 1)
+    ((label, run),) = found
+    _require(label is not None and all(label in each for each in step.output_labels))
+    for t, rows, own in zip(step.inputs, given, labels, strict=False):
+        if t is not None and rows is None and label in own:
+            _require(by_position or t.shape[own.index(label)] == 1)
+    return [_Rows(each.index(label), run) for each in step.output_labels]
+
+
+def _reshaped(rows: _Rows, old: Shape, new: Shape, count: int) -> _Rows:
+    """Return the rows after a reshape, which must leave them within one axis."""
+    _require(0 not in old)
+    distance = rows.run * math.prod(old[rows.axis + 1 :])
+    for axis, length in enumerate(new):
+        stride = math.prod(new[axis + 1 :])
+        if distance % stride == 0 and (length * stride) % (distance * count) == 0:
+            return _Rows(axis, distance // stride)
+    raise _Mixed
+
+
+def _row_shape(t: Tensor, rows: _Rows | None, count: int) -> Shape:
+    """Return the shape that a value has for one row."""
+    if rows is None:
+        return t.shape
+    length = t.shape[rows.axis]
+    _require(length % count == 0)
+    return *t.shape[: rows.axis], length // count, *t.shape[rows.axis + 1 :]
+
+
+def _repeated_part(array: NDArray[Any], axis: int) -> NDArray[Any]:
+    """Return the slice that a constant repeats along an axis."""
+    part = array[(slice(None),) * axis + (slice(1),)]
+    _require(array.strides[axis] == 0 or _are_equal(array, np.broadcast_to(part, array.shape)))
+    return part
+
+
+def _are_equal(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
