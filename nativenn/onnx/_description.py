@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import shape_of
-from nativenn.traits import Unsupported
+from nativenn.onnx._errors import UnsupportedModel as UnsupportedModel
 
 OPSET = 21
 """Nodes have this opset's form or a later one's, and no listed operator's meaning has changed."""
@@ -22,10 +22,6 @@ TYPES |= {3: "int8", 5: "int16", 6: "int32", 7: "int64"}
 TYPES |= {2: "uint8", 4: "uint16", 12: "uint32", 13: "uint64"}
 CODES = {name: code for code, name in TYPES.items()}
 HALVES = ("float16", "bfloat16")
-
-
-class UnsupportedModel(Unsupported, ValueError):
-    """A valid ONNX model needs something that nativenn lacks."""
 
 
 def widened(dtype: str) -> np.dtype[Any]:
@@ -134,6 +130,10 @@ class Description:
     opset: int = OPSET
     about: dict[str, Any] = field(default_factory=dict)
     """What `InferenceSession.get_modelmeta` gives."""
+    overridable: tuple[Port, ...] = ()
+    """The inputs that have an initializer. Each is a weight or a constant unless it is fed."""
+    halves: dict[str, str] = field(default_factory=dict)
+    """The type of each tensor that the file stored in half precision, and that is widened here."""
 
     def given(self) -> tuple[Port, ...]:
         """Return the values that a trace is given."""
@@ -163,6 +163,10 @@ class Description:
         parts = dict(json.loads(text))
         for key in ("inputs", "outputs", "weights", "statistics"):
             parts[key] = tuple(_port(*entry) for entry in parts[key])
+        parts["overridable"] = tuple(_port(*entry) for entry in parts.get("overridable", ()))
+        parts["halves"] = dict(parts.get("halves", {}))
+        if not all(dtype in HALVES for dtype in parts["halves"].values()):
+            raise ValueError("its graph has an unknown type of half precision")
         for port in (*parts["weights"], *parts["statistics"]):
             shape_of("OnnxGraph", f"the shape of {port.name!r}", port.shape)
         arrays = {name: np.asarray(array) for name, array in dict(constants).items()}

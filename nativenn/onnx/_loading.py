@@ -3,8 +3,8 @@
 import importlib
 import os
 import stat
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,8 @@ from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path, expanded
 from nativenn._graph.tensor import Spec
 from nativenn._graph.trace import tracing
-from nativenn.onnx._description import Description, Port, UnsupportedModel, widened
+from nativenn.onnx._description import Description, Port, widened
+from nativenn.onnx._errors import InvalidGraph, InvalidProtobuf, UnsupportedModel
 from nativenn.onnx._interpreter import Program
 from nativenn.onnx._module import OnnxGraph
 
@@ -54,10 +55,26 @@ def model_in(source: Path | bytes, backend: Any, outputs: Sequence[str] | None =
         if outputs is not None:
             raise ValueError("load: outputs cuts an ONNX file, and not a converted checkpoint")
         return model
-    module = OnnxGraph.of(*_read(source, outputs))
+    return model_of(*_read(source, outputs), backend)
+
+
+def model_of(description: Description, values: dict[str, NDArray[Any]], backend: Any) -> nn.Model:
+    """Return the model of a graph, with copies of these weights and statistics."""
+    module = OnnxGraph.of(description, values)
     model = nn.Model(module, None, backend=backend, dtype=module._graph.dtype)  # type: ignore[arg-type]
     module._graph.initial = None
     return model
+
+
+def referenced_files(path: Path) -> list[str]:
+    """Return the real path of every file that a tensor in an ONNX file names, existing or not."""
+    if _is_checkpoint(path):
+        return []
+    path = expanded(path)
+    with _naming_the_file(path):
+        model, _ = needing_onnx("_parsing").parsed(_contents(path))
+    found: list[str] = needing_onnx("_external").files_named_in(model, path)
+    return found
 
 
 def needing_onnx(name: str) -> Any:
@@ -74,14 +91,15 @@ def needing_onnx(name: str) -> Any:
 def _is_checkpoint(path: Path) -> bool:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"load: path must be a string or a path, not {describe(path)}")
-    if not stat.S_ISREG(os.stat(path := expanded(path)).st_mode):
+    path = expanded(path)
+    if not stat.S_ISREG(os.stat(path).st_mode):
         raise ValueError(f"cannot load {path!r}: it is not a regular file")
     with open(path, "rb") as file:
         return file.read(9)[4:] == b"\0\0\0\0{"  # the length of a header, and its start
 
 
 def _read(source: Path | bytes, outputs: Any) -> tuple[Description, dict[str, NDArray[Any]]]:
-    """The weights may be parts of the file's contents, which stay for as long as they do."""
+    """Return a file's graph and weights. A weight may be a view that keeps the file in memory."""
     names = [outputs] if isinstance(outputs, str) else outputs
     if names is not None:
         if not (
@@ -93,12 +111,21 @@ def _read(source: Path | bytes, outputs: Any) -> tuple[Description, dict[str, ND
         names = list(dict.fromkeys(names))
     read = needing_onnx("_reading").read
     path = None if isinstance(source, bytes) else expanded(source)
-    try:
+    with _naming_the_file(path):
         description, values = read(_contents(path or source), path, names)
+    if names:
+        description = _with_outputs_described(description)
+    return description, values
+
+
+@contextmanager
+def _naming_the_file(path: str | None) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, TypeError, OverflowError) as error:
-        kind = UnsupportedModel if isinstance(error, UnsupportedModel) else ValueError
+        is_specific = isinstance(error, (UnsupportedModel, InvalidProtobuf))
+        kind = type(error) if is_specific else InvalidGraph
         raise kind(f"cannot load {repr(path) if path else 'the model'}: {error}") from error
-    return _with_outputs_described(description) if names else description, values
 
 
 def _contents(source: Path | bytes) -> memoryview:
@@ -113,8 +140,10 @@ def _contents(source: Path | bytes) -> memoryview:
 
 def _with_outputs_described(description: Description) -> Description:
     """Find the types and shapes at a cut. A length that differs between trials is free."""
+    if any(port.shape is None for port in description.inputs):
+        return description
     program, trials = Program(description), list[dict[str, Any]]()
-    for length in _TRIAL_LENGTHS if all(p.shape is not None for p in description.inputs) else ():
+    for length in _TRIAL_LENGTHS:
         with suppress(ValueError):
             trials.append(_trial(program, length))
         if len(trials) == 2:
@@ -126,7 +155,7 @@ def _with_outputs_described(description: Description) -> Description:
         first, last = trials[0][port.name], trials[-1][port.name]
         pairs = zip(first.shape, last.shape, strict=False)
         lengths = (n if n == m and len(trials) == 2 else None for n, m in pairs)
-        return Port(port.name, first.dtype.name, tuple(lengths))
+        return Port(port.name, port.dtype or first.dtype.name, tuple(lengths))
 
     return replace(description, outputs=tuple(map(described, description.outputs)))
 

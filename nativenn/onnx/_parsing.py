@@ -1,14 +1,23 @@
-"""Parsing a model, but for the values of its large tensors, which protobuf would copy twice."""
+"""Parsing a model, but for the data of its large tensors.
+
+Protobuf's parser copies that data into the message, and again out of it. Leaving it where it is
+halves the time of a load.
+"""
 
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from nativenn.onnx._errors import InvalidProtobuf
 from nativenn.onnx._protobuf import proto
 
-_LARGE = 2**14  # bytes of a tensor
-_MOST_FIELDS = 64, 2**16, 32  # that are looked at in a model, a graph and a tensor
-_NUMBER, _SIZED, _FIXED = 0, 2, {1: 8, 5: 4}  # the kinds of field, with the bytes of the fixed
+_LARGE_TENSOR = 2**14  # bytes
+# Python looks at no more fields of a message than these, and protobuf's parser takes the rest.
+_MODEL_FIELDS, _GRAPH_FIELDS, _TENSOR_FIELDS = 64, 2**16, 32
+
+# Protobuf's wire types. Those of a fixed size are mapped to their bytes.
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
 
 
 def parsed(data: memoryview) -> tuple[Any, dict[str, memoryview]]:
@@ -17,39 +26,46 @@ def parsed(data: memoryview) -> tuple[Any, dict[str, memoryview]]:
     A message may be parsed in pieces, so those around such data need no new lengths.
     """
     model, raw = proto.ModelProto(), {}
-    in_model, in_graph, in_tensor = _MOST_FIELDS
+    graph = model.graph
     try:
-        for graph in _merge(model, data, model.GRAPH_FIELD_NUMBER, in_model):
-            for part in _merge(model.graph, graph, model.graph.INITIALIZER_FIELD_NUMBER, in_graph):
-                tensor, most = model.graph.initializer.add(), in_tensor * (len(part) >= _LARGE)
-                for values in _merge(tensor, part, tensor.RAW_DATA_FIELD_NUMBER, most):
+        for part in _merge(model, data, model.GRAPH_FIELD_NUMBER, _MODEL_FIELDS):
+            for encoded in _merge(graph, part, graph.INITIALIZER_FIELD_NUMBER, _GRAPH_FIELDS):
+                tensor = graph.initializer.add()
+                fields = _TENSOR_FIELDS if len(encoded) >= _LARGE_TENSOR else 0
+                for values in _merge(tensor, encoded, tensor.RAW_DATA_FIELD_NUMBER, fields):
                     raw[tensor.name] = values
     except (DecodeError, IndexError):
-        raise ValueError(
+        raise InvalidProtobuf(
             "it is truncated, damaged, nested too deeply, or not an ONNX file"
         ) from None
     return model, raw
 
 
-def _merge(message: Any, data: memoryview, number: int, most: int) -> list[memoryview]:
-    """Parse ``data`` into a message, except for the field ``number``, whose contents are listed."""
-    left_out, done, end = [], 0, 0
-    for _ in range(most):
-        if (start := end) == len(data):
+def _merge(message: Any, data: memoryview, number: int, most_fields: int) -> list[memoryview]:
+    """Parse ``data`` into a message, except for the field ``number``. Return its contents."""
+    left_out, merged, end = [], 0, 0
+    for _ in range(most_fields):
+        start = end
+        if start == len(data):
             break
         tag, end = _varint(data, start)
-        if (kind := tag & 7) in _FIXED:
-            end += _FIXED[kind]
-        elif kind in (_NUMBER, _SIZED):
+        field, wire_type = tag >> 3, tag & 7
+        if wire_type in _FIXED_SIZES:
+            end += _FIXED_SIZES[wire_type]
+        elif wire_type == _VARINT:
+            _, end = _varint(data, end)
+        elif wire_type == _LENGTH_DELIMITED:
             size, contents = _varint(data, end)
-            end = contents + size * (kind == _SIZED)
-        if end > len(data) or kind not in (_NUMBER, _SIZED, *_FIXED):
+            end = contents + size
+        else:
             break
-        if tag == number << 3 | _SIZED:
-            message.MergeFromString(data[done:start].tobytes())
+        if end > len(data):
+            break
+        if field == number and wire_type == _LENGTH_DELIMITED:
+            message.MergeFromString(data[merged:start].tobytes())
             left_out.append(data[contents:end])
-            done = end
-    message.MergeFromString(data[done:].tobytes())
+            merged = end
+    message.MergeFromString(data[merged:].tobytes())
     return left_out
 
 

@@ -1,35 +1,28 @@
 """From an ONNX file to a description of its graph."""
 
 import difflib
-from collections import ChainMap
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nativenn.nn._names import listed
-from nativenn.onnx._description import (
-    OPSET,
-    Branch,
-    Description,
-    Names,
-    Node,
-    Port,
-    UnsupportedModel,
-    check_nesting,
-    trimmed,
-)
+from nativenn.onnx._description import HALVES, OPSET, TYPES, Description, Port
+from nativenn.onnx._errors import InvalidProtobuf
+from nativenn.onnx._nodes import NodeReader, standard_opset
 from nativenn.onnx._ordering import ordered
 from nativenn.onnx._parsing import parsed
-from nativenn.onnx._support import NEWEST_OPSET, OLDEST_OPSET, check_support
-from nativenn.onnx._tensors import array_of, type_name
+from nativenn.onnx._support import check_support
+from nativenn.onnx._tensors import array_of, port_of
 from nativenn.onnx._upgrade import upgraded
-from nativenn.onnx._weights import ROLES, Origins, with_weights
+from nativenn.onnx._weights import with_weights
 
-_DOMAINS = ("", "ai.onnx")
-_FIELDS = {1: "f", 2: "i", 3: "s", 6: "floats", 7: "ints", 8: "strings"}  # by an attribute's type
-_LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+# Before this version of the format, every initializer had to be listed as an input too.
+_OVERRIDABLE_SINCE = 4
+# ONNX's inference makes up names that start like this, for the lengths that it cannot tell.
+_UNKNOWN_LENGTH = "unk__"
 
 
 def read(
@@ -37,157 +30,116 @@ def read(
 ) -> tuple[Description, dict[str, NDArray[Any]]]:
     """Return the graph in ``data``, cut at ``outputs``, with its weights and statistics."""
     model, raw = parsed(data)
-    reader, graph = _Reader(_opset(model), path), model.graph
-    stored = {tensor.name for tensor in graph.initializer}
-    inputs = tuple(_port(value) for value in graph.input if value.name not in stored)
-    whole = reader.graph(graph, ChainMap(), 0)
-    declared = {value.name: _port(value) for value in (*graph.input, *graph.output)}
+    # A file that is cut between two of its fields still parses.
+    if not (model.graph.output and model.opset_import):
+        raise InvalidProtobuf(
+            "it has no graph with outputs and an opset, so it is truncated or not ONNX"
+        )
+    reader = NodeReader(model, path, len(data))
+    description = _graph(model, reader, outputs)
+    check_support(description)
+    used = description.used()
+    for name, tensor in reader.stored.items():
+        if name not in used:
+            continue
+        if isinstance(tensor, np.ndarray):
+            description.constants[name] = tensor
+            continue
+        description.constants[name] = array_of(name, tensor, path, raw.get(name))
+        if TYPES[tensor.data_type] in HALVES:
+            description.halves[name] = TYPES[tensor.data_type]
+    description = _with_outputs_inferred(description, model, is_cut=outputs is not None)
+    description, values = with_weights(description, reader.origins)
+    # A constant that is a part of the file's contents would keep all of them in memory.
+    for name in description.constants.keys() & raw.keys():
+        description.constants[name] = description.constants[name].copy()
+    return description, values
+
+
+def _graph(model: Any, reader: NodeReader, outputs: Sequence[str] | None) -> Description:
+    """Return the nodes that the outputs need, in today's form, and without the file's tensors."""
+    graph, opset = model.graph, standard_opset(model.opset_import, OPSET)
+    whole = reader.read(graph, opset)
+    declared = {value.name: port_of(value) for value in (*graph.input, *graph.output)}
+    initialized = {tensor.name for tensor in graph.initializer}
+    inputs = tuple(port_of(value) for value in graph.input if value.name not in initialized)
+    overridable = tuple(port_of(value) for value in graph.input if value.name in initialized)
     sources = [*(port.name for port in inputs), *reader.stored]
     if outputs is not None:
         _check_cut(outputs, [*sources, *(name for node in whole.nodes for name in node.outputs)])
     nodes, names = ordered(whole.nodes, outputs or whole.outputs, sources)
-    ports = tuple(declared.get(name, Port(name)) for name in names)
     constants: dict[str, NDArray[Any]] = {}
-    nodes = upgraded(nodes, reader.opset, reader.names, constants)
-    about, opset = _about(model), max(reader.opset, OPSET)
-    description = Description(inputs, ports, nodes, constants, opset=opset, about=about)
-    check_support(description)
-    used = description.used()
-    for name, tensor in reader.stored.items():
-        if name in used:
-            is_read = type(tensor) is np.ndarray
-            constants[name] = tensor if is_read else array_of(name, tensor, path, raw.get(name))
-    description, values = with_weights(description, reader.origins)
-    # A constant stays, and the file may change.
-    description.constants.update(
-        {n: a.copy() for n, a in description.constants.items() if n in raw}
+    return Description(
+        inputs,
+        tuple(declared.get(name, Port(name)) for name in names),
+        upgraded(nodes, reader.opsets, reader.names, constants),
+        constants,
+        opset=max(OPSET, opset, *reader.opsets.values()),
+        about=_about(model),
+        overridable=overridable if model.ir_version >= _OVERRIDABLE_SINCE else (),
     )
-    return description, values
-
-
-def _opset(model: Any) -> int:
-    # A file that is cut between two of its fields still parses.
-    if not (model.graph.output and model.opset_import):
-        raise ValueError(
-            "it has no graph with outputs and an opset, so it is truncated or not ONNX"
-        )
-    opset = max((o.version for o in model.opset_import if o.domain in _DOMAINS), default=OPSET)
-    return int(opset)
 
 
 def _check_cut(outputs: Sequence[str], known: list[str]) -> None:
-    if unknown := [name for name in outputs if not name or name not in known]:
-        near = difflib.get_close_matches(unknown[0], known)
-        hint = f"; it does have {listed(near)}" * bool(near)
-        raise ValueError(f"it has no value named {listed(unknown)} to cut at{hint}")
-
-
-def _port(value: Any) -> Port:
-    kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
-    if kind != "tensor_type":
-        return Port(value.name, kind and kind.removesuffix("_type"))
-    lengths = (
-        # Some exporters write -1 for a free length.
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
-        for d in tensor.shape.dim
-    )
-    dtype = type_name(tensor.elem_type) if tensor.elem_type else None
-    return Port(value.name, dtype, tuple(lengths) if tensor.HasField("shape") else None)
+    unknown = [name for name in outputs if not name or name not in known]
+    if unknown:
+        message = f"it has no value named {listed(unknown)} to cut at"
+        similar = difflib.get_close_matches(unknown[0], known)
+        if similar:
+            message += f"; it does have {listed(similar)}"
+        raise ValueError(message)
 
 
 def _about(model: Any) -> dict[str, Any]:
-    return {
+    about = {
         "producer_name": model.producer_name,
         "graph_name": model.graph.name,
         "graph_description": model.graph.doc_string,
         "domain": model.domain,
         "description": model.doc_string,
-        "version": model.model_version,
         "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
     }
+    if model.HasField("model_version"):
+        about["version"] = model.model_version
+    return about
 
 
-class _Reader:
-    """Gathers the tensors of a graph and of those within it, and keeps all names apart."""
+def _with_outputs_inferred(description: Description, model: Any, is_cut: bool) -> Description:
+    """Fill in what the file does not declare about its outputs, as ONNX Runtime does.
 
-    def __init__(self, opset: int, path: str | None) -> None:
-        self.opset, self._path = opset, path
-        self.names, self.origins = Names(), Origins()
-        self.stored: dict[str, Any] = {}
+    At a cut, a trace tells the shapes better. Only half precision does not show in a trace.
+    """
+    if is_cut:
+        is_needed = description.halves or any(p.dtype in HALVES for p in description.inputs)
+    else:
+        is_needed = any(p.dtype is None or p.shape is None for p in description.outputs)
+    if not is_needed:
+        return description
+    inferred = _inferred_ports(model)
 
-    def graph(self, graph: Any, outer: ChainMap[str, str], depth: int) -> Branch:
-        check_nesting(depth)
-        if graph.sparse_initializer:
-            raise UnsupportedModel("it has sparse tensors")
-        own = [value.name for value in (*graph.input, *graph.initializer)]
-        own += [name for node in graph.node for name in node.output]
-        if not all(isinstance(name, str) for name in own):
-            raise ValueError("it is damaged: a name in it is not UTF-8")
-        scope = outer.new_child({n: self.names.fresh(n) for n in dict.fromkeys(own) if n})
-        rename = scope.get
-        for tensor in graph.initializer:
-            self._store(name := rename(tensor.name, ""), tensor)
-            self.origins.initializers.add(name)
-            if tensor.doc_string in ROLES:
-                self.origins.marked[name] = ROLES[tensor.doc_string]
-        # A loop's body has inputs. They must have a source until the loop is refused by name.
-        nodes = [
-            Node("Identity", (), (scope[v.name],), {}) for v in graph.input if depth and v.name
-        ]
-        for node in graph.node:
-            inputs, outputs = ([rename(n, n) for n in names] for names in (node.input, node.output))
-            if not self._hoist(node, outputs):
-                given = {a.name: self._attribute(a, scope, depth) for a in node.attribute}
-                nodes.append(
-                    Node(self._op(node), trimmed(inputs), trimmed(outputs), given, str(node.name))
-                )
-        return Branch(tuple(nodes), tuple(rename(value.name, value.name) for value in graph.output))
+    def completed(port: Port) -> Port:
+        found = inferred.get(port.name, port)
+        shape = found.shape if port.shape is None and not is_cut else port.shape
+        # NumPy has no bfloat16, so such a result stays float32.
+        dtype = None if found.dtype == "bfloat16" else found.dtype
+        return Port(port.name, port.dtype or dtype, shape)
 
-    def _store(self, name: str, tensor: Any) -> None:
-        if self.stored.setdefault(name, tensor) is not tensor:
-            raise ValueError(f"more than one of its values is named {name!r}")
-
-    def _hoist(self, node: Any, outputs: list[str]) -> bool:
-        """Store a `Constant` node's value as an initializer's, and say whether it was one."""
-        if self._op(node) != "Constant" or not len(node.attribute) == len(outputs) == 1:
-            return False
-        (value,) = node.attribute
-        if value.name in _LITERALS:
-            self._store(outputs[0], np.array(_plain(value), _LITERALS[value.name]))
-        elif value.name == "value":
-            self._store(outputs[0], value.t)
-        return outputs[0] in self.stored
-
-    def _op(self, node: Any) -> str:
-        op = str(node.op_type)
-        if node.domain not in _DOMAINS:
-            return f"{node.domain}.{op}"
-        usual = OLDEST_OPSET <= self.opset <= NEWEST_OPSET
-        return op if usual or _is_unchanged(op, self.opset) else f"{op} of opset {self.opset}"
-
-    def _attribute(self, given: Any, scope: ChainMap[str, str], depth: int) -> Any:
-        if given.type == given.GRAPH:
-            return self.graph(given.g, scope, depth + 1)
-        if given.type == given.TENSOR:  # only `ConstantOfShape` has one, of one element
-            array = array_of(given.name, given.t, self._path)
-            return array.dtype.name, *array.reshape(-1)[:2].tolist()
-        return _plain(given)
+    description = replace(description, outputs=tuple(map(completed, description.outputs)))
+    check_support(description)
+    return description
 
 
-def _is_unchanged(op: str, opset: int) -> bool:
-    """Say whether an operator of an opset that is not read is the same as in the newest that is."""
-    from onnx import defs
+def _inferred_ports(model: Any) -> dict[str, Port]:
+    from onnx import checker, shape_inference  # slow to import, and seldom needed
 
-    known = defs.has(op) and opset <= defs.onnx_opset_version()
-    return known and defs.get_schema(op).since_version <= min(opset, NEWEST_OPSET)
-
-
-def _plain(attribute: Any) -> Any:
-    """Return an attribute that is a number, a string or a list of those, and else ``None``."""
-    if (field := _FIELDS.get(attribute.type)) is None:
-        return None
-    if isinstance(value := getattr(attribute, field), bytes):
-        return value.decode(errors="replace")
-    if field == "strings":
-        return tuple(entry.decode(errors="replace") for entry in value)
-    return value if isinstance(value, (int, float)) else tuple(value)
+    try:
+        graph = shape_inference.infer_shapes(model.SerializeToString()).graph
+    except (shape_inference.InferenceError, checker.ValidationError):
+        return {}  # If the graph is at fault, a run says where.
+    ports = {}
+    for port in map(port_of, (*graph.value_info, *graph.output)):
+        if port.shape is not None:
+            lengths = (None if str(n).startswith(_UNKNOWN_LENGTH) else n for n in port.shape)
+            port = port._replace(shape=tuple(lengths))
+        ports[port.name] = port
+    return ports

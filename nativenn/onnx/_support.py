@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from nativenn.onnx._description import CODES, Description, Node, UnsupportedModel, walk
 from nativenn.onnx._operators import OPERATORS
 
-OLDEST_OPSET, NEWEST_OPSET = 9, 29
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 _QUANTISED = ("Quant", "quant", "QLinear", "Integer", "NBits", ".QGemm", ".QAttention")
 

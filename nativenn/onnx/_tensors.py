@@ -1,41 +1,71 @@
-"""Reading the tensors that an ONNX file holds, or keeps in files beside it."""
+"""Reading the tensors of an ONNX file, and the types that it declares for its values."""
 
 import math
-import os
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import shape_of
-from nativenn.onnx._description import HALVES, TYPES, UnsupportedModel
+from nativenn.onnx._description import HALVES, TYPES, Port
+from nativenn.onnx._errors import UnsupportedModel
+from nativenn.onnx._external import external_data
 from nativenn.onnx._protobuf import proto
 
 TensorProto = proto.TensorProto
 
 # Where a tensor without raw data has its numbers. Other types are in `int32_data`.
-_FIELDS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"}
-_FIELDS |= dict.fromkeys(("uint32", "uint64"), "uint64_data")
+_FIELDS = {
+    "float32": "float_data",
+    "float64": "double_data",
+    "int64": "int64_data",
+    "uint32": "uint64_data",
+    "uint64": "uint64_data",
+}
 
 
 def type_name(code: int) -> str:
     """Name one of ONNX's types."""
-    known = code in TensorProto.DataType.values()
-    return TYPES.get(code) or (TensorProto.DataType.Name(code).lower() if known else f"code {code}")
+    if code in TYPES:
+        return TYPES[code]
+    if code in TensorProto.DataType.values():
+        return str(TensorProto.DataType.Name(code).lower())
+    return f"code {code}"
 
 
-def array_of(name: str, tensor: Any, model_path: str | None, raw: Any = None) -> NDArray[Any]:
+def port_of(value: Any) -> Port:
+    """Return the name, the type and the shape in a ``ValueInfoProto``."""
+    kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
+    if kind != "tensor_type":
+        return Port(value.name, kind and kind.removesuffix("_type"))
+    dtype = type_name(tensor.elem_type) if tensor.elem_type else None
+    shape = tuple(map(_length, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return Port(value.name, dtype, shape)
+
+
+def _length(dim: Any) -> int | str | None:
+    # Some exporters write -1 for a free length.
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    return str(dim.dim_param) or None
+
+
+def array_of(
+    name: str, tensor: Any, model_path: str | None, raw: memoryview | None = None
+) -> NDArray[Any]:
     """Return a tensor's values, with half precision widened. Its size is checked first.
 
-    ``raw`` is its raw data, if that was left out of it.
+    ``raw`` is its raw data, if parsing left that out of it.
     """
-    if (kind := TYPES.get(tensor.data_type)) is None:
+    kind = TYPES.get(tensor.data_type)
+    if kind is None:
         raise UnsupportedModel(f"the tensor {name!r} has type {type_name(tensor.data_type)}")
     shape = shape_of(f"the tensor {name!r}", "its shape", list(tensor.dims))
     stored = np.dtype("uint16" if kind == "bfloat16" else kind).newbyteorder("<")
     size = math.prod(shape) * stored.itemsize
+    data: bytes | memoryview
     if tensor.data_location == TensorProto.EXTERNAL:
-        data = _beside(name, tensor, model_path, size)
+        data = external_data(name, tensor, model_path, size)
     elif raw is not None:
         data = raw
     elif tensor.HasField("raw_data"):
@@ -50,26 +80,3 @@ def array_of(name: str, tensor: Any, model_path: str | None, raw: Any = None) ->
     if kind == "bfloat16":
         return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
     return array.astype("float32" if kind in HALVES else kind, copy=False)
-
-
-def _beside(name: str, tensor: Any, model_path: str | None, size: int) -> bytes:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    where = f"the tensor {name!r} lies in the file {location!r}"
-    if model_path is None:
-        raise ValueError(f"{where}, so open the model by its path, and not from bytes")
-    folder = os.path.dirname(os.path.abspath(model_path))
-    path = os.path.realpath(os.path.join(folder, location))
-    # A model hub's cache makes links of both files, to another folder that they share.
-    own = os.path.realpath(folder), os.path.dirname(os.path.realpath(model_path))
-    leaves = os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir
-    if leaves or not any(os.path.commonpath([path, root]) == root for root in own):
-        raise ValueError(f"{where}, which is outside the model's own folder")
-    if not os.path.isfile(path):
-        raise ValueError(f"{where}, which is missing from {folder!r}; copy it along with the model")
-    offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
-    if length != size or not 0 <= offset <= os.path.getsize(path) - size:
-        raise ValueError(f"{where}, which is truncated, or belongs to another model")
-    with open(path, "rb") as file:
-        file.seek(offset)
-        return file.read(size)

@@ -1,6 +1,6 @@
 """Rewriting the nodes of older opsets in today's form, so that each operator has one meaning."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,13 @@ class _Rewrite:
         return self._names.fresh(f"{''.join(self.outputs[:1])}/{suffix}")
 
     def _constant(self, value: Any, dtype: str = "int64") -> str:
-        self._constants[name := self._name("constant")] = np.array(value, dtype)
+        name = self._name("constant")
+        self._constants[name] = np.array(value, dtype)
         return name
 
     def _add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        self._before.append(Node(op, inputs, (name := self._name(op),), attributes))
+        name = self._name(op)
+        self._before.append(Node(op, inputs, (name,), attributes))
         return name
 
     def as_inputs(self, *keys: str) -> None:
@@ -46,7 +48,7 @@ class _Rewrite:
                 self.inputs.append(self._constant([value] if isinstance(value, int) else value))
 
     def softmax(self) -> None:
-        """It took all axes from ``axis`` on as one."""
+        """Softmax took all axes from ``axis`` on as one."""
         x, axis = self.inputs[0], self.attributes.pop("axis", 1)
         if axis != -1:
             flat = self._add(self.op, self._add("Flatten", x, axis=axis), **self.attributes)
@@ -54,7 +56,9 @@ class _Rewrite:
             self.attributes = {"allowzero": 1}
 
     def resize(self) -> None:
-        """It had one way to place samples. Its nearest is the one below, unless it shrinks."""
+        """Resize and Upsample had one way to place samples. The scales were once an attribute."""
+        if "scales" in self.attributes:
+            self.inputs.append(self._constant(self.attributes.pop("scales"), "float32"))
         self.op, self.inputs = "Resize", [self.inputs[0], "", *self.inputs[1:]]
         self.attributes["coordinate_transformation_mode"] = "asymmetric"
         if self.attributes.get("mode", "nearest") != "nearest":
@@ -67,19 +71,21 @@ class _Rewrite:
         self.attributes["nearest_mode"] = "floor"
 
     def split(self) -> None:
-        """Without sizes, it made as many equal parts as it had outputs."""
+        """Without sizes, Split made as many equal parts as it had outputs."""
         if "split" in self.attributes:
             self.as_inputs("split")
         if not any(self.inputs[1:]):
             self.attributes["num_outputs"] = len(self.outputs)
 
     def batch_norm(self) -> None:
-        """More outputs than one meant training."""
+        """More outputs than one meant training, and ``spatial=1`` meant what it now always does."""
+        if self.attributes.get("spatial") == 1:
+            del self.attributes["spatial"]
         if len(self.outputs) > 1:
             self.attributes["training_mode"] = 1
 
     def group_norm(self) -> None:
-        """It had a scale and a bias for each group, and now has them for each channel."""
+        """Group norm had a scale and a bias for each group, and now has them for each channel."""
         x, *vectors = self.inputs
         groups = self._constant([self.attributes.get("num_groups", 1)])
         each = self._add("Div", self._add("Shape", x, start=1, end=2), groups)
@@ -89,7 +95,7 @@ class _Rewrite:
         self.inputs = [x, *(self._add("Reshape", v, flat) for v in spread)]
 
     def scatter(self) -> None:
-        """It had another name."""
+        """ScatterElements was named Scatter."""
         self.op = "ScatterElements"
 
 
@@ -120,14 +126,24 @@ CHANGES: dict[str, tuple[int, Callable[[_Rewrite], None]]] = {
 
 
 def upgraded(
-    nodes: Sequence[Node], opset: int, names: Names, constants: dict[str, NDArray[Any]]
+    nodes: Sequence[Node],
+    opsets: Mapping[tuple[str, ...], int],
+    names: Names,
+    constants: dict[str, NDArray[Any]],
 ) -> tuple[Node, ...]:
-    """Return the nodes in today's form. What were attributes is added to ``constants``."""
+    """Return the nodes in today's form, given the opset of each by its outputs.
+
+    Attributes that have become inputs are added to ``constants``.
+    """
 
     def upgrade(node: Node) -> list[Node]:
-        if node.op not in CHANGES or opset >= CHANGES[node.op][0]:
+        if node.op not in CHANGES:
             return [node]
-        CHANGES[node.op][1](rewrite := _Rewrite(node, names, constants))
+        since, change = CHANGES[node.op]
+        if opsets[node.outputs] >= since:
+            return [node]
+        rewrite = _Rewrite(node, names, constants)
+        change(rewrite)
         return rewrite.nodes()
 
     return rewritten(nodes, upgrade)

@@ -33,6 +33,8 @@ def with_weights(
     tensors, nodes = dict(description.constants), description.nodes
     stored = {n for n in origins.initializers & tensors.keys() if tensors[n].dtype.kind == "f"}
     needed, uses = deciding(description), _uses(description)
+    halves = dict(description.halves)
+    overridable = {port.name for port in description.overridable}
 
     def role_of(name: str, source: str) -> str:
         array = tensors[source]
@@ -42,21 +44,25 @@ def with_weights(
         if role in ROLES.values():
             return role
         # Some exporters keep all in `Constant` nodes. Others have only their buffers there.
-        kept_as_weights_are = source in stored or not stored
+        is_stored_like_weights = source in stored or not stored
         if role == "affine":  # a norm without weights of its own gets ones and zeros
-            likely = kept_as_weights_are or array.min() < array.max()
+            likely = is_stored_like_weights or array.min() < array.max()
         else:
-            likely = (role == "bias" and array.ndim) or (kept_as_weights_are and array.size > 1)
+            likely = (role == "bias" and array.ndim) or (is_stored_like_weights and array.size > 1)
         return "weight" if likely and not _is_mask(array) else "constant"
 
     def untie(node: Node) -> list[Node]:
         """PyTorch stores equal weights once, and names the others by `Identity` nodes."""
         if node.op != "Identity" or node.inputs[0] not in stored or origins.marked:
             return [node]
-        if role_of(node.outputs[0], node.inputs[0]) == "constant":
+        source, name = node.inputs[0], node.outputs[0]
+        # A value that is fed in place of the source has to reach all that read it.
+        if source in overridable or role_of(name, source) == "constant":
             return [node]
-        tensors[node.outputs[0]] = tensors[node.inputs[0]]
-        stored.add(node.outputs[0])
+        tensors[name] = tensors[source]
+        stored.add(name)
+        if source in halves:
+            halves[name] = halves[source]
         return []
 
     nodes = rewritten(nodes, untie)
@@ -66,8 +72,8 @@ def with_weights(
         for role in ("weight", "statistic")
     )
     values = {port.name: tensors.pop(port.name) for port in weights + statistics}
-    parts: dict[str, Any] = {"weights": weights, "statistics": statistics}
-    return replace(description, nodes=nodes, constants=tensors, **parts), values
+    description = replace(description, nodes=nodes, constants=tensors, halves=halves)
+    return replace(description, weights=weights, statistics=statistics), values
 
 
 def _uses(description: Description) -> dict[str, str]:

@@ -61,7 +61,7 @@ def test_a_quantised_model_is_called_that():
 
 
 @pytest.mark.parametrize(
-    ("opset", "message"), [(7, "Relu of opset 7, where opsets 9 to"), (999, "Relu of opset 999")]
+    ("opset", "message"), [(5, "Relu of opset 5, where opsets 7 to"), (999, "Relu of opset 999")]
 )
 def test_opsets_outside_the_range(opset, message):
     with pytest.raises(nativenn.Unsupported, match=message):
