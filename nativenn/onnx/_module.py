@@ -13,6 +13,7 @@ from nativenn.nn._layers.base import built_in
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.module import Module
 from nativenn.nn._layers.scope import Scope
+from nativenn.nn._model.rows import PROVING
 from nativenn.onnx._batches import (
     fixed_batch,
     in_batches,
@@ -124,7 +125,11 @@ class OnnxGraph(Module):
         check_names(_OP, named := named | kwargs, ports)
         given = {port.name: self._input(port, named[port.name]) for port in ports}
         given |= weights_in(scope)
-        if not graph.batch or (count := len(given[ports[0].name])) == graph.batch:
+        if not graph.batch:
+            return self._named(onnx_graph(graph, given))
+        count = len(given[ports[0].name])
+        # A proof that rows stay apart compares several counts, which must all take the same way.
+        if count == graph.batch and not PROVING.get():
             return self._named(onnx_graph(graph, given))
         if takes_any_batch(graph, graph.freed, given, count):
             return self._named(onnx_graph(graph.freed, given))
