@@ -14,7 +14,7 @@ from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import tracing
 from nativenn._graph.workspace import Workspace
 from nativenn.check._judging.rounding import Array
-from nativenn.nn._model.network import Space
+from nativenn.nn._model.network import ModelWorkspace
 from nativenn.nn._model.store import Store
 from nativenn.ops._base import no_gradient
 from nativenn.ops._movement import zeros_like
@@ -131,7 +131,11 @@ class Segment:
     def _run(self, changes: Values, sources: tuple[Tensor, ...]) -> Replay:
         traced = self._traced
         if sources not in self._replays:
-            space = Workspace(traced.backend, {}) if traced.store is None else Space(traced.store)
+            space = (
+                Workspace(traced.backend, {})
+                if traced.store is None
+                else ModelWorkspace(traced.store)
+            )
             self._replays[sources] = space.bind(None, lambda: self._plan(sources))
         replay = self._replays[sources]
         traced.load(changes, self.inputs)

@@ -59,7 +59,7 @@ class Encoder:
         )
 
     def _layer(self, layer: Part) -> dict[str, Any]:
-        later = layer._format_2_settings()
+        later = layer._saved_settings()
         self.version = max(self.version, 2 if later else layer._format)
         given = _fields(layer) | later
         settings = {name: self.encode(v, isinstance(layer, Module)) for name, v in given.items()}

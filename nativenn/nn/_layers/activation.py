@@ -43,7 +43,7 @@ class _OverClasses(_Activation):
     def __hash__(self) -> int:
         return hash(self._axis)
 
-    def _format_2_settings(self) -> dict[str, Any]:
+    def _saved_settings(self) -> dict[str, Any]:
         return {} if self._axis == 1 else {"axis": self._axis}
 
     def output_shape(self, input_shape: Shape) -> Shape:

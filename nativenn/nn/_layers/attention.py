@@ -117,7 +117,7 @@ class MultiheadAttention(_WithHeads):
         key_mask: Any = None,
         causal: bool = False,
     ) -> Any:
-        op, (batch, queries, width) = scope.site.label, query.shape
+        op, (batch, queries, width) = scope.info.label, query.shape
         key = query if key is None else scope.floats(key)
         value = key if value is None else scope.floats(value)
         if not (key.ndim == value.ndim == 3 and key.shape[:2] == value.shape[:2]) or (
@@ -144,7 +144,7 @@ class MultiheadAttention(_WithHeads):
 
 def _score_mask(scope: Scope, given: Any, scores: Shape) -> Tensor:
     """Return floats that broadcast to the scores, with no axis longer than it was."""
-    op = scope.site.label
+    op = scope.info.label
     mask = scope.floats(additive(op, given, current().dtype))
     shape = (len(mask), 1, *mask.shape[1:]) if mask.ndim == 3 else mask.shape
     pairs = zip(reversed(shape), reversed(scores), strict=False)

@@ -25,6 +25,8 @@ class Part:
 
     requires: ClassVar[tuple[type, ...]] = ()
     """The traits that it needs. A model checks them when it is built."""
+    _variances: ClassVar[tuple[str, ...]] = ()
+    """The names of its running variances, which a step must leave finite."""
     _format: ClassVar[int] = 1
     """The oldest checkpoint format that knows its class."""
 
@@ -54,9 +56,9 @@ class Part:
         """Return one sample's shape after this layer, or raise `ValueError` if it does not fit."""
         return input_shape
 
-    def _format_2_settings(self) -> dict[str, Any]:
+    def _saved_settings(self) -> dict[str, Any]:
         """Return the keywords that make it again, besides its fields. Format 1 has none."""
-        return {}
+        return getattr(self, "_format_2_settings", dict)()
 
     def _own_inputs(self) -> Any:
         """Return the `Inputs` of a model that is this part alone, if it can tell."""
@@ -83,8 +85,6 @@ class Layer(Part):
 
     _holds_parts: ClassVar[bool] = False
     _keeps_integers: ClassVar[bool] = False
-    _variances: ClassVar[tuple[str, ...]] = ()
-    """The names of its running variances, which a step must leave finite."""
 
     def init(self, ctx: InitContext, input_shape: Shape) -> None:
         """Declare parameters and state, with ``ctx.add_param`` and ``ctx.add_state``."""

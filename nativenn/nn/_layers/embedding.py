@@ -51,8 +51,8 @@ class Embedding(Format2Layer):
         ctx.add_param("weight", (self.num_embeddings, self.embedding_dim), draw)
 
     def _trace(self, scope: Scope, x: Tensor) -> Any:
-        op = scope.site.label
-        if x.dtype.kind == "f" and not is_traced(scope.site.layer):
+        op = scope.info.label
+        if x.dtype.kind == "f" and not is_traced(scope.info.layer):
             x = numpy(x, function=_as_ids, spec=Spec(x.shape, INT64), options=(op,))
         padding = None if self.padding_idx is None else self.padding_idx % self.num_embeddings
         return embedding(op, scope.tensor("weight"), scope.integers("ids", x), padding)

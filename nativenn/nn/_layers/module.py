@@ -14,7 +14,7 @@ from nativenn._graph.trees import flatten
 from nativenn.nn._layers.base import Part, check_depth
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.scope import Scope, Tracer
-from nativenn.nn._layers.site import lay_out
+from nativenn.nn._layers.tree import lay_out
 from nativenn.nn._names import check_name, join
 
 _Module = TypeVar("_Module", bound="Module")
@@ -141,7 +141,7 @@ def _bound(scope: Scope) -> Any:
 
     For a module that is a copy, in which each attribute is the part or the tensor of that name.
     """
-    module = scope.site.layer
+    module = scope.info.layer
     if not isinstance(module, Module):
         return _BoundLayer(scope)
 
@@ -149,7 +149,7 @@ def _bound(scope: Scope) -> Any:
         if isinstance(leaf, Parameter):
             return scope.tensor(name)
         if isinstance(leaf, Part) and name not in scope.children:
-            raise ValueError(f"{scope.site.label}: {name!r} was added after the model was built")
+            raise ValueError(f"{scope.info.label}: {name!r} was added after the model was built")
         return _bound(scope.children[name]) if isinstance(leaf, Part) else leaf
 
     if scope.bound is None:
@@ -184,16 +184,16 @@ class _BoundLayer:
         return True
 
     def __getattr__(self, name: str) -> Any:
-        scope, site = self._scope, self._scope.site
+        scope, info = self._scope, self._scope.info
         for owner in filter(None, (scope, scope.children.get(""))):  # that part adds no prefix
             if (found := owner.tensor(name)) is not None:
                 return found
         if name in scope.children:
             return self[name]
         # The setting `bias` must not be taken for the tensor.
-        if name != "bias" and hasattr(site.layer, name):
-            return getattr(site.layer, name)
-        if site.declared and name == "bias":
+        if name != "bias" and hasattr(info.layer, name):
+            return getattr(info.layer, name)
+        if info.declared and name == "bias":
             return None
-        hint = "" if site.declared else "; a layer's tensors can be read once it has been called"
-        raise AttributeError(f"{site.label} has no {name!r}{hint}")
+        hint = "" if info.declared else "; a layer's tensors can be read once it has been called"
+        raise AttributeError(f"{info.label} has no {name!r}{hint}")

@@ -12,32 +12,35 @@ from nativenn._graph.lower import copier
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import operation
-from nativenn.nn._layers.site import Site
+from nativenn.nn._layers.tree import LayerInfo
 
 
 @operation(name="copy", in_place=1)
-def _own_copy(x: Tensor, source: Tensor, owner: object) -> Tensor:
+def _own_copy(x: Tensor, runtime: Tensor, owner: object) -> Tensor:
     """A tensor that its one reader may overwrite. Nothing is copied if ``x`` is not read again."""
     return x
 
 
-_own_copy.gradient(lambda dy, y, x, source, owner: [dy])
+_own_copy.gradient(lambda dy, y, x, runtime, owner: [dy])
 
 
 @_own_copy.lowering
-def _(backend: Any, out: Any, x: Any, source: Any, owner: object) -> Calls:
+def _(backend: Any, out: Any, x: Any, runtime: Any, owner: object) -> Calls:
     if out is not x:
         yield copier(backend, out, x)
 
 
-def lend(x: Tensor, source: Tensor) -> Any:
+def private_copy(x: Tensor, runtime: Tensor) -> Any:
     """Return a copy of ``x`` for users' code, which no pass shares with another or folds."""
-    return _own_copy(x, source, owner=object())
+    return _own_copy(x, runtime, owner=object())
+
+
+lend = private_copy
 
 
 @operation(name="forward", several=True, effect=True)
-def custom(x: Tensor, source: Tensor, *params: Tensor, shape: Shape, **use: Any) -> list[Spec]:
-    """A layer's output, and its context. ``params`` are those of its site, in order."""
+def custom(x: Tensor, runtime: Tensor, *params: Tensor, shape: Shape, **use: Any) -> list[Spec]:
+    """A layer's output, and its context. ``params`` are those of its info, in order."""
     return [Spec(shape, x.dtype), Spec((), PYTHON)]
 
 
@@ -45,50 +48,54 @@ def custom(x: Tensor, source: Tensor, *params: Tensor, shape: Shape, **use: Any)
 
 
 @operation(several=True)
-def _backward_params(dy: Tensor, ctx: Tensor, x: Tensor, source: Tensor, site: Site) -> Any:
-    return site.parameters().values()
+def _backward_params(dy: Tensor, ctx: Tensor, x: Tensor, runtime: Tensor, info: LayerInfo) -> Any:
+    return info.parameters().values()
 
 
 @operation()
-def _backward_input(dy: Tensor, ctx: Tensor, x: Tensor, site: Site) -> Tensor:
+def _backward_input(dy: Tensor, ctx: Tensor, x: Tensor, info: LayerInfo) -> Tensor:
     return x
 
 
 @custom.gradient
-def _(dy: Any, y: Any, x: Tensor, source: Tensor, *params: Tensor, site: Site, **use: Any) -> Any:
-    grads = _backward_params(lend(dy[0], source), y[1], x, source, site=site)
-    return _backward_input(lend(dy[0], source), y[1], x, site=site), None, *grads
+def _(
+    dy: Any, y: Any, x: Tensor, runtime: Tensor, *params: Tensor, info: LayerInfo, **use: Any
+) -> Any:
+    grads = _backward_params(private_copy(dy[0], runtime), y[1], x, runtime, info=info)
+    return _backward_input(private_copy(dy[0], runtime), y[1], x, info=info), None, *grads
 
 
 @custom.lowering
-def _(backend: Any, out: Any, x: Any, source: Any, *params: Any, shape: Shape, **use: Any) -> Calls:
-    (y, cell), site, ctx = out, use["site"], source.value.context(**use)
-    deliver = _delivery(backend, site, "forward", y)
+def _(
+    backend: Any, out: Any, x: Any, runtime: Any, *params: Any, shape: Shape, **use: Any
+) -> Calls:
+    (y, cell), info, ctx = out, use["info"], runtime.value.context(**use)
+    deliver = _delivery(backend, info, "forward", y)
 
     def run() -> None:
         ctx.saved, cell.value = {}, ctx
         ctx._inherited.begin_pass()
-        deliver(ctx._call(site.layer.forward, x))
+        deliver(ctx._call(info.layer.forward, x))
 
     yield run
 
 
 @_backward_params.lowering
-def _(backend: Any, out: Any, dy: Any, ctx: Any, x: Any, source: Any, site: Any) -> Calls:
-    yield lambda: ctx.value._call(site.layer.backward_params, dy)
+def _(backend: Any, out: Any, dy: Any, ctx: Any, x: Any, runtime: Any, info: Any) -> Calls:
+    yield lambda: ctx.value._call(info.layer.backward_params, dy)
     # The layer writes the model's gradients. Where those are sums, this term is set aside.
-    for name, term in zip(site.parameters(), out, strict=True):
-        if (live := source.value.grad(name)) is not None and live is not term:
+    for name, term in zip(info.parameters(), out, strict=True):
+        if (live := runtime.value.grad(name)) is not None and live is not term:
             yield copier(backend, term, live)
 
 
 @_backward_input.lowering
-def _(backend: Any, out: Any, dy: Any, ctx: Any, x: Any, site: Any) -> Calls:
-    deliver = _delivery(backend, site, "backward_input", out)
-    yield lambda: deliver(ctx.value._call(site.layer.backward_input, dy))
+def _(backend: Any, out: Any, dy: Any, ctx: Any, x: Any, info: Any) -> Calls:
+    deliver = _delivery(backend, info, "backward_input", out)
+    yield lambda: deliver(ctx.value._call(info.layer.backward_input, dy))
 
 
-def _delivery(backend: Any, site: Site, method: str, dst: Any) -> Callable[[Any], None]:
+def _delivery(backend: Any, info: LayerInfo, method: str, dst: Any) -> Callable[[Any], None]:
     """Return a function that checks what a layer's method returned, and copies it to ``dst``."""
     load, to_numpy = unchecked(backend, "load"), unchecked(backend, "to_numpy")
 
@@ -97,7 +104,7 @@ def _delivery(backend: Any, site: Site, method: str, dst: Any) -> Callable[[Any]
         if shape != dst.shape:
             found = f"{type(result).__name__}, not a tensor" if shape is None else f"shape {shape}"
             raise (TypeError if shape is None else ValueError)(
-                f"{type(site.layer).__name__}.{method} of layer {site.name!r} returned {found}; "
+                f"{type(info.layer).__name__}.{method} of layer {info.name!r} returned {found}; "
                 f"the model expects shape {dst.shape}"
             )
         load(dst, to_numpy(backend.asarray(result)))

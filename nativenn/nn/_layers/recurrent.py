@@ -87,14 +87,14 @@ class _Recurrent(SequenceLayer):
             y = ops.concat([h for h, *_ in last[-self._directions :]], axis=1)
         else:
             y = ops.swapaxes(x, 0, 1)
-        if not flag(scope.site.label, "return_state", return_state):
+        if not flag(scope.info.label, "return_state", return_state):
             return y
         stacked = tuple(map(ops.stack, zip(*last, strict=True)))
         return y, stacked if len(stacked) > 1 else stacked[0]
 
     def _first_states(self, scope: Scope, x: Tensor, state: Any) -> list[list[Tensor]]:
         """Return what each direction of each layer starts from."""
-        op, names = scope.site.label, self._states
+        op, names = scope.info.label, self._states
         shape = (self.num_layers * self._directions, len(x), self.hidden_size)
         if state is None:
             return [[filled(shape[1:], 0, x.dtype)] * len(names)] * shape[0]
@@ -117,7 +117,7 @@ def _names(layer: int, reverse: int) -> list[str]:
 
 
 def _checked_lengths(scope: Scope, given: Any, x: Tensor) -> Any:
-    op, lengths, (steps, batch, _) = scope.site.label, scope.integers("lengths", given), x.shape
+    op, lengths, (steps, batch, _) = scope.info.label, scope.integers("lengths", given), x.shape
     if lengths.shape != (batch,):
         raise ValueError(f"{op}: lengths has shape {lengths.shape}, but must have {(batch,)}")
     return in_range(f"{op}: length", lengths, steps + 1, f"a sequence of {steps} steps")

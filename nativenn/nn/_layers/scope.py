@@ -16,8 +16,8 @@ from nativenn._graph.trace import current
 from nativenn._graph.trees import mapped
 from nativenn.nn._layers.base import Layer, Part, SequenceLayer, is_built_in, is_traced
 from nativenn.nn._layers.context import InitContext
-from nativenn.nn._layers.opaque import custom, lend
-from nativenn.nn._layers.site import Site, lay_out, sample_shape
+from nativenn.nn._layers.opaque import custom, private_copy
+from nativenn.nn._layers.tree import LayerInfo, lay_out, sample_shape
 from nativenn.ops._base import tensor
 
 
@@ -44,7 +44,7 @@ class Tracer:
     ) -> None:
         self.rng, self.frozen = rng, frozen
         self.training, self.backward = training, backward
-        self.source = current().input(("source", 0), Spec((), PYTHON), outside=True)
+        self.runtime = current().input(("runtime", 0), Spec((), PYTHON), outside=True)
         """What gives random generators, and the contexts of custom layers."""
         self.read: dict[str, Tensor] = {}
         self.updated: dict[str, Tensor] = {}
@@ -69,35 +69,36 @@ class Tracer:
 class Scope:
     """A layer at its place in a trace. Calling it traces the layer."""
 
-    def __init__(self, tracer: Tracer, site: Site, inlined: bool = False) -> None:
-        self.tracer, self.site, self._inlined = tracer, site, inlined
-        self.source = tracer.source
-        self.children = {name: Scope(tracer, s, inlined) for name, s in site.children.items()}
+    def __init__(self, tracer: Tracer, info: LayerInfo, inlined: bool = False) -> None:
+        self.tracer, self.info, self._inlined = tracer, info, inlined
+        self.runtime = self.source = tracer.runtime
+        self.site = info
+        self.children = {name: Scope(tracer, s, inlined) for name, s in info.children.items()}
         self.training = tracer.training
-        if isinstance(site.layer, Layer) and site.is_frozen(tracer.frozen):
+        if isinstance(info.layer, Layer) and info.is_frozen(tracer.frozen):
             self.training = False
         self.bound: Any = None
         """A module's copy whose attributes stand for its parts in this trace."""
 
     def tensor(self, name: str) -> Any:
         """Return one of the layer's own tensors, or ``None`` if it has none of that name."""
-        spec = self.site.params.get(name) or self.site.state.get(name)
-        return spec and self.tracer.tensor(self.site.qualify(name), spec)
+        spec = self.info.params.get(name) or self.info.state.get(name)
+        return spec and self.tracer.tensor(self.info.qualify(name), spec)
 
     def update(self, name: str, value: Tensor) -> None:
         """Give some of the layer's state a new value."""
-        self.tracer.updated[self.site.qualify(name)] = value
+        self.tracer.updated[self.info.qualify(name)] = value
 
     def next_key(self) -> tuple[int, int]:
         """Return what tells a random draw from all the others of a pass."""
-        self.tracer.draws[self.site.index] += 1
-        return self.site.index, self.tracer.draws[self.site.index] - 1
+        self.tracer.draws[self.info.index] += 1
+        return self.info.index, self.tracer.draws[self.info.index] - 1
 
     def inline(self, layer: Part) -> "Scope":
         """Return the scope of a layer that is no attribute, and so can have no tensors."""
         root = lay_out(layer)
-        for site in root.walk():
-            site.name, site.index = self.site.name, self.site.index
+        for info in root.walk():
+            info.name, info.index = self.info.name, self.info.index
         return Scope(self.tracer, root, inlined=True)
 
     @contextmanager
@@ -105,7 +106,7 @@ class Scope:
         """Let the operations within belong to this layer."""
         trace = current()
         outer = trace.scope, trace.origin
-        trace.scope, trace.origin = self, Origin(label or self.site.label)
+        trace.scope, trace.origin = self, Origin(label or self.info.label)
         try:
             yield
         finally:
@@ -118,11 +119,11 @@ class Scope:
             yield
         except ValueError as error:
             raise ValueError(
-                f"{self.site.label} cannot take samples of shape {x.shape[1:]}: {error}"
+                f"{self.info.label} cannot take samples of shape {x.shape[1:]}: {error}"
             ) from error
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        site, layer = self.site, self.site.layer
+        info, layer = self.info, self.info.layer
         with self.entered():
             if isinstance(layer, SequenceLayer) and is_traced(layer):
                 (_, x), *others = self._arguments(args, kwargs).items()
@@ -132,48 +133,48 @@ class Scope:
             else:
                 y = layer._trace(self, *args, **kwargs)
         if self.tracer.rng is not None:
-            site.output_shape = mapped(lambda t: getattr(t, "shape", (0,))[1:], y)
+            info.output_shape = mapped(lambda t: getattr(t, "shape", (0,))[1:], y)
         if not self._inlined:
-            self.tracer.outputs[site.name] = y
+            self.tracer.outputs[info.name] = y
         return y
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments of a call by name, in the order that the layer takes them."""
-        _, *taken = inspect.signature(self.site.layer._trace).parameters.values()
+        _, *taken = inspect.signature(self.info.layer._trace).parameters.values()
         signature = inspect.Signature([p.replace(annotation=p.empty) for p in taken])
         try:
             return signature.bind(*args, **kwargs).arguments
         except TypeError as error:
-            raise TypeError(f"{self.site.label} is called as {signature}: {error}") from None
+            raise TypeError(f"{self.info.label} is called as {signature}: {error}") from None
 
     def single(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """Return the one tensor that a layer takes."""
         if kwargs or len(args) != 1 or not isinstance(args[0], (Tensor, np.ndarray)):
             given = ", ".join([*map(describe, args), *(f"{name}=" for name in kwargs)])
             raise TypeError(
-                f"{self.site.label} takes one tensor, but got {given or 'nothing'}; an nn.Module "
+                f"{self.info.label} takes one tensor, but got {given or 'nothing'}; an nn.Module "
                 "can take several, and pass them to the layers in its attributes"
             )
-        return tensor(self.site.label, args[0])
+        return tensor(self.info.label, args[0])
 
     def floats(self, value: Any) -> Tensor:
         """Return a further argument as a tensor of the model's type."""
-        return tensor(self.site.label, value).astype(current().dtype)
+        return tensor(self.info.label, value).astype(current().dtype)
 
     def integers(self, name: str, value: Any) -> Tensor:
         """Return an argument that counts or names things. Floats may have lost its digits."""
-        if (t := tensor(self.site.label, value)).dtype.kind not in "iu":
+        if (t := tensor(self.info.label, value)).dtype.kind not in "iu":
             raise TypeError(
-                f"{self.site.label}: the {name} are {t.dtype}, but must be integers; declare that "
+                f"{self.info.label}: the {name} are {t.dtype}, but must be integers; declare that "
                 'input as nn.Input(shape, "int64")'
             )
         return t
 
     def _apply(self, layer: Layer, x: Tensor, /, **others: Any) -> Any:
-        tracer, site, ours = self.tracer, self.site, is_traced(layer)
+        tracer, info, ours = self.tracer, self.info, is_traced(layer)
         if not (ours and layer._keeps_integers):
             x = x.astype(current().dtype)
-        if site.children and tracer.rng is not None and not ours:
+        if info.children and tracer.rng is not None and not ours:
             layer._trace(self, x)  # a subclass of a layer with parts: those declare their tensors
         with self.fitting(x):
             if not x.ndim:
@@ -182,26 +183,26 @@ class Scope:
             self.declare(x.shape[1:])
         if ours:
             return layer._trace(self, x, **others)
-        params = [tracer.tensor(name, spec) for name, spec in site.parameters().items()]
-        use = {"site": site, "key": self.next_key(), "mode": (tracer.training, tracer.backward)}
-        x = lend(x, self.source)
-        return custom(x, self.source, *params, shape=(x.shape[0], *shape), **use)[0]
+        params = [tracer.tensor(name, spec) for name, spec in info.parameters().items()]
+        use = {"info": info, "key": self.next_key(), "mode": (tracer.training, tracer.backward)}
+        x = private_copy(x, self.runtime)
+        return custom(x, self.runtime, *params, shape=(x.shape[0], *shape), **use)[0]
 
     def declare(self, input_shape: Shape | None = None) -> None:
         """Let the layer declare its tensors, or make sure that those it has suit this input."""
-        tracer, site = self.tracer, self.site
-        if site.declared and site.input_shape == input_shape:
+        tracer, info = self.tracer, self.info
+        if info.declared and info.input_shape == input_shape:
             return
-        first = tracer.rng is not None and not site.declared and not self._inlined
+        first = tracer.rng is not None and not info.declared and not self._inlined
         rng = tracer.rng if first and tracer.rng is not None else np.random.default_rng(0)
         ctx = InitContext(current().backend, current().dtype, rng)
-        site.layer._declare(ctx, input_shape)
+        info.layer._declare(ctx, input_shape)
         params, state = ctx._declared(ctx.params), ctx._declared(ctx.state)
         if first:
-            site.params, site.state = params, state
-            site.declared, site.input_shape = True, input_shape
+            info.params, info.state = params, state
+            info.declared, info.input_shape = True, input_shape
         for name, wanted in (*params.items(), *state.items()):
-            has = site.params.get(name) or site.state.get(name)
+            has = info.params.get(name) or info.state.get(name)
             if self._inlined:
                 raise ValueError("it has tensors, so make it an attribute in the module's __init__")
             if has is None or has.shape != wanted.shape:
@@ -209,5 +210,5 @@ class Scope:
                     "did not exist when the model was built" if has is None else f"has {has.shape}"
                 )
                 raise ValueError(
-                    f"{site.qualify(name)!r} would need shape {wanted.shape}, but {found}"
+                    f"{info.qualify(name)!r} would need shape {wanted.shape}, but {found}"
                 )

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from nativenn._arguments import Shape, converted, storage_type
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import current
-from nativenn.nn._layers.site import sample_shape
+from nativenn.nn._layers.tree import sample_shape
 from nativenn.nn._model.data import Batch
 from nativenn.nn._names import check_name, listed
 
@@ -61,6 +61,15 @@ class Inputs:
     def named(self, values: list[Any]) -> Any:
         """Return one value for each input as users see them: alone, or in a dict."""
         return dict(zip(self.names, values, strict=True)) if self.names else values[0]
+
+    def has_samples(self, x: Any) -> bool:
+        """Say whether the first axis of each array in ``x`` counts the same samples.
+
+        The inputs of an imported graph may differ in length, as queries and a memory do.
+        """
+        if self.declared and self.batched and isinstance(x, Mapping):
+            return len({np.shape(array)[:1] for array in x.values()}) == 1
+        return self.batched
 
     def given(self) -> Any:
         """Return what makes these inputs again."""

@@ -24,7 +24,7 @@ from nativenn.nn._layers.module import Module
 from nativenn.nn._model.columns import Columns
 from nativenn.nn._model.data import Rows, Table, as_batch
 from nativenn.nn._model.inputs import Input, Inputs
-from nativenn.nn._model.network import Network, Shapes, Space
+from nativenn.nn._model.network import ModelWorkspace, Network, Shapes
 from nativenn.nn._model.profile import Profile, profile
 from nativenn.nn._model.store import Store
 from nativenn.nn._model.summary import summary
@@ -73,9 +73,9 @@ class Model:
         self._store = Store(get_backend(backend), dtype, seed, flag(op, "winograd", winograd))
         self._network = Network(top, self._inputs, self._store)
         self._root, self._columns = self._network.root, Columns()
-        self._training = Space(self._store)
+        self._training = ModelWorkspace(self._store)
         self._pending: tuple[Replay, Shapes, int] | None = None
-        self._idle = Workspaces(partial(Space, self._store))
+        self._idle = Workspaces(partial(ModelWorkspace, self._store))
 
     @property
     def backend(self) -> Any:
@@ -122,7 +122,7 @@ class Model:
             if type(x) is np.ndarray and batch_size is None and x.dtype.kind in "fiub":
                 replay = space.get((x.shape,))
                 if replay is not None and self._inputs.plain:
-                    space.source.batch = 0
+                    space.runtime.batch = 0
                     replay.feed("x", (x,))
                     replay.run()
                     return replay.notes.fetch(replay)
@@ -147,9 +147,9 @@ class Model:
         return found
 
     def _predict(
-        self, op: str, space: Space, x: Any, batch_size: int | None, names: tuple[str, ...]
+        self, op: str, space: ModelWorkspace, x: Any, batch_size: int | None, names: tuple[str, ...]
     ) -> Any:
-        if not self._inputs.batched:
+        if not self._inputs.has_samples(x):
             arrays, shapes = self._inputs.arrange(op, x)
             replay = self._predicting(space, shapes, names)
             replay.feed("x", arrays)
@@ -158,11 +158,11 @@ class Model:
         table = Table(f"{op}: x", x)
         if not table.count:
             return self._without_samples(op, table, names)
-        size = self._batch_size(op, table, batch_size)
+        size = self._batch_size(op, table, batch_size, names)
         wholes: list[NDArray[Any]] = []
         known: Shapes = ()
         for i, batch in enumerate(table.chunks(size)):
-            space.source.batch = i
+            space.runtime.batch = i
             arrays, shapes = self._inputs.arrange(op, batch)
             if shapes != known:
                 replay = self._predicting(space, shapes, names)
@@ -196,19 +196,36 @@ class Model:
         empty = (np.empty((0, *t.shape[1:]), t.dtype) for t in results.tensors)
         return unflatten(results.structure, empty)
 
-    def _batch_size(self, op: str, table: Table, given: int | None) -> int:
-        if given is not None:
-            return integer(op, "batch_size", given, 1)
+    def _batch_size(
+        self, op: str, table: Table, given: int | None, names: tuple[str, ...] = ()
+    ) -> int:
+        """Return how many samples to run at a time: all, if one's result may depend on others."""
+        inputs = self._inputs
+        if given is None:
+            size = self._thrifty_batch_size(op, table)
+        else:
+            size = integer(op, "batch_size", given, 1)
+            if not inputs.declared:
+                return size
+        size = max(size - size % inputs.batch, inputs.batch)
+        if table.count <= size:
+            return size
+        _, shapes = inputs.arrange(op, table.between(0, 1))
+        whole = tuple((table.count, *shape[1:]) for shape in shapes)
+        return size if self._network.can_split(whole, size, names) else table.count
+
+    def _thrifty_batch_size(self, op: str, table: Table) -> int:
         if table.count <= (batch := self._inputs.batch):
             return batch
         if (growth := self._network.growth) is None:
             trial = table.between(0, max(batch, 2))
             growth = self._network.measure(self._inputs.arrange(op, trial)[1])
         widest = max(table.sample_size() * growth, 1)
-        size = 1 << int(math.log2(min(max(_BATCH_ELEMENTS / widest, 1), _MAX_BATCH)))
-        return max(size - size % batch, batch)
+        return 1 << int(math.log2(min(max(_BATCH_ELEMENTS / widest, 1), _MAX_BATCH)))
 
-    def _predicting(self, space: Space, shapes: Shapes, names: tuple[str, ...] = ()) -> Replay:
+    def _predicting(
+        self, space: ModelWorkspace, shapes: Shapes, names: tuple[str, ...] = ()
+    ) -> Replay:
         key = shapes + names
         return space.get(key) or space.bind(key, lambda: self._network.predicting(shapes, names))
 
@@ -217,7 +234,9 @@ class Model:
         return space.get(key) or space.bind(key, lambda: self._network.differentiating(*key))
 
     def _one_batch(self, op: str, x: Any) -> tuple[list[NDArray[Any]], Shapes]:
-        return self._inputs.arrange(op, as_batch(f"{op}: x", x)[0] if self._inputs.batched else x)
+        return self._inputs.arrange(
+            op, as_batch(f"{op}: x", x)[0] if self._inputs.has_samples(x) else x
+        )
 
     def forward(self, x: Any, *, training: bool = False) -> Any:
         """Return the output for one batch, and keep what `backward` needs.
@@ -275,7 +294,7 @@ class Model:
         """
         arrays, shapes = self._one_batch("profile", x)
         if not flag("profile", "training", training):
-            replay = self._predicting(Space(self._store), shapes)
+            replay = self._predicting(ModelWorkspace(self._store), shapes)
             return profile(self.backend, replay, [("x", arrays)])
         replay = self._copy()._differentiating(shapes, True)
         ones = [np.ones(t.shape, t.dtype) for t in replay.notes.tensors]
@@ -321,7 +340,7 @@ class Model:
 
     def _set_frozen(self, names: Iterable[str]) -> None:
         self._store.set_frozen(names)
-        self._training = Space(self._store)
+        self._training = ModelWorkspace(self._store)
         self._pending = None
 
     def save(self, path: Path, metadata: Mapping[str, Any] | None = None) -> None:
@@ -337,7 +356,7 @@ class Model:
         sections: dict[str, Any],
         tensors: dict[str, Any],
         metadata: Any,
-        version: int,
+        version: int = 2,
     ) -> None:
         """Save the model beside other sections and tensors, which need the format ``version``."""
         encoder, inputs = Encoder(), self._inputs

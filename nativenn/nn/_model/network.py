@@ -1,9 +1,11 @@
 """A model's layers at their places, and the graphs of its passes."""
 
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,10 +22,11 @@ from nativenn._graph.workspace import Workspace
 from nativenn.nn._layers.base import Layer, Part, is_traced
 from nativenn.nn._layers.module import SEALED, Module
 from nativenn.nn._layers.scope import Scope, Tracer
-from nativenn.nn._layers.site import lay_out
+from nativenn.nn._layers.tree import lay_out
 from nativenn.nn._model.inputs import Inputs
 from nativenn.nn._model.preparation import Preparation
-from nativenn.nn._model.source import Source
+from nativenn.nn._model.rows import Splitter, Traced
+from nativenn.nn._model.runtime import Runtime
 from nativenn.nn._model.store import Store
 from nativenn.nn._names import listed
 from nativenn.ops._transforms import deliver_gradients
@@ -37,25 +40,25 @@ _TRIAL_BATCH = 2
 Shapes = tuple[Shape, ...]
 
 
-class Space(Workspace):
+class ModelWorkspace(Workspace):
     """A workspace whose plans read and write a model's tensors."""
 
     def __init__(self, store: Store) -> None:
         cell = Cell()
-        self.source = cell.value = Source(store)
-        held = {"source": lambda _: cell, "tensor": store.pin, "grad": store.grad}
+        self.runtime = self.source = cell.value = Runtime(store)
+        held = {"runtime": lambda _: cell, "tensor": store.pin, "grad": store.grad}
         super().__init__(store.backend, {**held, "prepared": lambda find: find()})
 
 
 @dataclass
-class Results:
+class Outputs:
     """The outputs of a plan, which are numbered in the group ``y``."""
 
     tensors: list[Tensor]
     structure: Structure
 
     @classmethod
-    def deliver(cls, tree: Any) -> "Results":
+    def deliver(cls, tree: Any) -> "Outputs":
         """Make the tensors of ``tree`` outputs of the current trace."""
         results = cls(*flatten(tree))
         for i, t in enumerate(results.tensors):
@@ -86,7 +89,7 @@ class Results:
 
 
 @dataclass
-class Pass:
+class ForwardTrace:
     """A forward pass that has been traced."""
 
     scope: Scope
@@ -94,12 +97,18 @@ class Pass:
     output: Any
 
 
+Space, Results, Pass = ModelWorkspace, Outputs, ForwardTrace
+
+
 class Network:
     """Building it finds each layer's tensors, or says which layer fails. Nothing is allocated."""
 
     def __init__(self, top: Part, inputs: Inputs, store: Store) -> None:
         self.root, self.inputs, self.store = lay_out(top), inputs, store
-        modules = [site.layer for site in self.root.walk() if isinstance(site.layer, Module)]
+        modules = [info.layer for info in self.root.walk() if isinstance(info.layer, Module)]
+        self._may_mix_samples = bool(modules)
+        # A circle of references would keep the tensors of a dropped model until a collection.
+        self._splitter = Splitter(partial(Network._traced_for_proof, weakref.proxy(self)))
         self._trial: tuple[Shapes | None, Any] = None, None
         self.growth: float | None = None
         """How many times larger than the inputs the largest activation is, once that is known."""
@@ -115,8 +124,8 @@ class Network:
                 self.measure(shapes, training=training, rng=rng)
         self._check_traits()
         # A custom layer gets its live tensors, and may write to them whenever it likes.
-        layers = (site for site in self.root.walk() if isinstance(site.layer, Layer))
-        volatile = {name for site in layers if not is_traced(site.layer) for name in site.tensors()}
+        layers = (info for info in self.root.walk() if isinstance(info.layer, Layer))
+        volatile = {name for info in layers if not is_traced(info.layer) for name in info.tensors()}
         self.preparation = Preparation(store, volatile)
         for module in modules:
             vars(module)[SEALED] = True
@@ -131,10 +140,10 @@ class Network:
 
     def _check_traits(self) -> None:
         backend, missing = self.store.backend, dict[str, str]()
-        for site in self.root.walk():
-            for trait in site.layer.requires:
+        for info in self.root.walk():
+            for trait in info.layer.requires:
                 if not isinstance(backend, trait):
-                    missing.setdefault(trait.__name__, site.label)
+                    missing.setdefault(trait.__name__, info.label)
         if missing:
             needs = "; ".join(f"{trait}, which {user} needs" for trait, user in missing.items())
             raise Unsupported(
@@ -143,7 +152,7 @@ class Network:
             )
 
     @contextmanager
-    def tracing(self, shapes: Shapes, recorder: Any = None, **mode: Any) -> Iterator[Pass]:
+    def tracing(self, shapes: Shapes, recorder: Any = None, **mode: Any) -> Iterator[ForwardTrace]:
         """Trace the layers for a batch of these shapes, and leave the trace open for more."""
         store, inputs = self.store, self.inputs
         samples = [shape[1:] for shape in shapes]
@@ -168,7 +177,17 @@ class Network:
                         "tuple or a dict of them"
                     )
             scope.tracer.store_updates()
-            yield Pass(scope, given, output)
+            yield ForwardTrace(scope, given, output)
+
+    def can_split(self, shapes: Shapes, size: int, features: tuple[str, ...]) -> bool:
+        """Say whether a batch of these shapes gives the same results ``size`` samples at a time."""
+        return not self._may_mix_samples or self._splitter.can_split(shapes, size, features)
+
+    def _traced_for_proof(self, shapes: Shapes, features: Sequence[str]) -> Traced:
+        with self.tracing(shapes) as traced:
+            known = traced.scope.tracer.outputs
+            outputs = [known[name] for name in features if name in known] or traced.output
+            return Traced(current().graph, traced.inputs, flatten(outputs)[0])
 
     def output_for(self, shapes: Shapes) -> Any:
         """Return the output's tensors for a few samples of these shapes, or say what fails."""
@@ -178,7 +197,7 @@ class Network:
         with self.tracing(batches, training=True) as traced:
             return traced.output
 
-    def learning(self, traced: Pass) -> dict[Port, Tensor]:
+    def learning(self, traced: ForwardTrace) -> dict[Port, Tensor]:
         """Return the parameters that are not frozen, by the ports of their gradients."""
         read, store = traced.scope.tracer.tensor, self.store
         return {("grad", n): read(n, p) for n, p in store.params.items() if n not in store.frozen}
@@ -192,13 +211,13 @@ class Network:
                     f"features: no layer that runs is named {listed(unknown)}; those that do are "
                     f"{listed(filter(None, known), 20)}"
                 )
-            results = Results.deliver({name: known[name] for name in features} or traced.output)
+            results = Outputs.deliver({name: known[name] for name in features} or traced.output)
             return self.preparation.plan(current().graph, results)
 
     def differentiating(self, shapes: Shapes, training: bool) -> Plan:
         """Plan a pass, then its parameters' gradients as stage 1, and as 2 its inputs' too."""
         with self.tracing(shapes, training=training, backward=True) as traced:
-            trace, results = current(), Results.deliver(traced.output)
+            trace, results = current(), Outputs.deliver(traced.output)
             params = self.learning(traced)
             inputs = {("dx", i): x for i, x in enumerate(traced.inputs) if x.dtype.kind == "f"}
             for sources in (params, params | inputs):

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from nativenn.nn._layers.base import SequenceLayer
 from nativenn.nn._layers.containers import Sequential
-from nativenn.nn._layers.site import Site
+from nativenn.nn._layers.tree import LayerInfo
 from nativenn.nn._model.store import Store
 
 
-def summary(root: Site, store: Store, input_shape: object) -> str:
+def summary(root: LayerInfo, store: Store, input_shape: object) -> str:
     """List each layer with its settings, output shape and number of parameters."""
     rows = [("name", "layer", "output", "parameters")]
     for child in root.children.values() if type(root.layer) is Sequential else [root]:
@@ -30,13 +30,13 @@ def summary(root: Site, store: Store, input_shape: object) -> str:
     )
 
 
-def _rows(site: Site, depth: int) -> Iterator[tuple[str, str, str, str]]:
+def _rows(info: LayerInfo, depth: int) -> Iterator[tuple[str, str, str, str]]:
     # The parts of such a layer follow from its settings, so it takes one row.
-    children = {} if isinstance(site.layer, SequenceLayer) else site.children
-    text = type(site.layer).__name__ if children else repr(site.layer)
-    params = site.params if children else site.parameters()
+    children = {} if isinstance(info.layer, SequenceLayer) else info.children
+    text = type(info.layer).__name__ if children else repr(info.layer)
+    params = info.params if children else info.parameters()
     count = sum(math.prod(param.shape) for param in params.values())
-    output = "not called" if site.output_shape is None else str(site.output_shape)
-    yield site.name, "  " * depth + text, output, f"{count:,}" if count else ""
+    output = "not called" if info.output_shape is None else str(info.output_shape)
+    yield info.name, "  " * depth + text, output, f"{count:,}" if count else ""
     for child in children.values():
         yield from _rows(child, depth + 1)

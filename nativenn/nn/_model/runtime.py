@@ -17,17 +17,17 @@ from nativenn._graph.workspace import Workspace
 from nativenn.nn._layers.base import Layer
 from nativenn.nn._layers.context import Context, Declared
 from nativenn.nn._layers.scope import Scope, Tracer
-from nativenn.nn._layers.site import Site
+from nativenn.nn._layers.tree import LayerInfo
 from nativenn.nn._model.store import Store
 from nativenn.ops._transforms import deliver_gradients
 from nativenn.traits._call import Call
 
 Key = tuple[int, int]
-"""A site's index, and how many draws it has made before in this pass."""
+"""A info's index, and how many draws it has made before in this pass."""
 
 
-class Source:
-    """The value of a graph's input ``source``."""
+class Runtime:
+    """The value of a graph's input ``runtime``."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -41,6 +41,10 @@ class Source:
         spawn_key = (store.rank, index, store.passes, *more)
         return np.random.default_rng(np.random.SeedSequence(store.seed, spawn_key=spawn_key))
 
+    def seed(self, key: Key) -> int:
+        """Return 64 random bits for a draw of this pass."""
+        return int(self.generator(key).bit_generator.random_raw())
+
     def state(self, key: Key) -> dict[str, Any]:
         """Return the state of a PCG64 for a draw of this pass. That is quicker than `generator`."""
         store = self.store
@@ -53,15 +57,15 @@ class Source:
         """Return a parameter's gradient, or ``None`` if it is frozen."""
         return None if name in self.store.frozen else self.store.grad(name)
 
-    def context(self, site: Site, key: Key, mode: tuple[bool, bool]) -> Context:
+    def context(self, info: LayerInfo, key: Key, mode: tuple[bool, bool]) -> Context:
         """Return the context for one use of a custom layer."""
         store, (training, backward) = self.store, mode
-        frozen = site.is_frozen(store.frozen)
-        params = {name: store.params[site.qualify(name)] for name in site.params}
-        state = {name: store.state[site.qualify(name)] for name in site.state}
+        frozen = info.is_frozen(store.frozen)
+        params = {name: store.params[info.qualify(name)] for name in info.params}
+        state = {name: store.state[info.qualify(name)] for name in info.state}
         grads = {}
         for name, param in params.items() if backward and not frozen else ():
-            live = self.grad(site.qualify(name))
+            live = self.grad(info.qualify(name))
             grads[name] = store.backend.empty(param.shape, param.dtype) if live is None else live
         drawn: dict[int, np.random.Generator] = {}
 
@@ -71,16 +75,16 @@ class Source:
                 drawn[store.attempts] = self.generator(key)
             return drawn[store.attempts]
 
-        inherited = _Inherited(self, site, key, mode)
+        inherited = _Inherited(self, info, key, mode)
         tensors = [params, grads, state]
         return Context(store.backend, store.dtype, training and not frozen, tensors, rng, inherited)
 
 
 @dataclass
 class _Within:
-    """The `Source` of a graph that runs within a custom layer, and shares its generator."""
+    """The `Runtime` of a graph that runs within a custom layer, and shares its generator."""
 
-    outer: Source
+    outer: Runtime
     key: Key
     ctx: Context
 
@@ -90,14 +94,17 @@ class _Within:
     def generator(self, key: Key) -> np.random.Generator:
         return self.ctx.rng if key[0] == self.key[0] else self.outer.generator(self._nested(key))
 
+    def seed(self, key: Key) -> int:
+        return int(self.generator(key).bit_generator.random_raw())
+
     def state(self, key: Key) -> dict[str, Any]:
         return self.outer.state(self._nested(key))
 
     def grad(self, name: str) -> Any:
         return self.outer.grad(name)
 
-    def context(self, site: Site, key: Key, mode: tuple[bool, bool]) -> Context:
-        return self.outer.context(site, self._nested(key), mode)
+    def context(self, info: LayerInfo, key: Key, mode: tuple[bool, bool]) -> Context:
+        return self.outer.context(info, self._nested(key), mode)
 
 
 class _Use(NamedTuple):
@@ -111,12 +118,14 @@ class _Use(NamedTuple):
 class _Inherited:
     """Runs a built-in layer's graph for a custom layer, as in ``super().forward(ctx, x)``.
 
-    The layer's own tensors are whatever ``ctx`` holds at the time. Results are new tensors.
+    The layer's own tensors are whatever ``ctx`` holds at the time. Outputs are new tensors.
     """
 
-    def __init__(self, source: Source, site: Site, key: Key, mode: tuple[bool, bool]) -> None:
-        self._source, self._site, self._key, self._mode = source, site, key, mode
-        self._store, self._cell = source.store, Cell()
+    def __init__(
+        self, runtime: Runtime, info: LayerInfo, key: Key, mode: tuple[bool, bool]
+    ) -> None:
+        self._source, self._info, self._key, self._mode = runtime, info, key, mode
+        self._store, self._cell = runtime.store, Cell()
         self._uses: list[_Use] = []
         self._spare: list[_Use] = []
 
@@ -124,10 +133,10 @@ class _Inherited:
         self._uses, self._spare = [], self._uses
 
     def forward(self, ctx: Context, layer: Layer, x: Any) -> Any:
-        backend, site, cell = self._store.backend, self._site, self._cell
-        if not _same(layer, site.layer) and layer._parts():
+        backend, info, cell = self._store.backend, self._info, self._cell
+        if not _same(layer, info.layer) and layer._parts():
             raise TypeError(
-                f"{site.label} passed its ctx to a {type(layer).__name__}, whose layers have no "
+                f"{info.label} passed its ctx to a {type(layer).__name__}, whose layers have no "
                 "place in the model; to build from other layers, subclass nn.Module"
             )
         if not backend._are_plain(None, x):
@@ -137,7 +146,7 @@ class _Inherited:
                 workspace = use.workspace
                 break
         else:
-            workspace = Workspace(backend, {"source": lambda _: cell})
+            workspace = Workspace(backend, {"runtime": lambda _: cell})
         own = ctx.params | ctx.state
         key = (x.shape, x.dtype, ctx.training, *[(n, t.shape, t.dtype) for n, t in own.items()])
         cell.value = _Within(self._source, self._key, ctx)
@@ -164,7 +173,7 @@ class _Inherited:
         replay.lent["dy", 0] = dy
         for name, grad in ctx.grads.items():
             if name in ctx.params and grad is not replay.lent.get(
-                ("grad", self._site.qualify(name))
+                ("grad", self._info.qualify(name))
             ):
                 Call(backend, op, y=dy).output(grad, ctx.params[name].shape, name)
         self._lend(replay, "grad", self._source.grad, ctx.grads)
@@ -190,12 +199,12 @@ class _Inherited:
         return result
 
     def _lend(self, replay: Replay, group: str, find: Any, own: dict[str, Any]) -> None:
-        for child in self._site.children.values():
+        for child in self._info.children.values():
             for name in child.parameters() if group == "grad" else child.tensors():
                 replay.lent[group, name] = find(name)
         for name, t in own.items():
-            if replay.lent.get(port := (group, self._site.qualify(name))) is not t:
-                call = Call(self._store.backend, self._site.label)
+            if replay.lent.get(port := (group, self._info.qualify(name))) is not t:
+                call = Call(self._store.backend, self._info.label)
                 call.tensor(name, t)
                 replay.lent[port] = call.input(t)
 
@@ -206,17 +215,17 @@ class _Inherited:
             for own in (ctx.params, ctx.state)
         )
         spec = Spec(tuple(given.shape), numpy_type(given.dtype))
-        children = self._site.children if layer._parts() else {}
-        site = replace(self._site, params=params, state=state, children=children)
+        children = self._info.children if layer._parts() else {}
+        info = replace(self._info, params=params, state=state, children=children)
         with tracing(store.dtype, store.backend, winograd=store.winograd) as trace:
             tracer = Tracer(training=training, backward=backward, frozen=store.frozen)
-            scope, x = Scope(tracer, site), trace.input(("x", 0), spec, outside=True)
+            scope, x = Scope(tracer, info), trace.input(("x", 0), spec, outside=True)
             scope.training = ctx.training
             with scope.entered():
                 y = layer._trace(scope, x)
             trace.output(("y", 0), y, outside=True)
             tracer.store_updates()
-            names = [n for n in site.parameters() if n in tracer.read and n not in store.frozen]
+            names = [n for n in info.parameters() if n in tracer.read and n not in store.frozen]
             wanted: list[Any] = [
                 {("grad", name): tracer.read[name] for name in names},
                 {("dx", 0): x},
