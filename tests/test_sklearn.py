@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from nativenn import nn, optim
-from tests.bounds import assert_exact
+from tests.bounds import assert_exact, assert_within
 from tests.nn.modules import Block
+from tests.nn.support import SAME_FORMULA
 
 pytest.importorskip("sklearn")
 
@@ -21,6 +22,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 from nativenn.sklearn import Classifier, Regressor
+from nativenn.sklearn._split import split
 
 QUICK = {"epochs": 30, "lr": 0.02, "batch_size": 50, "random_state": 0}
 X = np.random.default_rng(0).normal(size=(200, 4))
@@ -114,6 +116,37 @@ def test_early_stopping_ends_after_its_patience():
         X, noise, X[:, 0] ** 2
     )
     assert model.n_iter_ == np.argmin(model.validation_loss_curve_) + 1 + 3 < model.epochs
+
+
+@pytest.mark.parametrize(
+    "sizes", [(30, 30, 1), (60, 1), (2,) * 12, (1,) * 5, (2, 1), (1,)], ids=str
+)
+@pytest.mark.parametrize("share", [0.01, 0.99])
+def test_early_stopping_learns_rare_classes_and_tiny_data_sets(sizes, share):
+    y = np.repeat(np.arange(len(sizes)), sizes)
+    x = np.eye(len(sizes))[y]
+    settings = QUICK | {"early_stopping": True, "validation_fraction": share, "patience": 30}
+    model = Classifier(**settings).fit(x, y)
+    assert np.isfinite(model.validation_loss_curve_).all()
+    assert_exact(model.predict(x), y)
+    assert np.isfinite(Regressor(**settings).fit(x, y).validation_loss_curve_).all()
+
+
+def test_the_held_out_samples_follow_the_classes_and_never_take_a_whole_one():
+    labels = np.repeat(np.arange(4), (600, 390, 9, 1))
+    training, held_out = split(np.arange(1000), labels, 0.1, np.random.RandomState(0))
+    assert_exact(np.sort([*training, *held_out]), np.arange(1000))
+    assert_exact(np.bincount(labels[held_out], minlength=4), [60, 39, 1, 0])
+    training, _ = split(np.arange(1000), labels, 0.999, np.random.RandomState(0))
+    assert_exact(np.sort(labels[training]), np.arange(4))
+
+
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_early_stopping_passes_over_samples_without_weight(kind):
+    weights, y = np.arange(len(X)) % 50 == 0, X[:, 0] > 0
+    weighted = kind(early_stopping=True, **QUICK).fit(X, y, weights)
+    plain = kind(early_stopping=True, **QUICK).fit(X[weights], y[weights])
+    assert_within(weighted.validation_loss_curve_, plain.validation_loss_curve_, SAME_FORMULA)
 
 
 @pytest.mark.parametrize(

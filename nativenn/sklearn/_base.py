@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
-from sklearn.model_selection import train_test_split
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nativenn import nn, optim
 from nativenn._arguments import choice, describe, flag, integer, real
+from nativenn.sklearn._split import split
 
 Array = NDArray[Any]
 
@@ -67,33 +67,50 @@ class Network(BaseEstimator):  # type: ignore[misc]
         return hasattr(self, "model_")
 
     def _train(
-        self, x: Any, y: Array, weights: Array | None, loss: Any, outputs: int, strata: Array | None
+        self, x: Any, y: Array, weights: Array | None, loss: Any, outputs: int, strata: Array
     ) -> None:
+        """Fit a new model. Early stopping holds out the same share of each of ``strata``."""
         op, rng = type(self).__name__, check_random_state(self.random_state)
-        options = {"dtype": self.dtype or x.dtype, "seed": int(rng.randint(2**31))}
-        model = nn.Model(self._layers(outputs), (x.shape[1],), backend=self.backend, **options)
-        trainer = nn.Trainer(model, loss, self._optimizer())
-        loop: dict[str, Any] = {
-            "epochs": integer(op, "epochs", self.epochs, 1),
-            "progress": bool(self.verbose),
-        }
+        epochs = integer(op, "epochs", self.epochs, 1)
+        model = nn.Model(
+            self._layers(outputs),
+            (x.shape[1],),
+            backend=self.backend,
+            dtype=x.dtype if self.dtype is None else self.dtype,
+            seed=int(rng.randint(2**31)),
+        )
+        validation, patience = None, None
         if flag(op, "early_stopping", self.early_stopping):
-            if not 0 < (share := real(op, "validation_fraction", self.validation_fraction)) < 1:
-                raise ValueError(
-                    f"{op}: validation_fraction is {share}, but must lie between 0 and 1"
-                )
-            rows = np.arange(len(y))
-            parts = train_test_split(rows, test_size=share, random_state=rng, stratify=strata)
-            (x, y, weights), held_out = (
-                (x[part], y[part], None if weights is None else weights[part]) for part in parts
-            )
-            loop |= {
-                "validation": held_out[: 2 if weights is None else 3],
-                "patience": self.patience,
-            }
-        history = trainer.fit(x, y, batch_size=self.batch_size, sample_weight=weights, **loop)
-        self.model_, self.n_iter_, self.loss_curve_ = model, trainer.epoch, history["loss"]
+            training, held_out = self._split(strata, weights, rng)
+            validation = x[held_out], y[held_out], None if weights is None else weights[held_out]
+            x, y, weights = x[training], y[training], None if weights is None else weights[training]
+            patience = self.patience
+        trainer = nn.Trainer(model, loss, self._optimizer())
+        history = trainer.fit(
+            x,
+            y,
+            epochs=epochs,
+            batch_size=self.batch_size,
+            validation=validation,
+            progress=bool(self.verbose),
+            sample_weight=weights,
+            patience=patience,
+        )
+        self.model_ = model
+        self.n_iter_ = trainer.epoch
+        self.loss_curve_ = history["loss"]
         self.validation_loss_curve_ = history.get("val_loss")
+
+    def _split(
+        self, strata: Array, weights: Array | None, rng: np.random.RandomState
+    ) -> tuple[Array, Array]:
+        op = type(self).__name__
+        share = real(op, "validation_fraction", self.validation_fraction)
+        if not 0 < share < 1:
+            raise ValueError(f"{op}: validation_fraction is {share}, but must lie between 0 and 1")
+        # Samples without weight are left out, since either part might otherwise have no others.
+        rows = np.arange(len(strata)) if weights is None else np.flatnonzero(weights)
+        return split(rows, strata[rows], share, rng)
 
     def _layers(self, outputs: int) -> list[Any]:
         given = copy.deepcopy(self.layers)
@@ -112,11 +129,13 @@ class Network(BaseEstimator):  # type: ignore[misc]
         return [*layers, nn.Linear(outputs)]
 
     def _optimizer(self) -> optim.Optimizer:
-        choice(type(self).__name__, "optimizer", name := self.optimizer, _OPTIMIZERS)
-        own = {"betas": self.betas} if name.startswith("adam") else {"momentum": self.momentum}
-        optimizer: optim.Optimizer = _OPTIMIZERS[name](
-            self.lr, weight_decay=self.weight_decay, **own
-        )
+        choice(type(self).__name__, "optimizer", self.optimizer, _OPTIMIZERS)
+        settings: dict[str, Any] = {"weight_decay": self.weight_decay}
+        if self.optimizer in ("adam", "adamw"):
+            settings["betas"] = self.betas
+        else:
+            settings["momentum"] = self.momentum
+        optimizer: optim.Optimizer = _OPTIMIZERS[self.optimizer](self.lr, **settings)
         return optimizer
 
     def _outputs(self, x: Any) -> Array:

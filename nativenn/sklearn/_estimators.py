@@ -43,11 +43,24 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
         backend: Any = "native",
         verbose: bool = False,
     ) -> None:
-        # scikit-learn reads an estimator's settings off its own signature.
-        settings = {
-            k: v for k, v in locals().items() if k not in ("self", "class_weight", "__class__")
-        }
-        super().__init__(**settings)
+        # scikit-learn reads an estimator's settings off its own signature, so all are repeated.
+        super().__init__(
+            layers,
+            optimizer=optimizer,
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            betas=betas,
+            epochs=epochs,
+            batch_size=batch_size,
+            early_stopping=early_stopping,
+            validation_fraction=validation_fraction,
+            patience=patience,
+            random_state=random_state,
+            dtype=dtype,
+            backend=backend,
+            verbose=verbose,
+        )
         self.class_weight = class_weight
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "Classifier":
@@ -57,11 +70,14 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
         classes, labels = np.unique(y, return_inverse=True)
         weights = sample_weights("Classifier", sample_weight, len(y))
         if self.class_weight is not None:
-            each = compute_class_weight(
+            class_weights = compute_class_weight(
                 self.class_weight, classes=classes, y=y, sample_weight=weights
             )
-            # "balanced" makes that of a class without any weight infinite.
-            weights = np.nan_to_num(each, posinf=0)[labels] * (1 if weights is None else weights)
+            # "balanced" gives an infinite weight to a class whose samples all weigh 0.
+            factors = np.nan_to_num(class_weights, posinf=0)[labels]
+            weights = sample_weights(
+                "Classifier", factors * (1 if weights is None else weights), len(y)
+            )
         self._train(x, labels, weights, nn.CrossEntropyLoss(), len(classes), labels)
         self.classes_ = classes
         return self
@@ -102,7 +118,8 @@ class Regressor(RegressorMixin, Network):  # type: ignore[misc]
         targets = np.asarray(y.toarray() if hasattr(y, "toarray") else y, np.float64)
         targets = targets.reshape(len(targets), -1)
         weights = sample_weights("Regressor", sample_weight, len(targets))
-        self._train(x, targets, weights, nn.MseLoss(), targets.shape[1], None)
+        one_stratum = np.zeros(len(targets), np.intp)
+        self._train(x, targets, weights, nn.MseLoss(), targets.shape[1], one_stratum)
         self.n_outputs_ = targets.shape[1]
         return self
 

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import io
+import pickle
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -48,6 +50,38 @@ def ranks_match_one_process(comm, backend):
         assert_same_state(joined.fit(x, y, **options), alone.fit(x, y, **options), SAME_FORMULA)
         assert_same_state(joined.model, alone.model, SAME_FORMULA)
         assert counting.used == ["Allreduce"] * 6
+
+
+class Limited:
+    """A communicator that refuses large messages, as MPI 3 does from 2 GiB."""
+
+    BYTES = 512
+
+    def __init__(self, comm):
+        self.comm = comm
+
+    def __getattr__(self, name):
+        def send(*args, **kwargs):
+            for arg in args:
+                size = arg.nbytes if isinstance(arg, np.ndarray) else len(pickle.dumps(arg))
+                assert size <= self.BYTES, f"{name} of {size} bytes"
+            return getattr(self.comm, name)(*args, **kwargs)
+
+        return send
+
+
+def tensors_larger_than_a_message_go_in_pieces(comm, backend):
+    def trainer(comm, seed):
+        model = nn.Model([nn.Linear(99), nn.Linear(3)], 4, backend=backend, dtype="f8", seed=seed)
+        return nn.Trainer(model, nn.CrossEntropyLoss(), optim.Sgd(0.1), comm=comm)
+
+    x, y = labelled(9)
+    with mock.patch("nativenn.nn._training.ranks._MAX_MESSAGE_BYTES", Limited.BYTES):
+        alone, joined = trainer(None, 0), trainer(Limited(comm), comm.rank)
+        assert_same_state(joined.model, alone.model)
+        options = {"epochs": 2, "batch_size": 4, "validation": (x, y), "patience": 1}
+        assert_same_state(joined.fit(x, y, **options), alone.fit(x, y, **options), SAME_FORMULA)
+    assert_same_state(joined.model, alone.model, SAME_FORMULA)
 
 
 def streams_may_differ_in_length(comm, backend):
@@ -180,6 +214,7 @@ def main(backend, folder):
     comm = MPI.COMM_WORLD
     assert comm.size == 2
     ranks_match_one_process(comm, backend)
+    tensors_larger_than_a_message_go_in_pieces(comm, backend)
     streams_may_differ_in_length(comm, backend)
     trouble_on_one_rank_stops_both(comm, backend)
     only_rank_0_prints_and_saves(comm, backend, Path(folder))

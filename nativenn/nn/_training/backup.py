@@ -10,22 +10,20 @@ from nativenn import traits
 from nativenn._arguments import numpy_type
 from nativenn._dispatch.bind import unchecked
 from nativenn._graph.lower import copier, upload
-from nativenn.nn._layers.base import Layer
-from nativenn.nn._layers.site import Site
+from nativenn.nn._layers.tree import LayerInfo
 from nativenn.nn._model.store import Store
 
 
 class Backup:
     """A spare tensor for all that a model keeps besides its parameters."""
 
-    def __init__(self, root: Site, store: Store) -> None:
+    def __init__(self, root: LayerInfo, store: Store) -> None:
         backend = store.backend
         both = {name: (t, backend.empty(t.shape, t.dtype)) for name, t in store.state.items()}
         self.keep = [copier(backend, spare, t) for t, spare in both.values()]
         self.restore = [copier(backend, t, spare) for t, spare in both.values()]
         self._to_numpy = unchecked(backend, "to_numpy")
-        layers = [(site, site.layer) for site in root.walk() if isinstance(site.layer, Layer)]
-        names = [site.qualify(name) for site, layer in layers for name in layer._variances]
+        names = root.running_variances()
         self._variances = [(name, *both[name]) for name in names if name in both]
         self._screen = _screen(backend, [t for _, t, _ in self._variances])
 

@@ -65,7 +65,7 @@ class Evaluator:
         seen, kept = 0, []
         space = model._idle.take()
         try:
-            for space.source.batch, batch in enumerate(batches):
+            for space.runtime.batch, batch in enumerate(batches):
                 if not batch[3]:
                     continue
                 replay, y, divisor, weight = load_batch(

@@ -11,9 +11,9 @@ from nativenn._graph.replay import Plan, Replay
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import current, operation
 from nativenn._graph.trees import Structure, flatten, leaves_like, unflatten
-from nativenn.nn._layers.opaque import lend
+from nativenn.nn._layers.opaque import private_copy
 from nativenn.nn._model.data import Batch, as_batch
-from nativenn.nn._model.network import Network, Pass, Results, Shapes, Space
+from nativenn.nn._model.network import ForwardTrace, ModelWorkspace, Network, Outputs, Shapes
 from nativenn.nn._training.batches import DataSet, Examples, Given, check_stream
 from nativenn.nn._training.losses.base import Array, BuiltInLoss, Loss, is_column_of
 from nativenn.nn._training.losses.traced import TracedLoss
@@ -48,7 +48,7 @@ class Objective:
     output_shape: Shape | None
     """Set if the loss is one of ours, which checks the targets against it."""
     in_graph: bool = False
-    results: Results | None = None
+    results: Outputs | None = None
     """The model's outputs, which a plan for evaluation keeps."""
 
     @classmethod
@@ -102,7 +102,7 @@ def checked_data(
 
 
 def load_batch(
-    op: str, network: Network, space: Space, loss: Loss, batch: Examples, training: bool
+    op: str, network: Network, space: ModelWorkspace, loss: Loss, batch: Examples, training: bool
 ) -> tuple[Replay, Any, float, float]:
     """Return a replay that is ready to run, the checked targets, the divisor and the weight.
 
@@ -144,12 +144,12 @@ def _plan(
             trace.stage = 1
             deliver_gradients(seeds, params)
             return Plan(trace.graph, network.store.backend, objective)
-        objective.results = Results.deliver(traced.output)
+        objective.results = Outputs.deliver(traced.output)
         return network.preparation.plan(trace.graph, objective)
 
 
 def _apply(
-    loss: Any, traced: Pass, given: list[Tensor], layout: Structure, grad: bool
+    loss: Any, traced: ForwardTrace, given: list[Tensor], layout: Structure, grad: bool
 ) -> tuple[Tensor, Seeds]:
     outputs, target = flatten(traced.output)[0], unflatten(layout, given)
     if isinstance(loss, TracedLoss):
@@ -162,7 +162,7 @@ def _apply(
             value = value + ops.minimum(abs(ops.max(traced.output)), 0)
     else:
         leaves, structure = flatten((traced.output, target))
-        copies = [lend(t, traced.scope.source) for t in leaves]
+        copies = [private_copy(t, traced.scope.runtime) for t in leaves]
         value, *grads = _custom(*copies, loss=loss, structure=structure, grads=len(outputs) * grad)
     return value, list(zip(outputs, grads, strict=False))
 

@@ -25,7 +25,6 @@ Arrays = dict[str, NDArray[Any]]
 _OPTIMIZERS: dict[str, type[optim.Optimizer]] = {
     cls.__name__: cls for cls in (optim.Sgd, optim.RmsProp, optim.Adam, optim.AdamW)
 }
-_LOSSES_OF_FORMAT_1 = (None, "CrossEntropyLoss", "MseLoss")
 
 
 class Run(NamedTuple):
@@ -38,10 +37,8 @@ class Run(NamedTuple):
     metrics: Metrics
 
 
-def describe(
-    loss: Loss, optimizer: optim.Optimizer, run: Run
-) -> tuple[dict[str, Any], Arrays, int]:
-    """Return the trainer's section of the description, its tensors, and the format they need."""
+def describe(loss: Loss, optimizer: optim.Optimizer, run: Run) -> tuple[dict[str, Any], Arrays]:
+    """Return the trainer's section of the description, and its tensors."""
     model, kind = run.stepper.model, type(optimizer)
     optimizer._attach(model)
     if kind not in _OPTIMIZERS.values():
@@ -70,8 +67,7 @@ def describe(
         arrays = {name: v for name, v in loss._options.items() if isinstance(v, np.ndarray)}
         newer["loss_settings"] = {**loss._options, **{n: {"array": f"loss/{n}"} for n in arrays}}
         tensors |= _grouped("loss", arrays)
-    old = section["loss"] in _LOSSES_OF_FORMAT_1 and type(optimizer.lr) is not Cosine and not newer
-    return section | newer, tensors, 1 if old else 2
+    return section | newer, tensors
 
 
 def _describe_run(run: Run, tensors: Arrays) -> dict[str, Any]:

@@ -243,8 +243,8 @@ class Trainer:
         """
         if self._is_first_rank():
             run = resume.Run(self.epoch, self.history, self._best, self._stepper, self._metrics)
-            section, tensors, version = resume.describe(self.loss, self.optimizer, run)
-            self._model._write(path, {"trainer": section}, tensors, metadata, version)
+            section, tensors = resume.describe(self.loss, self.optimizer, run)
+            self._model._write(path, {"trainer": section}, tensors, metadata)
 
     @classmethod
     def load(
