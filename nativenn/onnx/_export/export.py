@@ -1,5 +1,6 @@
 """`export`."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,29 +14,62 @@ from nativenn.onnx._batches import takes_any_batch
 from nativenn.onnx._description import Description, widened
 from nativenn.onnx._export.merge import described
 from nativenn.onnx._export.probes import Axis, input_names, probes
-from nativenn.onnx._loading import needing_onnx
+from nativenn.onnx._loading import _is_checkpoint, needing_onnx
 from nativenn.onnx._module import Imported
 
 
-def export(model: nn.Model, path: Path, *, dynamic_axes: Mapping[str, Any] | None = None) -> None:
+def export(
+    model: nn.Model,
+    path: Path,
+    *,
+    dynamic_axes: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     """Write what `predict` computes as an ONNX file, whole or not at all.
 
     The batch axis stays free, and so do those in ``{input name: [axes]}``, where the batch axis is
     0. A single input is named ``input``. An imported model keeps its own names and free axes.
+    ``metadata`` is text by name, which a session's ``get_modelmeta`` gives back.
     """
     if not isinstance(model, nn.Model):
         raise TypeError(f"export: model must be an nn.Model, not {describe(model)}")
     path, write = expanded(path), needing_onnx("_writing").written
+    metadata = _checked_metadata(metadata)
+    _check_target(model, path)
     if model._inputs.declared:
         graph = model.layers._graph
         ranks = {port.name: len(port.shape or ()) for port in graph.description.inputs}
         description = _imported(model, graph, _free_axes(dynamic_axes, ranks))
     else:
-        ranks = {
-            n: len(s) + 1 for n, s in zip(input_names(model), model._inputs.shapes, strict=True)
-        }
+        shapes = zip(input_names(model), model._inputs.shapes, strict=True)
+        ranks = {name: len(shape) + 1 for name, shape in shapes}
         description = described(model, probes(model, _free_axes(dynamic_axes, ranks)))
-    replace(path, write(description, model._store.arrays()))
+    replace(path, write(description, model._store.arrays(), metadata))
+
+
+def _checked_metadata(metadata: object) -> dict[str, str]:
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"export: metadata must be a dict of strings, not {describe(metadata)}")
+    for key, value in metadata.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise TypeError(
+                f"export: metadata has {describe(value)} under {describe(key)}, but ONNX holds "
+                "only strings under names; json.dumps makes one"
+            )
+    return dict(metadata)
+
+
+def _check_target(model: nn.Model, path: str) -> None:
+    """Refuse to replace a file of weights, for which an ONNX file cannot stand in."""
+    if not os.path.isfile(path):
+        return
+    if _is_checkpoint(path):
+        raise ValueError(
+            f"export: {path!r} is a checkpoint or a safetensors file, which would be lost; choose "
+            "another name, or delete it first"
+        )
 
 
 def _free_axes(given: Any, ranks: dict[str, int]) -> dict[Axis, str]:

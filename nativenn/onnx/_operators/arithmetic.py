@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nativenn import ops
+from nativenn._arguments import FLOAT64
 from nativenn.onnx._description import HALVES, TYPES
 from nativenn.onnx._operators.context import RUN, literal
 from nativenn.onnx._operators.table import (
@@ -133,20 +134,29 @@ def Cast(
     saturate: int = 1,
     round_mode: str = "up",
 ) -> Any:
-    y = x.astype(RUN.get().type_for(TYPES[to]))
+    dtype = RUN.get().type_for(TYPES[to])
     if TYPES[to] not in HALVES:
-        return y
-    rounded = map_on_host(_in_half_precision, y, options=(TYPES[to],))
-    return rounded if are_arrays(y) else passing(rounded, y, backward=lambda dy, y: [None, dy])
+        return x.astype(dtype)
+    # A detour through float32 would round twice.
+    exact = x if is_float(x) else x.astype(FLOAT64)
+    rounded = map_on_host(_in_half_precision, exact, options=(TYPES[to],))
+    if not are_arrays(x):
+        rounded = passing(rounded, exact, backward=lambda dy, exact: [None, dy])
+    return rounded.astype(dtype)
 
 
 def _in_half_precision(x: Any, kind: str) -> Any:
-    if kind == "float16":
-        return x.astype(np.float16).astype(x.dtype)
-    fraction, exponent = np.frexp(x)
-    return np.ldexp(np.rint(fraction * 2**8), exponent - 8).astype(x.dtype)
+    """Round to the nearest value of that type, and keep the type of ``x``."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if kind == "float16":
+            return x.astype(np.float16).astype(x.dtype)
+        # bfloat16 has 8 significant bits, and float32's range with its subnormal numbers.
+        last_bit = np.maximum(np.frexp(x)[1], np.finfo(np.float32).minexp + 1) - 8
+        rounded = np.ldexp(np.rint(np.ldexp(x, -last_bit)), last_bit)
+        return rounded.astype(np.float32).astype(x.dtype)
 
 
 @operator(on_arrays=True)
 def CastLike(x: Value, like: Outline, *, saturate: int = 1, round_mode: str = "up") -> Any:
+    """One to half precision has become a `Cast`, in `with_explicit_casts`."""
     return x.astype(like.dtype)

@@ -11,7 +11,8 @@ from nativenn._graph.node import CONSTANT, INPUT
 from nativenn._graph.passes.fold import evaluate
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
-from nativenn.onnx._description import UnsupportedModel, widened
+from nativenn.onnx._description import widened
+from nativenn.onnx._errors import UnsupportedModel
 
 # A value may have this many elements, or `GROWTH` times as many as the inputs and weights have.
 ELEMENTS, GROWTH = 2**26, 1024

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from nativenn import ops
-from nativenn.onnx._description import TYPES, UnsupportedModel
+from nativenn.onnx._description import TYPES
+from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators.context import RUN
 from nativenn.onnx._operators.table import Known, Outline, Value, operator
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from nativenn import ops
 from nativenn._arguments import axis_of, broadcast_shape, integer, shape_of
+from nativenn.onnx._description import widened
 from nativenn.onnx._operators.context import afford, literal
 from nativenn.onnx._operators.table import (
     Flag,
@@ -44,7 +45,7 @@ def ConstantOfShape(shape: Known, *, value: tuple[Any, ...] = ("float32", 0.0)) 
     dtype, number = value
     lengths = shape_of("ConstantOfShape", "shape", integers(shape))
     afford(math.prod(lengths))
-    return np.broadcast_to(np.array(number, dtype), lengths)
+    return np.broadcast_to(np.array(number, widened(dtype)), lengths)
 
 
 @operator(on_arrays=True)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nativenn import ops
-from nativenn.onnx._description import UnsupportedModel
+from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators.table import Flag, Value, Weight, operator
 from nativenn.ops._base import filled
 from nativenn.ops._indexing import in_range

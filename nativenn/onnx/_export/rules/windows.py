@@ -8,125 +8,184 @@ from nativenn._arguments import FLOAT64, INT64, is_sequence
 from nativenn._dispatch.registry import get_backend
 from nativenn.onnx._export.builder import Builder
 from nativenn.onnx._export.rules.table import rule
-from nativenn.onnx._export.varying import Symbol, Varying, across, first, fixed
-from nativenn.traits.window import Window, resolve_window
+from nativenn.onnx._export.varying import Symbol, Varying, first, fixed
+from nativenn.traits.window import Pairs, Window, resolve_window
 
 
 def _each(setting: Any, axes: int) -> tuple[Any, ...]:
     return tuple(setting) if is_sequence(setting) else (setting,) * axes
 
 
-def _windows(spatial: tuple[Any, ...], *settings: Any, **pooling: bool) -> Any:
-    """Return the window over an input. It varies where ``"same"`` meets a stride."""
-    given = fixed(settings)
-    return across(lambda *size: resolve_window("export", size, *given, **pooling)[0], *spatial)
+def _window(x: Symbol, *settings: Any, **pooling: bool) -> Window:
+    """Return the window over ``x`` in the first probe. Only ``"same"`` pads others differently."""
+    spatial = tuple(first(length) for length in x.shape[2:])
+    return resolve_window("export", spatial, *fixed(settings), **pooling)[0]
 
 
-def _attributes(window: Any, same: bool, free: bool) -> dict[str, Any]:
-    one: Window = first(window)
-    found = {"kernel_shape": one.kernel, "strides": one.stride, "dilations": one.dilation}
-    if same and free and max(one.stride) > 1 and max(one.dilation) == 1:
-        return found | {"auto_pad": "SAME_UPPER"}
-    return found | {"pads": [pair[side] for side in (0, 1) for pair in fixed(window).padding]}
+def _reaches(window: Window) -> list[int]:
+    """Return how far the last tap lies from the first, along each axis."""
+    return [d * (k - 1) for k, d in zip(window.kernel, window.dilation, strict=True)]
+
+
+def _flat(pairs: Pairs) -> list[int]:
+    """Return padding in ONNX's order: all that comes before, and then all that comes after."""
+    return [pair[side] for side in (0, 1) for pair in pairs]
+
+
+def _attributes(window: Window) -> dict[str, Any]:
+    return {"kernel_shape": window.kernel, "strides": window.stride, "dilations": window.dilation}
 
 
 def _is_free(x: Symbol) -> bool:
     return any(type(length) is Varying for length in x.shape[2:])
 
 
-def _with_bias(b: Builder, x: Any, weight: Any, bias: Any) -> tuple[Symbol, Symbol, str | None]:
-    return b.symbol(x), b.symbol(weight), None if bias is None else b.typed(bias)
+def _padding_varies(x: Symbol, window: Window, padding: Any) -> bool:
+    axes = zip(x.shape[2:], window.kernel, window.stride, strict=True)
+    return padding == "same" and any(type(n) is Varying and min(k, s) > 1 for n, k, s in axes)
 
 
-def _same_padded(b: Builder, x: Symbol, window: Any, fill: float) -> str:
-    """Pad as ``"same"`` does, by nodes. Runtimes refuse ``auto_pad`` with a dilation."""
-    one: Window = first(window)
-    strides, extents = (
-        list(one.stride),
-        [d * (k - 1) for k, d in zip(one.kernel, one.dilation, strict=True)],
-    )
-    spare = b("Mod", b("Sub", b("Shape", x, start=2), [1]), strides)
-    total = b("Max", b("Sub", extents, spare), [0])
+def _suits_auto_pad(window: Window) -> bool:
+    """ONNX Runtime refuses it with a dilation, and crops where the stride passes the kernel."""
+    axes = zip(window.kernel, window.stride, window.dilation, strict=True)
+    return all(stride <= kernel and dilation == 1 for kernel, stride, dilation in axes)
+
+
+def _same_widths(b: Builder, x: Symbol, window: Window) -> str:
+    """Compute the padding of ``"same"`` by nodes."""
+    spare = b("Mod", b("Sub", b("Shape", x, start=2), [1]), list(window.stride))
+    total = b("Max", b("Sub", _reaches(window), spare), [0])
     before = b("Div", total, [2])
-    widths = b("Concat", before, b("Sub", total, before), axis=0)
+    return b("Concat", before, b("Sub", total, before), axis=0)
+
+
+def _padded(b: Builder, x: Symbol, widths: str | list[int], fill: float) -> str:
     return b("Pad", x, widths, b.typed(fill), list(range(2, x.ndim)))
 
 
-def _slid(b: Builder, x: Symbol, window: Any, padding: Any, fill: float) -> tuple[str, Any]:
-    """Return an input, with the attributes of the window over it."""
-    one: Window = first(window)
-    if padding == "same" and _is_free(x) and min(max(one.stride), max(one.dilation)) > 1:
-        bare = Window(one.kernel, one.stride, ((0, 0),) * len(one.kernel), one.dilation)
-        return _same_padded(b, x, window, fill), _attributes(bare, False, False)
-    return x.name, _attributes(window, padding == "same", _is_free(x))
+def _floor_padding(window: Window, ceil_mode: bool) -> Pairs:
+    """Return padding that gives a pooling layer's windows at any length, without ``ceil_mode``.
+
+    Before opset 22, ONNX's shape rule for that mode counts a window that starts in the padding.
+    """
+    axes = zip(window.padding, window.stride, _reaches(window), strict=True)
+    return tuple(
+        (before, min(after + stride - 1 if ceil_mode else after, reach))
+        for (before, after), stride, reach in axes
+    )
 
 
 @rule
-def conv(b: Builder, x: Any, weight: Any, bias: Any, *settings: Any) -> str:
-    (x, weight, bias), (stride, padding, dilation, groups) = (
-        _with_bias(b, x, weight, bias),
-        settings,
-    )
-    window = _windows(x.shape[2:], weight.shape[2:], stride, padding, dilation)
-    name, attributes = _slid(b, x, window, padding, 0)
-    return b("Conv", name, weight, bias, group=groups, **attributes)
+def conv(
+    b: Builder,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+) -> str:
+    x, weight = b.symbol(x), b.symbol(weight)
+    bias = None if bias is None else b.typed(bias)
+    window = _window(x, weight.shape[2:], stride, padding, dilation)
+    attributes = _attributes(window)
+    if not _padding_varies(x, window, padding):
+        attributes["pads"] = _flat(window.padding)
+    elif _suits_auto_pad(window):
+        attributes["auto_pad"] = "SAME_UPPER"
+    else:
+        x = _padded(b, x, _same_widths(b, x, window), 0)
+    return b("Conv", x, weight, bias, group=groups, **attributes)
 
 
 @rule
-def conv_transpose(b: Builder, x: Any, weight: Any, bias: Any, *settings: Any) -> str:
-    (x, weight, bias), (stride, padding, _, dilation, groups) = (
-        _with_bias(b, x, weight, bias),
-        settings,
-    )
-    window = fixed(_windows(b.result.shape[2:], weight.shape[2:], stride, padding, dilation))
-    each = zip(
-        b.result.shape[2:],
-        x.shape[2:],
-        window.kernel,
-        window.stride,
-        window.dilation,
-        window.padding,
-        strict=True,
-    )
-    extras = tuple(
-        across(lambda m, n, k, s, d, pair: m + sum(pair) - (n - 1) * s - d * (k - 1) - 1, *axis)
-        for axis in each
-    )
-    attributes = _attributes(window, False, False)
-    return b("ConvTranspose", x, weight, bias, group=groups, output_padding=extras, **attributes)
+def conv_transpose(
+    b: Builder,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    dilation: Any,
+    groups: int,
+) -> str:
+    x, weight = b.symbol(x), b.symbol(weight)
+    bias = None if bias is None else b.typed(bias)
+    # The result's lengths are multiples of the stride apart, so even "same" pads them alike.
+    window = _window(b.result, weight.shape[2:], stride, padding, dilation)
+    if padding != "same":
+        extras = list(_each(fixed(output_padding), x.ndim - 2))
+    else:
+        # Where the kernel falls short of the stride, the result ends with the bias alone.
+        axes = zip(window.stride, _reaches(window), strict=True)
+        extras = [max(step - 1 - reach, 0) for step, reach in axes]
+    attributes = _attributes(window) | {"pads": _flat(window.padding), "output_padding": extras}
+    return b("ConvTranspose", x, weight, bias, group=groups, **attributes)
 
 
-def _is_global(x: Symbol, kernel: Any, padding: Any) -> bool:
-    return _each(kernel, x.ndim - 2) == x.shape[2:] and padding in (0, "valid")
+def _is_global(b: Builder, x: Symbol, kernel: Any, padding: Any) -> bool:
+    covers = _each(kernel, x.ndim - 2) == x.shape[2:] and set(b.result.shape[2:]) == {1}
+    return covers and padding in (0, "valid")
 
 
 @rule
-def max_pool(b: Builder, x: Any, kernel: Any, stride: Any, padding: Any, *settings: Any) -> str:
-    x, (dilation, ceil_mode) = b.symbol(x), settings
-    if _is_global(x, kernel, padding) and _is_free(x) and set(b.result.shape[2:]) == {1}:
+def max_pool(
+    b: Builder, x: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> str:
+    x = b.symbol(x)
+    if _is_global(b, x, kernel, padding) and _is_free(x):
         return b("GlobalMaxPool", x)
-    window = _windows(
-        x.shape[2:], kernel, stride, padding, dilation, ceil_mode=ceil_mode, pooling=True
-    )
-    name, attributes = _slid(b, x, window, padding, -np.inf)
-    pads = attributes.get("pads", [])
-    if any(width >= k for width, k in zip(pads, attributes["kernel_shape"] * 2, strict=False)):
+    window = _window(x, kernel, stride, padding, dilation, ceil_mode=ceil_mode, pooling=True)
+    attributes = _attributes(window)
+    if _padding_varies(x, window, padding):
+        if _suits_auto_pad(window):
+            return b("MaxPool", x, auto_pad="SAME_UPPER", **attributes)
+        return b("MaxPool", _padded(b, x, _same_widths(b, x, window), -np.inf), **attributes)
+    pairs = _floor_padding(window, ceil_mode and padding != "same")
+    if any(max(pair) >= length for pair, length in zip(pairs, window.kernel, strict=True)):
         # Runtimes take no padding as wide as the kernel, which a dilation can call for.
-        name = b("Pad", name, attributes.pop("pads"), b.typed(-np.inf), list(range(2, x.ndim)))
-    return b("MaxPool", name, ceil_mode=int(ceil_mode and padding != "same"), **attributes)
+        return b("MaxPool", _padded(b, x, _flat(pairs), -np.inf), **attributes)
+    return b("MaxPool", x, pads=_flat(pairs), **attributes)
 
 
 @rule
-def avg_pool(b: Builder, x: Any, kernel: Any, stride: Any, padding: Any, *settings: Any) -> str:
-    x, (ceil_mode, count_include_pad) = b.symbol(x), settings
-    if _is_global(x, kernel, padding) and set(b.result.shape[2:]) == {1}:
+def avg_pool(
+    b: Builder,
+    x: Any,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    count_include_pad: bool,
+) -> str:
+    x = b.symbol(x)
+    if _is_global(b, x, kernel, padding):
         return b("GlobalAveragePool", x)
-    window = _windows(x.shape[2:], kernel, stride, padding, 1, ceil_mode=ceil_mode, pooling=True)
-    counting = {
-        "ceil_mode": int(ceil_mode and padding != "same"),
-        "count_include_pad": int(count_include_pad),
-    }
-    return b("AveragePool", x, **counting, **_attributes(window, padding == "same", _is_free(x)))
+    window = _window(x, kernel, stride, padding, 1, ceil_mode=ceil_mode, pooling=True)
+    attributes, counts = _attributes(window), int(fixed(count_include_pad))
+    if _padding_varies(x, window, padding):
+        if _suits_auto_pad(window):
+            return b(
+                "AveragePool", x, auto_pad="SAME_UPPER", count_include_pad=counts, **attributes
+            )
+        widths = _same_widths(b, x, window)
+        means = b("AveragePool", _padded(b, x, widths, 0), **attributes)
+        if counts:
+            return means
+        lengths = b("Concat", [1, 1], b("Shape", x, start=2), axis=0)
+        ones = Symbol(b("Expand", b.typed(1), lengths), x.dtype, (1, 1, *x.shape[2:]))
+        return b("Div", means, b("AveragePool", _padded(b, ones, widths, 0), **attributes))
+    pads = _flat(_floor_padding(window, ceil_mode and padding != "same"))
+    counted = _flat(_floor_padding(window, False))
+    if not counts or not any(counted):
+        return b("AveragePool", x, pads=pads, **attributes)
+    if pads == counted:
+        return b("AveragePool", x, pads=pads, count_include_pad=1, **attributes)
+    # The layer's own padding counts, and what stands in for ceil_mode does not.
+    rest = [whole - own for whole, own in zip(pads, counted, strict=True)]
+    return b("AveragePool", _padded(b, x, counted, 0), pads=rest, **attributes)
 
 
 @rule

@@ -1,0 +1,56 @@
+"""Half precision, which is computed in float32: finding the casts that must round to it."""
+
+from dataclasses import replace
+
+from nativenn.onnx._description import CODES, HALVES, TYPES, Description, Node, rewritten, walk
+from nativenn.onnx._ordering import ordered
+
+# The input whose type an operator's first result has, where that is not the first.
+_TYPED_BY = {"CastLike": 1, "Where": 1, "OneHot": 2}
+_NOT_FLOAT = {"ArgMax", "ArgMin", "Shape", "Size", "IsInf", "IsNaN", "Equal"}
+_NOT_FLOAT |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_ONE_TYPED_RESULT = ("Dropout", "LayerNormalization", "MaxPool", "TopK")
+
+
+def with_explicit_casts(description: Description) -> Description:
+    """Write each `CastLike` to half precision as a `Cast`, since a trace sees only float32."""
+    if not any(node.op == "CastLike" for node in walk(description.nodes)):
+        return description
+    halves = _half_types(description)
+
+    def explicit(node: Node) -> list[Node]:
+        if node.op != "CastLike" or node.inputs[1] not in halves:
+            return [node]
+        to = CODES[halves[node.inputs[1]]]
+        return [node._replace(op="Cast", inputs=node.inputs[:1], attributes={"to": to})]
+
+    # What served only as an example of the type is no longer needed.
+    outputs = [port.name for port in description.outputs]
+    nodes = rewritten(description.nodes, explicit)
+    return replace(description, nodes=ordered(nodes, outputs, description.sources()).nodes)
+
+
+def _half_types(description: Description) -> dict[str, str]:
+    """Return the type of each value that has half precision in the file."""
+    halves = {port.name: port.dtype for port in description.inputs if port.dtype in HALVES}
+    halves |= description.halves
+    for node in walk(description.nodes):
+        for name, dtype in zip(node.outputs, _result_types(node, halves), strict=False):
+            if name and dtype in HALVES:
+                halves[name] = dtype
+    return halves
+
+
+def _result_types(node: Node, halves: dict[str, str]) -> list[str | None]:
+    """Return the types of a node's first results. Only those of half precision need be right."""
+    if node.op in _NOT_FLOAT:
+        return []
+    if node.op == "If":
+        return [halves.get(name) for name in node.attributes["then_branch"].outputs]
+    if node.op == "ConstantOfShape":
+        return list(node.attributes.get("value", ())[:1])
+    code = node.attributes.get("to") or node.attributes.get("dtype")
+    if code:
+        return [TYPES[code]]
+    dtype = halves.get(node.inputs[_TYPED_BY.get(node.op, 0)])
+    return [dtype] * (1 if node.op in _ONE_TYPED_RESULT else len(node.outputs))
