@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from nativenn._arguments import describe, numpy_type, real_array
 from nativenn._graph.lower import upload
+from nativenn._interrupts import uninterrupted
 from nativenn.nn._layers.site import Site
 from nativenn.nn._model.loans import Loans
 from nativenn.nn._names import listed, mismatch, prefix_remedy
@@ -175,11 +176,20 @@ class Store:
 
     def assign(self, values: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
         """Load a state dict whole or not at all. Return its missing and its unexpected names."""
+        missing, unexpected = self._compare_names(values, strict)
         with self.lock:
             self._bring_back(list(self._released))
-            return self._assign(values, strict)
+            arrays = {
+                name: _converted(name, values[name], tensor)
+                for name, tensor in self._tensors.items()
+                if name in values
+            }
+            uninterrupted(self._overwrite, arrays)
+        return missing, unexpected
 
-    def _assign(self, values: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
+    def _compare_names(
+        self, values: Mapping[str, Any], strict: bool
+    ) -> tuple[list[str], list[str]]:
         op = "load_state_dict"
         if not isinstance(values, Mapping):
             raise TypeError(
@@ -192,35 +202,36 @@ class Store:
             if name not in values and not name.endswith(".num_batches_tracked")
         ]
         unexpected = [name for name in values if name not in self._tensors]
-        nothing = len(unexpected) == len(values) and self._tensors
+        no_name_fits = len(unexpected) == len(values) and bool(self._tensors)
         if strict and (missing or unexpected):
             remedy = prefix_remedy(missing, unexpected)
-            remedy = remedy or ("no name fits" if nothing else "strict=False skips those")
+            remedy = remedy or ("no name fits" if no_name_fits else "strict=False skips those")
             raise ValueError(f"{op}: {mismatch(missing, unexpected)}; {remedy}")
-        if nothing:
+        if no_name_fits:
             remedy = prefix_remedy(missing, unexpected) or f"the model's are {listed(missing, 3)}"
             warnings.warn(f"{op}: nothing was loaded, since no name fits; {remedy}", stacklevel=4)
-        arrays = {}
-        for name, tensor in self._tensors.items():
-            if name not in values:
-                continue
-            array = real_array(f"{op}: {name!r}", values[name])
-            if array.shape != tensor.shape:
-                raise ValueError(
-                    f"{op}: {name!r} has shape {array.shape}, but the model needs {tensor.shape}"
-                )
-            dtype = numpy_type(tensor.dtype)
-            if dtype.kind != "f" and not np.all(np.isfinite(array) & (array == array.round())):
-                raise ValueError(f"{op}: {name!r} must hold whole numbers")
-            with np.errstate(over="ignore"):
-                arrays[name] = array.astype(dtype)
+        return missing, unexpected
+
+    def _overwrite(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         self.changes += 1
         try:
             for name, array in arrays.items():
                 self.backend.load(self._tensors[name], array)
         finally:
             self.touch()
-        return missing, unexpected
+
+
+def _converted(name: str, value: object, tensor: Any) -> NDArray[Any]:
+    """Return ``value`` in the type of ``tensor``, as a copy: it may be another live parameter."""
+    what = f"load_state_dict: {name!r}"
+    array = real_array(what, value)
+    if array.shape != tensor.shape:
+        raise ValueError(f"{what} has shape {array.shape}, but the model needs {tensor.shape}")
+    dtype = numpy_type(tensor.dtype)
+    if dtype.kind != "f" and not np.all(np.isfinite(array) & (array == array.round())):
+        raise ValueError(f"{what} must hold whole numbers")
+    with np.errstate(over="ignore"):
+        return array.astype(dtype)
 
 
 def _owner(name: str) -> str:
