@@ -1,6 +1,8 @@
 """No save or load loses a file, or takes the process down."""
 
+import json
 import os
+import signal
 import stat
 import subprocess
 import sys
@@ -72,6 +74,75 @@ def test_a_file_that_is_overwritten_during_a_load(model, path, kept):
         nn.load(path, backend=Copies)
 
 
+def test_a_file_that_is_rewritten_all_the_time_never_kills_the_process(path):
+    code = f"""
+import threading, time
+from nativenn import nn
+path = {str(path)!r}
+nn.Model([nn.Linear(2)] * 150, 2, backend="numpy").save(path)
+data = open(path, "rb").read()
+
+def rewrite():
+    for _ in range(300):
+        with open(path, "wb") as file:
+            file.write(data)
+        time.sleep(0.002)
+
+writer = threading.Thread(target=rewrite)
+writer.start()
+while writer.is_alive():
+    try:
+        assert nn.read_metadata(path) == {{}}
+    except ValueError:
+        pass
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(("kind", "size"), [("C64", 16), ("F8_E4M3", 2), ("F4", 1), ("C128", 32)])
+def test_a_tensor_of_any_type_may_stay_unused(path, kind, size):
+    def write(name):
+        header = {
+            "0.weight": {"dtype": "F32", "shape": [2, 1], "data_offsets": [0, 8]},
+            name: {"dtype": kind, "shape": [2], "data_offsets": [8, 8 + size]},
+        }
+        text = json.dumps(header).encode()
+        weight = np.array([3, 4], "<f4").tobytes()
+        path.write_bytes(len(text).to_bytes(8, "little") + text + weight + bytes(size))
+
+    model = nn.Model([nn.Linear(2)], 1)
+    before = model.state_dict()
+    write("0.bias")
+    with pytest.raises(ValueError, match=rf"'0\.bias' has type {kind}"):
+        model.load_state_dict(path, strict=False)
+    assert_same_state(model, before)
+    write("rotations")
+    assert model.load_state_dict(path, strict=False) == (["0.bias"], ["rotations"])
+    assert_exact(model.state_dict()["0.weight"], [[3], [4]])
+
+
+def test_ctrl_c_in_load_state_dict_waits_for_the_last_tensor():
+    class Interrupted(NumpyBackend):
+        armed = False
+
+        def _load(self, dst, data):
+            super()._load(dst, data)
+            if self.armed:
+                signal.raise_signal(signal.SIGINT)
+
+    layers = [nn.Linear(2)] * 40
+    model, other = nn.Model(layers, 2, backend=Interrupted), nn.Model(layers, 2, seed=1)
+    model.backend.armed = True
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model.load_state_dict(other.state_dict())
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert_same_state(model, other)
+
+
 def test_a_save_holds_no_copy_and_a_load_only_the_model(model, path):
     tracemalloc.start()
     try:
@@ -111,7 +182,8 @@ def test_a_save_while_another_thread_trains_gives_a_file_that_loads(model, path,
         while not stop.is_set():
             trainer.step(x, y)
 
-    (thread := threading.Thread(target=train)).start()
+    thread = threading.Thread(target=train)
+    thread.start()
     try:
         steps = []
         for _ in range(8):

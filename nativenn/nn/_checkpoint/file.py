@@ -1,30 +1,39 @@
 """The checkpoint file: safetensors, with a JSON description under one metadata key."""
 
 import json
+import os
+import re
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import Shape, describe
-from nativenn._files import Path, expanded, replacing
+from nativenn._files import Path, expanded, replacing_by_name
 from nativenn._graph.lower import can_cut
-from nativenn.nn._checkpoint.container import PIECE, TYPES, Container, header, lay_out, opened
+from nativenn.nn._checkpoint.reader import DTYPES, TensorFile, opened
 from nativenn.nn._names import mismatch
 
 VERSION = 2
 KEY = "nativenn"
 MAX_DESCRIPTION = 2**24
 _KINDS = ("F32", "F64", "I64")
+# The tensors in these groups belong to a trainer or a module's arguments, not to the state dict.
+_OTHER_GROUPS = ("optimizer/", "gathered/", "best/", "loss/", "argument/")
+_WIDEST_CHECKSUM = str(2**32 - 1)
 
 
-def write(
+def write(path: Path, version: int, sections: dict[str, Any], *rest: Any) -> None:
+    save(path, {"version": version, **sections}, *rest)
+
+
+def save(
     path: Path,
-    version: int,
     sections: dict[str, Any],
     tensors: dict[str, NDArray[Any]],
     metadata: Mapping[str, Any] | None,
@@ -36,31 +45,50 @@ def write(
         message = (
             f"save: {expanded(path)!r} will be a checkpoint; for ONNX, use nativenn.onnx.export"
         )
-        warnings.warn(message, stacklevel=4)
-    description = {"version": version, **sections, "metadata": dict(metadata or {})}
+        warnings.warn(message, stacklevel=5)
+    description = {"version": VERSION, **sections, "metadata": dict(metadata or {})}
     try:
         description = json.loads(json.dumps(description, default=_json_value))
     except RecursionError:
         raise ValueError("save: metadata is nested too deeply") from None
-    longest = json.dumps(description | {"crc32": 2**32 - 1})
-    if len(longest) > MAX_DESCRIPTION:
+    text = json.dumps(description | {"crc32": int(_WIDEST_CHECKSUM)})
+    if len(text) > MAX_DESCRIPTION:
         raise ValueError(
-            f"save: the architecture, history and metadata take {len(longest):,} characters, "
+            f"save: the architecture, history and metadata take {len(text):,} characters, "
             f"but at most {MAX_DESCRIPTION:,} fit"
         )
-    entries, crc = lay_out(tensors), _checksum(description)
-    start = len(header(entries, {KEY: longest}))
-    with replacing(path) as file:
-        for name in sorted(tensors):
-            file.seek(start + entries[name].start)
-            values = np.ascontiguousarray(tensors[name], TYPES[entries[name].kind])
-            contents = values.reshape(-1).view(np.uint8)
-            for at in range(0, contents.size, PIECE):
-                # Both read one copy, since another thread may be training.
-                file.write(piece := contents[at : at + PIECE].tobytes())
-                crc = zlib.crc32(piece, crc)
-        file.seek(0)
-        file.write(header(entries, {KEY: json.dumps(description | {"crc32": crc})}, start))
+    with replacing_by_name(path) as new:
+        _save_file(new, tensors, {KEY: text})
+        _fill_in_checksum(new)
+
+
+def _save_file(path: str, tensors: dict[str, NDArray[Any]], metadata: dict[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    try:
+        save_file({name: np.asarray(t, order="C") for name, t in tensors.items()}, path, metadata)
+    except SafetensorError as error:
+        # The package gives the system's error, such as a full disk, only as text.
+        system_error = re.search(r"\(os error (\d+)\)", str(error))
+        if system_error is None:
+            raise ValueError(f"save: {error}") from error
+        code = int(system_error[1])
+        raise OSError(code, os.strerror(code)) from error
+
+
+def _fill_in_checksum(path: str) -> None:
+    """Replace the placeholder that ends a new file's description by the checksum.
+
+    The sum is taken of the file, since another thread may be training the tensors in memory.
+    """
+    with opened(path) as written:
+        checksum = Checkpoint(written).checksum()
+    with open(path, "r+b") as file:
+        header = file.read(int.from_bytes(file.read(8), "little"))
+        # A quote can follow the brace only where the description, a JSON string, ends.
+        file.seek(8 + header.index(_WIDEST_CHECKSUM.encode() + b'}"'))
+        file.write(str(checksum).rjust(len(_WIDEST_CHECKSUM)).encode())
 
 
 def _json_value(value: object) -> object:
@@ -69,17 +97,13 @@ def _json_value(value: object) -> object:
     raise TypeError(f"save: metadata and history must hold JSON values, not {describe(value)}")
 
 
-def _checksum(description: dict[str, Any]) -> int:
-    """Start it. The tensors' bytes follow, in the order of their names."""
-    return zlib.crc32(json.dumps({k: v for k, v in description.items() if k != "crc32"}).encode())
-
-
 class Checkpoint:
     """An open file of a version that we read. Its contents are still to be distrusted."""
 
-    def __init__(self, file: Container) -> None:
-        self._file, self._entries, text = file, file.entries, file.metadata.get(KEY)
+    def __init__(self, file: TensorFile) -> None:
+        self._file, self._entries = file, file.entries
         self.names: list[str] = sorted(self._entries)
+        text = file.metadata.get(KEY)
         if text is None:
             raise ValueError(
                 "it is a safetensors file, but not a nativenn checkpoint; for plain weights, use "
@@ -94,7 +118,10 @@ class Checkpoint:
         if not isinstance(self._description, dict):
             raise ValueError("its description is not a JSON object")
         self._expected = set[str]()
-        self._crc, self._unsummed = _checksum(self._description), self.names[::-1]
+        # The checksum covers the description, and then the tensors in the order of their names.
+        summed = {key: value for key, value in self._description.items() if key != "crc32"}
+        self._crc = zlib.crc32(json.dumps(summed).encode())
+        self._unsummed = self.names[::-1]
         self.version = version = self._description["version"]
         if type(version) is not int or version < 1:
             raise ValueError(f"its format version, {str(version)[:20]}, is not valid")
@@ -119,14 +146,14 @@ class Checkpoint:
         """Require exactly these tensors among those named ``group/...``; ``""`` is the model's."""
         # The names of an imported graph's tensors may hold a slash too.
         left = set(self.names) - self._expected
-        found = {name for name in left if name in wanted or group == name[: max(name.find("/"), 0)]}
+        found = {name for name in left if name in wanted or _group_of(name) == group}
         self._expected |= found
         problem = mismatch(sorted(wanted.keys() - found), sorted(found - wanted.keys()))
         if problem:
             raise ValueError(f"its description disagrees with its tensors: {problem}")
         for name, (shape, dtype) in wanted.items():
             kind, stored, *_ = self._entries[name]
-            if stored != shape or kind not in _KINDS or dtype.kind not in TYPES[kind]:
+            if stored != shape or kind not in _KINDS or dtype.kind not in DTYPES[kind]:
                 raise ValueError(
                     f"its architecture disagrees with its tensors: {name!r} is {kind} of shape "
                     f"{stored}, but should be {dtype} of shape {shape}"
@@ -145,46 +172,82 @@ class Checkpoint:
         if not can_cut(backend, dst):
             backend.load(dst, self.tensor(name))
             return
-        flat, at = dst.reshape((-1,)), 0
+        flat, start = dst.reshape((-1,)), 0
         for piece in self._pieces(name):
-            values = np.frombuffer(piece, TYPES[self._entries[name].kind])
-            backend.load(flat[at : (at := at + values.size)], values)
+            values = np.frombuffer(piece, DTYPES[self._entries[name].kind])
+            backend.load(flat[start : start + values.size], values)
+            start += values.size
 
     def _pieces(self, name: str) -> Iterator[memoryview]:
         """Yield a tensor's bytes, and bring the checksum up to its end if it is not there yet."""
-        while self._unsummed and self._unsummed[-1] <= name:
-            following = self._unsummed.pop()
-            for piece in self._file.pieces(following):
+        while self._unsummed and self._unsummed[-1] < name:
+            self._sum_next_tensor()
+        is_next = self._unsummed[-1:] == [name]
+        if is_next:
+            self._unsummed.pop()
+        for piece in self._file.pieces(name):
+            if is_next:
                 self._crc = zlib.crc32(piece, self._crc)
-                if following == name:
-                    yield piece
-            if following == name:
-                return
-        yield from self._file.pieces(name)
+            yield piece
+
+    def _sum_next_tensor(self) -> None:
+        for piece in self._file.pieces(self._unsummed.pop()):
+            self._crc = zlib.crc32(piece, self._crc)
+
+    def checksum(self) -> int:
+        """Return the checksum of what the file holds."""
+        while self._unsummed:
+            self._sum_next_tensor()
+        return self._crc
 
     def verify(self) -> None:
         """Refuse a file that has changed since it was written."""
-        for _ in self._pieces(self.names[-1]) if self._unsummed else ():
-            pass
-        if self._crc != self._description["crc32"]:
+        if self.checksum() != self._description["crc32"]:
             raise ValueError("it is damaged: its checksum does not match its contents")
+
+
+def _group_of(name: str) -> str:
+    group, slash, _ = name.partition("/")
+    return group if slash else ""
 
 
 @contextmanager
 def read(path: Path) -> Iterator[Checkpoint]:
     """Open a checkpoint. Its checksum comes last, since other faults have clearer messages."""
     with opened(path) as file:
-        yield (checkpoint := Checkpoint(file))
+        checkpoint = Checkpoint(file)
+        yield checkpoint
         checkpoint.verify()
 
 
-def read_weights(path: Path) -> dict[str, NDArray[Any]]:
+@dataclass
+class UnreadableTensor:
+    """Stands for a tensor of a type that no model takes. It is an error only if it is used."""
+
+    name: str
+    kind: str
+    shape: Shape
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise ValueError(
+            f"tensor {self.name!r} has type {self.kind[:20]}, but only {', '.join(DTYPES)} can be "
+            "loaded"
+        )
+
+
+def read_weights(path: Path) -> dict[str, Any]:
     """Return the tensors of a plain safetensors file, or the model's in a checkpoint."""
     with opened(path) as file:
+        names = list(file.entries)
         if KEY in file.metadata:
             Checkpoint(file).verify()
-        others = ("optimizer/", "gathered/", "best/", "loss/", "argument/") * (KEY in file.metadata)
-        return {name: file.array(name) for name in file.entries if not name.startswith(others)}
+            names = [name for name in names if not name.startswith(_OTHER_GROUPS)]
+        return {name: _weight(file, name) for name in names}
+
+
+def _weight(file: TensorFile, name: str) -> NDArray[Any] | UnreadableTensor:
+    kind, shape, _, _ = file.entries[name]
+    return file.array(name) if kind in DTYPES else UnreadableTensor(name, kind, shape)
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
