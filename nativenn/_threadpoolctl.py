@@ -64,3 +64,7 @@ def _register(threadpoolctl: Any, version: str) -> None:
             _threads.limit = None if lifted else min(count, _threads.MAX_THREADS)
 
     threadpoolctl.register(Controller)
+
+
+def register() -> None:
+    """Make the thread pool known to threadpoolctl."""

@@ -2,6 +2,9 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from nativenn._arguments import integer
 from nativenn._cpus import allowed_cpus, quotas, usable_cpus
@@ -9,9 +12,12 @@ from nativenn._cpus import allowed_cpus, quotas, usable_cpus
 MAX_THREADS = 1024
 
 _count: int | None = None
-_chosen = False  # by the program, so that `share_machine` leaves it alone
+_chosen = False
+"""Whether the program has set the count, which `share_machine` then leaves alone."""
 limit: int | None = None
-"""What threadpoolctl has set for now. It also holds down a backend with a count of its own."""
+"""The limit that threadpoolctl has set. It also caps a backend or a call with its own count."""
+scoped_count: ContextVar[int] = ContextVar("scoped_count", default=0)
+"""The count that `using_threads` has set for the calling thread, or 0."""
 
 
 def set_num_threads(count: int) -> None:
@@ -20,7 +26,9 @@ def set_num_threads(count: int) -> None:
     NumPy's BLAS and OpenMP libraries keep their own counts.
     """
     global _count, _chosen, limit
-    _count, _chosen, limit = integer("set_num_threads", "count", count, 1, MAX_THREADS), True, None
+    _count = integer("set_num_threads", "count", count, 1, MAX_THREADS)
+    _chosen = True
+    limit = None
 
 
 def get_num_threads() -> int:
@@ -36,18 +44,36 @@ def get_num_threads() -> int:
     return limit or _count
 
 
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Let the kernels that this thread calls in the block use ``count`` threads.
+
+    Other threads keep their count, and 0 stands for that of the process.
+    """
+    token = scoped_count.set(min(count, MAX_THREADS))
+    try:
+        yield
+    finally:
+        scoped_count.reset(token)
+
+
 def share_machine(processes: list[set[int]]) -> None:
-    """Make the default this process's share, given the CPUs of each on this machine, itself too."""
+    """Make the default count this process's share of the machine.
+
+    ``processes`` holds the CPUs of each process on the machine, including this one.
+    """
     global _count
-    if not (_chosen or _from_environment()):
-        users = Counter(cpu for cpus in processes for cpu in cpus)
-        mine = Counter(users[cpu] or 1 for cpu in allowed_cpus())
-        shares = [sum(cpus // sharers for sharers, cpus in mine.items()), MAX_THREADS]
-        _count = max(min(*shares, *(quota // len(processes) for quota in quotas())), 1)
+    if _chosen or _from_environment():
+        return
+    sharers = Counter(cpu for cpus in processes for cpu in cpus)
+    cpus_by_sharers = Counter(sharers[cpu] or 1 for cpu in allowed_cpus())
+    share = sum(cpus // number for number, cpus in cpus_by_sharers.items())
+    quota_shares = [quota // len(processes) for quota in quotas()]
+    _count = max(min(share, MAX_THREADS, *quota_shares), 1)
 
 
 def pool_limits() -> tuple[int, int]:
-    """Return the threads that several callers may keep busy at once, and the most for anyone."""
+    """Return how many threads concurrent callers may keep busy, and the pool's largest size."""
     return usable_cpus(), _openmp_count("OMP_THREAD_LIMIT") or MAX_THREADS
 
 
@@ -63,6 +89,6 @@ def _from_environment() -> int | None:
 
 
 def _openmp_count(variable: str) -> int | None:
-    """OpenMP's variables may list one count per nesting level, and are not ours to refuse."""
+    """Read the outermost level's count. A malformed value is for OpenMP to report, not for us."""
     outermost = os.environ.get(variable, "").partition(",")[0].strip()
     return min(int(outermost), MAX_THREADS) if outermost.isdecimal() else None
