@@ -73,7 +73,9 @@ def convolution(shape, filters, kernel, stride, padding, groups, dtype="float32"
         for name in ("forward", "backward_input", "backward_filter")
     )
     dy = normal(*forward(x, w).shape, dtype=dtype)
-    name = f"{label(shape)}, {filters} filters k{kernel} s{stride}" + " depthwise" * (groups > 1)
+    name = f"{label(shape)}, {filters} filters k{kernel} s{stride}"
+    if groups > 1:
+        name += " depthwise"
     workload = partial(Workload, flops=2 * dy.size * math.prod(w.shape[1:]), dtype=dtype)
 
     def gradient(wanted, dy, x, w):

@@ -30,6 +30,8 @@ SIDES = {1: (100, 1000, 16000), 2: (2, 4, 7, 8, 13, 14, 28, 32, 56, 75, 112), 3:
 
 
 class Draw:
+    stacked_elements = 2**18  # in the three tensors of a product of stacks
+
     def __init__(self, *seed):
         self.rng = np.random.default_rng(seed)
 
@@ -105,7 +107,7 @@ def products(draw):
         "linear", name, partial(functional.linear, bias=tensors(bias)[0]), [a, bt], bias=bias
     )
     m, k, n = (draw.pick(1, 3, 4, 8, 16, 50, 64) for _ in range(3))
-    stack = 2**18 // (m * k + k * n + m * n)
+    stack = max(2, draw.stacked_elements // (m * k + k * n + m * n))
     yield call("matmul", label((stack, m, k, n)), torch.bmm, [draw(stack, m, k), draw(stack, k, n)])
 
 
@@ -160,10 +162,11 @@ def columns(draw):
 def pools(draw, axes, channels_last=False):
     x = draw(*draw.images(axes, 4))
     windows = [(2, 2, 0), (3, 2, 1), (3, 1, 1), (x.shape[-1], 1, 0)]
-    windows += [(5, 1, 2), (13, 1, 6)] * (axes == 2 and x.size < 2**18)
+    if axes == 2 and x.size < 2**18:
+        windows += [(5, 1, 2), (13, 1, 6)]
     window = draw.pick(*windows)
     options = dict(zip(("kernel_size", "stride", "padding"), window, strict=True))
-    name = f"{label(x.shape)} k{window[0]} s{window[1]}" + " NHWC" * channels_last
+    name = f"{label(x.shape)} k{window[0]} s{window[1]}" + (" NHWC" if channels_last else "")
     peers = [partial(getattr(functional, f"{k}_pool{axes}d"), **options) for k in ("max", "avg")]
     if channels_last:
         x, axes = nhwc(x)[:, None], 3
@@ -191,10 +194,10 @@ def pools(draw, axes, channels_last=False):
 
 def interpolations(draw):
     axes, channels_last = draw.pick((1, False), (2, False), (2, False), (2, True), (3, False))
-    mode = draw.pick("nearest", "linear", *["cubic"] * (axes == 2))
+    mode = draw.pick("nearest", "linear", "cubic") if axes == 2 else draw.pick("nearest", "linear")
     x, factor = draw(*draw.images(axes, 4))[:8], draw.pick(2, 2, 0.5)
     size = tuple(int(n * factor) for n in x.shape[2:])
-    name = f"{label(x.shape)} to {label(size)} {mode}" + " NHWC" * channels_last
+    name = f"{label(x.shape)} to {label(size)} {mode}" + (" NHWC" if channels_last else "")
     prefix = "" if mode == "nearest" else ("", "bi", "tri")[axes - 1]
     theirs = partial(functional.interpolate, size=size, mode=prefix + mode)
     if channels_last:
@@ -251,7 +254,7 @@ def activations(draw):
     x, axis = draw.tensor()
     for op in ("relu", "sigmoid", "tanh", "softmax", "log_softmax"):
         options = {"axis": axis} if "softmax" in op else {}
-        name = label(x.shape) + f" axis {axis}" * bool(options)
+        name = label(x.shape) + (f" axis {axis}" if options else "")
         theirs = partial(getattr(torch, op), **{"dim": axis} if options else {})
         yield call(op, name, theirs, [x], **options)
         dy, peer = gradient(draw, theirs, [x])
@@ -288,9 +291,10 @@ def updates(draw):
         ("axpy", lambda x, a: x.add_(a, alpha=2), [], {"scale": 2, "a": signs}),
         ("bias_add", lambda x, bias: x.add_(bias.view(column)), [bias], {"axis": axis}),
     ]:
-        operands = tensors(x, *arrays, *[signs] * ("a" in options))
+        operands = tensors(x, signs) if "a" in options else tensors(x, *arrays)
+        title = f"{name} axis {axis}" if "axis" in options else name
         ours = partial(updated, getattr(NATIVE, op), x.copy(), *arrays, **options)
-        yield op, name + f" axis {axis}" * ("axis" in options), ours, partial(theirs, *operands)
+        yield op, title, ours, partial(theirs, *operands)
     for op, optimizer, states, options in [
         ("sgd_step", torch.optim.SGD, 1, {"momentum": 0.9}),
         ("adam_step", torch.optim.Adam, 2, {}),
@@ -360,7 +364,7 @@ def movements(draw):
 def attentions(draw):
     shape = draw.shape((1, 4, 16), (1, 4, 12), (8, 17, 64, 197), (16, 32, 64))
     qkv, causal = list(draw(3, *shape)), draw.pick(False, True)
-    name = label(shape) + " causal" * causal
+    name = label(shape) + (" causal" if causal else "")
     theirs = partial(functional.scaled_dot_product_attention, is_causal=causal)
     yield call("attention", name, theirs, qkv, causal=causal)
     dy, peer = gradient(draw, theirs, qkv)
@@ -409,12 +413,12 @@ FAMILIES = [
 ]
 
 
-def cases(ops=("",), seed=0):
+def cases(ops=("",), seed=0, families=FAMILIES, draw=Draw):
     """Yield the cases of the operations whose names start with one of ``ops``, once they agree."""
     torch.manual_seed(seed)
-    for index, (family, count) in enumerate(FAMILIES):
+    for index, (family, count) in enumerate(families):
         for turn in range(count):
-            for op, name, ours, theirs in family(Draw(seed, index, turn)):
+            for op, name, ours, theirs in family(draw(seed, index, turn)):
                 if op.startswith(tuple(ops)):
                     # Either side may return more, such as statistics for a backward pass.
                     for got, want in zip(results(ours), results(theirs), strict=False):

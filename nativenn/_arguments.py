@@ -56,6 +56,19 @@ def non_negative(op: str, name: str, value: Any, below: float = math.inf) -> flo
     return number
 
 
+def probability(op: str, name: str, value: Any) -> float:
+    """Return ``value`` as a ``float`` from 0 to 1."""
+    number = real(op, name, value)
+    if not 0 <= number <= 1:
+        raise ValueError(f"{op}: {name} is {number}, but must be from 0 to 1")
+    return number
+
+
+def seed_of(op: str, value: Any) -> int:
+    """Return ``value`` as a seed of 64 bits."""
+    return integer(op, "seed", value, 0, 2**64 - 1)
+
+
 def flag(op: str, name: str, value: Any) -> bool:
     """Return ``value`` as a ``bool``."""
     if not isinstance(value, (bool, np.bool_)):
@@ -197,7 +210,7 @@ def as_real_array(op: str, data: Any) -> NDArray[Any]:
         except ValueError as error:
             raise ValueError(f"{op}: data is not a regular array: {error}") from error
     if array.dtype.kind not in "biuf":
-        if array.dtype.name == "bfloat16":  # as JAX has it
+        if array.dtype.name == "bfloat16":  # JAX's arrays can have this type
             return array.astype(FLOAT32)
         raise TypeError(f"{op}: data has type {array.dtype}, but must hold real numbers")
     return array
@@ -216,8 +229,10 @@ def converted(what: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[A
         return array
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
-    if dtype not in FLOATS and (changed := result != array).any():
-        raise ValueError(f"{what} holds {array[changed].flat[0]}, which {dtype} cannot hold")
+    if dtype not in FLOATS:
+        changed = result != array
+        if changed.any():
+            raise ValueError(f"{what} holds {array[changed].flat[0]}, which {dtype} cannot hold")
     return result
 
 
@@ -249,7 +264,8 @@ def first_outside(positions: NDArray[np.int64], limit: int) -> int | None:
     """Return the flat index of the first of some int64 values that is not in ``[0, limit)``."""
     # Seen as unsigned, a negative value is huge, so one pass checks both ends.
     unsigned = positions.view(np.uint64)
-    if positions.size and unsigned.item(unsigned.argmax()) >= limit:  # quicker to start than max
+    # A call of argmax costs less than one of max.
+    if positions.size and unsigned.item(unsigned.argmax()) >= limit:
         return int(np.argmax(unsigned >= limit))
     return None
 

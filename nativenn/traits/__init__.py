@@ -1,8 +1,9 @@
 """Traits: groups of operations that a backend may have. All argument checks live here."""
 
+from nativenn.traits._call import Tensor
 from nativenn.traits.activation import ReLU, Sigmoid, Softmax, Tanh
 from nativenn.traits.attention import Attention, Heads
-from nativenn.traits.backend import Backend, Tensor, Unsupported
+from nativenn.traits.backend import Backend, Unsupported
 from nativenn.traits.broadcast import Elementwise
 from nativenn.traits.channels_last import ChannelsLastConv, Winograd
 from nativenn.traits.conv import Conv2d, Conv3d, Im2col

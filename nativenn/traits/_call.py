@@ -10,7 +10,6 @@ from nativenn._arguments import (
     Shape,
     check_size,
     describe,
-    first_outside,
     numpy_type,
 )
 
@@ -30,6 +29,13 @@ class Tensor(Protocol):
 
 
 T = TypeVar("T", bound=Tensor)
+
+
+def require_shape(op: str, name: str, shape: Shape, wanted: Shape, because: str = "") -> None:
+    """Require a shape. ``because`` completes the message with where it comes from."""
+    if shape != wanted:
+        message = f"{op}: {name} has shape {shape}, but must have {wanted} {because}"
+        raise ValueError(message.strip())
 
 
 class Call:
@@ -81,9 +87,8 @@ class Call:
             )
 
     def shaped(self, name: str, t: Tensor, shape: Shape, because: str = "") -> None:
-        """Require a shape. ``because`` completes the message with where it comes from."""
-        if t.shape != shape:
-            raise self.error(f"{name} has shape {t.shape}, but must have {shape} {because}".strip())
+        """Require a tensor to have a shape, as `require_shape` does."""
+        require_shape(self.op, name, t.shape, shape, because)
 
     def alike(self, **tensors: Tensor) -> None:
         """Require equal shapes."""
@@ -154,20 +159,27 @@ class Call:
         copy: T = backend._clone(t)
         return copy
 
+    def optional_input(self, t: T | None, *, in_place: bool = False) -> T | None:
+        """As `input`, for a tensor that may be left out."""
+        return None if t is None else self.input(t, in_place=in_place)
+
     def positions(self, name: str, t: T, shape: Shape, limit: int, what: str) -> T:
         """Return labels or indices, which must lie in ``[0, limit)``, as int64."""
         self.tensor(name, t)
-        if (dtype := numpy_type(t.dtype)).kind not in "iu":
+        dtype = numpy_type(t.dtype)
+        if dtype.kind not in "iu":
             raise TypeError(f"{self.op}: {name} is {dtype}, but must have an integer type")
         self.shaped(name, t, shape)
         # Copied first, an absurdly long broadcast fails at once and is not scanned for hours.
         t = self.input(t)
-        values = self._backend._to_numpy(t)
-        wide = values.astype(INT64, copy=False)
-        if (at := first_outside(wide, limit)) is not None:
-            wrong = values.flat[at]
+        wide = t
+        if dtype != INT64:
+            wide = self.input(self._backend._asarray(self._backend._to_numpy(t).astype(INT64)))
+        at = self._backend._first_outside(wide, limit)
+        if at is not None:
+            wrong = self._backend._to_numpy(t).flat[at]
             raise self.error(f"{name} holds {wrong}, but {what} only allow 0 to {limit - 1}")
-        return t if dtype == INT64 else self.input(self._backend._asarray(wide))
+        return wide
 
 
 def unary(backend: Any, op: str, out: T | None, x: T) -> tuple[T, T]:
@@ -184,10 +196,10 @@ def unary(backend: Any, op: str, out: T | None, x: T) -> tuple[T, T]:
 def binary(backend: Any, op: str, out: T | None, /, **inputs: T) -> tuple[T, T, T]:
     """As `unary`, for two inputs, which are passed by their names."""
     a, b = inputs.values()
-    if backend._are_plain(out, a, b) and (shape := a.shape) == b.shape:
+    if backend._are_plain(out, a, b) and a.shape == b.shape:
         if out is None:
-            return backend._empty(shape, a.dtype), a, b
-        if out.shape == shape:
+            return backend._empty(a.shape, a.dtype), a, b
+        if out.shape == a.shape:
             return out, a, b
     call = Call(backend, op, **inputs)
     call.alike(**inputs)

@@ -1,4 +1,4 @@
-"""The argument checks that all convolutions share."""
+"""The geometry, arithmetic and argument checks that all convolutions share."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,34 @@ from typing import Generic
 
 from nativenn._arguments import Shape, integer, shape_of
 from nativenn.traits._call import Call, Tensor
+from nativenn.traits._epilogue import check_epilogue
 from nativenn.traits.backend import Backend, T
-from nativenn.traits.linalg import check_epilogue
 from nativenn.traits.window import Padding, PerAxis, Window, check_layout, resolve_window
 
-Hook = Callable[..., None]
+BoundHook = Callable[..., None]
+
+
+def convolution_geometry(
+    op: str, x: Shape, w: Shape, groups: int, stride: PerAxis, padding: Padding, dilation: PerAxis
+) -> tuple[Window, int, Shape]:
+    """Return the window, the groups and the result's shape, for ``x`` of ``(N, C, *spatial)``."""
+    if len(w) != len(x):
+        raise ValueError(
+            f"{op}: w has shape {w}, but must be (C_out, C_in / groups, *kernel) "
+            f"with {len(x) - 2} kernel lengths"
+        )
+    groups = integer(op, "groups", groups, 1)
+    if w[0] % groups:
+        raise ValueError(
+            f"{op}: w of shape {w} has {w[0]} filters; groups={groups} must divide that"
+        )
+    if x[1] != w[1] * groups:
+        raise ValueError(
+            f"{op}: x has {x[1]} channels, but w of shape {w} with groups={groups} "
+            f"expects {w[1] * groups}"
+        )
+    window, size = resolve_window(op, x[2:], w[2:], stride, padding, dilation)
+    return window, groups, (x[0], w[0], *size)
 
 
 # All three count the direct sum, whichever algorithm runs.
@@ -46,8 +69,8 @@ class Convolution(Generic[T]):
 
     def forward(
         self,
-        plain: Hook,
-        fused: Hook,
+        plain: BoundHook,
+        fused: BoundHook,
         out: T | None,
         x: T,
         w: T,
@@ -62,10 +85,10 @@ class Convolution(Generic[T]):
         if bias is None and activation is None:
             plain(out, x, w, window, groups)
         else:
-            fused(out, x, w, None if bias is None else call.input(bias), activation, window, groups)
+            fused(out, x, w, call.optional_input(bias), activation, window, groups)
         return out
 
-    def backward_input(self, hook: Hook, out: T | None, dy: T, w: T, input_shape: Shape) -> T:
+    def backward_input(self, hook: BoundHook, out: T | None, dy: T, w: T, input_shape: Shape) -> T:
         call = Call(self.backend, f"{self.name}_backward_input", dy=dy, w=w)
         input_shape = shape_of(call.op, "input_shape", input_shape)
         window, groups = self.resolve_backward(call, input_shape, w.shape, dy)
@@ -73,7 +96,9 @@ class Convolution(Generic[T]):
         hook(out, call.input(dy), call.input(w), window, groups)
         return out
 
-    def backward_filter(self, hook: Hook, out: T | None, x: T, dy: T, filter_shape: Shape) -> T:
+    def backward_filter(
+        self, hook: BoundHook, out: T | None, x: T, dy: T, filter_shape: Shape
+    ) -> T:
         call = Call(self.backend, f"{self.name}_backward_filter", x=x, dy=dy)
         filter_shape = shape_of(call.op, "filter_shape", filter_shape)
         window, groups = self.resolve_backward(call, x.shape, filter_shape, dy)
@@ -90,20 +115,6 @@ class Convolution(Generic[T]):
     def resolve(self, call: Call, x: Shape, w: Shape) -> tuple[Window, int, Shape]:
         """Return the window, the groups and the forward output's shape."""
         check_layout(call.op, "x", x, self.axes)
-        if len(w) != len(x):
-            raise call.error(
-                f"w has shape {w}, but must be (C_out, C_in / groups, *kernel) "
-                f"with {self.axes} kernel lengths"
-            )
-        groups = integer(call.op, "groups", self.groups, 1)
-        if w[0] % groups:
-            raise call.error(f"w of shape {w} has {w[0]} filters; groups={groups} must divide that")
-        if x[1] != w[1] * groups:
-            raise call.error(
-                f"x has {x[1]} channels, but w of shape {w} with groups={groups} "
-                f"expects {w[1] * groups}"
-            )
-        window, size = resolve_window(
-            call.op, x[2:], w[2:], self.stride, self.padding, self.dilation
+        return convolution_geometry(
+            call.op, x, w, self.groups, self.stride, self.padding, self.dilation
         )
-        return window, groups, (x[0], w[0], *size)

@@ -1,9 +1,12 @@
-"""Checks of what channels-last operations apply to their results: a residual, and then a clip."""
+"""What fused operations apply to their results: a bias, a residual, and an activation or a clip."""
 
 import math
+from typing import Any
 
-from nativenn._arguments import Shape, real, sequence
-from nativenn.traits._call import Call, T
+from nativenn._arguments import Shape, choice, real, sequence
+from nativenn.traits._call import Call, T, require_shape
+
+ACTIVATIONS = (None, "relu")
 
 Clip = tuple[float, float]
 
@@ -32,6 +35,22 @@ def check_residual(call: Call, residual: T | None, shape: Shape) -> None:
         call.shaped("residual", residual, shape, "like the result")
 
 
-def optional_input(call: Call, t: T | None, *, in_place: bool = False) -> T | None:
-    """As `Call.input`, for a tensor that may be left out."""
-    return None if t is None else call.input(t, in_place=in_place)
+def check_bias_shape(op: str, bias: Shape, channels: int) -> None:
+    """Require one bias for each channel of the result."""
+    require_shape(op, "bias", bias, (channels,), "to match the first axis of w")
+
+
+def check_epilogue(call: Call, bias: T | None, activation: str | None, channels: int) -> None:
+    """Check a bias and an activation, either of which may be absent."""
+    choice(call.op, "activation", activation, ACTIVATIONS)
+    if bias is not None:
+        call.floating("bias", bias)
+        check_bias_shape(call.op, bias.shape, channels)
+
+
+def apply_epilogue(backend: Any, out: T, bias: T | None, activation: str | None) -> None:
+    """Finish a fused operation on a backend that has `Bias` and `ReLU`."""
+    if bias is not None:
+        backend._bias_add(out, bias, 1)
+    if activation:
+        backend._relu(out, out)

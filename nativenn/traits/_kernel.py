@@ -71,7 +71,7 @@ def kernel(
 def register(trait: type[Any]) -> None:
     """Enter the operations that a new class declares, if any."""
     declared = [
-        member._declared(name, trait)
+        vars(member)["_declared"](name, trait)
         for name, member in vars(trait).items()
         if inspect.isfunction(member) and "_declared" in vars(member) and name not in KERNELS
     ]

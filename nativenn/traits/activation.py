@@ -7,8 +7,6 @@ from nativenn.traits._call import binary, unary
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
-__all__ = ["ReLU", "Sigmoid", "Softmax", "Tanh"]
-
 
 class Sigmoid(Backend[T]):
     """The logistic function. Its hooks' ``out`` may be any of their inputs."""

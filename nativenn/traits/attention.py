@@ -5,12 +5,10 @@ from abc import abstractmethod
 from functools import partial
 from typing import Any, NamedTuple
 
-from nativenn._arguments import Shape, flag, integer, real
+from nativenn._arguments import Shape, flag, probability, real, seed_of
 from nativenn.traits._call import Call, Tensor
 from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
-
-__all__ = ["Attention", "Heads"]
 
 
 class Heads(NamedTuple):
@@ -83,16 +81,16 @@ class Attention(Backend[T]):
         interleaved: bool = False,
         out: tuple[T, T] | None = None,
     ) -> tuple[T, T]:
-        """Return the result ``(N, H, L, E)``, and ``(N, H, L, 2)`` statistics for going back.
+        """Return the result ``(N, H, L, E)``, and ``(N, H, L, 2)`` statistics for the gradient.
 
         Those are each query's largest score ``m``, and ``sum(exp(score - m))``. For a query that
         sees no key, both are 0. If a score is NaN, so is the sum, and ``m`` may be anything.
         """
         call = Call(self, "attention", q=q, k=k, v=v)
         heads = _checked(call, q, k, v, mask, causal, scale, dropout, interleaved)
-        seed = integer(call.op, "seed", seed, 0, 2**64 - 1)
+        seed = seed_of(call.op, seed)
         y, stats = call.outputs(out, *result_shapes(heads))
-        mask = None if mask is None else call.input(mask)
+        mask = call.optional_input(mask)
         self._attention(y, stats, call.input(q), call.input(k), call.input(v), mask, heads, seed)
         return y, stats
 
@@ -122,13 +120,13 @@ class Attention(Backend[T]):
         inputs = {"dy": dy, "q": q, "k": k, "v": v, "y": y, "stats": stats}
         call = Call(self, "attention_backward", **inputs)
         heads = _checked(call, q, k, v, mask, causal, scale, dropout, interleaved)
-        seed = integer(call.op, "seed", seed, 0, 2**64 - 1)
+        seed = seed_of(call.op, seed)
         for name, shape in zip(("y", "stats"), result_shapes(heads), strict=True):
             call.shaped(name, inputs[name], shape, "as attention returns it")
         call.alike(y=y, dy=dy)
         dq, dk, dv = call.outputs(out, q.shape, k.shape, v.shape)
         dy, q, k, v, y, stats = map(call.input, inputs.values())
-        mask = None if mask is None else call.input(mask)
+        mask = call.optional_input(mask)
         self._attention_backward(dq, dk, dv, dy, q, k, v, y, stats, mask, heads, seed)
         return dq, dk, dv
 
@@ -156,23 +154,31 @@ class Attention(Backend[T]):
 
 
 def resolve_heads(
-    op: str, q: Any, k: Any, v: Any, mask: Any, causal: Any, scale: Any, dropout: Any, swapped: Any
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    dropout: float,
+    swapped: bool,
 ) -> Heads:
-    """Check the settings, and the shapes of tensors of any kind."""
+    """Check the settings, and the shapes of tensors of any kind. ``swapped`` is ``interleaved``."""
     swapped = flag(op, "interleaved", swapped)
     layout = "(N, length, heads, width)" if swapped else "(N, heads, length, width)"
     given = f"{op}: q, k and v have shapes {q.shape}, {k.shape} and {v.shape}"
     if any(len(t.shape) != 4 for t in (q, k, v)):
         raise ValueError(f"{given}, but each must be {layout}")
-    (batch, heads, queries, width), (_, key_heads, keys, _) = (
-        _in_order(t.shape, swapped) for t in (q, k)
-    )
+    batch, heads, queries, width = _in_order(q.shape, swapped)
+    key_heads, keys = _in_order(k.shape, swapped)[1:3]
     if k.shape[:3] != v.shape[:3] or (k.shape[0], k.shape[3]) != (batch, width):
         raise ValueError(
             f"{given}, but as {layout}, k needs the batch and width of q, and v may differ from k "
             "only in its width"
         )
-    if heads % key_heads if key_heads else heads:
+    left_over = heads % key_heads if key_heads else heads
+    if left_over:
         raise ValueError(f"{given}, but the {key_heads} heads of k must divide the {heads} of q")
     scores = (batch, heads, queries, keys)
     if mask is not None and not (
@@ -184,8 +190,7 @@ def resolve_heads(
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else real(op, "scale", scale)
     if not math.isfinite(scale):
         raise ValueError(f"{op}: scale is {scale}, but must be finite")
-    if not 0 <= (dropout := real(op, "dropout", dropout)) <= 1:
-        raise ValueError(f"{op}: dropout is {dropout}, but must be from 0 to 1")
+    dropout = probability(op, "dropout", dropout)
     sizes = batch, heads, key_heads, queries, keys, width, v.shape[3]
     return Heads(*sizes, flag(op, "causal", causal), scale, dropout, swapped)
 

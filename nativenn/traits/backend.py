@@ -14,6 +14,7 @@ from nativenn._arguments import (
     as_real_array,
     converted,
     describe,
+    first_outside,
     non_negative,
     numpy_type,
     real,
@@ -23,8 +24,6 @@ from nativenn._arguments import (
 from nativenn.traits._call import Call, Tensor
 from nativenn.traits._call import T as T
 from nativenn.traits._kernel import kernel, register
-
-__all__ = ["Backend", "Tensor", "Unsupported"]
 
 
 class Unsupported(NotImplementedError):
@@ -121,7 +120,8 @@ class Backend(Generic[T], metaclass=_BackendType):
         array = as_real_array("load", data)
         if array.shape != dst.shape:
             raise ValueError(f"load: data has shape {array.shape}, but dst has {dst.shape}")
-        if (dtype := numpy_type(dst.dtype)) not in FLOATS and not np.can_cast(array.dtype, dtype):
+        dtype = numpy_type(dst.dtype)
+        if dtype not in FLOATS and not np.can_cast(array.dtype, dtype):
             raise TypeError(f"load: {array.dtype} data does not fit dst of type {dtype}")
         self._load(dst, array)
 
@@ -210,6 +210,10 @@ class Backend(Generic[T], metaclass=_BackendType):
         writable and apart from the others. False is always safe.
         """
         return False
+
+    def _first_outside(self, positions: T, limit: int) -> int | None:
+        """Return the flat index of the first int64 in ``positions`` outside ``[0, limit)``."""
+        return first_outside(self._to_numpy(positions), limit)
 
     def _with_threads(self, count: int) -> "Backend[Any]":
         """Return a backend like this one that uses at most ``count`` threads.

@@ -7,7 +7,6 @@ from typing import Any
 from nativenn._arguments import (
     Shape,
     broadcast_shape,
-    check_size,
     choice,
     describe,
     integer,
@@ -15,12 +14,10 @@ from nativenn._arguments import (
     numpy_type,
     shape_of,
 )
-from nativenn.traits._call import Call
+from nativenn.traits._call import Call, Tensor
 from nativenn.traits._functions import FUNCTIONS
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T
-
-__all__ = ["Elementwise"]
 
 Steps = tuple[tuple[Any, ...], ...]
 
@@ -46,15 +43,10 @@ class Elementwise(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Return ``function(*inputs)``, broadcast further to ``shape`` if that is given."""
-        if out is None and shape is None and _is_plain_call(self, function, inputs):
-            least = broadcast_shape("elementwise", *[t.shape for t in inputs])
-            check_size("elementwise", least)
-            out = self._empty(least, inputs[0].dtype)
-        else:
-            call, shape = _checked(self, "elementwise", inputs, shape)
-            _check_function(call, function, len(inputs))
-            out = call.output(out, shape)
-            inputs = [call.input(t, in_place=True) for t in inputs]
+        call, shape = _checked(self, "elementwise", inputs, shape)
+        _check_function(call, function, len(inputs))
+        out = call.output(out, shape)
+        inputs = [call.input(t, in_place=True) for t in inputs]
         self._elementwise(out, function, tuple(inputs))
         return out
 
@@ -82,8 +74,7 @@ class Elementwise(Backend[T]):
         keep = tuple(integer(call.op, "a number in keep", n, len(inputs), last - 1) for n in keep)
         if len(set(keep)) < len(keep):
             raise call.error(f"keep is {keep}, but may list each value only once")
-        given = call.several(out, 1 + len(keep))
-        results = tuple(call.output(t, shape, f"out[{i}]") for i, t in enumerate(given))
+        results = tuple(call.outputs(out, *[shape] * (1 + len(keep))))
         ready = tuple(call.input(t, in_place=True) for t in inputs)
         self._elementwise_chain(results, steps, ready, keep)
         return results
@@ -97,20 +88,16 @@ class Elementwise(Backend[T]):
     ) -> None:
         """``out[0]`` may be any of the inputs. The default body takes a step at a time."""
         values, shape, dtype = list(inputs), out[0].shape, numpy_type(out[0].dtype)
-        homes = dict(zip((len(inputs) + len(steps) - 1, *keep), out, strict=True))
+        outputs = dict(zip((len(inputs) + len(steps) - 1, *keep), out, strict=True))
         for number, (function, *operands) in enumerate(steps, len(inputs)):
-            result = homes[number] if number in homes else self._empty(shape, dtype)
+            result = outputs[number] if number in outputs else self._empty(shape, dtype)
             self._elementwise(result, function, tuple(values[i] for i in operands))
             values.append(result)
 
 
-def _is_plain_call(backend: Backend[Any], function: Any, inputs: Any) -> bool:
-    known = type(function) is str and function in FUNCTIONS and type(inputs) in (tuple, list)
-    fits = known and len(inputs) == FUNCTIONS[function].operands
-    return fits and backend._are_plain(None, *inputs)
-
-
-def _checked(backend: Backend[Any], op: str, inputs: Any, shape: Any) -> tuple[Call, Shape]:
+def _checked(
+    backend: Backend[Any], op: str, inputs: Sequence[Tensor], shape: Shape | None
+) -> tuple[Call, Shape]:
     """Check the inputs, and return the shape of the results."""
     if not isinstance(inputs, (tuple, list)):
         raise TypeError(f"{op}: inputs must be a list or a tuple, not {describe(inputs)}")
@@ -126,13 +113,14 @@ def _checked(backend: Backend[Any], op: str, inputs: Any, shape: Any) -> tuple[C
     return call, shape
 
 
-def _check_function(call: Call, function: Any, operands: int) -> None:
+def _check_function(call: Call, function: str, operands: int) -> None:
     choice(call.op, "function", function, FUNCTIONS)
-    if operands != (wanted := FUNCTIONS[function].operands):
+    wanted = FUNCTIONS[function].operands
+    if operands != wanted:
         raise call.error(f"{function} takes {wanted} operands, but got {operands}")
 
 
-def _steps(call: Call, steps: Any, inputs: int) -> Steps:
+def _steps(call: Call, steps: Sequence[Sequence[Any]], inputs: int) -> Steps:
     if not isinstance(steps, (tuple, list)):
         raise TypeError(f"{call.op}: steps must be a list or a tuple, not {describe(steps)}")
     if not steps:

@@ -5,19 +5,16 @@ from abc import abstractmethod
 from nativenn._arguments import Shape, integer, shape_of
 from nativenn.traits._call import Call, Tensor
 from nativenn.traits._convolution import (
+    BoundHook,
     Convolution,
-    Hook,
     count_backward_filter,
     count_backward_input,
     count_forward,
 )
-from nativenn.traits._epilogue import Clip, check_clip, check_residual, given_clip, optional_input
+from nativenn.traits._epilogue import Clip, check_clip, check_epilogue, check_residual, given_clip
 from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T
-from nativenn.traits.linalg import check_epilogue
 from nativenn.traits.window import Padding, PerAxis, Window
-
-__all__ = ["ChannelsLastConv", "Winograd"]
 
 LANES = 16
 """How many filters lie side by side in the packed layout."""
@@ -209,7 +206,7 @@ def packed_shape(w: Shape) -> Shape:
 class _ChannelsLast(Convolution[T]):
     def fused(
         self,
-        hook: Hook,
+        hook: BoundHook,
         out: T | None,
         x: T,
         w: T,
@@ -224,19 +221,19 @@ class _ChannelsLast(Convolution[T]):
         check_residual(call, residual, shape)
         clip = check_clip(call, clip)
         out = call.output(out, shape)
-        bias, residual = optional_input(call, bias), optional_input(call, residual, in_place=True)
+        bias, residual = call.optional_input(bias), call.optional_input(residual, in_place=True)
         hook(out, call.input(x), call.input(w), bias, residual, clip, window, groups)
         return out
 
     def fused_backward_input(
-        self, hook: Hook, out: T | None, dy: T, w: T, input_shape: Shape, residual: T | None
+        self, hook: BoundHook, out: T | None, dy: T, w: T, input_shape: Shape, residual: T | None
     ) -> T:
         call = Call(self.backend, f"{self.name}_backward_input", dy=dy, w=w)
         input_shape = shape_of(call.op, "input_shape", input_shape)
         window, groups = self.resolve_backward(call, input_shape, w.shape, dy)
         check_residual(call, residual, input_shape)
         out = call.output(out, input_shape)
-        residual = optional_input(call, residual, in_place=True)
+        residual = call.optional_input(residual, in_place=True)
         hook(out, call.input(dy), call.input(w), residual, window, groups)
         return out
 
@@ -259,7 +256,7 @@ class _Winograd(_ChannelsLast[T]):
         return super().resolve(call, x, w)
 
 
-def _one_group(hook: Hook) -> Hook:
+def _one_group(hook: BoundHook) -> BoundHook:
     """Adapt a hook that lacks the last argument, ``groups``."""
     return lambda *arguments: hook(*arguments[:-1])
 

@@ -4,20 +4,19 @@ import math
 from abc import abstractmethod
 
 from nativenn._arguments import Shape, shape_of
-from nativenn.traits._call import Call
+from nativenn.traits._call import Call, Tensor
 from nativenn.traits._convolution import (
     Convolution,
     count_backward_filter,
     count_backward_input,
     count_forward,
 )
-from nativenn.traits._kernel import kernel
+from nativenn.traits._epilogue import apply_epilogue
+from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.activation import ReLU
 from nativenn.traits.backend import Backend, T, Unsupported
-from nativenn.traits.linalg import Bias, apply_epilogue
+from nativenn.traits.linalg import Bias
 from nativenn.traits.window import Padding, PerAxis, Window, check_layout, resolve_window
-
-__all__ = ["Conv2d", "Conv3d", "Im2col"]
 
 
 class Conv2d(Bias[T], ReLU[T]):
@@ -178,10 +177,18 @@ class Conv3d(Bias[T], ReLU[T]):
         raise Unsupported(f"{self.name} has no conv3d_backward_filter")
 
 
+def _out_as_matrices(out: Tensor, **_: object) -> Arguments:
+    return {"out": out.reshape(_as_matrices(out.shape))}
+
+
+def _cols_as_matrices(cols: Tensor, **_: object) -> Arguments:
+    return {"cols": cols.reshape(_as_matrices(cols.shape))}
+
+
 class Im2col(Backend[T]):
     """The windows of images, laid out as the columns of a matrix."""
 
-    @kernel(from_hook=lambda out, **_: {"out": out.reshape(_as_matrices(out.shape))})
+    @kernel(from_hook=_out_as_matrices)
     def im2col(
         self,
         x: T,
@@ -199,9 +206,7 @@ class Im2col(Backend[T]):
         self._im2col(out.reshape(shape), call.input(x), window)
         return out
 
-    @kernel(
-        optional=True, from_hook=lambda cols, **_: {"cols": cols.reshape(_as_matrices(cols.shape))}
-    )
+    @kernel(optional=True, from_hook=_cols_as_matrices)
     def col2im(
         self,
         cols: T,

@@ -9,24 +9,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nativenn._arguments import Shape, axis_of, describe, integer, is_sequence, numpy_type, real
+from nativenn._arguments import (
+    Shape,
+    axis_of,
+    describe,
+    integer,
+    is_sequence,
+    numpy_type,
+    probability,
+    real,
+    seed_of,
+)
 from nativenn.traits._call import Call, Tensor, binary, unary, update
 from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
-
-__all__ = [
-    "Add",
-    "Axpy",
-    "Axpys",
-    "Concat",
-    "Copy",
-    "Dropout",
-    "DropoutMask",
-    "Maximum",
-    "Mul",
-    "Scale",
-    "Sub",
-]
 
 MASK_TYPE = np.dtype("uint8")
 
@@ -128,9 +124,6 @@ class Copy(Backend[T]):
     @kernel(function="copy")
     def copy(self, dst: T, a: T) -> None:
         """Overwrite ``dst`` with the elements of ``a``, in C order. Their shapes may differ."""
-        if dst is not None and self._are_plain(dst, a) and dst.shape == a.shape:
-            self._copy(dst, a)
-            return
         call = Call(self, "copy", dst=dst, a=a)
         if math.prod(dst.shape) != math.prod(a.shape):
             raise call.error(
@@ -146,7 +139,7 @@ class Copy(Backend[T]):
 
 
 class Concat(Backend[T]):
-    """Joining tensors along an axis, and parting them. Its hooks count ``axis`` from 0."""
+    """Joining tensors along an axis, and splitting them. Its hooks count ``axis`` from 0."""
 
     @kernel()
     def concat(self, tensors: Sequence[T], *, axis: int = 1, out: T | None = None) -> T:
@@ -154,19 +147,8 @@ class Concat(Backend[T]):
         if not isinstance(tensors, (tuple, list)):
             raise TypeError(f"concat: tensors must be a list or a tuple, not {describe(tensors)}")
         call = Call(self, "concat", **{f"tensors[{i}]": t for i, t in enumerate(tensors)})
-        if not tensors:
-            raise call.error("tensors is empty, but needs at least one")
-        first = tensors[0].shape
-        axis = axis_of(call.op, axis, first)
-        before, after = first[:axis], first[axis + 1 :]
-        shapes = [t.shape for t in tensors]
-        for i, shape in enumerate(shapes):
-            if len(shape) != len(first) or shape[:axis] != before or shape[axis + 1 :] != after:
-                raise call.error(
-                    f"tensors[{i}] has shape {shape} and tensors[0] has {first}, "
-                    f"but they may differ only along axis {axis}"
-                )
-        out = call.output(out, (*before, sum([shape[axis] for shape in shapes]), *after))
+        axis, shape = concat_shape(call.op, [t.shape for t in tensors], axis)
+        out = call.output(out, shape)
         self._concat(out, tuple(map(call.input, tensors)), axis)
         return out
 
@@ -176,19 +158,8 @@ class Concat(Backend[T]):
     ) -> tuple[T, ...]:
         """Return copies of the consecutive parts of ``x`` that have ``sizes`` along ``axis``."""
         call = Call(self, "split", x=x)
-        axis = axis_of(call.op, axis, x.shape)
-        if not is_sequence(sizes):
-            raise TypeError(f"split: sizes must be a sequence of integers, not {describe(sizes)}")
-        sizes = [integer(call.op, "a size", size) for size in sizes]
-        if not sizes or sum(sizes) != x.shape[axis]:
-            raise call.error(
-                f"sizes is {sizes}, but must list parts that add up to {x.shape[axis]}, "
-                f"the length of axis {axis} in shape {x.shape}"
-            )
-        parts = tuple(
-            call.output(part, (*x.shape[:axis], sizes[i], *x.shape[axis + 1 :]), f"out[{i}]")
-            for i, part in enumerate(call.several(out, len(sizes)))
-        )
+        axis, shapes = split_shapes(call.op, x.shape, sizes, axis)
+        parts = tuple(call.outputs(out, *shapes))
         self._split(parts, call.input(x), axis)
         return parts
 
@@ -217,7 +188,7 @@ class Dropout(Backend[T]):
 
         The same call on the gradient from above is the backward pass.
         """
-        rate, seed = _rate("dropout", rate), integer("dropout", "seed", seed, 0, 2**64 - 1)
+        rate, seed = probability("dropout", "rate", rate), seed_of("dropout", seed)
         out, x = unary(self, "dropout", out, x)
         self._dropout(out, x, rate, seed)
         return out
@@ -239,7 +210,7 @@ class DropoutMask(Backend[T]):
     ) -> tuple[T, T]:
         """Return what `Dropout.dropout` does, and the mask, whose spare bits are 0."""
         call = Call(self, "dropout_with_mask", x=x)
-        rate, seed = _rate(call.op, rate), integer(call.op, "seed", seed, 0, 2**64 - 1)
+        rate, seed = probability(call.op, "rate", rate), seed_of(call.op, seed)
         y, mask = call.several(out, 2)
         y = call.output(y, x.shape, "out[0]")
         mask = call.output(mask, mask_shape(x.shape), "out[1]", MASK_TYPE)
@@ -253,9 +224,10 @@ class DropoutMask(Backend[T]):
         At a rate of 1, both factors are 0. Spare bits are ignored.
         """
         call = Call(self, "dropout_by_mask", x=x)
-        rate = _rate(call.op, rate)
+        rate = probability(call.op, "rate", rate)
         call.tensor("mask", mask)
-        if (dtype := numpy_type(mask.dtype)) != MASK_TYPE:
+        dtype = numpy_type(mask.dtype)
+        if dtype != MASK_TYPE:
             raise TypeError(f"{call.op}: mask is {dtype}, but must be {MASK_TYPE}")
         call.shaped("mask", mask, mask_shape(x.shape), "for a bit of each element of x")
         out = call.output(out, x.shape)
@@ -274,7 +246,31 @@ def mask_shape(shape: Shape) -> Shape:
     return ((math.prod(shape) + 7) // 8,)
 
 
-def _rate(op: str, given: object) -> float:
-    if not 0 <= (rate := real(op, "rate", given)) <= 1:
-        raise ValueError(f"{op}: rate is {rate}, but must be from 0 to 1")
-    return rate
+def concat_shape(op: str, shapes: Sequence[Shape], axis: int) -> tuple[int, Shape]:
+    """Return ``axis`` counted from 0, and the shape that ``shapes`` make side by side along it."""
+    if not shapes:
+        raise ValueError(f"{op}: tensors is empty, but needs at least one")
+    first = shapes[0]
+    axis = axis_of(op, axis, first)
+    before, after = first[:axis], first[axis + 1 :]
+    for i, shape in enumerate(shapes):
+        if len(shape) != len(first) or shape[:axis] != before or shape[axis + 1 :] != after:
+            raise ValueError(
+                f"{op}: tensors[{i}] has shape {shape} and tensors[0] has {first}, "
+                f"but they may differ only along axis {axis}"
+            )
+    return axis, (*before, sum(shape[axis] for shape in shapes), *after)
+
+
+def split_shapes(op: str, x: Shape, sizes: Sequence[int], axis: int) -> tuple[int, list[Shape]]:
+    """Return ``axis`` counted from 0, and the shapes of the parts that have ``sizes`` along it."""
+    axis = axis_of(op, axis, x)
+    if not is_sequence(sizes):
+        raise TypeError(f"{op}: sizes must be a sequence of integers, not {describe(sizes)}")
+    sizes = [integer(op, "a size", size) for size in sizes]
+    if not sizes or sum(sizes) != x[axis]:
+        raise ValueError(
+            f"{op}: sizes is {sizes}, but must list parts that add up to {x[axis]}, "
+            f"the length of axis {axis} in shape {x}"
+        )
+    return axis, [(*x[:axis], size, *x[axis + 1 :]) for size in sizes]

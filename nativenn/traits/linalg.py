@@ -2,18 +2,14 @@
 
 import math
 from abc import abstractmethod
-from functools import lru_cache, partial
-from typing import Any
+from functools import partial
 
-from nativenn._arguments import Shape, axis_of, check_size, choice, flag, real
+from nativenn._arguments import Shape, axis_of, flag, real
 from nativenn.traits._call import Call, Tensor
+from nativenn.traits._epilogue import apply_epilogue, check_epilogue
 from nativenn.traits._kernel import kernel
 from nativenn.traits.activation import ReLU
 from nativenn.traits.backend import Backend, T, Unsupported
-
-__all__ = ["Bias", "Gemm", "Linear"]
-
-ACTIVATIONS = (None, "relu")
 
 
 def _count_product(a: Tensor, b: Tensor, trans_b: bool = False, **_: object) -> int:
@@ -123,18 +119,15 @@ class Linear(Gemm[T], Bias[T], ReLU[T]):
         ``x`` is ``(*, in)``, ``w`` is ``(out, in)`` and ``bias`` is ``(out,)``.
         """
         call = Call(self, "linear", x=x, w=w)
-        if len(w.shape) != 2 or x.shape[-1:] != w.shape[1:]:
-            raise call.error(
-                f"x has shape {x.shape} and w has {w.shape}, but they must be (*, in) and (out, in)"
-            )
+        shape = linear_shape(call.op, x.shape, w.shape)
         check_epilogue(call, bias, activation, w.shape[0])
-        out = call.output(out, (*x.shape[:-1], w.shape[0]))
+        out = call.output(out, shape)
         rows = math.prod(x.shape[:-1])
         self._linear(
             out.reshape((rows, w.shape[0])),
             call.input(x).reshape((rows, w.shape[1])),
             call.input(w),
-            None if bias is None else call.input(bias),
+            call.optional_input(bias),
             activation,
         )
         return out
@@ -143,22 +136,6 @@ class Linear(Gemm[T], Bias[T], ReLU[T]):
         """``out`` and ``x`` are matrices. The default body calls the simpler hooks."""
         self._gemm(out, x, w, False, True, 1.0, 0.0)
         apply_epilogue(self, out, bias, activation)
-
-
-def check_epilogue(call: Call, bias: T | None, activation: str | None, channels: int) -> None:
-    """Check what a fused operation applies to its result."""
-    choice(call.op, "activation", activation, ACTIVATIONS)
-    if bias is not None:
-        call.floating("bias", bias)
-        call.shaped("bias", bias, (channels,), "to match the first axis of w")
-
-
-def apply_epilogue(backend: Any, out: T, bias: T | None, activation: str | None) -> None:
-    """Finish a fused operation on a backend that has `Bias` and `ReLU`."""
-    if bias is not None:
-        backend._bias_add(out, bias, 1)
-    if activation:
-        backend._relu(out, out)
 
 
 def _product(
@@ -172,32 +149,35 @@ def _product(
     alpha: float = 1.0,
     beta: float = 0.0,
 ) -> T:
-    if backend._are_plain(out, a, b):
-        shape = _product_shape(op, a.shape, b.shape, trans_a, trans_b)
-        if out is None:
-            out = backend._empty(shape, a.dtype)
-        if out.shape == shape:
-            backend._gemm(out, a, b, trans_a, trans_b, alpha, beta)
-            return out
     call = Call(backend, op, a=a, b=b)
-    out = call.output(out, _product_shape(op, a.shape, b.shape, trans_a, trans_b))
+    out = call.output(out, product_shape(op, a.shape, b.shape, trans_a, trans_b))
     backend._gemm(out, call.input(a), call.input(b), trans_a, trans_b, alpha, beta)
     return out
 
 
-@lru_cache(maxsize=256)
-def _product_shape(op: str, a: Shape, b: Shape, trans_a: bool, trans_b: bool) -> Shape:
+def product_shape(op: str, a: Shape, b: Shape, trans_a: bool, trans_b: bool) -> Shape:
+    """Return the shape of a product of two matrices, or of two stacks of them."""
     if len(a) not in (2, 3) or len(b) != len(a) or a[:-2] != b[:-2]:
         raise ValueError(
             f"{op}: a has shape {a} and b has {b}, but they must be two matrices, "
             "or two equally long stacks of them"
         )
-    m, k = a[:-3:-1] if trans_a else a[-2:]
-    depth, n = b[:-3:-1] if trans_b else b[-2:]
+    m, k = (a[-1], a[-2]) if trans_a else a[-2:]
+    depth, n = (b[-1], b[-2]) if trans_b else b[-2:]
     if k != depth:
+        left = f"{a}, transposed," if trans_a else a
+        right = f"{b}, transposed," if trans_b else b
         raise ValueError(
-            f"{op}: a of shape {a}{', transposed,' * trans_a} has {k} columns, but b of shape "
-            f"{b}{', transposed,' * trans_b} has {depth} rows; they must be equal"
+            f"{op}: a of shape {left} has {k} columns, but b of shape {right} has {depth} rows; "
+            "they must be equal"
         )
-    check_size(op, (*a[:-2], m, n))
     return (*a[:-2], m, n)
+
+
+def linear_shape(op: str, x: Shape, w: Shape) -> Shape:
+    """Return the shape of a dense layer's result."""
+    if len(w) != 2 or x[-1:] != w[1:]:
+        raise ValueError(
+            f"{op}: x has shape {x} and w has {w}, but they must be (*, in) and (out, in)"
+        )
+    return (*x[:-1], w[0])

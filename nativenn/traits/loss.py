@@ -7,8 +7,6 @@ from nativenn.traits._call import Call, binary
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
-__all__ = ["CrossEntropy", "Mse"]
-
 
 class Mse(Backend[T]):
     """Squared error. Its hooks' ``out`` may be either of their inputs."""

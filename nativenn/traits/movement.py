@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 from nativenn._arguments import (
     MAX_ELEMENTS,
@@ -17,8 +16,6 @@ from nativenn.traits._call import Call
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
-__all__ = ["Gather", "Slice", "Transpose"]
-
 
 class Transpose(Backend[T]):
     """Putting axes in another order."""
@@ -27,8 +24,8 @@ class Transpose(Backend[T]):
     def transpose(self, x: T, axes: Sequence[int], *, out: T | None = None) -> T:
         """Return the tensor whose axis ``i`` is axis ``axes[i]`` of ``x``."""
         call = Call(self, "transpose", x=x)
-        axes = permutation(call.op, axes, x.shape)
-        out = call.output(out, tuple(x.shape[axis] for axis in axes))
+        axes, shape = transposed_shape(call.op, x.shape, axes)
+        out = call.output(out, shape)
         self._transpose(out, call.input(x), axes)
         return out
 
@@ -56,7 +53,7 @@ class Slice(Backend[T]):
         """Return the part of ``x`` that has ``shape``."""
         call = Call(self, "strided_slice", x=x)
         shape = shape_of(call.op, "shape", shape)
-        starts, steps = _spacing(call, x.shape, shape, starts, steps)
+        starts, steps = slice_spacing(call.op, x.shape, shape, starts, steps)
         out = call.output(out, shape)
         self._strided_slice(out, call.input(x), starts, steps)
         return out
@@ -74,7 +71,7 @@ class Slice(Backend[T]):
         """Return zeros of ``input_shape`` with ``dy`` as that part of them. This also pads."""
         call = Call(self, "strided_slice_backward", dy=dy)
         whole = shape_of(call.op, "input_shape", input_shape)
-        starts, steps = _spacing(call, whole, dy.shape, starts, steps)
+        starts, steps = slice_spacing(call.op, whole, dy.shape, starts, steps)
         out = call.output(out, whole)
         self._strided_slice_backward(out, call.input(dy), starts, steps)
         return out
@@ -94,8 +91,9 @@ class Gather(Backend[T]):
     def take(self, x: T, indices: T, *, axis: int = 0, out: T | None = None) -> T:
         """Return ``x`` at ``indices`` along ``axis``, whose place the axes of ``indices`` take."""
         call = Call(self, "take", x=x)
-        axis, taken = _taken(call, x.shape, indices, axis)
-        out = call.output(out, taken)
+        call.tensor("indices", indices)
+        axis, taken = taken_shape(call.op, x.shape, indices.shape, axis)
+        out = call.output(out, shape_of(call.op, "the result", taken))
         indices = call.positions("indices", indices, indices.shape, x.shape[axis], "the lengths")
         self._take(out, call.input(x), indices, axis)
         return out
@@ -107,7 +105,8 @@ class Gather(Backend[T]):
         """Apply the adjoint of `take`: each element sums the entries of ``dy`` taken from it."""
         call = Call(self, "take_backward", dy=dy)
         whole = shape_of(call.op, "input_shape", input_shape)
-        axis, taken = _taken(call, whole, indices, axis)
+        call.tensor("indices", indices)
+        axis, taken = taken_shape(call.op, whole, indices.shape, axis)
         call.shaped("dy", dy, taken, "for those indices and that input_shape")
         out = call.output(out, whole)
         indices = call.positions("indices", indices, indices.shape, whole[axis], "the lengths")
@@ -121,10 +120,19 @@ class Gather(Backend[T]):
         raise Unsupported(f"{self.name} has no take_backward")
 
 
-def _spacing(call: Call, whole: Shape, part: Shape, starts: Any, steps: Any) -> tuple[Shape, Shape]:
-    op, axes = call.op, len(whole)
+def transposed_shape(op: str, x: Shape, axes: Sequence[int]) -> tuple[Shape, Shape]:
+    """Return ``axes`` counted from 0, and the shape that they make of ``x``."""
+    order = permutation(op, axes, x)
+    return order, tuple(x[axis] for axis in order)
+
+
+def slice_spacing(
+    op: str, whole: Shape, part: Shape, starts: Sequence[int], steps: Sequence[int]
+) -> tuple[Shape, Shape]:
+    """Require a part to lie inside the whole, and return the starts and steps for a hook."""
+    axes = len(whole)
     if len(part) != axes:
-        raise call.error(f"a part of shape {part} needs as many axes as the whole, {whole}")
+        raise ValueError(f"{op}: a part of shape {part} needs as many axes as the whole, {whole}")
     starts = tuple(integer(op, "a start", n) for n in sequence(op, "starts", starts, axes))
     steps = sequence(op, "steps", steps, axes)
     steps = tuple(integer(op, "a step", n, -MAX_ELEMENTS) for n in steps)
@@ -132,18 +140,17 @@ def _spacing(call: Call, whole: Shape, part: Shape, starts: Any, steps: Any) -> 
         zip(whole, part, starts, steps, strict=True)
     ):
         if not step:
-            raise call.error(f"steps is {steps}, but no step may be 0")
+            raise ValueError(f"{op}: steps is {steps}, but no step may be 0")
         if count and not (start < length and 0 <= start + (count - 1) * step < length):
-            raise call.error(
-                f"along axis {axis}, {count} elements from {start} in steps of {step} do not lie "
-                f"inside shape {whole}"
+            raise ValueError(
+                f"{op}: along axis {axis}, {count} elements from {start} in steps of {step} do not "
+                f"lie inside shape {whole}"
             )
     # The step of a single element could overflow an offset, and makes no difference.
     return starts, tuple(s if count > 1 else 1 for s, count in zip(steps, part, strict=True))
 
 
-def _taken(call: Call, whole: Shape, indices: Any, axis: Any) -> tuple[int, Shape]:
-    call.tensor("indices", indices)
-    axis = axis_of(call.op, axis, whole)
-    shape = (*whole[:axis], *indices.shape, *whole[axis + 1 :])
-    return axis, shape_of(call.op, "the result", shape)
+def taken_shape(op: str, whole: Shape, indices: Shape, axis: int) -> tuple[int, Shape]:
+    """Return ``axis`` counted from 0, and the shape of what indices take from along it."""
+    axis = axis_of(op, axis, whole)
+    return axis, (*whole[:axis], *indices, *whole[axis + 1 :])

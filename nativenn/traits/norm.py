@@ -3,12 +3,10 @@
 from abc import abstractmethod
 
 from nativenn._arguments import Shape, flag, non_negative
-from nativenn.traits._call import Call
-from nativenn.traits._epilogue import Clip, check_clip, check_residual, given_clip, optional_input
+from nativenn.traits._call import Call, require_shape
+from nativenn.traits._epilogue import Clip, check_clip, check_residual, given_clip
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
-
-__all__ = ["BatchNorm", "ChannelsLastBatchNorm"]
 
 
 class BatchNorm(Backend[T]):
@@ -118,7 +116,7 @@ class ChannelsLastBatchNorm(Backend[T]):
         clip, eps = check_clip(call, clip), non_negative(call.op, "eps", eps)
         out = call.output(out, x.shape)
         mean, var, weight, bias = map(call.input, vectors.values())
-        x, residual = call.input(x, in_place=True), optional_input(call, residual, in_place=True)
+        x, residual = call.input(x, in_place=True), call.optional_input(residual, in_place=True)
         self._batch_norm_nhwc(out, x, mean, var, weight, bias, residual, clip, eps)
         return out
 
@@ -155,7 +153,7 @@ class ChannelsLastBatchNorm(Backend[T]):
         eps, training = non_negative(call.op, "eps", eps), flag(call.op, "training", training)
         dx, dweight, dbias = call.outputs(out, x.shape, channels, channels)
         mean, var, weight = map(call.input, vectors.values())
-        dy, x, y = call.input(dy, in_place=True), call.input(x), optional_input(call, y)
+        dy, x, y = call.input(dy, in_place=True), call.input(x), call.optional_input(y)
         self._batch_norm_nhwc_backward(
             dx, dweight, dbias, dy, x, mean, var, weight, y, clip, eps, training
         )
@@ -196,10 +194,15 @@ class ChannelsLastBatchNorm(Backend[T]):
 
 
 def _channels(call: Call, x: T, axis: int, **vectors: T) -> Shape:
+    shapes = {name: vector.shape for name, vector in vectors.items()}
+    return channel_shape(call.op, x.shape, axis, **shapes)
+
+
+def channel_shape(op: str, x: Shape, axis: int, **vectors: Shape) -> Shape:
     """Return the shape of a vector with one entry per channel, which ``vectors`` must have."""
-    if len(x.shape) < 2:
+    if len(x) < 2:
         layout = "(N, C, *spatial)" if axis == 1 else "(N, *spatial, C)"
-        raise call.error(f"x has shape {x.shape}, but must be {layout}")
+        raise ValueError(f"{op}: x has shape {x}, but must be {layout}")
     for name, vector in vectors.items():
-        call.shaped(name, vector, (x.shape[axis],), "to match the channels of x")
-    return (x.shape[axis],)
+        require_shape(op, name, vector, (x[axis],), "to match the channels of x")
+    return (x[axis],)

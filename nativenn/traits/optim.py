@@ -9,8 +9,6 @@ from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T
 from nativenn.traits.elementwise import Axpy, Axpys, Maximum, Scale
 
-__all__ = ["Adam", "Sgd"]
-
 
 def _betas(beta1: float, beta2: float, **_: object) -> Arguments:
     return {"betas": (beta1, beta2)}

@@ -17,10 +17,6 @@ from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 from nativenn.traits.window import Padding, PerAxis, Window, check_layout, resolve_window
 
-__all__ = ["AvgPool2d", "AvgPool3d", "MaxPool2d", "MaxPool3d"]
-
-_Hook = Callable[..., None]
-
 
 def _ceil_mode(window: Window, out: Any, x: Any = None, dy: Any = None, **_: object) -> Arguments:
     """Tell from a hook's shapes whether the number of windows was rounded up."""
@@ -263,14 +259,14 @@ class _Pooling(Generic[T]):
     dilation: PerAxis
     ceil_mode: bool
 
-    def forward(self, op: str, hook: _Hook, out: T | None, x: T, *options: bool) -> T:
+    def forward(self, op: str, hook: Callable[..., None], out: T | None, x: T, *options: bool) -> T:
         call = Call(self.backend, op, x=x)
         window, shape = self._resolve(op, x.shape)
         out = call.output(out, shape)
         hook(out, call.input(x), window, *options)
         return out
 
-    def with_indices(self, hook: _Hook, out: tuple[T, T] | None, x: T) -> tuple[T, T]:
+    def with_indices(self, hook: Callable[..., None], out: tuple[T, T] | None, x: T) -> tuple[T, T]:
         call = Call(self.backend, f"max_pool{self.axes}d_with_indices", x=x)
         window, shape = self._resolve(call.op, x.shape)
         y, indices = call.several(out, 2)
@@ -278,7 +274,9 @@ class _Pooling(Generic[T]):
         hook(y, indices, call.input(x), window)
         return y, indices
 
-    def max_backprop(self, hook: _Hook, out: T | None, dy: T, x: T, indices: T | None) -> T:
+    def max_backprop(
+        self, hook: Callable[..., None], out: T | None, dy: T, x: T, indices: T | None
+    ) -> T:
         call = Call(self.backend, f"max_pool{self.axes}d_backprop", dy=dy, x=x)
         window, shape = self._resolve(call.op, x.shape)
         call.shaped("dy", dy, shape, "like the forward output")
@@ -290,7 +288,12 @@ class _Pooling(Generic[T]):
         return out
 
     def avg_backprop(
-        self, hook: _Hook, out: T | None, dy: T, input_shape: Shape, count_include_pad: bool
+        self,
+        hook: Callable[..., None],
+        out: T | None,
+        dy: T,
+        input_shape: Shape,
+        count_include_pad: bool,
     ) -> T:
         call = Call(self.backend, f"avg_pool{self.axes}d_backprop", dy=dy)
         input_shape = shape_of(call.op, "input_shape", input_shape)
@@ -303,14 +306,23 @@ class _Pooling(Generic[T]):
     def _resolve(self, op: str, x: Shape) -> tuple[Window, Shape]:
         """Return the window and the forward output's shape."""
         check_layout(op, "x", x, self.axes)
-        window, size = resolve_window(
-            op,
-            x[2:],
-            self.kernel,
-            self.stride,
-            self.padding,
-            self.dilation,
-            ceil_mode=flag(op, "ceil_mode", self.ceil_mode),
-            pooling=True,
+        return pooling_geometry(
+            op, x, self.kernel, self.stride, self.padding, self.dilation, self.ceil_mode
         )
-        return window, x[:2] + size
+
+
+def pooling_geometry(
+    op: str,
+    x: Shape,
+    kernel: PerAxis,
+    stride: PerAxis | None,
+    padding: Padding,
+    dilation: PerAxis,
+    ceil_mode: bool,
+) -> tuple[Window, Shape]:
+    """Return the window and the result's shape, for ``x`` of ``(N, C, *spatial)``."""
+    ceil_mode = flag(op, "ceil_mode", ceil_mode)
+    window, size = resolve_window(
+        op, x[2:], kernel, stride, padding, dilation, ceil_mode=ceil_mode, pooling=True
+    )
+    return window, x[:2] + size

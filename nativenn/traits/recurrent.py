@@ -14,11 +14,9 @@ import math
 from abc import abstractmethod
 
 from nativenn._arguments import Shape, flag
-from nativenn.traits._call import Call, Tensor
+from nativenn.traits._call import Call, Tensor, require_shape
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
-
-__all__ = ["Gru", "Lstm"]
 
 LSTM_SAVED, GRU_SAVED = 6, 5
 
@@ -57,7 +55,8 @@ class Lstm(Backend[T]):
         ``saved`` is ``(6, T, N, H)``, and gets each step's old ``h`` and ``c``, and ``i, f, g, o``.
         """
         call = Call(self, "lstm", x=x, weight=weight, h=h, c=c)
-        shape, reverse = _forward(call, 4, x, weight, h=h, c=c), flag(call.op, "reverse", reverse)
+        shape = forward_shape(call.op, 4, x.shape, weight.shape, h=h.shape, c=c.shape)
+        reverse = flag(call.op, "reverse", reverse)
         y, last_h, last_c = call.outputs(out, shape, h.shape, h.shape)
         saved = None if saved is None else call.output(saved, (LSTM_SAVED, *shape), "saved")
         x, weight, h, c = map(call.input, (x, weight, h, c))
@@ -80,11 +79,12 @@ class Lstm(Backend[T]):
     ) -> tuple[T, T, T]:
         """Return the gradients of ``x`` and of the first ``h`` and ``c``, given the results'."""
         call = Call(self, "lstm_backward", dy=dy, dh=dh, dc=dc, saved=saved, weight=weight)
-        wide = _backward(call, 4, LSTM_SAVED, dy, saved, weight, dh=dh, dc=dc)
+        x_shape = backward_shape(call.op, 4, dy.shape, weight.shape, dh=dh.shape, dc=dc.shape)
+        call.shaped("saved", saved, (LSTM_SAVED, *dy.shape), "to match dy")
         reverse = flag(call.op, "reverse", reverse)
-        dx, first_dh, first_dc = call.outputs(out, wide, dh.shape, dh.shape)
+        dx, first_dh, first_dc = call.outputs(out, x_shape, dh.shape, dh.shape)
         dy, dh, dc, saved, weight = map(call.input, (dy, dh, dc, saved, weight))
-        lengths = _lengths(call, lengths, wide)
+        lengths = _lengths(call, lengths, x_shape)
         self._lstm_backward(dx, first_dh, first_dc, dy, dh, dc, saved, weight, lengths, reverse)
         return dx, first_dh, first_dc
 
@@ -146,7 +146,8 @@ class Gru(Backend[T]):
         ``saved`` is ``(5, T, N, H)``, and gets each step's old ``h``, and ``r, z, n, p_n``.
         """
         call = Call(self, "gru", x=x, weight=weight, bias=bias, h=h)
-        shape, reverse = _forward(call, 3, x, weight, h=h), flag(call.op, "reverse", reverse)
+        shape = forward_shape(call.op, 3, x.shape, weight.shape, h=h.shape)
+        reverse = flag(call.op, "reverse", reverse)
         call.shaped("bias", bias, weight.shape[:1], "to match the rows of weight")
         y, last_h = call.outputs(out, shape, h.shape)
         saved = None if saved is None else call.output(saved, (GRU_SAVED, *shape), "saved")
@@ -168,11 +169,12 @@ class Gru(Backend[T]):
     ) -> tuple[T, T, T]:
         """Return the gradients of ``x``, of each step's ``p`` and of the first ``h``."""
         call = Call(self, "gru_backward", dy=dy, dh=dh, saved=saved, weight=weight)
-        wide = _backward(call, 3, GRU_SAVED, dy, saved, weight, dh=dh)
+        x_shape = backward_shape(call.op, 3, dy.shape, weight.shape, dh=dh.shape)
+        call.shaped("saved", saved, (GRU_SAVED, *dy.shape), "to match dy")
         reverse = flag(call.op, "reverse", reverse)
-        dx, dp, first_dh = call.outputs(out, wide, wide, dh.shape)
+        dx, dp, first_dh = call.outputs(out, x_shape, x_shape, dh.shape)
         dy, dh, saved, weight = map(call.input, (dy, dh, saved, weight))
-        lengths = _lengths(call, lengths, wide)
+        lengths = _lengths(call, lengths, x_shape)
         self._gru_backward(dx, dp, first_dh, dy, dh, saved, weight, lengths, reverse)
         return dx, dp, first_dh
 
@@ -206,30 +208,31 @@ class Gru(Backend[T]):
         raise Unsupported(f"{self.name} has no gru_backward")
 
 
-def _hidden(call: Call, gates: int, weight: T, name: str, steps: T, states: dict[str, T]) -> int:
+def forward_shape(op: str, gates: int, x: Shape, weight: Shape, **states: Shape) -> Shape:
+    """Check the shapes of a forward pass, and return that of ``y``."""
+    hidden = _hidden_size(op, gates, weight, "x", x, states)
+    require_shape(op, "x", x, (*x[:2], gates * hidden), "to match the rows of weight")
+    return (*x[:2], hidden)
+
+
+def backward_shape(op: str, gates: int, dy: Shape, weight: Shape, **states: Shape) -> Shape:
+    """Check the shapes of a backward pass, and return that of ``x``."""
+    hidden = _hidden_size(op, gates, weight, "dy", dy, states)
+    require_shape(op, "dy", dy, (*dy[:2], hidden), "to match the columns of weight")
+    return (*dy[:2], gates * hidden)
+
+
+def _hidden_size(
+    op: str, gates: int, weight: Shape, name: str, steps: Shape, states: dict[str, Shape]
+) -> int:
     """Check the weight and the states against a tensor of all steps, and return ``H``."""
-    if len(weight.shape) != 2 or weight.shape[0] != gates * weight.shape[1]:
-        raise call.error(f"weight has shape {weight.shape}, but must be ({gates} * H, H)")
-    if len(steps.shape) != 3:
-        raise call.error(f"{name} has shape {steps.shape}, but must be (T, N, features)")
+    if len(weight) != 2 or weight[0] != gates * weight[1]:
+        raise ValueError(f"{op}: weight has shape {weight}, but must be ({gates} * H, H)")
+    if len(steps) != 3:
+        raise ValueError(f"{op}: {name} has shape {steps}, but must be (T, N, features)")
     for label, state in states.items():
-        call.shaped(label, state, (steps.shape[1], weight.shape[1]), f"to match {name} and weight")
-    return weight.shape[1]
-
-
-def _forward(call: Call, gates: int, x: T, weight: T, **states: T) -> Shape:
-    """Check a forward pass, and return the shape of ``y``."""
-    hidden = _hidden(call, gates, weight, "x", x, states)
-    call.shaped("x", x, (*x.shape[:2], gates * hidden), "to match the rows of weight")
-    return (*x.shape[:2], hidden)
-
-
-def _backward(call: Call, gates: int, parts: int, dy: T, saved: T, weight: T, **states: T) -> Shape:
-    """Check a backward pass, and return the shape of ``x``."""
-    hidden = _hidden(call, gates, weight, "dy", dy, states)
-    call.shaped("dy", dy, (*dy.shape[:2], hidden), "to match the columns of weight")
-    call.shaped("saved", saved, (parts, *dy.shape), "to match dy")
-    return (*dy.shape[:2], gates * hidden)
+        require_shape(op, label, state, (steps[1], weight[1]), f"to match {name} and weight")
+    return weight[1]
 
 
 def _lengths(call: Call, lengths: T | None, shape: Shape) -> T | None:

@@ -1,14 +1,11 @@
 """Reductions and running sums along one axis. Their hooks count ``axis`` from 0."""
 
 from abc import abstractmethod
-from typing import Any
 
 from nativenn._arguments import INT64, Shape, axis_of
 from nativenn.traits._call import Call
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
-
-__all__ = ["Reduce"]
 
 
 class Reduce(Backend[T]):
@@ -18,15 +15,16 @@ class Reduce(Backend[T]):
     def reduce_sum(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return the sums along ``axis``."""
         call = Call(self, "reduce_sum", x=x)
-        axis = axis_of(call.op, axis, x.shape)
-        out = call.output(out, x.shape[:axis] + x.shape[axis + 1 :])
+        axis, shape = reduced_shape(call.op, x.shape, axis)
+        out = call.output(out, shape)
         self._reduce_sum(out, call.input(x), axis)
         return out
 
     @kernel(optional=True)
     def reduce_max(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return the largest elements along ``axis``, or NaN where there is one."""
-        call, axis, shape = _extreme(self, "reduce_max", x, axis)
+        call = Call(self, "reduce_max", x=x)
+        axis, shape = extreme_shape(call.op, x.shape, axis)
         out = call.output(out, shape)
         self._reduce_max(out, call.input(x), axis)
         return out
@@ -34,7 +32,8 @@ class Reduce(Backend[T]):
     @kernel(optional=True)
     def reduce_min(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return the smallest elements along ``axis``, or NaN where there is one."""
-        call, axis, shape = _extreme(self, "reduce_min", x, axis)
+        call = Call(self, "reduce_min", x=x)
+        axis, shape = extreme_shape(call.op, x.shape, axis)
         out = call.output(out, shape)
         self._reduce_min(out, call.input(x), axis)
         return out
@@ -42,7 +41,8 @@ class Reduce(Backend[T]):
     @kernel(optional=True)
     def argmax(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return, as int64, the index of the first NaN along ``axis``, or else first maximum."""
-        call, axis, shape = _extreme(self, "argmax", x, axis)
+        call = Call(self, "argmax", x=x)
+        axis, shape = extreme_shape(call.op, x.shape, axis)
         out = call.output(out, shape, dtype=INT64)
         self._argmax(out, call.input(x), axis)
         return out
@@ -72,9 +72,15 @@ class Reduce(Backend[T]):
         raise Unsupported(f"{self.name} has no cumsum")
 
 
-def _extreme(backend: Backend[Any], op: str, x: Any, axis: Any) -> tuple[Call, int, Shape]:
-    call = Call(backend, op, x=x)
-    axis = axis_of(op, axis, x.shape)
-    if not x.shape[axis]:
-        raise call.error(f"axis {axis} of shape {x.shape} is empty, so it has no extreme")
-    return call, axis, x.shape[:axis] + x.shape[axis + 1 :]
+def reduced_shape(op: str, x: Shape, axis: int) -> tuple[int, Shape]:
+    """Return ``axis`` counted from 0, and ``x`` without it."""
+    axis = axis_of(op, axis, x)
+    return axis, x[:axis] + x[axis + 1 :]
+
+
+def extreme_shape(op: str, x: Shape, axis: int) -> tuple[int, Shape]:
+    """As `reduced_shape`, for a reduction that needs at least one element."""
+    axis, shape = reduced_shape(op, x, axis)
+    if not x[axis]:
+        raise ValueError(f"{op}: axis {axis} of shape {x} is empty, so it has no extreme")
+    return axis, shape

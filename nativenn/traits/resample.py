@@ -8,8 +8,6 @@ from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 from nativenn.traits.window import PerAxis
 
-__all__ = ["Interpolate", "PaddingCopy2d"]
-
 MODES = ("nearest", "linear", "cubic", "lanczos3")
 
 
@@ -43,11 +41,10 @@ class Interpolate(Backend[T]):
     ) -> T:
         """Return ``x``, of shape ``(N, C, *spatial)``, resampled to ``(N, C, *size)``."""
         call = Call(self, "interpolate", x=x)
-        _check_spatial(call, "x", x.shape)
+        shape = interpolated_shape(call.op, x.shape, size)
         choice(call.op, "mode", mode, MODES)
         align_corners = flag(call.op, "align_corners", align_corners)
-        size = per_axis(call.op, "size", size, len(x.shape) - 2, 1)
-        out = call.output(out, x.shape[:2] + size)
+        out = call.output(out, shape)
         self._interpolate(out, call.input(x), mode, align_corners)
         return out
 
@@ -64,8 +61,8 @@ class Interpolate(Backend[T]):
         """Apply the exact adjoint of `interpolate`. ``out`` may have the other float type."""
         call = Call(self, "interpolate_backward", dy=dy)
         shape = shape_of(call.op, "input_shape", input_shape)
-        _check_spatial(call, "dy", dy.shape)
-        _check_spatial(call, "the input", shape)
+        _check_spatial(call.op, "dy", dy.shape)
+        _check_spatial(call.op, "the input", shape)
         if len(shape) != len(dy.shape) or shape[:2] != dy.shape[:2]:
             raise call.error(
                 f"input_shape is {shape} and dy has shape {dy.shape}, "
@@ -76,7 +73,8 @@ class Interpolate(Backend[T]):
         dtype = None
         if out is not None:
             call.tensor("out", out)
-            dtype = own if (own := numpy_type(out.dtype)) in FLOATS else None
+            if numpy_type(out.dtype) in FLOATS:
+                dtype = numpy_type(out.dtype)
         out = call.output(out, shape, dtype=dtype)
         self._interpolate_backward(out, call.input(dy), mode, align_corners)
         return out
@@ -121,9 +119,15 @@ class PaddingCopy2d(Backend[T]):
         """``size`` is the block's height and width; it lies inside both tensors."""
 
 
-def _check_spatial(call: Call, name: str, shape: Shape) -> None:
+def interpolated_shape(op: str, x: Shape, size: PerAxis) -> Shape:
+    """Return ``x`` with the spatial lengths ``size``."""
+    _check_spatial(op, "x", x)
+    return x[:2] + per_axis(op, "size", size, len(x) - 2, 1)
+
+
+def _check_spatial(op: str, name: str, shape: Shape) -> None:
     if not 3 <= len(shape) <= 5 or 0 in shape[2:]:
-        raise call.error(
-            f"{name} has shape {shape}, but must be (N, C, *spatial) with 1, 2 or 3 spatial axes, "
-            "none of length 0"
+        raise ValueError(
+            f"{op}: {name} has shape {shape}, but must be (N, C, *spatial) with 1, 2 or 3 spatial "
+            "axes, none of length 0"
         )

@@ -10,11 +10,10 @@ and with ``g = dy * weight``, ``dx = inv * (g - sum(g) / n - xhat * sum(g * xhat
 from abc import abstractmethod
 
 from nativenn._arguments import Shape, integer, non_negative
-from nativenn.traits._call import Call
+from nativenn.traits._call import Call, require_shape
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
-
-__all__ = ["GroupNorm", "LayerNorm", "RmsNorm"]
+from nativenn.traits.norm import channel_shape
 
 
 class LayerNorm(Backend[T]):
@@ -24,7 +23,7 @@ class LayerNorm(Backend[T]):
     def layer_norm(self, x: T, weight: T, bias: T, *, eps: float = 1e-5, out: T | None = None) -> T:
         """Return ``(x - mean) / sqrt(var + eps) * weight + bias``."""
         call = Call(self, "layer_norm", x=x, weight=weight, bias=bias)
-        _features(call, x, weight=weight, bias=bias)
+        feature_shape(call.op, x.shape, weight=weight.shape, bias=bias.shape)
         out, (x, weight, bias) = _forward(call, out, x, weight, bias)
         self._layer_norm(out, x, weight, bias, non_negative(call.op, "eps", eps))
         return out
@@ -35,7 +34,7 @@ class LayerNorm(Backend[T]):
     ) -> tuple[T, T, T]:
         """Return ``(dx, dweight, dbias)``."""
         call = Call(self, "layer_norm_backward", dy=dy, x=x, weight=weight)
-        _features(call, x, weight=weight)
+        feature_shape(call.op, x.shape, weight=weight.shape)
         eps = non_negative(call.op, "eps", eps)
         dx, dweight, dbias, dy, x, weight = _backward(call, out, 3, dy, x, weight)
         self._layer_norm_backward(dx, dweight, dbias, dy, x, weight, eps)
@@ -59,7 +58,7 @@ class RmsNorm(Backend[T]):
     def rms_norm(self, x: T, weight: T, *, eps: float = 1e-5, out: T | None = None) -> T:
         """Return ``x / sqrt(mean(x**2) + eps) * weight``."""
         call = Call(self, "rms_norm", x=x, weight=weight)
-        _features(call, x, weight=weight)
+        feature_shape(call.op, x.shape, weight=weight.shape)
         out, (x, weight) = _forward(call, out, x, weight)
         self._rms_norm(out, x, weight, non_negative(call.op, "eps", eps))
         return out
@@ -70,7 +69,7 @@ class RmsNorm(Backend[T]):
     ) -> tuple[T, T]:
         """Return ``(dx, dweight)``."""
         call = Call(self, "rms_norm_backward", dy=dy, x=x, weight=weight)
-        _features(call, x, weight=weight)
+        feature_shape(call.op, x.shape, weight=weight.shape)
         eps = non_negative(call.op, "eps", eps)
         dx, dweight, dy, x, weight = _backward(call, out, 2, dy, x, weight)
         self._rms_norm_backward(dx, dweight, dy, x, weight, eps)
@@ -97,7 +96,7 @@ class GroupNorm(Backend[T]):
     ) -> T:
         """Return ``(x - mean) / sqrt(var + eps) * weight + bias``."""
         call = Call(self, "group_norm", x=x, weight=weight, bias=bias)
-        groups = _groups(call, x, groups, weight=weight, bias=bias)
+        groups = check_groups(call.op, x.shape, groups, weight=weight.shape, bias=bias.shape)
         out, (x, weight, bias) = _forward(call, out, x, weight, bias)
         self._group_norm(out, x, weight, bias, groups, non_negative(call.op, "eps", eps))
         return out
@@ -115,7 +114,8 @@ class GroupNorm(Backend[T]):
     ) -> tuple[T, T, T]:
         """Return ``(dx, dweight, dbias)``."""
         call = Call(self, "group_norm_backward", dy=dy, x=x, weight=weight)
-        groups, eps = _groups(call, x, groups, weight=weight), non_negative(call.op, "eps", eps)
+        groups = check_groups(call.op, x.shape, groups, weight=weight.shape)
+        eps = non_negative(call.op, "eps", eps)
         dx, dweight, dbias, dy, x, weight = _backward(call, out, 3, dy, x, weight)
         self._group_norm_backward(dx, dweight, dbias, dy, x, weight, groups, eps)
         return dx, dweight, dbias
@@ -131,20 +131,22 @@ class GroupNorm(Backend[T]):
         raise Unsupported(f"{self.name} has no group_norm_backward")
 
 
-def _features(call: Call, x: T, **vectors: T) -> None:
-    if not x.shape:
-        raise call.error("x has shape (), but needs an axis to normalise")
+def feature_shape(op: str, x: Shape, **vectors: Shape) -> Shape:
+    """Return the shape of a vector as long as the last axis, which ``vectors`` must have."""
+    if not x:
+        raise ValueError(f"{op}: x has shape (), but needs an axis to normalise")
     for name, vector in vectors.items():
-        call.shaped(name, vector, x.shape[-1:], "to match the last axis of x")
+        require_shape(op, name, vector, x[-1:], "to match the last axis of x")
+    return x[-1:]
 
 
-def _groups(call: Call, x: T, groups: int, **vectors: T) -> int:
-    if len(x.shape) < 2:
-        raise call.error(f"x has shape {x.shape}, but must be (N, C, *spatial)")
-    if x.shape[1] % (groups := integer(call.op, "groups", groups, 1, max(x.shape[1], 1))):
-        raise call.error(f"groups is {groups}, but must divide the {x.shape[1]} channels of x")
-    for name, vector in vectors.items():
-        call.shaped(name, vector, x.shape[1:2], "to match the channels of x")
+def check_groups(op: str, x: Shape, groups: int, **vectors: Shape) -> int:
+    """Return ``groups``, which must divide the channels. ``vectors`` need an entry for each."""
+    (channels,) = channel_shape(op, x, 1)
+    groups = integer(op, "groups", groups, 1, max(channels, 1))
+    if channels % groups:
+        raise ValueError(f"{op}: groups is {groups}, but must divide the {channels} channels of x")
+    channel_shape(op, x, 1, **vectors)
     return groups
 
 

@@ -7,8 +7,6 @@ from typing import Any
 
 from nativenn._arguments import Shape, choice, is_sequence, per_axis, sequence
 
-__all__ = ["Window"]
-
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 Pairs = tuple[tuple[int, int], ...]
@@ -49,7 +47,8 @@ def resolve_window(
     """
     settings = kernel, stride, padding, dilation
     # Other settings may be unhashable, or equal to valid ones without being valid, as True is.
-    resolve = _remembered if all(map(_is_plain, settings)) else _resolve
+    cacheable = all(map(_is_plain, (spatial, *settings)))
+    resolve = _cached_resolve if cacheable else _resolve
     return resolve(op, spatial, *settings, ceil_mode, pooling)
 
 
@@ -121,7 +120,7 @@ def _resolve(
     return Window(kernel, stride, tuple(pairs), dilation), tuple(lengths)
 
 
-_remembered = lru_cache(maxsize=512)(_resolve)
+_cached_resolve = lru_cache(maxsize=512)(_resolve)
 
 
 def _same(n: int, stride: int, extent: int) -> tuple[int, int]:
