@@ -1,7 +1,54 @@
-"""Running, training and writing ONNX models. An ``.onnx`` file needs the extra ``onnx``."""
+"""Running, training and writing ONNX models. An ``.onnx`` file needs the extra ``onnx``.
 
+This module can take the place of the module ``onnxruntime``.
+"""
+
+from nativenn.onnx import capi as capi
 from nativenn.onnx._export.export import export
 from nativenn.onnx._loading import load, load_module
-from nativenn.onnx._session import InferenceSession
+from nativenn.onnx._options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+)
+from nativenn.onnx._runtime import (
+    RUNTIME_VERSION,
+    disable_telemetry_events,
+    get_all_providers,
+    get_available_providers,
+    get_device,
+    get_version_string,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+)
+from nativenn.onnx._session import InferenceSession, ModelMetadata, NodeArg
+from nativenn.onnx._values import IOBinding, OrtValue
 
-__all__ = ["InferenceSession", "export", "load", "load_module"]
+__version__ = RUNTIME_VERSION
+
+__all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtValue",
+    "RunOptions",
+    "SessionOptions",
+    "disable_telemetry_events",
+    "export",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "get_version_string",
+    "load",
+    "load_module",
+    "preload_dlls",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+]

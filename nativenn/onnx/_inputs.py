@@ -1,7 +1,7 @@
 """The inputs that a graph declares, as a model's."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,11 @@ from nativenn._graph.trace import current
 from nativenn.nn._model.inputs import Inputs
 from nativenn.onnx._batches import fixed_batch, is_batched
 from nativenn.onnx._description import Port, widened
+from nativenn.onnx._errors import InvalidArgument
 from nativenn.onnx._interpreter import Program
 from nativenn.onnx._operators.context import MAX_DECIDING
+
+_Value = TypeVar("_Value", Tensor, NDArray[Any])
 
 
 class Decided(Shape):
@@ -32,16 +35,13 @@ class Decided(Shape):
         return hash(self.key)
 
 
-def check_names(op: str, given: Any, ports: Sequence[Port]) -> None:
+def check_names(op: str, given: Collection[str], ports: Sequence[Port]) -> None:
     """Require the names of all inputs, and no others."""
     names = [port.name for port in ports]
-    if set(given) != set(names):
-        unknown, missing = (
-            [n for n in given if n not in names],
-            [n for n in names if n not in given],
-        )
-        problem = f"there is no input {unknown[0]!r}" if unknown else f"{missing[0]!r} is missing"
-        raise ValueError(f"{op}: {problem}; the model takes {expected(ports)}")
+    problems = [f"there is no input {name!r}" for name in given if name not in names]
+    problems += [f"{name!r} is missing" for name in names if name not in given]
+    if problems:
+        raise InvalidArgument(f"{op}: {problems[0]}; the model takes {expected(ports)}")
 
 
 def expected(ports: Sequence[Port]) -> str:
@@ -51,21 +51,26 @@ def expected(ports: Sequence[Port]) -> str:
 
 def check_shape(op: str, port: Port, shape: Shape, first: int = 0) -> None:
     """Require the lengths that the graph fixes, from axis ``first`` on."""
-    if port.shape is not None and not (
-        len(shape) == len(port.shape)
-        and all(
-            n == m or type(m) is not int
-            for n, m in zip(shape[first:], port.shape[first:], strict=True)
-        )
-    ):
-        raise ValueError(f"{op}: {port.name!r} has shape {shape}, but the model takes {port}")
+    if port.shape is None:
+        return
+    pairs = zip(shape[first:], port.shape[first:], strict=False)
+    if len(shape) != len(port.shape) or any(type(m) is int and n != m for n, m in pairs):
+        raise InvalidArgument(f"{op}: {port.name!r} has shape {shape}, but the model takes {port}")
 
 
-def sample_shape(port: Port, batched: bool) -> Any:
+def unwrap_scalar(port: Port, value: _Value) -> _Value:
+    """Take one element of any shape as the scalar that a port declares. Clients often wrap it."""
+    if port.shape == () and value.shape != () and value.size == 1:
+        return value.reshape(())
+    return value
+
+
+def sample_shape(port: Port, batched: bool) -> tuple[int | None, ...] | None:
     """Return a port's shape after any batch axis, with ``None`` for what is not fixed."""
     if port.shape is None:
         return None
-    return tuple(length if type(length) is int else None for length in port.shape[batched:])
+    lengths = port.shape[1:] if batched else port.shape
+    return tuple(length if type(length) is int else None for length in lengths)
 
 
 class GraphInputs(Inputs):
@@ -79,7 +84,7 @@ class GraphInputs(Inputs):
         self.batched = is_batched(program.description)
         self.batch = fixed_batch(program.description) or 1
         self.names = [port.name for port in self._ports if len(self._ports) != 1]
-        self.shapes = [sample_shape(port, self.batched) for port in self._ports]
+        self.shapes: list[Any] = [sample_shape(port, self.batched) for port in self._ports]
         self.dtypes = [None if widened(p.dtype).kind == "f" else p.dtype for p in self._ports]
         self.plain = self.dtypes == [None] and not self._deciders
 
@@ -87,10 +92,10 @@ class GraphInputs(Inputs):
         return super().named(values) if values else {}
 
     def given(self) -> None:
-        """The graph makes them again."""
+        """Return no ``input_shape``, since the graph declares its inputs."""
 
     def encode(self) -> None:
-        """A checkpoint has them in its graph."""
+        """Return nothing to save, since a checkpoint has the inputs in its graph."""
 
     def trace(self, shapes: Sequence[Shape]) -> list[Tensor]:
         trace, given = current(), []
@@ -111,14 +116,15 @@ class GraphInputs(Inputs):
         check_names(op, x, self._ports)
         arrays, shapes = [], []
         for port, dtype in zip(self._ports, self.dtypes, strict=True):
-            array = real_array(what := f"{op}: {port.name!r}", x[port.name])
-            check_shape(op, port, array.shape, self.batched)
+            what = f"{op}: {port.name!r}"
+            array = unwrap_scalar(port, real_array(what, x[port.name]))
+            check_shape(op, port, array.shape, first=int(self.batched))
             arrays.append(array if dtype is None else converted(what, array, np.dtype(dtype)))
             shapes.append(self.shape_of(port, arrays[-1]))
         return arrays, tuple(shapes)
 
     def shape_of(self, port: Port, array: NDArray[Any]) -> Shape:
-        """Return what tells the plan for an input from others."""
+        """Return an input's part of a plan's key."""
         if port.name not in self._deciders or array.size > MAX_DECIDING:
             return array.shape
         shape = Decided(array.shape)

@@ -13,7 +13,8 @@ from nativenn._graph.node import Origin
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn.onnx import _patterns
-from nativenn.onnx._description import Description, Node, UnsupportedModel, walk, widened
+from nativenn.onnx._description import Description, Node, walk, widened
+from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._matching import Match, Matcher
 from nativenn.onnx._operators import OPERATORS
 from nativenn.onnx._operators.context import RUN, Run

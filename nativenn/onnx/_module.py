@@ -23,7 +23,14 @@ from nativenn.onnx._batches import (
     with_free_batch,
 )
 from nativenn.onnx._description import Description, Port, widened
-from nativenn.onnx._inputs import GraphInputs, check_names, check_shape, expected, sample_shape
+from nativenn.onnx._inputs import (
+    GraphInputs,
+    check_names,
+    check_shape,
+    expected,
+    sample_shape,
+    unwrap_scalar,
+)
 from nativenn.onnx._interpreter import Program
 from nativenn.onnx._operators.context import literal
 from nativenn.onnx._ordering import ordered
@@ -57,12 +64,12 @@ class Imported(Program):
 
 @built_in
 class OnnxGraph(Module):
-    """It takes the graph's inputs in order or by name, and gives one tensor or a dict of them."""
+    """Takes the graph's inputs in order or by name, and gives one tensor or a dict of them."""
 
     _format = 2
 
     def __init__(self, *, graph: str, constants: dict[str, NDArray[Any]]) -> None:
-        """Make it again from a checkpoint's settings, which may be damaged."""
+        """Rebuild the module from a checkpoint's settings, which may be damaged."""
         description = Description.from_json(graph, constants)
         outputs = [port.name for port in description.outputs]
         if ordered(description.nodes, outputs, description.sources()).nodes != description.nodes:
@@ -79,9 +86,8 @@ class OnnxGraph(Module):
 
     def __repr__(self) -> str:
         description = self._graph.description
-        inputs, outputs = (
-            [p.name for p in side] for side in (description.inputs, description.outputs)
-        )
+        inputs = [port.name for port in description.inputs]
+        outputs = [port.name for port in description.outputs]
         return f"{_OP}(inputs={inputs}, outputs={outputs})"
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +95,7 @@ class OnnxGraph(Module):
         return self(*args, **kwargs)
 
     def output_shape(self, input_shape: Shape) -> Any:
-        """Return the shape of one sample's output. That for the declared inputs is declared too."""
+        """Return the shape of one sample's output. For the declared inputs, the graph declares it."""
         graph, inputs = self._graph, self._own_inputs()
         if input_shape != inputs.named(inputs.shapes):
             return super().output_shape(input_shape)
@@ -104,7 +110,7 @@ class OnnxGraph(Module):
     def _own_inputs(self) -> GraphInputs:
         return GraphInputs(self._graph)
 
-    def _format_2_settings(self) -> dict[str, Any]:
+    def _saved_settings(self) -> dict[str, Any]:
         description = self._graph.description
         return {"graph": description.to_json(), "constants": description.constants}
 
@@ -122,7 +128,8 @@ class OnnxGraph(Module):
         named = {port.name: value for port, value in zip(ports, args, strict=False)}
         if len(args) > len(ports) or named.keys() & kwargs.keys():
             raise TypeError(f"{_OP}: it takes each of these once: {expected(ports)}")
-        check_names(_OP, named := named | kwargs, ports)
+        named |= kwargs
+        check_names(_OP, named, ports)
         given = {port.name: self._input(port, named[port.name]) for port in ports}
         given |= weights_in(scope)
         if not graph.batch:
@@ -136,16 +143,19 @@ class OnnxGraph(Module):
         return self._named(in_batches(graph, given))
 
     def _input(self, port: Port, value: Any) -> Any:
+        """Return an input as a tensor, or as an array if it is constant and decides a shape."""
         dtype = widened(port.dtype)
         if not isinstance(value, Tensor):
             what = f"{_OP}: {port.name!r}"
-            value = current().constant(converted(what, np.array(real_array(what, value)), dtype))
+            array = unwrap_scalar(port, np.array(real_array(what, value)))
+            value = current().constant(converted(what, array, dtype))
         elif value.dtype.kind == "f" and dtype.kind != "f":
             raise TypeError(
                 f"{_OP}: {port.name!r} holds floats, but the graph takes {port}; declare that "
                 f'input as nn.Input(shape, "{dtype}")'
             )
-        check_shape(_OP, port, value.shape, self._graph.batched)
+        value = unwrap_scalar(port, value)
+        check_shape(_OP, port, value.shape, first=int(self._graph.batched))
         known = literal(value) if port.name in self._graph.deciders else None
         return value if known is None else known
 
@@ -153,4 +163,4 @@ class OnnxGraph(Module):
 def weights_in(scope: Scope) -> dict[str, Tensor]:
     """Return the weights and the statistics of the graph at a scope."""
     scope.declare()
-    return {name: scope.tensor(name) for name in (*scope.site.params, *scope.site.state)}
+    return {name: scope.tensor(name) for name in (*scope.info.params, *scope.info.state)}

@@ -1,33 +1,36 @@
 """`InferenceSession`: ONNX Runtime's interface."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import count
-from typing import Any, NamedTuple
+import copy
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._arguments import converted, describe, real_array
+from nativenn._arguments import describe, integer
 from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
-from nativenn._graph.lower import allocate
-from nativenn._graph.replay import Plan, Replay
-from nativenn._graph.tensor import Tensor
-from nativenn._graph.trace import current
-from nativenn.nn._model.network import Shapes
+from nativenn._threads import MAX_THREADS
 from nativenn.nn._names import listed
 from nativenn.onnx._description import Port
-from nativenn.onnx._inputs import check_names, check_shape
-from nativenn.onnx._loading import model_in
+from nativenn.onnx._errors import Fail, InvalidArgument
+from nativenn.onnx._loading import model_in, model_of
+from nativenn.onnx._options import RunOptions, SessionOptions
+from nativenn.onnx._runner import Runner
+from nativenn.onnx._runtime import CPU_PROVIDER, Providers, check_providers
+from nativenn.onnx._support import check_support
+from nativenn.onnx._values import IOBinding, OrtValue, tensor_type
 
-_TYPE_NAMES = {"float32": "float", "float64": "double", None: "undefined"}
-_LARGE = 2**18  # elements, whose copy costs more than binding a kernel to another array
+# Each set of initializers that is fed needs a graph of its own, with a copy of the other weights.
+_MAX_VARIANTS = 4
 
 
 @dataclass(frozen=True)
 class NodeArg:
-    """An input or an output. A free length is its name, or ``None``."""
+    """An input or an output. A free length in its ``shape`` is a name, or ``None``."""
 
     name: str
     type: str
@@ -43,133 +46,198 @@ class ModelMetadata:
     graph_description: str = ""
     domain: str = ""
     description: str = ""
-    version: int = 0
+    version: int = 2**63 - 1  # which ONNX Runtime gives for a file that has none
     custom_metadata_map: dict[str, str] = field(default_factory=dict)
 
 
 class InferenceSession:
     """Runs an ONNX file, its bytes, or a converted checkpoint, in place of ONNX Runtime's class.
 
-    ``sess_options`` and ``providers`` are ignored: `nativenn.set_num_threads` sets the threads, and
-    ``backend`` where the model runs. Several threads may call `run` at once.
+    ``backend`` says where the model runs, whatever the ``providers``. As in ONNX Runtime, further
+    keywords are ignored. Several threads may call `run` at once.
     """
 
     def __init__(
         self,
-        path_or_bytes: Path | bytes,
-        sess_options: Any = None,
-        providers: Any = None,
+        path_or_bytes: Path | bytes | bytearray | memoryview,
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, object]] | None = None,
         *,
         backend: Any = "native",
+        **kwargs: object,
     ) -> None:
-        given: Any = path_or_bytes
-        source = bytes(given) if isinstance(given, (bytearray, memoryview)) else given
-        self._model: Any = model_in(source, get_backend(backend))
-        description = self._model.layers._graph.description
-        self._inputs, self._about = description.inputs, description.about
-        self._types = {port.name: np.dtype(port.dtype) for port in self._inputs}
-        self._outputs = {port.name: port for port in description.outputs}
-        self._all, self._calls = tuple(port.name for port in description.outputs), count()
+        check_providers(providers)
+        # Clients such as insightface read these two, although they are private.
+        self._providers = [CPU_PROVIDER]
+        self._provider_options: dict[str, dict[str, str]] = {CPU_PROVIDER: {}}
+        self._sess_options = _own_options(sess_options)
+        backend = get_backend(backend)
+        threads = self._sess_options.intra_op_num_threads
+        if integer("InferenceSession", "intra_op_num_threads", threads, -(2**31)) > 0:
+            backend = backend._with_threads(min(threads, MAX_THREADS))
+        if isinstance(path_or_bytes, (bytearray, memoryview)):
+            path_or_bytes = bytes(path_or_bytes)
+        self._runner = Runner(model_in(path_or_bytes, backend), self._sess_options._lengths)
+        self._description = self._runner.description
+        self._all_outputs = tuple(port.name for port in self._description.outputs)
+        self._variant = lru_cache(_MAX_VARIANTS)(partial(_with_initializers_fed, self._runner))
 
     def get_inputs(self) -> list[NodeArg]:
-        """List the inputs, each with its ``name``, ``type`` and ``shape``."""
-        return list(map(_argument, self._inputs))
+        """List the inputs that must be fed."""
+        return self._arguments(self._description.inputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """List the inputs that may be fed, and that otherwise have the value in the file."""
+        return self._arguments(self._description.overridable)
 
     def get_outputs(self) -> list[NodeArg]:
-        """List the outputs, as `get_inputs` lists the inputs."""
-        return [_argument(self._outputs[name]) for name in self._all]
+        """List the outputs."""
+        return self._arguments(self._description.outputs)
 
     def get_modelmeta(self) -> ModelMetadata:
         """Return the file's ``producer_name``, ``custom_metadata_map`` and the like."""
-        custom = dict(self._about.get("custom_metadata_map", {}))
-        return ModelMetadata(**self._about | {"custom_metadata_map": custom})
+        return ModelMetadata(**copy.deepcopy(self._description.about))
+
+    def get_session_options(self) -> SessionOptions:
+        """Return the options, as they were when the session was made."""
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
         """Name the CPU as ONNX Runtime does."""
-        return ["CPUExecutionProvider"]
+        return list(self._providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Return each provider's options. The CPU's has none."""
+        return copy.deepcopy(self._provider_options)
+
+    def set_providers(
+        self,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, object]] | None = None,
+    ) -> None:
+        """Stay on the CPU, with a warning if another provider is asked for."""
+        check_providers(providers)
+
+    def disable_fallback(self) -> None:
+        """Do nothing, since there is only one provider."""
+
+    def enable_fallback(self) -> None:
+        """Do nothing, since there is only one provider."""
+
+    def end_profiling(self) -> str:
+        """Return an empty path, since a session writes no profile. `nn.Model.profile` gives one."""
+        return ""
 
     def run(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        run_options: Any = None,
+        input_feed: Mapping[str, object],
+        run_options: RunOptions | None = None,
     ) -> list[NDArray[Any]]:
         """Return those outputs, or for ``None`` all. Each input needs an array of its own type."""
-        names = self._all if not output_names else self._known(output_names)
+        names = self._known_outputs(output_names) if output_names else self._all_outputs
         if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
             raise TypeError(f"run: the feed must be a dict of arrays, not {describe(input_feed)}")
-        if input_feed.keys() != self._types.keys():
-            check_names("run", input_feed, self._inputs)
-        model, arrays = self._model, []
-        for port, dtype in zip(self._inputs, self._types.values(), strict=True):
-            x = input_feed[port.name]
-            arrays.append(x if type(x) is np.ndarray and x.dtype == dtype else _array(port, x))
-        key = tuple(map(model._inputs.shape_of, self._inputs, arrays)), names
-        space = model._idle.take()
-        try:
-            replay = space.get(key) or space.bind(key, lambda: self._plan(*key))
-            space.source.batch = next(self._calls)
-            return _answer(model.backend, replay, arrays)
-        finally:
-            model._idle.append(space)
+        if run_options is not None and run_options.terminate:
+            raise Fail("run: it was cancelled, since terminate is set in its options")
+        if len(input_feed) == len(self._runner.inputs):
+            return self._runner.run(names, input_feed)
+        feed = {name: value for name, value in input_feed.items() if value is not None}
+        fed = tuple(port for port in self._description.overridable if port.name in feed)
+        runner = self._variant(fed) if fed else self._runner
+        return runner.run(names, feed)
 
-    def _known(self, names: Sequence[str]) -> tuple[str, ...]:
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """As `run`, but return `OrtValue`s."""
+        return [OrtValue(y) for y in self.run(output_names, input_dict_ort_values, run_options)]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, object],
+        callback: Callable[[list[NDArray[Any]], Any, str], object],
+        user_data: object,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Call `run` in a new thread, and then ``callback(outputs, user_data, error)``.
+
+        ``error`` is the message of a failure, or empty.
+        """
+        feed = dict(input_feed)
+
+        def run_and_report() -> None:
+            try:
+                outputs = self.run(output_names, feed, run_options)
+            except Exception as error:
+                callback([], user_data, f"{type(error).__name__}: {error}")
+            else:
+                callback(outputs, user_data, "")
+
+        threading.Thread(target=run_and_report).start()
+
+    def io_binding(self) -> IOBinding:
+        """Return an empty binding for `run_with_iobinding`."""
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        """Compute the outputs that are bound from the inputs that are bound."""
+        if not iobinding._outputs:
+            raise Fail("run_with_iobinding: no output is bound; call bind_output first")
+        iobinding._deliver(self.run(list(iobinding._outputs), iobinding._inputs, run_options))
+
+    def _arguments(self, ports: Sequence[Port]) -> list[NodeArg]:
+        return [
+            NodeArg(port.name, tensor_type(port.dtype), list(port.shape or ()))
+            for port in map(self._runner.with_lengths, ports)
+        ]
+
+    def _known_outputs(self, names: Sequence[str]) -> tuple[str, ...]:
         if isinstance(names, str):
             raise TypeError(f"run: the names of outputs go in a list, as [{names!r}]")
-        if unknown := [name for name in names if name not in self._outputs]:
-            raise ValueError(
-                f"run: there is no output {listed(unknown)}; the model gives {listed(self._all)}"
+        unknown = [name for name in names if name not in self._runner.outputs]
+        if unknown:
+            raise InvalidArgument(
+                f"run: there is no output {listed(unknown)}; the model gives "
+                f"{listed(self._all_outputs)}"
             )
         return tuple(names)
 
-    def _plan(self, shapes: Shapes, names: tuple[str, ...]) -> Plan:
-        for port, shape in zip(self._inputs, shapes, strict=True):
-            check_shape("run", port, tuple(shape))
-        network, results = self._model._network, list[_Result]()
-        with network.tracing(shapes) as traced:
-            outputs = traced.output if len(self._all) > 1 else {self._all[0]: traced.output}
-            for i, name in enumerate(names):
-                t = outputs[name]
-                results.append(_Result(t, np.dtype(self._outputs[name].dtype or t.dtype)))
-                current().output(("y", i), t, outside=t.size >= _LARGE)
-            plan: Plan = network.preparation.plan(current().graph, results)
-            return plan
+
+def _own_options(given: object) -> SessionOptions:
+    """Return a copy of a session's options. They may also be of ONNX Runtime's own class."""
+    options = SessionOptions()
+    if isinstance(given, SessionOptions):
+        options = copy.deepcopy(given)
+    elif hasattr(given, "intra_op_num_threads"):
+        options.intra_op_num_threads = given.intra_op_num_threads
+    elif given is not None:
+        raise TypeError(
+            f"InferenceSession: sess_options must be a SessionOptions, not {describe(given)}"
+        )
+    for name in ("optimized_model_filepath", "enable_profiling"):
+        if getattr(given, name, False):
+            warnings.warn(f"InferenceSession: {name} is set, but no file is written", stacklevel=3)
+    return options
 
 
-class _Result(NamedTuple):
-    value: Tensor
-    declared: np.dtype[Any]
-
-
-def _answer(backend: Any, replay: Replay, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
-    """Run a plan. A large result is computed in the array that the caller gets."""
-    small, lent, results = replay.ports["y"], replay.lent, replay.notes
-    try:
-        for i, result in enumerate(results):
-            if i not in small:
-                lent["y", i] = allocate(backend, result.value)
-        replay.feed("x", arrays)
-        replay.run()
-        return [
-            replay.to_numpy(small[i] if i in small else lent["y", i]).astype(dtype, copy=i in small)
-            for i, (_, dtype) in enumerate(results)
-        ]
-    finally:
-        if lent:
-            replay.give_back()
-
-
-def _argument(port: Port) -> NodeArg:
-    kind = _TYPE_NAMES.get(port.dtype, port.dtype)
-    return NodeArg(port.name, f"tensor({kind})", list(port.shape or ()))
-
-
-def _array(port: Port, given: Any) -> NDArray[Any]:
-    array = real_array(what := f"run: {port.name!r}", given)
-    if array.dtype != port.dtype:
-        # Python's numbers have no type of their own.
-        if hasattr(given, "dtype") and array.dtype.name != port.dtype:
-            raise TypeError(f"{what} is {array.dtype}, but the model takes {port}")
-        exact = port.dtype != "float16"
-        array = converted(what, array, np.dtype(port.dtype)) if exact else array.astype(port.dtype)
-    return array
+def _with_initializers_fed(runner: Runner, fed: tuple[Port, ...]) -> Runner:
+    """Return a runner of the same graph, in which these initializers are inputs."""
+    whole, names = runner.description, {port.name for port in fed}
+    description = replace(
+        whole,
+        inputs=(*whole.inputs, *fed),
+        constants={name: array for name, array in whole.constants.items() if name not in names},
+        weights=tuple(port for port in whole.weights if port.name not in names),
+        statistics=tuple(port for port in whole.statistics if port.name not in names),
+    )
+    check_support(description)
+    model = model_of(description, runner.model._store.arrays(), runner.model.backend)
+    return Runner(model, runner.lengths)

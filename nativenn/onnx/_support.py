@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from nativenn.onnx._description import CODES, Description, Node, UnsupportedModel, walk
+from nativenn.onnx._description import CODES, Description, Node, walk
+from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators import OPERATORS
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
@@ -15,10 +16,7 @@ def check_support(description: Description) -> None:
     """Raise `UnsupportedModel`, or `ValueError` for a node that no runtime would take."""
     nodes, read = list(walk(description.nodes)), description.used()
     lacking = Counter(node.op for node in nodes if node.op not in OPERATORS)
-    names = ", ".join(f"{op} ({n} nodes)" if n > 1 else op for op, n in sorted(lacking.items()))
-    needs = [f"the operator{'s' * (len(lacking) > 1)} {names}"] if lacking else []
-    if any(" of opset " in op for op in lacking):
-        needs[0] += f", where opsets {OLDEST_OPSET} to {NEWEST_OPSET} are read"
+    needs = [_operators_named(lacking)] if lacking else []
     known = [node for node in nodes if node.op in OPERATORS]
     needs += dict.fromkeys(need for node in known for need in _needs(node, read))
     for side, ports in ("input", description.inputs), ("output", description.outputs):
@@ -36,6 +34,14 @@ def check_support(description: Description) -> None:
         _check_operands(node)
 
 
+def _operators_named(counts: Counter[str]) -> str:
+    names = ", ".join(f"{op} ({n} nodes)" if n > 1 else op for op, n in sorted(counts.items()))
+    text = f"the operators {names}" if len(counts) > 1 else f"the operator {names}"
+    if any(" of opset " in op for op in counts):
+        text += f", where opsets {OLDEST_OPSET} to {NEWEST_OPSET} are read"
+    return text
+
+
 def _needs(node: Node, read: Collection[str]) -> Iterator[str]:
     operator = OPERATORS[node.op]
     for key, value in node.attributes.items():
@@ -51,9 +57,10 @@ def _needs(node: Node, read: Collection[str]) -> Iterator[str]:
 
 def _check_operands(node: Node) -> None:
     operator, inputs = OPERATORS[node.op], node.inputs
-    if absent := [key for key in operator.required if key not in node.attributes]:
-        raise ValueError(f"{node.label} lacks the attribute {absent[0]}")
-    least = len(inputs) or 1 if operator.variadic else operator.least
+    for key in operator.required:
+        if key not in node.attributes:
+            raise ValueError(f"{node.label} lacks the attribute {key}")
+    least = max(len(inputs), 1) if operator.variadic else operator.least
     if len(inputs) < least or not all(inputs[:least]):
         raise ValueError(f"{node.label} lacks an input")
     if len(inputs) > len(operator.roles) and not operator.variadic:

@@ -1,0 +1,116 @@
+"""Running an imported model on a session's feed."""
+
+from collections.abc import Mapping
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nativenn import nn
+from nativenn._arguments import converted, real_array
+from nativenn._graph.lower import allocate
+from nativenn._graph.replay import Plan, Replay
+from nativenn._graph.tensor import Tensor
+from nativenn._graph.trace import current
+from nativenn.nn._model.network import Shapes
+from nativenn.onnx._description import Description, Port
+from nativenn.onnx._errors import Fail, InvalidArgument, UnsupportedModel
+from nativenn.onnx._inputs import GraphInputs, check_names, check_shape, unwrap_scalar
+from nativenn.onnx._values import OrtValue
+
+_LARGE = 2**18  # elements, whose copy costs more than binding a kernel to another array
+
+
+class _Result(NamedTuple):
+    value: Tensor
+    declared: np.dtype[Any]
+
+
+class Runner:
+    """Plans and runs any of a model's outputs. ``lengths`` fixes free lengths by their names."""
+
+    def __init__(self, model: nn.Model, lengths: Mapping[str, int]) -> None:
+        self.model, self.lengths = model, dict(lengths)
+        self.description: Description = model.layers._graph.description
+        self.inputs = [self.with_lengths(port) for port in self.description.inputs]
+        self.outputs = {port.name: self.with_lengths(port) for port in self.description.outputs}
+        self.input_types = {port.name: np.dtype(port.dtype) for port in self.inputs}
+        self._shape_of = GraphInputs(model.layers._graph).shape_of
+        self._runs = count()  # Random draws differ from one run to the next.
+
+    def with_lengths(self, port: Port) -> Port:
+        """Return a port with the lengths that have been fixed."""
+        if port.shape is None:
+            return port
+        return port._replace(shape=tuple(self.lengths.get(n, n) for n in port.shape))
+
+    def run(self, names: tuple[str, ...], feed: Mapping[str, object]) -> list[NDArray[Any]]:
+        """Return these outputs, which the model has."""
+        if feed.keys() != self.input_types.keys():
+            check_names("run", feed, self.inputs)
+        model, arrays = self.model, []
+        for port, dtype in zip(self.inputs, self.input_types.values(), strict=True):
+            x = feed[port.name]
+            if type(x) is not np.ndarray or x.dtype != dtype:
+                x = _array(port, x)
+            arrays.append(unwrap_scalar(port, x))
+        key = tuple(map(self._shape_of, self.inputs, arrays)), names
+        space = model._idle.take()
+        try:
+            replay = space.get(key) or space.bind(key, lambda: self._plan(*key))
+            space.runtime.batch = next(self._runs)
+            return _answer(model.backend, replay, arrays)
+        finally:
+            model._idle.append(space)
+
+    def _plan(self, shapes: Shapes, names: tuple[str, ...]) -> Plan:
+        for port, shape in zip(self.inputs, shapes, strict=True):
+            check_shape("run", port, tuple(shape))
+        network, results = self.model._network, []
+        try:
+            with network.tracing(shapes) as traced:
+                outputs = traced.output
+                for i, name in enumerate(names):
+                    t = outputs[name] if isinstance(outputs, dict) else outputs
+                    results.append(_Result(t, np.dtype(self.outputs[name].dtype or t.dtype)))
+                    current().output(("y", i), t, outside=t.size >= _LARGE)
+                return network.preparation.plan(current().graph, results)
+        except UnsupportedModel:
+            raise
+        except ValueError as error:
+            raise Fail(str(error)) from error
+
+
+def _answer(backend: Any, replay: Replay, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """Run a plan. A large result is computed in the array that the caller gets."""
+    small, lent, results = replay.ports["y"], replay.lent, replay.notes
+    try:
+        for i, result in enumerate(results):
+            if i not in small:
+                lent["y", i] = allocate(backend, result.value)
+        replay.feed("x", arrays)
+        replay.run()
+        return [
+            replay.to_numpy(small[i] if i in small else lent["y", i]).astype(dtype, copy=i in small)
+            for i, (_, dtype) in enumerate(results)
+        ]
+    finally:
+        if lent:
+            replay.give_back()
+
+
+def _array(port: Port, given: object) -> NDArray[Any]:
+    """Return an input as an array of its port's type."""
+    if isinstance(given, OrtValue):
+        given = given.numpy()
+    what = f"run: {port.name!r}"
+    array = real_array(what, given)
+    if array.dtype == port.dtype:
+        return array
+    # Python's numbers have no type of their own, so only they are converted.
+    if hasattr(given, "dtype") and array.dtype.name != port.dtype:
+        raise InvalidArgument(f"{what} is {array.dtype}, but the model takes {port}")
+    if port.dtype == "float16":
+        return array.astype(port.dtype)
+    return converted(what, array, np.dtype(port.dtype))
