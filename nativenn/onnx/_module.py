@@ -95,7 +95,7 @@ class OnnxGraph(Module):
         return self(*args, **kwargs)
 
     def output_shape(self, input_shape: Shape) -> Any:
-        """Return the shape of one sample's output. For the declared inputs, the graph declares it."""
+        """Return the shape of one sample's output. The graph declares it for its own inputs."""
         graph, inputs = self._graph, self._own_inputs()
         if input_shape != inputs.named(inputs.shapes):
             return super().output_shape(input_shape)

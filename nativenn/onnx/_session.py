@@ -5,7 +5,6 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -81,7 +80,7 @@ class InferenceSession:
         self._runner = Runner(model_in(path_or_bytes, backend), self._sess_options._lengths)
         self._description = self._runner.description
         self._all_outputs = tuple(port.name for port in self._description.outputs)
-        self._variant = lru_cache(_MAX_VARIANTS)(partial(_with_initializers_fed, self._runner))
+        self._variants: dict[tuple[Port, ...], Runner] = {}
 
     def get_inputs(self) -> list[NodeArg]:
         """List the inputs that must be fed."""
@@ -141,7 +140,7 @@ class InferenceSession:
             raise TypeError(f"run: the feed must be a dict of arrays, not {describe(input_feed)}")
         if run_options is not None and run_options.terminate:
             raise Fail("run: it was cancelled, since terminate is set in its options")
-        if len(input_feed) == len(self._runner.inputs):
+        if input_feed.keys() == self._runner.input_types.keys():
             return self._runner.run(names, input_feed)
         feed = {name: value for name, value in input_feed.items() if value is not None}
         fed = tuple(port for port in self._description.overridable if port.name in feed)
@@ -192,6 +191,14 @@ class InferenceSession:
         if not iobinding._outputs:
             raise Fail("run_with_iobinding: no output is bound; call bind_output first")
         iobinding._deliver(self.run(list(iobinding._outputs), iobinding._inputs, run_options))
+
+    def _variant(self, fed: tuple[Port, ...]) -> Runner:
+        runner = self._variants.get(fed)
+        if runner is None:
+            if len(self._variants) >= _MAX_VARIANTS:
+                self._variants.clear()
+            runner = self._variants[fed] = _with_initializers_fed(self._runner, fed)
+        return runner
 
     def _arguments(self, ports: Sequence[Port]) -> list[NodeArg]:
         return [
