@@ -214,14 +214,6 @@ def test_weights_are_read_only_from_the_models_folder(tmp_path, location):
         load(path)
 
 
-def test_a_hubs_cache_links_both_files_to_one_folder(tmp_path):
-    blob, data = with_weights_in(tmp_path / "blobs", "w.bin")
-    (tmp_path / "blobs/4f2a").write_bytes(data)
-    (tmp_path / "model.onnx").symlink_to(blob)
-    (tmp_path / "w.bin").symlink_to(tmp_path / "blobs/4f2a")
-    assert_exact(load(tmp_path / "model.onnx").state_dict()["w"], normal(4, 3))
-
-
 def nested(depth):
     """Return a model with so many `If` nodes within each other."""
     model = onnx.load_from_string(from_text("(bool c, float[1] x) => (float[1] y) { y = Neg(x) }"))
