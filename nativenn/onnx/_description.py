@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import shape_of
-from nativenn.onnx._errors import UnsupportedModel as UnsupportedModel
 
 OPSET = 21
 """Nodes have this opset's form or a later one's, and no listed operator's meaning has changed."""
@@ -134,6 +133,8 @@ class Description:
     """The inputs that have an initializer. Each is a weight or a constant unless it is fed."""
     halves: dict[str, str] = field(default_factory=dict)
     """The type of each tensor that the file stored in half precision, and that is widened here."""
+    files: tuple[str, ...] = ()
+    """The real paths of the other files that the model's file keeps tensors in."""
 
     def given(self) -> tuple[Port, ...]:
         """Return the values that a trace is given."""
@@ -153,8 +154,9 @@ class Description:
         return Names([*self.sources(), *(n for node in walk(self.nodes) for n in node.outputs)])
 
     def to_json(self) -> str:
-        """Return all but the constants as text."""
-        parts = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "constants"}
+        """Return as text all but the constants, and the paths that mean nothing elsewhere."""
+        parts = dict(vars(self))
+        del parts["constants"], parts["files"]
         return json.dumps(parts | {"nodes": _encoded(self.nodes)}, separators=(",", ":"))
 
     @classmethod

@@ -23,6 +23,7 @@ from nativenn.onnx._batches import (
     with_free_batch,
 )
 from nativenn.onnx._description import Description, Port, widened
+from nativenn.onnx._halves import with_explicit_casts
 from nativenn.onnx._inputs import (
     GraphInputs,
     check_names,
@@ -43,6 +44,7 @@ class Imported(Program):
     """A graph, with the values that its weights start at if those have been kept."""
 
     def __init__(self, description: Description, initial: dict[str, NDArray[Any]] | None) -> None:
+        description = with_explicit_casts(description)
         super().__init__(description)
         self.initial = initial
         self.batched, self.batch = is_batched(description), fixed_batch(description)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nativenn.onnx._description import MAX_NODES, Branch, Names, Node, check_nesting, trimmed
+from nativenn.onnx._description import MAX_NODES, TYPES, Branch, Names, Node, check_nesting, trimmed
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators import OPERATORS
 from nativenn.onnx._support import NEWEST_OPSET, OLDEST_OPSET
@@ -145,7 +145,7 @@ class NodeReader:
             return self._graph(attribute.g, scope)
         if attribute.type == attribute.TENSOR:  # Only `ConstantOfShape` has one, of one element.
             array = array_of(attribute.name, attribute.t, self._path)
-            return array.dtype.name, *array.reshape(-1)[:2].tolist()
+            return TYPES[attribute.t.data_type], *array.reshape(-1)[:2].tolist()
         return _plain(attribute)
 
     def _inline(

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from nativenn.nn._names import listed
 from nativenn.onnx._description import HALVES, OPSET, TYPES, Description, Port
 from nativenn.onnx._errors import InvalidProtobuf
+from nativenn.onnx._external import files_named_in
 from nativenn.onnx._nodes import NodeReader, standard_opset
 from nativenn.onnx._ordering import ordered
 from nativenn.onnx._parsing import parsed
@@ -48,6 +49,8 @@ def read(
         description.constants[name] = array_of(name, tensor, path, raw.get(name))
         if TYPES[tensor.data_type] in HALVES:
             description.halves[name] = TYPES[tensor.data_type]
+    if path and any(getattr(t, "external_data", ()) for t in reader.stored.values()):
+        description = replace(description, files=tuple(files_named_in(model, path)))
     description = _with_outputs_inferred(description, model, is_cut=outputs is not None)
     description, values = with_weights(description, reader.origins)
     # A constant that is a part of the file's contents would keep all of them in memory.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nativenn._arguments import describe, integer
 from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
-from nativenn._threads import MAX_THREADS
+from nativenn._threads import using_threads
 from nativenn.nn._names import listed
 from nativenn.onnx._description import Port
 from nativenn.onnx._errors import Fail, InvalidArgument
@@ -71,13 +71,14 @@ class InferenceSession:
         self._providers = [CPU_PROVIDER]
         self._provider_options: dict[str, dict[str, str]] = {CPU_PROVIDER: {}}
         self._sess_options = _own_options(sess_options)
-        backend = get_backend(backend)
-        threads = self._sess_options.intra_op_num_threads
-        if integer("InferenceSession", "intra_op_num_threads", threads, -(2**31)) > 0:
-            backend = backend._with_threads(min(threads, MAX_THREADS))
+        # ONNX Runtime takes a negative count for the default too.
+        threads = max(self._sess_options.intra_op_num_threads, 0)
+        self._threads = integer("InferenceSession", "intra_op_num_threads", threads)
         if isinstance(path_or_bytes, (bytearray, memoryview)):
             path_or_bytes = bytes(path_or_bytes)
-        self._runner = Runner(model_in(path_or_bytes, backend), self._sess_options._lengths)
+        with using_threads(self._threads):
+            model = model_in(path_or_bytes, get_backend(backend))
+        self._runner = Runner(model, self._sess_options._lengths)
         self._description = self._runner.description
         self._all_outputs = tuple(port.name for port in self._description.outputs)
         self._variants: dict[tuple[Port, ...], Runner] = {}
@@ -140,12 +141,10 @@ class InferenceSession:
             raise TypeError(f"run: the feed must be a dict of arrays, not {describe(input_feed)}")
         if run_options is not None and run_options.terminate:
             raise Fail("run: it was cancelled, since terminate is set in its options")
-        if input_feed.keys() == self._runner.input_types.keys():
-            return self._runner.run(names, input_feed)
-        feed = {name: value for name, value in input_feed.items() if value is not None}
-        fed = tuple(port for port in self._description.overridable if port.name in feed)
-        runner = self._variant(fed) if fed else self._runner
-        return runner.run(names, feed)
+        if not self._threads:
+            return self._run(names, input_feed)
+        with using_threads(self._threads):
+            return self._run(names, input_feed)
 
     def run_with_ort_values(
         self,
@@ -191,6 +190,14 @@ class InferenceSession:
         if not iobinding._outputs:
             raise Fail("run_with_iobinding: no output is bound; call bind_output first")
         iobinding._deliver(self.run(list(iobinding._outputs), iobinding._inputs, run_options))
+
+    def _run(self, names: tuple[str, ...], feed: Mapping[str, object]) -> list[NDArray[Any]]:
+        if feed.keys() == self._runner.input_types.keys():
+            return self._runner.run(names, feed)
+        feed = {name: value for name, value in feed.items() if value is not None}
+        fed = tuple(port for port in self._description.overridable if port.name in feed)
+        runner = self._variant(fed) if fed else self._runner
+        return runner.run(names, feed)
 
     def _variant(self, fed: tuple[Port, ...]) -> Runner:
         runner = self._variants.get(fed)

@@ -60,7 +60,6 @@ CALLS = {
         'a = own.F(x, "", half) y = own.F(a)',
         "F (x, low, high) => (y) { y = Clip(x, low, high) }",
     ],
-    "an absent output": ["y = own.F(x)", "F (x) => (a, b) { b = Abs(x) a = Sub(x, b) }"],
     "branches": ["y = own.Branching <slope = 2.0> (x)", LEAKY, BRANCHING],
     "within a branch": [
         "c = Constant <value = bool {1}> () y = If(c) <then_branch = a () => (t) "
@@ -77,13 +76,13 @@ def test_a_function_is_inlined(tmp_path, case):
     path, x = saved(tmp_path, model.SerializeToString()), normal(2, 2, 3)
     for feed in {"x": x}, {"x": -x}:
         assert_runs_alike(path, feed)
-    assert list(load(path).parameters()) == (["w"] if case == "weights" else [])
+    assert list(load(path).parameters()) == {"weights": ["w"], "a constant": ["y/c"]}.get(case, [])
     assert_exports(load(path), tmp_path / "again.onnx", [{"x": x}])
 
 
-def test_a_function_may_return_its_input_or_one_value_twice():
+def test_a_function_may_return_its_input_or_one_value_twice_or_more_than_is_asked():
     model = with_functions(
-        "a, b, c = own.F(x) y = Sum(a, b, c)", "F (x) => (x, t, t) { t = Abs(x) }"
+        "a, b, c = own.F(x) y = Sum(a, b, c)", "F (x) => (x, t, t, u) { u = Neg(x) t = Abs(u) }"
     )
     x = normal(1, 2, 3)
     found = InferenceSession(model.SerializeToString()).run(None, {"x": x})

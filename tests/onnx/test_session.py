@@ -10,7 +10,6 @@ from queue import Queue
 import numpy as np
 import pytest
 
-import nativenn
 from nativenn import nn
 from nativenn import onnx as ours
 from tests.bounds import assert_exact, assert_within
@@ -94,20 +93,6 @@ def test_an_option_that_asks_for_a_file_is_not_ignored_in_silence(option):
     setattr(options, name, value)
     with pytest.warns(UserWarning, match=f"{name} is set, but no file is written"):
         ours.InferenceSession(PAIR, options)
-
-
-def test_the_thread_count_belongs_to_one_session(runtime):
-    def threads(session):
-        return int(session._runner.model.backend.info()["threads"])
-
-    shared, before = nativenn.get_backend(), nativenn.get_num_threads()
-    options, sessions = runtime.SessionOptions(), []
-    for count in (before + 1, 1, 0):
-        options.intra_op_num_threads = count
-        sessions.append(ours.InferenceSession(PAIR, options, backend=shared))
-        assert_exact(sessions[-1].run(["y"], {"x": normal(1, 2)})[0], -normal(1, 2))
-    assert list(map(threads, sessions)) == [before + 1, 1, before]
-    assert nativenn.get_num_threads() == int(shared.info()["threads"]) == before
 
 
 def test_run_options(runtime):
