@@ -2,32 +2,44 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import FLOAT32, FLOAT64, FLOATS, describe, real_array
 from nativenn._graph.lower import allocate
-from nativenn._graph.replay import LARGE, Plan
+from nativenn._graph.replay import LARGE, Plan, Replay
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import stray, tracing
 from nativenn._graph.trees import Structure, flatten, unflatten
 from nativenn._graph.workspace import Workspace, Workspaces
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     """Say whether an argument is data, and not a constant."""
-    arrays = hasattr(value, "__array__") or hasattr(value, "__dlpack__")
-    return arrays and not isinstance(value, (np.generic, type))
+    converts = hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+    return converts and not isinstance(value, (np.generic, type))
 
 
-def as_array(op: str, value: Any) -> NDArray[Any]:
+def as_array(op: str, value: object) -> NDArray[Any]:
     """Return an array-like in a type that a graph has. Half precision is widened."""
     array = real_array(op, value)
     if array.dtype.kind == "f" and array.dtype not in FLOATS:
         return array.astype(FLOAT32 if array.dtype.itemsize <= 4 else FLOAT64)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+class _Interface(NamedTuple):
+    """How a plan's ports stand for a function's arguments and results, which are numbered."""
+
+    results: list[Any]
+    """A `Tensor` for each result that is an array, and the value of any other."""
+    structure: Structure
+    borrowed_inputs: list[int]
+    """The arguments that kernels read where they are, since a copy would cost more."""
+    borrowed_outputs: list[int]
+    """The results that kernels write straight to the arrays that the caller gets."""
 
 
 class Runner:
@@ -40,7 +52,14 @@ class Runner:
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self._backend,)
 
-    def run(self, name: str, f: Callable[..., Any], args: Any, kwargs: Any, key: Any = None) -> Any:
+    def run(
+        self,
+        name: str,
+        f: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        key: Hashable = None,
+    ) -> Any:
         """Return ``f(*args, **kwargs)``. Different functions need different ``key``s."""
         leaves, structure = flatten((args, kwargs))
         signature: list[Hashable] = []
@@ -48,68 +67,73 @@ class Runner:
             if isinstance(leaf, Tensor):
                 raise stray(name)
             if is_array(leaf):
-                leaves[i] = leaf = as_array(name, leaf)
-                signature.append((leaf.shape, leaf.dtype))
+                leaves[i] = array = as_array(name, leaf)
+                signature.append((array.shape, array.dtype))
             else:
-                signature.append(_identity(name, leaf))
+                signature.append(_constant_key(name, leaf))
         key = (key, structure, *signature)
         workspace = self._idle.take()
         try:
-            return self._replay(workspace, key, leaves, partial(self._plan, f, leaves, structure))
+            replay = workspace.get(key)
+            if replay is None:
+                replay = workspace.bind(key, partial(self._plan, f, leaves, structure))
+            return self._replay(replay, leaves)
         finally:
             self._idle.append(workspace)
 
-    def _plan(self, f: Callable[..., Any], leaves: list[Any], structure: Structure) -> Plan:
+    def _plan(self, f: Callable[..., object], leaves: list[Any], structure: Structure) -> Plan:
         arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)}
-        floats = [array.dtype for array in arrays.values() if array.dtype in FLOATS]
-        large = [i for i, a in arrays.items() if a.size >= LARGE and a.dtype in FLOATS]
-        with tracing(np.result_type(*floats) if floats else FLOAT64, self._backend) as trace:
-            given = {i: trace.input(("x", i), a, outside=i in large) for i, a in arrays.items()}
-            args, kwargs = unflatten(structure, (given.get(i, v) for i, v in enumerate(leaves)))
-            results, structure = flatten(f(*args, **kwargs))
+        floats = {i: array for i, array in arrays.items() if array.dtype in FLOATS}
+        dtype = max((array.dtype for array in floats.values()), default=FLOAT64)
+        borrowed_inputs = [i for i, array in floats.items() if array.size >= LARGE]
+        borrowed_outputs = []
+        with tracing(dtype, self._backend) as trace:
+            traced = list(leaves)
+            for i, array in arrays.items():
+                traced[i] = trace.input(("x", i), array, outside=i in borrowed_inputs)
+            args, kwargs = unflatten(structure, traced)
+            results, result_structure = flatten(f(*args, **kwargs))
             for i, result in enumerate(results):
                 if isinstance(result, np.ndarray):
                     results[i] = result = trace.constant(as_array("a result", result).copy())
                 if isinstance(result, Tensor):
-                    trace.output(("y", i), result, outside=bool(large) or result.size >= LARGE)
-        lent = [i for i, t in enumerate(results) if isinstance(t, Tensor)]
-        lent = [i for i in lent if large or results[i].size >= LARGE]
-        return Plan(trace.graph, self._backend, (results, structure, large, lent))
+                    is_borrowed = bool(borrowed_inputs) or result.size >= LARGE
+                    trace.output(("y", i), result, outside=is_borrowed)
+                    if is_borrowed:
+                        borrowed_outputs.append(i)
+        interface = _Interface(results, result_structure, borrowed_inputs, borrowed_outputs)
+        return Plan(trace.graph, self._backend, interface)
 
-    def _replay(
-        self, workspace: Workspace, key: Hashable, leaves: list[Any], make: Callable[[], Plan]
-    ) -> Any:
-        backend, replay = self._backend, workspace.get(key) or workspace.bind(key, make)
-        results, structure, large, lent = replay.notes
+    def _replay(self, replay: Replay, leaves: list[Any]) -> Any:
+        backend = self._backend
+        results, structure, borrowed_inputs, borrowed_outputs = replay.notes
         try:
-            for i in large:
+            for i in borrowed_inputs:
                 replay.lent["x", i] = backend.asarray(np.require(leaves[i], None, ["C", "A"]))
-            for i in lent:
+            for i in borrowed_outputs:
                 replay.lent["y", i] = allocate(backend, results[i])
             replay.feed("x", leaves)
             replay.run()
-            found = {i: replay.to_numpy(t).copy() for i, t in replay.ports["y"].items()}
-            found |= {i: replay.to_numpy(replay.lent["y", i]) for i in lent}
+            arrays = {i: replay.to_numpy(t).copy() for i, t in replay.ports["y"].items()}
+            for i in borrowed_outputs:
+                arrays[i] = replay.to_numpy(replay.lent["y", i])
         finally:
             replay.give_back()
-        return unflatten(
-            structure,
-            (
-                found[i].astype(t.dtype, copy=False) if i in found else t
-                for i, t in enumerate(results)
-            ),
-        )
+        values = list(results)
+        for i, array in arrays.items():
+            values[i] = array.astype(results[i].dtype, copy=False)
+        return unflatten(structure, values)
 
 
-def _identity(name: str, constant: Any) -> Any:
+def _constant_key(name: str, constant: object) -> Hashable:
     """Return what tells constants apart. Equality alone would confuse 1, 1.0 and True, or zeros."""
-    if isinstance(constant, (float, np.floating, slice)):
+    if isinstance(constant, (float, complex, np.inexact, slice)):
         return type(constant), repr(constant)
     try:
-        hash(constant)
+        # A set keeps the hash of this moment, so the key stays valid if the object changes.
+        return type(constant), frozenset((constant,))
     except TypeError:
         raise TypeError(
             f"{name}: an argument is {describe(constant)}, which is no array, and cannot be a "
             "constant since it is not hashable; pass its arrays in a tuple, a list or a dict"
         ) from None
-    return type(constant), constant

@@ -7,6 +7,7 @@ import numpy as np
 
 from nativenn._graph.lower import can_cut, stored_as
 from nativenn._graph.replay import Held, Plan, Replay
+from nativenn._graph.watching import Watchlist, watching
 
 MAX_PLANS = 512
 MAX_UNSHARED = 8
@@ -23,17 +24,28 @@ class Workspace(dict[Hashable, Replay]):
     def __init__(self, backend: Any, held: Held) -> None:
         self._backend, self._held = backend, held
         self._plans: dict[Hashable, Plan] = {}
+        self._watchlists: dict[Hashable, Watchlist] = {}
         self._arena: dict[np.dtype[Any], Any] = {}
         self._cuts = can_cut(backend, backend.empty(0))
 
+    def get(self, key: Hashable) -> Replay | None:  # type: ignore[override]
+        """Return the replay for ``key``, if there is one and it is up to date."""
+        if self._watchlists:
+            self._forget_if_outdated(key)
+        return dict.get(self, key)
+
     def bind(self, key: Hashable, make: Callable[[], Plan]) -> Replay:
         """Return a new replay of the plan for ``key``, which is made if it is not known."""
+        self._forget_if_outdated(key)
         plan = self._plans.get(key)
         if plan is None:
-            self._plans[key] = plan = make()
+            with watching() as watchlist:
+                plan = make()
+            if watchlist.captures:
+                self._watchlists[key] = watchlist
+            self._plans[key] = plan
             if len(self._plans) > MAX_PLANS:
-                self.pop(oldest := next(iter(self._plans)), None)
-                del self._plans[oldest]
+                self._forget(next(iter(self._plans)))
             # One huge batch does not hold on to its memory for good.
             if sum(block.nbytes for block in self._arena.values()) > MAX_IDLE_BYTES:
                 self.clear()
@@ -48,6 +60,17 @@ class Workspace(dict[Hashable, Replay]):
             del self[next(iter(self))]
         self[key] = replay = Replay(self._backend, plan, self._arena, self._held)
         return replay
+
+    def _forget_if_outdated(self, key: Hashable) -> None:
+        """Drop a plan if a value that its traced functions read, such as a global, has changed."""
+        watchlist = self._watchlists.get(key)
+        if watchlist is not None and watchlist.has_changed():
+            self._forget(key)
+
+    def _forget(self, key: Hashable) -> None:
+        self.pop(key, None)
+        self._plans.pop(key, None)
+        self._watchlists.pop(key, None)
 
     def _reserve(self, plan: Plan) -> None:
         for dtype, size in plan.memory.sizes.items():

@@ -14,6 +14,7 @@ from nativenn._graph.gradients import gradients
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import ACTIVE, Port, current
 from nativenn._graph.trees import flatten, mapped, unflatten
+from nativenn._graph.watching import watch
 from nativenn.ops._base import filled, passing, tensor
 from nativenn.ops._movement import zeros_like
 
@@ -21,7 +22,7 @@ Function = Callable[..., Any]
 
 
 class _Compiled:
-    """``f``, as a graph. Inside a trace it becomes part of that one."""
+    """A function that runs as a graph. Called inside a trace, it becomes part of that graph."""
 
     def __init__(self, op: str, f: Function, backend: Any) -> None:
         if not callable(f):
@@ -36,51 +37,60 @@ class _Compiled:
     def __repr__(self) -> str:
         return f"{self._op}({getattr(self._f, '__name__', self._f)})"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if ACTIVE.get() is None:
-            return self._runner.run(self._op, self._trace, args, kwargs)
+            return self._runner.run(self._op, self._trace_outermost, args, kwargs)
         args, kwargs = mapped(lambda x: tensor(self._op, x) if is_array(x) else x, (args, kwargs))
         return self._trace(*args, **kwargs)
 
-    def _trace(self, *args: Any, **kwargs: Any) -> Any:
+    def _trace_outermost(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Trace a plan of its own. What nested functions read is found from this one."""
+        leaves, _ = flatten((args, kwargs))
+        watch(self._f, *leaves)
+        return self._trace(*args, **kwargs)
+
+    def _trace(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._f(*args, **kwargs)
 
 
 class _Gradient(_Compiled):
-    def __init__(self, op: str, f: Function, argnums: Any, backend: Any) -> None:
+    """The gradient of a function, with its value if ``op`` is ``"value_and_grad"``."""
+
+    def __init__(self, op: str, f: Function, argnums: int | Sequence[int], backend: Any) -> None:
         super().__init__(op, f, backend)
         self._several = isinstance(argnums, (tuple, list))
-        given = argnums if self._several else [argnums]
+        given = argnums if isinstance(argnums, (tuple, list)) else [argnums]
         self._argnums = [integer(op, "argnums", n) for n in given]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (last := max(self._argnums, default=-1)) >= len(args):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        last = max(self._argnums, default=-1)
+        if last >= len(args):
             raise TypeError(
                 f"{self._op}: argnums has {last}, but {len(args)} arguments came by position"
             )
-        # A number is data here, and no constant. It does not widen float32 arrays.
+        # A float that is differentiated becomes an array, which must not widen float32 arguments.
         types = {x.dtype for x in flatten((args, kwargs))[0] if isinstance(x, (np.ndarray, Tensor))}
         dtype = FLOAT32 if {t for t in types if t.kind == "f"} == {FLOAT32} else None
 
-        def data(x: Any) -> Any:
+        def as_data(x: object) -> object:
             return np.asarray(x, dtype) if isinstance(x, (float, np.floating)) else x
 
-        args = tuple(mapped(data, x) if i in self._argnums else x for i, x in enumerate(args))
+        args = tuple(mapped(as_data, x) if i in self._argnums else x for i, x in enumerate(args))
         return super().__call__(*args, **kwargs)
 
-    def _trace(self, *args: Any, **kwargs: Any) -> Any:
+    def _trace(self, /, *args: Any, **kwargs: Any) -> Any:
         start, given = len(current().graph), list(args)
         for i in set(self._argnums):
-            given[i] = mapped(self._source, args[i])
+            given[i] = mapped(self._variable, args[i])
         value = scalar(self._op, "f", self._f(*given, **kwargs))
-        sources, structure = flatten(tuple(given[i] for i in self._argnums))
-        found = gradients([(value, filled(value.shape, 1, value.dtype))], sources, start)
-        pairs = zip(found, sources, strict=True)
+        variables, structure = flatten(tuple(given[i] for i in self._argnums))
+        found = gradients([(value, filled(value.shape, 1, value.dtype))], variables, start)
+        pairs = zip(found, variables, strict=True)
         grads = unflatten(structure, (zeros_like(x) if g is None else g for g, x in pairs))
         grads = grads if self._several else grads[0]
         return grads if self._op == "grad" else (value, grads)
 
-    def _source(self, x: Any) -> Any:
+    def _variable(self, x: object) -> Any:
         """Return a value of its own, so that other uses of ``x`` do not count as this argument."""
         if not (isinstance(x, Tensor) and x.dtype.kind == "f"):
             found = f"{x.dtype} values" if isinstance(x, Tensor) else describe(x)
@@ -119,7 +129,8 @@ def compile(f: Function, *, backend: Any = "native") -> Function:
     """Return ``f`` as a graph, which is traced once for each shape of its arguments.
 
     Arguments and results are arrays, or tuples, lists and dicts of them, and ``f`` sees a `Tensor`
-    for each array. Other arguments are constants, and so is whatever else ``f`` reads.
+    for each array. Other arguments are constants, and so are the globals and other values that
+    ``f`` reads. Each call compares them, and a change traces ``f`` again.
     """
     return _Compiled("compile", f, backend)
 
