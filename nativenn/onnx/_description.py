@@ -1,7 +1,7 @@
 """An ONNX graph as plain data, which needs no `onnx` package. A checkpoint holds it as JSON."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nativenn._arguments import shape_of
 
 OPSET = 21
-"""Nodes have this opset's form or a later one's, and no listed operator's meaning has changed."""
+"""Nodes have the form of this opset or a later one, in which each operator means the same."""
 MAX_NODES = 100_000
 MAX_NESTING = 16
 
@@ -51,7 +51,7 @@ class Node(NamedTuple):
 
     @property
     def label(self) -> str:
-        """Its name in a message."""
+        """The node's name in a message."""
         return f"node {self.name or ''.join(self.outputs[:1])!r} ({self.op})"
 
     def branches(self) -> dict[str, "Branch"]:
@@ -59,7 +59,7 @@ class Node(NamedTuple):
         return {key: value for key, value in self.attributes.items() if type(value) is Branch}
 
     def renamed(self, name_for: Callable[[str], str]) -> "Node":
-        """Return it with other names for its operands and results. Inner nodes keep theirs."""
+        """Return the node with its operands and results renamed. Inner nodes keep their names."""
         inner = {
             k: b._replace(outputs=tuple(map(name_for, b.outputs)))
             for k, b in self.branches().items()
@@ -82,7 +82,10 @@ class Branch(NamedTuple):
 
 def trimmed(names: Sequence[str]) -> tuple[str, ...]:
     """Return inputs or outputs without those at the end that are absent."""
-    return tuple(names[: max((i + 1 for i, name in enumerate(names) if name), default=0)])
+    end = len(names)
+    while end and not names[end - 1]:
+        end -= 1
+    return tuple(names[:end])
 
 
 def walk(nodes: Sequence[Node]) -> Iterator[Node]:
@@ -93,7 +96,7 @@ def walk(nodes: Sequence[Node]) -> Iterator[Node]:
         yield node
 
 
-def rewritten(nodes: Sequence[Node], rewrite: Any) -> tuple[Node, ...]:
+def rewritten(nodes: Sequence[Node], rewrite: Callable[[Node], Iterable[Node]]) -> tuple[Node, ...]:
     """Replace each node, in branches too, by those that ``rewrite(node)`` lists."""
     found: list[Node] = []
     for node in nodes:
@@ -108,7 +111,7 @@ class Names(set[str]):
     """The names that are taken."""
 
     def fresh(self, name: str) -> str:
-        """Take ``name``, or one like it."""
+        """Reserve and return ``name``, or a similar name if that one is taken."""
         while name in self:
             name = f"{name}_{len(self)}"
         self.add(name)
@@ -125,7 +128,7 @@ class Description:
     constants: dict[str, NDArray[Any]]
     weights: tuple[Port, ...] = ()
     statistics: tuple[Port, ...] = ()
-    """Those of batch norms, which are saved as weights are, and not trained."""
+    """The means and variances of batch norms. They are saved like weights, but not trained."""
     opset: int = OPSET
     about: dict[str, Any] = field(default_factory=dict)
     """What `InferenceSession.get_modelmeta` gives."""

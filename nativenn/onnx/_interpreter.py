@@ -19,7 +19,7 @@ from nativenn.onnx._matching import Match, Matcher
 from nativenn.onnx._operators import OPERATORS
 from nativenn.onnx._operators.context import RUN, Run
 
-# Operators run at once on arrays up to this size, as shapes are. Larger ones join the graph.
+# An operator runs at once on arrays up to this size, such as shapes. Larger ones are traced.
 _SMALL = 64
 
 
@@ -29,15 +29,15 @@ def deciding(description: Description) -> set[str]:
     A condition that depends on a float input is left out: both of its branches are computed.
     """
     nodes = list(walk(description.nodes))
-    measured = {port.name for port in description.inputs if widened(port.dtype).kind == "f"}
+    from_floats = {port.name for port in description.inputs if widened(port.dtype).kind == "f"}
     for node in nodes:
-        if not measured.isdisjoint(_read(node)):
-            measured.update(node.outputs)
+        if not from_floats.isdisjoint(_read(node)):
+            from_floats.update(node.outputs)
     needed: set[str] = set()
     for node in reversed(nodes):
         roles = zip(node.inputs, OPERATORS[node.op].roles, strict=False)
         needed.update(name for name, role in roles if role == "known")
-        if node.op == "If" and node.inputs[0] not in measured:
+        if node.op == "If" and node.inputs[0] not in from_floats:
             needed.add(node.inputs[0])
         if not needed.isdisjoint(filter(None, node.outputs)):
             needed.update(_read(node))
@@ -92,6 +92,7 @@ class _Step(NamedTuple):
     inner: dict[str, list["_Step"]]
     """The steps of each branch, or under ``""`` those of a match's own nodes."""
     known: tuple[int, ...] = ()
+    """The places of the inputs whose values must be known while tracing."""
     data: tuple[int, ...] = ()
     """The places of the inputs that are read as values, and not as `Known` or `Outline`."""
 
@@ -99,9 +100,8 @@ class _Step(NamedTuple):
 def _steps(nodes: Sequence[Node], matcher: Matcher | None) -> list[_Step]:
     steps = []
     for what in matcher.grouped(nodes) if matcher else nodes:
-        origin = Origin(
-            (what.nodes[-1] if isinstance(what, Match) else what).label, "the ONNX graph"
-        )
+        last = what.nodes[-1] if isinstance(what, Match) else what
+        origin = Origin(last.label, "the ONNX graph")
         if isinstance(what, Match):
             steps.append(_Step(what, origin, {"": _steps(what.nodes, None)}))
             continue
@@ -119,11 +119,10 @@ def _run(steps: list[_Step], values: dict[str, Any], run: Run) -> None:
     for step in steps:
         what, trace.origin = step.what, step.origin
         if isinstance(what, Match):
-            result = None
-            with suppress(ValueError, TypeError):  # its own nodes say better what is wrong
-                result = what.function(
-                    what.nodes, **{k: values[n] for k, n in what.operands.items()}
-                )
+            operands, result = {key: values[name] for key, name in what.operands.items()}, None
+            # If a fused step fails, its own nodes run, and give the better message.
+            with suppress(ValueError, TypeError):
+                result = what.function(what.nodes, **operands)
             if result is None:
                 _run(step.inner[""], values, run)
             else:
@@ -142,11 +141,9 @@ def _apply(node: Node, step: _Step, values: dict[str, Any], run: Run) -> None:
     operator, operands = OPERATORS[node.op], [values[name] for name in node.inputs]
     for i in step.known:
         operands[i] = run.known(operands[i])
-    data = step.data
-    if not operator.on_arrays or any(
-        type(operands[i]) is Tensor or operands[i].size > _SMALL for i in data
-    ):
-        for i in data:
+    data = (operands[i] for i in step.data)
+    if not operator.on_arrays or any(type(x) is Tensor or x.size > _SMALL for x in data):
+        for i in step.data:
             operands[i] = run.tensor(operands[i])
 
     def branch(key: str) -> list[Any]:
@@ -157,6 +154,8 @@ def _apply(node: Node, step: _Step, values: dict[str, Any], run: Run) -> None:
     results = operator.function(*operands, **attributes)
     if operator.results == math.inf and len(results) < len(node.outputs):
         raise ValueError(f"it gives {len(results)} results for {len(node.outputs)} outputs")
-    for name, y in zip(node.outputs, results if operator.results > 1 else [results], strict=False):
+    if operator.results == 1:
+        results = [results]
+    for name, y in zip(node.outputs, results, strict=False):
         if name:
             values[name] = y if type(y) is Tensor else np.asarray(y)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nativenn._arguments import describe, integer
 from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
-from nativenn._threads import using_threads
+from nativenn._threads import MAX_THREADS, scoped_count
 from nativenn.nn._names import listed
 from nativenn.onnx._description import Port
 from nativenn.onnx._errors import Fail, InvalidArgument
@@ -72,12 +72,11 @@ class InferenceSession:
         self._provider_options: dict[str, dict[str, str]] = {CPU_PROVIDER: {}}
         self._sess_options = _own_options(sess_options)
         # ONNX Runtime takes a negative count for the default too.
-        threads = max(self._sess_options.intra_op_num_threads, 0)
+        threads = min(max(self._sess_options.intra_op_num_threads, 0), MAX_THREADS)
         self._threads = integer("InferenceSession", "intra_op_num_threads", threads)
         if isinstance(path_or_bytes, (bytearray, memoryview)):
             path_or_bytes = bytes(path_or_bytes)
-        with using_threads(self._threads):
-            model = model_in(path_or_bytes, get_backend(backend))
+        model = model_in(path_or_bytes, get_backend(backend))
         self._runner = Runner(model, self._sess_options._lengths)
         self._description = self._runner.description
         self._all_outputs = tuple(port.name for port in self._description.outputs)
@@ -141,10 +140,12 @@ class InferenceSession:
             raise TypeError(f"run: the feed must be a dict of arrays, not {describe(input_feed)}")
         if run_options is not None and run_options.terminate:
             raise Fail("run: it was cancelled, since terminate is set in its options")
-        if not self._threads:
+        # A context manager would add a twentieth to the run of a small model.
+        token = scoped_count.set(self._threads)
+        try:
             return self._run(names, input_feed)
-        with using_threads(self._threads):
-            return self._run(names, input_feed)
+        finally:
+            scoped_count.reset(token)
 
     def run_with_ort_values(
         self,

@@ -214,7 +214,9 @@ def _dtype(element_type: DTypeLike | int) -> np.dtype[Any]:
 def _at_address(address: int, element_type: DTypeLike | int, shape: Sequence[int]) -> OrtValue:
     dtype = _dtype(element_type)
     size = math.prod(shape) * dtype.itemsize
-    if size and not address:
+    if not size:
+        return OrtValue(np.zeros(shape, dtype))
+    if not address:
         raise InvalidArgument("IOBinding: buffer_ptr is a null pointer")
-    memory = (ctypes.c_byte * size).from_address(address) if size else bytearray()
+    memory = memoryview((ctypes.c_byte * size).from_address(address))
     return OrtValue(np.frombuffer(memory, dtype).reshape(shape))
