@@ -5,16 +5,24 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nativenn.onnx._description import Description, Node, walk
 
 Pattern = Any
-"""A name for any value, a number, ``(operator, *operands)``, a list of choices, or a `Named`."""
+"""A name for any value, a number, ``(operator, *operands)``, a list of choices, or a `Named`.
+
+The values of names that start with ``_`` are not passed to the match's function.
+"""
 Patterns = list[tuple[Pattern, Callable[..., Any]]]
-"""Each with the function of its `Match`."""
+"""Each pattern comes with the function of its `Match`."""
 Found = tuple[dict[str, str], tuple[Node, ...]]
 """The value behind each name of a pattern, and the nodes that it covers."""
 
-_DIGITS = 1e-6  # to which exporters write a constant such as the root of 2
+# Exporters write a constant such as the root of 2 with a digit less than its type holds.
+_ROUNDINGS = 8
+_COMMUTATIVE = ("Add", "Mul")
 
 
 class Named(NamedTuple):
@@ -37,27 +45,30 @@ class Matcher:
 
     def __init__(self, description: Description, patterns: Patterns) -> None:
         self._constants, self._patterns = description.constants, patterns
-        self._makers: dict[str, Node] = {}
+        self._producers: dict[str, Node] = {}
         self._readers: dict[str, set[int]] = defaultdict(set)
         for node in walk(description.nodes):
             for name in node.operands():
                 self._readers[name].add(id(node))
         for port in description.outputs:
-            self._readers[port.name].add(0)
+            self._readers[port.name].add(id(port))
 
     def grouped(self, nodes: Sequence[Node]) -> list[Node | Match]:
         """Return the nodes of one graph, with each match in the place of its last node."""
-        self._makers = {node.outputs[0]: node for node in nodes if node.outputs[0]}
-        places, steps = {id(node): i for i, node in enumerate(nodes)}, list[Node | Match]()
+        self._producers = {node.outputs[0]: node for node in nodes if node.outputs[0]}
+        places = {id(node): i for i, node in enumerate(nodes)}
+        steps: list[Node | Match] = []
         for node in reversed(nodes):
-            if node.outputs[0] in self._makers or not node.outputs[0]:
-                steps.append(match := self._at(node) or node)
-                if isinstance(match, Match):
-                    steps[-1] = match._replace(
-                        nodes=tuple(sorted(match.nodes, key=lambda n: places[id(n)]))
-                    )
-                    for covered in match.nodes:
-                        del self._makers[covered.outputs[0]]
+            if node.outputs[0] and node.outputs[0] not in self._producers:
+                continue  # A later node's match covers it.
+            match = self._at(node)
+            if match is None:
+                steps.append(node)
+                continue
+            in_order = sorted(match.nodes, key=lambda covered: places[id(covered)])
+            steps.append(match._replace(nodes=tuple(in_order)))
+            for covered in match.nodes:
+                del self._producers[covered.outputs[0]]
         return steps[::-1]
 
     def _at(self, last: Node) -> Match | None:
@@ -85,18 +96,17 @@ class Matcher:
             for choice in pattern:
                 yield from self._matches(choice, name, found)
         elif not isinstance(pattern, tuple):
-            array = self._constants.get(name)
-            single = array is not None and array.shape in ((), (1,))
-            if single and math.isclose(array.item(), pattern, rel_tol=_DIGITS):  # type: ignore[union-attr]
+            if _is_number(self._constants.get(name), pattern):
                 yield found
-        elif (node := self._makers.get(name)) and (node.op, len(node.inputs)) == (
-            pattern[0],
-            len(pattern) - 1,
-        ):
-            if node.op == "Shape" and node.attributes:
+        elif name in self._producers:
+            node, (op, *operands) = self._producers[name], pattern
+            if (node.op, len(node.inputs)) != (op, len(operands)):
                 return
-            for inputs in (node.inputs, node.inputs[::-1])[: 1 + (node.op in ("Add", "Mul"))]:
-                yield from self._all(pattern[1:], inputs, (names, (*nodes, node)))
+            if op == "Shape" and node.attributes:  # It gives only a part of the shape.
+                return
+            orders = [node.inputs, node.inputs[::-1]] if op in _COMMUTATIVE else [node.inputs]
+            for inputs in orders:
+                yield from self._all(operands, inputs, (names, (*nodes, node)))
 
     def _all(
         self, patterns: Sequence[Pattern], names: Sequence[str], found: Found
@@ -106,3 +116,12 @@ class Matcher:
             return
         for more in self._matches(patterns[0], names[0], found):
             yield from self._all(patterns[1:], names[1:], more)
+
+
+def _is_number(array: NDArray[Any] | None, number: float) -> bool:
+    """Say whether a constant is this number, as nearly as its type allows."""
+    if array is None or array.shape not in ((), (1,)):
+        return False
+    if array.dtype.kind != "f" or float(2 * number).is_integer():
+        return bool(array.item() == number)
+    return math.isclose(array.item(), number, rel_tol=_ROUNDINGS * float(np.finfo(array.dtype).eps))

@@ -1,16 +1,16 @@
 """What exporters spell out in small operators: norms, GELU, attention, embeddings and lengths.
 
-Each becomes one step, which is quicker to plan and to run. Shapes are not known when it is found,
-so its function may still decline, and then the small operators run.
+Each becomes one step, which is quicker to plan and to run. Shapes are not known when a pattern is
+found, so its function may still return ``None``, and then the small operators run.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import permutations
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nativenn import ops
 from nativenn._graph.tensor import Tensor
@@ -18,77 +18,99 @@ from nativenn._graph.trace import current
 from nativenn.onnx._description import Node
 from nativenn.onnx._matching import Named, Pattern, Patterns
 from nativenn.onnx._operators.context import RUN, literal
+from nativenn.onnx._operators.table import Value, are_arrays, is_float
 from nativenn.ops._movement import transposed_from
 
 _HIDDEN = 1e30  # A key whose mask is this far below another's has no weight at all.
+# A factor up to this, or down to its inverse, may move across a product. Moving a more extreme one
+# could let the product overflow or vanish.
+_MOVABLE = 2.0**16
 
 
-def _number(value: Any, like: Any) -> float | None:
-    """Return a known value that is one number, and adds no axes to another."""
-    array = RUN.get().decided(value) if value.size == 1 and value.ndim <= like.ndim else None
+def _known_number(value: Value, like: Value) -> float | None:
+    """Return a known value that is one number, unless it would add axes to ``like``."""
+    if value.size != 1 or value.ndim > like.ndim:
+        return None
+    array = RUN.get().decided(value)
     return None if array is None else float(array.item())
 
 
-def _layer_norm(nodes: Sequence[Node], x: Any, eps: Any, **others: Any) -> Any:
-    axes = [RUN.get().known(others.pop(key)).tolist() for key in ("axes", "same_axes")]
-    last = all(each in ([-1], [x.ndim - 1]) for each in axes)
-    kept = all(node.attributes.get("keepdims", 1) for node in nodes)
-    fits = all(vector.shape == x.shape[-1:] for vector in others.values())
-    if not (last and kept and fits and x.size and x.dtype.kind == "f"):
+def _is_movable(factor: float) -> bool:
+    return 1 / _MOVABLE <= abs(factor) <= _MOVABLE
+
+
+def _layer_norm(
+    nodes: Sequence[Node], x: Value, eps: Value, axes: Value, same_axes: Value, **vectors: Value
+) -> Tensor | None:
+    run = RUN.get()
+    over_last_axis = all(run.known(a).tolist() in ([-1], [x.ndim - 1]) for a in (axes, same_axes))
+    keeps_axes = all(node.attributes.get("keepdims", 1) for node in nodes)
+    vectors_fit = all(vector.shape == x.shape[-1:] for vector in vectors.values())
+    if not (over_last_axis and keeps_axes and vectors_fit and x.size and is_float(x)):
         return None
-    number = _number(eps, x)
-    vectors = {key: RUN.get().tensor(vector) for key, vector in others.items()}
-    return (
-        ops.layer_norm(RUN.get().tensor(x), **vectors, eps=number)
-        if number and number > 0
-        else None
-    )
+    number = _known_number(eps, x)
+    if number is None or not number > 0:
+        return None
+    tensors = {key: run.tensor(vector) for key, vector in vectors.items()}
+    y: Tensor = ops.layer_norm(run.tensor(x), **tensors, eps=number)
+    return y
 
 
-def _gelu(nodes: Sequence[Node], x: Any, approximate: str = "none") -> Any:
-    return ops.gelu(RUN.get().tensor(x), approximate) if x.ndim and x.dtype.kind == "f" else None
+def _gelu(nodes: Sequence[Node], x: Value, approximate: str = "none") -> Tensor | None:
+    # A constant of shape (1,) would give a scalar an axis.
+    if not (x.ndim and is_float(x)):
+        return None
+    y: Tensor = ops.gelu(RUN.get().tensor(x), approximate)
+    return y
 
 
 def _attention(
-    nodes: Sequence[Node], q: Any, keys: Any, v: Any, mask: Any = None, **scaling: Any
-) -> Any:
-    given = {node.op: node.attributes for node in nodes}
-    axes = {given["Softmax"].get("axis", -1), given.get("Flatten", {"axis": -1}).get("axis", 1)}
+    nodes: Sequence[Node], q: Value, keys: Value, v: Value, mask: Value = None, **scaling: Value
+) -> Tensor | None:
+    """``keys`` is transposed, and ``scaling`` may hold a ``factor`` or a ``divisor``."""
+    run, attributes = RUN.get(), {node.op: node.attributes for node in nodes}
+    axes = {attributes["Softmax"].get("axis", -1)}
+    if "Flatten" in attributes:
+        axes.add(attributes["Flatten"].get("axis", 1))
     if not (axes <= {-1, q.ndim - 1} and q.ndim == keys.ndim == v.ndim and q.ndim in (3, 4)):
         return None
+    if not (q.shape[:-2] == keys.shape[:-2] == v.shape[:-2] and q.size and v.size and is_float(q)):
+        return None
     scores = (*q.shape[:-1], keys.shape[-1])
-    if not (q.shape[:-2] == keys.shape[:-2] == v.shape[:-2] and q.size and v.size):
+    if mask is not None and np.broadcast_shapes(mask.shape, scores) != scores:
         return None
-    if q.dtype.kind != "f" or (
-        mask is not None and np.broadcast_shapes(mask.shape, scores) != scores
-    ):
+    numbers = {key: _known_number(value, q) for key, value in scaling.items()}
+    factor, divisor = numbers.get("factor", 1.0), numbers.get("divisor", 1.0)
+    if factor is None or divisor is None or not (_is_movable(factor) and _is_movable(divisor)):
         return None
-    factor, divisor = (_number(scaling[k], q) if k in scaling else 1 for k in ("factor", "divisor"))
-    (q, q_factor), (keys, k_factor) = _unscaled(q), _unscaled(keys)
-    if not (factor and divisor and math.isfinite(scale := q_factor * k_factor * factor / divisor)):
-        return None
-    heads = (t[None] if t.ndim == 3 else t for t in (q, _swapped(keys), RUN.get().tensor(v)))
-    mask = None if mask is None else RUN.get().once(_plain_mask, RUN.get().tensor(mask))
-    y = ops.attention(*heads, mask=mask, scale=scale)
+    q, q_factor = _unscaled(run.tensor(q))
+    keys, k_factor = _unscaled(run.tensor(keys))
+    heads = [t[None] if t.ndim == 3 else t for t in (q, _swapped(keys), run.tensor(v))]
+    if mask is not None:
+        mask = run.once(_plain_mask, run.tensor(mask))
+    if mask is not None and "IsNaN" not in attributes:
+        mask = run.once(_with_nan_where_blind, mask)
+    y: Tensor = ops.attention(*heads, mask=mask, scale=q_factor * k_factor * factor / divisor)
     return y.reshape(*scores[:-1], v.shape[-1])
 
 
-def _behind(t: Tensor, name: str) -> tuple[Any, ...]:
+def _behind(t: Tensor, name: str) -> tuple[Tensor, ...]:
     """Return the inputs of the node that made ``t``, if that is of this operation."""
     node = current().producers[t]
     return node.inputs if node.op.name == name else ()
 
 
-def _unscaled(value: Any) -> tuple[Tensor, float]:
+def _unscaled(t: Tensor) -> tuple[Tensor, float]:
     """Return a tensor and the constant that it was multiplied by, or else itself and 1."""
-    t = RUN.get().tensor(value)
     for x, factor in permutations(_behind(t, "multiply"), 2):
-        if (number := literal(factor)) is not None and number.size == 1 and x.shape == t.shape:
-            return x, number.item()
+        array = literal(factor)
+        is_number = array is not None and array.size == 1 and x.shape == t.shape
+        if is_number and _is_movable(array.item()):
+            return x, array.item()
     return t, 1.0
 
 
-def _swapped(keys: Tensor) -> Any:
+def _swapped(keys: Tensor) -> Tensor:
     """Return ``keys.mT``. An exporter may have joined the batch and the heads to transpose them."""
     for joined in _behind(keys, "reshape"):
         before, axes = transposed_from(joined)
@@ -98,35 +120,49 @@ def _swapped(keys: Tensor) -> Any:
     return keys.mT
 
 
-def _plain_mask(mask: Tensor) -> Any:
-    """Return no mask for one of zeros, and else ``-inf`` for the lowest float, which is skipped."""
-    if (known := RUN.get().decided(mask)) is not None and not known.any():
+def _plain_mask(mask: Tensor) -> Tensor | None:
+    """Drop a mask of zeros. In others, put ``-inf`` for the lowest float, so that it is skipped."""
+    known = RUN.get().decided(mask)
+    if known is not None and not known.any():
         return None
+    # A mask for each head is as large as the scores, and would cost more than it saves.
     if not mask.ndim or mask.shape[-3:-2] not in ((), (1,)):
         return mask
-    return ops.where(mask < mask.max(-1, keepdims=True) - _HIDDEN, -math.inf, mask)
+    plain: Tensor = ops.where(mask < mask.max(-1, keepdims=True) - _HIDDEN, -math.inf, mask)
+    return plain
 
 
-def _embedding(nodes: Sequence[Node], ids: Any, classes: Any, table: Any) -> Any:
+def _with_nan_where_blind(mask: Tensor) -> Tensor:
+    """`Softmax` gives NaN for a query that sees no key, where `ops.attention` would give zeros."""
+    highest = mask.max(-1, keepdims=True) if mask.ndim else mask
+    marked: Tensor = ops.where(highest == -math.inf, math.nan, mask)
+    return marked
+
+
+def _embedding(nodes: Sequence[Node], ids: Value, classes: Value, table: Value) -> Tensor | None:
     """The product of one-hot rows and a table, where an id outside the table gives zeros."""
     classes, count = literal(classes), len(table)
     if classes is None or not classes.shape[-1:] == (classes.size,) == (count,):
         return None
-    fits = ids.dtype.kind == "i" and ids.shape[-1:] == (1,) and classes.ndim <= ids.ndim
-    if not (fits and table.ndim == 2 and table.dtype.kind == "f" and count):
+    ids_fit = ids.dtype.kind == "i" and ids.shape[-1:] == (1,) and classes.ndim <= ids.ndim
+    if not (ids_fit and table.ndim == 2 and is_float(table) and count):
         return None
     if not np.array_equal(classes.ravel(), np.arange(count)) or count > np.iinfo(ids.dtype).max:
         return None
     ids, table = RUN.get().tensor(ids), RUN.get().tensor(table)
     nearest = ops.minimum(ops.maximum(ids, 0), count - 1)
-    return ops.where(nearest == ids, ops.take(table, nearest[..., 0], axis=0), 0)
+    rows: Tensor = ops.where(nearest == ids, ops.take(table, nearest[..., 0], axis=0), 0)
+    return rows
 
 
-def _length(nodes: Sequence[Node], x: Any, axis: Any, added: Any) -> Any:
-    if type(axis) is Tensor or type(added) is Tensor or axis.ndim or added.tolist() != [0]:
+def _length(nodes: Sequence[Node], x: Value, axis: Value, added: Value) -> NDArray[np.int64] | None:
+    """One entry of a shape, as a vector."""
+    if not are_arrays(axis, added) or axis.ndim or added.tolist() != [0]:
         return None
-    plain = nodes[1].attributes.get("axis", 0) == 0 and -x.ndim <= axis.item() < x.ndim
-    return np.array([x.shape[axis.item()]], np.int64) if plain else None
+    gather = nodes[1]
+    if gather.attributes.get("axis", 0) != 0 or not -x.ndim <= axis.item() < x.ndim:
+        return None
+    return np.array([x.shape[axis.item()]], np.int64)
 
 
 _CENTRED = ("Sub", "x", ("ReduceMean", "x", "axes"))
@@ -150,7 +186,7 @@ _SOFTMAX = [
 _GUARDED = ("Where", ("IsNaN", Named("_weights", _SOFTMAX)), 0, "_weights")
 
 
-def _half_x_times(other: Pattern, function: Any) -> Patterns:
+def _half_x_times(other: Pattern, function: Callable[..., Tensor | None]) -> Patterns:
     orders = ("x", other, 0.5), ("x", 0.5, other), (other, 0.5, "x")
     return [(("Mul", ("Mul", a, b), c), function) for a, b, c in orders]
 

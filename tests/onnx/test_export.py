@@ -8,12 +8,12 @@ import pytest
 import nativenn
 from nativenn import models, nn, ops
 from nativenn.nn._layers.base import BUILT_IN
-from nativenn.onnx import InferenceSession, export, load
+from nativenn.onnx import InferenceSession, export, load, load_module
 from tests.bounds import assert_within
 from tests.graph.convnets import RandomNet
 from tests.graph.programs import Program
 from tests.nn.support import Gain, assert_same_state, every_layer
-from tests.onnx.support import assert_exports, normal, ort
+from tests.onnx.support import assert_exports, from_text, normal, onnx, ort
 
 
 class Applying(nn.Module):
@@ -353,3 +353,30 @@ def test_what_cannot_be_exported(path):
         with pytest.raises(ValueError, match=message):
             export(nn.Model([nn.ReLU()], 3), path, dynamic_axes=axes)
     assert not path.exists()
+
+
+def test_metadata_is_added_to_an_imported_graphs_own(path):
+    export(nn.Model([nn.Linear(2)], 3), path, metadata={"classes": '["ant", "bée"]', "unit": "m"})
+    export(load(path), path, metadata={"unit": "km"})
+    found = ort.InferenceSession(str(path)).get_modelmeta().custom_metadata_map
+    assert found == {"classes": '["ant", "bée"]', "unit": "km"}
+    with pytest.raises(TypeError, match="only strings under names"):
+        export(load(path), path, metadata={"classes": ["ant"]})
+
+
+def test_a_file_of_weights_is_never_replaced(path, tmp_path):
+    text = "(float[N, 3] x) => (float[N, 2] y) { y = MatMul(x, w) }"
+    file = onnx.load_from_string(from_text(text, w=normal(3, 2)))
+    onnx.save(file, path, save_as_external_data=True, location="data.onnx", size_threshold=0)
+    (tmp_path / "link.onnx").symlink_to("data.onnx")
+    load(path).save(tmp_path / "checkpoint")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    for model in (load(path), nn.Model([load_module(path), nn.ReLU()], 3)):
+        for name in ("data.onnx", "link.onnx", "checkpoint"):
+            with pytest.raises(ValueError, match="which would be lost"):
+                export(model, tmp_path / name)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+    # The model's own file may be replaced, since the new one holds all that it needs.
+    export(load(path), path)
+    (tmp_path / "data.onnx").unlink()
+    assert_within(load(path).state_dict()["w"], normal(3, 2), 0)

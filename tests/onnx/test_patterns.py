@@ -1,10 +1,22 @@
 """Spelled-out norms, GELU, attention and embeddings are found, and their near misses are not."""
 
+import math
+
 import numpy as np
 import pytest
 
-from nativenn.onnx import _patterns, load
-from tests.onnx.support import assert_alike, assert_runs_alike, from_text, normal, saved, theirs
+from nativenn.onnx import InferenceSession, _patterns, load
+from tests.bounds import assert_within
+from tests.nn.support import SAME_FORMULA
+from tests.onnx.support import (
+    assert_alike,
+    assert_runs_alike,
+    from_text,
+    normal,
+    ort,
+    saved,
+    theirs,
+)
 
 NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "three": 3, "eps": 1e-5}
 NUMBERS |= {"root": 2**0.5, "inverse": 0.5**0.5, "cubic": 0.044715, "slope": (2 / np.pi) ** 0.5}
@@ -98,6 +110,12 @@ CASES = [
     (changed(ATTENTION, ("MatMul(w, x)", "MatMul(w, w)")), "attention", False),
     (changed(ATTENTION, ("y = MatMul(w, x)", GUARD.replace("zero", "one"))), "attention", False),
 ]
+
+
+def unoptimised(data, feed):
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.InferenceSession(data, options).run(None, feed)
 
 
 def kernels(model, *shapes):
@@ -198,3 +216,46 @@ def test_a_length(shape, axis, added):
     tensors = {"axis": np.array(axis), "added": np.array(added)}
     data = from_text(f"(float[2, 3, 4] x) => (y) {{ {nodes} }}", **tensors)
     assert_runs_alike(data, {"x": normal(2, 3, 4)})
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_query_that_sees_no_key_gives_nan_unless_the_graph_guards_against_it(guarded, heads):
+    nodes = changed(ATTENTION, ("lowest", "mask"))
+    if guarded:
+        nodes = changed(nodes, ("y = MatMul(w, x)", GUARD))
+    text = f"(float[1, 2, 3, 4] x, float[1, H, 3, 3] mask) => (y) {{ {nodes} }}"
+    feed = {"x": normal(1, 2, 3, 4), "mask": np.tile(TENSORS["hidden"], (1, heads, 1, 1))}
+    (y,) = InferenceSession(from_text(text, **TENSORS)).run(None, feed)
+    assert np.isnan(y[:, :, 0]).all() != guarded
+    assert_alike(y, unoptimised(from_text(text, **TENSORS), feed))
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "scores", "size"),
+    [(1e-25, 1e-25, 1, 1e25), (1e25, 1e25, 1, 1e-25), (1, 1, 1e-30, 1e15), (-2, 1, 1, 1)],
+)
+def test_a_factor_moves_into_attention_only_where_nothing_overflows(q, k, scores, size):
+    text = """(float[1, 2, 3, 4] x, float[1, 2, 3, 4] v) => (y) {
+        t = Transpose <perm = [0, 1, 3, 2]> (x) a = Mul(x, q) b = Mul(t, k) p = MatMul(a, b)
+        s = Mul(p, scores) w = Softmax(s) y = MatMul(w, v)
+    }"""
+    factors = {"q": q, "k": k, "scores": scores}
+    data = from_text(text, **{name: np.array(number, "f4") for name, number in factors.items()})
+    feed = {"x": normal(1, 2, 3, 4) * np.float32(size), "v": normal(1, 2, 3, 4, seed=1)}
+    assert_alike(InferenceSession(data).run(None, feed), unoptimised(data, feed))
+
+
+def test_an_exponent_near_two_is_no_square():
+    tensors = TENSORS | {"two": np.nextafter(TENSORS["two"], np.float32(3))}
+    data = from_text(f"(float[2, 2, 3, 4] x) => (y) {{ {NORM} }}", 17, **tensors)
+    (y,) = InferenceSession(data).run(None, {"x": normal(2, 2, 3, 4)})
+    assert np.isnan(y).all()  # Each row has a negative element once it is centred.
+
+
+def test_a_float64_graph_keeps_its_own_rounded_constants():
+    tensors = {name: TENSORS[name].astype("f8") for name in ("root", "one", "half")}
+    data = from_text(f"(double[5] x) => (y) {{ {GELU} }}", **tensors)
+    x = normal(5).astype("f8")
+    expected = [v * (math.erf(v / tensors["root"]) + 1) / 2 for v in x]
+    assert_within(InferenceSession(data).run(None, {"x": x})[0], expected, SAME_FORMULA)

@@ -15,7 +15,7 @@ from nativenn.onnx._description import Description, widened
 from nativenn.onnx._export.merge import described
 from nativenn.onnx._export.probes import Axis, input_names, probes
 from nativenn.onnx._loading import _is_checkpoint, needing_onnx
-from nativenn.onnx._module import Imported
+from nativenn.onnx._module import Imported, OnnxGraph
 
 
 def export(
@@ -70,6 +70,13 @@ def _check_target(model: nn.Model, path: str) -> None:
             f"export: {path!r} is a checkpoint or a safetensors file, which would be lost; choose "
             "another name, or delete it first"
         )
+    graphs = [info.layer for info in model._root.walk() if isinstance(info.layer, OnnxGraph)]
+    for name in (name for graph in graphs for name in graph._graph.description.files):
+        if os.path.exists(name) and os.path.samefile(name, path):
+            raise ValueError(
+                f"export: {path!r} holds weights of the ONNX file that this model was read from, "
+                "which would be lost; choose another name"
+            )
 
 
 def _free_axes(given: Any, ranks: dict[str, int]) -> dict[Axis, str]:

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from nativenn import ops
 from nativenn._arguments import FLOAT64
 from nativenn.onnx._operators.table import Value, Weight, define, is_float, operator
+from nativenn.ops._elementwise import _expm1
 
-define("Celu", lambda x, *, alpha=1.0: alpha * ops.elu(x / alpha))
 define("Elu", lambda x, *, alpha=1.0: ops.elu(x, alpha))
 define("HardSigmoid", lambda x, *, alpha=0.2, beta=0.5: ops.clip(alpha * x + beta, 0, 1))
 define("HardSwish", ops.hard_swish)
@@ -21,6 +21,13 @@ define("Softsign", lambda x: x / (1 + abs(x)))
 define("Swish", lambda x, *, alpha=1.0: x * ops.sigmoid(alpha * x))
 define("Tanh", ops.tanh)
 define("ThresholdedRelu", lambda x, *, alpha=1.0: ops.where(x > alpha, x, 0))
+
+
+@operator()
+def Celu(x: Value, *, alpha: float = 1.0) -> Any:
+    # A positive input must not reach the exponential, whose overflow would spoil the gradient.
+    below_zero = ops.where(x > 0, 0, x)
+    return ops.where(x > 0, x, alpha * _expm1(below_zero / alpha))
 
 
 @operator()

@@ -19,7 +19,6 @@ from nativenn.onnx._operators.table import (
     is_float,
     on_host,
     operator,
-    reversed_order,
 )
 from nativenn.ops._indexing import positions, take_grad
 
@@ -128,17 +127,21 @@ def OneHot(indices: Value, depth: Known, values: Value, *, axis: int = -1) -> An
 def TopK(x: Value, k: Known, *, axis: int = -1, largest: Flag = 1, sorted: Flag = 1) -> Any:
     axis = axis_of("TopK", axis, x.shape)
     count = integer("TopK", "k", k.item(), 0, x.shape[axis])
-    keys = reversed_order(x) if largest else x
-    places = _sorted_positions(keys, axis=axis, count=count)
+    places = _sorted_positions(x, axis=axis, count=count, descending=bool(largest))
     return ops.take_along_axis(x, places, axis), places
 
 
 @operation()
-def _sorted_positions(keys: Tensor, axis: int, count: int) -> Spec:
-    """The positions of the ``count`` smallest keys along an axis, in order."""
+def _sorted_positions(keys: Tensor, axis: int, count: int, descending: bool) -> Spec:
+    """The positions of the first ``count`` keys in a stable sort, in which NaN is the largest."""
     return Spec((*keys.shape[:axis], count, *keys.shape[axis + 1 :]), INT64)
 
 
 @_sorted_positions.on_host
-def _sort_on_host(keys: Any, axis: int, count: int) -> Any:
-    return keys.argsort(axis, kind="stable").take(np.arange(count), axis)
+def _sort_on_host(keys: Any, axis: int, count: int, descending: bool) -> Any:
+    if descending:
+        from_the_end = np.flip(keys, axis).argsort(axis, kind="stable")
+        order = keys.shape[axis] - 1 - np.flip(from_the_end, axis)
+    else:
+        order = keys.argsort(axis, kind="stable")
+    return order.take(np.arange(count), axis)

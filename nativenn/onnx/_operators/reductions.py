@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nativenn import ops
-from nativenn._arguments import Shape, axis_of
+from nativenn._arguments import FLOAT64, Shape, axis_of
 from nativenn.onnx._operators.table import (
     Flag,
     Known,
@@ -15,6 +15,7 @@ from nativenn.onnx._operators.table import (
     are_arrays,
     define,
     integers,
+    is_float,
     lowest,
     operator,
     reversed_order,
@@ -55,12 +56,17 @@ def _product(x: Value, axes: Shape) -> Any:
     return x
 
 
+def _as_floats(x: Value) -> Any:
+    """Return integers as float64, since float32 would lose their digits."""
+    return x if is_float(x) else x.astype(FLOAT64)
+
+
 _reduction("ReduceL1", lambda x, axes: abs(x).sum(axes))
-_reduction("ReduceL2", lambda x, axes: ops.sqrt((x * x).sum(axes)))
-_reduction("ReduceLogSum", lambda x, axes: ops.log(x.sum(axes)))
-_reduction("ReduceLogSumExp", ops.logsumexp)
+_reduction("ReduceL2", lambda x, axes: ops.sqrt(ops.square(_as_floats(x)).sum(axes)))
+_reduction("ReduceLogSum", lambda x, axes: ops.log(_as_floats(x).sum(axes)))
+_reduction("ReduceLogSumExp", lambda x, axes: ops.logsumexp(_as_floats(x), axes))
 _reduction("ReduceMax", lambda x, axes: _extreme(x, axes, True), on_arrays=True)
-_reduction("ReduceMean", lambda x, axes: (x if x.dtype.kind == "f" else x.astype("f8")).mean(axes))
+_reduction("ReduceMean", lambda x, axes: _as_floats(x).mean(axes))
 _reduction("ReduceMin", lambda x, axes: _extreme(x, axes, False), on_arrays=True)
 _reduction("ReduceProd", _product, on_arrays=True)
 _reduction("ReduceSum", lambda x, axes: x.sum(axes), on_arrays=True)

@@ -1,15 +1,24 @@
-"""`Resize`: the trait `Interpolate` where that places its samples alike, and else taps by axis."""
+"""`Resize`. It runs as `ops.interpolate` if that samples the same places, or else axis by axis."""
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from nativenn import ops
-from nativenn._arguments import axis_of, integer
+from nativenn._arguments import FLOAT64, axis_of, integer
 from nativenn.onnx._operators.context import afford
-from nativenn.onnx._operators.table import Flag, Ints, Known, Value, integers, is_float, operator
+from nativenn.onnx._operators.table import (
+    Flag,
+    Ints,
+    Known,
+    Value,
+    integers,
+    is_float,
+    map_on_host,
+    operator,
+)
 
 Placing = Literal[
     "half_pixel",
@@ -29,6 +38,7 @@ _ROUNDED: dict[str, Any] = {
     "ceil": np.ceil,
 }
 _KEYS = -0.75  # the coefficient of the trait's cubic
+_SLACK = 1e-5  # more than float64 loses in blending 32-bit integers
 
 
 @dataclass
@@ -58,7 +68,9 @@ class _Axis:
             return start * last + at * ((end - start) * last) / dtype(self.new - 1)
         if placing == "pytorch_half_pixel" and self.new == 1:
             return at
-        centring = self.old / 2 * (1 - self.new / self.exact) if "symmetric" in placing else 0
+        centring = 0.0
+        if placing == "half_pixel_symmetric":
+            centring = self.old / 2 * (1 - self.new / self.exact)
         return centring + (at + 0.5) / scale - 0.5
 
 
@@ -79,30 +91,35 @@ def Resize(
     mode: Literal["nearest", "linear", "cubic"] = "nearest",
     nearest_mode: Rounding = "round_prefer_floor",
 ) -> Any:
-    placing, crops = coordinate_transformation_mode, "crop" in coordinate_transformation_mode
+    placing = coordinate_transformation_mode
+    crops = placing == "tf_crop_and_resize"
     found = _axes(x, axes, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
     changed = [a for a in found if (a.new, a.scale, a.region) != (a.old, 1, (0, 1))]
     # Which neighbour is nearest can hang on the last bit, and ONNX Runtime works in float32.
     precision = np.float32 if mode == "nearest" else np.float64
-    places = [axis.places(placing, precision) for axis in changed]
-    pairs = list(zip(changed, places, strict=True))
-    inside = [(at >= 0) & (at <= axis.old - 1) for axis, at in pairs]
+    places = [(axis, axis.places(placing, precision)) for axis in changed]
+    samples = places
     if mode == "nearest":
-        pairs = [(a, _ROUNDED[nearest_mode](at).clip(0, a.old - 1).astype(int)) for a, at in pairs]
+        rounded = _ROUNDED[nearest_mode]
+        samples = [(axis, rounded(at).clip(0, axis.old - 1).astype(int)) for axis, at in places]
     unusual = mode == "cubic" and (exclude_outside or cubic_coeff_a != _KEYS)
-    if not (crops or antialias or unusual) and (y := _by_trait(x, pairs, mode)) is not None:
+    y = None if crops or antialias or unusual else _by_trait(x, samples, mode)
+    if y is not None:
         return y
-    y = x
-    for axis, at in pairs:
-        if mode == "nearest":
+    if mode == "nearest":
+        y = x
+        for axis, at in samples:
             y = ops.take(y, at, axis.index)
-        else:
-            stretch = 1 / min(axis.scale, 1) if antialias else 1
-            kernel = mode, cubic_coeff_a, stretch, exclude_outside
-            y = _blended(y, axis.index, *_taps(at, axis.old, *kernel))
-    for axis, within in zip(changed, inside, strict=True) if crops else ():
-        y = ops.where(within.reshape(-1, *[1] * (x.ndim - 1 - axis.index)), y, extrapolation_value)
-    return y.astype(x.dtype)
+    else:
+        y = _filtered(x, samples, _Filter(mode, cubic_coeff_a, antialias, exclude_outside))
+    if crops:
+        fill = np.array(extrapolation_value, x.dtype if is_float(x) else FLOAT64)
+        if not is_float(x):
+            fill = _as_integers(fill, x.dtype, False).astype(x.dtype)
+        for axis, at in places:
+            inside = (at >= 0) & (at <= axis.old - 1)
+            y = ops.where(_along(inside, axis, x), y, fill)
+    return y
 
 
 def _axes(x: Value, axes: Ints, roi: Any, scales: Any, sizes: Any, policy: str) -> list[_Axis]:
@@ -147,22 +164,63 @@ def _by_trait(x: Value, pairs: list[tuple[_Axis, Any]], mode: str) -> Any:
     return None
 
 
-def _taps(at: Any, length: int, mode: str, a: float, stretch: float, exclude: int) -> Any:
+class _Filter(NamedTuple):
+    """How neighbouring inputs are blended."""
+
+    mode: str
+    cubic_coefficient: float
+    antialias: int
+    exclude_outside: int
+
+
+def _filtered(x: Value, samples: list[tuple[_Axis, Any]], settings: _Filter) -> Any:
+    """Blend along one axis after another.
+
+    Integers are rounded as ONNX Runtime does it. A cubic or antialiased filter rounds after each
+    axis, from the last to the first, and a plain linear one truncates at the end.
+    """
+    to_nearest = settings.mode == "cubic" or bool(settings.antialias)
+    y = x if is_float(x) else x.astype(FLOAT64)
+    for axis, at in sorted(samples, key=lambda sample: sample[0].index, reverse=not is_float(x)):
+        taps, weights = _taps(axis, at, settings)
+        y = ops.sum(ops.take(y, taps, axis.index) * _along(weights, axis, x), axis.index + 1)
+        if to_nearest and not is_float(x):
+            y = map_on_host(_as_integers, y, options=(x.dtype, True))
+    if not (to_nearest or is_float(x)):
+        y = map_on_host(_as_integers, y, options=(x.dtype, False))
+    return y.astype(x.dtype)
+
+
+def _taps(axis: _Axis, at: Any, settings: _Filter) -> tuple[Any, Any]:
     """Return the inputs that each output blends, and their weights, which add up to 1."""
-    reach = math.ceil((1 if mode == "linear" else 2) * stretch)
+    stretch = 1 / min(axis.scale, 1) if settings.antialias else 1
+    reach = math.ceil((1 if settings.mode == "linear" else 2) * stretch)
     afford(len(at) * 2 * reach)
     taps = np.floor(at).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
     t = abs(taps - at[:, None]) / stretch
-    if mode == "linear":
+    if settings.mode == "linear":
         weights = np.maximum(1 - t, 0)
     else:
-        near, far = ((a + 2) * t - (a + 3)) * t * t + 1, a * (((t - 5) * t + 8) * t - 4)
+        a = settings.cubic_coefficient
+        near = ((a + 2) * t - (a + 3)) * t * t + 1
+        far = a * (((t - 5) * t + 8) * t - 4)
         weights = np.where(t <= 1, near, np.where(t < 2, far, 0))
-    if exclude:
-        weights = weights * ((taps >= 0) & (taps < length))
-    return taps.clip(0, length - 1), weights / weights.sum(1, keepdims=True)
+    if settings.exclude_outside:
+        weights = weights * ((taps >= 0) & (taps < axis.old))
+    return taps.clip(0, axis.old - 1), weights / weights.sum(1, keepdims=True)
 
 
-def _blended(x: Value, axis: int, taps: Any, weights: Any) -> Any:
-    spread = weights.reshape(weights.shape + (1,) * (x.ndim - 1 - axis))
-    return ops.sum(ops.take(x, taps, axis) * spread, axis + 1)
+def _along(array: Any, axis: _Axis, x: Value) -> Any:
+    """Return an array that broadcasts over the axes of ``x`` after ``axis``."""
+    return array.reshape(array.shape + (1,) * (x.ndim - 1 - axis.index))
+
+
+def _as_integers(x: Any, dtype: np.dtype[Any], to_nearest: bool) -> Any:
+    """Round floats to whole numbers within the range of an integer type."""
+    # Weights add up to 1 only within their rounding, which must not take 255 down to 254.
+    x = x + np.copysign(_SLACK, x)
+    whole = np.trunc(x + np.copysign(0.5, x) if to_nearest else x)
+    limits = np.iinfo(dtype)
+    # The largest 64-bit integers round up as floats, and so out of their range.
+    highest = np.floor(np.nextafter(float(limits.max + 1), 0))
+    return np.nan_to_num(whole).clip(limits.min, highest)
