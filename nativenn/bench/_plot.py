@@ -42,7 +42,8 @@ def _title(machine: dict[str, Any]) -> str:
     """Name the processor, and what each backend says of its instruction set and threads."""
     lines = [f"{machine.get('processor')}, {machine.get('cpus')} CPUs"]
     for name, facts in machine.get("backends", {}).items():
-        if shown := [f"{key} {facts[key]}" for key in _IN_TITLE if key in facts]:
+        shown = [f"{key} {facts[key]}" for key in _IN_TITLE if key in facts]
+        if shown:
             lines.append(f"{name}: {', '.join(shown)}")
     return "\n".join(lines)
 

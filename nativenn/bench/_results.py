@@ -75,10 +75,12 @@ class Results:
         rows = []
         for result in self.results:
             row = {name: value for name, value in vars(result).items() if name != "timing"}
-            if (timing := result.timing) is not None:
+            timing = result.timing
+            if timing is not None:
                 row |= {"seconds": timing.median, "spread": timing.spread, "rate": result.rate}
                 row["rounds"] = list(timing.rounds)
-            if old is not None and (earlier := old.find(result)) is not None:
+            earlier = None if old is None else old.find(result)
+            if earlier is not None:
                 row["change"] = result.change(earlier)
             rows.append(row)
         return {"format": _FORMAT, "ok": self.ok, "machine": self.machine, "results": rows}
@@ -105,8 +107,11 @@ def table(results: Iterable[Result], old: Results | None = None) -> str:
     """Return one line for each case, with one under it for each backend."""
     lines, title = [], None
     for result in results:
-        if title != (title := f"{result.operation}  {result.case}"):
-            lines.append(title + f"  ({result.calls} calls)" * ((result.calls or 1) > 1))
+        heading = f"{result.operation}  {result.case}"
+        if heading != title:
+            title = heading
+            repeated = result.calls is not None and result.calls > 1
+            lines.append(f"{title}  ({result.calls} calls)" if repeated else title)
         if result.failure:
             text = f"FAILED its check, so not timed: {result.failure}"
         elif result.timing is None:
@@ -132,9 +137,10 @@ def totals(results: Sequence[Result]) -> str:
     width = 2 + max([12, *map(len, backends)])
     lines = [f"{'ms in a pass':34}{''.join(f'{name:>{width}}' for name in backends)}  fastest"]
     for op, times in rows.items():
-        timed = sorted((t, name) for t, name in zip(times, backends, strict=True) if t == t)
+        pairs = zip(times, backends, strict=True)
+        timed = sorted((t, name) for t, name in pairs if not math.isnan(t))
         winner = f"  {timed[0][1]}, by {timed[1][0] / timed[0][0]:.2f}x" if len(timed) > 1 else ""
-        cells = (f"{1e3 * t:{width}.3f}" if t == t else f"{'-':>{width}}" for t in times)
+        cells = (f"{'-':>{width}}" if math.isnan(t) else f"{1e3 * t:{width}.3f}" for t in times)
         lines.append(f"{op:34}{''.join(cells)}{winner}")
     return "\n".join(lines)
 
@@ -142,7 +148,8 @@ def totals(results: Sequence[Result]) -> str:
 def _verdict(result: Result, earlier: Result | None) -> str:
     if earlier is None or earlier.timing is None:
         return "  new"
-    if (factor := result.change(earlier)) is None:
+    factor = result.change(earlier)
+    if factor is None:
         return ""
     word = f"{factor:.2f}x SLOWER" if factor > 1 else f"{1 / factor:.2f}x faster"
     return f"  {word} than {earlier.timing}"

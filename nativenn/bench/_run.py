@@ -1,5 +1,6 @@
 """Timing the checker's cases on several backends."""
 
+import math
 import os
 import platform
 from collections.abc import Callable, Iterable, Sequence
@@ -10,17 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import nativenn
+from nativenn._arguments import numpy_type
 from nativenn._cpus import usable_cpus
-from nativenn._dispatch.calls import (
-    STORAGE,
-    Arguments,
-    call_of,
-    invoke,
-    map_tensors,
-    returned,
-    signature,
-    tensors,
-)
 from nativenn._dispatch.registry import get_backend
 from nativenn.bench._results import Result, Results
 from nativenn.bench._timer import Schedule
@@ -30,6 +22,7 @@ from nativenn.check._running.backend import BackendLike, case_runner, reproducer
 from nativenn.check._running.outcome import Policy, run_cases
 from nativenn.check._running.worker import TIMEOUT, Workers
 from nativenn.traits import Backend
+from nativenn.traits._kernel import KERNELS, Arguments, returned
 
 
 def bench_backends(
@@ -64,7 +57,7 @@ def bench_backends(
         rows = {
             name: _check(name, b, group, bound, timeout, isolation) for name, b in sides.items()
         }
-        timed = time_jobs(sides, list(map(_job, group)), rows, schedule)
+        timed = time_jobs(sides, [Job(op, case.arguments) for case in group], rows, schedule)
         results.results += timed
         if progress is not None:
             progress(timed)
@@ -72,7 +65,9 @@ def bench_backends(
 
 
 def _typical_cases(ops: str | Iterable[str] | None, dtype: str) -> list[Case]:
-    names = [name for name in select_operations(ops) if ops is not None or name not in STORAGE]
+    names = [
+        name for name in select_operations(ops) if ops is not None or not KERNELS[name].storage
+    ]
     return [
         Case(name, {k: v for k, v in p.items() if k != "values"}, dtype, p.get("values", "normal"))
         for name in names
@@ -121,13 +116,16 @@ class Job(NamedTuple):
     operation: str
     arguments: Callable[[], Arguments]
     """Makes them, with new NumPy arrays for the tensors."""
-    multiply_adds: int | None
-    """``None`` if its speed is counted in bytes."""
+    multiply_adds: int | None = None
 
 
-def _job(case: Case) -> Job:
-    op = find_operation(case.operation)
-    return Job(op.name, case.arguments, op.work(case.params) if op.multiplies else None)
+class _Prepared(NamedTuple):
+    """A call that is ready to time."""
+
+    function: Callable[[], object]
+    amount: int
+    """Its floating-point operations, or the bytes of its tensors."""
+    unit: str
 
 
 def time_jobs(
@@ -146,42 +144,41 @@ def time_jobs(
             }
             for name, backend in sides.items()
         }
-        functions = {name: [f for f, _ in own.values()] for name, own in calls.items()}
+        functions = {name: [call.function for call in own.values()] for name, own in calls.items()}
         timings = schedule.alternate(functions)
     results = []
-    for i, job in enumerate(jobs):
+    for i in range(len(jobs)):
         first = None
         for name in sides:
             row = rows[name][i]
             if i in calls[name]:
                 timing = timings[name].pop(0)
                 first = first or timing.median
-                row = replace(row, timing=timing, ratio=timing.median / first)
-                if job.multiply_adds is None:
-                    row = replace(row, amount=calls[name][i][1])
-                else:
-                    row = replace(row, amount=2 * job.multiply_adds, unit="GFLOP/s")
+                _, amount, unit = calls[name][i]
+                ratio = timing.median / first
+                row = replace(row, timing=timing, ratio=ratio, amount=amount, unit=unit)
             results.append(row)
     return results
 
 
-def _prepare(backend: Backend[Any], job: Job) -> tuple[Callable[[], object], int]:
-    """Return a function that makes the call and waits for it, and its tensors' bytes."""
-    op = job.operation
-    arguments = map_tensors(op, job.arguments(), lambda _, array: backend.asarray(array))
-    result = invoke(backend, op, arguments)
-    if "out" in signature(op).parameters:
+def _prepare(backend: Backend[Any], job: Job) -> _Prepared:
+    """Return a function that makes the call and waits for it, with the work that it does."""
+    kernel = KERNELS[job.operation]
+    arguments = kernel.map_tensors(job.arguments(), lambda _, array: backend.asarray(array))
+    result = kernel.invoke(backend, arguments)
+    if "out" in kernel.signature.parameters:
         arguments["out"] = result
-    touched = returned(result) | tensors(op, arguments)
-    if op in ("take", "strided_slice"):  # These read only as much as they write.
+    call = kernel.bound(backend, arguments)
+    if type(backend).synchronize is not Backend.synchronize:
+        call = partial(_finish, call, backend)
+    if kernel.has_products:
+        return _Prepared(call, 2 * kernel.multiply_adds(arguments), "GFLOP/s")
+    touched = returned(result) | kernel.tensors(arguments)
+    touched.pop("loss", None)
+    if find_operation(kernel.name).gathers:
         touched["x"] = touched["out"]
-    size = sum(
-        int(np.prod(t.shape)) * t.dtype.itemsize for label, t in touched.items() if label != "loss"
-    )
-    call = call_of(backend, op, arguments)
-    if type(backend).synchronize is Backend.synchronize:
-        return call, size
-    return partial(_finish, call, backend), size
+    size = sum(math.prod(t.shape) * numpy_type(t.dtype).itemsize for t in touched.values())
+    return _Prepared(call, size, "GB/s")
 
 
 def _finish(call: Callable[[], object], backend: Backend[Any]) -> None:

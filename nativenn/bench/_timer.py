@@ -31,7 +31,8 @@ class Timing:
     def __str__(self) -> str:
         scale, unit = next(u for u in _UNITS if self.median * u[0] >= 1 or u[1] == "ns")
         value = self.median * scale
-        return f"{value:.{2 - (value >= 10) - (value >= 100)}f} {unit} +-{self.spread:.0%}"
+        decimals = 0 if value >= 100 else 1 if value >= 10 else 2
+        return f"{value:.{decimals}f} {unit} +-{self.spread:.0%}"
 
 
 _UNITS = ((1.0, "s"), (1e3, "ms"), (1e6, "us"), (1e9, "ns"))

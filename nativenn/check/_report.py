@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from nativenn._dispatch.calls import METHODS, STORAGE
 from nativenn.check._cases._case import LAYOUTS, Case
 from nativenn.check._cases._draw import VALUES
+from nativenn.traits._kernel import KERNELS
 
-_NAME = 2 + max(map(len, METHODS))  # the width of the first column
+_NAME = 2 + max(map(len, KERNELS))  # the width of the first column
 _COLUMNS = f"{'result':9}{'cases':>6}{'bound used':>12}  oracle"
 HEADING = f"{'operation':{_NAME}}{_COLUMNS}"
 
@@ -91,15 +91,16 @@ class Outcome:
         return self._row(_NAME)
 
     def _row(self, width: int) -> str:
-        waived = [f"{sum(failure.count for failure in self.waived)} waived"] * bool(self.waived)
+        waived = sum(failure.count for failure in self.waived)
         if self.status == "skipped":
-            return (
-                f"{self.operation:{width}}{'skipped':9}{next(iter([*waived, *self.skipped]), '')}"
-            )
-        used = "" if self.failed else f"{self.share:.0%}" if self.share else "exact"
+            reason = f"{waived} waived" if waived else next(iter(self.skipped), "")
+            return f"{self.operation:{width}}{'skipped':9}{reason}"
+        used = f"{self.share:.0%}" if self.share else "exact"
+        if self.failed:
+            used = ""
+        counts = {"failed": self.failed, "skipped": self.skipped.total(), "waived": waived}
         notes = [", ".join(f"{name} {count}" for name, count in self.oracles.items())]
-        notes += [f"{self.failed} failed"] * bool(self.failed)
-        notes += [f"{self.skipped.total()} skipped"] * bool(self.skipped) + waived
+        notes += [f"{count} {what}" for what, count in counts.items() if count]
         word = "FAILED" if self.failed else "ok"
         cases = self.passed + self.failed
         return f"{self.operation:{width}}{word:9}{cases:6}{used:>12}  {'; '.join(notes)}"
@@ -123,7 +124,7 @@ class Report:
     @property
     def ok(self) -> bool:
         """Whether nothing failed and something ran. Storage alone counts only if asked for."""
-        kernels = [o for name, o in self.outcomes.items() if name not in STORAGE]
+        kernels = [o for name, o in self.outcomes.items() if not _is_storage(name)]
         return not self.failures and any(o.passed for o in kernels or self.outcomes.values())
 
     @property
@@ -145,12 +146,15 @@ class Report:
     def summary(self) -> str:
         """Return what follows the table: the failures, all that was left out, and the totals."""
         outcomes = self.outcomes.values()
-        how = f"seed {self.seed}" + ", normwise bound" * (self.bound == "normwise")
+        how = f"seed {self.seed}"
+        if self.bound == "normwise":
+            how += ", normwise bound"
         notes = [f"Checked: {'; '.join(self.variants) or 'nothing'} ({how})."]
         notes += [f"Not checked: {label}: {why}." for label, why in self.unavailable.items()]
         if any("numpy" in outcome.oracles for outcome in outcomes):
             notes.append("The oracle is numpy where reference is too slow or is under test.")
-        if lacking := [outcome.lacks for outcome in outcomes if outcome.lacks]:
+        lacking = [outcome.lacks for outcome in outcomes if outcome.lacks]
+        if lacking:
             traits = ", ".join(dict.fromkeys(lacking))
             notes.append(
                 f"Skipped {_count(len(lacking), 'operation')} of traits it lacks: {traits}."
@@ -176,4 +180,9 @@ class Report:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def _is_storage(name: str) -> bool:
+    """An outcome may also bear the name of a layer or of a user's function."""
+    return name in KERNELS and KERNELS[name].storage

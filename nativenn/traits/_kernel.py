@@ -181,8 +181,13 @@ class Kernel:
         """Say whether the operation writes the tensor with this label."""
         return label.partition("[")[0] in self.writes
 
+    @property
+    def has_products(self) -> bool:
+        """Whether its speed is counted in multiply-adds, and not in bytes."""
+        return self.count is not None
+
     def multiply_adds(self, arguments: Arguments) -> int:
-        """Count a call's products: 0 for an operation whose speed is counted in bytes.
+        """Count a call's products: 0 unless it `has_products`.
 
         Of tensors only the shapes are read. A convolution needs its ``out``.
         """

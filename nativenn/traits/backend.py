@@ -215,13 +215,6 @@ class Backend(Generic[T], metaclass=_BackendType):
         """Return the flat index of the first int64 in ``positions`` outside ``[0, limit)``."""
         return first_outside(self._to_numpy(positions), limit)
 
-    def _with_threads(self, count: int) -> "Backend[Any]":
-        """Return a backend like this one that uses at most ``count`` threads.
-
-        This one stays as it is. A backend that has no thread count of its own returns itself.
-        """
-        return self
-
     def _variants(self) -> "dict[str, Backend[T] | str]":
         """Name the ways that this backend can run, so that the checker covers each of them.
 

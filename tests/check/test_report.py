@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 from nativenn import Unsupported, traits
-from nativenn._dispatch.calls import METHODS
 from nativenn.backends.numpy import NumpyBackend
 from nativenn.check import (
     BackendTests,
@@ -28,6 +27,7 @@ from nativenn.check import (
 from nativenn.check._judging.patterns import find_pattern
 from nativenn.check._report import HEADING
 from nativenn.cli import main
+from nativenn.traits._kernel import KERNELS
 
 HERE = __name__
 
@@ -79,7 +79,7 @@ def test_the_pytest_suite_fails_if_no_operation_runs(tmp_path, backend):
 
 
 def test_every_public_method_has_seeded_cases_in_both_types():
-    assert set(list_operations()) == set(METHODS)
+    assert set(list_operations()) == set(KERNELS)
     for op in list_operations():
         cases = list_cases(op, seed=3)
         assert {case.dtype for case in cases} == {"float32", "float64"}

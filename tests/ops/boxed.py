@@ -2,9 +2,8 @@
 
 import nativenn
 from nativenn.traits import Backend
-from nativenn.traits._catalog import TRAITS
-from tests.ops.examples import HOOKS, mapped
-from tests.ops.support import default_of
+from nativenn.traits._kernel import HOOKS, TRAITS
+from tests.ops.examples import mapped
 
 _NUMPY = nativenn.get_backend("numpy")
 
@@ -56,5 +55,5 @@ class BoxStorage(Backend):
 Boxed = type(
     "Boxed",
     (BoxStorage, *(t for t in TRAITS if not any(t in other.__bases__ for other in TRAITS))),
-    {hook: _unboxing(hook) for hook in HOOKS if default_of(hook) != "fused"},
+    {hook: _unboxing(hook) for hook in HOOKS if not HOOKS[hook].has_parts},
 )

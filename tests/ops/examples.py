@@ -1,34 +1,20 @@
 """One small valid call of every operation, for the tests of rules that hold for them all."""
 
-import inspect
 from functools import cache
 
 import numpy as np
 import pytest
 
 import nativenn
-from nativenn.traits._catalog import OPERATIONS, TRAITS
+from nativenn.check import Case, list_cases
+from nativenn.traits._kernel import KERNELS
 from nativenn.traits.recurrent import GRU_SAVED, LSTM_SAVED
 
 REFERENCE = nativenn.get_backend("reference")
-NAMES = sorted(OPERATIONS)
+NAMES = sorted(name for name, kernel in KERNELS.items() if not kernel.storage)
 CLIP = {"clip": (-0.75, 0.875)}
-HOOKS = {
-    name: trait
-    for trait in TRAITS
-    for name, member in vars(trait).items()
-    if inspect.isfunction(member) and name.startswith("_")
-}
 
 _STALE = {"f": np.nan, "i": -7, "u": 0xA5}
-
-# The arguments that an operation writes to. `adam_p` only reads its state.
-_WRITTEN = ("dst", "moms", "vels", "max_vels", "velocity", "out")
-_WRITTEN_BY = {
-    "adam_p": ("dst",),
-    "cross_entropy": ("grad",),
-    **dict.fromkeys(("lstm", "gru"), ("out", "saved")),
-}
 
 
 def example(op, dtype="float64", n=2, c=3):
@@ -69,7 +55,7 @@ def _example(op, dtype, n, c):
     spacing = {"starts": (0, 0, 4), "steps": (1, 1, -2)}
     picks = {"indices": np.array([[4, 0], [2, 4]]), "axis": 2}
     marks = np.resize(np.uint8([0b10110110, 0b01011101]), (n * c * 5 + 7) // 8)
-    return {
+    examples = {
         "matmul": {"a": t(n, c), "b": t(c, 4)},
         "matmul_nt": {"a": t(n, c), "b": t(4, c)},
         "matmul_tn": {"a": t(c, n), "b": t(c, 4)},
@@ -133,7 +119,14 @@ def _example(op, dtype, n, c):
         "batch_norm_nhwc": {"x": t(n, 5, c), **stats, "bias": t(c), "residual": t(n, 5, c), **CLIP},
         "batch_norm_nhwc_backward": {**{f: t(n, 5, c) for f in ("dy", "x", "y")}, **stats, **CLIP},
         "pack_filters": {"w": t(9 * n, c, 2, 3)},
-    }[op]
+    }
+    return examples[op] if op in examples else from_the_checker(op, dtype)
+
+
+def from_the_checker(op, dtype):
+    """Return a small case of the checker's, which serves an operation with no example above."""
+    case = next(case for case in list_cases(op) if case.effort >= 12)
+    return Case(op, case.params, np.dtype(dtype).name).arguments()
 
 
 def _windowed(op, t, rng, n, c):
@@ -193,10 +186,9 @@ def _recurrent(op, t, n, c):
     return {"dy": t(3, n, c), **{f"d{name}": t(n, c) for name in states}, **shared}
 
 
-@cache
 def parameters(op):
     """Return the names of all the parameters of ``op``."""
-    return tuple(inspect.signature(getattr(REFERENCE, op)).parameters)
+    return tuple(KERNELS[op].signature.parameters)
 
 
 def with_out(op, dtype="float64", **sizes):
@@ -244,8 +236,7 @@ def replaced(args, name, value):
 
 def outputs(op, args):
     """Return the tensors that the call writes."""
-    names = _WRITTEN_BY.get(op, _WRITTEN)
-    return tensors({name: args[name] for name in names if name in args})
+    return tensors({name: args[name] for name in KERNELS[op].writes if name in args})
 
 
 def inputs(op, args):

@@ -1,11 +1,10 @@
 """The support table of docs/operations.md. ``python -m tests.ops.support`` rewrites it."""
 
-import inspect
 from pathlib import Path
 
 import nativenn
-from nativenn.traits._catalog import OPERATIONS
-from tests.ops.examples import HOOKS, example, run
+from nativenn.traits._kernel import HOOKS, KERNELS, TRAITS
+from tests.ops.examples import example, run
 
 PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
 START, END = "<!-- generated: support table -->\n", "<!-- end of generated table -->\n"
@@ -14,16 +13,13 @@ BACKENDS = ("reference", "numpy", "native")
 
 def default_of(hook):
     """Say what a trait offers a backend that leaves ``hook`` out."""
-    function = getattr(HOOKS[hook], hook)
-    if getattr(function, "__isabstractmethod__", False):
-        return "required"
-    return "optional" if "raise Unsupported" in inspect.getsource(function) else "fused"
+    if HOOKS[hook].has_parts:
+        return "fused"
+    return "optional" if HOOKS[hook].kernel.optional else "required"
 
 
 def _hooks_of(op):
-    if op.startswith("matmul"):
-        return ["_gemm"]
-    return list(dict.fromkeys([f"_{op}", f"_{op}".replace("forward", "fused")]))
+    return list(filter(None, (KERNELS[op].hook, KERNELS[op].fused)))
 
 
 def _cell(backend, op):
@@ -35,14 +31,17 @@ def _cell(backend, op):
         except nativenn.Unsupported:
             continue
         types.append(f"f{bits}")
-    inherited = any(getattr(type(backend), h) is getattr(HOOKS[h], h) for h in _hooks_of(op))
-    return (", ".join(types) + " (default body)" * inherited) if types else "no"
+    inherited = any(getattr(type(backend), h) is HOOKS[h].default for h in _hooks_of(op))
+    if not types:
+        return "no"
+    return ", ".join(types) + (" (default body)" if inherited else "")
 
 
 def table():
     backends = [nativenn.get_backend(name) for name in BACKENDS]
     rows = [["Trait", "Operation", "Hook", *(f"`{name}`" for name in BACKENDS)], ["---"] * 6]
-    for op, trait in OPERATIONS.items():
+    pairs = [(op, trait) for trait in TRAITS for op in KERNELS if KERNELS[op].trait is trait]
+    for op, trait in pairs:
         hooks = ", ".join(f"`{hook}` ({default_of(hook)})" for hook in _hooks_of(op))
         rows.append([f"`{trait.__name__}`", f"`{op}`", hooks, *(_cell(b, op) for b in backends)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -8,11 +8,10 @@ import pytest
 
 import nativenn
 from nativenn import traits
-from nativenn.traits._catalog import TRAITS
+from nativenn.traits._kernel import HOOKS, TRAITS
 from tests.bounds import assert_exact
 from tests.ops.boxed import Box, Boxed
 from tests.ops.examples import (
-    HOOKS,
     NAMES,
     REFERENCE,
     example,
@@ -27,15 +26,16 @@ from tests.ops.examples import (
 )
 from tests.ops.helpers import assert_all_exact, assert_all_rounded
 from tests.ops.layouts import backwards, read_only
-from tests.ops.support import default_of
+
+TRAIT_HOOKS = [name for name, hook in HOOKS.items() if not hook.kernel.storage]
 
 
 def test_backend_has_every_trait_and_leaves_no_hook_unsupported(backend):
     for trait in TRAITS:
         assert isinstance(backend, trait)
-    for hook, trait in HOOKS.items():
-        if getattr(type(backend), hook) is getattr(trait, hook):
-            assert default_of(hook) == "fused", hook
+    for hook in TRAIT_HOOKS:
+        if getattr(type(backend), hook) is HOOKS[hook].default:
+            assert HOOKS[hook].has_parts, hook
 
 
 def test_hooks_have_the_signatures_of_their_traits(backend):
@@ -43,8 +43,8 @@ def test_hooks_have_the_signatures_of_their_traits(backend):
         found = inspect.signature(function).parameters.values()
         return [(p.name, p.kind, p.default) for p in found]
 
-    for hook, trait in HOOKS.items():
-        assert signature(getattr(type(backend), hook)) == signature(getattr(trait, hook)), hook
+    for hook in TRAIT_HOOKS:
+        assert signature(getattr(type(backend), hook)) == signature(HOOKS[hook].default), hook
 
 
 @operations()
@@ -53,8 +53,8 @@ def test_backend_implements_hooks_only(backend, op):
 
 
 def test_reference_defines_the_fused_operations_itself():
-    for hook, trait in HOOKS.items():
-        assert getattr(type(REFERENCE), hook) is not getattr(trait, hook), hook
+    for hook in TRAIT_HOOKS:
+        assert getattr(type(REFERENCE), hook) is not HOOKS[hook].default, hook
 
 
 def test_no_backend_runs_the_code_of_another(backend):

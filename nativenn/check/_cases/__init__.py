@@ -19,11 +19,13 @@ from nativenn.check._cases import (
     sample_norm,
     storage,
 )
-from nativenn.check._cases._operation import Operation
+from nativenn.check._cases._operation import OperationCases
 
 _FAMILIES = (
     *(storage, linalg, elementwise, activation, loss, optim, conv, pool, resample, norm),
     *(broadcast, reduction, movement, sample_norm, attention, recurrent, channels_last),
 )
 
-CATALOG: dict[str, Operation] = {op.name: op for family in _FAMILIES for op in family.OPERATIONS}
+CATALOG: dict[str, OperationCases] = {
+    op.name: op for family in _FAMILIES for op in family.OPERATIONS
+}

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from nativenn.check._cases._operation import Results, vectorised
+from nativenn.check._cases._operation import Outputs, vectorised
 from nativenn.check._judging.rounding import EXP, Array, Rounding, finite, size
 from nativenn.traits.attention import resolve_heads
 
@@ -77,7 +77,7 @@ def _product(r: Rounding, a: Array, b: Array, error: Array | None = None) -> tup
     return total, bound if error is None else bound + error @ np.abs(b)
 
 
-def forward_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def forward_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     """Bound the result and its statistics."""
     scores = _Scores(r, call)
     top = finite(scores.values.max(3, keepdims=True, initial=-np.inf))
@@ -97,7 +97,7 @@ def forward_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
     return {"out[0]": scores.ordered(y + unsettled), "out[1]": stats + unsettled}
 
 
-def backward_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def backward_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     """Bound the three gradients."""
     scores = _Scores(r, call)
     top, total = np.split(finite(call.stats), 2, 3)

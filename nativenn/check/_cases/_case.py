@@ -10,11 +10,11 @@ from operator import attrgetter
 
 import numpy as np
 
-from nativenn._arguments import choice, integer
-from nativenn._dispatch.calls import FUNCTION, Arguments, is_written, signature, tensors
+from nativenn._arguments import choice, seed_of
 from nativenn.check._cases import CATALOG
 from nativenn.check._cases._draw import VALUES, Draw
-from nativenn.check._cases._operation import Operation, Params, deal
+from nativenn.check._cases._operation import FUNCTION, OperationCases, Params, deal, given
+from nativenn.traits._kernel import Arguments
 
 IN_PLACE = "in place on "
 LAYOUTS = {
@@ -47,7 +47,7 @@ _CASE_KEYS = ("dtype", "values", "layout")
 SMALL = 5_000
 _MEDIUM = 80_000
 
-OWN_KERNEL = Operation(
+OWN_KERNEL = OperationCases(
     FUNCTION,
     lambda draw, shapes: {"inputs": tuple(map(draw, shapes))},
     lambda rng: (),
@@ -78,10 +78,10 @@ class Case:
         choice("Case", "dtype", self.dtype, _TYPES)
         choice("Case", "values", self.values, VALUES)
         choice("Case", "layout", self.layout, [*LAYOUTS, *in_place])
-        integer("Case", "seed", self.seed, 0, 2**64 - 1)
+        seed_of("Case", self.seed)
 
     @property
-    def _operation(self) -> Operation:
+    def _operation(self) -> OperationCases:
         return OWN_KERNEL if self.operation == FUNCTION else find_operation(self.operation)
 
     @cached_property
@@ -100,8 +100,8 @@ class Case:
             arguments = op.build(draw, **self.params)
         inputs = {
             label: array
-            for label, array in tensors(op.name, arguments).items()
-            if not is_written(op.name, label)
+            for label, array in op.kernel.tensors(arguments).items()
+            if not op.kernel.is_written(label)
         }
         if self.layout == "broadcast":
             for array in inputs.values():
@@ -112,14 +112,14 @@ class Case:
                 arguments[names[1]] = arguments[names[0]]
         elif self.layout.startswith(IN_PLACE):
             name = self.layout.removeprefix(IN_PLACE)
-            if "out" not in signature(op.name).parameters:
+            if "out" not in op.kernel.signature.parameters:
                 arguments[name] = arguments["dst"]
-            elif (out := op.out_over(arguments, name)) is not None:
-                arguments["out"] = out
+            else:
+                arguments |= given(out=op.out_over(arguments, name))
         return arguments
 
 
-def find_operation(name: str) -> Operation:
+def find_operation(name: str) -> OperationCases:
     """Return the cases of a public method."""
     if not isinstance(name, str):
         raise TypeError(f"an operation is named by a string, such as 'matmul', not {name!r}")
@@ -152,7 +152,7 @@ def list_cases(operation: str, *, seed: int = 0, quick: bool = False) -> list[Ca
     the very largest, and keeps one in four of the first kind and one in eight of the second.
     """
     op = find_operation(operation)
-    seed = integer("check", "seed", seed, 0, 2**64 - 1)
+    seed = seed_of("check", seed)
     rng = np.random.default_rng([seed, zlib.crc32(op.name.encode())])
     drawn, fixed = sorted(_plan(op, rng), key=_by_effort), fixed_cases(op.name)
     if quick:
@@ -184,11 +184,11 @@ def fixed_cases(operation: str) -> Collection[Case]:
 _by_effort = attrgetter("effort")
 
 
-def _effort(op: Operation, params: Params) -> int:
-    return op.work(params) // (16 if op.multiplies else 1)
+def _effort(op: OperationCases, params: Params) -> int:
+    return op.work(params) // (16 if op.kernel.has_products else 1)
 
 
-def _plan(op: Operation, rng: np.random.Generator) -> Iterator[Case]:
+def _plan(op: OperationCases, rng: np.random.Generator) -> Iterator[Case]:
     """Run each entry of the grid in both types, and deal the values and layouts out over them.
 
     Small, medium and large entries are dealt from decks of their own, so that a fault that needs

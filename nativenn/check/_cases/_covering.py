@@ -83,8 +83,10 @@ def _pairwise(sizes: tuple[int, ...]) -> list[tuple[int, ...]]:
             missing -= {(*item, row[column]) for item in row.items()}
         for other, theirs, level in sorted(missing):
             free = (row for row in rows if row[column] == level and other not in row)
-            if (spare := next(free, None)) is None:
-                rows.append(spare := {column: level})
+            spare = next(free, None)
+            if spare is None:
+                spare = {column: level}
+                rows.append(spare)
             spare[other] = theirs
     return [
         tuple(row.get(column, i % size) for column, size in enumerate(sizes))

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from nativenn.check._cases._channels_last import as_first
-from nativenn.check._cases._operation import Results
+from nativenn.check._cases._operation import Outputs
 from nativenn.check._judging.rounding import Array, Rounding, size
 
 # The rounding units of the transforms, for kernels of up to three taps a side and for longer ones.
@@ -22,7 +22,7 @@ _GAIN = 4
 _RANGE = 2.0**24
 
 
-def normwise_bound(which: str, r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def normwise_bound(which: str, r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     """Bound the pass ``which``, and leave open what NaN or an infinity may spread to."""
     out, groups = want["out"], getattr(call, "groups", 1)
     if which == "backward_filter":
@@ -49,7 +49,7 @@ def normwise_bound(which: str, r: Rounding, call: SimpleNamespace, want: Results
     return bound if limited else np.where(np.isfinite(out), bound, 0.0)
 
 
-def normwise_bound_last(which: str, r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def normwise_bound_last(which: str, r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     """As `normwise_bound`, with channels last."""
     if which == "backward_filter":
         return normwise_bound(which, r, as_first(call), want)

@@ -11,18 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._dispatch.calls import Arguments, settings
 from nativenn._dispatch.registry import get_backend
 from nativenn.check._judging.rounding import Array, Rounding
+from nativenn.traits._kernel import KERNELS, Arguments, Kernel
+from nativenn.traits.backend import Backend, T
 
 Params = dict[str, Any]
-"""Sizes and options, from which `Operation.build` makes a call. The keys ``values``, ``layout`` and
-``dtype`` are not passed on, but fix what a case otherwise draws."""
+"""Sizes and options, from which `OperationCases.build` makes a call. The keys ``values``,
+``layout`` and ``dtype`` are not passed on, but fix what a case otherwise draws."""
 
 Grid = Callable[[np.random.Generator], Iterable[Params]]
-Results = dict[str, Array]
-Bound = Callable[[Rounding, SimpleNamespace, Results], Array | Results]
-Run = Callable[..., Any]
+Outputs = dict[str, Array]
+"""What a call wrote or returned, by label."""
+Bound = Callable[[Rounding, SimpleNamespace, Outputs], Array | Outputs]
+Caller = Callable[..., Any]
 """``run(op, *arrays, **options)`` calls the backend under test on NumPy arrays."""
 
 BOUNDS = ("elementwise", "normwise")
@@ -30,11 +32,27 @@ MIXED_VALUES = ("special", "sparse", "extreme", "special", "offset")
 POINTWISE_VALUES = ("special", "spread", "extreme", "special", "spread", "offset")
 
 
+FUNCTION = "function"
+"""Takes the place of an operation's name in a call of a kernel that is no trait's."""
+
+
+def _function(self: object, inputs: tuple[T, ...], *, out: T) -> None:
+    """The signature of `FUNCTION`."""
+
+
+_FUNCTION_KERNEL = Kernel(FUNCTION, Backend, _function)
+
+
+def kernel_of(op: str) -> Kernel:
+    """Return the facts of an operation, or of `FUNCTION`."""
+    return _FUNCTION_KERNEL if op == FUNCTION else KERNELS[op]
+
+
 @dataclass(frozen=True)
 class Derivative:
     """The function whose gradient an operation computes, for a check by finite differences."""
 
-    forward: Callable[[Run, SimpleNamespace, Array], Any]
+    forward: Callable[[Caller, SimpleNamespace, Array], Any]
     """The function of one tensor, given the backward call's arguments."""
     upstream: str | None
     """The argument that holds the gradient from above, or ``None`` for a loss."""
@@ -44,7 +62,7 @@ class Derivative:
 
 
 @dataclass(frozen=True)
-class Operation:
+class OperationCases:
     """The cases of one public method, and the bound on its results."""
 
     name: str
@@ -57,7 +75,7 @@ class Operation:
     timed: Sequence[Params] = ()
     """The parameters to time."""
     work: Callable[[Params], int] = lambda params: math.prod(params["shape"])
-    """The number of multiply-adds, or else of elements visited."""
+    """A rough size that sorts the cases before any tensor is made: their products, or elements."""
     values: Sequence[str] = MIXED_VALUES
     """The kinds of values to try besides normal draws and small integers."""
     mixes: bool = True
@@ -67,7 +85,8 @@ class Operation:
     rearranges: bool = False
     """Whether equal formulas disagree on if an infinite input gives infinity or NaN."""
     multiplies: bool = False
-    """Whether its speed is counted in arithmetic, and not in bytes."""
+    gathers: bool = False
+    """Whether it reads only as much of ``x`` as it writes."""
     derivative: Derivative | None = None
     derived: bool = False
     """Whether some inputs must be what a forward pass made of the others."""
@@ -78,14 +97,19 @@ class Operation:
     fixed: Callable[[], Iterable[Params]] = field(kw_only=True)
     """The parameters to check with every seed: the shapes of fast paths, crossed with options."""
 
+    @property
+    def kernel(self) -> Kernel:
+        """The facts that its trait declares."""
+        return kernel_of(self.name)
+
     def check_names(self, params: Params) -> None:
         """Refuse parameters that `build` lacks or does not know."""
         required, optional = self._names
         missing = ", ".join(repr(name) for name in required if name not in params)
-        problems = [f"it is missing values for {missing}"] * bool(missing)
+        problems = [f"it is missing values for {missing}"] if missing else []
         problems += [f"{name!r} is unknown" for name in params if name not in self.parameters]
         if problems:
-            others = f", and optionally {', '.join(optional)}" * bool(optional)
+            others = f", and optionally {', '.join(optional)}" if optional else ""
             raise ValueError(
                 f"check: cannot run {self.name} on this case: {'; '.join(problems)}. "
                 f"Its parameters are {', '.join(required)}{others}"
@@ -102,9 +126,12 @@ class Operation:
         _, *own = inspect.signature(self.build).parameters.values()
         required = [p.name for p in own if p.default is p.empty and p.kind != p.VAR_KEYWORD]
         optional = [p.name for p in own if p.default is not p.empty]
-        if own[-1].kind == own[-1].VAR_KEYWORD:  # these go to the method itself
-            optional += [name for name in settings(self.name) if name not in required + optional]
+        if own[-1].kind == own[-1].VAR_KEYWORD:  # The rest go to the public method.
+            optional += [name for name in self.kernel.settings if name not in required + optional]
         return required, optional
+
+
+Operation, Results, Run = OperationCases, Outputs, Caller
 
 
 @cache

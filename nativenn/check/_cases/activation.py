@@ -7,14 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._draw import Draw
 from nativenn.check._cases._operation import (
     Bound,
     Derivative,
-    Operation,
+    OperationCases,
+    Outputs,
     Params,
-    Results,
     given,
     lengths,
     vectorised,
@@ -24,8 +23,7 @@ from nativenn.check._cases.fixed import loss as fixed
 from nativenn.check._cases.linalg import axes
 from nativenn.check._judging.propagation import function_error
 from nativenn.check._judging.rounding import EXP, Array, Rounding, size
-
-__all__: list[str] = []
+from nativenn.traits._kernel import Arguments
 
 LOGIT_VALUES = ("special", "masked", "offset", "spread", "extreme", "offset")
 
@@ -41,7 +39,7 @@ def _gradient(forward: str, draw: Draw, shape: Shape, axis: int | None = None) -
     return {"z": z, "d": draw(shape)} | given(axis=axis)
 
 
-def _sigmoid_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _sigmoid_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     return function_error(r, "sigmoid", [call.x], want["out"])
 
 
@@ -62,14 +60,14 @@ def softmax_error(r: Rounding, x: Array, z: Array, axis: int) -> Array:
     return np.asarray(size(z) * relative + 4 * r.tiny)
 
 
-def _softmax_grad_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _softmax_grad_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     z, d, n = size(call.z), size(call.d), call.z.shape[call.axis]
     magnitude = (z * d).sum(call.axis, keepdims=True)
     inner = r.sum(n, magnitude, (call.z * call.d).sum(call.axis, keepdims=True))
     return np.asarray(z * inner + r.steps(4, z * (d + magnitude)))
 
 
-def _log_softmax_grad_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _log_softmax_grad_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     p, d, n = size(np.exp(call.z)), size(call.d), call.z.shape[call.axis]
     magnitude = d.sum(call.axis, keepdims=True)
     inner = r.sum(n, magnitude, call.d.sum(call.axis, keepdims=True))
@@ -96,11 +94,11 @@ _TIMED_LINES: tuple[Params, ...] = (
     {"shape": (256, 1000)},
     {"shape": (8, 21, 64, 64), "axis": 1},
 )
-_along_axis = partial(Operation, grid=_lines, timed=_TIMED_LINES, fixed=fixed.lines)
+_along_axis = partial(OperationCases, grid=_lines, timed=_TIMED_LINES, fixed=fixed.lines)
 _function = partial(pointwise, build=_input, grid=lengths, in_place=("x",))
 
 
-def _grad(forward: str, bound: Bound | None, inverse: Callable[[Array], Array]) -> Operation:
+def _grad(forward: str, bound: Bound | None, inverse: Callable[[Array], Array]) -> OperationCases:
     """Describe the gradient of ``forward``, whose input is found again by ``inverse``."""
     along = "softmax" in forward
     derivative = Derivative(

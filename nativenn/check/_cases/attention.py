@@ -9,23 +9,21 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import Shape, choice
-from nativenn._dispatch.calls import Arguments, settings
 from nativenn.check._cases._attention_bounds import backward_bound, forward_bound
 from nativenn.check._cases._covering import each
 from nativenn.check._cases._draw import Draw
 from nativenn.check._cases._operation import (
+    Caller,
     Derivative,
-    Operation,
+    OperationCases,
     Params,
-    Run,
     around,
     deal,
     vectorised,
 )
 from nativenn.check._cases.fixed import attention as fixed
 from nativenn.check._judging.rounding import Array
-
-__all__: list[str] = []
+from nativenn.traits._kernel import KERNELS, Arguments
 
 
 def _sizes(rng: np.random.Generator) -> Iterator[Params]:
@@ -103,13 +101,13 @@ def _work(products: int, params: Params) -> int:
     return int(products * math.prod(sizes) * params.get("group", 1) * widths)
 
 
-def _function(run: Run, call: SimpleNamespace, q: Array) -> object:
-    options = {name: getattr(call, name) for name in ("mask", *settings("attention"))}
+def _function(run: Caller, call: SimpleNamespace, q: Array) -> object:
+    options = {name: getattr(call, name) for name in ("mask", *KERNELS["attention"].settings)}
     return run("attention", q, call.k, call.v, **options)[0]
 
 
 _operation = partial(
-    Operation,
+    OperationCases,
     grid=_sizes,
     timed=(
         {"shape": (1, 2, 32, 32, 32)},
@@ -118,7 +116,6 @@ _operation = partial(
     ),
     values=("special", "offset", "spread", "sparse", "special", "extreme"),
     rearranges=True,
-    multiplies=True,
     fixed=fixed.blocks,
 )
 

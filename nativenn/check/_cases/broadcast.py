@@ -15,13 +15,12 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._draw import Draw, pick
 from nativenn.check._cases._operation import (
     POINTWISE_VALUES,
-    Operation,
+    OperationCases,
+    Outputs,
     Params,
-    Results,
     around,
     deal,
 )
@@ -29,9 +28,8 @@ from nativenn.check._cases.fixed import broadcast as fixed
 from nativenn.check._judging.propagation import chain_errors, function_error
 from nativenn.check._judging.rounding import Array, Rounding
 from nativenn.traits._functions import FUNCTIONS
+from nativenn.traits._kernel import Arguments
 from nativenn.traits.broadcast import Steps
-
-__all__: list[str] = []
 
 # Half of all draws would give NaN in these, which would leave little of a long chain to check.
 _OF_POSITIVES = ("sqrt", "log", "log1p", "power")
@@ -109,11 +107,11 @@ def _written_over(arguments: Arguments, name: str) -> Any:
     return (inputs[name], *kept) if "steps" in arguments else inputs[name]
 
 
-def _function_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _function_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     return function_error(r, call.function, call.inputs, want["out"])
 
 
-def _chain_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def _chain_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     errors = chain_errors(r, call.steps, call.inputs, (-1, *call.keep))
     return {f"out[{i}]": error for i, error in enumerate(errors)}
 
@@ -175,7 +173,7 @@ def _chains(rng: np.random.Generator) -> Iterator[Params]:
 
 
 _pointwise = partial(
-    Operation,
+    OperationCases,
     values=POINTWISE_VALUES,
     mixes=False,
     in_place=("inputs[0]", "inputs[1]", "inputs[2]"),

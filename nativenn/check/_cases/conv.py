@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._draw import Draw, pick
 from nativenn.check._cases._normwise import normwise_bound
 from nativenn.check._cases._operation import (
     POINTWISE_VALUES,
     Derivative,
-    Operation,
+    OperationCases,
+    Outputs,
     Params,
-    Results,
     crossed,
     deal,
     given,
@@ -27,8 +26,7 @@ from nativenn.check._cases._windows import geometry, random_window, resolve, tap
 from nativenn.check._cases.fixed import conv as fixed
 from nativenn.check._cases.fixed.linalg import EPILOGUES
 from nativenn.check._judging.rounding import Array, Rounding, size
-
-__all__: list[str] = []
+from nativenn.traits._kernel import Arguments
 
 
 def layer(batch: int, channels: int, size: Shape, filters: int, kernel: Any, **rest: Any) -> Params:
@@ -140,7 +138,7 @@ def convolution(
     return {"x": draw(x), "dy": draw(dy), "filter_shape": w} | options
 
 
-def pass_bound(which: str, axes: int, r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def pass_bound(which: str, axes: int, r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     """Bound one pass, which multiplies a tensor that is padded with zeros by one that is not."""
     operation = partial(getattr(vectorised(), f"conv{axes}d_{which}"), **geometry(call))
     total, spatial = want["out"], (1,) * axes
@@ -156,7 +154,8 @@ def pass_bound(which: str, axes: int, r: Rounding, call: SimpleNamespace, want: 
     magnitude = operation(size(padded), size(other), *shape)
     if which == "forward" and call.bias is not None:
         magnitude += size(call.bias).reshape(call.bias.shape + spatial)
-    if (residual := getattr(call, "residual", None)) is not None:
+    residual = getattr(call, "residual", None)
+    if residual is not None:
         terms, magnitude, total = terms + 1, magnitude + size(residual), total - residual
     clipped = getattr(call, "activation", None) or getattr(call, "clip", None) is not None
     bound = r.dot(terms, magnitude, magnitude if clipped else total)
@@ -175,12 +174,15 @@ def pass_bound(which: str, axes: int, r: Rounding, call: SimpleNamespace, want: 
     return np.where(met < held, np.inf, bound)
 
 
-def multiply_adds(params: Params) -> int:
-    """Count those of the direct sum."""
+def work(params: Params) -> int:
+    """Size a case by the products of its direct sum."""
     return int(taps(params) * params["channels"] * params["filters"] * params.get("groups", 1))
 
 
-def _passes(axes: int) -> Iterator[Operation]:
+multiply_adds = work
+
+
+def _passes(axes: int) -> Iterator[OperationCases]:
     forward = f"conv{axes}d_forward"
     derivatives = {
         "forward": None,
@@ -189,14 +191,13 @@ def _passes(axes: int) -> Iterator[Operation]:
     }
     for which, derivative in derivatives.items():
         grid = partial(layers, axes)
-        yield Operation(
+        yield OperationCases(
             f"conv{axes}d_{which}",
             partial(convolution, which),
             grid if derivative else crossed(grid, {}, *EPILOGUES),
             partial(pass_bound, which, axes),
             TIMED[axes],
-            multiply_adds,
-            multiplies=True,
+            work,
             derivative=derivative,
             normwise=partial(normwise_bound, which),
             fixed=partial(fixed.layers, axes, *([] if derivative else [EPILOGUES])),
@@ -226,14 +227,14 @@ def _columns(
     return {"cols": cols, "input_shape": shape} | options
 
 
-def _col2im_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _col2im_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     shape = call.input_shape
     magnitude = vectorised().col2im(size(call.cols), shape, call.kernel_size, **geometry(call))
     return r.dot(call.cols.shape[1] // max(shape[1], 1), magnitude, want["out"])
 
 
 _of_columns = partial(
-    Operation,
+    OperationCases,
     grid=_images,
     fixed=fixed.images,
     timed=[{"batch": n, "channels": 2 * n, "size": (28, 28), "kernel": 3} for n in (1, 8)],

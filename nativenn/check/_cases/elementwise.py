@@ -8,26 +8,24 @@ from types import SimpleNamespace
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._draw import Draw, pick
 from nativenn.check._cases._operation import (
     POINTWISE_VALUES,
     TIMED_LENGTHS,
-    Operation,
+    OperationCases,
+    Outputs,
     Params,
-    Results,
     crossed,
     given,
     lengths,
 )
 from nativenn.check._cases.fixed import flat as fixed
 from nativenn.check._judging.rounding import Array, Rounding, size
+from nativenn.traits._kernel import Arguments
 from nativenn.traits.elementwise import MASK_TYPE, mask_shape
 
-__all__: list[str] = []
-
 pointwise = partial(
-    Operation, timed=TIMED_LENGTHS, values=POINTWISE_VALUES, mixes=False, fixed=fixed.functions
+    OperationCases, timed=TIMED_LENGTHS, values=POINTWISE_VALUES, mixes=False, fixed=fixed.functions
 )
 SCALED = crossed(lengths, *({"scale": s} for s in (0.3, -1.7, 1.0, -1.0, 0.0, 2.0, 1e-6, 1234.5)))
 
@@ -40,7 +38,7 @@ def _scaled_pair(draw: Draw, shape: Shape, scale: float = 0.3) -> Arguments:
     return {"dst": draw(shape), "scale": draw.scalar(scale), "a": draw(shape)}
 
 
-def _axpys_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _axpys_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     a, scale = size(call.a), abs(call.scale)
     bound = r.polynomial(5, size(call.dst) + scale * a * a, peak=np.maximum(a, scale) * a)
     return bound if r.whole else bound + scale * r.tiny
@@ -57,7 +55,7 @@ def _by_mask(draw: Draw, shape: Shape, rate: float = 0.4) -> Arguments:
     return {"x": draw(shape), "mask": draw.rng.choice(choices, mask_shape(shape)), "rate": rate}
 
 
-def _with_mask_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def _with_mask_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     y = _dropout_bound(r, call, {"out": want["out[0]"]})
     return {"out[0]": y, "out[1]": np.zeros(want["out[1]"].shape)}
 
@@ -66,7 +64,7 @@ def _over_x(arguments: Arguments, name: str) -> tuple[Array, Array]:
     return arguments[name], np.empty(mask_shape(arguments[name].shape), MASK_TYPE)
 
 
-def _dropout_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _dropout_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     # Rounding the rate before it is taken from 1 moves the factor by 1 / (1 - rate) units.
     factor = 1 / (1 - call.rate) if call.rate < 1 else 0.0
     return r.steps(4 + factor, np.where(want["out"] == 0, 0.0, size(call.x) * factor))

@@ -9,15 +9,14 @@ from types import SimpleNamespace
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._draw import Draw, pick
 from nativenn.check._cases._operation import (
     POINTWISE_VALUES,
+    Caller,
     Derivative,
-    Operation,
+    OperationCases,
+    Outputs,
     Params,
-    Results,
-    Run,
     around,
     crossed,
     deal,
@@ -25,8 +24,7 @@ from nativenn.check._cases._operation import (
 )
 from nativenn.check._cases.fixed import linalg as fixed
 from nativenn.check._judging.rounding import Array, Rounding, size
-
-__all__: list[str] = []
+from nativenn.traits._kernel import Arguments
 
 # Each is (m, k, n).
 _DEGENERATE = ((1, 1, 1), (2, 3, 4), (4, 4, 4), (0, 3, 2), (2, 0, 2), (3, 2, 0), (17, 0, 35))
@@ -114,7 +112,7 @@ def _gemm(
 
 
 def _product_bound(
-    trans_a: bool, trans_b: bool, r: Rounding, call: SimpleNamespace, want: Results
+    trans_a: bool, trans_b: bool, r: Rounding, call: SimpleNamespace, want: Outputs
 ) -> Array:
     alpha, beta = getattr(call, "alpha", 1.0), getattr(call, "beta", 0.0)
     a = size(call.a).swapaxes(-1, -2) if trans_a else size(call.a)
@@ -125,7 +123,7 @@ def _product_bound(
     return bound if alpha else np.where(np.isfinite(want["out"]), bound, np.inf)
 
 
-def _multiply_adds(params: Params) -> int:
+def _work(params: Params) -> int:
     return math.prod(params.get(name, 1) for name in ("m", "k", "n", "stack"))
 
 
@@ -143,7 +141,7 @@ def _linear(
     return {"x": draw((*lead, k)), "w": draw((n, k))} | options
 
 
-def _linear_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _linear_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     magnitude = size(call.x) @ size(call.w).T + (0.0 if call.bias is None else size(call.bias))
     return r.dot(call.w.shape[1] + 1, magnitude, magnitude if call.activation else want["out"])
 
@@ -175,23 +173,23 @@ def _bias_add(draw: Draw, shape: Shape, axis: int | None = None) -> Arguments:
     return {"dst": draw(shape), "bias": bias} | given(axis=axis)
 
 
-def _bias_add_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _bias_add_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     after = call.dst.ndim - 1 - call.axis % call.dst.ndim
     return r.polynomial(2, size(call.dst) + size(call.bias).reshape(call.bias.shape + (1,) * after))
 
 
-def _bias_grad_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _bias_grad_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     others = tuple(i for i in range(call.d.ndim) if i != call.axis % call.d.ndim)
     return r.dot(math.prod(call.d.shape[i] for i in others), size(call.d).sum(others), want["out"])
 
 
-def _broadcast_bias(run: Run, call: SimpleNamespace, bias: Array) -> object:
+def _broadcast_bias(run: Caller, call: SimpleNamespace, bias: Array) -> object:
     return run("bias_add", np.zeros_like(call.d), bias, axis=call.axis)
 
 
 _TIMED_PRODUCTS = tuple(itertools.starmap(_sizes, _TIMED))
 _TIMED_BIASES: tuple[Params, ...] = ({"shape": (64, 256)}, {"shape": (8, 64, 56, 56), "axis": 1})
-_product = partial(Operation, work=_multiply_adds, multiplies=True)
+_product = partial(OperationCases, work=_work)
 _FORMS = {"": (False, False), "_nt": (False, True), "_tn": (True, False), "_tt": (True, True)}
 
 OPERATIONS = (
@@ -222,7 +220,7 @@ OPERATIONS = (
         [sizes | fixed.EPILOGUES[-1] for sizes in _TIMED_PRODUCTS[:3]],
         fixed=fixed.dense_layers,
     ),
-    Operation(
+    OperationCases(
         "bias_add",
         _bias_add,
         axes,
@@ -232,7 +230,7 @@ OPERATIONS = (
         values=POINTWISE_VALUES,
         mixes=False,
     ),
-    Operation(
+    OperationCases(
         "bias_grad",
         lambda draw, shape, axis=None: {"d": draw(shape)} | given(axis=axis),
         _long_sums,

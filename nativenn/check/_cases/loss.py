@@ -7,14 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._draw import Draw
 from nativenn.check._cases._operation import (
     TIMED_LENGTHS,
     Derivative,
-    Operation,
+    OperationCases,
+    Outputs,
     Params,
-    Results,
     around,
     deal,
     lengths,
@@ -25,28 +24,27 @@ from nativenn.check._cases.elementwise import SCALED, pointwise
 from nativenn.check._cases.fixed import flat
 from nativenn.check._cases.fixed import loss as fixed
 from nativenn.check._judging.rounding import Array, Rounding, size
-
-__all__: list[str] = []
+from nativenn.traits._kernel import Arguments
 
 
 def _difference(draw: Draw, shape: Shape, scale: float = 0.3) -> Arguments:
     return {"a": draw(shape), "b": draw(shape), "scale": draw.scalar(scale)}
 
 
-def _diff_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _diff_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     operands = size(call.a) + size(call.b)
     bound = r.polynomial(4, abs(call.scale) * operands, peak=operands)
     return bound if r.whole else bound + abs(call.scale) * r.tiny
 
 
-def _square_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _square_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     gap, scale = size(call.a - call.b), abs(call.scale)
     peak = np.maximum(np.maximum(gap, scale) * gap, size(call.a) + size(call.b))
     bound = r.polynomial(6, scale * gap * gap, peak)
     return bound if r.whole else bound + scale * r.tiny
 
 
-def _mse_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _mse_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     total = (size(call.a - call.b) ** 2).sum()
     return r.sum(call.a.size, total, total, extra=6) / max(call.a.size, 1)
 
@@ -84,7 +82,7 @@ def _cross_entropy(
     return {"logits": logits, "labels": classes} | ({"grad": np.zeros_like(logits)} if grad else {})
 
 
-def _cross_entropy_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def _cross_entropy_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     x, labels, count = call.logits, call.labels[:, None].astype(np.intp), max(call.labels.size, 1)
     each = np.take_along_axis(log_softmax_error(r, x, 1), labels, 1)
     total = size(want["loss"]) * count
@@ -104,7 +102,7 @@ _of_difference = partial(
 OPERATIONS = (
     _of_difference("scaled_square_diff", bound=_square_bound),
     _of_difference("scaled_diff", bound=_diff_bound),
-    Operation(
+    OperationCases(
         "mse",
         lambda draw, shape: {"a": draw(shape), "b": draw(shape)},
         _mse_lengths,
@@ -112,7 +110,7 @@ OPERATIONS = (
         TIMED_LENGTHS,
         fixed=flat.functions,
     ),
-    Operation(
+    OperationCases(
         "cross_entropy",
         _cross_entropy,
         _classes,

@@ -8,14 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._draw import Draw, pick
 from nativenn.check._cases._operation import (
     POINTWISE_VALUES,
     Derivative,
-    Operation,
+    OperationCases,
+    Outputs,
     Params,
-    Results,
     around,
     deal,
     given,
@@ -23,8 +22,7 @@ from nativenn.check._cases._operation import (
 )
 from nativenn.check._cases.fixed import movement as fixed
 from nativenn.check._judging.rounding import Array, Rounding, size
-
-__all__: list[str] = []
+from nativenn.traits._kernel import Arguments
 
 Slices = Sequence[tuple[int | None, int | None, int]]
 """The arguments of Python's ``slice``, for each axis."""
@@ -126,13 +124,13 @@ def _gather_work(params: Params) -> int:
     return max(math.prod(params["shape"]), math.prod(taken))
 
 
-def _scatter_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _scatter_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     terms = np.unique(call.indices, return_counts=True)[1].max(initial=0)
     sums = vectorised().take_backward(size(call.dy), call.indices, call.input_shape, axis=call.axis)
     return r.dot(int(terms), sums, want["out"])
 
 
-_moving = partial(Operation, bound=None, values=POINTWISE_VALUES, mixes=False)
+_moving = partial(OperationCases, bound=None, values=POINTWISE_VALUES, mixes=False)
 _slicing = partial(
     _moving,
     grid=_parts,
@@ -157,7 +155,7 @@ OPERATIONS = (
         ],
         fixed=fixed.permutations,
     ),
-    _slicing("strided_slice", _slice),
+    _slicing("strided_slice", _slice, gathers=True),
     _slicing(
         "strided_slice_backward",
         _slice_backward,
@@ -173,8 +171,9 @@ OPERATIONS = (
         timed=_TIMED_GATHERS,
         work=_gather_work,
         fixed=fixed.gathers,
+        gathers=True,
     ),
-    Operation(
+    OperationCases(
         "take_backward",
         partial(_gather, True),
         _scatters,

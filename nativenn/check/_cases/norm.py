@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases import _channels_last as last
 from nativenn.check._cases._covering import each, together
 from nativenn.check._cases._draw import Draw
 from nativenn.check._cases._operation import (
+    Caller,
     Derivative,
-    Operation,
+    OperationCases,
+    Outputs,
     Params,
-    Results,
-    Run,
     around,
     crossed,
     deal,
@@ -27,8 +26,7 @@ from nativenn.check._cases._operation import (
 from nativenn.check._cases.fixed import norm as fixed
 from nativenn.check._cases.fixed.channels_last import CLIPS, RELU, RESIDUALS
 from nativenn.check._judging.rounding import Array, Rounding, size
-
-__all__: list[str] = []
+from nativenn.traits._kernel import Arguments
 
 
 def _batches(rng: np.random.Generator) -> Iterator[Params]:
@@ -85,7 +83,7 @@ def _backward(draw: Draw, shape: Shape, unit_weight: bool = False, **options: An
     return {"dy": draw.tame(shape)} | _statistics(draw, shape, own, unit_weight) | options
 
 
-def _moments_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def _moments_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     x, n, mean, var = call.x, _count(call.x), size(want["out[0]"]), size(want["out[1]"])
     magnitude = size(x).sum(_others(x))
     # Deviations are taken from a rounded mean. That adds the square of its error to a two-pass
@@ -107,12 +105,12 @@ def _normalised(r: Rounding, call: SimpleNamespace) -> tuple[Array, Array]:
     return size(inverse), terms
 
 
-def _norm_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _norm_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     weight, bias = (_per_channel(size(v), call.x) for v in (call.weight, call.bias))
     return r.steps(10, _normalised(r, call)[1] * weight + bias)
 
 
-def _backward_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def _backward_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     x, dy, n = call.x, size(call.dy), _count(call.x)
     inverse, xhat = _normalised(r, call)
     dweight = r.sum(n, (dy * xhat).sum(_others(x)), want["out[1]"], extra=10)
@@ -127,7 +125,7 @@ def _backward_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Result
     return {"out[0]": dx, "out[1]": dweight, "out[2]": dbias}
 
 
-def _forward(run: Run, call: SimpleNamespace, x: Array) -> object:
+def _forward(run: Caller, call: SimpleNamespace, x: Array) -> object:
     mean, var = run("batch_moments", x) if call.training else (call.mean, call.var)
     return run("batch_norm", x, mean, var, call.weight, np.ones_like(call.weight), eps=call.eps)
 
@@ -153,7 +151,7 @@ def _backward_nhwc(
     return last.moved(_backward(draw, first, unit_weight, **options)) | given(y=y)
 
 
-def _norm_nhwc_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _norm_nhwc_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     bound = np.moveaxis(_norm_bound(r, last.as_first(call), want), 1, -1)
     if call.residual is not None:
         bound = bound + r.steps(10, size(call.residual))
@@ -167,12 +165,12 @@ def _unclipped(call: SimpleNamespace, t: Array) -> Array:
     return np.where((call.y <= call.clip[0]) | (call.y >= call.clip[1]), 0.0, t)
 
 
-def _backward_nhwc_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def _backward_nhwc_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     bounds = _backward_bound(r, last.as_first(call, dy=_unclipped(call, call.dy)), want)
     return bounds | {"out[0]": np.moveaxis(bounds["out[0]"], 1, -1)}
 
 
-def _forward_nhwc(run: Run, call: SimpleNamespace, x: Array) -> object:
+def _forward_nhwc(run: Caller, call: SimpleNamespace, x: Array) -> object:
     rows = x.reshape(-1, x.shape[-1])
     mean, var = run("batch_moments", rows) if call.training else (call.mean, call.var)
     y = run("batch_norm_nhwc", x, mean, var, call.weight, np.ones_like(call.weight), eps=call.eps)
@@ -188,7 +186,7 @@ _WEIGHTS = each("unit_weight", None, True)  # as in a new layer, or one that is 
 _MODES = each("training", None, False)
 _TIMED_NHWC = ({"shape": (64, 256)}, {"shape": (8, 56, 56, 64)} | RELU)
 _norm_operation = partial(
-    Operation,
+    OperationCases,
     timed=({"shape": (64, 256)}, {"shape": (8, 64, 56, 56)}),
     values=("offset", "special", "offset", "sparse", "extreme"),
     rearranges=True,

@@ -9,14 +9,19 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._draw import Draw, pick
-from nativenn.check._cases._operation import Grid, Params, Results, crossed, given, lengths
+from nativenn.check._cases._operation import (
+    Grid,
+    Outputs,
+    Params,
+    crossed,
+    given,
+    lengths,
+)
 from nativenn.check._cases.elementwise import pointwise
 from nativenn.check._cases.fixed import optim as fixed
 from nativenn.check._judging.rounding import Array, Rounding, size
-
-__all__: list[str] = []
+from nativenn.traits._kernel import Arguments
 
 
 def _parameters(draw: Draw, shape: Shape) -> Array:
@@ -43,7 +48,7 @@ def _adam_p(draw: Draw, shape: Shape, lr: float = -0.1, eps: float = 1e-8) -> Ar
     return {"dst": _parameters(draw, shape), "lr": lr, "moms": moms, "vels": vels, "eps": eps}
 
 
-def _adam_p_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _adam_p_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     gain = size(1 / (np.sqrt(call.vels) + call.eps))
     step = r.steps(8, abs(call.lr) * size(call.moms) * gain, peak=size(call.moms) * gain)
     return np.asarray(step + r.steps(2, size(call.dst)) + r.tiny * gain)
@@ -53,7 +58,7 @@ def _adam_step(
     draw: Draw, shape: Shape, step: int = 3, amsgrad: bool = False, **options: Any
 ) -> Arguments:
     scale = _scales(draw, shape)
-    state = scale * (step > 1)
+    state = scale if step > 1 else 0.0
     return (
         {"dst": _parameters(draw, shape), "grad": draw.cast(draw(shape) * scale)}
         | {"moms": draw.cast(draw(shape) * state), "vels": _squares(draw, shape, state)}
@@ -61,7 +66,7 @@ def _adam_step(
     )
 
 
-def _adam_step_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def _adam_step_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     """Follow the errors through the update.
 
     A kernel may round a beta before it takes it from 1, which moves the gradient's weight by a
@@ -94,7 +99,7 @@ def _sgd_step(
     return tensors | {"lr": lr} | options
 
 
-def _sgd_step_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def _sgd_step_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     step = grad = size(call.grad) + call.weight_decay * size(call.dst)
     velocity: Array = np.zeros(())
     if call.momentum:

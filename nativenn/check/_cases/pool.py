@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._covering import each
 from nativenn.check._cases._draw import Draw, pick
 from nativenn.check._cases._operation import (
+    Caller,
     Derivative,
-    Operation,
+    OperationCases,
+    Outputs,
     Params,
-    Results,
-    Run,
     crossed,
     deal,
     given,
@@ -26,8 +25,7 @@ from nativenn.check._cases._operation import (
 from nativenn.check._cases._windows import geometry, random_window, resolve, taps
 from nativenn.check._cases.fixed import pool as fixed
 from nativenn.check._judging.rounding import Array, Rounding, size
-
-__all__: list[str] = []
+from nativenn.traits._kernel import Arguments
 
 
 def _pool(batch: int, channels: int, size: Shape, kernel: Any, **options: Any) -> Params:
@@ -131,13 +129,13 @@ def _max_backprop(
     return {"dy": dy, "x": x} | options
 
 
-def _max_backprop_bound(name: str, r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _max_backprop_bound(name: str, r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     scatter = partial(getattr(vectorised(), name), indices=call.indices, **geometry(call))
     terms = scatter(np.ones_like(call.dy), call.x, call.kernel_size).max(initial=0)
     return r.dot(int(terms), scatter(size(call.dy), call.x, call.kernel_size), want["out"], extra=0)
 
 
-def _avg_bound(name: str, r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _avg_bound(name: str, r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     source, shape = (call.dy, (call.input_shape,)) if hasattr(call, "dy") else (call.x, ())
     average = getattr(vectorised(), name)
     magnitude = average(size(source), *shape, call.kernel_size, **geometry(call))
@@ -146,7 +144,7 @@ def _avg_bound(name: str, r: Rounding, call: SimpleNamespace, want: Results) -> 
     return r.sum(terms, magnitude, want["out"], extra=7)
 
 
-def _select(axes: int, run: Run, call: SimpleNamespace, x: Array) -> object:
+def _select(axes: int, run: Caller, call: SimpleNamespace, x: Array) -> object:
     """Apply the function whose gradient is the backward pass of max pooling."""
     if call.indices is None:
         return run(f"max_pool{axes}d", x, call.kernel_size, **geometry(call))
@@ -155,9 +153,9 @@ def _select(axes: int, run: Run, call: SimpleNamespace, x: Array) -> object:
     return taken.reshape(call.dy.shape)
 
 
-def _operations(axes: int) -> Iterator[Operation]:
+def _operations(axes: int) -> Iterator[OperationCases]:
     common = partial(
-        Operation, timed=_TIMED[axes], work=lambda p: taps(p, pooling=True) * p["channels"]
+        OperationCases, timed=_TIMED[axes], work=lambda p: taps(p, pooling=True) * p["channels"]
     )
     maximum = partial(
         common,

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._covering import each
 from nativenn.check._cases._draw import Draw
 from nativenn.check._cases._operation import (
     Bound,
-    Operation,
+    OperationCases,
+    Outputs,
     Params,
-    Results,
     around,
     crossed,
     deal,
@@ -26,9 +25,8 @@ from nativenn.check._cases._operation import (
 from nativenn.check._cases.fixed import recurrent as fixed
 from nativenn.check._judging.recurrence import Rounded, Weight, follow
 from nativenn.check._judging.rounding import Array, Rounding
+from nativenn.traits._kernel import Arguments
 from nativenn.traits.recurrent import GRU_SAVED, LSTM_SAVED
-
-__all__: list[str] = []
 
 _GATES = {"lstm": 4, "gru": 3}
 _SAVED = {"lstm": LSTM_SAVED, "gru": GRU_SAVED}
@@ -88,7 +86,7 @@ def _backward(
     return {"dy": dy} | states | shared | options
 
 
-def _lstm_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def _lstm_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     exact, weight = partial(Rounded.exact, r), Weight(call.weight.T)
 
     def step(t: int, h: Rounded, c: Rounded) -> _Outcome:
@@ -104,7 +102,7 @@ def _lstm_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
     return {"out[0]": y, "out[1]": h, "out[2]": c, "saved": np.array(saved)}
 
 
-def _lstm_backward_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def _lstm_backward_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     exact, weight = partial(Rounded.exact, r), Weight(call.weight)
     zeros = exact(np.zeros(call.dh.shape))
 
@@ -122,7 +120,7 @@ def _lstm_backward_bound(r: Rounding, call: SimpleNamespace, want: Results) -> R
     return {"out[0]": dx, "out[1]": dh, "out[2]": dc}
 
 
-def _gru_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def _gru_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     exact, weight = partial(Rounded.exact, r), Weight(call.weight.T)
     b_r, b_z, b_n = exact(np.tile(call.bias, (len(call.h), 1))).split(3)
 
@@ -139,7 +137,7 @@ def _gru_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
     return {"out[0]": y, "out[1]": h, "saved": np.array(saved)}
 
 
-def _gru_backward_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def _gru_backward_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     exact, weight = partial(Rounded.exact, r), Weight(call.weight)
 
     def step(t: int, dh: Rounded) -> _Outcome:
@@ -155,14 +153,13 @@ def _gru_backward_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Re
     return {"out[0]": dx, "out[1]": dp, "out[2]": dh}
 
 
-def _passes(op: str, forward: Bound, backward: Bound) -> tuple[Operation, Operation]:
+def _passes(op: str, forward: Bound, backward: Bound) -> tuple[OperationCases, OperationCases]:
     operation = partial(
-        Operation,
+        OperationCases,
         timed=[{"shape": shape} for shape in ((8, 4, 32), (32, 32, 128), (32, 1, 512))],
         work=lambda params: _GATES[op] * math.prod(params["shape"]) * params["shape"][2],
         values=("special", "spread", "sparse", "special", "extreme"),
         rearranges=True,
-        multiplies=True,
     )
     saving = each("saved", None, True)
     return (

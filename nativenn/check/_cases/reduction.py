@@ -7,13 +7,18 @@ from types import SimpleNamespace
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._draw import Draw, pick
-from nativenn.check._cases._operation import Operation, Params, Results, around, deal, given
+from nativenn.check._cases._operation import (
+    OperationCases,
+    Outputs,
+    Params,
+    around,
+    deal,
+    given,
+)
 from nativenn.check._cases.fixed import reduction as fixed
 from nativenn.check._judging.rounding import Array, Rounding, size
-
-__all__: list[str] = []
+from nativenn.traits._kernel import Arguments
 
 
 def _lines(draw: Draw, shape: Shape, axis: int | None = None, negated: bool = False) -> Arguments:
@@ -43,11 +48,11 @@ def _sums(rng: np.random.Generator) -> Iterator[Params]:
         yield {"shape": shape, "axis": 1, "values": "constant", "dtype": "float32"}
 
 
-def _sum_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _sum_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     return r.dot(call.x.shape[call.axis], size(call.x).sum(call.axis), want["out"])
 
 
-def _running_bound(r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _running_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     return r.dot(call.x.shape[call.axis], size(call.x).cumsum(call.axis), want["out"])
 
 
@@ -56,9 +61,9 @@ _TIMED: tuple[Params, ...] = (
     {"shape": (256, 1000)},
     {"shape": (1000, 256), "axis": 0},
 )
-_summing = partial(Operation, build=_lines, grid=_sums, timed=_TIMED, fixed=fixed.sums)
+_summing = partial(OperationCases, build=_lines, grid=_sums, timed=_TIMED, fixed=fixed.sums)
 _extreme = partial(
-    Operation,
+    OperationCases,
     grid=_axes,
     bound=None,
     timed=_TIMED,

@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._covering import each
 from nativenn.check._cases._draw import Draw, pick
 from nativenn.check._cases._operation import (
+    Caller,
     Derivative,
-    Operation,
+    OperationCases,
+    Outputs,
     Params,
-    Results,
-    Run,
     crossed,
     given,
     vectorised,
@@ -26,9 +25,8 @@ from nativenn.check._cases._operation import (
 from nativenn.check._cases.elementwise import pointwise
 from nativenn.check._cases.fixed import resample as fixed
 from nativenn.check._judging.rounding import Array, Rounding, size
+from nativenn.traits._kernel import Arguments
 from nativenn.traits.resample import MODES
-
-__all__: list[str] = []
 
 # How far a mode's taps reach, and the most that their absolute weights add up to.
 _KERNELS = {"linear": (1, 1.0), "cubic": (2, 1.4), "lanczos3": (3, 1.6)}
@@ -68,7 +66,7 @@ def _backward(
     return {"dy": dy, "input_shape": shape} | options | out
 
 
-def _bound(backward: bool, r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _bound(backward: bool, r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     """Bound a result from the largest value within reach of its taps.
 
     A coordinate ``c`` is itself rounded, which moves the weights by a few times ``c`` units.
@@ -115,7 +113,7 @@ def _options(call: SimpleNamespace) -> Params:
     return {"mode": call.mode, "align_corners": call.align_corners}
 
 
-def _forward(run: Run, call: SimpleNamespace, x: Array) -> object:
+def _forward(run: Caller, call: SimpleNamespace, x: Array) -> object:
     return run("interpolate", x, call.dy.shape[2:], **_options(call))
 
 
@@ -147,7 +145,7 @@ def _taps(params: Params) -> int:
 
 
 _resampling = partial(
-    Operation,
+    OperationCases,
     timed=[
         {"shape": (1, 3, 16, 16), "size": (32, 32), "mode": "linear"},
         *({"shape": (4, 16, 64, 64), "size": (128, 128), "mode": mode} for mode in MODES),

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._draw import Draw
 from nativenn.check._cases._operation import (
+    Caller,
     Derivative,
-    Operation,
+    OperationCases,
+    Outputs,
     Params,
-    Results,
-    Run,
     around,
     crossed,
     deal,
@@ -24,8 +23,7 @@ from nativenn.check._cases._operation import (
 )
 from nativenn.check._cases.fixed import sample_norm as fixed
 from nativenn.check._judging.rounding import Array, Rounding, finite
-
-__all__: list[str] = []
+from nativenn.traits._kernel import Arguments
 
 
 def _rows(rng: np.random.Generator) -> Iterator[Params]:
@@ -96,7 +94,8 @@ class _Sets:
         # A kernel may work on x as it is while the mean is within a few deviations of zero.
         # Beyond that, only float64 has the digits to spare.
         offset = np.minimum(np.abs(mean) * self.inv, 8)
-        shift = self.average_error(np.abs(self.xhat) + offset, offset) * (op != "rms_norm")
+        centred = op != "rms_norm"
+        shift = self.average_error(np.abs(self.xhat) + offset, offset) if centred else 0.0
         shift += (self._count + 4) * 2.0**-53 * np.abs(mean) * self.inv
         self.inv_error = (self.average_error(var, var, 8) * self.inv**2 + shift**2) / 2 + 4 * r.unit
         """Relative to `inv`."""
@@ -128,7 +127,7 @@ class _Sets:
         )
 
 
-def _forward_bound(op: str, r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _forward_bound(op: str, r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     sets = _Sets(op, r, call)
     weight = np.abs(sets.channels(call.weight))
     bias = 0.0 if op == "rms_norm" else np.abs(sets.channels(call.bias))
@@ -136,7 +135,7 @@ def _forward_bound(op: str, r: Rounding, call: SimpleNamespace, want: Results) -
     return np.reshape(bound, call.x.shape)
 
 
-def _backward_bound(op: str, r: Rounding, call: SimpleNamespace, want: Results) -> Results:
+def _backward_bound(op: str, r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     sets = _Sets(op, r, call)
     dy, xhat, error = sets.elements(call.dy), sets.xhat, sets.xhat_error
     g = dy * sets.channels(call.weight)
@@ -145,7 +144,8 @@ def _backward_bound(op: str, r: Rounding, call: SimpleNamespace, want: Results) 
     terms = np.abs(g) + np.abs(xhat * slope)
     inner = np.abs(xhat) * slope_error + error * np.abs(slope)
     if op != "rms_norm":
-        terms += np.abs(shift := sets.average(g))
+        shift = sets.average(g)
+        terms += np.abs(shift)
         inner += sets.average_error(np.abs(g), shift)
     dx = sets.inv * (inner + r.steps(6, terms) + terms * sets.inv_error)
     return {
@@ -155,18 +155,18 @@ def _backward_bound(op: str, r: Rounding, call: SimpleNamespace, want: Results) 
     }
 
 
-def _function(op: str, run: Run, call: SimpleNamespace, x: Array) -> object:
+def _function(op: str, run: Caller, call: SimpleNamespace, x: Array) -> object:
     bias = None if op == "rms_norm" else call.weight
     others = given(bias=bias, groups=getattr(call, "groups", None))
     return run(op, x, call.weight, eps=call.eps, **others)
 
 
-def _passes(op: str) -> tuple[Operation, Operation]:
+def _passes(op: str) -> tuple[OperationCases, OperationCases]:
     grouped = op == "group_norm"
     builds: tuple[Callable[..., Arguments], ...] = partial(_forward, op), _backward
     forward, backward = (partial(_grouped, build) if grouped else build for build in builds)
     operation = partial(
-        Operation,
+        OperationCases,
         grid=crossed(_groups if grouped else _rows, {}, {}, {"eps": 1e-12}, {"eps": 0.5}),
         timed=(
             [{"shape": (2, 128, 7, 7), "groups": 8}, {"shape": (8, 64, 56, 56), "groups": 32}]

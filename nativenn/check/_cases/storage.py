@@ -6,21 +6,19 @@ from functools import partial
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases._covering import Option, each, together
 from nativenn.check._cases._draw import Draw, pick
 from nativenn.check._cases._operation import (
     POINTWISE_VALUES,
     TIMED_LENGTHS,
-    Operation,
+    OperationCases,
     Params,
     crossed,
     lengths,
 )
 from nativenn.check._cases.fixed import storage as fixed
 from nativenn.check._judging.rounding import Array
-
-__all__: list[str] = []
+from nativenn.traits._kernel import Arguments
 
 
 def _typed(draw: Draw, shape: Shape, source: str | None) -> Array:
@@ -79,13 +77,15 @@ def _resizes(rng: np.random.Generator) -> Iterator[Params]:
         yield params | {"to": to, "source": pick(rng, (None, None, None, "int64"))}
 
 
-def _operation(name: str, build: Callable[..., Arguments], *options: Option) -> Operation:
+def _operation(name: str, build: Callable[..., Arguments], *options: Option) -> OperationCases:
     """Deal the settings of ``options`` out over the lengths, and cross them in the fixed cases."""
     grid = crossed(lengths, {}, *(setting for option in options for setting in option))
     return _storage(name, build, grid, fixed=partial(fixed.sizes, *options))
 
 
-_storage = partial(Operation, bound=None, timed=TIMED_LENGTHS, values=POINTWISE_VALUES, mixes=False)
+_storage = partial(
+    OperationCases, bound=None, timed=TIMED_LENGTHS, values=POINTWISE_VALUES, mixes=False
+)
 _KINDS = each("kind", None, "int64", "uint8")
 _INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 _SOURCES = each("source", "float32", "float64", "float16", "bool", *_INTEGERS)

@@ -7,20 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._dispatch.calls import (
-    STORAGE,
-    Arguments,
-    invoke,
-    is_written,
-    map_tensors,
-    returned,
-    tensors,
-    with_defaults,
-)
-from nativenn.check._cases._operation import Operation, Results
+from nativenn.check._cases._operation import OperationCases, Outputs, kernel_of
 from nativenn.check._judging.patterns import find_pattern
 from nativenn.check._judging.rounding import Array, Rounding
 from nativenn.traits import Backend
+from nativenn.traits._kernel import Arguments, returned
 
 LOOKS_LIKE_ROUNDING = (
     "the difference looks like rounding in a transform, as in Winograd's or Fourier's method; "
@@ -50,14 +41,16 @@ class Verdict:
 
 def overwrites(op: str, label: str, arguments: Arguments) -> bool:
     """Say whether a call writes a tensor without reading it."""
-    pure = label.startswith(("out", "saved")) or op == "cross_entropy"
-    return pure and is_written(op, label) and not arguments.get("beta")
+    kernel = kernel_of(op)
+    updates = "dst" in kernel.required or arguments.get("beta")
+    return kernel.is_written(label) and not updates
 
 
-def collect(backend: Backend[Any], op: str, arguments: Arguments, result: Any) -> Results:
+def collect(backend: Backend[Any], op: str, arguments: Arguments, result: Any) -> Outputs:
     """Return all that a finished call wrote or returned, as arrays that may share its memory."""
     backend.synchronize()
-    found = {label: t for label, t in tensors(op, arguments).items() if is_written(op, label)}
+    kernel = kernel_of(op)
+    found = {label: t for label, t in kernel.tensors(arguments).items() if kernel.is_written(label)}
     arrays = {
         label: np.asarray(t) if label == "loss" or op == "to_numpy" else backend.to_numpy(t)
         for label, t in (returned(result) | found).items()
@@ -67,19 +60,20 @@ def collect(backend: Backend[Any], op: str, arguments: Arguments, result: Any) -
     return arrays
 
 
-def evaluate(backend: Backend[Any], op: str, arguments: Arguments) -> Results:
+def evaluate(backend: Backend[Any], op: str, arguments: Arguments) -> Outputs:
     """Run a call whose tensors are NumPy arrays, and leave those as they are."""
-    moved = map_tensors(op, arguments, lambda _, array: backend.asarray(np.array(array, order="C")))
+    moved = kernel_of(op).map_tensors(
+        arguments, lambda _, array: backend.asarray(np.array(array, order="C"))
+    )
     if "rng" in moved:
         moved["rng"] = copy.deepcopy(moved["rng"])
-    return collect(backend, op, moved, invoke(backend, op, moved))
+    return collect(backend, op, moved, kernel_of(op).invoke(backend, moved))
 
 
 def widened(op: str, arguments: Arguments) -> Arguments:
     """Return a call with its float tensors in float64."""
     with np.errstate(invalid="ignore"):  # an unwritten output may hold any bits
-        return map_tensors(
-            op,
+        return kernel_of(op).map_tensors(
             arguments,
             lambda _, a: a.astype(np.float64, copy=False) if a.dtype.kind == "f" else a,
         )
@@ -94,19 +88,21 @@ class Expectation:
 
     def __init__(
         self,
-        operation: Operation,
+        operation: OperationCases,
         arguments: Arguments,
-        want: Results,
+        want: Outputs,
         precise: bool,
         normwise: bool = False,
     ) -> None:
-        op, self._operation, self._given = operation.name, operation, (arguments, want, precise)
+        op = operation.name
+        self._operation = operation
+        self._given = (arguments, want, precise)
         self._normwise = normwise and operation.normwise is not None
         self.want, self._bounds = want, dict.fromkeys(want, np.zeros(()))
         self.types = {label: array.dtype for label, array in want.items()}
-        if op in STORAGE:
+        if kernel_of(op).storage:
             return
-        given = tensors(op, arguments)
+        given = kernel_of(op).tensors(arguments)
         floats = [array.dtype for array in given.values() if array.dtype.kind == "f"]
         for label in want.keys() - {"loss"}:
             if want[label].dtype.kind == "f":
@@ -117,7 +113,7 @@ class Expectation:
         inputs = [a for label, a in given.items() if not overwrites(op, label, arguments)]
         inputs += [np.asarray(value) for value in arguments.values() if isinstance(value, float)]
         self.want = {label: array.astype(np.float64, copy=False) for label, array in want.items()}
-        call = SimpleNamespace(**with_defaults(op, widened(op, arguments)))
+        call = SimpleNamespace(**kernel_of(op).with_defaults(widened(op, arguments)))
         with np.errstate(all="ignore"):
             rounding = Rounding.of(dtype, all(map(_is_whole, inputs)))
             bounds = operation.bound(rounding, call, self.want)
@@ -128,7 +124,7 @@ class Expectation:
                 bound = np.where(np.isnan(bound), np.inf, bound)
                 self._bounds[label] = bound if precise and dtype == np.float32 else 2 * bound
 
-    def judge(self, results: Results) -> Verdict:
+    def judge(self, results: Outputs) -> Verdict:
         """Compare a backend's results with the oracle's."""
         if results.keys() != self.want.keys():
             detail = f"its results are {sorted(results)}, but must be {sorted(self.want)}"
@@ -149,7 +145,7 @@ class Expectation:
                     return replace(verdict, rounding=self._passes_normwise(results))
         return Verdict(share)
 
-    def _passes_normwise(self, results: Results) -> bool:
+    def _passes_normwise(self, results: Outputs) -> bool:
         if self._normwise or self._operation.normwise is None:
             return False
         return not Expectation(self._operation, *self._given, normwise=True).judge(results).problem

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._dispatch.calls import METHODS, Arguments, named, with_defaults
 from nativenn.check._cases import CATALOG
-from nativenn.check._cases._operation import Results
+from nativenn.check._cases._operation import Outputs, kernel_of
 from nativenn.check._judging.compare import Verdict, evaluate
 from nativenn.traits import Backend, Unsupported
+from nativenn.traits._kernel import Arguments
 
 # A central difference in float64 is off by about STEP**2 from curvature and 1e-16 / STEP from
 # rounding. Both are far below _TOLERANCE, also for a function as sharp as 1 / sqrt(var + 1e-5).
@@ -17,19 +17,22 @@ _STEP = 1e-6
 _TOLERANCE = 1e-6
 
 
-def check_gradient(backend: Backend[Any], op: str, arguments: Arguments, got: Results) -> Verdict:
+def check_gradient(backend: Backend[Any], op: str, arguments: Arguments, got: Outputs) -> Verdict:
     """Compare the gradient in ``got`` with the forward pass's slope along a random direction."""
     derivative = CATALOG[op].derivative
     if derivative is None or derivative.result not in got:
         return Verdict()
 
     def run(name: str, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(backend, METHODS[name]):
+        if not isinstance(backend, kernel_of(name).trait):
             raise Unsupported(f"the gradient check needs {name}")
-        results = tuple(evaluate(backend, name, named(name, args, kwargs)).values())
+        results = tuple(evaluate(backend, name, kernel_of(name).named(args, kwargs)).values())
         return results if len(results) > 1 else results[0]
 
-    call, gradient = SimpleNamespace(**with_defaults(op, arguments)), got[derivative.result]
+    call, gradient = (
+        SimpleNamespace(**kernel_of(op).with_defaults(arguments)),
+        got[derivative.result],
+    )
     at = derivative.at(call) if derivative.at else np.zeros(gradient.shape)
     direction = np.random.default_rng(gradient.size).standard_normal(gradient.shape)
     ahead, behind = (

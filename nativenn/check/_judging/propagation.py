@@ -89,7 +89,8 @@ class _Interval(NamedTuple):
             return self.exact[None]
         points = [self.low, self.high]
         # Kinks, steps and poles lie at 0, and the sign of a zero that is computed is free.
-        if (spans := (self.low <= 0) & (self.high >= 0)).any():
+        spans = (self.low <= 0) & (self.high >= 0)
+        if spans.any():
             points += [np.where(spans, zero, self.low) for zero in (0.0, -0.0)]
         return np.stack(points)
 

@@ -9,26 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._dispatch.calls import (
-    Arguments,
-    invoke,
-    is_written,
-    map_tensors,
-    returned,
-    signature,
-    tensors,
-)
 from nativenn.check._cases._case import Case
-from nativenn.check._cases._operation import Results
+from nativenn.check._cases._operation import Outputs, kernel_of
 from nativenn.check._judging.compare import Expectation, Verdict, collect, evaluate, overwrites
 from nativenn.check._judging.derivative import check_gradient
 from nativenn.check._judging.memory import STALE, Slot, bits, is_stale, same_bits
 from nativenn.check._judging.patterns import find_pattern
 from nativenn.check._judging.rounding import Array
 from nativenn.traits import Backend, Unsupported
+from nativenn.traits._kernel import Arguments, returned
 
 _THREADS = 3
-_UNSTEADY = "results differ between runs"
+_NOT_REPEATABLE = "results differ between runs"
 UNWRITTEN, STALE_READ = "left output unwritten", "read stale memory"
 
 
@@ -44,10 +36,11 @@ class Trial:
 
     def __init__(self, case: Case, arguments: Arguments, expectation: Expectation) -> None:
         self._case, self._op, self._expectation = case, case.operation, expectation
+        self._kernel = kernel_of(case.operation)
         self._arguments = arguments = _with_out(case, arguments, expectation)
-        self._given = given = tensors(self._op, arguments)
+        self._given = given = self._kernel.tensors(arguments)
         # A tensor that is passed twice has one slot, so the dictionaries go by its identity.
-        written = {id(a) for label, a in given.items() if is_written(self._op, label)}
+        written = {id(a) for label, a in given.items() if self._kernel.is_written(label)}
         self._read = {id(a) for n, a in given.items() if not overwrites(self._op, n, arguments)}
         self._slots = {
             id(a): Slot(a, case.layout, written=id(a) in written) for a in given.values()
@@ -61,8 +54,8 @@ class Trial:
             self._slots[id(first)] = slot
             self._views |= {id(first): slot.view, id(out): slot.overlap(out)}
             del self._slots[id(out)]
-        self._accepted: tuple[Results, Verdict] | None = None
-        self._earlier: Results = {}
+        self._accepted: tuple[Outputs, Verdict] | None = None
+        self._earlier: Outputs = {}
 
     def run(self, backend: Backend[Any]) -> Verdict:
         """Run the case at least twice, over different leftovers in and around its tensors."""
@@ -104,7 +97,7 @@ class Trial:
             return replace(slope, share=verdict.share)
         return verdict
 
-    def _call(self, backend: Backend[Any], turn: int, decoy: bool = False) -> Results:
+    def _call(self, backend: Backend[Any], turn: int, decoy: bool = False) -> Outputs:
         """Make the call once, check the memory round it, and return copies of its results."""
         contents = {}
         for key, slot in self._slots.items():
@@ -112,17 +105,18 @@ class Trial:
                 contents[key] = _decoy(slot.array) if decoy else slot.array
             slot.fill(turn, contents.get(key))
         placed = {key: backend.asarray(view) for key, view in self._views.items()}
-        call = map_tensors(self._op, self._arguments, lambda _, array: placed[id(array)])
+        call = self._kernel.map_tensors(self._arguments, lambda _, array: placed[id(array)])
         call |= {name: _duplicate(call[name]) for name in ("rng", "data") if name in call}
         try:
-            result = invoke(backend, self._op, call)
+            result = self._kernel.invoke(backend, call)
         except Unsupported:
             # A chain gives the same tensors to its next member.
             self._require_unchanged(backend, placed, contents, "wrote before raising Unsupported")
             raise
         live = collect(backend, self._op, call, result)
         for label, array in self._given.items():
-            if id(array) in self._slots and (where := self._slots[id(array)].trespass()):
+            where = self._slots[id(array)].trespass() if id(array) in self._slots else None
+            if where:
                 raise _Fault("wrote outside a tensor", f"it wrote {where} of {label}")
         inputs = {key: values for key, values in contents.items() if not self._slots[key].written}
         self._require_unchanged(backend, placed, inputs, "changed an input")
@@ -140,14 +134,15 @@ class Trial:
         for label, array in self._given.items():
             if id(array) in before:
                 now = backend.to_numpy(placed[id(array)])
-                if detail := _difference({label: before[id(array)]}, {label: now}):
+                detail = _difference({label: before[id(array)]}, {label: now})
+                if detail:
                     raise _Fault(problem, detail)
 
     def _check_returned(
-        self, backend: Backend[Any], call: Arguments, result: Any, live: Results
+        self, backend: Backend[Any], call: Arguments, result: Any, live: Outputs
     ) -> None:
         """Require the ``out`` that was given, or else memory that is the caller's alone."""
-        given = tensors(self._op, call)
+        given = self._kernel.tensors(call)
         back = returned(result)
         for label in given:
             if label.startswith("out") and back.get(label) is not given[label]:
@@ -167,7 +162,7 @@ class Trial:
                 bits(live[label])[...] = STALE[1]
         self._earlier = live
 
-    def _diagnose(self, backend: Backend[Any], first: Results, second: Results) -> None:
+    def _diagnose(self, backend: Backend[Any], first: Outputs, second: Outputs) -> None:
         """Find out why two runs differ: by what was left in memory, or for no such reason."""
         for label in first.keys() & second.keys() & self._given.keys():
             unwritten = is_stale(first[label], 0) & is_stale(second[label], 1)
@@ -179,8 +174,9 @@ class Trial:
                 raise _Fault(UNWRITTEN, f"{count}, first at {index}", pattern)
         detail = _difference(second, first) or ""
         for turn, earlier in ((1, second), (0, first), (0, first)):
-            if change := _difference(earlier, self._call(backend, turn)):
-                raise _Fault(_UNSTEADY, change)
+            change = _difference(earlier, self._call(backend, turn))
+            if change:
+                raise _Fault(_NOT_REPEATABLE, change)
         raise _Fault(
             STALE_READ,
             f"{detail} with NaN, not numbers, left in out and round the inputs",
@@ -189,23 +185,24 @@ class Trial:
 
     def _race(self, backend: Backend[Any]) -> None:
         """Make calls from several threads, with different values so that shared scratch shows."""
-        other = map_tensors(self._op, self._arguments, lambda _, array: _decoy(array))
+        other = self._kernel.map_tensors(self._arguments, lambda _, array: _decoy(array))
         calls = [self._arguments, other] * _THREADS
         alone = [evaluate(backend, self._op, call) for call in calls[:2]]
 
-        def attempt(call: Arguments) -> Results:
+        def attempt(call: Arguments) -> Outputs:
             with np.errstate(all="ignore"):
                 return evaluate(backend, self._op, call)
 
         with ThreadPoolExecutor(_THREADS) as pool:
             for i, results in enumerate(pool.map(attempt, calls)):
-                if change := _difference(alone[i % 2], results):
-                    raise _Fault(_UNSTEADY, f"{change} when threads make calls at once")
+                change = _difference(alone[i % 2], results)
+                if change:
+                    raise _Fault(_NOT_REPEATABLE, f"{change} when threads make calls at once")
 
 
 def _with_out(case: Case, arguments: Arguments, expectation: Expectation) -> Arguments:
     """Add an ``out`` to a call that takes one, unless the case is about leaving it out."""
-    parameters = signature(case.operation).parameters
+    parameters = kernel_of(case.operation).signature.parameters
     if "out" in arguments or "out" not in parameters or case.layout == "no out":
         return arguments
     outs = {
@@ -229,7 +226,7 @@ def _decoy(array: Array) -> Array:
     return np.asarray(array * 0.75 if array.dtype.kind == "f" else np.roll(array, 1), array.dtype)
 
 
-def _difference(before: Results, after: Results) -> str | None:
+def _difference(before: Outputs, after: Outputs) -> str | None:
     """Describe the first element whose bits differ, unless both are NaN."""
     if before.keys() != after.keys():
         return f"the results were {sorted(before)}, then {sorted(after)}"

@@ -106,7 +106,9 @@ def case_runner(
 
 def reproducer(backend: BackendLike, bound: str, case: Case, variant: str | None) -> str:
     """Return Python that runs one case again."""
-    options = f", variant={variant!r}" * bool(variant) + f", bound={bound!r}" * (bound != BOUNDS[0])
+    options = f", variant={variant!r}" if variant else ""
+    if bound != BOUNDS[0]:
+        options += f", bound={bound!r}"
     return (
         "from nativenn.check import Case, check_case\n"
         f"case = {case!r}\n"

@@ -15,15 +15,14 @@ from nativenn._arguments import (
     FLOATS,
     Shape,
     describe,
-    integer,
     is_sequence,
     non_negative,
+    seed_of,
     shape_of,
     storage_type,
 )
-from nativenn._dispatch.calls import FUNCTION
 from nativenn.check._cases._case import OWN_KERNEL, Case
-from nativenn.check._cases._operation import Results, deal
+from nativenn.check._cases._operation import FUNCTION, Outputs, deal
 from nativenn.check._judging.compare import Expectation
 from nativenn.check._judging.rounding import Array, Rounding, size
 from nativenn.check._judging.trial import Trial
@@ -65,12 +64,12 @@ def check_function(
     for name, given in (("f", f), ("oracle", oracle)):
         if not callable(given):
             raise TypeError(f"{_OP}: {name} must be a function, not {describe(given)}")
-    rng = np.random.default_rng(integer(_OP, "seed", seed, 0, 2**64 - 1))
+    rng = np.random.default_rng(seed_of(_OP, seed))
     types = _type_names(dtypes)
     cases = [case for entry in shapes for case in _cases(entry, types, rng)]
     if not cases:
         raise ValueError(f"{_OP}: shapes is empty, but needs an entry such as ((8, 3), (3,))")
-    runner = _Runner(_Kernel(f), oracle, non_negative(_OP, "ulps", ulps))
+    runner = _Runner(_FunctionBackend(f), oracle, non_negative(_OP, "ulps", ulps))
     policy = Policy(lambda case, _: _reproducer(runner.backend.name, ulps, case))
     with Workers(runner, isolation, timeout, None) as workers:
         outcome = run_cases(workers, FUNCTION, sorted(cases, key=lambda c: c.effort), policy)
@@ -111,7 +110,7 @@ def _reproducer(name: str, ulps: float, case: Case) -> str:
     )
 
 
-class _Kernel(Backend[Array]):
+class _FunctionBackend(Backend[Array]):
     """The kernel, as a backend whose one method is `FUNCTION`."""
 
     def __init__(self, f: Callable[..., object]) -> None:
@@ -124,7 +123,7 @@ class _Kernel(Backend[Array]):
 
 
 class _Runner(CaseRunner):
-    def __init__(self, kernel: _Kernel, oracle: Callable[..., Any], ulps: float) -> None:
+    def __init__(self, kernel: _FunctionBackend, oracle: Callable[..., Any], ulps: float) -> None:
         super().__init__(kernel, kernel)
         self._oracle, self._ulps = oracle, ulps
 
@@ -143,7 +142,7 @@ class _Runner(CaseRunner):
             raise TypeError(f"it returned {describe(result)}, but must return one array")
         return np.array(result, np.float64, order="C")
 
-    def _bound(self, seed: int, r: Rounding, call: SimpleNamespace, results: Results) -> Array:
+    def _bound(self, seed: int, r: Rounding, call: SimpleNamespace, results: Outputs) -> Array:
         rng, want = np.random.default_rng(seed), results["out"]
 
         def change(share: float) -> Array:

@@ -13,7 +13,7 @@ from nativenn.check._judging.trial import STALE_READ, UNWRITTEN
 from nativenn.check._report import Failure, Outcome
 from nativenn.check._running.shrink import common_conditions, shrink
 from nativenn.check._running.worker import CRASHED, HUNG, Workers
-from nativenn.traits._catalog import OPERATIONS
+from nativenn.traits._kernel import KERNELS
 
 SKIPPED = "skipped a case"
 
@@ -48,7 +48,7 @@ class Policy:
         return bool(covering)
 
 
-class _Run(NamedTuple):
+class _Attempt(NamedTuple):
     """One case on one variant."""
 
     case: Case
@@ -68,10 +68,10 @@ def run_cases(
         reason = f"no {outcome.lacks} trait" if labels else "no variant can run here"
         outcome.skipped[reason] = len(cases) * max(len(labels), 1)
         return outcome
-    if policy.strict and op in OPERATIONS and leaves_out(runner.backend, op):
+    if policy.strict and op in KERNELS and KERNELS[op].optional and leaves_out(runner.backend, op):
         policy = replace(policy, strict=False)
-    failed: dict[str, list[_Run]] = defaultdict(list)
-    waived: dict[str, list[_Run]] = defaultdict(list)
+    failed: dict[str, list[_Attempt]] = defaultdict(list)
+    waived: dict[str, list[_Attempt]] = defaultdict(list)
     passed = []
     requests = _requests(cases, labels)
     for i, (setup, verdicts) in enumerate(workers.run(requests)):
@@ -81,7 +81,7 @@ def run_cases(
         missing = Verdict(skipped=setup.skipped or "after a hang")
         for label in labels:
             verdict = policy.judge(verdicts.get(label, missing))
-            run = _Run(case, setup.call or f"{op} with {case.params}", label, verdict)
+            run = _Attempt(case, setup.call or f"{op} with {case.params}", label, verdict)
             if verdict.skipped:
                 outcome.skipped[verdict.skipped] += 1
             elif verdict.problem and policy.excuses(case):
@@ -127,7 +127,7 @@ def _requests(cases: list[Case], labels: list[str]) -> list[tuple[Case, list[str
     ]
 
 
-def _failure(workers: Workers, runs: list[_Run], passed: list[Case], policy: Policy) -> Failure:
+def _failure(workers: Workers, runs: list[_Attempt], passed: list[Case], policy: Policy) -> Failure:
     """Sum up the runs that failed in one way."""
     # What rounding cannot explain comes first. An empty tensor says little about a fault.
     shown = min(runs, key=lambda run: (run.verdict.rounding, not run.case.effort))
@@ -143,8 +143,9 @@ def _failure(workers: Workers, runs: list[_Run], passed: list[Case], policy: Pol
         hung = verdict.problem == HUNG
         # A case that only just exceeds its bound would make a poor example.
         alike = (verdict.problem, verdict.rounding) == (problem, rounding)
-        if alike := alike and verdict.share >= min(shown.verdict.share, 3):
-            shown = _Run(case, setup.call, shown.variant, verdict)
+        alike = alike and verdict.share >= min(shown.verdict.share, 3)
+        if alike:
+            shown = _Attempt(case, setup.call, shown.variant, verdict)
         return alike
 
     if policy.shrinks:
@@ -166,9 +167,9 @@ def _failure(workers: Workers, runs: list[_Run], passed: list[Case], policy: Pol
     )
 
 
-def _typical_pattern(runs: list[_Run]) -> str | None:
+def _typical_pattern(runs: list[_Attempt]) -> str | None:
     """Return the most common kind of pattern, since the smallest case may be too small for one."""
-    kinds: dict[str, list[_Run]] = defaultdict(list)
+    kinds: dict[str, list[_Attempt]] = defaultdict(list)
     for run in runs:
         if run.verdict.pattern:
             kinds["".join(filter(str.isalpha, run.verdict.pattern)).replace("s", "")].append(run)
@@ -176,4 +177,6 @@ def _typical_pattern(runs: list[_Run]) -> str | None:
         return None
     typical = max(kinds.values(), key=len)
     example = next((run for run in typical if run.case.effort), typical[0])
-    return f"{example.verdict.pattern}{f', as in {example.call}' * (example is not runs[0])}"
+    if example is runs[0]:
+        return example.verdict.pattern
+    return f"{example.verdict.pattern}, as in {example.call}"

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._dispatch.calls import FUNCTION, METHODS, STORAGE, describe
 from nativenn._dispatch.registry import get_backend
 from nativenn.check._cases import CATALOG
 from nativenn.check._cases._case import SMALL, Case, fixed_cases
+from nativenn.check._cases._operation import kernel_of
 from nativenn.check._judging.compare import Expectation, Verdict, evaluate, widened
 from nativenn.check._judging.trial import Trial
 from nativenn.traits import Backend, Unsupported
@@ -54,11 +54,8 @@ class CaseRunner:
 
     def lacks_trait(self, op: str) -> str | None:
         """Name the trait of ``op``, if the backend lacks it."""
-        return (
-            None
-            if op == FUNCTION or isinstance(self.backend, METHODS[op])
-            else METHODS[op].__name__
-        )
+        trait = kernel_of(op).trait
+        return None if isinstance(self.backend, trait) else trait.__name__
 
     def run(self, case: Case, labels: Sequence[str]) -> Iterator[Setup | Verdict]:
         """Yield its setup and then, if the case can be run, one verdict for each variant."""
@@ -80,37 +77,41 @@ class CaseRunner:
         arguments = case.arguments() if oracles else {}
         for oracle in oracles:
             try:
-                want = evaluate(oracle, op, arguments if op in STORAGE else widened(op, arguments))
+                want = evaluate(
+                    oracle, op, arguments if kernel_of(op).storage else widened(op, arguments)
+                )
             except Unsupported:
                 continue
             expectation = Expectation(CATALOG[op], arguments, want, True, self._normwise)
-            return Setup(oracle.name, describe(op, arguments)), Trial(case, arguments, expectation)
+            return Setup(oracle.name, kernel_of(op).describe(arguments)), Trial(
+                case, arguments, expectation
+            )
         return Setup(skipped="the only oracle fast enough is this backend itself"), None
 
     def _can_judge(self, oracle: Backend[Any], case: Case) -> bool:
+        kernel = kernel_of(case.operation)
+        if not isinstance(oracle, kernel.trait):
+            return False
         # Storage is NumPy's in every built-in backend, so it is never slow.
-        slow = isinstance(oracle, self._slow) and case.operation not in STORAGE
+        slow = isinstance(oracle, self._slow) and not kernel.storage
+        if slow and case.effort > (SMALL // 3 if kernel.has_products else SMALL):
+            return False
+        # A backend can judge itself only where it computes the answer in a wider type.
         itself = type(oracle) is type(self.backend) and vars(oracle) == vars(self.backend)
-        return (
-            isinstance(oracle, METHODS[case.operation])
-            and not (
-                slow and case.effort > SMALL // (3 if CATALOG[case.operation].multiplies else 1)
-            )
-            and not (itself and (case.operation in STORAGE or case.dtype == "float64"))
-        )
+        return not (itself and (kernel.storage or case.dtype == "float64"))
 
     def _limit(self, case: Case) -> float:
-        """Return the largest effort for the reference: more if a subclass has changed the method.
+        """Return the largest effort for the reference: more if a subclass has changed a hook.
 
         The fixed cases are many, and the reference itself has no fast paths, so they get less.
         """
         op = case.operation
-        if op in STORAGE:
+        if kernel_of(op).storage:
             return np.inf
         own = [vars(c) for c in type(self.backend).__mro__ if c not in self._slow.__mro__]
         names = {name for members in (vars(self.backend), *own) for name in members}
-        changed = names & (set(dir(METHODS[op])) - set(dir(Backend)))
+        changed = names & (set(dir(kernel_of(op).trait)) - set(dir(Backend)))
         fixed = case in fixed_cases(op)
         if not changed:
             return SMALL // 4 if fixed else 4 * SMALL
-        return 4 * SMALL if fixed and CATALOG[op].multiplies else _SUBCLASS_LIMIT
+        return 4 * SMALL if fixed and kernel_of(op).has_products else _SUBCLASS_LIMIT

@@ -11,7 +11,8 @@ from nativenn.check._cases._windows import resolve
 def paddings(kernel: Any, axes: int) -> list[Params]:
     """Return no padding, half the kernel, ``"same"``, and some along the last axis alone."""
     half = tuple(k // 2 for k in kernel) if isinstance(kernel, tuple) else (kernel - 1) // 2 or 1
-    return each("padding", None, half, *["same"] * (kernel != 1), (*[0] * (axes - 1), 1))
+    same = [] if kernel == 1 else ["same"]
+    return each("padding", None, half, *same, (*[0] * (axes - 1), 1))
 
 
 def uneven(axes: int) -> list[Params]:

@@ -94,7 +94,8 @@ def _layers(axes: int, options: tuple[Option, ...]) -> Iterator[Params]:
             {"padding": 0},
             {"padding": "same", "stride": 2},
         ]
-        departures += [{"groups": 2}] * ("groups" not in layer)
+        if "groups" not in layer:
+            departures.append({"groups": 2})
         yield from cover(shape, each("stride", None, 2), *options, apart=departures)
     for layer, rate in itertools.product((_EVEN, _DEPTHWISE), (4, 18) if axes == 2 else ()):
         shape = layer | {"batch": 2, "kernel": 3, "dilation": rate, "padding": rate}

@@ -75,7 +75,8 @@ def _channels_last(
         for batch, size in ((2, (8, 8, 16)), (1, (7, 13, 3)), (1, (33, 30, 67)))
     ]
     apart = [*(d for d in departures if "dilation" not in d), *IN_FLOAT64]
-    apart += [{"dilation": (2, 2, 1)}] * bool(departures)
+    if departures:
+        apart.append({"dilation": (2, 2, 1)})
     for kernel, stride, padding in ((2, 2, 0), (3, 2, 1), (3, 1, 1), (2, 3, 0), (7, 1, 3)):
         window = {"kernel": (kernel, kernel, 1), "stride": (stride, stride, 1)}
         window |= {"padding": (padding, padding, 0)}
