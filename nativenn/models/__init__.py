@@ -27,7 +27,7 @@ def small_cnn(
 
 def convnet(num_classes: int = 10, *, input_shape: Shape = (1, 28, 28), **options: Any) -> nn.Model:
     """Return stages of 32 and 64 5x5 filters with pooling, and 1024 hidden units with dropout."""
-    layers: list[nn.Layer] = []
+    layers: list[nn.Module] = []
     for filters in (32, 64):
         layers += [nn.Conv2d(filters, 5, padding="same"), nn.ReLU(), nn.MaxPool2d(2)]
     layers += [nn.Flatten(), nn.Linear(1024), nn.ReLU(), nn.Dropout(0.4), nn.Linear(num_classes)]

@@ -4,6 +4,7 @@ from typing import Any
 
 from nativenn import nn
 from nativenn._arguments import Shape
+from nativenn.nn._layers.containers import LayerLike
 
 # Each stage's expansion, output channels, number of blocks and first stride.
 _STAGES = (
@@ -21,12 +22,13 @@ def mobilenet_v2(
     num_classes: int = 1000, *, input_shape: Shape = (3, 224, 224), **options: Any
 ) -> nn.Model:
     """Return a MobileNetV2, whose tensors have the names and shapes of torchvision's."""
-    features: list[Any] = [_unit(channels := 32, 3, stride=2)]
+    channels = 32
+    features: list[LayerLike] = [_unit(channels, 3, stride=2)]
     for expansion, outputs, blocks, stride in _STAGES:
         for i in range(blocks):
             features.append(_block(channels, channels * expansion, outputs, 1 if i else stride))
             channels = outputs
-    layers: dict[str, Any] = {
+    layers: dict[str, LayerLike] = {
         "features": [*features, _unit(1280, 1)],
         "avgpool": nn.GlobalAvgPool(),
         "classifier": [nn.Dropout(0.2), nn.Linear(num_classes)],
@@ -34,13 +36,15 @@ def mobilenet_v2(
     return nn.Model(layers, input_shape, **options)
 
 
-def _unit(channels: int, size: int, **settings: int) -> list[nn.Layer]:
+def _unit(channels: int, size: int, **settings: int) -> list[nn.Module]:
     conv = nn.Conv2d(channels, size, padding=size // 2, bias=False, **settings)
     return [conv, nn.BatchNorm(), nn.ReLU6()]
 
 
-def _block(inputs: int, hidden: int, outputs: int, stride: int) -> Any:
+def _block(inputs: int, hidden: int, outputs: int, stride: int) -> LayerLike:
     expand = [_unit(hidden, 1)] if hidden > inputs else []
     depthwise = _unit(hidden, 3, stride=stride, groups=hidden)
-    body: Any = {"conv": [*expand, depthwise, nn.Conv2d(outputs, 1, bias=False), nn.BatchNorm()]}
+    body: LayerLike = {
+        "conv": [*expand, depthwise, nn.Conv2d(outputs, 1, bias=False), nn.BatchNorm()]
+    }
     return nn.Residual(body) if stride == 1 and inputs == outputs else body

@@ -37,24 +37,26 @@ def _bottleneck(width: int, stride: int) -> list[nn.Conv2d]:
 
 
 def _layers(body: Body, depths: Shape, num_classes: int) -> dict[str, Any]:
+    channels = 64
     layers: dict[str, Any] = {
-        "conv1": _conv(channels := 64, 7, 2),
+        "conv1": _conv(channels, 7, 2),
         "bn1": nn.BatchNorm(),
         "relu": nn.ReLU(),
         "maxpool": nn.MaxPool2d(3, stride=2, padding=1),
     }
     for stage, depth in enumerate(depths):
-        blocks = layers[f"layer{stage + 1}"] = {}
+        blocks: dict[str, nn.Module] = {}
+        layers[f"layer{stage + 1}"] = blocks
         for i in range(depth):
-            stride = 2 if stage and not i else 1
-            convolutions = body(64 << stage, stride)
+            stride = 2 if stage > 0 and i == 0 else 1
+            convolutions = body(64 * 2**stage, stride)
             blocks |= {str(i): _block(convolutions, channels, stride), f"relu{i}": nn.ReLU()}
             channels = convolutions[-1].out_channels
     return layers | {"avgpool": nn.GlobalAvgPool(), "fc": nn.Linear(num_classes)}
 
 
-def _block(convolutions: list[nn.Conv2d], channels: int, stride: int) -> nn.Layer:
-    body: dict[str, nn.Layer] = {}
+def _block(convolutions: list[nn.Conv2d], channels: int, stride: int) -> nn.Module:
+    body: dict[str, nn.Module] = {}
     for i, conv in enumerate(convolutions, 1):
         body |= {f"conv{i}": conv, f"bn{i}": nn.BatchNorm()}
         if i < len(convolutions):

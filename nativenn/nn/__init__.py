@@ -18,7 +18,6 @@ from nativenn.nn._layers.activation import (
     Tanh,
 )
 from nativenn.nn._layers.attention import MultiheadAttention, TransformerEncoderLayer
-from nativenn.nn._layers.base import Layer
 from nativenn.nn._layers.containers import Concat, Residual, Sequential
 from nativenn.nn._layers.context import Context, InitContext
 from nativenn.nn._layers.conv import (
@@ -29,6 +28,7 @@ from nativenn.nn._layers.conv import (
     ConvTranspose2d,
     ConvTranspose3d,
 )
+from nativenn.nn._layers.custom import Layer
 from nativenn.nn._layers.embedding import Embedding
 from nativenn.nn._layers.linear import Linear
 from nativenn.nn._layers.module import Module, Parameter

@@ -52,32 +52,6 @@ def test_init_may_assign_arrays_and_tensors():
     assert_exact(state["0.b"], np.random.default_rng(0).normal(size=2).astype("float32"))
 
 
-def test_a_subclass_of_a_built_in_layer_runs_every_time_and_is_not_fused(backend):
-    class Doubled(nn.Linear):
-        def forward(self, ctx, x):
-            return 2 * super().forward(ctx, x)
-
-        def backward_input(self, ctx, dy):
-            return super().backward_input(ctx, 2 * dy)
-
-        def backward_params(self, ctx, dy):
-            super().backward_params(ctx, 2 * dy)
-
-    class Negated(nn.ReLU):
-        def forward(self, ctx, x):
-            return -super().forward(ctx, x)
-
-        def backward_input(self, ctx, dy):
-            return -super().backward_input(ctx, dy)
-
-    model = nn.Model([Doubled(1), Negated()], 1, backend=backend)
-    model.load_state_dict({"0.weight": [[3]], "0.bias": [1]})
-    for x in (1, 2):
-        assert_exact(model.forward([[x], [-1]]), [[-6 * x - 2], [0]])
-        assert_exact(model.backward([[1], [1]], input_grad=True), [[-6], [0]])
-        assert_same_state(model.gradients(), {"0.weight": [[-2 * x]], "0.bias": [-2]})
-
-
 def test_mistakes_in_a_layer_are_named():
     @dataclass(frozen=True)
     class Returning(nn.Layer):

@@ -1,7 +1,6 @@
 """Ways in which a model could give a wrong result in silence."""
 
 import signal
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -101,55 +100,6 @@ def test_every_way_of_assigning_a_gradient_reaches_the_model(write):
         model.forward([[x, 3]])
         model.backward([[10, 100]])
         assert_exact(model.gradients()["0.gain"], [10 * x, 300])
-
-
-@pytest.mark.parametrize("inner", [nn.Sequential([nn.ReLU()]), nn.Residual(nn.Linear(2))])
-def test_a_custom_layer_that_runs_a_container_is_sent_to_module(inner):
-    @dataclass(frozen=True)
-    class Wrapper(nn.Layer):
-        inner: nn.Layer
-
-        def forward(self, ctx, x):
-            return self.inner.forward(ctx, x)
-
-    with pytest.raises(TypeError, match=r"Wrapper.*subclass nn\.Module"):
-        nn.Model([Wrapper(inner)], 2).predict([[1, 2]])
-
-
-def test_a_custom_layer_may_run_several_built_in_layers_on_its_context(rng):
-    dense, squash = nn.Linear(1), nn.Sigmoid()
-
-    class Both(nn.Layer):
-        output_shape, init = dense.output_shape, dense.init
-
-        def forward(self, ctx, x):
-            return squash.forward(ctx, dense.forward(ctx, x))
-
-        def backward_params(self, ctx, dy):
-            dense.backward_params(ctx, squash.backward_input(ctx, dy))
-
-    y = rng.random(5)
-    assert_same_state(_trained(nn.MseLoss(), y, [Both()]), _trained(nn.MseLoss(), y))
-
-
-def test_a_subclass_may_change_what_its_context_holds():
-    class AlwaysDropping(nn.Dropout):
-        def forward(self, ctx, x):
-            ctx.training = True
-            return super().forward(ctx, x)
-
-    class Signs(nn.Linear):
-        def forward(self, ctx, x):
-            own, ctx.params = ctx.params, {"weight": np.sign(ctx.params["weight"])}
-            y = super().forward(ctx, x)
-            ctx.params = own
-            return y
-
-    assert set(nn.Model([AlwaysDropping()], 99).predict(np.ones((1, 99))).flat) == {0, 2}
-    model = nn.Model([Signs(1, bias=False)], 2)
-    for weight, expected in [([0.5, -3], -9), ([-2, -2], -11)]:
-        model.load_state_dict({"0.weight": [weight]})
-        assert_exact(model.predict([[1, 10]]), [[expected]])
 
 
 @pytest.mark.parametrize("container", [nn.Sequential, nn.Concat, nn.Residual])

@@ -1,4 +1,4 @@
-"""What a model promises of any layer, for those that need checkpoint format 2."""
+"""What a model promises of any layer, for those that `every_layer` lacks."""
 
 import dataclasses
 import pickle
@@ -11,7 +11,7 @@ from nativenn import nn, ops, optim
 from nativenn.nn._layers.base import BUILT_IN
 from tests.bounds import FINITE_DIFFERENCE, FINITE_STEP, PRINTED, assert_exact, assert_within
 from tests.graph.backends import Decomposing, on
-from tests.nn.support import SAME_FORMULA, assert_same_state
+from tests.nn.support import SAME_FORMULA, assert_same_state, every_layer
 from tests.nn.test_format_2 import rewrite
 from tests.nn.test_sequence_layers import Calling
 
@@ -41,9 +41,9 @@ def trainer_of(model):
 
 def test_they_are_all_here_and_are_frozen_values():
     model, names = everything(), vars(nn)
-    layers = [site.layer for site in model._root.walk() if type(site.layer).__name__ in names]
-    new = {name for name, cls in BUILT_IN.items() if cls._format == 2 and name in names}
-    assert {type(layer).__name__ for layer in layers} >= new
+    layers = [info.layer for info in model._root.walk() if type(info.layer).__name__ in names]
+    others = [info.layer for info in nn.Model(every_layer(), (2, 6, 6))._root.walk()]
+    assert {type(layer).__name__ for layer in layers + others} == BUILT_IN.keys() & names
     for layer in layers:
         again = eval(repr(layer), names)
         assert (again, hash(again)) == (layer, hash(layer))
@@ -147,39 +147,6 @@ def test_summary_features_and_profile():
     assert flops["lstm"] == flops["lstm_grad"] == 2 * (2 * 3) * (8 * 2)
     kept = {row.kernel: len(row.outputs) for row in model.profile(IDS).rows}
     assert (kept["lstm"], kept["gru"]) == (3, 2), "prediction saves nothing for a gradient"
-
-
-def subclass(layer, **methods):
-    return type("Mine", (type(layer),), methods)(**dataclasses.asdict(layer))
-
-
-@pytest.mark.parametrize("name", ["embed", "attend", "encode", "lstm", "gru"])
-def test_a_subclass_can_call_the_inherited_forward(name):
-    layer = LAYERS[name] if name == "embed" else dataclasses.replace(LAYERS[name], dropout=0)
-    calls = []
-
-    def forward(self, ctx, x):
-        calls.append(x)
-        return type(layer).forward(self, ctx, x)
-
-    mine, ours = (
-        everything(layers=LAYERS | {name: v}) for v in (subclass(layer, forward=forward), layer)
-    )
-    for model in (mine, ours):
-        trainer_of(model).fit(IDS, TARGETS, epochs=2)
-    assert len(calls) == 2
-    assert_same_state(mine, ours, SAME_FORMULA)
-
-
-def test_a_subclass_takes_further_arguments_unless_it_defines_a_pass(rng):
-    layer, x = LAYERS["lstm"], {"x": rng.normal(size=(2, 3, 4))}
-    mine, ours = (
-        nn.Model(Calling(one, lengths=[1, 2], return_state=True), {"x": (3, 4)})
-        for one in (subclass(layer), layer)
-    )
-    assert_exact(mine.predict(x), ours.predict(x))
-    with pytest.raises(TypeError, match=r"takes one tensor, .*lengths=; an nn.Module can"):
-        nn.Model(Calling(subclass(layer, forward=print), lengths=[1, 2]), {"x": (3, 4)})
 
 
 def test_a_module_reads_the_tensors_of_attention():

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from nativenn import nn
-from nativenn.nn._layers.base import BUILT_IN
 from tests.bounds import FINITE_DIFFERENCE, FINITE_STEP, assert_exact, assert_within
 from tests.nn.support import SAME_FORMULA, assert_same_state, every_layer, to_torch, torch_state
 
@@ -134,12 +133,6 @@ def test_layer_matches_pytorch(backend, torch, rng, layer, shape, make, training
         grads = {name: param.grad.numpy() for name, param in twin.named_parameters()}
         assert_same_state(model.gradients(), grads, SAME_FORMULA)
         assert_same_state(model, torch_state(twin), SAME_FORMULA)
-
-
-def test_every_layer_is_covered():
-    model = nn.Model(every_layer(), (2, 6, 6), backend="numpy")
-    found = {type(node.layer).__name__ for node in model._root.walk()}
-    assert found == {name for name, cls in BUILT_IN.items() if cls._format == 1}
 
 
 def test_gradients_of_every_layer(backend, rng):

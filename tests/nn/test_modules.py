@@ -186,6 +186,44 @@ def test_predict_joins_the_batches_of_every_output():
 
 
 @pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: x - x.mean(0),
+        lambda self, x: self.attend(x[None])[0],
+        lambda self, x: ops.softmax(x, axis=0),
+        lambda self, x: x[::-1],
+        lambda self, x: x + np.arange(len(x))[:, None],
+        lambda self, x: x / len(x),
+        lambda self, x: x.sum(0),
+    ],
+)
+def test_a_module_that_mixes_its_samples_gets_them_all_at_once(forward, rng):
+    model = nn.Model(module(forward, attend=nn.MultiheadAttention(1)), 2, dtype="float64")
+    x = rng.normal(size=(300, 2))
+    assert_within(model.predict(x), model.forward(x), SAME_FORMULA)
+
+
+def test_the_pieces_follow_a_value_that_forward_reads(rng):
+    centred = False
+    model, x = nn.Model(module(lambda self, x: x - x.mean(0) if centred else x), 1), np.eye(300, 1)
+    assert_exact(model.predict(x), x)
+    centred = True
+    assert_exact(model.predict(x), model.forward(x))
+
+
+def test_a_module_that_keeps_its_samples_apart_runs_in_pieces():
+    sizes = set()
+
+    class Noting(nn.Layer):
+        def forward(self, ctx, x):
+            sizes.add(len(x))
+            return x
+
+    nn.Model([Block(4), Noting()], 4).predict(np.ones((300, 4)))
+    assert sizes == {256, 44}
+
+
+@pytest.mark.parametrize(
     ("change", "error", "message"),
     [
         (lambda x: x["a"], TypeError, "must be a dict with the inputs 'a', 'b', 'ids'"),

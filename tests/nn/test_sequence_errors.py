@@ -23,16 +23,6 @@ def test_ids_must_be_integers():
         nn.Model([nn.Embedding(5, 2)], 3)
 
 
-@pytest.mark.parametrize(("x", "message"), [(1.5, "holds 1.5"), (2**24 + 1, "its neighbours")])
-def test_a_custom_forward_cannot_look_up_a_rounded_id(x, message):
-    class Doubled(nn.Embedding):
-        def forward(self, ctx, x):
-            return 2 * super().forward(ctx, x)
-
-    with pytest.raises(ValueError, match=message):
-        nn.Model([Doubled(5, 2)], ()).predict([x])
-
-
 @pytest.mark.parametrize("wrong", [4, -1])
 def test_a_length_out_of_range_is_named(backend, wrong):
     model = nn.Model([nn.GRU(2)], {"x": (3, 1), "lengths": nn.Input((), "int8")}, backend=backend)

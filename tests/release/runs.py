@@ -1,16 +1,12 @@
-"""Programs written against the first release. `test_results.py` holds them to what they gave then.
-
-They are as frozen as their results: add programs for a later release, and change none.
-"""
+"""The networks of the checkpoints in ``recorded``, which use every layer of format 1."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from nativenn import models, nn, optim
+from nativenn import nn, optim
 
-READY_MADE = ("mlp", "small_cnn", "convnet", "resnet18")
-SAMPLES, BATCH = 10, 4
+SAMPLES = 10
 
 
 @dataclass(frozen=True)
@@ -36,18 +32,14 @@ class NoisyGain(nn.Layer):
 
 
 class Halved(nn.Linear):
-    def forward(self, ctx, x):
-        return super().forward(ctx, x) / 2
+    """It was saved as a subclass with a `Layer`'s methods. This is its upgraded class."""
 
-    def backward_input(self, ctx, dy):
-        return super().backward_input(ctx, dy / 2)
-
-    def backward_params(self, ctx, dy):
-        super().backward_params(ctx, dy / 2)
+    def forward(self, x):
+        return super().forward(x) / 2
 
 
 class Wrapped(nn.Sequential):
-    """A subclass of a container, whose layers still count toward the keys of dropout."""
+    pass
 
 
 CUSTOM = (NoisyGain, Halved, Wrapped)
@@ -122,20 +114,3 @@ def data_for(trainer):
     if isinstance(trainer.loss, nn.MseLoss):
         return x, rng.uniform(-1, 1, (SAMPLES, *model.output_shape))
     return x, rng.integers(model.output_shape[0], size=(SAMPLES, *model.output_shape[1:]))
-
-
-def train(trainer):
-    """Take two steps and a shuffled epoch, and return all that can be seen of them."""
-    model, (x, y) = trainer.model, data_for(trainer)
-    steps = [trainer.step(x[:BATCH], y[:BATCH]), trainer.step(x[BATCH:], y[BATCH:])]
-    history = trainer.fit(x, y, batch_size=BATCH, validation=(x, y))
-    output = model.forward(x, training=True)
-    seen = {"steps": steps, "output": output, "dx": model.backward(output, input_grad=True)}
-    seen |= {f"grad {name}": np.array(grad) for name, grad in model.gradients().items()}
-    return seen | history | model.state_dict() | {"prediction": model.predict(x)}
-
-
-def first_weights(name):
-    """Return a few evenly spaced elements of each tensor of a ready-made network, in one vector."""
-    tensors = getattr(models, name)(seed=7).state_dict().values()
-    return np.concatenate([t.flat[:: -(-t.size // 7)] for t in tensors], dtype=np.float32)

@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 from nativenn._arguments import FLOAT64, FLOATS, INT64, describe
 from nativenn.nn._checkpoint.file import Checkpoint
 from nativenn.nn._layers import gpt  # noqa: F401 (a file may name it, and `nn` does not)
-from nativenn.nn._layers.base import ALLOWANCE, BUILT_IN, MAX_DEPTH, MAX_LAYERS, Part, is_built_in
+from nativenn.nn._layers.base import (
+    BUILT_IN,
+    LAYER_BUDGET,
+    MAX_DEPTH,
+    MAX_LAYERS,
+    Part,
+    is_built_in,
+)
 from nativenn.nn._layers.module import ARGUMENTS, Module, Parameter, attributes
 
 # A container and its list are a level each, and a layer's settings add a few.
@@ -25,8 +32,6 @@ class Encoder:
     """Writes layers as JSON values, and collects the arrays that modules were given."""
 
     def __init__(self) -> None:
-        self.version = 1
-        """The oldest format that holds all that has been encoded."""
         self.arrays: dict[str, NDArray[Any]] = {}
 
     def encode(self, value: Any, in_module: bool = False) -> Any:
@@ -52,22 +57,24 @@ class Encoder:
             wide = FLOAT64 if value.dtype.kind == "f" else INT64
             self.arrays[name] = value if value.dtype in FLOATS else value.astype(wide)
             return {"array": name, "dtype": value.dtype.name}
-        what = "a module has {} as an argument" if in_module else "a layer has {} as a setting"
+        if in_module:
+            what, kinds = f"a module has {describe(value)} as an argument", "arrays, layers"
+        else:
+            what, kinds = f"a layer has {describe(value)} as a setting", "layers"
         raise TypeError(
-            f"save: {what.format(describe(value))}, but only None, booleans, numbers, strings, "
-            f"{'arrays, ' * in_module}layers, and tuples, lists and dicts of those can be saved"
+            f"save: {what}, but only None, booleans, numbers, strings, {kinds}, and tuples, lists "
+            "and dicts of those can be saved"
         )
 
     def _layer(self, layer: Part) -> dict[str, Any]:
-        later = layer._saved_settings()
-        self.version = max(self.version, 2 if later else layer._format)
-        given = _fields(layer) | later
-        settings = {name: self.encode(v, isinstance(layer, Module)) for name, v in given.items()}
+        is_module = isinstance(layer, Module)
+        given = _fields(layer) | layer._saved_settings()
+        settings = {name: self.encode(v, is_module) for name, v in given.items()}
         kind = "layer" if is_built_in(layer) else "custom"
         return {kind: type(layer).__name__, "settings": settings}
 
     def _module(self, module: Module) -> dict[str, Any]:
-        self.version, cls = 2, type(module)
+        cls = type(module)
         args, kwargs = vars(module)[ARGUMENTS]
         encoded = {
             "module": cls.__name__,
@@ -137,11 +144,11 @@ class Decoder:
     def layers(self, value: Any) -> Any:
         """Return a file's outermost layer."""
         # Constructors may make some layers that they do not keep.
-        token = ALLOWANCE.set(iter(range(4 * MAX_LAYERS)))
+        token = LAYER_BUDGET.set(iter(range(4 * MAX_LAYERS)))
         try:
             return self._decode(value, 0)
         finally:
-            ALLOWANCE.reset(token)
+            LAYER_BUDGET.reset(token)
 
     def _decode(self, value: Any, depth: int) -> Any:
         if depth > _MAX_NESTING:

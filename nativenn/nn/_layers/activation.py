@@ -1,117 +1,91 @@
 """Layers that have no parameters and keep their input's shape."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
-from nativenn import ops, traits
-from nativenn._arguments import MAX_AXES, Shape, choice, integer, real
+from nativenn import ops
+from nativenn._arguments import MAX_AXES, choice, integer, real
 from nativenn._graph.tensor import Tensor
-from nativenn.nn._layers.base import Format2Layer, TracedLayer, built_in
-from nativenn.nn._layers.scope import Scope
+from nativenn.nn._layers.base import built_in
+from nativenn.nn._layers.builtin import (
+    BuiltInLayer,
+    checks_input,
+)
 from nativenn.ops._base import passing
 from nativenn.ops._random import fraction
 
 
-@dataclass(frozen=True)
-class _Activation(TracedLayer):
-    _function: ClassVar[Callable[..., Any]]
+@dataclass(frozen=True, kw_only=True)
+class _OverClasses(BuiltInLayer):
+    axis: int = 1
 
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
-        return type(self)._function(x)
+    def __post_init__(self) -> None:
+        self._check_setting("axis", integer, -MAX_AXES, MAX_AXES)
 
-
-@dataclass(frozen=True, init=False, repr=False, eq=False)
-class _OverClasses(_Activation):
-    """Its axis is no field, so that a subclass's own ``axis`` is not taken for it."""
-
-    _axis = 1
-
-    def __init__(self, *, axis: int = 1) -> None:
-        vars(self)["_axis"] = integer(type(self).__name__, "axis", axis, -MAX_AXES, MAX_AXES)
-
-    def __getattr__(self, name: str) -> Any:
-        return self._axis if name == "axis" else object.__getattribute__(self, name)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__qualname__}({f'axis={self._axis}' * (self._axis != 1)})"
-
-    def __eq__(self, other: Any) -> bool:
-        return type(other) is type(self) and other._axis == self._axis
-
-    def __hash__(self) -> int:
-        return hash(self._axis)
-
-    def _saved_settings(self) -> dict[str, Any]:
-        return {} if self._axis == 1 else {"axis": self._axis}
-
-    def output_shape(self, input_shape: Shape) -> Shape:
-        if not 0 < abs(self._axis) <= len(input_shape):
+    def _class_axis(self, x: Tensor) -> int:
+        if not 0 < abs(self.axis) < x.ndim:
             raise ValueError(
-                f"it needs an axis of classes after the batch axis, and axis={self._axis} is none"
+                f"it needs an axis of classes after the batch axis, and axis={self.axis} is none"
             )
-        return input_shape
-
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
-        return type(self)._function(x, axis=self._axis)
+        return self.axis
 
 
 @built_in
-class ReLU(_Activation):
+class ReLU(BuiltInLayer):
     """``max(x, 0)``."""
 
-    _function = ops.relu
-    requires = (traits.ReLU,)
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.relu(x)
 
 
 @built_in
-class Sigmoid(_Activation):
+class Sigmoid(BuiltInLayer):
     """``1 / (1 + exp(-x))``."""
 
-    _function = ops.sigmoid
-    requires = (traits.Sigmoid,)
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.sigmoid(x)
 
 
 @built_in
-class Tanh(_Activation):
+class Tanh(BuiltInLayer):
     """``tanh(x)``."""
 
-    _function = ops.tanh
-    requires = (traits.Tanh,)
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.tanh(x)
 
 
 @built_in
-@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Softmax(_OverClasses):
     """Probabilities along ``axis``. `CrossEntropyLoss` takes logits, so leave this out there."""
 
-    _function = ops.softmax
-    requires = (traits.Softmax,)
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.softmax(x, axis=self._class_axis(x))
 
 
 @built_in
-@dataclass(frozen=True, init=False, repr=False, eq=False)
 class LogSoftmax(_OverClasses):
     """Log-probabilities along ``axis``, where the batch is axis 0."""
 
-    _function = ops.log_softmax
-    requires = (traits.Softmax,)
-
-
-class _Formula(_Activation, Format2Layer):
-    requires = (traits.Elementwise,)
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.log_softmax(x, axis=self._class_axis(x))
 
 
 def _finite(op: str, name: str, value: Any) -> float:
-    if not math.isfinite(number := real(op, name, value)):
+    number = real(op, name, value)
+    if not math.isfinite(number):
         raise ValueError(f"{op}: {name} is {number}, but must be finite")
     return number
 
 
 @built_in
 @dataclass(frozen=True)
-class GELU(_Formula):
+class GELU(BuiltInLayer):
     """``x * P(X <= x)`` for a standard normal ``X``, or with ``"tanh"`` as `ops.gelu` has it."""
 
     approximate: str = "none"
@@ -119,99 +93,109 @@ class GELU(_Formula):
     def __post_init__(self) -> None:
         choice("GELU", "approximate", self.approximate, ("none", "tanh"))
 
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
         return ops.gelu(x, self.approximate)
 
 
 @built_in
-class SiLU(_Formula):
+class SiLU(BuiltInLayer):
     """``x * sigmoid(x)``."""
 
-    _function = ops.silu
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.silu(x)
 
 
 @built_in
 @dataclass(frozen=True)
-class LeakyReLU(_Formula):
+class LeakyReLU(BuiltInLayer):
     """``x`` where it is positive, and ``negative_slope * x`` elsewhere."""
 
     negative_slope: float = 0.01
 
     def __post_init__(self) -> None:
-        self._settle("negative_slope", _finite)
+        self._check_setting("negative_slope", _finite)
 
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
         return ops.leaky_relu(x, self.negative_slope)
 
 
 @built_in
 @dataclass(frozen=True)
-class ELU(_Formula):
+class ELU(BuiltInLayer):
     """``x`` where it is positive, and ``alpha * (exp(x) - 1)`` elsewhere."""
 
     alpha: float = 1.0
 
     def __post_init__(self) -> None:
-        self._settle("alpha", _finite)
+        self._check_setting("alpha", _finite)
 
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
         return ops.elu(x, self.alpha)
 
 
 @built_in
-class ReLU6(_Formula):
+class ReLU6(BuiltInLayer):
     """``min(max(x, 0), 6)``. Its gradient at 0 and 6 is 0."""
 
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
         # The graph's passes recognise both formulas, and move them into neighbouring kernels.
         y = ops.minimum(ops.relu(x), 6)
         return passing(y, x, backward=lambda dy, x: [None, ops.where((y <= 0) | (y >= 6), 0, dy)])
 
 
 @built_in
-class Hardswish(_Formula):
+class Hardswish(BuiltInLayer):
     """``x * clip(x / 6 + 0.5, 0, 1)``."""
 
-    _function = ops.hard_swish
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.hard_swish(x)
 
 
 @built_in
-class Hardsigmoid(_Formula):
+class Hardsigmoid(BuiltInLayer):
     """``clip(x / 6 + 0.5, 0, 1)``."""
 
-    _function = ops.hard_sigmoid
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.hard_sigmoid(x)
 
 
 @built_in
 @dataclass(frozen=True)
-class Softplus(_Formula):
+class Softplus(BuiltInLayer):
     """``log(1 + exp(beta * x)) / beta``, or ``x`` itself where ``beta * x > threshold``."""
 
     beta: float = 1.0
     threshold: float = 20.0
 
     def __post_init__(self) -> None:
-        self._settle("beta", _finite)
-        self._settle("threshold", _finite)
+        self._check_setting("beta", _finite)
+        self._check_setting("threshold", _finite)
         if not self.beta:
             raise ValueError("Softplus: beta is 0, but the result is divided by it")
 
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
         scaled = x * self.beta
         return ops.where(scaled > self.threshold, x, ops.softplus(scaled) / self.beta)
 
 
 @built_in
 @dataclass(frozen=True)
-class Dropout(TracedLayer):
+class Dropout(BuiltInLayer):
     """In training, zero each element with probability ``rate``, and divide by ``1 - rate``."""
 
     rate: float = 0.5
 
-    requires = (traits.Dropout,)
-
     def __post_init__(self) -> None:
-        self._settle("rate", fraction)
+        self._check_setting("rate", fraction)
 
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
         return ops.dropout(x, self.rate)

@@ -45,20 +45,25 @@ class InitContext:
         self, name: str, shape: int | Shape, fill: Any = 0, dtype: DTypeLike | None = None
     ) -> None:
         """Declare a tensor that is saved but not trained: int64 if ``dtype`` is an integer type."""
-        whole = dtype is not None and storage_type("add_state", dtype).kind != "f"
+        is_integer = dtype is not None and storage_type("add_state", dtype).kind != "f"
         shape = shape_of("add_state", "shape", shape)
-        self.state[name] = Declared(shape, INT64 if whole else self.dtype, fill)
+        self.state[name] = Declared(shape, INT64 if is_integer else self.dtype, fill)
 
-    def _declared(self, tensors: dict[str, Any]) -> dict[str, Declared]:
-        for name, value in tensors.items():
-            if not isinstance(value, Declared):
-                array = real_array(name, self.backend.to_numpy(self.backend.asarray(value)))
-                whole = tensors is self.state and array.dtype.kind != "f"
-                tensors[name] = Declared(array.shape, INT64 if whole else self.dtype, array)
-        return tensors
+    def _declarations(self) -> tuple[dict[str, Declared], dict[str, Declared]]:
+        """Return the parameters and the state, whether they were added or assigned."""
+        params = {name: self._declared(name, v, False) for name, v in self.params.items()}
+        state = {name: self._declared(name, v, True) for name, v in self.state.items()}
+        return params, state
+
+    def _declared(self, name: str, value: Any, may_be_integer: bool) -> Declared:
+        if isinstance(value, Declared):
+            return value
+        array = real_array(name, self.backend.to_numpy(self.backend.asarray(value)))
+        is_integer = may_be_integer and array.dtype.kind != "f"
+        return Declared(array.shape, INT64 if is_integer else self.dtype, array)
 
 
-class Tensors(dict[str, Any]):
+class _LiveTensors(dict[str, Any]):
     """A layer's tensors by name. Assigning to one overwrites its values, so the model sees them."""
 
     def __init__(self, backend: Any, tensors: Mapping[str, Any]) -> None:
@@ -73,7 +78,7 @@ class Tensors(dict[str, Any]):
         for name, value in dict(*args, **named).items():
             self[name] = value
 
-    def __ior__(self, other: Any) -> "Tensors":  # type: ignore[override, misc]
+    def __ior__(self, other: Any) -> "_LiveTensors":  # type: ignore[override, misc]
         self.update(other)
         return self
 
@@ -91,19 +96,20 @@ class Context:
         backend: Any,
         dtype: np.dtype[Any],
         training: bool,
-        tensors: list[dict[str, Any]],
+        params: Mapping[str, Any],
+        grads: Mapping[str, Any],
+        state: Mapping[str, Any],
         rng: Callable[[], np.random.Generator],
-        inherited: Any,
     ) -> None:
         self.backend = backend
         self.dtype = dtype
         self.training = training
         self.saved: Any = {}
-        params, grads, state = (Tensors(backend, named) for named in tensors)
-        self.params: dict[str, Any] = params
-        self.grads: dict[str, Any] = grads
-        self.state: dict[str, Any] = state
-        self._live, self._rng, self._inherited = {"grads": grads, "state": state}, rng, inherited
+        self.params: dict[str, Any] = _LiveTensors(backend, params)
+        self.grads: dict[str, Any] = _LiveTensors(backend, grads)
+        self.state: dict[str, Any] = _LiveTensors(backend, state)
+        self._live = {"grads": self.grads, "state": self.state}
+        self._rng = rng
 
     @property
     def rng(self) -> np.random.Generator:
@@ -115,10 +121,11 @@ class Context:
         return self.backend.empty(shape, self.dtype)
 
     def _call(self, method: Callable[..., Any], t: Any) -> Any:
-        """Call a layer's method. A dict that it leaves in place of a live one is copied to that."""
+        """Call a layer's method. If it replaces ``grads`` or ``state``, copy the new values in."""
         result = method(self, t)
         for name, live in self._live.items():
-            if (left := getattr(self, name)) is not live:
+            assigned = getattr(self, name)
+            if assigned is not live:
                 setattr(self, name, live)
-                live.update({key: left[key] for key in live if key in left})
+                live.update({key: assigned[key] for key in live if key in assigned})
         return result

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from nativenn import ops
 from nativenn._arguments import Shape, integer
 from nativenn._graph.tensor import Tensor
-from nativenn.nn._layers.activation import Dropout
 from nativenn.nn._layers.attention import MultiheadAttention, OutProjection, TransformerEncoderLayer
 from nativenn.nn._layers.base import Part, built_in
 from nativenn.nn._layers.context import InitContext
@@ -24,20 +22,20 @@ MAX_BLOCKS = 1000
 class SmallEmbedding(Embedding):
     """It starts with a deviation of 0.02, so that logits made with its weight start near 0."""
 
-    def init(self, ctx: InitContext, input_shape: Shape) -> None:
+    def _declare(self, ctx: InitContext, sizes: Shape) -> None:
         shape = self.num_embeddings, self.embedding_dim
         ctx.add_param("weight", shape, partial(ctx.rng.normal, 0, 0.02))
 
 
 class _SmallProjection(OutProjection):
-    def _declare(self, ctx: InitContext, shape: Shape) -> None:
-        ctx.add_param("weight", shape, partial(ctx.rng.normal, 0, 0.01))
-        ctx.add_param("bias", shape[0])
+    def _declare(self, ctx: InitContext, sizes: Shape) -> None:
+        ctx.add_param("weight", sizes, partial(ctx.rng.normal, 0, 0.01))
+        ctx.add_param("bias", sizes[0])
 
 
 class _Attention(MultiheadAttention):
     def _parts(self) -> list[tuple[str, Part]]:
-        return list((dict(super()._parts()) | {"out_proj": _SmallProjection()}).items())
+        return [("out_proj", _SmallProjection())]
 
 
 class GptBlock(TransformerEncoderLayer):
@@ -61,8 +59,6 @@ class GPT(Module):
     length: int
     dropout: float
 
-    _format = 2
-
     def __post_init__(self) -> None:
         for name in ("vocab_size", "width", "heads", "length"):
             setattr(self, name, integer("gpt", name, getattr(self, name), 1))
@@ -73,18 +69,19 @@ class GPT(Module):
         block = GptBlock(
             self.heads, 4 * self.width, dropout=self.dropout, activation="gelu", norm_first=True
         )
-        self.tokens: Any = SmallEmbedding(self.vocab_size, self.width)
+        self.tokens = SmallEmbedding(self.vocab_size, self.width)
         self.positions = SmallEmbedding(self.length, self.width)
         self.blocks = [block] * self.depth
         self.norm = LayerNorm()
 
-    def forward(self, ids: Tensor) -> Any:
+    def forward(self, ids: Tensor) -> Tensor:
         if ids.ndim != 2 or ids.shape[1] > self.length:
             raise ValueError(
                 f"gpt: a sample has shape {ids.shape[1:]}, but must be a row of at most "
                 f"length={self.length} ids"
             )
-        x = Dropout(self.dropout)(self.tokens(ids) + self.positions(np.arange(ids.shape[1])))
+        x = self.tokens(ids) + self.positions(np.arange(ids.shape[1]))
+        x = ops.dropout(x, self.dropout)
         for block in self.blocks:
             x = block(x, causal=True)
         return ops.linear(self.norm(x), self.tokens.weight)

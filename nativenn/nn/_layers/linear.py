@@ -1,19 +1,23 @@
 """The dense layer."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
-from nativenn import ops, traits
+from nativenn import ops
 from nativenn._arguments import Shape, flag, integer
 from nativenn._graph.tensor import Tensor
-from nativenn.nn._layers.base import TracedLayer, add_weights, built_in
+from nativenn.nn._layers.base import built_in
+from nativenn.nn._layers.builtin import (
+    BuiltInLayer,
+    add_weights,
+    checks_input,
+    last_length,
+)
 from nativenn.nn._layers.context import InitContext
-from nativenn.nn._layers.scope import Scope
 
 
 @built_in
 @dataclass(frozen=True)
-class Linear(TracedLayer):
+class Linear(BuiltInLayer):
     """``x @ weight.T + bias`` over the last axis. ``weight`` is ``(out_features, in_features)``.
 
     The model infers ``in_features``. Both tensors start uniform within ``1 / sqrt(in_features)``.
@@ -23,20 +27,18 @@ class Linear(TracedLayer):
     _: KW_ONLY
     bias: bool = True
 
-    requires = (traits.Linear,)
+    _shadowed = ("bias",)
 
     def __post_init__(self) -> None:
-        self._settle("out_features", integer, 1)
-        self._settle("bias", flag)
+        self._check_setting("out_features", integer, 1)
+        self._check_setting("bias", flag)
 
-    def output_shape(self, input_shape: Shape) -> Shape:
-        if not input_shape:
-            raise ValueError("it needs an axis of features after the batch axis")
-        return (*input_shape[:-1], self.out_features)
+    def _input_sizes(self, sample: Shape) -> Shape:
+        return (last_length(sample),)
 
-    def init(self, ctx: InitContext, input_shape: Shape) -> None:
-        outputs = self.out_features
-        add_weights(ctx, (outputs, input_shape[-1]), outputs if self.bias else None)
+    def _declare(self, ctx: InitContext, sizes: Shape) -> None:
+        add_weights(ctx, (self.out_features, *sizes), self.out_features if self.bias else None)
 
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
-        return ops.linear(x, scope.tensor("weight"), scope.tensor("bias"))
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.linear(x, self.weight, self.bias)

@@ -2,21 +2,25 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
-from nativenn import ops, traits
+from nativenn import ops
 from nativenn._arguments import Shape, flag, integer, non_negative
 from nativenn._graph.tensor import Tensor
-from nativenn.nn._layers.base import Format2Layer, TracedLayer, built_in
+from nativenn.nn._layers.base import built_in
+from nativenn.nn._layers.builtin import (
+    BuiltInLayer,
+    checks_input,
+    last_length,
+    scope_of,
+)
 from nativenn.nn._layers.context import InitContext
-from nativenn.nn._layers.scope import Scope
 from nativenn.ops._base import filled
 from nativenn.ops._norm import batch_moments, batch_norm, increment, running_average
 
 
 @built_in
 @dataclass(frozen=True, kw_only=True)
-class BatchNorm(TracedLayer):
+class BatchNorm(BuiltInLayer):
     """``(x - mean) / sqrt(var + eps) * weight + bias`` for each channel of ``(N, C, *spatial)``.
 
     Training uses the batch's statistics, and moves the running ones by ``momentum`` toward its
@@ -28,89 +32,95 @@ class BatchNorm(TracedLayer):
     momentum: float = 0.1
     affine: bool = True
 
-    requires = (traits.BatchNorm, traits.Scale, traits.Axpy)
     _variances = ("running_var",)
 
     def __post_init__(self) -> None:
-        self._settle("eps", non_negative)
-        self._settle("momentum", non_negative)
-        self._settle("affine", flag)
+        self._check_setting("eps", non_negative)
+        self._check_setting("momentum", non_negative)
+        self._check_setting("affine", flag)
         if self.momentum > 1:
             raise ValueError(f"BatchNorm: momentum is {self.momentum}, but must be from 0 to 1")
 
-    def output_shape(self, input_shape: Shape) -> Shape:
-        if not input_shape:
-            raise ValueError("it needs an axis of channels after the batch axis")
-        return input_shape
+    def _input_sizes(self, sample: Shape) -> Shape:
+        return (_channels(sample),)
 
-    def init(self, ctx: InitContext, input_shape: Shape) -> None:
-        channels = input_shape[:1]
+    def _declare(self, ctx: InitContext, sizes: Shape) -> None:
         if self.affine:
-            ctx.add_param("weight", channels, 1.0)
-            ctx.add_param("bias", channels, 0.0)
-        ctx.add_state("running_mean", channels, 0.0)
-        ctx.add_state("running_var", channels, 1.0)
+            ctx.add_param("weight", sizes, 1.0)
+            ctx.add_param("bias", sizes, 0.0)
+        ctx.add_state("running_mean", sizes, 0.0)
+        ctx.add_state("running_var", sizes, 1.0)
         ctx.add_state("num_batches_tracked", (), 0, "int64")
 
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        scope = scope_of(self)
+        mean, var = self.running_mean, self.running_var
         count = x.shape[0] * math.prod(x.shape[2:])
-        training = scope.training and count > 1
-        mean, var = scope.tensor("running_mean"), scope.tensor("running_var")
+        training = self.training and not scope.info.is_frozen(scope.tracer.frozen) and count > 1
         if training:
-            keep, take, unbiased = 1 - self.momentum, self.momentum, count / (count - 1)
-            (old_mean, old_var), (mean, var) = (mean, var), batch_moments(x)
-            scope.update("running_mean", running_average(old_mean, mean, keep=keep, take=take))
-            scope.update(
-                "running_var", running_average(old_var, var, keep=keep, take=take * unbiased)
-            )
-            scope.update("num_batches_tracked", increment(scope.tensor("num_batches_tracked")))
+            mean, var = batch_moments(x)
+            self._update_statistics(mean, var, unbiasing=count / (count - 1))
         if self.affine:
-            weight, bias = scope.tensor("weight"), scope.tensor("bias")
+            weight, bias = self.weight, self.bias
         else:
-            weight, bias = (filled(mean.shape, value, x.dtype) for value in (1, 0))
+            weight, bias = filled(mean.shape, 1, x.dtype), filled(mean.shape, 0, x.dtype)
         return batch_norm(x, mean, var, weight, bias, eps=self.eps, training=training)
+
+    def _update_statistics(self, mean: Tensor, var: Tensor, unbiasing: float) -> None:
+        scope, keep, take = scope_of(self), 1 - self.momentum, self.momentum
+        new_mean = running_average(self.running_mean, mean, keep=keep, take=take)
+        new_var = running_average(self.running_var, var, keep=keep, take=take * unbiasing)
+        scope.update("running_mean", new_mean)
+        scope.update("running_var", new_var)
+        scope.update("num_batches_tracked", increment(self.num_batches_tracked))
+
+
+def _channels(sample: Shape) -> int:
+    if not sample:
+        raise ValueError("it needs an axis of channels after the batch axis")
+    return sample[0]
 
 
 @dataclass(frozen=True)
-class _SampleNorm(Format2Layer):
+class _SampleNorm(BuiltInLayer):
     _: KW_ONLY
     eps: float = 1e-5
     affine: bool = True
 
     def __post_init__(self) -> None:
-        self._settle("eps", non_negative)
-        self._settle("affine", flag)
+        self._check_setting("eps", non_negative)
+        self._check_setting("affine", flag)
 
-    def output_shape(self, input_shape: Shape) -> Shape:
-        if not input_shape:
-            raise ValueError("it needs an axis of features after the batch axis")
-        return input_shape
+    def _input_sizes(self, sample: Shape) -> Shape:
+        return (last_length(sample),)
 
-    def _add_vectors(self, ctx: InitContext, length: int, **fills: float) -> None:
-        for name, fill in fills.items() if self.affine else ():
-            ctx.add_param(name, length, fill)
+    def _declare(self, ctx: InitContext, sizes: Shape) -> None:
+        if self.affine:
+            ctx.add_param("weight", sizes, 1.0)
+            ctx.add_param("bias", sizes, 0.0)
 
 
 @built_in
 class LayerNorm(_SampleNorm):
     """``(x - mean) / sqrt(var + eps) * weight + bias`` over the last axis, starting at 1 and 0."""
 
-    def init(self, ctx: InitContext, input_shape: Shape) -> None:
-        self._add_vectors(ctx, input_shape[-1], weight=1.0, bias=0.0)
-
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
-        return ops.layer_norm(x, scope.tensor("weight"), scope.tensor("bias"), eps=self.eps)
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.layer_norm(x, self.weight, self.bias, eps=self.eps)
 
 
 @built_in
 class RMSNorm(_SampleNorm):
     """``x / sqrt(mean(x**2) + eps) * weight`` over the last axis. ``weight`` starts at 1."""
 
-    def init(self, ctx: InitContext, input_shape: Shape) -> None:
-        self._add_vectors(ctx, input_shape[-1], weight=1.0)
+    def _declare(self, ctx: InitContext, sizes: Shape) -> None:
+        if self.affine:
+            ctx.add_param("weight", sizes, 1.0)
 
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
-        return ops.rms_norm(x, scope.tensor("weight"), eps=self.eps)
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.weight, eps=self.eps)
 
 
 @built_in
@@ -125,16 +135,14 @@ class GroupNorm(_SampleNorm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._settle("num_groups", integer, 1)
+        self._check_setting("num_groups", integer, 1)
 
-    def output_shape(self, input_shape: Shape) -> Shape:
-        if (channels := super().output_shape(input_shape)[0]) % self.num_groups:
+    def _input_sizes(self, sample: Shape) -> Shape:
+        channels = _channels(sample)
+        if channels % self.num_groups:
             raise ValueError(f"num_groups={self.num_groups} must divide the {channels} channels")
-        return input_shape
+        return (channels,)
 
-    def init(self, ctx: InitContext, input_shape: Shape) -> None:
-        self._add_vectors(ctx, input_shape[0], weight=1.0, bias=0.0)
-
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
-        weight, bias = scope.tensor("weight"), scope.tensor("bias")
-        return ops.group_norm(x, self.num_groups, weight, bias, eps=self.eps)
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.group_norm(x, self.num_groups, self.weight, self.bias, eps=self.eps)

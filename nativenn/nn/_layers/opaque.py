@@ -1,6 +1,7 @@
 """Custom layers as nodes. They may branch on values or draw numbers, so they run on each pass.
 
-The forward node makes the layer's `Context`, and the two backward nodes take it from there.
+The forward node makes the layer's `Context`, and the two backward nodes take it from there. The
+input ``runtime`` of each is the model's `Runtime`.
 """
 
 from collections.abc import Callable
@@ -8,48 +9,55 @@ from typing import Any
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.bind import unchecked
-from nativenn._graph.lower import copier
+from nativenn._graph.lower import Cell, copier
 from nativenn._graph.node import Calls
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import operation
+from nativenn.nn._layers.context import Context
 from nativenn.nn._layers.tree import LayerInfo
 
 
 @operation(name="copy", in_place=1)
-def _own_copy(x: Tensor, runtime: Tensor, owner: object) -> Tensor:
+def _private_copy(x: Tensor, runtime: Tensor, owner: object) -> Tensor:
     """A tensor that its one reader may overwrite. Nothing is copied if ``x`` is not read again."""
     return x
 
 
-_own_copy.gradient(lambda dy, y, x, runtime, owner: [dy])
+_private_copy.gradient(lambda dy, y, x, runtime, owner: [dy])
 
 
-@_own_copy.lowering
-def _(backend: Any, out: Any, x: Any, runtime: Any, owner: object) -> Calls:
+@_private_copy.lowering
+def _lower_private_copy(backend: Any, out: Any, x: Any, runtime: Cell, owner: object) -> Calls:
     if out is not x:
         yield copier(backend, out, x)
 
 
-def private_copy(x: Tensor, runtime: Tensor) -> Any:
-    """Return a copy of ``x`` for users' code, which no pass shares with another or folds."""
-    return _own_copy(x, runtime, owner=object())
+def private_copy(x: Tensor, runtime: Tensor) -> Tensor:
+    """Return a copy of ``x`` that users' code may overwrite.
 
-
-lend = private_copy
+    Its unique ``owner`` keeps it from being merged with an equal copy, and ``runtime`` from being
+    folded into a constant.
+    """
+    copy: Tensor = _private_copy(x, runtime, owner=object())
+    return copy
 
 
 @operation(name="forward", several=True, effect=True)
-def custom(x: Tensor, runtime: Tensor, *params: Tensor, shape: Shape, **use: Any) -> list[Spec]:
-    """A layer's output, and its context. ``params`` are those of its info, in order."""
+def opaque_forward(
+    x: Tensor, runtime: Tensor, *params: Tensor, shape: Shape, **call: Any
+) -> list[Spec]:
+    """A layer's output, and its context. ``call`` has the arguments of `Runtime.context`."""
     return [Spec(shape, x.dtype), Spec((), PYTHON)]
 
 
-# Both backward nodes read the forward input, which the layer may have saved, to keep its memory.
+# The layer may have saved its input. Both backward nodes read that, so that its memory stays.
 
 
 @operation(several=True)
-def _backward_params(dy: Tensor, ctx: Tensor, x: Tensor, runtime: Tensor, info: LayerInfo) -> Any:
-    return info.parameters().values()
+def _backward_params(
+    dy: Tensor, ctx: Tensor, x: Tensor, runtime: Tensor, info: LayerInfo
+) -> list[Spec]:
+    return [Spec(param.shape, param.dtype) for param in info.params.values()]
 
 
 @operation()
@@ -57,56 +65,74 @@ def _backward_input(dy: Tensor, ctx: Tensor, x: Tensor, info: LayerInfo) -> Tens
     return x
 
 
-@custom.gradient
-def _(
-    dy: Any, y: Any, x: Tensor, runtime: Tensor, *params: Tensor, info: LayerInfo, **use: Any
-) -> Any:
-    grads = _backward_params(private_copy(dy[0], runtime), y[1], x, runtime, info=info)
-    return _backward_input(private_copy(dy[0], runtime), y[1], x, info=info), None, *grads
+@opaque_forward.gradient
+def _opaque_gradient(
+    dy: tuple[Tensor, None],
+    y: tuple[Tensor, Tensor],
+    x: Tensor,
+    runtime: Tensor,
+    *params: Tensor,
+    info: LayerInfo,
+    **options: Any,
+) -> list[Tensor | None]:
+    ctx = y[1]
+    grads = _backward_params(private_copy(dy[0], runtime), ctx, x, runtime, info=info)
+    dx = _backward_input(private_copy(dy[0], runtime), ctx, x, info=info)
+    return [dx, None, *grads]
 
 
-@custom.lowering
-def _(
-    backend: Any, out: Any, x: Any, runtime: Any, *params: Any, shape: Shape, **use: Any
+@opaque_forward.lowering
+def _lower_forward(
+    backend: Any, out: Any, x: Any, runtime: Cell, *params: Any, shape: Shape, **call: Any
 ) -> Calls:
-    (y, cell), info, ctx = out, use["info"], runtime.value.context(**use)
-    deliver = _delivery(backend, info, "forward", y)
+    y, context_cell = out
+    ctx = runtime.value.context(**call)
+    run_forward = _method_runner(backend, call["info"], "forward", y)
 
-    def run() -> None:
-        ctx.saved, cell.value = {}, ctx
-        ctx._inherited.begin_pass()
-        deliver(ctx._call(info.layer.forward, x))
+    def forward() -> None:
+        ctx.saved = {}
+        context_cell.value = ctx
+        run_forward(ctx, x)
 
-    yield run
+    yield forward
 
 
 @_backward_params.lowering
-def _(backend: Any, out: Any, dy: Any, ctx: Any, x: Any, runtime: Any, info: Any) -> Calls:
-    yield lambda: ctx.value._call(info.layer.backward_params, dy)
-    # The layer writes the model's gradients. Where those are sums, this term is set aside.
-    for name, term in zip(info.parameters(), out, strict=True):
-        if (live := runtime.value.grad(name)) is not None and live is not term:
-            yield copier(backend, term, live)
+def _lower_backward_params(
+    backend: Any, out: Any, dy: Any, ctx: Cell, x: Any, runtime: Cell, info: LayerInfo
+) -> Calls:
+    layer: Any = info.layer
+    yield lambda: ctx.value._call(layer.backward_params, dy)
+    # The layer writes to the model's gradient. If that is a sum over several calls, this call's
+    # term is copied out before the next overwrites it.
+    for name, term in zip(info.params, out, strict=True):
+        gradient = runtime.value.grad(info.qualify(name))
+        if gradient is not None and gradient is not term:
+            yield copier(backend, term, gradient)
 
 
 @_backward_input.lowering
-def _(backend: Any, out: Any, dy: Any, ctx: Any, x: Any, info: Any) -> Calls:
-    deliver = _delivery(backend, info, "backward_input", out)
-    yield lambda: deliver(ctx.value._call(info.layer.backward_input, dy))
+def _lower_backward_input(
+    backend: Any, out: Any, dy: Any, ctx: Cell, x: Any, info: LayerInfo
+) -> Calls:
+    run_backward = _method_runner(backend, info, "backward_input", out)
+    yield lambda: run_backward(ctx.value, dy)
 
 
-def _delivery(backend: Any, info: LayerInfo, method: str, dst: Any) -> Callable[[Any], None]:
-    """Return a function that checks what a layer's method returned, and copies it to ``dst``."""
+def _method_runner(
+    backend: Any, info: LayerInfo, method: str, dst: Any
+) -> Callable[[Context, Any], None]:
+    """Return a function that calls a layer's method, checks the result and copies it to ``dst``."""
     load, to_numpy = unchecked(backend, "load"), unchecked(backend, "to_numpy")
+    what = f"{type(info.layer).__name__}.{method} of layer {info.name!r}"
+    expected = f"the model expects shape {dst.shape}"
 
-    def deliver(result: Any) -> None:
-        shape = getattr(result, "shape", None)
-        if shape != dst.shape:
-            found = f"{type(result).__name__}, not a tensor" if shape is None else f"shape {shape}"
-            raise (TypeError if shape is None else ValueError)(
-                f"{type(info.layer).__name__}.{method} of layer {info.name!r} returned {found}; "
-                f"the model expects shape {dst.shape}"
-            )
+    def run(ctx: Context, argument: Any) -> None:
+        result = ctx._call(getattr(info.layer, method), argument)
+        if not hasattr(result, "shape"):
+            raise TypeError(f"{what} returned {type(result).__name__}, not a tensor; {expected}")
+        if result.shape != dst.shape:
+            raise ValueError(f"{what} returned shape {result.shape}; {expected}")
         load(dst, to_numpy(backend.asarray(result)))
 
-    return deliver
+    return run

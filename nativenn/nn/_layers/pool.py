@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from nativenn import ops, traits
-from nativenn._arguments import Shape, flag, is_sequence, per_axis, plain
+from nativenn import ops
+from nativenn._arguments import flag, per_axis, plain
 from nativenn._dispatch.registry import get_backend
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import recorded
-from nativenn.nn._layers.base import Format2Layer, TracedLayer, built_in
-from nativenn.nn._layers.scope import Scope
+from nativenn.nn._layers.base import built_in
+from nativenn.nn._layers.builtin import (
+    BuiltInLayer,
+    checks_input,
+)
 from nativenn.nn._layers.window import WindowLayer
-from nativenn.ops._window import lift, slide
-from nativenn.traits.window import Padding, PerAxis, resolve_window
+from nativenn.ops._window import lift
+from nativenn.traits.window import Padding, PerAxis, Window, resolve_window
 
 _MAX_ADAPTIVE = 2**16
 
@@ -29,44 +32,57 @@ class _Pool(WindowLayer):
     ceil_mode: bool = False
 
     def __post_init__(self) -> None:
-        self._settle("ceil_mode", flag)
-        self._settle_window(kernel_size=1, **({} if self.stride is None else {"stride": 1}))
-
-    def output_shape(self, input_shape: Shape) -> Shape:
-        op, spatial = type(self).__name__, self._spatial(input_shape)
-        window = self.kernel_size, self.stride, self.padding, getattr(self, "dilation", 1)
-        _, size = resolve_window(op, spatial, *window, ceil_mode=self.ceil_mode, pooling=True)
-        return (input_shape[0], *size)
+        self._check_setting("ceil_mode", flag)
+        self._check_window(kernel_size=1)
+        if self.stride is not None:
+            self._check_window(stride=1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaxPool(_Pool):
-    """Max pooling over any number of axes."""
-
+class _MaxPool(_Pool):
     dilation: PerAxis = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._settle_window(dilation=1)
+        self._check_window(dilation=1)
 
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
-        return ops.max_pool(x, **self._settings("kernel_size", "dilation", "ceil_mode"))
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        self._check_layout(x.shape[1:])
+        window = self.kernel_size, self.stride, self.padding
+        return ops.max_pool(x, *window, dilation=self.dilation, ceil_mode=self.ceil_mode)
 
     def forward_with_indices(self, backend: Any, x: Any) -> tuple[Any, Any]:
         """Return a batch's maxima, and their flat positions within one unpadded channel."""
         backend = get_backend(backend)
         x = backend.asarray(x)
-        op, window = (
-            type(self).__name__,
-            (self.kernel_size, self.stride, self.padding, self.dilation),
-        )
+        op = type(self).__name__
         try:
-            sliding, size = slide(op, self._spatial(x.shape[1:]), *window, self.ceil_mode)
+            self._check_layout(x.shape[1:])
+            settings = self.kernel_size, self.stride, self.padding, self.dilation
+            window, size = resolve_window(
+                op, x.shape[2:], *settings, ceil_mode=self.ceil_mode, pooling=True
+            )
         except ValueError as error:
             raise ValueError(f"{op}: x has shape {x.shape}: {error}") from error
-        method = getattr(backend, f"max_pool{sliding.axes}d_with_indices")
-        settings = dict(sliding.settings)
-        y, indices = method(lift(x), settings.pop("kernel_size"), **settings)
+        if self._axes == 1:  # Backends pool lines as images of height one.
+            window = Window(
+                (1, *window.kernel),
+                (1, *window.stride),
+                ((0, 0), *window.padding),
+                (1, *window.dilation),
+            )
+        pool = (
+            backend.max_pool3d_with_indices if self._axes == 3 else backend.max_pool2d_with_indices
+        )
+        y, indices = pool(
+            lift(x),
+            window.kernel,
+            stride=window.stride,
+            padding=window.padding,
+            dilation=window.dilation,
+            ceil_mode=self.ceil_mode,
+        )
         return y.reshape(x.shape[:2] + size), indices.reshape(x.shape[:2] + size)
 
 
@@ -76,34 +92,36 @@ class _AvgPool(_Pool):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._settle("count_include_pad", flag)
+        self._check_setting("count_include_pad", flag)
 
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
-        return ops.avg_pool(x, **self._settings("kernel_size", "ceil_mode", "count_include_pad"))
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        self._check_layout(x.shape[1:])
+        window = self.kernel_size, self.stride, self.padding
+        return ops.avg_pool(
+            x, *window, ceil_mode=self.ceil_mode, count_include_pad=self.count_include_pad
+        )
 
 
 @built_in
-class MaxPool1d(MaxPool):
+class MaxPool1d(_MaxPool):
     """The largest element of each window over lines. Padding never wins."""
 
     _axes = 1
-    requires = (traits.MaxPool2d,)
 
 
 @built_in
-class MaxPool2d(MaxPool):
+class MaxPool2d(_MaxPool):
     """The largest element of each window over images. Padding never wins."""
 
     _axes = 2
-    requires = (traits.MaxPool2d,)
 
 
 @built_in
-class MaxPool3d(MaxPool):
+class MaxPool3d(_MaxPool):
     """The largest element of each window over volumes. Padding never wins."""
 
     _axes = 3
-    requires = (traits.MaxPool3d,)
 
 
 @built_in
@@ -111,7 +129,6 @@ class AvgPool1d(_AvgPool):
     """The mean of each window over lines."""
 
     _axes = 1
-    requires = (traits.AvgPool2d,)
 
 
 @built_in
@@ -119,7 +136,6 @@ class AvgPool2d(_AvgPool):
     """The mean of each window over images."""
 
     _axes = 2
-    requires = (traits.AvgPool2d,)
 
 
 @built_in
@@ -127,29 +143,24 @@ class AvgPool3d(_AvgPool):
     """The mean of each window over volumes."""
 
     _axes = 3
-    requires = (traits.AvgPool3d,)
 
 
 @built_in
 @dataclass(frozen=True)
-class GlobalAvgPool(TracedLayer):
+class GlobalAvgPool(BuiltInLayer):
     """Each channel's mean: ``(N, C, *spatial)`` becomes ``(N, C)``."""
 
-    requires = (traits.AvgPool2d,)
-
-    def output_shape(self, input_shape: Shape) -> Shape:
-        if len(input_shape) < 2:
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim < 3:
             raise ValueError("it needs (C, *spatial) after the batch axis")
-        return input_shape[:1]
-
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
         window = (1, math.prod(x.shape[2:]))
         return ops.avg_pool(x.reshape(x.shape[:2] + window), window).reshape(x.shape[:2])
 
 
 @built_in
 @dataclass(frozen=True)
-class AdaptiveAvgPool2d(Format2Layer):
+class AdaptiveAvgPool2d(BuiltInLayer):
     """Average images down to ``size``: one length, or two, of which ``None`` keeps the input's.
 
     Output ``i`` of ``m`` covers inputs from ``floor(i * n / m)`` to ``ceil((i + 1) * n / m)``.
@@ -157,35 +168,31 @@ class AdaptiveAvgPool2d(Format2Layer):
 
     size: int | tuple[int | None, int | None]
 
-    requires = (traits.AvgPool2d,)
-
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", plain(self.size))
-        self._lengths((1, 1))
-
-    def _lengths(self, spatial: Shape) -> Shape:
-        given: Any = self.size if is_sequence(self.size) else (self.size,) * 2
-        known = [1 if length is None else length for length in given]
+        known = [1 if length is None else length for length in self._lengths()]
         per_axis("AdaptiveAvgPool2d", "size", known, 2, 1, _MAX_ADAPTIVE)
-        return tuple(length or n for length, n in zip(given, spatial, strict=True))
 
-    def output_shape(self, input_shape: Shape) -> Shape:
-        if len(input_shape) != 3:
+    def _lengths(self) -> tuple[int | None, ...]:
+        return self.size if isinstance(self.size, tuple) else (self.size, self.size)
+
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim != 4:
             raise ValueError("it needs (C, H, W) after the batch axis")
-        return (input_shape[0], *self._lengths(input_shape[1:]))
-
-    def _trace(self, scope: Scope, x: Tensor) -> Any:
-        given: Any = self.size if is_sequence(self.size) else (self.size,) * 2
-        return _adaptive_avg_pool(x, given)
+        return _adaptive_avg_pool(x, self._lengths())
 
 
 @recorded
 def _adaptive_avg_pool(x: Tensor, lengths: tuple[int | None, ...]) -> Any:
     size = [length or n for length, n in zip(lengths, x.shape[2:], strict=True)]
-    even = [1 if n % m else n // m for n, m in zip(x.shape[2:], size, strict=True)]
-    x = x if even == [1, 1] else ops.avg_pool(x, even)
+    # One pooling serves the axes whose windows are all alike.
+    kernel = [1 if n % m else n // m for n, m in zip(x.shape[2:], size, strict=True)]
+    if kernel != [1, 1]:
+        x = ops.avg_pool(x, kernel)
     for axis, length in enumerate(size, 2):
-        x = x if x.shape[axis] == length else _uneven_means(x, axis, length)
+        if x.shape[axis] != length:
+            x = _uneven_means(x, axis, length)
     return x
 
 

@@ -1,15 +1,21 @@
 """Recurrent layers. Sequences are ``(N, T, C)``, and time comes first only within a layer."""
 
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from nativenn import ops, traits
+from nativenn import ops
 from nativenn._arguments import Shape, describe, flag, integer
 from nativenn._graph.tensor import Tensor
-from nativenn.nn._layers.activation import Dropout
-from nativenn.nn._layers.base import SequenceLayer, built_in
+from nativenn.nn._layers.base import built_in
+from nativenn.nn._layers.builtin import (
+    BuiltInLayer,
+    checks_input,
+    scope_of,
+    sequence_width,
+)
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.scope import Scope
 from nativenn.ops._base import filled
@@ -22,7 +28,7 @@ _TENSORS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 @dataclass(frozen=True)
-class _Recurrent(SequenceLayer):
+class _Recurrent(BuiltInLayer):
     hidden_size: int
     _: KW_ONLY
     num_layers: int = 1
@@ -30,97 +36,101 @@ class _Recurrent(SequenceLayer):
     dropout: float = 0.0
     last_only: bool = False
 
-    requires = (traits.Linear,)
     _gates: ClassVar[int]
-    _states: ClassVar[tuple[str, ...]]
-    _run: ClassVar[Any]
+    _state_names: ClassVar[tuple[str, ...]]
+    _run_direction: ClassVar[Callable[..., Any]]
 
     def __post_init__(self) -> None:
-        self._settle("hidden_size", integer, 1)
-        self._settle("num_layers", integer, 1, MAX_STACKED)
-        self._settle("bidirectional", flag)
-        self._settle("dropout", fraction)
-        self._settle("last_only", flag)
+        self._check_setting("hidden_size", integer, 1)
+        self._check_setting("num_layers", integer, 1, MAX_STACKED)
+        self._check_setting("bidirectional", flag)
+        self._check_setting("dropout", fraction)
+        self._check_setting("last_only", flag)
 
     @property
-    def _directions(self) -> int:
-        return 1 + self.bidirectional
+    def _directions(self) -> tuple[bool, ...]:
+        """For each direction, whether it runs in reverse."""
+        return (False, True) if self.bidirectional else (False,)
 
-    def output_shape(self, input_shape: Shape) -> Shape:
-        steps, width = super().output_shape(input_shape)[0], self._directions * self.hidden_size
-        return (width,) if self.last_only else (steps, width)
+    def _input_sizes(self, sample: Shape) -> Shape:
+        return (sequence_width(sample),)
 
-    def init(self, ctx: InitContext, input_shape: Shape) -> None:
+    def _declare(self, ctx: InitContext, sizes: Shape) -> None:
         hidden, rows = self.hidden_size, self._gates * self.hidden_size
         draw = partial(ctx.rng.uniform, -1 / math.sqrt(hidden), 1 / math.sqrt(hidden))
         for layer in range(self.num_layers):
-            inputs = self._directions * hidden if layer else input_shape[1]
+            inputs = len(self._directions) * hidden if layer else sizes[0]
             shapes = (rows, inputs), (rows, hidden), (rows,), (rows,)
-            for reverse in range(self._directions):
-                for name, shape in zip(_names(layer, reverse), shapes, strict=True):
+            for reverse in self._directions:
+                for name, shape in zip(_tensor_names(layer, reverse), shapes, strict=True):
                     ctx.add_param(name, shape, draw)
 
-    def _trace(
-        self,
-        scope: Scope,
-        x: Tensor,
-        state: Any = None,
-        *,
-        lengths: Any = None,
-        return_state: bool = False,
+    @checks_input
+    def forward(
+        self, x: Tensor, state: Any = None, *, lengths: Any = None, return_state: bool = False
     ) -> Any:
-        first, last = self._first_states(scope, x, state), list[Any]()
+        scope = scope_of(self)
+        scope.declare(self._input_sizes(x.shape[1:]))
+        batch, steps, _ = x.shape
+        first_states = iter(self._first_states(scope, x, state))
         x = ops.swapaxes(x, 0, 1)
         if lengths is not None:
-            lengths = _checked_lengths(scope, lengths, x)
+            lengths = _checked_lengths(scope, lengths, batch, steps)
             # A NaN in the padding would reach the gradient of weight_ih, though times zero.
-            x = ops.where(real_steps(lengths, len(x)), x, 0)
+            x = ops.where(real_steps(lengths, steps), x, 0)
+        last_states = []
         for layer in range(self.num_layers):
-            inputs, outputs = Dropout(self.dropout)(x) if layer else x, []
-            for reverse in (False, True)[: self._directions]:
-                tensors = [scope.tensor(name) for name in _names(layer, reverse)]
-                y, *states = self._run(inputs, tensors, first[len(last)], lengths, reverse)
+            if layer:
+                x = ops.dropout(x, self.dropout)
+            outputs = []
+            for reverse in self._directions:
+                tensors = [scope.tensor(name) for name in _tensor_names(layer, reverse)]
+                y, *last = self._run_direction(x, tensors, next(first_states), lengths, reverse)
                 outputs.append(y)
-                last.append(states)
+                last_states.append(last)
             x = ops.concat(outputs, axis=2)
         if self.last_only:
-            y = ops.concat([h for h, *_ in last[-self._directions :]], axis=1)
+            top_layer = last_states[-len(self._directions) :]
+            y = ops.concat([h for h, *_ in top_layer], axis=1)
         else:
             y = ops.swapaxes(x, 0, 1)
         if not flag(scope.info.label, "return_state", return_state):
             return y
-        stacked = tuple(map(ops.stack, zip(*last, strict=True)))
+        stacked = tuple(map(ops.stack, zip(*last_states, strict=True)))
         return y, stacked if len(stacked) > 1 else stacked[0]
 
     def _first_states(self, scope: Scope, x: Tensor, state: Any) -> list[list[Tensor]]:
         """Return what each direction of each layer starts from."""
-        op, names = scope.info.label, self._states
-        shape = (self.num_layers * self._directions, len(x), self.hidden_size)
+        names, count = self._state_names, self.num_layers * len(self._directions)
+        shape = (count, x.shape[0], self.hidden_size)
         if state is None:
-            return [[filled(shape[1:], 0, x.dtype)] * len(names)] * shape[0]
+            zeros = filled(shape[1:], 0, x.dtype)
+            return [[zeros for _ in names] for _ in range(count)]
         given = state if isinstance(state, (tuple, list)) else [state]
         if len(given) != len(names):
             found = f"{len(given)} tensors" if given is state else describe(state)
-            raise TypeError(f"{op}: state must be {' and '.join(names)}, not {found}")
+            raise TypeError(f"{scope.info.label}: state must be {' and '.join(names)}, not {found}")
         tensors = [scope.floats(t) for t in given]
         for name, t in zip(names, tensors, strict=True):
             if t.shape != shape:
                 raise ValueError(
-                    f"{op}: the state {name} has shape {t.shape}, but must be "
+                    f"the state {name} has shape {t.shape}, but must be "
                     f"(layers * directions, N, H), which is {shape}"
                 )
-        return [[t[i] for t in tensors] for i in range(shape[0])]
+        return [[t[i] for t in tensors] for i in range(count)]
 
 
-def _names(layer: int, reverse: int) -> list[str]:
-    return [f"{name}_l{layer}{'_reverse' * reverse}" for name in _TENSORS]
+def _tensor_names(layer: int, reverse: bool) -> list[str]:
+    suffix = f"_l{layer}_reverse" if reverse else f"_l{layer}"
+    return [name + suffix for name in _TENSORS]
 
 
-def _checked_lengths(scope: Scope, given: Any, x: Tensor) -> Any:
-    op, lengths, (steps, batch, _) = scope.info.label, scope.integers("lengths", given), x.shape
+def _checked_lengths(scope: Scope, given: Any, batch: int, steps: int) -> Tensor:
+    lengths = scope.integers("lengths", given)
     if lengths.shape != (batch,):
-        raise ValueError(f"{op}: lengths has shape {lengths.shape}, but must have {(batch,)}")
-    return in_range(f"{op}: length", lengths, steps + 1, f"a sequence of {steps} steps")
+        raise ValueError(f"lengths has shape {lengths.shape}, but must have {(batch,)}")
+    what = f"{scope.info.label}: length"
+    return in_range(what, lengths, steps + 1, f"a sequence of {steps} steps")
 
 
 @built_in
@@ -133,11 +143,15 @@ class LSTM(_Recurrent):
     applies between layers. All tensors start uniform within ``1 / sqrt(H)``.
     """
 
-    _gates, _states, _run = 4, ("h", "c"), staticmethod(lstm_layer)
+    _gates = 4
+    _state_names = ("h", "c")
+    _run_direction = staticmethod(lstm_layer)
 
 
 @built_in
 class GRU(_Recurrent):
     """Gated recurrent units. It is made and called as `LSTM` is, and its state is ``h`` alone."""
 
-    _gates, _states, _run = 3, ("h",), staticmethod(gru_layer)
+    _gates = 3
+    _state_names = ("h",)
+    _run_direction = staticmethod(gru_layer)

@@ -1,7 +1,7 @@
 """The tree of a model's layers, with the names and shapes of their tensors. It allocates none."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -13,18 +13,19 @@ from nativenn.nn._names import join
 
 @dataclass(eq=False)
 class LayerInfo:
-    """The place of a layer in a model. Its tensors are known once it has first been traced."""
+    """A layer at its place in a model. Its tensors are known once it has first been traced."""
 
     name: str
     layer: Part
     children: dict[str, "LayerInfo"]
     index: int
     """Its number in the order of `walk`, which keys its random draws."""
-    params: dict[str, Declared]
-    state: dict[str, Declared]
-    declared: bool = False
-    input_shape: Shape | None = None
+    params: dict[str, Declared] = field(default_factory=dict)
+    state: dict[str, Declared] = field(default_factory=dict)
+    sizes: Shape | None = None
+    """The input's lengths that it declared its tensors for, once it has done so."""
     output_shape: Any = None
+    """The shape of one sample's output, or a tuple or a dict of those."""
 
     @property
     def label(self) -> str:
@@ -37,53 +38,65 @@ class LayerInfo:
         return join(self.name, name)
 
     def walk(self) -> Iterator["LayerInfo"]:
-        """Yield this info and all within it."""
+        """Yield this layer and all within it."""
         yield self
         for child in self.children.values():
             yield from child.walk()
 
     def tensors(self) -> dict[str, Declared]:
-        """Return the parameters and state of this info and all within it, by full name."""
+        """Return the parameters and state of this layer and all within it, by full name."""
         found: dict[str, Declared] = {}
         for info in self.walk():
             for name, declared in (*info.params.items(), *info.state.items()):
-                if found.setdefault(info.qualify(name), declared) is not declared:
+                full_name = info.qualify(name)
+                if full_name in found:
                     raise ValueError(
-                        f"Model: two tensors are named {info.qualify(name)!r}; a Residual's body "
-                        "adds no prefix, so rename that layer or put the body in a list"
+                        f"Model: two tensors are named {full_name!r}; a Residual's body adds no "
+                        "prefix, so rename that layer or put the body in a list"
                     )
+                found[full_name] = declared
         return found
 
     def parameters(self) -> dict[str, Declared]:
-        """Return the parameters of this info and all within it, by full name."""
+        """Return the parameters of this layer and all within it, by full name."""
         return {info.qualify(n): p for info in self.walk() for n, p in info.params.items()}
 
     def running_variances(self) -> list[str]:
         """Return the full names of the variances within it, which a step must leave finite."""
-        return [info.qualify(name) for info in self.walk() for name in info.layer._variances]
+        return [
+            info.qualify(name)
+            for info in self.walk()
+            for name in info.layer._variances
+            if name in info.state
+        ]
 
     def is_frozen(self, frozen: Collection[str]) -> bool:
-        """Say whether all its own parameters are frozen, or without any, all its state."""
+        """Say whether all its own parameters are frozen, or all its state if it has none."""
         own = self.params or self.state
         return bool(own) and all(self.qualify(name) in frozen for name in own)
 
 
-def lay_out(layer: Part) -> LayerInfo:
-    """Return the tree of ``layer``."""
+def layer_tree(root: Part) -> LayerInfo:
+    """Return the tree of ``root`` and the layers within it."""
     indices = count()
 
-    def info(name: str, layer: Part, depth: int) -> LayerInfo:
+    def visit(name: str, layer: Part, depth: int) -> LayerInfo:
         check_depth("Model", depth)
-        if (index := next(indices)) > MAX_LAYERS:
+        index = next(indices)
+        if index > MAX_LAYERS:
             raise ValueError(f"Model: there are more than {MAX_LAYERS} layers")
-        children = {key: info(join(name, key), part, depth + 1) for key, part in layer._parts()}
-        return LayerInfo(name, layer, children, index, {}, {})
+        children = {}
+        for key, part in layer._parts():
+            if key in children:
+                raise ValueError(f"{type(layer).__name__}: two of its layers are named {key!r}")
+            children[key] = visit(join(name, key), part, depth + 1)
+        return LayerInfo(name, layer, children, index)
 
-    return info("", layer, 0)
+    return visit("", root, 0)
 
 
 def sample_shape(op: str, name: str, value: Any) -> Shape:
-    """Return ``value`` as the shape of one sample, which holds something."""
+    """Return ``value`` as the shape of one sample, which may not be empty."""
     shape = shape_of(op, name, value)
     if 0 in shape:
         raise ValueError(f"{op}: {name} is {shape}, but no length may be 0")

@@ -19,8 +19,9 @@ from nativenn._graph.trees import unflatten
 from nativenn._graph.workspace import Workspaces
 from nativenn.nn._checkpoint import file
 from nativenn.nn._checkpoint.settings import Encoder
+from nativenn.nn._layers.builtin import BuiltInLayer
 from nativenn.nn._layers.containers import LayerLike, Sequential, as_layer
-from nativenn.nn._layers.module import Module
+from nativenn.nn._layers.custom import Layer
 from nativenn.nn._model.columns import Columns
 from nativenn.nn._model.data import Rows, Table, as_batch
 from nativenn.nn._model.inputs import Input, Inputs
@@ -62,7 +63,9 @@ class Model:
         """Set up everything but the tensors."""
         op = "Model"
         top = as_layer(op, "layers", layers)
-        top = top if type(top) is Sequential or isinstance(top, Module) else Sequential([top])
+        # A single layer is number 0 of a list. A module is the whole network, and adds no prefix.
+        if isinstance(top, (BuiltInLayer, Layer)) and type(top) is not Sequential:
+            top = Sequential([top])
         dtype = storage_type(op, dtype)
         if dtype not in FLOATS:
             raise TypeError(f"{op}: dtype is {dtype}, but must be float32 or float64")
@@ -215,11 +218,17 @@ class Model:
         return size if self._network.can_split(whole, size, names) else table.count
 
     def _thrifty_batch_size(self, op: str, table: Table) -> int:
-        if table.count <= (batch := self._inputs.batch):
+        """Return a number of samples whose activations take little memory."""
+        batch, growth = self._inputs.batch, self._network.growth
+        if table.count <= batch:
             return batch
-        if (growth := self._network.growth) is None:
-            trial = table.between(0, max(batch, 2))
-            growth = self._network.measure(self._inputs.arrange(op, trial)[1])
+        if growth is None:
+            _, shapes = self._inputs.arrange(op, table.between(0, max(batch, 2)))
+            try:
+                growth = self._network.measure_growth(shapes)
+            except (ValueError, IndexError):
+                # A graph over a sequence may need more rows. Planning names any other fault.
+                return table.count
         widest = max(table.sample_size() * growth, 1)
         return 1 << int(math.log2(min(max(_BATCH_ELEMENTS / widest, 1), _MAX_BATCH)))
 
@@ -275,7 +284,7 @@ class Model:
         floats = [i for i, dtype in enumerate(self._inputs.dtypes) if input_grad and not dtype]
         if input_grad and not floats:
             raise ValueError("backward: the model has no input of floats, so none has a gradient")
-        replay.feed(f"dy{stage}", replay.notes.matching(dy))
+        replay.feed(f"dy{stage}", replay.notes.checked_gradients(dy))
         dx = {("dx", i): allocate(self.backend, Spec(shapes[i], self.dtype)) for i in floats}
         try:
             replay.lent.update(dx)
@@ -348,22 +357,20 @@ class Model:
 
         ``metadata`` is a dict of JSON values, which `read_metadata` returns.
         """
-        self._write(path, {}, {}, metadata, 1)
+        self._write(path, {}, {}, metadata)
 
     def _write(
         self,
         path: Path,
         sections: dict[str, Any],
-        tensors: dict[str, Any],
-        metadata: Any,
-        version: int = 2,
+        tensors: dict[str, NDArray[Any]],
+        metadata: Mapping[str, Any] | None,
     ) -> None:
-        """Save the model beside other sections and tensors, which need the format ``version``."""
-        encoder, inputs = Encoder(), self._inputs
-        saved = self._describe(encoder.encode(self._root.layer), inputs.encode())
-        version = max(version, encoder.version, 1 if inputs.plain else 2)
+        """Save the model beside other sections and tensors."""
+        encoder = Encoder()
+        saved = self._describe(encoder.encode(self._root.layer), self._inputs.encode())
         tensors = self._store.arrays() | encoder.arrays | tensors
-        file.write(path, version, {"model": saved, **sections}, tensors, metadata)
+        file.save(path, {"model": saved, **sections}, tensors, metadata)
 
     def _describe(self, layers: Any, inputs: Any) -> dict[str, Any]:
         store = self._store

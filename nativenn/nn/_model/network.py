@@ -1,6 +1,7 @@
 """A model's layers at their places, and the graphs of its passes."""
 
 import math
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,11 +19,14 @@ from nativenn._graph.replay import Plan, Replay
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import Port, current, tracing
 from nativenn._graph.trees import Structure, flatten, leaves_like, unflatten
+from nativenn._graph.watching import watch, watching
 from nativenn._graph.workspace import Workspace
-from nativenn.nn._layers.base import Layer, Part, is_traced
+from nativenn.nn._layers.base import Part, is_library_class
+from nativenn.nn._layers.builtin import BuiltInLayer
+from nativenn.nn._layers.custom import Layer
 from nativenn.nn._layers.module import SEALED, Module
 from nativenn.nn._layers.scope import Scope, Tracer
-from nativenn.nn._layers.tree import lay_out
+from nativenn.nn._layers.tree import LayerInfo, layer_tree
 from nativenn.nn._model.inputs import Inputs
 from nativenn.nn._model.preparation import Preparation
 from nativenn.nn._model.rows import Splitter, Traced
@@ -45,9 +49,14 @@ class ModelWorkspace(Workspace):
 
     def __init__(self, store: Store) -> None:
         cell = Cell()
-        self.runtime = self.source = cell.value = Runtime(store)
-        held = {"runtime": lambda _: cell, "tensor": store.pin, "grad": store.grad}
-        super().__init__(store.backend, {**held, "prepared": lambda find: find()})
+        self.runtime = cell.value = Runtime(store)
+        finders = {
+            "runtime": lambda _: cell,
+            "tensor": store.pin,
+            "grad": store.grad,
+            "prepared": lambda find: find(),
+        }
+        super().__init__(store.backend, finders)
 
 
 @dataclass
@@ -60,10 +69,10 @@ class Outputs:
     @classmethod
     def deliver(cls, tree: Any) -> "Outputs":
         """Make the tensors of ``tree`` outputs of the current trace."""
-        results = cls(*flatten(tree))
-        for i, t in enumerate(results.tensors):
+        outputs = cls(*flatten(tree))
+        for i, t in enumerate(outputs.tensors):
             current().output(("y", i), t)
-        return results
+        return outputs
 
     def fetch(self, replay: Replay) -> Any:
         """Return copies of their values, as the layers arranged them."""
@@ -73,18 +82,20 @@ class Outputs:
         arrays = (replay.to_numpy(found[i]).astype(t.dtype) for i, t in enumerate(self.tensors))
         return unflatten(self.structure, arrays)
 
-    def matching(self, dy: Any) -> list[NDArray[Any]]:
+    def checked_gradients(self, dy: Any) -> list[NDArray[Any]]:
         """Return the gradients of the outputs in order. ``None`` stands for zeros among several."""
         arrays = []
-        for t, leaf in zip(
-            self.tensors, leaves_like("backward: dy", self.structure, dy), strict=True
-        ):
-            zeros = leaf is None and self.structure is not None
-            arrays.append(np.zeros(t.shape) if zeros else real_array("backward: dy", leaf))
-            if arrays[-1].shape != t.shape:
+        given = leaves_like("backward: dy", self.structure, dy)
+        for t, leaf in zip(self.tensors, given, strict=True):
+            if leaf is None and self.structure is not None:
+                array = np.zeros(t.shape)
+            else:
+                array = real_array("backward: dy", leaf)
+            if array.shape != t.shape:
                 raise ValueError(
-                    f"backward: dy has shape {arrays[-1].shape}, but forward returned {t.shape}"
+                    f"backward: dy has shape {array.shape}, but forward returned {t.shape}"
                 )
+            arrays.append(array)
         return arrays
 
 
@@ -97,91 +108,116 @@ class ForwardTrace:
     output: Any
 
 
-Space, Results, Pass = ModelWorkspace, Outputs, ForwardTrace
-
-
 class Network:
-    """Building it finds each layer's tensors, or says which layer fails. Nothing is allocated."""
+    """A model's tree of layers, which traces and plans its passes.
+
+    Building it finds each layer's tensors, or says which layer fails. Nothing is allocated.
+    """
 
     def __init__(self, top: Part, inputs: Inputs, store: Store) -> None:
-        self.root, self.inputs, self.store = lay_out(top), inputs, store
-        modules = [info.layer for info in self.root.walk() if isinstance(info.layer, Module)]
-        self._may_mix_samples = bool(modules)
-        # A circle of references would keep the tensors of a dropped model until a collection.
-        self._splitter = Splitter(partial(Network._traced_for_proof, weakref.proxy(self)))
-        self._trial: tuple[Shapes | None, Any] = None, None
+        self.root, self.inputs, self.store = layer_tree(top), inputs, store
         self.growth: float | None = None
         """How many times larger than the inputs the largest activation is, once that is known."""
+        self._trial_output: Any = None
+        self._forget_traces()
+        layers = list(self.root.walk())
+        self._has_modules = any(_is_general_module(info.layer) for info in layers)
+        self._declare_tensors()
+        custom = [info for info in layers if isinstance(info.layer, Layer)]
+        _check_traits(store.backend, custom)
+        # A custom layer gets its live tensors, and may write to them whenever it likes.
+        self.preparation = Preparation(store, {name for info in custom for name in info.tensors()})
+        for info in layers:
+            if isinstance(info.layer, Module):
+                vars(info.layer)[SEALED] = True
+
+    def _forget_traces(self) -> None:
+        """Drop what has been learned from traces, and note the globals that new ones will read."""
+        self._trial_shapes: Shapes | None = None
+        # A circle of references would keep the tensors of a dropped model until a collection.
+        self._splitter = Splitter(partial(Network._traced_for_proof, weakref.proxy(self)))
+        with watching() as self._watchlist:
+            for info in self.root.walk():
+                if isinstance(info.layer, Module):
+                    watch(info.layer.forward)
+
+    def _declare_tensors(self) -> None:
+        """Let each layer declare its tensors, by a trial trace unless the inputs are declared."""
+        store, inputs, root = self.store, self.inputs, self.root
         rng = np.random.default_rng(store.seed)
         if inputs.declared:
+            assert isinstance(root.layer, Module)
             with tracing(store.dtype, store.backend):
-                Scope(Tracer(rng=rng), self.root).declare()
-            self.root.output_shape = top.output_shape(inputs.named(inputs.shapes))
-        else:
-            shapes = tuple((_TRIAL_BATCH, *shape) for shape in inputs.shapes)
-            # A module may use a layer in one mode only.
-            for training in (True, False) if modules else (False,):
-                self.measure(shapes, training=training, rng=rng)
-        self._check_traits()
-        # A custom layer gets its live tensors, and may write to them whenever it likes.
-        layers = (info for info in self.root.walk() if isinstance(info.layer, Layer))
-        volatile = {name for info in layers if not is_traced(info.layer) for name in info.tensors()}
-        self.preparation = Preparation(store, volatile)
-        for module in modules:
-            vars(module)[SEALED] = True
+                Scope(Tracer(rng=rng), root).declare()
+            root.output_shape = root.layer.output_shape(inputs.named(inputs.shapes))
+            return
+        shapes = tuple((_TRIAL_BATCH, *shape) for shape in inputs.shapes)
+        if self._has_modules:  # A module may use a layer in training alone.
+            self.measure_growth(shapes, training=True, rng=rng)
+        self.measure_growth(shapes, rng=rng)
 
-    def measure(self, shapes: Shapes, **mode: Any) -> float:
-        """Trace a trial batch, and return `growth`."""
-        with self.tracing(shapes, **mode) as traced:
+    def measure_growth(
+        self, shapes: Shapes, training: bool = False, rng: np.random.Generator | None = None
+    ) -> float:
+        """Trace a trial batch, and set and return `growth`."""
+        with self.tracing(shapes, training=training, rng=rng) as traced:
             values = downstream(current().graph, traced.inputs, through_integers=True)
-        self._trial = shapes, traced.output
+        self._trial_shapes, self._trial_output = shapes, traced.output
         self.growth = max(t.size for t in values) / max(sum(map(math.prod, shapes)), 1)
         return self.growth
 
-    def _check_traits(self) -> None:
-        backend, missing = self.store.backend, dict[str, str]()
-        for info in self.root.walk():
-            for trait in info.layer.requires:
-                if not isinstance(backend, trait):
-                    missing.setdefault(trait.__name__, info.label)
-        if missing:
-            needs = "; ".join(f"{trait}, which {user} needs" for trait, user in missing.items())
-            raise Unsupported(
-                f"Model: the {backend.name} backend lacks the trait{'s' * (len(missing) > 1)} "
-                f"{needs}. nativenn.Chain completes a partial backend"
-            )
-
     @contextmanager
-    def tracing(self, shapes: Shapes, recorder: Any = None, **mode: Any) -> Iterator[ForwardTrace]:
-        """Trace the layers for a batch of these shapes, and leave the trace open for more."""
-        store, inputs = self.store, self.inputs
-        samples = [shape[1:] for shape in shapes]
-        most = MAX_OPERATIONS if "rng" in mode else 2**62
-        with tracing(store.dtype, store.backend, most, winograd=store.winograd) as trace:
-            scope = Scope(Tracer(frozen=store.frozen, **mode), self.root)
+    def tracing(
+        self,
+        shapes: Shapes,
+        recorder: Any = None,
+        *,
+        training: bool = False,
+        backward: bool = False,
+        rng: np.random.Generator | None = None,
+    ) -> Iterator[ForwardTrace]:
+        """Trace the layers for a batch of these shapes, and leave the trace open for more.
+
+        With ``rng``, the layers declare their tensors.
+        """
+        store = self.store
+        most_nodes = sys.maxsize if rng is None else MAX_OPERATIONS
+        with tracing(store.dtype, store.backend, most_nodes, winograd=store.winograd) as trace:
             trace.recorder = recorder
-            try:
-                given = inputs.trace(shapes)
-                output = scope(**inputs.named(given)) if inputs.names else scope(*given)
-            except ValueError as error:
-                if inputs.declared or samples == inputs.shapes:
-                    raise
-                raise ValueError(
-                    f"x has samples of shape {inputs.named(samples)} after its batch axis, but the "
-                    f"model was built for {inputs.named(inputs.shapes)}: {error}"
-                ) from error
-            for leaf in flatten(output)[0] or [output]:
-                if not isinstance(leaf, Tensor):
-                    raise TypeError(
-                        f"Model: forward returned {describe(leaf)}, but must return a tensor, or a "
-                        "tuple or a dict of them"
-                    )
-            scope.tracer.store_updates()
-            yield ForwardTrace(scope, given, output)
+            tracer = Tracer(training=training, backward=backward, frozen=store.frozen, rng=rng)
+            traced = self._trace_layers(Scope(tracer, self.root), shapes)
+            tracer.store_updates()
+            yield traced
+            tracer.mutations.check()
+
+    def _trace_layers(self, scope: Scope, shapes: Shapes) -> ForwardTrace:
+        inputs = self.inputs
+        try:
+            given = inputs.trace(shapes)
+            output = scope(**inputs.named(given)) if inputs.names else scope(*given)
+        except ValueError as error:
+            samples = [shape[1:] for shape in shapes]
+            if inputs.declared or samples == inputs.shapes:
+                raise
+            raise ValueError(
+                f"x has samples of shape {inputs.named(samples)} after its batch axis, but the "
+                f"model was built for {inputs.named(inputs.shapes)}: {error}"
+            ) from error
+        for leaf in flatten(output)[0] or [output]:
+            if not isinstance(leaf, Tensor):
+                raise TypeError(
+                    f"Model: forward returned {describe(leaf)}, but must return a tensor, or a "
+                    "tuple or a dict of them"
+                )
+        return ForwardTrace(scope, given, output)
 
     def can_split(self, shapes: Shapes, size: int, features: tuple[str, ...]) -> bool:
         """Say whether a batch of these shapes gives the same results ``size`` samples at a time."""
-        return not self._may_mix_samples or self._splitter.can_split(shapes, size, features)
+        if not self._has_modules:
+            return True
+        if self._watchlist.has_changed():
+            self._forget_traces()
+        return self._splitter.can_split(shapes, size, features)
 
     def _traced_for_proof(self, shapes: Shapes, features: Sequence[str]) -> Traced:
         with self.tracing(shapes) as traced:
@@ -192,37 +228,64 @@ class Network:
     def output_for(self, shapes: Shapes) -> Any:
         """Return the output's tensors for a few samples of these shapes, or say what fails."""
         batches = tuple((_TRIAL_BATCH, *shape[1:]) for shape in shapes)
-        if batches == self._trial[0]:
-            return self._trial[1]
+        if batches == self._trial_shapes and not self._watchlist.has_changed():
+            return self._trial_output
         with self.tracing(batches, training=True) as traced:
             return traced.output
 
     def learning(self, traced: ForwardTrace) -> dict[Port, Tensor]:
         """Return the parameters that are not frozen, by the ports of their gradients."""
-        read, store = traced.scope.tracer.tensor, self.store
-        return {("grad", n): read(n, p) for n, p in store.params.items() if n not in store.frozen}
+        return {
+            ("grad", name): traced.scope.tracer.tensor(name, declared)
+            for name, declared in self.root.parameters().items()
+            if name not in self.store.frozen
+        }
 
     def predicting(self, shapes: Shapes, features: Sequence[str] = ()) -> Plan:
         """Plan a pass that gives the output, or else those of the layers named."""
         with self.tracing(shapes) as traced:
             known = traced.scope.tracer.outputs
-            if unknown := [name for name in features if name not in known]:
+            unknown = [name for name in features if name not in known]
+            if unknown:
                 raise ValueError(
                     f"features: no layer that runs is named {listed(unknown)}; those that do are "
                     f"{listed(filter(None, known), 20)}"
                 )
-            results = Outputs.deliver({name: known[name] for name in features} or traced.output)
-            return self.preparation.plan(current().graph, results)
+            outputs = Outputs.deliver({name: known[name] for name in features} or traced.output)
+            return self.preparation.plan(current().graph, outputs)
 
     def differentiating(self, shapes: Shapes, training: bool) -> Plan:
         """Plan a pass, then its parameters' gradients as stage 1, and as 2 its inputs' too."""
         with self.tracing(shapes, training=training, backward=True) as traced:
-            trace, results = current(), Outputs.deliver(traced.output)
+            trace, outputs = current(), Outputs.deliver(traced.output)
             params = self.learning(traced)
             inputs = {("dx", i): x for i, x in enumerate(traced.inputs) if x.dtype.kind == "f"}
             for sources in (params, params | inputs):
                 trace.stage += 1
-                floats = [(i, y) for i, y in enumerate(results.tensors) if y.dtype.kind == "f"]
+                floats = [(i, y) for i, y in enumerate(outputs.tensors) if y.dtype.kind == "f"]
                 seeds = [(y, trace.input((f"dy{trace.stage}", i), y)) for i, y in floats]
                 deliver_gradients(seeds, sources)
-            return Plan(trace.graph, self.store.backend, results, repeatable=True)
+            return Plan(trace.graph, self.store.backend, outputs, repeatable=True)
+
+
+def _is_general_module(layer: Part) -> bool:
+    """Say whether a layer is a module of unknown behaviour, which no built-in layer is."""
+    if isinstance(layer, BuiltInLayer):
+        return not is_library_class(type(layer))
+    return isinstance(layer, Module)
+
+
+def _check_traits(backend: Any, custom: Sequence[LayerInfo]) -> None:
+    """Require the traits that custom layers list."""
+    missing: dict[str, str] = {}
+    for info in custom:
+        for trait in getattr(info.layer, "requires", ()):
+            if not isinstance(backend, trait):
+                missing.setdefault(trait.__name__, info.label)
+    if missing:
+        needs = "; ".join(f"{trait}, which {user} needs" for trait, user in missing.items())
+        noun = "traits" if len(missing) > 1 else "trait"
+        raise Unsupported(
+            f"Model: the {backend.name} backend lacks the {noun} {needs}. nativenn.Chain completes "
+            "a partial backend"
+        )

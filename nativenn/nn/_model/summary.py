@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from nativenn.nn._layers.base import SequenceLayer
+from nativenn.nn._layers.attention import AttentionLayer
 from nativenn.nn._layers.containers import Sequential
 from nativenn.nn._layers.tree import LayerInfo
 from nativenn.nn._model.store import Store
@@ -14,25 +14,25 @@ def summary(root: LayerInfo, store: Store, input_shape: object) -> str:
     rows = [("name", "layer", "output", "parameters")]
     for child in root.children.values() if type(root.layer) is Sequential else [root]:
         rows += _rows(child, 0)
-    name, layer, output, count = (max(map(len, column)) for column in zip(*rows, strict=True))
-    sizes = {key: math.prod(param.shape) for key, param in root.parameters().items()}
-    frozen = sum(size for key, size in sizes.items() if key in store.frozen)
-    return "\n".join(
-        [
-            f"Model(input_shape={input_shape}, backend={store.backend.name!r}, "
-            f"dtype={store.dtype.name!r})",
-            *(
-                f"  {a:<{name}}  {b:<{layer}}  {c:<{output}}  {d:>{count}}".rstrip()
-                for a, b, c, d in rows
-            ),
-            f"{sum(sizes.values()):,} parameters" + f", {frozen:,} of them frozen" * bool(frozen),
-        ]
-    )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        f"Model(input_shape={input_shape}, backend={store.backend.name!r}, "
+        f"dtype={store.dtype.name!r})"
+    ]
+    for name, layer, output, count in rows:
+        cells = f"{name:<{widths[0]}}  {layer:<{widths[1]}}  {output:<{widths[2]}}"
+        lines.append(f"  {cells}  {count:>{widths[3]}}".rstrip())
+    sizes = {name: math.prod(param.shape) for name, param in root.parameters().items()}
+    total = f"{sum(sizes.values()):,} parameters"
+    frozen = sum(size for name, size in sizes.items() if name in store.frozen)
+    if frozen:
+        total += f", {frozen:,} of them frozen"
+    return "\n".join([*lines, total])
 
 
 def _rows(info: LayerInfo, depth: int) -> Iterator[tuple[str, str, str, str]]:
     # The parts of such a layer follow from its settings, so it takes one row.
-    children = {} if isinstance(info.layer, SequenceLayer) else info.children
+    children = {} if isinstance(info.layer, AttentionLayer) else info.children
     text = type(info.layer).__name__ if children else repr(info.layer)
     params = info.params if children else info.parameters()
     count = sum(math.prod(param.shape) for param in params.values())
