@@ -11,18 +11,18 @@ from nativenn.nn._model.data import Batch, Rows, as_batch, paired_batch, paired_
 from nativenn.nn._training.losses.base import Array, checked_weights
 from nativenn.nn._training.ranks import Ranks
 
-Examples = tuple[Batch, Batch, Array | None, int]
+CheckedBatch = tuple[Batch, Batch, Array | None, int]
 """A batch's inputs, its targets, any sample weights, and its number of samples."""
 
-Given = tuple[Any, Any, Any]
+RawBatch = tuple[Any, Any, Any]
 """The same three as a user has them, still to be checked."""
 
-NOTHING: Given = (np.empty(0), np.empty(0), None)
+EMPTY_BATCH: RawBatch = (np.empty(0), np.empty(0), None)
 
 _GATHERED_BYTES = 2**17  # which stay in the L2 cache
 
 
-def examples(op: str, x: Any, y: Any, sample_weight: Any) -> Examples:
+def checked_batch(op: str, x: Any, y: Any, sample_weight: Any) -> CheckedBatch:
     """Check one batch."""
     x, y, count = paired_batch(op, x, y)
     return x, y, None if sample_weight is None else _weights(op, sample_weight, count), count
@@ -46,14 +46,14 @@ class DataSet:
         self.count = self.x.count
         self.weights = None if sample_weight is None else _weights(op, sample_weight, self.count)
 
-    def in_order(self, size: int) -> Iterator[Given]:
+    def in_order(self, size: int) -> Iterator[RawBatch]:
         """Yield consecutive batches."""
         for start in range(0, self.count, size):
             stop = start + size
             weights = None if self.weights is None else self.weights[start:stop]
             yield self.x.between(start, stop), self.y.between(start, stop), weights
 
-    def epoch(self, size: int, seed: Any, ranks: Ranks | None) -> Iterator[Given]:
+    def epoch(self, size: int, seed: Any, ranks: Ranks | None) -> Iterator[RawBatch]:
         """Yield this rank's part of each batch. They are shuffled, unless ``seed`` is ``None``."""
         order, size = np.arange(self.count), min(size, self.count)
         if seed is not None:
@@ -72,9 +72,9 @@ class DataSet:
             if ranks is not None:
                 rows = ranks.share(rows)
             weights = None if self.weights is None else self.weights[rows]
-            yield (self.x.take(rows), self.y.take(rows), weights) if len(rows) else NOTHING
+            yield (self.x.take(rows), self.y.take(rows), weights) if len(rows) else EMPTY_BATCH
 
-    def _gathered(self, x: Rows, y: Rows, order: Array, size: int) -> Iterator[Given]:
+    def _gathered(self, x: Rows, y: Rows, order: Array, size: int) -> Iterator[RawBatch]:
         """Take small batches many at a time, since each call costs a small step a tenth."""
         step = size * max(_GATHERED_BYTES // max(x.data[:size].nbytes + y.data[:size].nbytes, 1), 1)
         for start in range(0, self.count, step):
@@ -105,7 +105,7 @@ def check_stream(op: str, batches: Any, sample_weight: Any, passes: int) -> None
         )
 
 
-def stream(op: str, batches: Iterable[Any], columns: Columns) -> Iterator[Given]:
+def stream(op: str, batches: Iterable[Any], columns: Columns) -> Iterator[RawBatch]:
     """Yield the items of a stream, each of which must be a pair or a triple."""
     for batch in batches:
         if not (isinstance(batch, (tuple, list)) and len(batch) in (2, 3)):
@@ -119,7 +119,7 @@ def stream(op: str, batches: Iterable[Any], columns: Columns) -> Iterator[Given]
 
 def training_stream(
     batches: Iterable[Any], columns: Columns, ranks: Ranks | None
-) -> Iterator[Given]:
+) -> Iterator[RawBatch]:
     """Yield a stream's batches, and then empty ones while another rank may still have some."""
     for x, y, sample_weight in stream("fit", batches, columns):
         columns.learn(x)
@@ -127,10 +127,10 @@ def training_stream(
         if samples:
             yield x, y, sample_weight
     while ranks is not None:
-        yield NOTHING
+        yield EMPTY_BATCH
 
 
-def validation_data(validation: Any) -> Given:
+def validation_data(validation: Any) -> RawBatch:
     """Return the two or three array-likes of ``validation``, or a stream and ``None`` twice."""
     if isinstance(validation, (tuple, list)):
         if len(validation) == 2:

@@ -10,8 +10,9 @@ import numpy as np
 from nativenn._arguments import Shape, describe
 from nativenn._graph.trees import flatten, mapped, unflatten
 from nativenn.nn._model.model import Model
-from nativenn.nn._training.batches import DataSet, Examples, check_stream, examples, stream
-from nativenn.nn._training.losses.base import Array, BuiltInLoss, Loss, per_sample
+from nativenn.nn._training.batches import CheckedBatch, DataSet, check_stream, checked_batch, stream
+from nativenn.nn._training.losses.base import Array, BuiltInLoss, per_sample
+from nativenn.nn._training.losses.traced import Loss
 from nativenn.nn._training.objective import load_batch
 
 Metrics = Mapping[str, Callable[[Any, Any], Any]]
@@ -41,11 +42,13 @@ class Evaluator:
         self._model = model
         self._batch_sizes: dict[Shape, int] = {}
 
-    def batches(self, x: Any, y: Any, sample_weight: Any, size: int | None) -> Iterable[Examples]:
+    def batches(
+        self, x: Any, y: Any, sample_weight: Any, size: int | None
+    ) -> Iterable[CheckedBatch]:
         """Return the data of a call of `Trainer.evaluate`, a batch at a time."""
         plain = size is None and type(x) is np.ndarray and type(y) is np.ndarray and x.ndim > 0
         if plain and 0 < len(x) <= self._batch_sizes.get(x.shape[1:], 0):
-            return [examples(_OP, x, y, sample_weight)]
+            return [checked_batch(_OP, x, y, sample_weight)]
         if y is None:
             check_stream(_OP, x, sample_weight, 1)
             given = stream(_OP, x, self._model._columns)
@@ -56,9 +59,11 @@ class Evaluator:
             given = data.x.ahead(data.in_order(size))
             if plain:
                 self._batch_sizes[x.shape[1:]] = size
-        return (examples(_OP, *batch) for batch in given)
+        return (checked_batch(_OP, *batch) for batch in given)
 
-    def score(self, loss: Loss, metrics: Metrics, batches: Iterable[Examples]) -> dict[str, float]:
+    def score(
+        self, loss: Loss, metrics: Metrics, batches: Iterable[CheckedBatch]
+    ) -> dict[str, float]:
         """Return the results by name. A mean over nothing that counts is NaN."""
         model, classifies = self._model, isinstance(loss, BuiltInLoss) and loss._classifies
         total = weights = right = answers = 0.0
@@ -79,7 +84,7 @@ class Evaluator:
                     hits, of = _count(loss, replay.to_numpy(replay.ports["y"][0]), y, batch[2])
                     right, answers = right + hits, answers + of
                 if metrics:
-                    kept.append((mapped(np.copy, batch[1]), replay.notes.results.fetch(replay)))
+                    kept.append((mapped(np.copy, batch[1]), replay.notes.outputs.fetch(replay)))
         finally:
             model._idle.append(space)
         if not seen:

@@ -1,23 +1,23 @@
 """A model and a loss as one graph."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
-from nativenn import ops
-from nativenn._arguments import INT64, Shape, describe, numpy_type
-from nativenn._dispatch.bind import unchecked
-from nativenn._graph.node import Calls
+from nativenn._arguments import INT64, Shape
 from nativenn._graph.replay import Plan, Replay
-from nativenn._graph.tensor import PYTHON, Spec, Tensor
-from nativenn._graph.trace import current, operation
-from nativenn._graph.trees import Structure, flatten, leaves_like, unflatten
+from nativenn._graph.tensor import Spec, Tensor
+from nativenn._graph.trace import current
+from nativenn._graph.trees import flatten, unflatten
 from nativenn.nn._layers.opaque import private_copy
 from nativenn.nn._model.data import Batch, as_batch
 from nativenn.nn._model.network import ForwardTrace, ModelWorkspace, Network, Outputs, Shapes
-from nativenn.nn._training.batches import DataSet, Examples, Given, check_stream
-from nativenn.nn._training.losses.base import Array, BuiltInLoss, Loss, is_column_of
-from nativenn.nn._training.losses.traced import TracedLoss
+from nativenn.nn._training.batches import CheckedBatch, DataSet, RawBatch, check_stream
+from nativenn.nn._training.losses.base import Array, BuiltInLoss
+from nativenn.nn._training.losses.opaque import call_loss
+from nativenn.nn._training.losses.traced import Loss, TracedLoss
 from nativenn.ops._base import filled
+from nativenn.ops._losses import as_number
 from nativenn.ops._transforms import deliver_gradients
 
 _CHECKED_AT_ONCE = 2**16
@@ -26,63 +26,99 @@ Seeds = list[tuple[Tensor, Tensor]]
 """Where the backward pass starts: values, each with its gradient."""
 
 
-def _is_in_graph(loss: Loss) -> bool:
-    """Say whether a loss is one of ours, and no subclass that computes something else."""
-    return isinstance(loss, BuiltInLoss) and type(loss).__call__ is BuiltInLoss.__call__
+def _is_traced(loss: Loss) -> bool:
+    """Say whether a loss joins the graph. A subclass with a ``__call__`` of its own does not."""
+    if isinstance(loss, BuiltInLoss):
+        return type(loss).__call__ is BuiltInLoss.__call__
+    return isinstance(loss, TracedLoss)
 
 
 def _check_takes_weights(op: str, loss: Loss) -> None:
     """Refuse sample weights for a loss that returns only the mean of its terms."""
-    if not _is_in_graph(loss):
+    if not (isinstance(loss, BuiltInLoss) and _is_traced(loss)):
         raise TypeError(
             f"{op}: sample_weight needs a built-in loss, since a custom one takes its own mean; "
             "pass it the weights in a dict of targets"
         )
 
 
-@dataclass
+def _output_shape(loss: BuiltInLoss, output: object) -> Shape:
+    if not (isinstance(output, Tensor) and output.dtype.kind == "f"):
+        raise TypeError(
+            f"{type(loss).__name__} takes one output of floats, which the model does not have; "
+            "write a loss with @nn.loss"
+        )
+    return output.shape
+
+
+def _one_array(loss: BuiltInLoss, y: Batch) -> Array:
+    if isinstance(y, dict):
+        raise TypeError(f"{type(loss).__name__} takes one array of targets, and no dict")
+    return y
+
+
 class Objective:
-    """The notes of a plan that ends in a loss. Its targets are numbered in the group ``target``."""
+    """What a plan that ends in a custom loss knows of it.
 
-    loss: Any
-    output_shape: Shape | None
-    """Set if the loss is one of ours, which checks the targets against it."""
-    in_graph: bool = False
-    results: Outputs | None = None
-    """The model's outputs, which a plan for evaluation keeps."""
+    The plan's key has the loss's ``id``, which no other object can get while this holds the loss.
+    """
 
-    @classmethod
-    def of(cls, loss: Loss, output: Any) -> "Objective":
-        """Return that of a model's output, which may be several tensors."""
-        if not isinstance(loss, BuiltInLoss):
-            return cls(loss, None)
-        if not (isinstance(output, Tensor) and output.dtype.kind == "f"):
-            raise TypeError(
-                f"{type(loss).__name__} takes one output of floats, which the model does not have; "
-                "write a loss with @nn.loss"
-            )
-        return cls(loss, output.shape, _is_in_graph(loss))
+    outputs: Outputs
+    """The model's outputs, which only a plan for evaluation keeps."""
 
-    def checked(self, y: Batch) -> Batch:
-        """Return a batch of targets as the loss takes them."""
-        if self.output_shape is None:
-            return y
-        if isinstance(y, dict):
-            raise TypeError(f"{type(self.loss).__name__} takes one array of targets, and no dict")
-        return self.loss._targets(y, self.output_shape)  # type: ignore[no-any-return]
+    def __init__(self, loss: Loss, samples: int) -> None:
+        self.loss = loss
+        self._samples = samples
 
-    def weigh(
-        self, y: Any, weights: Array | None, samples: int
-    ) -> tuple[list[Array], float, float]:
-        """Return the plan's inputs for checked targets, with the batch's divisor and weight."""
-        if self.output_shape is None:
-            return list(y.values()) if isinstance(y, dict) else [y], samples, samples
-        arrays, divisor, weight = self.loss._weigh(y, self.output_shape, weights)
-        return arrays if self.in_graph else [y], divisor, weight
+    def prepare(self, y: Any, weights: Array | None) -> tuple[Any, list[Array], float, float]:
+        """Return the checked targets, the plan's ``target`` inputs, the divisor and the weight."""
+        arrays = list(y.values()) if isinstance(y, dict) else [y]
+        return y, arrays, self._samples, self._samples
+
+    def trace_targets(self, y: Batch, weights: Array | None) -> Any:
+        """Add those inputs to the current trace, and return them as the loss takes them."""
+        tensors = [
+            _target_input(i, array, array.dtype.kind in "iu")
+            for i, array in enumerate(self.prepare(y, weights)[1])
+        ]
+        return unflatten(flatten(y)[1], tensors)
+
+
+class _BuiltInObjective(Objective):
+    """The same for a built-in loss, which checks and weighs each batch's targets."""
+
+    loss: BuiltInLoss
+
+    def __init__(self, loss: BuiltInLoss, output: object, y: Batch, weights: Array | None) -> None:
+        self.loss, self._output_shape = loss, _output_shape(loss, output)
+        y = _one_array(loss, y)
+        self._check = loss._target_check(y, self._output_shape)
+        self._is_traced = _is_traced(loss)
+        arrays, _, weight = loss._weigh(self._check(y), self._output_shape, weights)
+        self._fixed_weight = weight if len(arrays) == 1 else None
+
+    def prepare(self, y: Any, weights: Array | None) -> tuple[Any, list[Array], float, float]:
+        y = self._check(y)
+        if self._fixed_weight is not None:
+            return y, [y], self._fixed_weight, self._fixed_weight
+        arrays, divisor, weight = self.loss._weigh(y, self._output_shape, weights)
+        return y, arrays if self._is_traced else [y], divisor, weight
+
+    def trace_targets(self, y: Batch, weights: Array | None) -> Any:
+        tensors = [
+            _target_input(i, array, self.loss._is_labels(array))
+            for i, array in enumerate(self.prepare(y, weights)[1])
+        ]
+        return tensors if self._is_traced else tensors[0]
+
+
+def _target_input(number: int, array: Array, as_integers: bool) -> Tensor:
+    trace = current()
+    return trace.input(("target", number), Spec(array.shape, INT64 if as_integers else trace.dtype))
 
 
 def checked_data(
-    op: str, network: Network, loss: Loss, given: Given, epochs: int
+    op: str, network: Network, loss: Loss, given: RawBatch, epochs: int
 ) -> DataSet | None:
     """Find what is wrong with data before any training. Return it, unless it is a stream."""
     x, y, sample_weight = given
@@ -93,135 +129,79 @@ def checked_data(
     if sample_weight is not None:
         _check_takes_weights(op, loss)
     _, shapes = network.inputs.arrange(op, data.x.between(0, 1))
-    if (shape := Objective.of(loss, network.output_for(shapes)).output_shape) is not None:
+    output = network.output_for(shapes)
+    if isinstance(loss, BuiltInLoss):
+        sample_shape = _output_shape(loss, output)[1:]
+        # Only a classification loss restricts the targets' values. For others, one sample tells.
         size = _CHECKED_AT_ONCE // max(data.y.sample_size(), 1) + 1
-        every = isinstance(loss, BuiltInLoss) and loss._classifies
-        for chunk in data.y.chunks(size) if every else [data.y.between(0, 1)]:
-            Objective(loss, (as_batch(op, chunk)[1], *shape[1:])).checked(chunk)
+        for chunk in data.y.chunks(size) if loss._classifies else [data.y.between(0, 1)]:
+            targets = _one_array(loss, as_batch(op, chunk)[0])
+            loss._target_check(targets, (len(targets), *sample_shape))(targets)
     return data
 
 
 def load_batch(
-    op: str, network: Network, space: ModelWorkspace, loss: Loss, batch: Examples, training: bool
+    op: str,
+    network: Network,
+    workspace: ModelWorkspace,
+    loss: Loss,
+    batch: CheckedBatch,
+    training: bool,
 ) -> tuple[Replay, Any, float, float]:
     """Return a replay that is ready to run, the checked targets, the divisor and the weight.
 
-    Stage 0 finds the loss. In training, stage 1 may follow.
+    Stage 0 finds the loss. In training, stage 1 may follow, and finds the gradients.
     """
-    x, y, weights, samples = batch
+    x, y, weights, _ = batch
     inputs, shapes = network.inputs.arrange(op, x)
     if isinstance(y, dict):
-        layout: Any = tuple([(name, a.shape, a.dtype.kind) for name, a in y.items()])
+        layout: Hashable = tuple([(name, a.shape, a.dtype.kind) for name, a in y.items()])
     else:
         layout = y.shape, y.dtype.kind
     key = (shapes, layout, id(loss), weights is None)
-    replay = space.get(key) or space.bind(
-        key, lambda: _plan(op, network, loss, shapes, batch, training)
-    )
-    y = replay.notes.checked(y)
-    arrays, divisor, weight = replay.notes.weigh(y, weights, samples)
+    replay = workspace.get(key)
+    if replay is None:
+        replay = workspace.bind(key, partial(_plan, op, network, loss, shapes, batch, training))
+    y, targets, divisor, weight = replay.notes.prepare(y, weights)
     replay.feed("x", inputs)
-    replay.feed("target", arrays)
+    replay.feed("target", targets)
     return replay, y, divisor, weight
 
 
 def _plan(
-    op: str, network: Network, loss: Loss, shapes: Shapes, batch: Examples, training: bool
+    op: str, network: Network, loss: Loss, shapes: Shapes, batch: CheckedBatch, training: bool
 ) -> Plan:
     _, y, weights, samples = batch
     if weights is not None:
         _check_takes_weights(op, loss)
     with network.tracing(shapes, training=training, backward=training) as traced:
-        trace, objective, given = current(), Objective.of(loss, traced.output), []
-        for i, a in enumerate(objective.weigh(objective.checked(y), weights, samples)[0]):
-            whole = loss._is_labels(a) if isinstance(loss, BuiltInLoss) else a.dtype.kind in "iu"
-            given.append(trace.input(("target", i), Spec(a.shape, INT64 if whole else trace.dtype)))
+        trace = current()
+        if isinstance(loss, BuiltInLoss):
+            objective: Objective = _BuiltInObjective(loss, traced.output, y, weights)
+        else:
+            objective = Objective(loss, samples)
+        target = objective.trace_targets(y, weights)
         with traced.scope.entered("the loss"):
-            value, seeds = _apply(loss, traced, given, flatten(y)[1], training)
-            trace.output(("loss", 0), value if value.dtype == PYTHON else _as_float(value))
+            number, seeds = _trace_loss(loss, traced, target, training)
+            trace.output(("loss", 0), number)
         if training:
             params = network.learning(traced)
             trace.stage = 1
             deliver_gradients(seeds, params)
             return Plan(trace.graph, network.store.backend, objective)
-        objective.results = Outputs.deliver(traced.output)
+        objective.outputs = Outputs.deliver(traced.output)
         return network.preparation.plan(trace.graph, objective)
 
 
-def _apply(
-    loss: Any, traced: ForwardTrace, given: list[Tensor], layout: Structure, grad: bool
+def _trace_loss(
+    loss: Loss, traced: ForwardTrace, target: Any, training: bool
 ) -> tuple[Tensor, Seeds]:
-    outputs, target = flatten(traced.output)[0], unflatten(layout, given)
-    if isinstance(loss, TracedLoss):
+    """Return the loss as a Python float of the trace, and where its backward pass starts."""
+    if isinstance(loss, TracedLoss) and _is_traced(loss):
         value = loss._value(traced.output, target)
-        return value, [(value, filled((), 1, value.dtype))]
-    if _is_in_graph(loss):
-        value, *grads = loss._trace(traced.output, given, grad)
-        if grad and len(given) > 1:
-            # A factor of 0 hides a NaN output from the loss, but not from the weights' gradients.
-            value = value + ops.minimum(abs(ops.max(traced.output)), 0)
-    else:
-        leaves, structure = flatten((traced.output, target))
-        copies = [private_copy(t, traced.scope.runtime) for t in leaves]
-        value, *grads = _custom(*copies, loss=loss, structure=structure, grads=len(outputs) * grad)
-    return value, list(zip(outputs, grads, strict=False))
-
-
-@operation(name="float")
-def _as_float(value: Tensor) -> Spec:
-    return Spec((), PYTHON)
-
-
-@_as_float.lowering
-def _(backend: Any, out: Any, value: Any) -> Calls:
-    to_numpy = unchecked(backend, "to_numpy")
-    yield lambda: setattr(out, "value", float(to_numpy(value)))
-
-
-@operation(name="loss", several=True, effect=True)
-def _custom(*leaves: Tensor, loss: Loss, structure: Structure, grads: int) -> list[Any]:
-    """A callable's loss, and the gradients of the outputs, which are the first of ``leaves``."""
-    return [Spec((), PYTHON), *leaves[:grads]]
-
-
-@_custom.lowering
-def _(backend: Any, out: Any, *leaves: Any, loss: Loss, structure: Structure, grads: int) -> Calls:
-    output, target = unflatten(structure, leaves)
-    layout = flatten(output)[1]
-    in_doubt = len(leaves) == 2 and layout is None and not isinstance(target, dict)
-    in_doubt = in_doubt and is_column_of(output.shape, target.shape)
-
-    def run() -> None:
-        nonlocal in_doubt, target
-        if in_doubt:
-            in_doubt, target = False, _fitting_target(backend, loss, output, target)
-        result = loss(backend, output, target)
-        if not (isinstance(result, (tuple, list)) and len(result) == 2):
-            raise TypeError(f"a loss must return (value, gradient), not {describe(result)}")
-        found = leaves_like("a loss's gradient", layout, result[1]) if grads else []
-        for dst, gradient in zip(out[1:], found, strict=True):
-            if numpy_type(dst.dtype).kind == "f":
-                array = backend.to_numpy(backend.asarray(gradient))
-                if array.shape != dst.shape:
-                    raise ValueError(
-                        f"the loss returned a gradient of shape {array.shape}, "
-                        f"but the output has {dst.shape}"
-                    )
-                backend.load(dst, array)
-        out[0].value = float(result[0])
-
-    yield run
-
-
-def _fitting_target(backend: Any, loss: Loss, output: Any, target: Any) -> Any:
-    """Return a vector of targets for a column of outputs, or the reverse, as the loss needs it.
-
-    One that broadcasts the two against each other fails or returns a square gradient, and gets the
-    output's shape. Any other is written for the targets as they are.
-    """
-    try:
-        result = loss(backend, backend._clone(output), backend._clone(target))
-        fits = getattr(result[1], "shape", output.shape) == output.shape
-    except (ValueError, TypeError):
-        fits = False
-    return target if fits else target.reshape(output.shape)
+        return as_number(value), [(value, filled((), 1, value.dtype))]
+    outputs = flatten(traced.output)[0] if training else []
+    leaves, structure = flatten((traced.output, target))
+    copies = [private_copy(t, traced.scope.runtime) for t in leaves]
+    number, *grads = call_loss(*copies, loss=loss, structure=structure, grads=len(outputs))
+    return number, list(zip(outputs, grads, strict=True))

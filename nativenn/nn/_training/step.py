@@ -8,7 +8,7 @@ from nativenn._arguments import integer, numpy_type, real
 from nativenn._interrupts import uninterrupted
 from nativenn.nn._model.model import Model
 from nativenn.nn._training.backup import Backup
-from nativenn.nn._training.batches import Given, examples
+from nativenn.nn._training.batches import RawBatch, checked_batch
 from nativenn.nn._training.gradients import Gathered, Norm, clipping_factor, scale
 from nativenn.nn._training.losses import Loss
 from nativenn.nn._training.objective import load_batch
@@ -66,7 +66,7 @@ class Stepper:
         return {**vars(self), "_backup": None, "_norm": None}
 
     def step(
-        self, loss: Loss, optimizer: Optimizer, given: Given, in_fit: bool, flush: bool = False
+        self, loss: Loss, optimizer: Optimizer, given: RawBatch, in_fit: bool, flush: bool = False
     ) -> Tally:
         """Return the tally over all ranks. ``flush`` makes an update due.
 
@@ -114,9 +114,9 @@ class Stepper:
                     call()
             store.touch()
 
-    def _gradients(self, loss: Loss, given: Given) -> Tally:
+    def _gradients(self, loss: Loss, given: RawBatch) -> Tally:
         """Run both passes on this rank's samples, unless none of them counts."""
-        model, batch = self.model, examples("step", *given)
+        model, batch = self.model, checked_batch("step", *given)
         if not (samples := batch[3]):
             return math.nan, 0, 0, 0
         model._store.changes += 1
@@ -133,7 +133,7 @@ class Stepper:
         return value, divisor, weight, samples
 
     def _joined(
-        self, ranks: Ranks, loss: Loss, given: Given, apart: bool
+        self, ranks: Ranks, loss: Loss, given: RawBatch, apart: bool
     ) -> tuple[Tally, float | None]:
         """Average over the ranks. Also return the divisor of any gradients that stay ``apart``.
 

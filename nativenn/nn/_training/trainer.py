@@ -18,7 +18,7 @@ from nativenn.nn._layers.base import Part
 from nativenn.nn._model.load import read_model
 from nativenn.nn._model.model import Model
 from nativenn.nn._training import resume
-from nativenn.nn._training.batches import NOTHING, Given, training_stream, validation_data
+from nativenn.nn._training.batches import EMPTY_BATCH, RawBatch, training_stream, validation_data
 from nativenn.nn._training.evaluation import Evaluator, Metrics, checked_metrics
 from nativenn.nn._training.losses import BuiltInLoss, Loss
 from nativenn.nn._training.objective import checked_data
@@ -185,7 +185,7 @@ class Trainer:
         self._best = None
         return {name: list(values) for name, values in self.history.items()}
 
-    def _train(self, batches: Iterable[Given], bar: Progress) -> float:
+    def _train(self, batches: Iterable[RawBatch], bar: Progress) -> float:
         """Return the mean loss of an epoch, which leaves no batch waiting for an update."""
         stepper, total, weights, seen = self._stepper, 0.0, 0.0, 0
         try:
@@ -199,7 +199,7 @@ class Trainer:
                 weights, seen = weights + weight, seen + samples
                 bar.advance(total / weights if weights else math.nan)
             if stepper.gathered.count:
-                stepper.step(self.loss, self.optimizer, NOTHING, True, flush=True)
+                stepper.step(self.loss, self.optimizer, EMPTY_BATCH, True, flush=True)
         finally:
             stepper.gathered.clear()
         if not seen:

@@ -1,9 +1,13 @@
-"""Losses. A loss is any callable ``(backend, output, target) -> (float, gradient)``."""
+"""Losses. A loss is any callable ``(backend, output, target) -> (float, gradient)``.
 
-from nativenn.nn._training.losses.base import BuiltInLoss, Loss
+The built-in ones and those of ``@nn.loss`` are traced into the model's graph. Any other callable
+is one opaque node there.
+"""
+
+from nativenn.nn._training.losses.base import BuiltInLoss
 from nativenn.nn._training.losses.cross_entropy import CrossEntropyLoss
 from nativenn.nn._training.losses.elementwise import BCEWithLogitsLoss, HuberLoss, L1Loss, MseLoss
-from nativenn.nn._training.losses.traced import loss
+from nativenn.nn._training.losses.traced import Loss, loss
 
 __all__ = [
     "LOSSES",

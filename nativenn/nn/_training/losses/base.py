@@ -1,13 +1,12 @@
 """What the built-in losses share. Each is a weighted mean of terms."""
 
 import math
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from nativenn import ops, traits
 from nativenn._arguments import (
@@ -19,70 +18,88 @@ from nativenn._arguments import (
     numpy_type,
     real_array,
 )
-from nativenn._graph.compiled import Runner
-from nativenn._graph.tensor import PYTHON, Tensor
-from nativenn.ops._softmax import as_tensor
+from nativenn._graph.tensor import Tensor
+from nativenn.nn._training.losses.traced import TracedLoss
 
-Loss = Callable[[Any, Any, Any], tuple[float, Any]]
 Array = NDArray[Any]
 
-Weighed = tuple[list[Array], float, float]
-"""A batch's arrays for the graph, the divisor of its mean, and its weight among other batches.
-
-The divisor is the weight, unless that is 0 though some term counts. It is 0 if none does.
-"""
-
-_runner = lru_cache(maxsize=4)(Runner)
+TargetCheck = Callable[[Array], Array]
+"""Checks the values of a batch of targets, and returns them in the loss's shape and type."""
 
 
-class BuiltInLoss:
-    """A loss that checks targets ahead of time, and joins the model's graph with its gradient.
+class WeightedTargets(NamedTuple):
+    """A batch of targets as a loss's graph takes them, and how much the batch counts."""
 
-    The settings lie apart, where a subclass's own ``weight`` or ``axis`` is not taken for one.
+    arrays: list[Array]
+    """The targets, and after them any factors of the terms."""
+    divisor: float
+    """What the mean divides by: ``weight``, unless that is 0 though some term counts."""
+    weight: float
+    """The batch's weight among other batches."""
+
+
+class Setting:
+    """A keyword of a built-in loss, as an attribute. It is fixed, since plans hold its value."""
+
+    def __init__(self, default: object) -> None:
+        self.default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loss: "BuiltInLoss | None", owner: type) -> Any:
+        if loss is None:
+            return self
+        value = loss._options.get(self._name, self.default)
+        if isinstance(value, np.ndarray):
+            value = value.view()
+            value.flags.writeable = False
+        return value
+
+    def __set__(self, loss: "BuiltInLoss", value: object) -> None:
+        raise AttributeError(f"{type(loss).__name__}: {self._name} is fixed; make a new loss")
+
+
+class BuiltInLoss(TracedLoss):
+    """A traced loss that also checks its targets, and takes sample weights.
+
+    The ``target`` of its `_value` is a list, of `WeightedTargets.arrays` as tensors.
     """
 
-    _defaults: ClassVar[Mapping[str, Any]] = {}
+    _runners = {}  # noqa: RUF012  (Equal losses share their plans, so a new one is quick at once.)
     _options: Mapping[str, Any] = MappingProxyType({})
     """The settings that differ from their defaults."""
     _kernel: ClassVar[type | None] = None
     """The trait that computes it in one call, if it has no options and no weights."""
-    _labels: ClassVar[bool] = False
+    _takes_labels: ClassVar[bool] = False
     _classifies: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if cls.__module__.startswith(__package__):
             name_constructor(cls)
+        for name in vars(cls):
+            if isinstance(getattr(super(cls, cls), name, None), Setting):
+                raise TypeError(
+                    f"{cls.__name__}: {name} is a setting of the built-in loss; pass it to "
+                    "super().__init__, or give the attribute another name"
+                )
 
     def __init__(self) -> None:
         self._configure()
 
-    def _configure(self, **settings: Any) -> None:
+    def _configure(self, **settings: object) -> None:
         vars(self)["_options"] = {
             name: value
             for name, value in settings.items()
-            if isinstance(value, np.ndarray) or value != self._defaults[name]
+            if isinstance(value, np.ndarray) or value != getattr(type(self), name).default
         }
-
-    def _setting(self, name: str) -> Any:
-        return self._options.get(name, self._defaults[name])
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self._defaults:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        value = self._setting(name)
-        return value.copy() if isinstance(value, np.ndarray) else value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(type(self)).get("_defaults", ()):
-            raise AttributeError(f"{type(self).__name__}: {name} is fixed; make a new loss")
-        object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         options = (f"{name}={value!r}" for name, value in self._options.items())
         return f"{type(self).__qualname__}({', '.join(options)})"
 
-    def _identity(self) -> tuple[Any, ...]:
+    def _identity(self) -> Hashable:
         options = self._options.items()
         return type(self), *((k, np.shape(v), np.asarray(v).tobytes()) for k, v in options)
 
@@ -95,50 +112,47 @@ class BuiltInLoss:
     def __call__(self, backend: Any, output: Any, target: Any) -> tuple[float, Any]:
         """Return the mean loss, and its gradient with respect to ``output``."""
         output = backend.asarray(output)
-        y = self._targets(backend.to_numpy(backend.asarray(target)), output.shape)
-        if self._kernel and not self._options and not (self._labels and y.dtype != INT64):
-            target = backend.asarray(y, INT64 if self._labels else output.dtype)
+        y = backend.to_numpy(backend.asarray(target))
+        y = self._target_check(y, output.shape)(y)
+        if self._is_plain() and (self._is_labels(y) or not self._takes_labels):
+            # One kernel needs no plan, and the output then stays on its device.
+            target = backend.asarray(y, INT64 if self._takes_labels else output.dtype)
             grad = backend.empty(output.shape, output.dtype)
-            return self._compute(backend, output, target, grad), grad
-        if (dtype := numpy_type(output.dtype)).kind != "f":
+            return self._call_kernel(backend, output, target, grad), grad
+        dtype = numpy_type(output.dtype)
+        if dtype.kind != "f":
             raise TypeError(f"{type(self).__name__}: the output is {output.dtype}, not floats")
         arrays, _, weight = self._weigh(y, output.shape, None)
         if not weight:
             return math.nan, backend.zeros(output.shape, output.dtype)
-        given = [a if self._is_labels(a) else converted("target", a, dtype) for a in arrays]
-        op, args = type(self).__name__, (backend.to_numpy(output), given)
-        value, grad = _runner(backend).run(op, self._alone, args, {}, self._identity())
-        return float(value), backend.asarray(grad)
+        arrays = [a if self._is_labels(a) else converted("target", a, dtype) for a in arrays]
+        return self._run(backend, backend.to_numpy(output), arrays, self._identity())
 
-    def _alone(self, output: Tensor, given: list[Tensor]) -> tuple[Tensor, Tensor]:
-        value, grad = self._trace(output, given)
-        return as_tensor(value, dtype=FLOAT64) if value.dtype == PYTHON else value, grad
+    def _is_plain(self) -> bool:
+        """Say whether it is what its kernel computes, with no options."""
+        return self._kernel is not None and not self._options
 
     def _is_labels(self, array: Array) -> bool:
         """Say whether one of `_weigh`'s arrays stays int64. The others get the output's type."""
-        return self._labels and array.dtype == INT64
+        return self._takes_labels and array.dtype == INT64
 
     def _traits(self) -> tuple[type, ...]:
-        """Return what a backend needs for it."""
+        """Return the traits that a backend needs for it."""
         return (self._kernel,) if self._kernel else (traits.Elementwise, traits.Reduce)
 
-    def _unit(self, terms_per_sample: int) -> int:
+    def _terms_per_weight(self, terms_per_sample: int) -> int:
         """Return how many terms weigh 1. The two plain losses weigh a batch by its samples."""
-        return max(terms_per_sample, 1) if self._kernel and not self._options else 1
+        return max(terms_per_sample, 1) if self._is_plain() else 1
 
-    def _targets(self, y: Array, output_shape: Shape) -> Array:
-        """Check a batch of targets, and return them in the shape and type that the rest take."""
+    def _target_check(self, y: Array, output_shape: Shape) -> TargetCheck:
+        """Check the shape of ``y``, and return the check for all batches of that shape and kind."""
         raise NotImplementedError
 
-    def _weigh(self, y: Array, output_shape: Shape, sample_weight: Array | None) -> Weighed:
-        """Return the targets for `_trace`, and after them any factors of the terms."""
+    def _weigh(self, y: Array, output_shape: Shape, sample_weight: Array | None) -> WeightedTargets:
+        """Weigh checked targets. A result without factors must follow from the shapes alone."""
         raise NotImplementedError
 
-    def _trace(self, output: Tensor, given: list[Tensor], grad: bool = True) -> tuple[Tensor, ...]:
-        """Return the loss and, at least if asked for, the output's gradient."""
-        raise NotImplementedError
-
-    def _compute(self, backend: Any, output: Any, target: Any, grad: Any) -> float:
+    def _call_kernel(self, backend: Any, output: Any, target: Any, grad: Any) -> float:
         """Run `_kernel` on a backend's tensors."""
         raise NotImplementedError
 
@@ -147,9 +161,10 @@ class BuiltInLoss:
         raise NotImplementedError
 
 
-def times(factor: Any, x: Tensor) -> Any:
+def times(factor: Tensor | Array, x: Tensor) -> Tensor:
     """Return ``factor * x``, where 0 times anything is 0."""
-    return ops.where(factor == 0, 0, factor * x)
+    product: Tensor = ops.where(factor == 0, 0, factor * x)
+    return product
 
 
 def per_sample(weights: Array, ndim: int) -> Array:
@@ -157,7 +172,7 @@ def per_sample(weights: Array, ndim: int) -> Array:
     return weights.reshape(-1, *[1] * (ndim - 1))
 
 
-def checked_weights(name: str, given: Any) -> Array:
+def checked_weights(name: str, given: ArrayLike) -> Array:
     """Return a float64 copy of weights, which must be finite and not negative."""
     weights = real_array(name, given).astype(FLOAT64)
     check_range(f"{name} holds", weights)
@@ -167,13 +182,10 @@ def checked_weights(name: str, given: Any) -> Array:
     return weights
 
 
-def check_range(what: str, values: Array, most: float = math.inf) -> None:
-    """Require finite values from 0 to ``most``."""
-    if not (fits := (values >= 0) & (values <= most) & np.isfinite(values)).all():
+def check_range(what: str, values: Array, most: float = math.inf) -> Array:
+    """Return ``values``, which must be finite and from 0 to ``most``."""
+    fits = (values >= 0) & (values <= most) & np.isfinite(values)
+    if not fits.all():
         rule = "finite and at least 0" if most == math.inf else f"from 0 to {most:g}"
         raise ValueError(f"{what} {values[~fits].flat[0]}, but each must be {rule}")
-
-
-def is_column_of(a: Shape, b: Shape) -> bool:
-    """Say whether two shapes differ only in a last axis of length 1."""
-    return (*a, 1) == b or a == (*b, 1)
+    return values

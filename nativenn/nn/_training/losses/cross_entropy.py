@@ -1,7 +1,8 @@
 """The loss of a classifier, for labels or for probabilities."""
 
 import math
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,13 +13,15 @@ from nativenn._graph.tensor import Tensor
 from nativenn.nn._training.losses.base import (
     Array,
     BuiltInLoss,
-    Weighed,
+    Setting,
+    TargetCheck,
+    WeightedTargets,
     check_range,
     checked_weights,
     per_sample,
     times,
 )
-from nativenn.ops._softmax import mean_cross_entropy
+from nativenn.ops._losses import unchecked_cross_entropy, with_gradient
 
 _OP = "CrossEntropyLoss"
 
@@ -32,13 +35,14 @@ class CrossEntropyLoss(BuiltInLoss):
     count. ``label_smoothing`` is the part of each target that is spread over all classes.
     """
 
-    _kernel, _labels, _classifies = traits.CrossEntropy, True, True
-    _defaults: ClassVar[dict[str, Any]] = {
-        "weight": None,
-        "ignore_index": None,
-        "label_smoothing": 0.0,
-        "axis": 1,
-    }
+    _kernel = traits.CrossEntropy
+    _takes_labels = True
+    _classifies = True
+
+    weight = Setting(None)
+    ignore_index = Setting(None)
+    label_smoothing = Setting(0.0)
+    axis = Setting(1)
 
     def __init__(
         self,
@@ -55,9 +59,11 @@ class CrossEntropyLoss(BuiltInLoss):
                 raise ValueError(f"{_OP}: weight {found}, but needs a factor for each class")
         if ignore_index is not None:
             ignore_index = integer(_OP, "ignore_index", ignore_index, -(2**63), 2**63 - 1)
-        if not 0 <= (smoothing := real(_OP, "label_smoothing", label_smoothing)) <= 1:
+        smoothing = real(_OP, "label_smoothing", label_smoothing)
+        if not 0 <= smoothing <= 1:
             raise ValueError(f"{_OP}: label_smoothing is {smoothing}, but must be from 0 to 1")
-        if not (axis := integer(_OP, "axis", axis, -MAX_AXES, MAX_AXES)):
+        axis = integer(_OP, "axis", axis, -MAX_AXES, MAX_AXES)
+        if axis == 0:
             raise ValueError(f"{_OP}: axis is 0, which counts the samples and not the classes")
         self._configure(
             weight=weight, ignore_index=ignore_index, label_smoothing=smoothing, axis=axis
@@ -71,124 +77,139 @@ class CrossEntropyLoss(BuiltInLoss):
         return super()._traits() if self._is_fused() else unfused
 
     def _axis(self, shape: Shape) -> int:
-        axis: int = self._options.get("axis", 1)
+        axis: int = self.axis
         if not -len(shape) < axis < len(shape):
             rule = "not (N, C, *spatial)" if axis == 1 else f"with no axis {axis} after the batch's"
             raise ValueError(f"{_OP}: the output has shape {shape}, {rule}")
         return axis % len(shape)
 
-    def _targets(self, y: Array, output_shape: Shape) -> Array:
+    def _target_check(self, y: Array, output_shape: Shape) -> TargetCheck:
         axis = self._axis(output_shape)
         before, classes, after = output_shape[:axis], output_shape[axis], output_shape[axis + 1 :]
-        if "weight" in self._options and len(weight := self._options["weight"]) != classes:
+        if self.weight is not None and len(self.weight) != classes:
             raise ValueError(
-                f"{_OP}: weight has {len(weight)} entries, but the model has {classes} classes"
+                f"{_OP}: weight has {len(self.weight)} entries, but the model has {classes} classes"
             )
-        if y.shape == (shape := before + after):
-            return self._checked_labels(y, classes)
+        shape = before + after
+        check_labels = partial(_checked_labels, classes, self.ignore_index)
+        if y.shape == shape:
+            return check_labels
         if y.shape == (*before, 1, *after):
-            return self._checked_labels(y.reshape(shape), classes)
+            return lambda batch: check_labels(batch.reshape(shape))
         if y.shape != output_shape or y.dtype.kind != "f":
-            hint = f"; pass y.argmax({axis}) for one-hot rows, or floats for probabilities"
-            raise ValueError(
+            message = (
                 f"{_OP}: the labels have shape {y.shape}, but logits of shape {output_shape} "
-                f"need {shape}{hint * (y.shape == output_shape)}"
+                f"need {shape}"
             )
-        if self._options.get("ignore_index", -1) >= 0:
+            if y.shape == output_shape:
+                message += f"; pass y.argmax({axis}) for one-hot rows, or floats for probabilities"
+            raise ValueError(message)
+        if self.ignore_index is not None and self.ignore_index >= 0:
             raise ValueError(f"{_OP}: ignore_index needs labels, but the targets are probabilities")
-        check_range(f"{_OP}: a probability is", y)
-        return y
+        return partial(check_range, f"{_OP}: a probability is")
 
-    def _checked_labels(self, y: Array, classes: int) -> Array:
-        kept = self._kept(y) if self._options else None
-        given = y if kept is None else np.where(kept, y, y.dtype.type(0))
-        if y.dtype.kind == "f":
-            whole = np.isfinite(given) & (given == np.floor(given))
-            if not whole.all():
-                raise ValueError(f"{_OP}: a label is {y[~whole][0]}, but must be a whole number")
-            labels = given.astype(np.float64).clip(-1, classes).astype(INT64)
-        else:
-            labels = given.astype(INT64, copy=False)
-        if (at := first_outside(labels, classes)) is not None:
-            raise ValueError(
-                f"{_OP}: label {y.flat[at]} is out of range: the model has "
-                f"{classes} classes, numbered 0 to {classes - 1}"
-            )
-        return labels if kept is None else np.where(kept, labels, self._options["ignore_index"])
-
-    def _kept(self, labels: Array) -> Array | None:
-        ignored = self._options.get("ignore_index")
-        return None if ignored is None else labels != np.full(1, ignored)
-
-    def _weigh(self, y: Array, output_shape: Shape, sample_weight: Array | None) -> Weighed:
-        if sample_weight is None and y.dtype == INT64 and self._is_fused():
-            count = y.size if self._options else len(y)
-            return [y], count, count
+    def _weigh(self, y: Array, output_shape: Shape, sample_weight: Array | None) -> WeightedTargets:
+        """The factors are each position's share of the mean, with and without class weights."""
+        if sample_weight is None and self._is_labels(y) and self._is_fused():
+            count = len(y) if self._is_plain() else y.size
+            return WeightedTargets([y], count, count)
         axis = self._axis(output_shape)
         shape = output_shape[:axis] + output_shape[axis + 1 :]
         shares = np.ones(shape)
         if sample_weight is not None:
             shares *= per_sample(sample_weight, len(shape))
-        masses = shares
-        if y.dtype == INT64:
-            if (kept := self._kept(y)) is not None:
-                y, masses = y * kept, np.multiply(shares, kept, out=shares)
-            if "weight" in self._options:
-                masses = shares * self._options["weight"][y]
-        total, unit = float(masses.sum()), self._unit(math.prod(shape[1:]))
-        # With smoothing, a label whose class has no weight still has a term.
-        divisor = total or float(shares.sum()) * ("label_smoothing" in self._options)
-        factors = [part / (divisor or 1) for part in (masses, shares)]
-        return [y, *factors], divisor / unit, total / unit
+        if self._is_labels(y) and self.ignore_index is not None:
+            counted = _not_ignored(y, self.ignore_index)
+            y = y * counted
+            shares *= counted
+        weighted_shares = shares
+        if self._is_labels(y) and self.weight is not None:
+            weighted_shares = shares * self.weight[y]
+        total = divisor = float(weighted_shares.sum())
+        if not total and self.label_smoothing:
+            # With smoothing, a label whose class has no weight still has a term.
+            divisor = float(shares.sum())
+        arrays = [y, weighted_shares / (divisor or 1), shares / (divisor or 1)]
+        terms = self._terms_per_weight(math.prod(shape[1:]))
+        return WeightedTargets(arrays, divisor / terms, total / terms)
 
-    def _compute(self, backend: Any, output: Any, target: Any, grad: Any) -> float:
+    def _call_kernel(self, backend: Any, output: Any, target: Any, grad: Any) -> float:
         return float(backend.cross_entropy(output, target, grad=grad))
 
-    def _trace(self, output: Tensor, given: list[Tensor], grad: bool = True) -> tuple[Tensor, ...]:
+    def _value(self, output: Tensor, target: list[Tensor]) -> Tensor:
         axis = self._axis(output.shape)
-        if len(given) == 1:
-            return self._fused(output, given[0], axis, grad)
-        y, mass, share = given
-        mass, share = ops.expand_dims(mass, axis), ops.expand_dims(share, axis)
+        if len(target) == 1:
+            # For the kernel, all the axes before the classes are the batch.
+            rows = math.prod(output.shape[:axis])
+            labels = target[0].reshape(rows, *output.shape[axis + 1 :])
+            return unchecked_cross_entropy(output.reshape(rows, *output.shape[axis:]), labels)
+        y, weighted_share, share = target
+        weighted_share, share = ops.expand_dims(weighted_share, axis), ops.expand_dims(share, axis)
         logs, classes = ops.log_softmax(output, axis), output.shape[axis]
-        along = (classes, *[1] * (output.ndim - axis - 1))
-        weight = self._options["weight"].reshape(along) if "weight" in self._options else 1
-        smoothing = self._setting("label_smoothing")
-        # `wanted` is the factor of each log, and `total` is the sum of those along the axis.
+        class_shape = (classes, *[1] * (output.ndim - axis - 1))
+        weight = 1 if self.weight is None else self.weight.reshape(class_shape)
+        smoothing = self.label_smoothing
+        # The loss is minus the sum of `factors * logs`. `total` sums the factors over the classes.
         if y.dtype.kind == "f":
-            wanted = (y * (1 - smoothing) + smoothing / classes) * weight * share
-            total, value = wanted.sum(axis, keepdims=True), -ops.sum(times(wanted, logs))
+            factors = (y * (1 - smoothing) + smoothing / classes) * weight * share
+            total = factors.sum(axis, keepdims=True)
+            value = -ops.sum(times(factors, logs))
         else:
-            labels, total = ops.expand_dims(y, axis), mass * (1 - smoothing)
+            labels = ops.expand_dims(y, axis)
+            total = weighted_share * (1 - smoothing)
             value = -ops.sum(times(total, ops.take_along_axis(logs, labels, axis)))
-            wanted = ops.where(_one_hot(labels, along, output.dtype), total, 0)
+            factors = ops.where(_one_hot(labels, class_shape, output.dtype), total, 0)
             if smoothing:
-                share = share * (smoothing / classes)
-                weighted = times(weight, logs) if "weight" in self._options else logs
-                value = value - ops.sum(times(share, weighted.sum(axis, keepdims=True)))
-                wanted = wanted + share * weight
-                total = total + share * float(np.broadcast_to(weight, along).sum())
-        return value, times(total, ops.exp(logs)) - wanted
-
-    def _fused(self, logits: Tensor, labels: Tensor, axis: int, grad: bool) -> tuple[Tensor, ...]:
-        """Run the kernel, for which all the axes before the classes are the batch."""
-        rows, after = math.prod(logits.shape[:axis]), logits.shape[axis + 1 :]
-        value, *grads = mean_cross_entropy(
-            logits.reshape(rows, *logits.shape[axis:]), labels.reshape(rows, *after), grad=grad
-        )
-        return value, *(t.reshape(logits.shape) for t in grads)
+                spread = share * (smoothing / classes)
+                weighted_logs = logs if self.weight is None else times(weight, logs)
+                value = value - ops.sum(times(spread, weighted_logs.sum(axis, keepdims=True)))
+                factors = factors + spread * weight
+                total = total + spread * float(np.broadcast_to(weight, class_shape).sum())
+        # A derived gradient would be NaN where an ignored position has logits that are not finite.
+        return with_gradient(value, output, times(total, ops.exp(logs)) - factors)
 
     def _hits(self, output: Array, y: Array) -> tuple[Array, Array | None]:
-        axis, soft = self._options.get("axis", 1), y.dtype != INT64
-        right = output.argmax(axis) == (y.argmax(axis) if soft else y)
+        axis, are_labels = self.axis, self._is_labels(y)
+        right = output.argmax(axis) == (y if are_labels else y.argmax(axis))
         if math.isnan(np.maximum.reduce(output, None)):
             right &= ~np.isnan(output).any(axis)
-        return right, self._kept(y) if self._options and not soft else None
+        if are_labels and self.ignore_index is not None:
+            return right, _not_ignored(y, self.ignore_index)
+        return right, None
 
 
-def _one_hot(labels: Tensor, along: Shape, dtype: np.dtype[Any]) -> Any:
-    """Compare labels with the classes as floats, so that the result never leaves its chain."""
-    classes, exact = along[0], 2 ** (np.finfo(dtype).nmant + 1)
+def _not_ignored(labels: Array, ignore_index: int) -> Array:
+    # An array, unlike a Python int, is compared in a type that holds both sides.
+    mask: Array = labels != np.full(1, ignore_index)
+    return mask
+
+
+def _checked_labels(classes: int, ignore_index: int | None, y: Array) -> Array:
+    """Return labels as int64. Each must be the number of a class, or ``ignore_index``."""
+    if ignore_index is not None:
+        counted = _not_ignored(y, ignore_index)
+        labels = _checked_labels(classes, None, np.where(counted, y, y.dtype.type(0)))
+        return np.where(counted, labels, ignore_index)
+    if y.dtype.kind == "f":
+        whole = np.isfinite(y) & (y == np.floor(y))
+        if not whole.all():
+            raise ValueError(f"{_OP}: a label is {y[~whole][0]}, but must be a whole number")
+        labels = y.astype(np.float64).clip(-1, classes).astype(INT64)
+    else:
+        labels = y.astype(INT64, copy=False)
+    wrong = first_outside(labels, classes)
+    if wrong is not None:
+        raise ValueError(
+            f"{_OP}: label {y.flat[wrong]} is out of range: the model has "
+            f"{classes} classes, numbered 0 to {classes - 1}"
+        )
+    return labels
+
+
+def _one_hot(labels: Tensor, class_shape: Shape, dtype: np.dtype[Any]) -> Tensor:
+    """Compare labels with the classes as floats, so that the result fuses with its readers."""
+    classes, exact = class_shape[0], 2 ** (np.finfo(dtype).nmant + 1)
     if classes > exact:
         raise ValueError(f"{_OP}: with options, {dtype} serves {exact:,} classes, not {classes:,}")
-    return labels.astype(dtype) == np.arange(classes, dtype=dtype).reshape(along)
+    mask: Tensor = labels.astype(dtype) == np.arange(classes, dtype=dtype).reshape(class_shape)
+    return mask

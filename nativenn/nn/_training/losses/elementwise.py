@@ -8,84 +8,78 @@ from numpy.typing import ArrayLike
 
 from nativenn import ops, traits
 from nativenn._arguments import Shape, real
-from nativenn._dispatch.bind import bind
-from nativenn._graph.node import Calls
-from nativenn._graph.tensor import PYTHON, Spec, Tensor
-from nativenn._graph.trace import operation
+from nativenn._graph.tensor import Tensor
 from nativenn.nn._training.losses.base import (
     Array,
     BuiltInLoss,
-    Weighed,
+    Setting,
+    TargetCheck,
+    WeightedTargets,
     check_range,
     checked_weights,
-    is_column_of,
     per_sample,
     times,
 )
+from nativenn.nn._training.losses.traced import is_column_of
+from nativenn.ops._losses import mean_squared_error, with_gradient
 
 
 class _ElementwiseLoss(BuiltInLoss):
     _name: ClassVar[str]
 
-    def _terms(self, output: Tensor, target: Tensor) -> tuple[Any, Any]:
-        """Return each element's term, and its slope."""
+    def _terms(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each element's term, and its slope.
+
+        The slope is written out, since a derived one would be NaN beside an infinite output.
+        """
         raise NotImplementedError
 
-    def _targets(self, y: Array, output_shape: Shape) -> Array:
+    def _target_check(self, y: Array, output_shape: Shape) -> TargetCheck:
         if y.shape == output_shape:
-            return y
+            return lambda batch: batch
         if not is_column_of(y.shape, output_shape):
             raise ValueError(
                 f"{self._name}: the targets have shape {y.shape}, but the output has "
                 f"{output_shape}; they must be equal"
             )
-        return y.reshape(output_shape)
+        return lambda batch: batch.reshape(output_shape)
 
-    def _weigh(self, y: Array, output_shape: Shape, sample_weight: Array | None) -> Weighed:
+    def _weigh(self, y: Array, output_shape: Shape, sample_weight: Array | None) -> WeightedTargets:
         width = math.prod(output_shape[1:])
         if sample_weight is None:
-            weight = y.size / self._unit(width)
-            return [y], weight, weight
-        total = float(sample_weight.sum()) * width
-        weight = total / self._unit(width)
-        return [y, per_sample(sample_weight / (total or 1), y.ndim)], weight, weight
+            arrays, total = [y], float(y.size)
+        else:
+            total = float(sample_weight.sum()) * width
+            arrays = [y, per_sample(sample_weight / (total or 1), y.ndim)]
+        weight = total / self._terms_per_weight(width)
+        return WeightedTargets(arrays, weight, weight)
 
-    def _trace(self, output: Tensor, given: list[Tensor], grad: bool = True) -> tuple[Tensor, ...]:
-        terms, slopes = self._terms(output, given[0])
-        if len(given) == 1:
-            return ops.sum(terms / output.size), slopes / output.size
-        return ops.sum(times(given[1], terms)), times(given[1], slopes)
-
-
-@operation(several=True)
-def _mse(a: Tensor, b: Tensor, grad: bool) -> list[Any]:
-    return [Spec((), PYTHON), *[a] * grad]
-
-
-@_mse.lowering
-def _(backend: Any, out: Any, a: Any, b: Any, grad: bool) -> Calls:
-    if grad:
-        scale = 2 / max(math.prod(a.shape), 1)
-        yield bind(backend, "scaled_diff", out=out[1], a=a, b=b, scale=scale)
-    call = bind(backend, "mse", a=a, b=b)
-    yield lambda: setattr(out[0], "value", float(call()))
+    def _value(self, output: Tensor, target: list[Tensor]) -> Tensor:
+        terms, slopes = self._terms(output, target[0])
+        if len(target) == 1:
+            return with_gradient(ops.sum(terms / output.size), output, slopes / output.size)
+        factors = target[1]
+        return with_gradient(ops.sum(times(factors, terms)), output, times(factors, slopes))
 
 
 class MseLoss(_ElementwiseLoss):
     """The mean of ``(output - target)**2`` over all elements. A single column may be a vector."""
 
-    _name, _kernel = "MseLoss", traits.Mse
+    _name = "MseLoss"
+    _kernel = traits.Mse
 
-    def _terms(self, output: Tensor, target: Tensor) -> tuple[Any, Any]:
+    def _terms(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         error = output - target
         return error * error, 2 * error
 
-    def _compute(self, backend: Any, output: Any, target: Any, grad: Any) -> float:
+    def _call_kernel(self, backend: Any, output: Any, target: Any, grad: Any) -> float:
         backend.scaled_diff(output, target, 2 / max(math.prod(output.shape), 1), out=grad)
         return float(backend.mse(output, target))
 
-    def _trace(self, output: Tensor, given: list[Tensor], grad: bool = True) -> Any:
-        return _mse(output, *given, grad=grad) if len(given) == 1 else super()._trace(output, given)
+    def _value(self, output: Tensor, target: list[Tensor]) -> Tensor:
+        if len(target) == 1:
+            return mean_squared_error(output, target[0])
+        return super()._value(output, target)
 
 
 class L1Loss(_ElementwiseLoss):
@@ -93,7 +87,7 @@ class L1Loss(_ElementwiseLoss):
 
     _name = "L1Loss"
 
-    def _terms(self, output: Tensor, target: Tensor) -> tuple[Any, Any]:
+    def _terms(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         error = output - target
         return abs(error), (error > 0).astype(error.dtype) - (error < 0).astype(error.dtype)
 
@@ -105,16 +99,17 @@ class HuberLoss(_ElementwiseLoss):
     """
 
     _name = "HuberLoss"
-    _defaults: ClassVar[dict[str, Any]] = {"delta": 1.0}
+    delta = Setting(1.0)
 
     def __init__(self, delta: float = 1.0) -> None:
-        if not 0 < (delta := real(self._name, "delta", delta)) < math.inf:
+        delta = real(self._name, "delta", delta)
+        if not 0 < delta < math.inf:
             raise ValueError(f"{self._name}: delta is {delta}, but must be above 0 and finite")
         self._configure(delta=delta)
 
-    def _terms(self, output: Tensor, target: Tensor) -> tuple[Any, Any]:
-        error, delta = output - target, self._setting("delta")
-        slopes = ops.minimum(ops.maximum(error, -delta), delta)
+    def _terms(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        error = output - target
+        slopes = ops.minimum(ops.maximum(error, -self.delta), self.delta)
         return slopes * (error - slopes / 2), slopes
 
 
@@ -125,31 +120,31 @@ class BCEWithLogitsLoss(_ElementwiseLoss):
     vector. ``pos_weight`` is a number, or an array that broadcasts to one sample's logits.
     """
 
-    _name, _classifies = "BCEWithLogitsLoss", True
-    _defaults: ClassVar[dict[str, Any]] = {"pos_weight": None}
+    _name = "BCEWithLogitsLoss"
+    _classifies = True
+    pos_weight = Setting(None)
 
     def __init__(self, *, pos_weight: ArrayLike | None = None) -> None:
         if pos_weight is not None:
             self._configure(pos_weight=checked_weights(f"{self._name}: pos_weight", pos_weight))
 
-    def _targets(self, y: Array, output_shape: Shape) -> Array:
-        shape, sample = np.shape(self._setting("pos_weight")), (1, *output_shape[1:])
-        pairs = zip(reversed(shape), reversed(sample), strict=False)
-        if len(shape) > len(output_shape) or any(ours not in (1, n) for ours, n in pairs):
+    def _target_check(self, y: Array, output_shape: Shape) -> TargetCheck:
+        shape, sample_shape = np.shape(self.pos_weight), (1, *output_shape[1:])
+        pairs = zip(reversed(shape), reversed(sample_shape), strict=False)
+        if len(shape) > len(output_shape) or any(length not in (1, n) for length, n in pairs):
             raise ValueError(
                 f"{self._name}: pos_weight has shape {shape}, but must broadcast to one sample's "
                 f"logits, of shape {output_shape[1:]}"
             )
-        y = super()._targets(y, output_shape)
-        check_range(f"{self._name}: a target is", y, 1)
-        return y
+        reshaped = super()._target_check(y, output_shape)
+        return lambda batch: check_range(f"{self._name}: a target is", reshaped(batch), 1)
 
-    def _terms(self, output: Tensor, target: Tensor) -> tuple[Any, Any]:
-        yes, no = target * self._options.get("pos_weight", 1), 1 - target
-        # This is softplus(output) and softplus(-output), less the part that the two do not share.
-        shared = ops.log1p(ops.exp(-abs(output)))
-        terms = times(yes, shared + ops.relu(-output)) + times(no, shared + ops.relu(output))
-        return terms, no * ops.sigmoid(output) - yes * ops.sigmoid(-output)
+    def _terms(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        positive, negative = target * self._options.get("pos_weight", 1), 1 - target
+        # softplus(x) is relu(x) plus this, which is the same for x and -x.
+        tail = ops.log1p(ops.exp(-abs(output)))
+        terms = times(positive, tail + ops.relu(-output)) + times(negative, tail + ops.relu(output))
+        return terms, negative * ops.sigmoid(output) - positive * ops.sigmoid(-output)
 
     def _hits(self, output: Array, y: Array) -> tuple[Array, Array | None]:
         return np.where(y > 0.5, output > 0, output <= 0), None

@@ -1,40 +1,78 @@
-"""`loss`, which makes a loss of a function of tensors."""
+"""Losses that are functions of tensors, and `loss`, which makes one of a user's function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import update_wrapper
 from typing import Any
 
-from nativenn._arguments import describe
+from nativenn._arguments import FLOAT64, Shape, describe
+from nativenn._graph.compiled import Runner
 from nativenn._graph.gradients import downstream
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn._graph.trees import flatten, mapped
-from nativenn.nn._training.losses.base import Loss, is_column_of
+from nativenn.ops._losses import as_number, as_tensor
 from nativenn.ops._transforms import own_name, scalar, value_and_grad
+from nativenn.traits import Backend
+
+Loss = Callable[[Any, Any, Any], tuple[float, Any]]
+
+_MAX_RUNNERS = 4
 
 
 class TracedLoss:
-    """A function of tensors, as a loss."""
+    """A loss whose value is a function of tensors, so that its gradient follows from the graph."""
+
+    _runners: dict[int, Runner]
+    """The plans of direct calls, by the ``id`` of the backend, which each runner keeps alive."""
+
+    def _value(self, output: Any, target: Any) -> Tensor:
+        """Return the loss as a scalar of the current trace."""
+        raise NotImplementedError
+
+    def _run(
+        self, backend: Backend[Any], output: Any, target: Any, key: Hashable = None
+    ) -> tuple[float, Any]:
+        """Return the value and the gradient for NumPy arrays, outside any model.
+
+        ``key`` tells apart the losses that share their runners.
+        """
+        runner = self._runners.get(id(backend))
+        if runner is None:
+            if len(self._runners) >= _MAX_RUNNERS:
+                self._runners.clear()
+            runner = self._runners[id(backend)] = Runner(backend)
+        value, grad = runner.run("loss", self._differentiate, (output, target), {}, key)
+        return float(value), mapped(backend.asarray, grad)
+
+    def _differentiate(self, output: Any, target: Any) -> tuple[Tensor, Any]:
+        value, grad = value_and_grad(self._value, backend=current().backend)(output, target)
+        return as_tensor(as_number(value), dtype=FLOAT64), grad
+
+
+class FunctionLoss(TracedLoss):
+    """A user's function of tensors, as a loss."""
 
     def __init__(self, f: Callable[[Any, Any], Any]) -> None:
         if isinstance(f, type) or not callable(f):
             raise TypeError(f"loss: f must be a function f(output, target), not {describe(f)}")
         update_wrapper(self, f, updated=())
         self._f = f
-        self._compiled: dict[int, Callable[..., Any]] = {}
+        self._runners = {}
 
-    def __reduce__(self) -> Any:
-        return own_name(self) or (TracedLoss, (self._f,))
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return own_name(self) or (FunctionLoss, (self._f,))
 
-    def __call__(self, backend: Any, output: Any, target: Any) -> tuple[float, Any]:
+    def __call__(self, backend: Backend[Any], output: Any, target: Any) -> tuple[float, Any]:
         """Return the loss, and its gradient with respect to ``output``."""
-        if id(backend) not in self._compiled:
-            self._compiled = {id(backend): value_and_grad(self._value, backend=backend)}
-        arrays = mapped(lambda t: backend.to_numpy(backend.asarray(t)), output)
-        targets = target if isinstance(target, dict) else {None: target}
-        targets = {key: backend.to_numpy(backend.asarray(t)) for key, t in targets.items()}
-        value, grad = self._compiled[id(backend)](arrays, targets.get(None, targets))
-        return float(value), mapped(backend.asarray, grad)
+
+        def to_numpy(data: Any) -> Any:
+            return backend.to_numpy(backend.asarray(data))
+
+        if isinstance(target, dict):
+            target = {name: to_numpy(data) for name, data in target.items()}
+        else:
+            target = to_numpy(target)
+        return self._run(backend, mapped(to_numpy, output), target)
 
     def _value(self, output: Any, target: Any) -> Tensor:
         dtype, start = flatten(output)[0][0].dtype, len(current().graph)
@@ -48,17 +86,24 @@ class TracedLoss:
 
 def _crosses_samples(output: Any, target: Any, start: int) -> bool:
     """Say whether a column of outputs was broadcast against a vector of targets, or the reverse."""
-    single = isinstance(output, Tensor) and isinstance(target, Tensor)
-    if not (single and is_column_of(output.shape, target.shape)):
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+        return False
+    if not is_column_of(output.shape, target.shape):
         return False
     nodes = current().graph[start:]
-    ours, theirs = (downstream(nodes, [t], through_integers=True) for t in (output, target))
+    from_output = downstream(nodes, [output], through_integers=True)
+    from_target_alone = downstream(nodes, [target], through_integers=True) - from_output
     return any(
-        any(t in ours and t.shape == output.shape for t in node.inputs)
-        and any(t in theirs and t not in ours and t.shape == target.shape for t in node.inputs)
+        any(t in from_output and t.shape == output.shape for t in node.inputs)
+        and any(t in from_target_alone and t.shape == target.shape for t in node.inputs)
         for node in nodes
         if node.op.elementwise
     )
+
+
+def is_column_of(a: Shape, b: Shape) -> bool:
+    """Say whether two shapes differ only in a last axis of length 1."""
+    return (*a, 1) == b or a == (*b, 1)
 
 
 def loss(f: Callable[[Any, Any], Any]) -> Loss:
@@ -66,4 +111,4 @@ def loss(f: Callable[[Any, Any], Any]) -> Loss:
 
     It becomes part of the model's graph, and its gradient follows. Make it a mean over the batch.
     """
-    return TracedLoss(f)
+    return FunctionLoss(f)

@@ -1,0 +1,161 @@
+"""The losses that have kernels of their own, and what lets any loss start a backward pass cheaply.
+
+Those kernels return a Python float, which `as_tensor` turns into a scalar where one is needed.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nativenn._dispatch.bind import bind, unchecked
+from nativenn._graph.lower import Cell
+from nativenn._graph.node import CONSTANT, Calls
+from nativenn._graph.tensor import PYTHON, Spec, Tensor
+from nativenn._graph.trace import current, operation
+from nativenn.ops._base import Operand, floats, passing, public
+from nativenn.ops._indexing import positions
+from nativenn.traits import Backend
+
+
+def _chain_rule(dy: Tensor, slopes: Tensor) -> Tensor:
+    """Return ``dy * slopes``. Where the backward pass starts ``dy`` is 1, and nothing need run."""
+    producer = current().producers[dy]
+    if producer.op is CONSTANT and producer.options["array"] == 1:
+        return slopes
+    product: Tensor = dy * slopes
+    return product
+
+
+def with_gradient(value: Tensor, x: Tensor, slopes: Tensor) -> Tensor:
+    """Return the scalar ``value``, whose gradient with respect to ``x`` is ``slopes``."""
+
+    def backward(dy: Tensor, x: Tensor) -> list[Tensor | None]:
+        return [None, _chain_rule(dy, slopes)]
+
+    result: Tensor = passing(value, x, backward=backward)
+    return result
+
+
+@operation()
+def as_tensor(number: Tensor, dtype: np.dtype[Any]) -> Spec:
+    """A Python float as a scalar."""
+    return Spec((), dtype)
+
+
+as_tensor.gradient(lambda dy, y, number, dtype: [dy])
+
+
+@as_tensor.lowering
+def _lower_as_tensor(backend: Backend[Any], out: Any, number: Cell, dtype: np.dtype[Any]) -> Calls:
+    yield lambda: backend.load(out, np.array(number.value))
+
+
+@operation(name="float")
+def _as_number(value: Tensor) -> Spec:
+    return Spec((), PYTHON)
+
+
+@_as_number.lowering
+def _lower_as_number(backend: Backend[Any], out: Cell, value: Any) -> Calls:
+    to_numpy = unchecked(backend, "to_numpy")
+
+    def run() -> None:
+        out.value = float(to_numpy(value))
+
+    yield run
+
+
+def as_number(value: Tensor) -> Tensor:
+    """Return a scalar as a Python float. One that a kernel returned keeps all of its digits."""
+    producer = current().producers[value]
+    number: Tensor = producer.inputs[0] if producer.op is as_tensor else _as_number(value)
+    return number
+
+
+@operation(several=True, main_results=1)
+def _cross_entropy(logits: Tensor, labels: Tensor) -> list[Spec | Tensor]:
+    """The loss, and its gradient, which the same call of the kernel finds if anything reads it."""
+    return [Spec((), PYTHON), logits]
+
+
+@_cross_entropy.gradient
+def _cross_entropy_gradient(
+    dy: tuple[Tensor, Tensor | None], y: tuple[Tensor, Tensor], logits: Tensor, labels: Tensor
+) -> list[Tensor]:
+    if dy[1] is not None:
+        raise NotImplementedError("cross_entropy has no second derivative")
+    return [_chain_rule(dy[0], y[1])]
+
+
+@_cross_entropy.lowering
+def _lower_cross_entropy(
+    backend: Backend[Any], out: tuple[Any, ...], logits: Any, labels: Any
+) -> Calls:
+    loss, grad = out[0], out[1] if len(out) > 1 else None
+    kernel = bind(backend, "cross_entropy", logits=logits, labels=labels, grad=grad)
+
+    def run() -> None:
+        loss.value = float(kernel())
+
+    yield run
+
+
+def unchecked_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return `cross_entropy` for labels whose shape and range the caller has checked."""
+    value: Tensor = as_tensor(_cross_entropy(logits, labels)[0], dtype=logits.dtype)
+    return value
+
+
+@public
+def cross_entropy(logits: Operand, labels: Operand) -> Tensor:
+    """Return the mean of ``-log_softmax(logits, axis=1)`` at the labels.
+
+    ``logits`` is ``(N, C, *spatial)``, and ``labels`` holds integers of shape ``(N, *spatial)``.
+    """
+    op = "cross_entropy"
+    (logits,) = floats(op, logits)
+    labels = positions(op, labels, logits.shape[1] if logits.ndim > 1 else 0, lowest=0)
+    if logits.ndim < 2 or labels.shape != logits.shape[:1] + logits.shape[2:]:
+        raise ValueError(
+            f"{op}: logits has shape {logits.shape} and labels has {labels.shape}, but they must "
+            "be (N, C, *spatial) and (N, *spatial)"
+        )
+    return unchecked_cross_entropy(logits, labels)
+
+
+@operation()
+def _mse(a: Tensor, b: Tensor) -> Spec:
+    return Spec((), PYTHON)
+
+
+@_mse.gradient
+def _mse_gradient(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
+    scale = 2 / max(math.prod(a.shape), 1)
+    return [_chain_rule(dy, _scaled_diff(a, b, scale=sign * scale)) for sign in (1, -1)]
+
+
+@_mse.lowering
+def _lower_mse(backend: Backend[Any], out: Cell, a: Any, b: Any) -> Calls:
+    kernel = bind(backend, "mse", a=a, b=b)
+
+    def run() -> None:
+        out.value = float(kernel())
+
+    yield run
+
+
+@operation(in_place=1)
+def _scaled_diff(a: Tensor, b: Tensor, scale: float) -> Tensor:
+    return a
+
+
+@_scaled_diff.lowering
+def _lower_scaled_diff(backend: Backend[Any], out: Any, a: Any, b: Any, scale: float) -> Calls:
+    yield bind(backend, "scaled_diff", out=out, a=a, b=b, scale=scale)
+
+
+def mean_squared_error(a: Tensor, b: Tensor) -> Tensor:
+    """Return the mean of ``(a - b)**2``, for tensors of one shape and type."""
+    value: Tensor = as_tensor(_mse(a, b), dtype=a.dtype)
+    return value
