@@ -3,12 +3,11 @@
 import copy
 import math
 import pickle
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
-from nativenn import nn, optim
+from nativenn import nn, ops, optim
 from nativenn.backends.numpy import NumpyBackend
 from tests.bounds import PRINTED, assert_exact, assert_rounded, assert_within
 from tests.nn.support import SAME_FORMULA, assert_same_state, labelled, to_torch, torch_state
@@ -229,26 +228,55 @@ def test_wrong_targets_are_refused_before_training(loss, y, message):
 def test_a_loss_is_a_value_that_keeps_its_own_weights():
     weight = np.array([1.0, 2.0])
     loss = nn.CrossEntropyLoss(weight=weight, axis=-1)
-    weight[0] = loss.weight[1] = 5
+    weight[0] = 5
+    with pytest.raises(ValueError, match="read-only"):
+        loss.weight[1] = 5
     assert repr(loss) == "CrossEntropyLoss(weight=array([1., 2.]), axis=-1)"
     assert len({loss, copy.deepcopy(loss), pickle.loads(pickle.dumps(loss))}) == 1
     assert loss != nn.CrossEntropyLoss(weight=weight, axis=-1)
     assert (loss.axis, loss.ignore_index, nn.MSELoss()) == (-1, None, nn.MseLoss())
 
 
-def test_a_subclass_keeps_attributes_that_are_named_like_the_settings():
-    class Assigned(nn.CrossEntropyLoss):
+def test_a_subclass_cannot_show_one_setting_and_compute_with_another():
+    class Wide(nn.HuberLoss):
         def __init__(self):
-            self.weight = 2
+            super().__init__(delta=2)
 
-        def __call__(self, backend, output, target):
-            value, grad = super().__call__(backend, output, target)
-            return self.weight * value, grad
+    assert _scorer(Wide(), 1).step([[5]], [0]) == 8
+    with pytest.raises(AttributeError, match="make a new loss"):
+        Wide().delta = 3
+    with pytest.raises(TypeError, match=r"delta is a setting .* super\(\).__init__"):
+        type("Wider", (Wide,), {"delta": 3})
 
-    @dataclass(frozen=True)
-    class Declared(nn.CrossEntropyLoss):
-        label_smoothing: float
 
-    losses = nn.CrossEntropyLoss(), Assigned(), Declared(0.5)
-    plain, *others = (_scorer(loss, 4).step(*labelled()) for loss in losses)
-    assert others == [2 * plain, plain]
+def test_a_new_loss_never_gets_the_plan_of_one_that_is_gone():
+    trainer = _scorer(nn.L1Loss(), 1)
+    for delta in range(1, 20):
+        trainer.loss = None
+        trainer.loss = nn.HuberLoss(delta)
+        expected = delta * (50 - delta / 2)
+        assert trainer.step([[50]], [0]) == trainer.evaluate([[50]], [0])["loss"] == expected
+
+
+@pytest.mark.parametrize(
+    ("loss", "kernels"),
+    [
+        (nn.CrossEntropyLoss(), ["_cross_entropy"]),
+        (nn.loss(ops.cross_entropy), ["_cross_entropy"]),
+        (nn.MseLoss(), ["_mse", "_scaled_diff"]),
+    ],
+)
+def test_a_plain_loss_and_its_gradient_are_its_kernels_alone(loss, kernels):
+    def noting(hook):
+        def run(self, *args):
+            calls.append(hook)
+            return getattr(NumpyBackend, hook)(self, *args)
+
+        return run
+
+    hooks = ("_cross_entropy", "_mse", "_scaled_diff", "_elementwise", "_elementwise_chain")
+    calls, backend = [], type("Noting", (NumpyBackend,), {hook: noting(hook) for hook in hooks})()
+    trainer = nn.Trainer(nn.Model([nn.Linear(3)], 4, backend=backend), loss, optim.Sgd())
+    x, y = labelled()
+    trainer.step(x, x[:, :3] if "_mse" in kernels else y)
+    assert calls == kernels

@@ -15,11 +15,12 @@ CheckedBatch = tuple[Batch, Batch, Array | None, int]
 """A batch's inputs, its targets, any sample weights, and its number of samples."""
 
 RawBatch = tuple[Any, Any, Any]
-"""The same three as a user has them, still to be checked."""
+"""The inputs, the targets and the sample weights as a user passes them, still to be checked."""
 
 EMPTY_BATCH: RawBatch = (np.empty(0), np.empty(0), None)
 
-_GATHERED_BYTES = 2**17  # which stay in the L2 cache
+# Shuffled rows are gathered in blocks of this size, which stay in the L2 cache.
+_BLOCK_BYTES = 2**17
 
 
 def checked_batch(op: str, x: Any, y: Any, sample_weight: Any) -> CheckedBatch:
@@ -65,7 +66,7 @@ class DataSet:
         if ranks is None and not (self.x.named or self.y.named):
             (x,), (y,) = self.x.columns.values(), self.y.columns.values()
             if x.in_memory and y.in_memory:
-                yield from self._gathered(x, y, order, size)
+                yield from self._in_blocks(x, y, order, size)
                 return
         for start in range(0, self.count, size):
             rows = order[start : start + size]
@@ -74,11 +75,12 @@ class DataSet:
             weights = None if self.weights is None else self.weights[rows]
             yield (self.x.take(rows), self.y.take(rows), weights) if len(rows) else EMPTY_BATCH
 
-    def _gathered(self, x: Rows, y: Rows, order: Array, size: int) -> Iterator[RawBatch]:
-        """Take small batches many at a time, since each call costs a small step a tenth."""
-        step = size * max(_GATHERED_BYTES // max(x.data[:size].nbytes + y.data[:size].nbytes, 1), 1)
-        for start in range(0, self.count, step):
-            rows = order[start : start + step]
+    def _in_blocks(self, x: Rows, y: Rows, order: Array, size: int) -> Iterator[RawBatch]:
+        """Gather many small batches at once, since two gathers would add a tenth to a step."""
+        batch_bytes = max(x.data[:size].nbytes + y.data[:size].nbytes, 1)
+        block_size = size * max(_BLOCK_BYTES // batch_bytes, 1)
+        for start in range(0, self.count, block_size):
+            rows = order[start : start + block_size]
             inputs, targets = x.take(rows), y.take(rows)
             for at in range(0, len(rows), size):
                 weights = None if self.weights is None else self.weights[rows[at : at + size]]

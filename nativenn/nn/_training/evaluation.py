@@ -41,6 +41,7 @@ class Evaluator:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._batch_sizes: dict[Shape, int] = {}
+        """By the shape of a sample, how many rows are known to run as one batch."""
 
     def batches(
         self, x: Any, y: Any, sample_weight: Any, size: int | None
@@ -65,32 +66,38 @@ class Evaluator:
         self, loss: Loss, metrics: Metrics, batches: Iterable[CheckedBatch]
     ) -> dict[str, float]:
         """Return the results by name. A mean over nothing that counts is NaN."""
-        model, classifies = self._model, isinstance(loss, BuiltInLoss) and loss._classifies
+        model = self._model
+        classifier = loss if isinstance(loss, BuiltInLoss) and loss._classifies else None
         total = weights = right = answers = 0.0
         seen, kept = 0, []
-        space = model._idle.take()
+        workspace = model._idle.take()
         try:
-            for space.runtime.batch, batch in enumerate(batches):
-                if not batch[3]:
+            for number, batch in enumerate(batches):
+                _, given_y, sample_weight, samples = batch
+                if not samples:
                     continue
+                workspace.runtime.batch = number
                 replay, y, divisor, weight = load_batch(
-                    _OP, model._network, space, loss, batch, False
+                    _OP, model._network, workspace, loss, batch, False
                 )
                 replay.run(0)
                 if divisor:
                     total += replay.ports["loss"][0].value * divisor
-                seen, weights = seen + batch[3], weights + weight
-                if classifies:
-                    hits, of = _count(loss, replay.to_numpy(replay.ports["y"][0]), y, batch[2])
-                    right, answers = right + hits, answers + of
+                seen += samples
+                weights += weight
+                if classifier is not None:
+                    output = replay.to_numpy(replay.ports["y"][0])
+                    batch_right, batch_answers = _count(classifier, output, y, sample_weight)
+                    right += batch_right
+                    answers += batch_answers
                 if metrics:
-                    kept.append((mapped(np.copy, batch[1]), replay.notes.outputs.fetch(replay)))
+                    kept.append((mapped(np.copy, given_y), replay.notes.outputs.fetch(replay)))
         finally:
-            model._idle.append(space)
+            model._idle.append(workspace)
         if not seen:
             raise ValueError(f"{_OP}: the batches hold no samples")
         results = {"loss": total / weights if weights else math.nan}
-        if classifies:
+        if classifier is not None:
             results["accuracy"] = right / answers if answers else math.nan
         # Each metric gets arrays of its own, which it may change.
         for name, metric in metrics.items():
@@ -98,7 +105,9 @@ class Evaluator:
         return results
 
 
-def _count(loss: Any, output: Array, y: Array, sample_weight: Array | None) -> tuple[float, float]:
+def _count(
+    loss: BuiltInLoss, output: Array, y: Array, sample_weight: Array | None
+) -> tuple[float, float]:
     """Return the weight of a classifier's right answers, and that of all."""
     right, counted = loss._hits(output, y)
     if counted is None and sample_weight is None:

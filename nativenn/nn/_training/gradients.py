@@ -2,29 +2,68 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from nativenn import traits
-from nativenn._dispatch.bind import bind, hook
+from nativenn._dispatch.bind import bind
 from nativenn._graph.lower import can_cut, copier
 from nativenn.nn._model.store import Store
+from nativenn.nn._training.finite import FiniteCheck
 
-_CLIPPING_EPS = 1e-6  # PyTorch's
+_CLIPPING_EPS = 1e-6  # PyTorch's clip_grad_norm_ adds this to the norm.
 _LEAST_FACTOR = 1e-30
 
 
-def scale(store: Store, factor: float) -> None:
-    """Multiply the gradients of the parameters that learn."""
-    apply = hook(store.backend, traits.Scale.scale) or store.backend.scale
-    # Float32 holds the square root of a factor that is too small for it.
-    for part in (math.sqrt(factor),) * 2 if factor < _LEAST_FACTOR else (factor,):
-        for _, _, grad in store.trainable():
-            apply(grad, part)
+class Gradients:
+    """The live gradients of the parameters that learn while ``frozen`` are the frozen ones."""
+
+    def __init__(self, store: Store) -> None:
+        self.backend, self.frozen, self._dtype = store.backend, store.frozen, store.dtype
+        self.tensors = {name: grad for name, _, grad in store.trainable()}
+        self.finite = FiniteCheck(self.backend, self.tensors)
+
+    def scale(self, factor: float) -> None:
+        """Multiply them all."""
+        # Float32 holds the square root of a factor that is too small for it.
+        parts = [math.sqrt(factor)] * 2 if factor < _LEAST_FACTOR else [factor]
+        for part in parts:
+            for grad in self.tensors.values():
+                self.backend.scale(grad, part)
+
+    @cached_property
+    def _mean_squares(self) -> list[tuple[int, Callable[[], Any]]]:
+        """The size of each, with a call that returns its mean squared difference from zeros."""
+        backend, calls = self.backend, []
+        sizes = [math.prod(grad.shape) for grad in self.tensors.values()]
+        shared = backend.zeros(max(sizes, default=0), self._dtype)
+        for grad, size in zip(self.tensors.values(), sizes, strict=True):
+            if size:
+                zeros = (
+                    shared[:size] if can_cut(backend, shared) else backend.zeros(size, self._dtype)
+                )
+                calls.append((size, bind(backend, "mse", a=grad.reshape((size,)), b=zeros)))
+        return calls
+
+    def norm(self) -> float:
+        """Return their 2-norm as one vector. It is finite if they are, though squares overflow."""
+        norm = math.sqrt(sum([size * float(call()) for size, call in self._mean_squares]))
+        if math.isfinite(norm):
+            return norm
+        arrays = [self.backend.to_numpy(grad) for grad in self.tensors.values()]
+        peak = float(np.max([np.abs(array).max(initial=0) for array in arrays]))
+        if not math.isfinite(peak):
+            return peak
+        return peak * math.sqrt(sum(np.square(a.astype(np.float64) / peak).sum() for a in arrays))
 
 
-class Gathered:
+def clipping_factor(norm: float, limit: float) -> float:
+    """Return what PyTorch's ``clip_grad_norm_`` multiplies gradients of this norm by."""
+    return min(limit / (norm + _CLIPPING_EPS), 1.0)
+
+
+class Accumulator:
     """The batches since the last update, with the weighted mean of their gradients."""
 
     def __init__(self) -> None:
@@ -34,66 +73,37 @@ class Gathered:
     def clear(self) -> None:
         """Forget the batches. The tensors stay, to be used again."""
         self.count = 0
-        self.divisor = self.weight = 0.0
-        """The sums of the batches', over all ranks."""
-        self.own: float | None = None
-        """If the means are of this rank's parts alone, the sum of their divisors."""
+        # These two are sums over the batches and over all ranks.
+        self.divisor = 0.0
+        self.weight = 0.0
+        self.local_divisor: float | None = None
+        """If the means are of this rank's parts alone, the sum of those parts' divisors."""
 
-    def blend(self, store: Store, divisor: float, ranks: int) -> float:
-        """Make the model's gradients the mean of these and a batch's. Return its divisor."""
-        earlier = self.divisor / ranks if self.own is None else self.own
+    def blend_into(self, gradients: Gradients, divisor: float, ranks: int) -> float:
+        """Turn a batch's gradients into the mean with the earlier ones. Return its divisor."""
+        earlier = self.divisor / ranks if self.local_divisor is None else self.local_divisor
         if not earlier:
             return divisor
-        backend, both = store.backend, earlier + divisor
+        backend, total = gradients.backend, earlier + divisor
         if divisor:
-            scale(store, divisor / both)
-        add = hook(backend, traits.Axpy.axpy) or backend.axpy
-        for name, _, grad in store.trainable():
+            gradients.scale(divisor / total)
+        for name, grad in gradients.tensors.items():
             if not divisor:
                 backend.fill_scalar(grad, 0.0)
             if name in self.means:
-                add(grad, earlier / both, self.means[name])
-        return both
+                backend.axpy(grad, earlier / total, self.means[name])
+        return total
 
-    def keep(self, store: Store, divisor: float, weight: float, own: float | None) -> None:
-        """Count a batch, after `blend`."""
-        backend, grads = store.backend, {name: grad for name, _, grad in store.trainable()}
+    def add(
+        self, gradients: Gradients, divisor: float, weight: float, local_divisor: float | None
+    ) -> None:
+        """Count a batch, and keep the gradients that `blend_into` has left."""
+        backend, grads = gradients.backend, gradients.tensors
         if grads.keys() != self.means.keys():
             self.means = {name: backend.empty(t.shape, t.dtype) for name, t in grads.items()}
         for name, grad in grads.items():
             copier(backend, self.means[name], grad)()
         self.count += 1
-        self.divisor, self.weight, self.own = self.divisor + divisor, self.weight + weight, own
-
-
-class Norm:
-    """The 2-norm of all the gradients of the parameters that learn, as one vector."""
-
-    def __init__(self, store: Store) -> None:
-        backend, self.frozen = store.backend, store.frozen
-        self._backend = backend
-        self._grads = [grad for _, _, grad in store.trainable() if math.prod(grad.shape)]
-        sizes = [math.prod(grad.shape) for grad in self._grads]
-        most = backend.zeros(max(sizes, default=0), store.dtype)
-        self._mean_squares: list[tuple[int, Callable[[], float]]] = []
-        for grad, size in zip(self._grads, sizes, strict=True):
-            zeros = most[:size] if can_cut(backend, most) else backend.zeros(size, store.dtype)
-            self._mean_squares.append(
-                (size, bind(backend, "mse", a=grad.reshape((size,)), b=zeros))
-            )
-
-    def __call__(self) -> float:
-        """Return it. It is finite if the gradients are, though their squares may overflow."""
-        norm = math.sqrt(sum([size * float(call()) for size, call in self._mean_squares]))
-        if math.isfinite(norm):
-            return norm
-        arrays = [self._backend.to_numpy(grad) for grad in self._grads]
-        peak = float(np.max([np.abs(array).max() for array in arrays]))
-        if not math.isfinite(peak):
-            return peak
-        return peak * math.sqrt(sum(np.square(a.astype(np.float64) / peak).sum() for a in arrays))
-
-
-def clipping_factor(norm: float, limit: float) -> float:
-    """Return what PyTorch's ``clip_grad_norm_`` multiplies gradients of this norm by."""
-    return min(limit / (norm + _CLIPPING_EPS), 1.0)
+        self.divisor += divisor
+        self.weight += weight
+        self.local_divisor = local_divisor

@@ -1,5 +1,6 @@
 """The progress bar of one epoch."""
 
+import math
 import threading
 from functools import cache
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 def _bar_class() -> Any:
     from tqdm import tqdm
 
-    # Its own lock is one of `multiprocessing`, and making that fixes the program's start method.
+    # tqdm's own lock comes from `multiprocessing`, where making one fixes the start method.
     return type("Bar", (tqdm,), {"_lock": threading.RLock()})
 
 
@@ -21,10 +22,10 @@ class Progress:
         if shown:
             self._bar = _bar_class()(desc=title, total=batches, unit="batch")
 
-    def advance(self, loss: float) -> None:
+    def advance(self, total_loss: float, weight: float) -> None:
         """Count a batch, and show the epoch's mean loss so far."""
         if self._bar is not None:
-            self.show({"loss": loss})
+            self.show({"loss": total_loss / weight if weight else math.nan})
             self._bar.update()
 
     def show(self, results: dict[str, float]) -> None:

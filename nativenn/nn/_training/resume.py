@@ -1,4 +1,4 @@
-"""The trainer's part of a checkpoint. What format 1 lacks is written only where it is in use."""
+"""The trainer's part of a checkpoint. An option that is not in use is left out."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -27,7 +27,7 @@ _OPTIMIZERS: dict[str, type[optim.Optimizer]] = {
 }
 
 
-class Run(NamedTuple):
+class TrainingState(NamedTuple):
     """All that a trainer keeps besides its loss and its optimizer."""
 
     epoch: int
@@ -37,7 +37,9 @@ class Run(NamedTuple):
     metrics: Metrics
 
 
-def describe(loss: Loss, optimizer: optim.Optimizer, run: Run) -> tuple[dict[str, Any], Arrays]:
+def describe(
+    loss: Loss, optimizer: optim.Optimizer, run: TrainingState
+) -> tuple[dict[str, Any], Arrays]:
     """Return the trainer's section of the description, and its tensors."""
     model, kind = run.stepper.model, type(optimizer)
     optimizer._attach(model)
@@ -46,7 +48,7 @@ def describe(loss: Loss, optimizer: optim.Optimizer, run: Run) -> tuple[dict[str
     names = [field.name for field in dataclasses.fields(kind) if field.name != "groups"]
     # Another thread may be training, and adding to these.
     states = [(name, s.steps, dict(s)) for name, s in list(optimizer._states.items())]
-    section = {
+    section: dict[str, Any] = {
         "epoch": run.epoch,
         "history": run.history,
         "loss": type(loss).__name__ if type(loss) in LOSSES.values() else None,
@@ -59,37 +61,42 @@ def describe(loss: Loss, optimizer: optim.Optimizer, run: Run) -> tuple[dict[str
     tensors = {
         f"optimizer/{name}/{key}": to_numpy(t) for name, _, s in states for key, t in s.items()
     }
-    newer = _describe_run(run, tensors)
+    _add_options(run, section, tensors)
     if optimizer.groups:
         groups = checked_groups(optimizer, optimizer.groups)
-        newer["groups"] = {prefix: _encoded(settings) for prefix, settings in groups.items()}
+        section["groups"] = {prefix: _encoded(settings) for prefix, settings in groups.items()}
     if section["loss"] and isinstance(loss, BuiltInLoss) and loss._options:
         arrays = {name: v for name, v in loss._options.items() if isinstance(v, np.ndarray)}
-        newer["loss_settings"] = {**loss._options, **{n: {"array": f"loss/{n}"} for n in arrays}}
+        references = {name: {"array": f"loss/{name}"} for name in arrays}
+        section["loss_settings"] = {**loss._options, **references}
         tensors |= _grouped("loss", arrays)
-    return section | newer, tensors
+    return section, tensors
 
 
-def _describe_run(run: Run, tensors: Arrays) -> dict[str, Any]:
-    """Return the fields that format 1 lacks, and add their ``tensors``."""
-    stepper, gathered = run.stepper, run.stepper.gathered
-    fields: dict[str, Any] = {
-        "metrics": list(run.metrics),
-        "clip_norm": stepper.clip_norm,
-        "accumulate": stepper.accumulate > 1 and stepper.accumulate,
-    }
-    if gathered.own is not None:
+def _add_options(run: TrainingState, section: dict[str, Any], tensors: Arrays) -> None:
+    """Add the trainer's options that are in use, and their state."""
+    stepper, accumulator = run.stepper, run.stepper.accumulator
+    if accumulator.local_divisor is not None:
         raise ValueError("save: the ranks are between two updates of an epoch; save in on_epoch")
-    if gathered.count:
-        means = gathered.means if gathered.divisor else {}
-        sums = {"batches": gathered.count, "divisor": gathered.divisor, "weight": gathered.weight}
-        fields["gathered"] = {**sums, "tensors": list(means)}
+    if run.metrics:
+        section["metrics"] = list(run.metrics)
+    if stepper.clip_norm is not None:
+        section["clip_norm"] = stepper.clip_norm
+    if stepper.accumulate > 1:
+        section["accumulate"] = stepper.accumulate
+    if accumulator.count:
+        means = accumulator.means if accumulator.divisor else {}
+        section["gathered"] = {
+            "batches": accumulator.count,
+            "divisor": accumulator.divisor,
+            "weight": accumulator.weight,
+            "tensors": list(means),
+        }
         to_numpy = stepper.model.backend.to_numpy
         tensors |= _grouped("gathered", {name: to_numpy(t) for name, t in means.items()})
     if run.best:
-        fields["best"] = {"loss": run.best.loss, "epochs_since": run.best.epochs_since}
+        section["best"] = {"loss": run.best.loss, "epochs_since": run.best.epochs_since}
         tensors |= _grouped("best", run.best.tensors)
-    return {name: value for name, value in fields.items() if value}
 
 
 def _grouped(group: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,7 +105,8 @@ def _grouped(group: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 def _encoded(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return an optimizer's settings, with ``None`` for a schedule that is the user's code."""
-    if not callable(lr := settings.get("lr")):
+    lr = settings.get("lr")
+    if not callable(lr):
         return dict(settings)
     return {**settings, "lr": {"cosine": dataclasses.asdict(lr)} if type(lr) is Cosine else None}
 
@@ -106,7 +114,8 @@ def _encoded(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _decoded(saved: Any, given: Mapping[str, Any], remedy: str) -> dict[str, Any]:
     """Undo `_encoded`. The settings that are ``given`` take the place of the saved ones."""
     settings = dict(saved)
-    if isinstance(lr := settings.get("lr", 0), dict):
+    lr = settings.get("lr", 0)
+    if isinstance(lr, dict):
         settings["lr"] = optim.cosine(**lr["cosine"])
     elif lr is None and "lr" not in given:
         raise ValueError(f"it was trained with a learning-rate schedule; pass that again {remedy}")
@@ -132,45 +141,53 @@ def read_loss(file: Checkpoint, given: Loss | None) -> Loss:
             if value["array"] not in file.names:
                 raise ValueError(f"it lacks the array of its loss's {name[:60]}")
             settings[name] = file.tensor(value["array"])
-    loss: Loss = _named("loss", LOSSES, saved["loss"])(**settings)
+    loss: Loss = _class_named("loss", LOSSES, saved["loss"])(**settings)
     return loss
 
 
-def read_run(file: Checkpoint, model: Model, metrics: Metrics) -> Run:
+def read_state(file: Checkpoint, model: Model, metrics: Metrics) -> TrainingState:
     """Return how far a checkpoint's training has come, and how it goes on."""
     op, saved = "trainer", _section(file)
     history = dict(saved["history"])
     if not all(isinstance(values, list) for values in history.values()):
         raise ValueError("its history is not a dict of lists")
-    if missing := [name for name in saved.get("metrics", ()) if name not in metrics]:
+    missing = [name for name in saved.get("metrics", ()) if name not in metrics]
+    if missing:
         raise ValueError(
             f"it was trained with the metrics {listed(missing)}; pass them as metrics="
         )
     stepper, best = Stepper(model), None
     stepper.configure(saved.get("clip_norm"), saved.get("accumulate", 1))
     if "gathered" in saved:
-        gathered, entry = stepper.gathered, dict(saved["gathered"])
-        gathered.count = integer(op, "batches", entry["batches"], 1)
-        gathered.divisor = non_negative(op, "divisor", entry["divisor"])
-        gathered.weight = non_negative(op, "weight", entry["weight"])
-        if gathered.weight > gathered.divisor:
+        accumulator, entry = stepper.accumulator, dict(saved["gathered"])
+        accumulator.count = integer(op, "batches", entry["batches"], 1)
+        accumulator.divisor = non_negative(op, "divisor", entry["divisor"])
+        accumulator.weight = non_negative(op, "weight", entry["weight"])
+        if accumulator.weight > accumulator.divisor:
             raise ValueError("its gathered batches weigh more than their divisor")
-        for name, array in _read(file, "gathered", model._store.params, entry["tensors"]).items():
-            gathered.means[name] = model.backend.empty(array.shape, model.dtype)
-            model.backend.load(gathered.means[name], array)
+        for name, array in _read_group(
+            file, "gathered", model._store.params, entry["tensors"]
+        ).items():
+            accumulator.means[name] = model.backend.empty(array.shape, model.dtype)
+            model.backend.load(accumulator.means[name], array)
     if "best" in saved:
         entry, tensors = dict(saved["best"]), model._store.tensors
         loss = real(op, "the best loss", entry["loss"])
         if np.isnan(loss):
             raise ValueError("its best loss is NaN")
         since = integer(op, "epochs_since", entry["epochs_since"])
-        best = Best(loss, since, _read(file, "best", tensors, tensors if loss < np.inf else ()))
-    return Run(integer(op, "epoch", saved["epoch"]), history, best, stepper, metrics)
+        best = Best(
+            loss, since, _read_group(file, "best", tensors, tensors if loss < np.inf else ())
+        )
+    return TrainingState(integer(op, "epoch", saved["epoch"]), history, best, stepper, metrics)
 
 
-def _read(file: Checkpoint, group: str, like: Mapping[str, Any], names: Iterable[Any]) -> Arrays:
+def _read_group(
+    file: Checkpoint, group: str, like: Mapping[str, Any], names: Iterable[Any]
+) -> Arrays:
     """Return a group's tensors, which must be these, and each like the model's of its name."""
-    if unknown := [name for name in names if name not in like]:
+    unknown = [name for name in names if name not in like]
+    if unknown:
         raise ValueError(f"it has {group} values for {listed(unknown)}, which the model lacks")
     file.expect(
         group, _grouped(group, {n: (like[n].shape, numpy_type(like[n].dtype)) for n in names})
@@ -184,7 +201,9 @@ def read_optimizer(
     """Return a checkpoint's optimizer with its state. ``lr`` and ``groups`` replace settings."""
     saved = _section(file)
     settings = _decoded(saved["settings"], {} if lr is None else {"lr": lr}, "as lr=")
-    optimizer: optim.Optimizer = _named("optimizer", _OPTIMIZERS, saved["optimizer"])(**settings)
+    optimizer: optim.Optimizer = _class_named("optimizer", _OPTIMIZERS, saved["optimizer"])(
+        **settings
+    )
     given = {} if groups is None else checked_groups(optimizer, groups)
     kept = {
         prefix: _decoded(own, given.pop(prefix, {}), f"as groups={{{prefix!r}: {{'lr': ...}}}}")
@@ -194,7 +213,8 @@ def read_optimizer(
     optimizer._attach(model)
     optimizer.steps = integer("trainer", "steps", saved["steps"])
     params, entries, group = model._store.params, dict(saved["state"]), "optimizer"
-    if unknown := entries.keys() - params.keys():
+    unknown = entries.keys() - params.keys()
+    if unknown:
         raise ValueError(f"it has optimizer state for {min(unknown)!r}, which is no parameter")
     names = {f"{group}/{n}/{key}": (n, key) for n, e in entries.items() for key in e["tensors"]}
     file.expect(group, {full: (params[n].shape, model.dtype) for full, (n, _) in names.items()})
@@ -206,7 +226,7 @@ def read_optimizer(
     return optimizer
 
 
-def _named(what: str, classes: dict[str, Any], name: Any) -> Any:
+def _class_named(what: str, classes: dict[str, Any], name: Any) -> Any:
     if name not in classes:
         raise ValueError(f"it has an unknown {what}, {str(name)[:60]!r}")
     return classes[name]

@@ -1,7 +1,7 @@
 """One batch of training, which takes effect whole or not at all."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from nativenn import traits
 from nativenn._arguments import integer, numpy_type, real
@@ -9,18 +9,18 @@ from nativenn._interrupts import uninterrupted
 from nativenn.nn._model.model import Model
 from nativenn.nn._training.backup import Backup
 from nativenn.nn._training.batches import RawBatch, checked_batch
-from nativenn.nn._training.gradients import Gathered, Norm, clipping_factor, scale
+from nativenn.nn._training.gradients import Accumulator, Gradients, clipping_factor
 from nativenn.nn._training.losses import Loss
 from nativenn.nn._training.objective import load_batch
 from nativenn.nn._training.ranks import Ranks
 from nativenn.optim import Optimizer
 
-Tally = tuple[float, float, float, int]
+BatchResult = tuple[float, float, float, int]
 """A batch's mean loss, that mean's divisor, the batch's weight, and its number of samples."""
 
 
 class NonFiniteLoss(FloatingPointError, ValueError):
-    """A training loss, a statistic or a clipped gradient was not finite.
+    """A training loss, a gradient or a running variance was not finite.
 
     The model is as it was before that batch.
     """
@@ -30,8 +30,19 @@ class _NotFinite(Exception):
     """Says what is not finite. `Stepper.step` adds the rest of the message."""
 
 
-def require(backend: Any, needed: tuple[type, ...], user: str) -> None:
-    """Name a trait that is missing."""
+class _RankSums(NamedTuple):
+    """The numbers that the ranks add up for each batch."""
+
+    loss: float = 0
+    divisor: float = 0
+    weight: float = 0
+    samples: float = 0
+    failures: float = 0
+    not_finite: float = 0
+
+
+def require(backend: traits.Backend[Any], needed: tuple[type, ...], user: str) -> None:
+    """Refuse a backend that lacks one of the ``needed`` traits."""
     for trait in needed:
         if not isinstance(backend, trait):
             raise traits.Unsupported(
@@ -48,145 +59,169 @@ class Stepper:
         self.ranks: Ranks | None = None
         self.clip_norm: float | None = None
         self.accumulate = 1
-        self.gathered = Gathered()
+        self.accumulator = Accumulator()
+        # These hold bound calls, so they are made on first need and never pickled.
         self._backup: Backup | None = None
-        self._norm: Norm | None = None
+        self._gradients: Gradients | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_backup": None, "_gradients": None}
 
     def configure(self, clip_norm: float | None, accumulate: int) -> None:
         """Check and set both settings."""
         if clip_norm is not None:
-            if not (clip_norm := real("Trainer", "clip_norm", clip_norm)) > 0:
+            clip_norm = real("Trainer", "clip_norm", clip_norm)
+            if not clip_norm > 0:
                 raise ValueError(f"Trainer: clip_norm is {clip_norm}, but must be above 0 or None")
             require(self.model.backend, (traits.Scale, traits.Mse), "clip_norm")
-        if (accumulate := integer("Trainer", "accumulate", accumulate, 1)) > 1:
+        accumulate = integer("Trainer", "accumulate", accumulate, 1)
+        if accumulate > 1:
             require(self.model.backend, (traits.Scale, traits.Axpy), "accumulate")
         self.clip_norm, self.accumulate = clip_norm, accumulate
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_backup": None, "_norm": None}
-
     def step(
-        self, loss: Loss, optimizer: Optimizer, given: RawBatch, in_fit: bool, flush: bool = False
-    ) -> Tally:
-        """Return the tally over all ranks. ``flush`` makes an update due.
+        self, loss: Loss, optimizer: Optimizer, batch: RawBatch, in_fit: bool, flush: bool = False
+    ) -> BatchResult:
+        """Train on a batch, and return its result over all ranks. ``flush`` makes an update due.
 
-        Within `fit`, the ranks keep their gradients apart until the update. Outside it they join
-        them for each batch, since `save` may come next, and sees only rank 0's.
+        Within `fit`, each rank accumulates its own gradients until the update. Outside it they are
+        averaged for each batch, since `save` may come next, and sees only those of rank 0.
         """
-        store, gathered = self.model._store, self.gathered
-        if self._backup is None:
+        store, accumulator = self.model._store, self.accumulator
+        gradients = self._gradients
+        if gradients is None or gradients.frozen is not store.frozen:
+            gradients = self._gradients = Gradients(store)
+        if self._backup is None and store.state:
             self._backup = Backup(self.model._root, store)
-        passes, before = store.passes, (optimizer.steps, gathered.count)
-        due = flush or gathered.count + 1 >= self.accumulate
-        for call in self._backup.keep:
-            call()
-        divisor, updated = 0.0, False
+        if self._backup is not None:
+            self._backup.save()
+        passes, steps, count = store.passes, optimizer.steps, accumulator.count
+        due = flush or count + 1 >= self.accumulate
+        divisor, updated, local_divisor = 0.0, False, None
         try:
             store.begin_pass()
             if self.ranks is None:
-                tally, own = self._gradients(loss, given), None
-                if gathered.count:
-                    gathered.blend(store, tally[1], 1)
+                result = self._run_passes(loss, batch)
+                if count:
+                    accumulator.blend_into(gradients, result[1], 1)
             else:
-                tally, own = self._joined(self.ranks, loss, given, apart=in_fit and not due)
-            value, divisor, weight, samples = tally
+                keep_local = in_fit and not due
+                result, local_divisor = self._run_on_ranks(
+                    self.ranks, gradients, loss, batch, keep_local
+                )
+            value, divisor, weight, samples = result
             if divisor and not math.isfinite(value):
                 raise _NotFinite(f"the loss is {'NaN' if math.isnan(value) else value}")
             if not (samples or flush):
-                return tally
+                return result
             if due:
-                updated = self._update(optimizer, divisor, weight)
+                updated = self._update(optimizer, gradients, divisor, weight)
             else:
-                if self.clip_norm and divisor and own is None:
-                    self._finite_norm()
-                uninterrupted(gathered.keep, store, divisor, weight, own)
-            return tally
+                if divisor and local_divisor is None:
+                    _require_finite(gradients)
+                uninterrupted(accumulator.add, gradients, divisor, weight, local_divisor)
+            return result
         except _NotFinite as why:
             raise NonFiniteLoss(
                 f"{why} at step {optimizer.steps + 1}, so training stopped before that update; "
                 "look for NaN or infinity in the data, scale the inputs, or lower the learning rate"
             ) from None
         finally:
-            # An interrupt that came during the update is raised after all of it.
-            if not (divisor and (updated or (optimizer.steps, gathered.count) != before)):
+            # An interrupt during the update is raised after all of it, which the counters show.
+            took_effect = updated or optimizer.steps != steps or accumulator.count != count
+            if not (divisor and took_effect):
                 store.passes = passes
-                for call in self._backup.restore:
-                    call()
+                if self._backup is not None:
+                    uninterrupted(self._backup.restore)
             store.touch()
 
-    def _gradients(self, loss: Loss, given: RawBatch) -> Tally:
-        """Run both passes on this rank's samples, unless none of them counts."""
-        model, batch = self.model, checked_batch("step", *given)
-        if not (samples := batch[3]):
+    def _run_passes(self, loss: Loss, batch: RawBatch) -> BatchResult:
+        """Run the forward and the backward pass on this rank's samples, unless none counts."""
+        model, checked = self.model, checked_batch("step", *batch)
+        samples = checked[3]
+        if not samples:
             return math.nan, 0, 0, 0
         model._store.changes += 1
         replay, _, divisor, weight = load_batch(
-            "step", model._network, model._training, loss, batch, True
+            "step", model._network, model._training, loss, checked, True
         )
         if not divisor:
             return math.nan, 0, 0, samples
         replay.run(0)
-        if math.isfinite(value := replay.ports["loss"][0].value):
-            if self._backup and (name := self._backup.spoiled()):
-                raise _NotFinite(f"{name!r} would not be finite")
+        value = replay.ports["loss"][0].value
+        if math.isfinite(value):
+            spoiled = self._backup and self._backup.spoiled_variance()
+            if spoiled:
+                raise _NotFinite(f"{spoiled!r} would not be finite")
             replay.run(1)
         return value, divisor, weight, samples
 
-    def _joined(
-        self, ranks: Ranks, loss: Loss, given: RawBatch, apart: bool
-    ) -> tuple[Tally, float | None]:
-        """Average over the ranks. Also return the divisor of any gradients that stay ``apart``.
+    def _run_on_ranks(
+        self, ranks: Ranks, gradients: Gradients, loss: Loss, batch: RawBatch, keep_local: bool
+    ) -> tuple[BatchResult, float | None]:
+        """Run both passes, and average over the ranks.
 
-        A rank that fails takes part too, so that the others raise an error and never hang.
+        With ``keep_local`` the gradients stay this rank's, and their divisor is returned too. A
+        rank that fails still takes part, so that the others raise an error and never hang.
         """
         store = self.model._store
-        grads = [] if apart else [grad for _, _, grad in store.trainable()]
-        state = [t for name, t in store.state.items() if name not in store.frozen]
-        state = [t for t in state if numpy_type(t.dtype).kind == "f"]
+        grads = [] if keep_local else list(gradients.tensors.values())
+        statistics = [
+            tensor
+            for name, tensor in store.state.items()
+            if name not in store.frozen and numpy_type(tensor.dtype).kind == "f"
+        ]
         try:
-            value, divisor, weight, samples = self._gradients(loss, given)
-            own = self.gathered.blend(store, divisor, ranks.size)
-            if apart and self.clip_norm and divisor and math.isfinite(value):
-                self._finite_norm()
+            value, divisor, weight, samples = self._run_passes(loss, batch)
+            local_divisor = self.accumulator.blend_into(gradients, divisor, ranks.size)
+            if keep_local and divisor and math.isfinite(value):
+                _require_finite(gradients)
         except Exception as error:
-            ranks.reduce([0, 0, 0, 0, 1, isinstance(error, _NotFinite)], [(grads, 0), (state, 0)])
+            failure = _RankSums(failures=1, not_finite=isinstance(error, _NotFinite))
+            ranks.reduce(failure, [(grads, 0), (statistics, 0)])
             raise
-        total, divisor, weight, samples, failures, not_finite = ranks.reduce(  # type: ignore[assignment]
-            [divisor and value * divisor, divisor, weight, samples, 0, 0],
-            [(grads, own), (state, samples * bool(divisor))],
-        )
-        if not_finite:
+        mine = _RankSums(value * divisor if divisor else 0, divisor, weight, samples)
+        groups = [(grads, local_divisor), (statistics, samples if divisor else 0)]
+        sums = _RankSums(*ranks.reduce(mine, groups))
+        if sums.not_finite:
             raise _NotFinite("a gradient or a statistic is not finite on another rank")
-        if failures:
+        if sums.failures:
             raise ValueError("step: another rank failed on its part of this batch")
-        value = total / divisor if divisor else math.nan
-        return (value, divisor, weight, round(samples)), own if apart else None
+        value = sums.loss / sums.divisor if sums.divisor else math.nan
+        result = value, sums.divisor, sums.weight, round(sums.samples)
+        return result, local_divisor if keep_local else None
 
-    def _update(self, optimizer: Optimizer, divisor: float, weight: float) -> bool:
-        """Clip the gradients and apply them, unless they weigh nothing. Say whether they did."""
-        gathered, model = self.gathered, self.model
-        if not (weight := weight + gathered.weight):
-            gathered.clear()
+    def _update(
+        self, optimizer: Optimizer, gradients: Gradients, divisor: float, weight: float
+    ) -> bool:
+        """Check, clip and apply the gradients, unless they weigh nothing. Say whether it did."""
+        accumulator = self.accumulator
+        weight += accumulator.weight
+        if not weight:
+            accumulator.clear()
             return False
-        factor = (divisor + gathered.divisor) / weight
-        if self.clip_norm:
-            factor *= clipping_factor(factor * self._finite_norm(), self.clip_norm)
-        if factor != 1:
-            scale(model._store, factor)
-        if gathered.count:
-            uninterrupted(self._spend, optimizer)
+        factor = (divisor + accumulator.divisor) / weight
+        if self.clip_norm is None:
+            _require_finite(gradients)
         else:
-            optimizer.step(model)
+            norm = gradients.norm()
+            if not math.isfinite(norm):
+                raise _NotFinite("a gradient is not finite")
+            factor *= clipping_factor(factor * norm, self.clip_norm)
+        if factor != 1:
+            gradients.scale(factor)
+        if accumulator.count:
+            uninterrupted(self._apply_accumulated, optimizer)
+        else:
+            optimizer.step(self.model)
         return True
 
-    def _spend(self, optimizer: Optimizer) -> None:
+    def _apply_accumulated(self, optimizer: Optimizer) -> None:
         optimizer.step(self.model)
-        self.gathered.clear()
+        self.accumulator.clear()
 
-    def _finite_norm(self) -> float:
-        store = self.model._store
-        if self._norm is None or self._norm.frozen != store.frozen:
-            self._norm = Norm(store)
-        if not math.isfinite(norm := self._norm()):
-            raise _NotFinite("a gradient is not finite")
-        return norm
+
+def _require_finite(gradients: Gradients) -> None:
+    failures = gradients.finite.failures()
+    if failures:
+        raise _NotFinite(f"a gradient is not finite (that of {failures[0]!r})")

@@ -1,4 +1,4 @@
-"""`Trainer`: a model, a loss and an optimizer, and the loop round them."""
+"""`Trainer`: a model, a loss and an optimizer, and the training loop."""
 
 import math
 import operator
@@ -11,7 +11,6 @@ import numpy as np
 from nativenn._arguments import describe, flag, integer
 from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
-from nativenn._interrupts import uninterrupted
 from nativenn.nn._checkpoint.file import read
 from nativenn.nn._checkpoint.settings import custom_classes
 from nativenn.nn._layers.base import Part
@@ -87,7 +86,7 @@ class Trainer:
 
     @property
     def clip_norm(self) -> float | None:
-        """The largest 2-norm of all gradients together. With one, they must be finite."""
+        """The largest 2-norm of all gradients together. Larger gradients are scaled down to it."""
         return self._stepper.clip_norm
 
     @clip_norm.setter
@@ -109,10 +108,13 @@ class Trainer:
         An error, `NonFiniteLoss` among them, leaves everything as it was. A batch that is empty or
         has no weight adds nothing and gives NaN. With ``comm``, pass this rank's part of a batch.
         """
-        self._model._columns.check("step", x)
-        given = x, y, sample_weight
-        loss, divisor, weight, _ = self._stepper.step(self.loss, self.optimizer, given, False)
-        self._model._columns.learn(x)
+        may_have_columns = type(x) is not np.ndarray
+        if may_have_columns:
+            self._model._columns.check("step", x)
+        batch = x, y, sample_weight
+        loss, divisor, weight, _ = self._stepper.step(self.loss, self.optimizer, batch, False)
+        if may_have_columns:
+            self._model._columns.learn(x)
         return loss * (divisor / weight) if weight else math.nan
 
     def fit(
@@ -159,8 +161,9 @@ class Trainer:
         if data is not None:
             model._columns.check(op, x)
             model._columns.learn(x)
-            for rows in data.x.columns.values() if epochs > 1 else ():
-                rows.lay_out_by_rows()
+            if epochs > 1:
+                for rows in data.x.columns.values():
+                    rows.lay_out_by_rows()
         self._best = (self._best or Best()) if patience else None
         for _ in range(epochs):
             if patience and self._best and self._best.epochs_since >= patience:
@@ -181,7 +184,7 @@ class Trainer:
             if on_epoch is not None:
                 on_epoch(self)
         if self._best and self._best.tensors:
-            uninterrupted(model._store.assign, self._best.tensors, True)
+            model._store.assign(self._best.tensors, strict=True)
         self._best = None
         return {name: list(values) for name, values in self.history.items()}
 
@@ -195,13 +198,15 @@ class Trainer:
                 )
                 if not samples:
                     break
-                total += divisor and loss * divisor
-                weights, seen = weights + weight, seen + samples
-                bar.advance(total / weights if weights else math.nan)
-            if stepper.gathered.count:
+                if divisor:
+                    total += loss * divisor
+                weights += weight
+                seen += samples
+                bar.advance(total, weights)
+            if stepper.accumulator.count:
                 stepper.step(self.loss, self.optimizer, EMPTY_BATCH, True, flush=True)
         finally:
-            stepper.gathered.clear()
+            stepper.accumulator.clear()
         if not seen:
             raise ValueError("fit: the batches hold no samples; an iterator serves only one epoch")
         if not weights:
@@ -209,9 +214,8 @@ class Trainer:
         return total / weights
 
     def _validate(self, x: Any, y: Any, sample_weight: Any) -> dict[str, float]:
-        # A subclass's `evaluate` need not know the keyword.
-        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
-        return {f"val_{name}": value for name, value in self.evaluate(x, y, **weights).items()}
+        results = self.evaluate(x, y, sample_weight=sample_weight)
+        return {f"val_{name}": value for name, value in results.items()}
 
     def _record(self, results: dict[str, float]) -> None:
         if self._best:
@@ -242,7 +246,9 @@ class Trainer:
         With ``comm``, only rank 0 writes, and the others return at once.
         """
         if self._is_first_rank():
-            run = resume.Run(self.epoch, self.history, self._best, self._stepper, self._metrics)
+            run = resume.TrainingState(
+                self.epoch, self.history, self._best, self._stepper, self._metrics
+            )
             section, tensors = resume.describe(self.loss, self.optimizer, run)
             self._model._write(path, {"trainer": section}, tensors, metadata)
 
@@ -269,10 +275,10 @@ class Trainer:
         metrics = checked_metrics(metrics)
         with read(path) as file:
             model = read_model(file, backend, classes)
-            loss, run = resume.read_loss(file, loss), resume.read_run(file, model, metrics)
+            loss, run = resume.read_loss(file, loss), resume.read_state(file, model, metrics)
             optimizer = resume.read_optimizer(file, model, lr, groups)
         trainer = cls(model, loss, optimizer, comm=comm)
         trainer.epoch, trainer.history, trainer._best = run.epoch, run.history, run.best
-        trainer._metrics, trainer._stepper.gathered = metrics, run.stepper.gathered
+        trainer._metrics, trainer._stepper.accumulator = metrics, run.stepper.accumulator
         trainer._stepper.configure(run.stepper.clip_norm, run.stepper.accumulate)
         return trainer
