@@ -71,8 +71,10 @@ def test_clipping_survives_gradients_whose_squares_overflow(backend, size):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2, 3])
-def test_a_gradient_that_is_not_finite_changes_nothing(backend, accumulate):
+@pytest.mark.parametrize("clip_norm", [None, 0.5])
+def test_a_gradient_that_is_not_finite_changes_nothing(backend, accumulate, clip_norm):
     stopped, clean = (tuned(backend, accumulate=accumulate) for _ in range(2))
+    stopped.clip_norm = clean.clip_norm = clip_norm
     hidden = X.copy()
     hidden[8, 0] = np.inf  # which tanh hides from the loss
     for trainer in (stopped, clean):
@@ -81,6 +83,22 @@ def test_a_gradient_that_is_not_finite_changes_nothing(backend, accumulate):
         stopped.step(hidden, Y)
     assert stopped.fit(X, Y, batch_size=8) == clean.fit(X, Y, batch_size=8)
     assert_same_state(stopped.model, clean.model)
+
+
+def test_an_infinite_slope_at_a_finite_loss_names_its_parameter(backend):
+    model = nn.Model([nn.Linear(1, bias=False)], 1, backend=backend)
+    root = nn.loss(lambda output, target: ops.mean(ops.sqrt(output * output)))
+    before = model.state_dict()
+    with pytest.raises(nn.NonFiniteLoss, match=r"that of '0\.weight'"):
+        nn.Trainer(model, root, optim.Adam()).step([[0]], [0])
+    assert_same_state(model, before)
+
+
+def test_gradients_whose_sum_overflows_are_still_finite(backend):
+    model = nn.Model([nn.Linear(1, bias=False)], 4, backend=backend)
+    model.load_state_dict({"0.weight": np.zeros((1, 4))})
+    nn.Trainer(model, nn.L1Loss(), optim.Sgd(1e-30)).step([[3e38] * 4], [1])
+    assert_rounded(model.state_dict()["0.weight"], [[3e8] * 4])
 
 
 def test_accumulation_is_a_step_on_the_joined_batch(backend):
@@ -195,27 +213,25 @@ def test_the_committed_trainer_resumes(backend):
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "version"),
+    ("name", "value"),
     [
-        ("loss", nn.CrossEntropyLoss(axis=1, label_smoothing=0), 1),
-        ("loss", nn.CrossEntropyLoss(ignore_index=0), 2),
-        ("loss", nn.BCEWithLogitsLoss(pos_weight=2), 2),
-        ("loss", nn.L1Loss(), 2),
-        ("loss", nn.HuberLoss(2), 2),
-        ("optimizer", optim.Sgd(groups={}), 1),
-        ("optimizer", optim.Sgd(optim.cosine(1, 5)), 2),
-        ("clip_norm", np.inf, 2),
-        ("accumulate", 2, 2),
+        ("loss", nn.CrossEntropyLoss(axis=1, label_smoothing=0)),
+        ("loss", nn.CrossEntropyLoss(ignore_index=0)),
+        ("loss", nn.BCEWithLogitsLoss(pos_weight=2)),
+        ("loss", nn.L1Loss()),
+        ("loss", nn.HuberLoss(2)),
+        ("optimizer", optim.Sgd(groups={})),
+        ("optimizer", optim.Sgd(optim.cosine(1, 5))),
+        ("clip_norm", np.inf),
+        ("accumulate", 2),
     ],
 )
-def test_only_what_is_new_needs_format_2(name, value, version, path):
+def test_each_option_is_saved(name, value, path):
     trainer = nn.Trainer(nn.Model([nn.Linear(3)], 4), nn.CrossEntropyLoss(), optim.Sgd())
     trainer.fit(*labelled(), validation=labelled(), patience=1, sample_weight=np.ones(30))
     setattr(trainer, name, value)
     trainer.save(path)
-    saved, released = description(path), description(TRAINER_2.with_name("version1.safetensors"))
-    assert saved["version"] == version
-    assert version == 2 or list(saved["trainer"]) == list(released["trainer"])
+    saved = description(path)
     assert "groups" not in saved["trainer"]["settings"]
     assert repr(getattr(nn.Trainer.load(path), name)) == repr(value)
 

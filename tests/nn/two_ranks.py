@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import itertools
 import pickle
 import sys
 from pathlib import Path
@@ -165,8 +166,9 @@ def float32_holds_extreme_weights_and_gradients(comm, backend):
 def a_gradient_that_is_not_finite_stops_both(comm, backend):
     x, y = labelled(4)
     x[0, 0] = [0, np.inf][comm.rank]
-    for accumulate in (1, 3):
+    for accumulate, clip_norm in itertools.product((1, 3), (None, 0.5)):
         trainer = tuned(backend, comm=comm, accumulate=accumulate)
+        trainer.clip_norm = clip_norm
         with pytest.raises(nn.NonFiniteLoss, match="gradient"):
             trainer.fit([(x, y)])
         assert_same_state(trainer.model, tuned(backend).model)

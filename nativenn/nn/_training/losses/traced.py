@@ -10,6 +10,7 @@ from nativenn._graph.gradients import downstream
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn._graph.trees import flatten, mapped
+from nativenn._graph.watching import watch
 from nativenn.ops._losses import as_number, as_tensor
 from nativenn.ops._transforms import own_name, scalar, value_and_grad
 from nativenn.traits import Backend
@@ -78,6 +79,7 @@ class FunctionLoss(TracedLoss):
         dtype, start = flatten(output)[0][0].dtype, len(current().graph)
         if dtype.kind == "f":
             target = mapped(lambda t: t if t.dtype.kind in "iu" else t.astype(dtype), target)
+        watch(self._f)
         value = self._f(output, target)
         if _crosses_samples(output, target, start):
             value = self._f(output, target.reshape(output.shape))
