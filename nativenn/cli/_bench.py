@@ -9,7 +9,8 @@ from typing import Any
 
 from nativenn._charts import check_drawable
 from nativenn.cli._check import add_shared_arguments, kernel_output, rows_under
-from nativenn.cli._model_file import example, open_model, refuse_without_model
+from nativenn.cli._model_file import example, model_files, open_model, refuse_without_model
+from nativenn.cli._outputs import Inputs, backend_files, check_outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     refuse_without_model(args, "training")
     old = None if args.compare is None else Results.load(args.compare)
     if args.plot is not None:
-        check_drawable(args.plot)
+        _check_plot(args)
     show = rows_under(HEADING)
     with kernel_output(args.json):
         results = _measure(args, None if args.json else lambda rows: show(table(rows, old)))
@@ -57,13 +58,28 @@ def run(args: argparse.Namespace) -> int:
             print(f"\n{totals(results.results)}")
         print("\nThe ratio is a backend's time over the first's, so above 1 the first is faster.")
         print("+- is half the rounds' range.")
-    if old is not None and (
-        changed := [k for k, v in results.machine.items() if old.machine.get(k) != v]
-    ):
-        print(f"note: {args.compare} differs in its {', '.join(changed)}", file=sys.stderr)
-    if args.plot is not None and any(result.timing for result in results.results):
-        plot(results, args.plot)
+    if old is not None:
+        changed = [key for key, value in results.machine.items() if old.machine.get(key) != value]
+        if changed:
+            print(f"note: {args.compare} differs in its {', '.join(changed)}", file=sys.stderr)
+    if args.plot is not None:
+        sys.stdout.flush()  # If the report cannot be written, the old chart stays too.
+        if any(result.timing for result in results.results):
+            plot(results, args.plot)
+        else:
+            print(f"note: no case was timed, so {args.plot} was not drawn", file=sys.stderr)
     return 0 if results.ok else 1
+
+
+def _check_plot(args: argparse.Namespace) -> None:
+    check_drawable(args.plot)
+    inputs: Inputs = {
+        "--model": model_files(args.model),
+        "--input": [args.input],
+        "--compare": [args.compare],
+        "--backends": backend_files(*args.backends.split(",")),
+    }
+    check_outputs([("--plot", args.plot)], inputs)
 
 
 def _measure(args: argparse.Namespace, progress: Callable[[Any], object] | None) -> Any:

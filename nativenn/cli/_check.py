@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from functools import partial
+from typing import Any
 
 from nativenn.cli._model_file import add_model_arguments, example, open_model, refuse_without_model
 
@@ -71,6 +72,11 @@ def run(args: argparse.Namespace) -> int:
     refuse_without_model(args)
     options = {"ops": args.op, "seed": args.seed, "bound": args.bound, "strict": args.strict}
     show = rows_under(HEADING)
+
+    def progress(outcome: Any) -> None:
+        if not (args.json or outcome.lacks):
+            show(outcome)
+
     with kernel_output(args.json):
         if args.model is None:
             report = check_backend(
@@ -81,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
                 jobs=args.jobs,
                 timeout=args.timeout,
                 isolation=args.isolation,
-                progress=lambda outcome: args.json or outcome.lacks or show(outcome),
+                progress=progress,
                 **options,
             )
         elif args.quick or args.waive:

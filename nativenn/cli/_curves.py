@@ -10,7 +10,7 @@ def figure(title: str, history: Mapping[str, Sequence[float]], epoch: int) -> An
     from matplotlib.ticker import MaxNLocator
 
     result = Figure(figsize=(9, 3.8), layout="constrained")
-    result.suptitle(title)
+    result.suptitle(title, parse_math=False)
     loss, accuracy = result.subplots(1, 2, sharex=True)
     for axes, key, label, color in [
         (loss, "loss", "training", "C0"),

@@ -5,12 +5,14 @@ import platform
 from collections.abc import Mapping
 
 import nativenn
-from nativenn.traits._catalog import TRAITS
+from nativenn.cli._terminal import printable
+from nativenn.traits._kernel import TRAITS
 
 _PACKAGES = (
     "numpy",
     "safetensors",
     "tqdm",
+    "huggingface_hub",
     "matplotlib",
     "mpi4py",
     "onnx",
@@ -32,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
         facts, layers = contents(args.file)
         _section(args.file, facts)
-        print(f"\n{layers}")
+        print("", *map(printable, layers.split("\n")), sep="\n")
         return 0
     _section(
         f"nativenn {nativenn.__version__}",
@@ -73,6 +75,9 @@ def _unavailable(error: BaseException) -> Mapping[str, str]:
 
 
 def _section(title: str, facts: Mapping[str, str]) -> None:
-    print(title)
+    print(printable(title))
     for key, value in facts.items():
-        print(f"  {key!s:<17} {value}")
+        first, *others = map(printable, str(value).split("\n"))
+        print(f"  {printable(str(key)):<17} {first}")
+        for line in others:
+            print(f"{'':20}{line}")

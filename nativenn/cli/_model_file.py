@@ -1,6 +1,8 @@
 """Opening a checkpoint or an ONNX file for a command, and making up a batch for it."""
 
 import argparse
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,8 @@ from nativenn._arguments import Shape
 from nativenn.cli._pixels import USUAL_SIDE
 
 MODELS = ("mlp", "small_cnn", "convnet", "resnet18", "resnet50", "mobilenet_v2")
-METADATA_KEY = "nativenn train"
-"""Under which that command keeps its settings in a checkpoint."""
 
-# What an axis that the model leaves free is given.
+# The lengths that are given to the axes that a model leaves free.
 _PREDICTION_BATCH, _TRAINING_BATCH, _LENGTH = 1, 4, 128
 
 
@@ -42,14 +42,15 @@ def is_onnx(path: str) -> bool:
     return path.lower().endswith(".onnx")
 
 
-def metadata_of(path: str) -> dict[str, Any]:
-    """Return a checkpoint's metadata. Other files have none."""
-    from nativenn.nn._checkpoint import container, file
+def model_files(path: str | None) -> list[str]:
+    """Return a model's file, and those that it keeps its weights in."""
+    if path is None:
+        return []
+    if not is_onnx(path):
+        return [path]
+    from nativenn.onnx._loading import referenced_files
 
-    if is_onnx(path):
-        return {}
-    with container.opened(path) as found:
-        return file.Checkpoint(found).section("metadata") if file.KEY in found.metadata else {}
+    return [path, *referenced_files(path)]
 
 
 def open_model(path: str, backend: Any) -> Any:
@@ -65,42 +66,58 @@ def example(args: argparse.Namespace, seed: int, model: Any, training: bool) -> 
 
     inputs, rng = model._inputs, np.random.default_rng(seed)
     given = {} if args.input is None else read_arrays(args.input)
-    shapes = dict(map(_shape, args.shape))
-    if unknown := (given.keys() | shapes.keys()) - {"", *inputs.names} if inputs.names else ():
-        raise ValueError(f"there is no input {min(unknown)!r}, only {', '.join(inputs.names)}")
-    if not inputs.names:  # Whatever names an only input stands for it.
-        if len(given) > 1:
-            raise ValueError(f"{args.input} has {len(given)} arrays, but the model takes one")
+    shapes = dict(map(_parse_shape, args.shape))
+    if inputs.names:
+        _check_names(inputs.names, given, shapes)
+    elif len(given) > 1:
+        raise ValueError(f"{args.input} has {len(given)} arrays, but the model takes one")
+    else:  # Any name stands for a model's only input.
         given = dict(zip([""], given.values(), strict=False))
         shapes = dict(zip([""], shapes.values(), strict=False))
-    elif "" in given:
-        raise ValueError(f"the model takes {', '.join(inputs.names)}; name them in an .npz file")
-    sizes = [shape[0] for shape in (*(a.shape for a in given.values()), *shapes.values()) if shape]
-    count = inputs.batch * (_TRAINING_BATCH if training else _PREDICTION_BATCH)
-    count = sizes[0] if sizes and inputs.batched else count
+
+    known = [array.shape for array in given.values() if array.ndim] + list(shapes.values())
+    if inputs.batched and known and known[0]:
+        count = known[0][0]
+    else:
+        count = inputs.batch * (_TRAINING_BATCH if training else _PREDICTION_BATCH)
     batch = []
-    for name, own, dtype in zip(inputs.names or [""], inputs.shapes, inputs.dtypes, strict=True):
-        own = (None, *own) if inputs.batched and own is not None else own
-        shape = shapes.get(name)
-        if shape is None and "" in shapes and (own is None or len(own) == len(shapes[""])):
-            shape = shapes[""]
+    for name, declared, dtype in zip(
+        inputs.names or [""], inputs.shapes, inputs.dtypes, strict=True
+    ):
         if name in given:
             batch.append(given[name])
-        elif shape is None and own is None:
-            raise ValueError(f"the shape of {name or 'the input'} is not declared; give --shape")
-        else:
-            shape = _filled(own, count) if shape is None else shape
-            batch.append(np.ones(shape, dtype) if dtype else rng.normal(size=shape))
+            continue
+        if inputs.batched and declared is not None:
+            declared = (None, *declared)
+        shape = _choose_shape(name, declared, shapes, count)
+        batch.append(np.ones(shape, dtype) if dtype else rng.normal(size=shape))
     return inputs.named(batch)
 
 
-def _filled(shape: tuple[int | None, ...], count: int) -> Shape:
-    """The first free axis counts the samples."""
-    free = iter([count] + [USUAL_SIDE if len(shape) == 4 else _LENGTH] * len(shape))
-    return tuple(next(free) if length is None else length for length in shape)
+def _check_names(names: Sequence[str], given: dict[str, Any], shapes: dict[str, Shape]) -> None:
+    if unknown := (given.keys() | shapes.keys()) - {"", *names}:
+        raise ValueError(f"there is no input {min(unknown)!r}, only {', '.join(names)}")
+    if "" in given:
+        raise ValueError(f"the model takes {', '.join(names)}; name them in an .npz file")
 
 
-def _shape(text: str) -> tuple[str, Shape]:
+def _choose_shape(
+    name: str, declared: tuple[int | None, ...] | None, shapes: dict[str, Shape], count: int
+) -> Shape:
+    """Return the shape that ``--shape`` gives an input, or else fill in its declared one."""
+    if name in shapes:
+        return shapes[name]
+    if "" in shapes and (declared is None or len(declared) == len(shapes[""])):
+        return shapes[""]
+    if declared is None:
+        raise ValueError(f"the shape of {name or 'the input'} is not declared; give --shape")
+    # The first free axis counts the samples.
+    other = USUAL_SIDE if len(declared) == 4 else _LENGTH
+    free = itertools.chain([count], itertools.repeat(other))
+    return tuple(next(free) if length is None else length for length in declared)
+
+
+def _parse_shape(text: str) -> tuple[str, Shape]:
     name, _, lengths = text.rpartition("=")
     parts = lengths.strip("()[] ").lower().replace("x", " ").replace(",", " ").split()
     if not all(part.isdecimal() and int(part) for part in parts):

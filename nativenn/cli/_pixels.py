@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nativenn._arguments import Shape
 
 USUAL_SIDE = 224
-"""Of the images for a model that takes any size."""
+"""The side of the images that a model gets if it takes any size."""
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32).reshape(3, 1, 1)
 _SHIFT = 8  # A crop moves an image by up to this fraction of its side.
@@ -40,31 +40,43 @@ def add_normalize(parser: argparse.ArgumentParser, default: str) -> None:
 
 def _normalisation(text: str) -> Normalisation:
     named = {"imagenet": IMAGENET, "none": AS_IS}
+    if text.lower() in named:
+        return named[text.lower()]
     try:
-        return named.get(text.lower()) or _checked(*(side.split(",") for side in text.split(":")))
-    except (ValueError, TypeError):
+        means, deviations = text.split(":")
+        return _checked(means.split(","), deviations.split(","))
+    except ValueError:
         message = f"{text!r} is not imagenet, none, or means and deviations such as 0.5:0.25"
         raise argparse.ArgumentTypeError(message) from None
 
 
-def _checked(mean: Any, std: Any) -> Normalisation:
-    found = Normalisation(tuple(map(float, mean)), tuple(map(float, std)))
-    if not (mean and all(map(math.isfinite, found.mean + found.std)) and min(found.std) > 0):
-        raise ValueError
-    return found
+def _checked(means: Iterable[Any], deviations: Iterable[Any]) -> Normalisation:
+    mean, std = tuple(map(float, means)), tuple(map(float, deviations))
+    if not (mean and std and all(map(math.isfinite, mean + std)) and min(std) > 0):
+        raise ValueError("the means must be finite, and the deviations above 0")
+    return Normalisation(mean, std)
 
 
-def record(scaled: bool, normalisation: Normalisation) -> dict[str, Any]:
-    """Return a checkpoint's metadata ``pixels``: a model takes ``(x / divisor - mean) / std``."""
-    return {"divisor": 255 if scaled else 1, **normalisation._asdict()}
+class Scaling(NamedTuple):
+    """How the pixels were prepared that a model was trained on."""
+
+    scaled: bool
+    """Whether they were integers, and so were divided by 255."""
+    normalisation: Normalisation
+
+    def record(self) -> dict[str, Any]:
+        """Return the metadata ``pixels``: the model takes ``(x / divisor - mean) / std``."""
+        return {"divisor": 255 if self.scaled else 1, **self.normalisation._asdict()}
 
 
-def recorded(path: str, metadata: Mapping[str, Any]) -> tuple[bool, Normalisation] | None:
-    """Undo `record`, if a checkpoint has that."""
-    if (saved := metadata.get("pixels")) is None:
+def recorded(path: str, metadata: Mapping[str, Any]) -> Scaling | None:
+    """Return the scaling in a file's metadata, if it has any."""
+    saved = metadata.get("pixels")
+    if saved is None:
         return None
     try:
-        return {255: True, 1: False}[saved["divisor"]], _checked(saved["mean"], saved["std"])
+        scaled = {255: True, 1: False}[saved["divisor"]]
+        return Scaling(scaled, _checked(saved["mean"], saved["std"]))
     except (ValueError, TypeError, KeyError):
         raise ValueError(
             f"{path}: the metadata 'pixels' needs a divisor of 255 or 1, a mean and a std"
@@ -99,15 +111,15 @@ class Prepared:
     def __init__(
         self, images: Any, channels: int, normalisation: Normalisation, seed: Shape | None = None
     ) -> None:
-        count, own, *size = images.shape
+        count, given, *size = images.shape
         self._images, self.shape = images, (count, channels, *size)
         self._from_files = getattr(images, "_from_files", False)
         if len(size) != 2:
             raise ValueError(
                 f"the data has samples of shape {images.shape[1:]}, which are no images"
             )
-        if own != channels and {own, channels} != {1, 3}:
-            raise ValueError(f"the images have {own} channels, but the model takes {channels}")
+        if given != channels and {given, channels} != {1, 3}:
+            raise ValueError(f"the images have {given} channels, but the model takes {channels}")
         if not {*map(len, normalisation)} <= {1, channels}:
             raise ValueError(
                 f"--normalize has {max(map(len, normalisation))} channels, but the model takes "
@@ -123,12 +135,20 @@ class Prepared:
         x = np.array(self._images[rows], np.float32)
         if x.shape[1] > self.shape[1]:
             x = (x * _LUMA).sum(1, keepdims=True)
-        for image, (flip, *moves) in zip(
-            x, () if self._draws is None else self._draws[rows], strict=False
-        ):
-            down, across = map(_shifted, image.shape[1:], moves)
-            image[...] = image[:, down][:, :, across[:: -1 if flip < 0.5 else 1]]
+        if self._draws is not None:
+            for image, draws in zip(x, self._draws[rows], strict=True):
+                image[...] = _flipped_and_shifted(image, *draws)
         return (np.broadcast_to(x, (len(x), *self.shape[1:])) - self._mean) / self._std
+
+
+def _flipped_and_shifted(
+    image: NDArray[np.float32], flip: float, down: float, across: float
+) -> NDArray[np.float32]:
+    """Augment an image, given three draws between 0 and 1."""
+    rows, columns = _shifted(image.shape[1], down), _shifted(image.shape[2], across)
+    if flip < 0.5:
+        columns = columns[::-1]
+    return image[:, rows][:, :, columns]
 
 
 def _shifted(length: int, draw: float) -> NDArray[np.intp]:

@@ -1,15 +1,17 @@
 """Published weights, or an ONNX file, under a new classifier."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nativenn import models, nn, onnx
 from nativenn._arguments import Shape
+from nativenn.cli._head import head_of
 from nativenn.cli._model_file import is_onnx
 from nativenn.cli._pixels import ImageInput, image_input
 from nativenn.nn._checkpoint.file import read_weights
 from nativenn.nn._names import listed
+from nativenn.onnx._description import Description
 
 _CLASSIFIERS = ("Gemm", "MatMul", "Conv")
 _AFTER_A_CLASSIFIER = (
@@ -28,7 +30,7 @@ class OnnxBody:
         inputs = whole._own_inputs()
         self.takes: ImageInput = image_input(path, inputs.named(inputs.shapes))
         self.size = self.takes.size
-        self._module = onnx.load_module(path, outputs=[_features(whole._graph.description)])
+        self.module = onnx.load_module(path, outputs=[_features(whole._graph.description)])
 
     def build(self, classes: int, shape: Shape, **options: Any) -> nn.Model:
         """Return the body and a new head, for images as large as ``shape``."""
@@ -38,33 +40,36 @@ class OnnxBody:
             layers["resize"] = nn.Interpolate(size, mode="linear")
         if last:
             layers["channels_last"] = nn.Transpose((0, 2, 3, 1))
-        layers["body"] = self._module
+        layers["body"] = self.module
         features = nn.Sequential(layers).output_shape((channels, *shape[1:]))
         if max(features) == math.prod(features):
             layers["pool"] = nn.Flatten()
-        else:  # Tokens have their features last, and images first.
-            layers["pool"] = [*[nn.Transpose((0, 2, 1))] * (len(features) == 2), nn.GlobalAvgPool()]
+        elif len(features) == 2:  # Tokens have their features last, and pooling wants them first.
+            layers["pool"] = [nn.Transpose((0, 2, 1)), nn.GlobalAvgPool()]
+        else:
+            layers["pool"] = [nn.GlobalAvgPool()]
         return nn.Model(layers | {"head": nn.Linear(classes)}, (channels, *shape[1:]), **options)
 
 
-def _features(graph: Any) -> str:
+def _features(graph: Description) -> str:
     """Name the input of a graph's classifier, or else its first output."""
     makers = {name: node for node in graph.nodes for name in node.outputs}
     weights, value = {port.name for port in graph.weights}, graph.outputs[0].name
     while (node := makers.get(value)) is not None:
         data = [name for name in node.inputs if name not in weights]
         if node.op in _CLASSIFIERS and len(data) < len(node.inputs) and data[0] in makers:
-            return str(data[0])
+            return data[0]
         if node.op not in _AFTER_A_CLASSIFIER or (node.op == "Add" and len(data) != 1):
             break
         value = data[0]
-    return str(graph.outputs[0].name)
+    return graph.outputs[0].name
 
 
 class Weights:
     """A safetensors file with the tensors of one of the ready-made networks ``names``."""
 
     size = None
+    module = None
 
     def __init__(self, path: str, names: Sequence[str]) -> None:
         self._path, self._names, self.name = path, names, ""
@@ -93,6 +98,7 @@ class Weights:
                     problem = f"for {name}, {str(error).partition(': ')[2]}"
                 else:
                     self.name = name
+                    _freeze_batch_norms(model, own)
                     return model
         raise ValueError(
             f"{self._path} does not hold the weights of {' or '.join(self._names)} for images of "
@@ -100,9 +106,12 @@ class Weights:
         )
 
 
-def head_of(model: nn.Model) -> str:
-    """Return the prefix of the last layer that has parameters."""
-    return list(model._root.parameters())[-1].rpartition(".")[0] + "."
+def _freeze_batch_norms(model: nn.Model, names: Iterable[str]) -> None:
+    """Keep the running statistics, which a few small batches would only make worse."""
+    suffix = ".running_mean"
+    norms = [name.removesuffix(suffix) for name in names if name.endswith(suffix)]
+    if norms:
+        model.freeze(*norms)
 
 
 def open_pretrained(path: str, names: Sequence[str]) -> OnnxBody | Weights:

@@ -1,6 +1,8 @@
 """Turning arrays as people store them into images and labels that a model can train on."""
 
 import os
+import re
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +11,9 @@ from numpy.typing import NDArray
 
 from nativenn._arguments import Shape, per_axis
 from nativenn._files import expanded
-from nativenn.datasets._folders import Split, find_images, images_below, subfolders
+from nativenn.datasets._folders import subfolders
 from nativenn.datasets._idx import FILE_NAME, find_files, named_like_idx, read_idx
+from nativenn.datasets._layout import Classes, Layout, find_layout
 from nativenn.datasets._npz import read_npz
 from nativenn.datasets._scaled import ScaledImages
 
@@ -18,8 +21,13 @@ _CHANNEL_COUNTS = (1, 3, 4)
 # A larger label is an identifier or damage, and would size an output layer of gigabytes.
 _MAX_LABEL = 99_999
 _LARGEST_SIDE = 224
-_DEEPEST = 2  # torchvision keeps its files in MNIST/raw
+_DEEPEST = 2  # torchvision keeps its files two folders down, in MNIST/raw.
 _QMNIST_COLUMNS = 8  # The class comes first, and then who wrote the digit.
+_TABLE_SUFFIXES = {".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet", ".feather", ".arff"}
+TABLE_ADVICE = "tables go to the Classifier and the Regressor of nativenn.sklearn"
+
+Source = Path | list[Path] | Layout
+"""Where a data set lies: in an archive, in four IDX files, or in image files."""
 
 SAMPLE = Path(__file__).with_name("sample")
 _FASHION = (
@@ -62,21 +70,30 @@ def load(path: str | os.PathLike[str], *, size: int | Shape | None = None) -> Da
 
     Image files are scaled and cut to ``size``, a side or ``(height, width)``. By default that is
     their own if they share one, and else their usual shorter side, and never more than 224.
+    A warning counts any images below the folder that are not used.
     """
-    found = _find(path)
-    if isinstance(found, Split):
-        return _of_image_files(
-            found, None if size is None else per_axis("load", "size", size, 2, 1)
-        )
+    source = locate(path)
+    for left_out in source.passed_over if isinstance(source, Layout) else ():
+        if left_out.may_be_images:
+            warnings.warn(f"load: {left_out}", stacklevel=2)
+    return read(source, size)
+
+
+def read(source: Source, size: int | Shape | None) -> Dataset:
+    """Return the data set that `locate` found."""
+    if isinstance(source, Layout):
+        sides = None if size is None else per_axis("load", "size", size, 2, 1)
+        return _of_image_files(source, sides)
     if size is not None:
-        raise ValueError(f"load: size is for image files, but {path} holds arrays")
-    if isinstance(found, list):
-        names, arrays = [str(file) for file in found], [read_idx(file) for file in found]
+        holder = source[0].parent if isinstance(source, list) else source
+        raise ValueError(f"load: size is for image files, but {holder} holds arrays")
+    if isinstance(source, list):
+        names, arrays = [str(file) for file in source], [read_idx(file) for file in source]
     else:
-        names = [f"{key} in {found}" for key in Dataset._fields]
-        arrays = read_npz(found, Dataset._fields)
-    x_train, y_train = _split(names[0], arrays[0], names[1], arrays[1])
-    x_test, y_test = _split(names[2], arrays[2], names[3], arrays[3])
+        names = [f"{key} in {source}" for key in Dataset._fields]
+        arrays = read_npz(source, Dataset._fields)
+    x_train, y_train = _labelled(names[0], arrays[0], names[1], arrays[1])
+    x_test, y_test = _labelled(names[2], arrays[2], names[3], arrays[3])
     if x_train.shape[1:] != x_test.shape[1:]:
         raise ValueError(
             f"{names[0]} has images of shape {x_train.shape[1:]}, but {names[2]} has "
@@ -100,26 +117,34 @@ def load_sample() -> Dataset:
     return data
 
 
-def files_of(path: str | os.PathLike[str]) -> list[str | Path]:
-    """List the files that hold the data set at ``path``, with any twins that are not read."""
-    found = _find(path)
-    if isinstance(found, Split):
-        return [*images_below(Path(expanded(path)))]
-    return [*named_like_idx(found[0].parent)] if isinstance(found, list) else [found]
+def files_of(source: Source) -> list[str | Path]:
+    """List the files of a data set, with those that are not read, such as gzipped twins."""
+    if isinstance(source, Layout):
+        groups = [*source.train.values(), *source.test.values()]
+        groups += [left_out.paths for left_out in source.passed_over if left_out.may_be_images]
+        return [path for paths in groups for path in paths]
+    if isinstance(source, list):
+        return [*named_like_idx(source[0].parent)]
+    return [source]
 
 
-def has_image_files(path: str | os.PathLike[str]) -> bool:
-    """Say whether the data set at ``path`` is one of class folders."""
-    return isinstance(_find(path), Split)
+def is_table(path: str | Path) -> bool:
+    """Say whether a file's name is that of a table, which may be compressed."""
+    name = re.sub(r"\.(gz|bz2|xz|zip|zst)$", "", os.fspath(path).lower())
+    return os.path.splitext(name)[1] in _TABLE_SUFFIXES
 
 
-def _find(given: str | os.PathLike[str]) -> Path | list[Path] | Split:
-    """Return an archive, four IDX files, or image files."""
+def locate(given: str | os.PathLike[str]) -> Source:
+    """Find the files of the data set at a path."""
     if not os.fspath(given):
         raise ValueError("the path of the data set is empty")
     path = Path(expanded(given))
     if not path.is_dir():
-        return find_files(path) if path.is_file() and FILE_NAME.fullmatch(path.name) else path
+        if path.is_file() and FILE_NAME.fullmatch(path.name):
+            return find_files(path)
+        if is_table(path):
+            raise ValueError(f"{path} is a table, and not a set of images; {TABLE_ADVICE}")
+        return path
     level = [path]
     for _ in range(_DEEPEST + 1):
         if found := [folder for folder in level if named_like_idx(folder)]:
@@ -129,28 +154,45 @@ def _find(given: str | os.PathLike[str]) -> Path | list[Path] | Split:
                 )
             return find_files(found[0])
         level = [sub for folder in level for sub in subfolders(folder) if os.access(sub, os.R_OK)]
-    return find_images(path) or find_files(path)
+    if subfolders(path) and (layout := find_layout(path)):
+        return layout
+    if tables := sorted(filter(is_table, os.listdir(path))):
+        raise ValueError(
+            f"{path} has no class folders of images, but the table {tables[0]}; {TABLE_ADVICE}"
+        )
+    return find_files(path)
 
 
-def _of_image_files(split: Split, size: Shape | None) -> Dataset:
+def _of_image_files(layout: Layout, size: Shape | None) -> Dataset:
     from nativenn.datasets._images import ImageFiles, shape_on_disk
 
-    sides = [[path for paths in classes.values() for path in paths] for classes in split]
-    shapes = np.array([shape_on_disk(path) for paths in sides for path in paths])
-    if size is None:
-        alike = (shapes[:, 1:] == shapes[0, 1:]).all() and shapes.max() <= _LARGEST_SIDE
-        side = min(int(np.median(shapes[:, 1:].min(1))), _LARGEST_SIDE)
-        size = tuple(shapes[0, 1:].tolist()) if alike else (side, side)
-    x_train, x_test = (ImageFiles(paths, (int(shapes[:, 0].max()), *size)) for paths in sides)
-    x_train._classes = names = tuple(split.train)
-    y_train, y_test = (
-        np.repeat([*map(names.index, classes)], [*map(len, classes.values())]).astype(np.int64)
-        for classes in split
-    )
-    return Dataset(x_train, y_train, x_test, y_test)
+    names = tuple(layout.train)
+    train_paths, y_train = _paths_and_labels(layout.train, names)
+    test_paths, y_test = _paths_and_labels(layout.test, names)
+    shapes = np.array([shape_on_disk(path) for path in train_paths + test_paths])
+    shape = (int(shapes[:, 0].max()), *(size or _usual_size(shapes[:, 1:])))
+    x_train = ImageFiles(train_paths, shape)
+    x_train._classes = names
+    return Dataset(x_train, y_train, ImageFiles(test_paths, shape), y_test)
 
 
-def _split(
+def _paths_and_labels(
+    classes: Classes, names: tuple[str, ...]
+) -> tuple[list[str], NDArray[np.int64]]:
+    paths = [path for members in classes.values() for path in members]
+    labels = np.array([names.index(name) for name in classes], np.int64)
+    return paths, labels.repeat([len(members) for members in classes.values()])
+
+
+def _usual_size(sizes: NDArray[Any]) -> Shape:
+    """Return the size that all images share, or else a square of their usual shorter side."""
+    if (sizes == sizes[0]).all() and sizes.max() <= _LARGEST_SIDE:
+        return tuple(sizes[0].tolist())
+    side = min(int(np.median(sizes.min(1))), _LARGEST_SIDE)
+    return side, side
+
+
+def _labelled(
     x_name: str, x: NDArray[Any], y_name: str, y: NDArray[Any]
 ) -> tuple[ScaledImages | NDArray[Any], NDArray[np.int64]]:
     images, labels = as_images(x_name, x), _labels(y_name, y)
@@ -194,7 +236,7 @@ def _labels(name: str, y: NDArray[Any]) -> NDArray[np.int64]:
         y = y[:, 0]
     if y.ndim != 1:
         one_hot = y.ndim == 2 and (np.count_nonzero(y, axis=1) == 1).all()
-        hint = "; for one-hot rows, store y.argmax(axis=1)" * bool(one_hot)
+        hint = "; for one-hot rows, store y.argmax(axis=1)" if one_hot else ""
         raise ValueError(f"{name} has shape {y.shape}, but labels have shape (N,) or (N, 1){hint}")
     with np.errstate(invalid="ignore", over="ignore"):
         values = y.astype(np.float64)

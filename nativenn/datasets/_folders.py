@@ -1,83 +1,169 @@
-"""A folder of class folders of images."""
+"""Finding the image files below a folder, and accounting for every file that is not used."""
 
 import os
-import zlib
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-SUFFIXES = (".png", ".jpg", ".jpeg")
+# Archivers and file servers make these folders.
+_HIDDEN_PREFIXES = (".", "__MACOSX", "@eaDir")
+_UNREADABLE_SUFFIXES = (
+    *(".heic", ".heif", ".avif", ".jxl", ".svg", ".eps", ".exr", ".dcm"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
+)
 
-_TRAIN, _TEST = ("train", "training"), ("val", "valid", "validation", "test", "testing")
-_ONE_IN = 5  # images of a class is held out, where no folder holds those for testing
-
-Classes = dict[str, list[str]]
-"""The paths of each class's images."""
-
-
-class Split(NamedTuple):
-    train: Classes
-    test: Classes
+_HIDDEN = "hidden"
+_NOT_AN_IMAGE = "not an image"
+_UNREADABLE = "in an image format that Pillow does not read"
+_BROKEN_LINK = "a link to nothing"
+_REPEATED = "a link to a folder that is already read, or that holds it"
 
 
-def _is_stray(name: str) -> bool:
-    return name.startswith((".", "__MACOSX", "@eaDir"))
+class PassedOver(NamedTuple):
+    """Files or folders that are not used, all for one reason."""
+
+    reason: str
+    paths: list[str]
+    unit: str = "file"
+
+    @property
+    def may_be_images(self) -> bool:
+        """Whether the user may have meant these to be part of the data."""
+        return self.reason not in (_HIDDEN, _NOT_AN_IMAGE, _REPEATED)
+
+    def __str__(self) -> str:
+        count, first = len(self.paths), self.paths[0]
+        if count == 1:
+            return f"passed over 1 {self.unit} ({self.reason}): {first}"
+        return f"passed over {count:,} {self.unit}s ({self.reason}), such as {first}"
+
+
+class Listing(NamedTuple):
+    """What lies directly in a folder, sorted by name."""
+
+    folders: list[Path]
+    images: list[str]
+    others: dict[str, list[str]]
+    """The remaining files, by the reason why they are not read."""
+
+
+class Scanner:
+    """Walks folders, through links too. It lists each one only once."""
+
+    def __init__(self) -> None:
+        self._listings: dict[Path, Listing] = {}
+
+    def listing(self, folder: Path) -> Listing:
+        """Return what lies directly in a folder."""
+        if folder not in self._listings:
+            self._listings[folder] = _read_listing(folder)
+        return self._listings[folder]
+
+    def walk(self, tops: Sequence[Path]) -> Iterator[tuple[Path, Path, bool]]:
+        """Yield each folder at or below ``tops``: its top, its path, and whether it is a repeat.
+
+        Links wait until all real folders are done, so a folder belongs to the top that holds it.
+        A link to a folder above a top counts as a repeat, since it would lead in a circle.
+        """
+        seen = {top.resolve() for top in tops}.union(*map(_above, tops))
+        waiting = deque((top, top) for top in tops)
+        while waiting:
+            top, folder = waiting.popleft()
+            if folder != top and folder.resolve() in seen:
+                yield top, folder, True
+                continue
+            seen.add(folder.resolve())
+            yield top, folder, False
+            for inner in reversed(self.listing(folder).folders):
+                if inner.is_symlink():
+                    waiting.append((top, inner))
+                else:
+                    waiting.appendleft((top, inner))
+
+    def folders(self, tops: Sequence[Path]) -> dict[Path, list[Path]]:
+        """Return the folders at or below each of ``tops``, without repeats."""
+        found: dict[Path, list[Path]] = {top: [] for top in tops}
+        for top, folder, is_repeat in self.walk(tops):
+            if not is_repeat:
+                found[top].append(folder)
+        for top, folders in found.items():
+            # A top whose only images lie behind links into another top keeps them too.
+            if len(tops) > 1 and not any(self.listing(folder).images for folder in folders):
+                found[top] = self.folders([top])[top]
+        return found
+
+    def images(self, tops: Sequence[Path]) -> dict[Path, list[str]]:
+        """Return the images below each of ``tops``."""
+        return {
+            top: [path for folder in folders for path in self.listing(folder).images]
+            for top, folders in self.folders(tops).items()
+        }
+
+    def folders_with_images(self, folder: Path) -> list[Path]:
+        """List the folders in ``folder`` that have an image anywhere below them."""
+        above = {folder.resolve(), *_above(folder)}
+        inner = [path for path in self.listing(folder).folders if path.resolve() not in above]
+        return [path for path, images in self.images(inner).items() if images]
+
+    def passed_over(self, top: Path, used: Collection[Path] = ()) -> list[PassedOver]:
+        """Account for what is no image below ``top``, and for repeats that are not ``used``."""
+        files: dict[str, list[str]] = defaultdict(list)
+        repeats = []
+        for _, folder, is_repeat in self.walk([top]):
+            if not is_repeat:
+                for reason, paths in self.listing(folder).others.items():
+                    files[reason] += paths
+            elif folder not in used:
+                repeats.append(str(folder))
+        found = [PassedOver(reason, paths) for reason, paths in files.items() if paths]
+        if repeats:
+            found.append(PassedOver(_REPEATED, repeats, "folder"))
+        return found
 
 
 def subfolders(folder: Path) -> list[Path]:
     """List the folders in one by name, without hidden ones."""
     with os.scandir(folder) as entries:
-        return sorted(Path(e.path) for e in entries if e.is_dir() and not _is_stray(e.name))
+        visible = [entry for entry in entries if not entry.name.startswith(_HIDDEN_PREFIXES)]
+    return sorted(Path(entry.path) for entry in visible if _is_folder(entry))
 
 
-def images_below(folder: Path) -> Iterator[str]:
-    """Yield the image files in a folder and in those within it, by name."""
-    for parent, folders, names in os.walk(folder, onerror=_fail):
-        folders[:] = sorted(name for name in folders if not _is_stray(name))
-        images = (name for name in names if name.lower().endswith(SUFFIXES) and not _is_stray(name))
-        yield from (os.path.join(parent, name) for name in sorted(images))
+def _above(folder: Path) -> set[Path]:
+    """Return the real paths of the folders that hold one, as it is named and as it is stored."""
+    named = Path(os.path.abspath(folder))
+    return {*folder.resolve().parents, *(parent.resolve() for parent in named.parents)}
 
 
-def _fail(error: OSError) -> None:
-    raise error
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    # `DirEntry.is_dir` raises for a link that points to itself.
+    return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
 
 
-def _classes(folder: Path) -> Classes:
-    return {sub.name: paths for sub in subfolders(folder) if (paths := list(images_below(sub)))}
+def _read_listing(folder: Path) -> Listing:
+    from nativenn.datasets._images import is_image
+
+    listing = Listing([], [], defaultdict(list))
+    with os.scandir(folder) as found:
+        entries = sorted(found, key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.name.startswith(_HIDDEN_PREFIXES):
+            listing.others[_HIDDEN] += _files_in(entry)
+        elif _is_folder(entry):
+            listing.folders.append(Path(entry.path))
+        elif entry.is_symlink() and not os.path.exists(entry.path):
+            listing.others[_BROKEN_LINK].append(entry.path)
+        elif entry.is_file() and is_image(entry.path):
+            listing.images.append(entry.path)
+        elif entry.name.lower().endswith(_UNREADABLE_SUFFIXES):
+            listing.others[_UNREADABLE].append(entry.path)
+        else:
+            listing.others[_NOT_AN_IMAGE].append(entry.path)
+    return listing
 
 
-def find_images(folder: Path) -> Split | None:
-    """Return the images for training and for testing, or ``None`` if no folder within has any."""
-    named = {sub.name.lower(): sub for sub in subfolders(folder)}
-    train, test = (
-        next(filter(None, (_classes(named[name]) for name in names if name in named)), {})
-        for names in (_TRAIN, _TEST)
-    )
-    if not train:  # "train" may be a class among others, with no classes within it.
-        train, test = _classes(folder), {}
-        if train.keys() and {name.lower() for name in train} <= {*_TRAIN, *_TEST}:
-            raise ValueError(
-                f"{folder} has {', '.join(train)}, but those need a folder for each class"
-            )
-    if len(train) == 1:
-        (name,) = train
-        if len(_classes(folder / name) if name.lower() in named else ()) > 1:
-            return find_images(folder / name)  # as an archive unpacks
-        raise ValueError(
-            f"{folder} has images of only one class, {name!r}; it needs a folder for each"
-        )
-    if unknown := test.keys() - train.keys():
-        raise ValueError(
-            f"{folder} has test images of the class {min(unknown)!r}, but none to train on"
-        )
-    if test or not train:
-        return Split(train, test) if train else None
-    split = Split({}, {})
-    for name, paths in train.items():
-        # By name, so that the choice is the same on every machine, and hardly moves as files come.
-        order = sorted(paths, key=lambda path: zlib.crc32(os.fsencode(os.path.basename(path))))
-        count = max(len(paths) // _ONE_IN, len(paths) > 1)
-        split.train[name], split.test[name] = sorted(order[count:]), sorted(order[:count])
-    if not any(split.test.values()):
-        raise ValueError(f"{folder} has one image of each class, which leaves none to test on")
-    return split
+def _files_in(entry: os.DirEntry[str]) -> list[str]:
+    if not entry.is_dir(follow_symlinks=False):
+        return [entry.path]
+    walk = os.walk(entry.path)
+    return sorted(os.path.join(parent, name) for parent, _, names in walk for name in names)

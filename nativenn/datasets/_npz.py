@@ -27,8 +27,8 @@ def read_npz(path: Path, keys: Sequence[str]) -> list[NDArray[Any]]:
     with open(path, "rb") as file:
         if not file.peek().startswith(b"PK"):
             raise ValueError(
-                f"{path} is not an .npz archive; give one with {', '.join(keys)}, or a folder of "
-                "IDX files named like train-images-idx3-ubyte"
+                f"{path} is not an .npz archive; give one with {', '.join(keys)}, a folder of "
+                "class folders of images, or one of IDX files named like train-images-idx3-ubyte"
             )
         with _decoding(str(path)):
             archive = zipfile.ZipFile(file)
@@ -37,7 +37,10 @@ def read_npz(path: Path, keys: Sequence[str]) -> list[NDArray[Any]]:
         members = {key: members[old] for key, old in _MEDMNIST.items() if old in members} | members
         if missing := [key for key in keys if key not in members]:
             held = ", ".join(map(repr, list(exact)[:8])) or "nothing"
-            raise ValueError(f"{path} lacks {', '.join(missing)}; it holds {held}")
+            message = f"{path} lacks {', '.join(missing)}; it holds {held}"
+            if path.suffix.lower() == ".zip":
+                message += ". Unpack an archive of images, and give its folder"
+            raise ValueError(message)
         return [_member(f"{key} in {path}", archive, members[key]) for key in keys]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from nativenn._arguments import FLOAT32, Shape
+from nativenn._arguments import FLOAT32, Shape, real_array
 
 _WHITE = np.float32(255)
 
@@ -20,7 +20,7 @@ class ScaledImages:
     _classes: tuple[str, ...] = ()
 
     def __init__(self, pixels: ArrayLike) -> None:
-        self.pixels: NDArray[Any] = np.asarray(pixels)
+        self.pixels: NDArray[Any] = real_array("ScaledImages: pixels", pixels)
         if self.pixels.dtype.kind not in "iu":
             raise TypeError(f"ScaledImages: pixels must be integers, not {self.pixels.dtype}")
 

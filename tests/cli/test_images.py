@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from nativenn import datasets, models, nn
-from nativenn.cli._pixels import AS_IS, IMAGENET, Prepared
+from nativenn import datasets, nn
+from nativenn.cli._pixels import AS_IS, Prepared
 from tests.bounds import PRINTED, assert_exact, assert_within
 from tests.cli.helpers import TINY, table
-from tests.datasets.files import NAMES, arrays, write_classes, write_folder
+from tests.datasets.files import write_classes
 from tests.nn.modules import Block
 from tests.nn.support import assert_same_state
 
@@ -119,19 +119,6 @@ def test_flips_and_crops_keep_the_pixels_and_resume_exactly(cli, pics):
     assert "has the classes 'blue', 'red'" in cli(f"train {DATA} --resume part").err
 
 
-def test_published_weights_are_recognised_and_get_a_new_head(cli, download):
-    weights = download("timm/resnet18.a1_in1k", "model.safetensors")
-    out = succeeds(
-        cli(f"train --data tiny.npz --pretrained {weights} --epochs 1 --lr 1e-9 --save m")
-    )
-    assert "resnet18, 11,178,051 parameters" in out
-    assert nn.read_metadata("m")["pixels"]["std"] == list(IMAGENET.std)
-    (original := models.resnet18(1000)).load_state_dict(weights)
-    ours, theirs = (m.state_dict()["layer4.1.conv2.weight"] for m in (nn.load("m"), original))
-    assert_within(ours, theirs, PRINTED)
-    assert "of shape (6, 3)" in succeeds(cli("predict m tiny.npz"))
-
-
 @pytest.mark.parametrize("form", ["classifier", "channels last", "tokens"])
 def test_an_onnx_file_gets_a_new_head_and_resumes(cli, pics, form):
     pytest.importorskip("onnx")
@@ -153,6 +140,18 @@ def test_an_onnx_file_gets_a_new_head_and_resumes(cli, pics, form):
     assert cli("predict body.onnx pics/red/0.png").status == 2 * (form == "tokens")
 
 
+def test_both_commands_say_what_they_pass_over(cli, pics):
+    for name in ("red/notes.txt", "blue/notes.txt", "red/photo.heic", "red/.DS_Store"):
+        (pics / name).write_text("no image")
+    trained = succeeds(cli(f"train {DATA} --model mlp --epochs 1 --save m"))
+    predicted = cli("predict m pics --json")
+    assert len(json.loads(succeeds(predicted))) == 20
+    for text in (trained, predicted.err):
+        assert "2 files (not an image), such as pics/blue/notes.txt" in text
+        assert "1 file (in an image format that Pillow does not read): pics/red/photo.heic" in text
+        assert "1 file (hidden): pics/red/.DS_Store" in text
+
+
 def test_info_needs_no_class_of_the_users_and_takes_plain_weights(cli):
     (model := nn.Model([Block(4)], 4)).save("own")
     save_file(model.state_dict(), "plain")
@@ -160,34 +159,18 @@ def test_info_needs_no_class_of_the_users_and_takes_plain_weights(cli):
     assert "0.gain" in succeeds(cli("info plain"))
 
 
-def test_no_output_overwrites_the_data(cli, folder, pics, monkeypatch):
-    monkeypatch.setenv("HOME", str(folder))
-    (folder / "root/raw").mkdir(parents=True)
-    write_folder(folder / "root/raw", arrays())
-    os.link("tiny.npz", "link")
-    for command in (
-        f"train --data=~/tiny.npz --save {folder}/tiny.npz",
-        "train --data tiny.npz --save=~/link",
-        f"train --data root --save root/raw/{NAMES['y_test']}",
-        f"train --data root/raw/{NAMES['x_test']} --save root/raw/{NAMES['x_train']}",
-        "train --data pics --plot pics/red/1.png",
-        "train --pretrained link --save link",
-    ):
-        done = cli(command)
-        assert (done.status, "would overwrite" in done.err) == (2, True), command
-
-
 @pytest.mark.parametrize(
     ("command", "message"),
     [
         ("predict m gone.png", "gone.png: No such file"),
-        ("predict m m", "m is damaged, or no PNG or JPEG"),
-        ("predict m empty", "holds no PNG or JPEG"),
+        ("predict m m", "m is damaged, or is no image"),
+        ("predict m empty", "holds no image"),
         ("predict m tiny.npz --output tiny.npz", "would overwrite"),
         ("predict m tiny.npz --output m", "would overwrite"),
         ("predict m pics --output out.npy", "--output is for"),
-        ("predict m pics --classes one.txt", "has 2 classes"),
+        ("predict m pics --classes one.txt", "has 2 classes, but one.txt names 1"),
         ("predict m pics --normalize 1,2:3,4", "--normalize has 2 channels"),
+        ("predict m table.csv", "nativenn.sklearn"),
         ("predict tiny.npz pics", "not a safetensors file"),
         ("info one.txt", "not a safetensors file"),
         ("train --pretrained m", "does not hold the weights of"),

@@ -59,7 +59,7 @@ def test_info_shows_versions_and_how_native_runs(cli):
     assert done.status == 0
     assert f"numpy {np.__version__}" in found[f"nativenn {nativenn.__version__}"]
     assert {"backend numpy", "backend reference"} <= found.keys()
-    for key in ("instruction set", "threads", "OpenMP"):
+    for key in ("instruction set", "threads"):
         assert f"{key} {facts[key]}" in found["backend native"]
 
 

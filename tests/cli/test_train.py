@@ -180,10 +180,10 @@ def test_a_run_that_diverges_keeps_the_old_checkpoint(cli, folder, batch_size):
         (f"--save {'a' * 300}", "cannot write there"),
         ("--save .", "is a folder"),
         ("--save new/", "is a folder"),
-        ("--save ./tiny.npz", "would overwrite the file of --data"),
+        ("--save ./tiny.npz", "would overwrite a file of --data"),
         ("--plot curves.txt", "must end in one of .png, .svg, .pdf"),
         ("--plot nowhere/a.png", "--plot nowhere/a.png: cannot write there"),
-        ("--plot a.png --save a.png", "would overwrite the file of --plot"),
+        ("--plot a.png --save a.png", "would overwrite a file of --plot"),
     ],
     ids=lambda text: text[:40],
 )

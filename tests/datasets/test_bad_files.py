@@ -102,6 +102,20 @@ def test_missing_files(tmp_path):
         datasets.load("")
 
 
+@pytest.mark.parametrize("name", ["table.csv", "table.TSV", "table.xlsx", "table.csv.gz"])
+def test_a_table_is_sent_to_the_estimators(name, tmp_path):
+    (tmp_path / name).write_bytes(b"PK" if name.endswith("xlsx") else b"a,b\n1,2\n")
+    assert "nativenn.sklearn" in refusal(datasets.load, tmp_path / name)
+    assert "nativenn.sklearn" in refusal(datasets.load, tmp_path)
+
+
+def test_masked_pixels_are_refused():
+    masked = np.ma.masked_equal(np.arange(8, dtype=np.uint8).reshape(2, 2, 2), 3)
+    for pixels in (masked, list(masked)):
+        with pytest.raises(ValueError, match="masked values"):
+            datasets.ScaledImages(pixels)
+
+
 def test_foreign_and_cut_off_archives(tmp_path):
     path = write_npz(tmp_path, DATA)
     path.write_bytes(path.read_bytes()[:500])

@@ -1,5 +1,6 @@
 """Folders of image files."""
 
+import struct
 import subprocess
 import sys
 import threading
@@ -58,6 +59,10 @@ KINDS = {
     "alpha": lambda: (with_alpha(COLOUR), {}, np.where(CLEAR[..., None], 255, COLOUR)),
     "grey and alpha": lambda: (with_alpha(GREY), {}, np.where(CLEAR[..., None], 255, AS_GREY)),
     "EXIF": turned,
+    "turned TIFF": lambda: (turned()[0], turned()[1] | {"format": "TIFF"}, COLOUR),
+    "turned WebP": lambda: (turned()[0], turned()[1] | {"format": "WEBP", "lossless": 1}, COLOUR),
+    "junk for EXIF": lambda: (Image.fromarray(COLOUR), {"exif": b"Exif\0\0junk junk"}, COLOUR),
+    "floats": lambda: (Image.fromarray(GREY / np.float32(255)), {"format": "TIFF"}, AS_GREY),
     "misnamed": lambda: (Image.fromarray(COLOUR), {"format": "BMP"}, COLOUR),
 }
 
@@ -75,6 +80,69 @@ def test_a_turned_jpeg(mode, tmp_path):
     image = Image.fromarray(np.rot90(upright)).convert(mode)
     found = pixels_of(tmp_path, image, "X.JPG", **turned()[1])
     assert_exact(found[:: len(found) - 1, :: found.shape[1] - 1] > 127, upright[::31, 8::39] > 127)
+
+
+def exif_with_text_for_resolution(text):
+    entries = [
+        (0x0112, 3, 1, struct.pack("<H", 6)),
+        (0x011A, 2, len(text) + 1, text),
+        (0x0128, 3, 1, struct.pack("<H", 2)),
+    ]
+    table = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + table + bytes(4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+@pytest.mark.parametrize("dpi", [{}, {"dpi": (72, 72)}])
+@pytest.mark.parametrize(
+    ("exif", "is_turned"),
+    [
+        (b"Exif\0\0junk, and no TIFF header", False),
+        (b"Exif\0\0II*\0\xff\xff\xff\x7f", False),
+        (b"Exif\0\0MM", False),
+        *((exif_with_text_for_resolution(text), True) for text in (b"72", b"1", b"", b"a/b")),
+    ],
+)
+def test_wrong_exif_data_does_not_spoil_a_jpeg(exif, is_turned, dpi, tmp_path):
+    from nativenn.datasets._images import read_image, shape_on_disk
+
+    image, path = Image.fromarray(COLOUR), tmp_path / "x.jpg"
+    image.save(tmp_path / "clean.jpg")
+    image.save(path, exif=exif, **dpi)
+    clean = np.asarray(Image.open(tmp_path / "clean.jpg"))
+    expected = np.moveaxis(np.rot90(clean, -1) if is_turned else clean, 2, 0)
+    assert_exact(read_image(path, shape_on_disk(path)), expected)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_every_orientation_is_applied_once(orientation, suffix, tmp_path):
+    from PIL import ImageOps
+
+    from nativenn.datasets._images import read_image, shape_on_disk
+
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    for name in ("x.png", f"x.{suffix}"):
+        Image.fromarray(COLOUR).save(tmp_path / name, exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(tmp_path / "x.png"))
+    expected = np.moveaxis(np.asarray(upright), 2, 0)
+    assert_exact(read_image(tmp_path / name, shape_on_disk(tmp_path / name)), expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["x.bmp", "x.TIFF", "x.webp", "x.jfif", "x.gif", "x.ppm", "x.tga", "x", "x.jpg_large"]
+)
+def test_every_format_that_pillow_reads(name, tmp_path):
+    format = Image.registered_extensions().get(name[1:].lower(), "JPEG")
+    found = pixels_of(tmp_path, Image.fromarray(COLOUR), name, format=format)
+    assert_exact(found, np.asarray(Image.open(tmp_path / "b" / name).convert("RGB")))
+
+
+@pytest.mark.parametrize("value", [np.float32(200), np.float32("nan"), np.int32(-9999)])
+def test_pixels_that_would_be_clipped_are_refused(value, tmp_path):
+    with pytest.raises(ValueError, match=r"x\.tif has pixels from"):
+        pixels_of(tmp_path, Image.fromarray(np.full((4, 6), value)), "x.tif")
 
 
 def test_sizes(tmp_path):
@@ -103,7 +171,9 @@ def test_a_fifth_is_held_out_and_stray_files_are_passed_over(tmp_path):
     ):
         (tmp_path / stray).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / stray).write_text("no image")
-    data = datasets.load(tmp_path)
+    with pytest.warns(UserWarning, match=r"cover\.png|notes") as caught:
+        data = datasets.load(tmp_path)
+    assert len(caught) == 2
     assert data.class_names == ["blue", "red"]
     assert_exact(data.y_train, [0] * 8 + [1] * 8)
     assert_exact(data.y_test, [0, 0, 1, 1])

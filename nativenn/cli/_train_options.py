@@ -1,11 +1,11 @@
 """Train an image classifier, by default on the included sample of Fashion-MNIST."""
 
 import argparse
-import math
 from collections.abc import Callable
 
 from nativenn._threads import MAX_THREADS
 from nativenn.cli._model_file import MODELS
+from nativenn.cli._option_types import non_empty, rate, whole
 from nativenn.cli._pixels import add_normalize
 
 # Options that a resumed run takes from its checkpoint, so the parser leaves them unset.
@@ -13,9 +13,12 @@ _DEFAULTS = {"model": "small_cnn", "batch_size": 64, "lr": 1e-3, "seed": 0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add(flag: str, metavar: str, text: str, kind: Callable[[str], object] = _text) -> None:
+    """Declare the command's options."""
+
+    def add(flag: str, metavar: str, text: str, kind: Callable[[str], object] = non_empty) -> None:
         default = _DEFAULTS.get(flag[2:].replace("-", "_"), parser.get_default(flag[2:]))
-        text += "" if default is None else f" (default: {default})"
+        if default is not None:
+            text += f" (default: {default})"
         parser.add_argument(flag, metavar=metavar, type=kind, help=text)
 
     parser.set_defaults(backend="native", epochs=10)
@@ -24,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--data", "PATH", "a folder of class folders or of MNIST-style IDX files, or an .npz file")
     add("--size", "N", "the side that image files are scaled and cut to", whole(1, 2**14))
-    add("--pretrained", "FILE", "fine-tune these weights (.safetensors), or this .onnx file")
+    add("--pretrained", "FILE", "fine-tune a .safetensors or .onnx file, or a hub's OWNER/NAME")
     add_normalize(parser, "imagenet for pretrained colour networks, else none")
     parser.add_argument(
         "--augment",
@@ -34,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", "NAME", "a backend's name, or pkg.module:Class")
     add("--epochs", "N", "passes over the data; with --resume, that many more", whole(1))
     add("--batch-size", "N", "images per step, over all ranks", whole(1))
-    add("--lr", "RATE", "Adam's learning rate", _rate)
+    add("--lr", "RATE", "Adam's learning rate", rate)
     add("--seed", "N", "decides the first weights, shuffling and dropout", whole(0))
     add("--threads", "N", "threads of the native backend", whole(1, MAX_THREADS))
     add("--save", "FILE", "write a checkpoint after every epoch")
@@ -50,35 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from nativenn.cli._training import train
+    """Train, and print a row for each epoch."""
+    from nativenn.cli._train_loop import train
 
     return train(args, _DEFAULTS)
-
-
-def _text(text: str) -> str:
-    if not text:
-        raise argparse.ArgumentTypeError("must not be empty")
-    return text
-
-
-def whole(low: int, high: int = 2**63 - 1) -> Callable[[str], int]:
-    """Return the type of an option that takes a whole number."""
-
-    def whole_number(text: str) -> int:
-        if not low <= (number := int(text)) <= high:
-            rule = f"at least {low}" if number < low else f"at most {high}"
-            raise argparse.ArgumentTypeError(f"{text} must be {rule}")
-        return number
-
-    whole_number.__name__ = "whole number"  # argparse names the function when `int` fails.
-    return whole_number
-
-
-def _rate(text: str) -> float:
-    try:
-        rate = float(text)
-    except ValueError:
-        rate = math.nan
-    if not 0 < rate < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number such as 0.001")
-    return rate

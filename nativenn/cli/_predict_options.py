@@ -2,8 +2,8 @@
 
 import argparse
 
+from nativenn.cli._option_types import non_empty, whole
 from nativenn.cli._pixels import add_normalize
-from nativenn.cli._train import whole
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,10 +12,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", help="a .safetensors checkpoint, or an .onnx file")
     add("files", nargs="+", help="images, folders of images, or .npy and .npz files")
     add("--top", type=whole(1), default=3, metavar="K", help="classes to show (default: 3)")
-    add("--classes", metavar="FILE", help="their names, one a line (default: the checkpoint's)")
-    add_normalize(parser, "the checkpoint's, else none")
+    add(
+        "--classes",
+        type=non_empty,
+        metavar="FILE",
+        help="their names, one a line or in JSON (default: the model's own)",
+    )
+    add_normalize(parser, "the model's own, else none")
     add(
         "--output",
+        type=non_empty,
         metavar="FILE",
         help="for one file of arrays (default: NAME.outputs.npy or .npz)",
     )
@@ -25,6 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print each file's result."""
-    from nativenn.cli._prediction import predict
+    from nativenn.cli._predict_files import predict
 
     return predict(args)

@@ -1,4 +1,4 @@
-"""What ``nativenn train`` does. It is apart from the options, which every command imports."""
+"""The epochs of ``nativenn train``, and what it prints."""
 
 import math
 import sys
@@ -13,9 +13,13 @@ import numpy as np
 from nativenn import _charts, datasets, nn, optim
 from nativenn.check import CrossCheck, Mismatch
 from nativenn.cli import _curves
+from nativenn.cli._head import fit_head
 from nativenn.cli._pixels import AS_IS
 from nativenn.cli._process_group import FailedElsewhere, ProcessGroup
-from nativenn.cli._setup import Setup
+from nativenn.cli._terminal import printable
+from nativenn.cli._train_setup import Setup
+from nativenn.datasets._layout import Layout
+from nativenn.nn._names import listed
 
 # The reference backend is plain Python. Two images still reveal a wrong sum over the batch.
 _CHECKED_IMAGES = 2
@@ -29,10 +33,12 @@ def train(args: Namespace, defaults: Mapping[str, Any]) -> int:
         with ProcessGroup(args.mpi) as group:
             with group.together():
                 run = _Run(args, defaults, group)
-            run.join_ranks()
+            run.compare_ranks()
             with group.together():
                 if group.leads:
                     run.introduce()
+                    run.start_head()
+            run.join_ranks()
             run.train()
     except Mismatch as mismatch:
         print(f"nativenn train: cross-check failed: {mismatch}", file=sys.stderr)
@@ -45,8 +51,8 @@ def train(args: Namespace, defaults: Mapping[str, Any]) -> int:
 class _Run(Setup):
     """One training run."""
 
-    def join_ranks(self) -> None:
-        """Connect the trainers, now that every rank is known to have one."""
+    def compare_ranks(self) -> None:
+        """Refuse ranks that would not take the same steps."""
         if self.group.comm is None:
             return
         trainer, data = self.trainer, self.data
@@ -61,7 +67,12 @@ class _Run(Setup):
         with self.group.together():
             if any(other != mine for other in everyone):
                 raise ValueError("the ranks have different data or settings, but need the same")
-            trainer._join(self.group.comm)
+
+    def join_ranks(self) -> None:
+        """Connect the trainers, which gives every rank the weights of the first."""
+        if self.group.comm is not None:
+            with self.group.together():
+                self.trainer._join(self.group.comm)
 
     def introduce(self) -> None:
         """Say what is about to run, and cross-check it."""
@@ -76,6 +87,10 @@ class _Run(Setup):
             f"{len(data.x_test):,} test images of {'x'.join(map(str, data.input_shape))}, "
             f"{data.num_classes} classes",
         )
+        if isinstance(self.source, Layout):
+            _say("classes", listed(data.class_names))
+            for left_out in self.source.passed_over:
+                _say("note", str(left_out))
         for note in _notes(data):
             _say("note", note)
         _say("model", f"{self.name}, {parameters:,} parameters{resumed}")
@@ -94,7 +109,14 @@ class _Run(Setup):
             if self.oracle.name == "reference" and parameters > _SLOW_PARAMETERS:
                 _say("note", "reference is slow on a model this large; try --cross-check numpy")
             _say("cross-check", f"in one training step, {self._cross_check()}")
-        print("\nepoch      loss  test loss  test accuracy    images/s", flush=True)
+
+    def start_head(self) -> None:
+        """Fit a new head, while the pretrained layers are still as they came."""
+        if self.args.pretrained:
+            data, trainer = self.data, self.trainer
+            fit_head(trainer.model, self.images(data.x_train), data.y_train, self.settings["seed"])
+            accuracy = trainer.evaluate(self.images(data.x_test), data.y_test)["accuracy"]
+            _say("head", f"fitted alone, with a test accuracy of {accuracy:.4f}")
 
     def _cross_check(self) -> str:
         """Take one step with a copy of the model, which leaves the run itself as it was."""
@@ -110,6 +132,8 @@ class _Run(Setup):
         args, trainer, data = self.args, self.trainer, self.data
         terminal = sys.stderr.isatty()
         progress = self.group.leads and (terminal if args.progress is None else args.progress)
+        if self.group.leads:
+            print("\nepoch      loss  test loss  test accuracy    images/s", flush=True)
         finished = None
         try:
             for _ in range(args.epochs):
@@ -129,9 +153,10 @@ class _Run(Setup):
             if finished and args.plot:
                 title = f"{self.name} on {trainer.model.backend.name}"
                 _charts.save(_curves.figure(title, *finished), args.plot)
-                print(f"drew the learning curves in {args.plot}")
+                print(printable(f"drew the learning curves in {args.plot}"))
             if finished and args.save:
-                print(f"saved the last finished epoch in {args.save}; continue it with --resume")
+                saved = printable(args.save)
+                print(f"saved the last finished epoch in {saved}; continue it with --resume")
 
     def _finish_epoch(self) -> str:
         """Test and save the model, and return the start of its row in the table."""
@@ -155,15 +180,13 @@ def _notes(data: datasets.Dataset) -> list[str]:
     notes = []
     unseen = np.flatnonzero(np.bincount(data.y_train, minlength=data.num_classes) == 0)
     if unseen.size:
-        notes.append(
-            f"no training image has the label {unseen[0]}"
-            + (f", nor {unseen.size - 1:,} others" if unseen.size > 1 else "")
-            + "; classes count from 0"
-        )
-    if isinstance(data.x_train, np.ndarray) and (top := float(data.x_train.max())) > 100:
+        others = f", nor {unseen.size - 1:,} others" if unseen.size > 1 else ""
+        notes.append(f"no training image has the label {unseen[0]}{others}; classes count from 0")
+    if isinstance(data.x_train, np.ndarray) and data.x_train.max() > 100:
+        top = float(data.x_train.max())
         notes.append(f"float images are not scaled, and these reach {top:g}; 0 to 1 trains better")
     return notes
 
 
 def _say(topic: str, text: str) -> None:
-    print(f"{topic:<12} {text}", flush=True)
+    print(f"{topic:<12} {printable(text)}", flush=True)
