@@ -170,7 +170,7 @@ def test_a_run_that_diverges_keeps_the_old_checkpoint(cli, folder, batch_size):
         ("--threads 5000", "must be at most 1024"),
         ("--save=", "must not be empty"),
         ("--backend gpu", "no backend is named 'gpu'"),
-        ("--backend tests.cli.helpers:OnlyReLU", "Conv2d"),
+        ("--backend tests.cli.helpers:OnlyReLU", "lacks the trait"),
         ("--cross-check numpy", "comparing numpy with itself"),
         ("--data nowhere", "nowhere: No such file or directory"),
         ("--data small.npz", "small_cnn cannot take images of shape (1, 5, 7)"),
