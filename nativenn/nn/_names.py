@@ -26,8 +26,10 @@ def join(prefix: str, name: str) -> str:
 def listed(names: Iterable[object], most: int = 8) -> str:
     """Quote the first few of ``names``."""
     quoted = [repr(name)[:80] for name in names]
-    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + rest or "none"
+    if not quoted:
+        return "none"
+    text = ", ".join(quoted[:most])
+    return f"{text} and {len(quoted) - most} more" if len(quoted) > most else text
 
 
 def mismatch(missing: list[str], unexpected: list[str]) -> str:
@@ -39,14 +41,18 @@ def mismatch(missing: list[str], unexpected: list[str]) -> str:
 def prefix_remedy(missing: list[str], unexpected: list[Any]) -> str:
     """Name a prefix that alone keeps two sets of names apart, such as PyTorch's ``module.``."""
     given = [name for name in unexpected if isinstance(name, str)]
-    for longer, shorter, remedy in (given, {*missing}, "remove"), (missing, {*given}, "add"):
-        cuts = (
-            n[: i + 1]
-            for n in longer
-            for i, c in enumerate(n)
-            if c == "." and n[i + 1 :] in shorter
-        )
-        for prefix, count in Counter(cuts).most_common(1):
-            if 2 * count > len(shorter):
-                return f"they differ by the prefix {prefix!r}: {remedy} it in the given names"
+    if prefix := _extra_prefix(given, set(missing)):
+        return f"they differ by the prefix {prefix!r}: remove it in the given names"
+    if prefix := _extra_prefix(missing, set(given)):
+        return f"they differ by the prefix {prefix!r}: add it in the given names"
     return ""
+
+
+def _extra_prefix(longer: list[str], shorter: set[str]) -> str | None:
+    """Return the prefix that turns over half of ``shorter`` into names of ``longer``, if any."""
+    counts: Counter[str] = Counter()
+    for name in longer:
+        for end, character in enumerate(name, 1):
+            if character == "." and name[end:] in shorter:
+                counts[name[:end]] += 1
+    return next((prefix for prefix, n in counts.most_common(1) if 2 * n > len(shorter)), None)

@@ -36,22 +36,19 @@ def frame():
 
 
 @pytest.mark.parametrize("how", ["fit", "step", "stream"])
-def test_other_columns_get_a_warning_also_after_a_save(frame, how, tmp_path):
+def test_columns_go_by_their_names_also_after_a_save(frame, how, tmp_path):
     run = trainer()
     run.fit([(frame, Y)]) if how == "stream" else getattr(run, how)(frame, Y)
     run.save(tmp_path / "run")
     run, turned = pickle.loads(pickle.dumps(nn.Trainer.load(tmp_path / "run"))), frame[[*"cba"]]
     model = run.model
     assert_exact(model.predict(frame), model.predict(X))
-    uses = [model.predict, model.forward, lambda x: model.features(x, "0")]
-    uses += [
-        lambda x: run.evaluate(x, Y),
-        lambda x: run.evaluate([(x, Y)]),
-        lambda x: run.fit(x, Y),
-    ]
-    for use in uses:
-        with pytest.warns(UserWarning, match="columns 'c', 'b', 'a', but .* on 'a', 'b', 'c'"):
-            use(turned)
+    for use in (model.predict, model.forward, lambda x: model.features(x, "0")["0"]):
+        assert_exact(use(turned), use(X))
+        with pytest.raises(ValueError, match=r"columns 'b', 'c', 'd', but .* on 'a', 'b', 'c'"):
+            use(frame.set_axis([*"bcd"], axis=1))
+        with pytest.warns(UserWarning, match=r"'d' from column 2 on, .* goes by their order"):
+            assert_exact(use(frame.set_axis([*"abd"], axis=1)), use(X))
 
 
 def test_a_table_that_is_indexed_by_column():
@@ -71,8 +68,7 @@ def test_a_table_that_is_indexed_by_column():
 
     model = trained(Table("abc"), Y)
     assert_same_state(model, trained(X, Y))
-    with pytest.warns(UserWarning, match="columns 'c', 'b', 'a', but .* on 'a', 'b', 'c'"):
-        model.predict(Table("cba"))
+    assert_exact(model.predict(Table("cba")), model.predict(X[:, ::-1]))
 
 
 def test_a_frame_among_several_inputs(frame):
@@ -82,8 +78,8 @@ def test_a_frame_among_several_inputs(frame):
 
     run = nn.Trainer(nn.Model(Two(), {"a": 3, "b": 3}), nn.MseLoss(), optim.Sgd())
     run.fit({"a": X, "b": frame}, X)
-    with pytest.warns(UserWarning, match=r"x\['b'\] has the columns 'c', 'b' from column 1 on"):
-        run.model.predict({"a": frame[[*"cba"]], "b": frame[[*"acb"]]})
+    found = run.model.predict({"a": frame[[*"cba"]], "b": frame[[*"acb"]]})
+    assert_exact(found, run.model.predict({"a": X[:, ::-1], "b": X}))
 
 
 @pytest.mark.parametrize("kind", ["csr_matrix", "coo_matrix", "csc_array"])

@@ -13,7 +13,7 @@ from nativenn._graph.node import Node
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current, tracing
 from nativenn._graph.trees import flatten, mapped
-from nativenn.check._gradients.segments import Segment, Traced
+from nativenn.check._gradients.segments import EvaluatedGraph, Segment
 from nativenn.check._gradients.slopes import Arrays, judge_gradient
 from nativenn.check._judging.compare import Verdict
 from nativenn.check._judging.rounding import Array
@@ -37,16 +37,11 @@ def check_gradients(
     mode ``training``, on the values that reach it. A function of `ops` takes its arguments, and
     each float array among them is checked. ``backend`` is by default the model's own.
     """
-    subject, rng = (
-        model_or_function,
-        np.random.default_rng(integer(_OP, "seed", seed, 0, 2**64 - 1)),
-    )
+    subject = model_or_function
+    rng = np.random.default_rng(integer(_OP, "seed", seed, 0, 2**64 - 1))
     if isinstance(subject, Model):
-        name, traced = (
-            "the model",
-            _trace_model(subject, inputs, flag(_OP, "training", training), backend),
-        )
-        report = Report(name, seed, [f"gradients on {traced.backend.name}, in float64"], {})
+        traced = _trace_model(subject, inputs, flag(_OP, "training", training), backend)
+        report = _empty_report("the model", seed, traced)
         for nodes in traced.layers:
             groups = [(_label(traced, t), [t]) for t in _sources(traced, nodes)]
             _check(report, nodes[0].origin.layer, traced, nodes, groups, rng)
@@ -62,13 +57,19 @@ def check_gradients(
         )
     name = getattr(subject, "__name__", "the function")
     traced, labels = _trace_function(subject, inputs, backend)
-    report = Report(name, seed, [f"gradients on {traced.backend.name}, in float64"], {})
+    report = _empty_report(name, seed, traced)
     groups = [(labels[t], [t]) for t in _sources(traced, traced.nodes)]
     _check(report, name, traced, traced.nodes, groups, rng)
     return report
 
 
-def _trace_model(model: Model, inputs: Sequence[Any], training: bool, backend: Any) -> Traced:
+def _empty_report(name: str, seed: int, traced: EvaluatedGraph) -> Report:
+    return Report(name, seed, [f"gradients on {traced.backend.name}, in float64"], {})
+
+
+def _trace_model(
+    model: Model, inputs: Sequence[Any], training: bool, backend: Any
+) -> EvaluatedGraph:
     if len(inputs) != 1:
         raise TypeError(
             f"{_OP}: a model takes one batch, as an array or a dict, but {len(inputs)} were given"
@@ -78,12 +79,12 @@ def _trace_model(model: Model, inputs: Sequence[Any], training: bool, backend: A
     with twin._network.tracing(shapes, training=training, backward=True) as done:
         graph = current().graph
     given = {t: array.astype(t.dtype) for t, array in zip(done.inputs, arrays, strict=True)}
-    return Traced(graph, given, flatten(done.output)[0], twin.backend, twin._store)
+    return EvaluatedGraph(graph, given, flatten(done.output)[0], twin.backend, twin._store)
 
 
 def _trace_function(
     f: Any, inputs: Sequence[Any], backend: Any
-) -> tuple[Traced, dict[Tensor, str]]:
+) -> tuple[EvaluatedGraph, dict[Tensor, str]]:
     backend = get_backend(getattr(f, "_backend", "native") if backend is None else backend)
     given: dict[Tensor, Array] = {}
     labels: dict[Tensor, str] = {}
@@ -93,7 +94,8 @@ def _trace_function(
             return value
         array = as_array(_OP, value)
         array = array.astype(FLOAT64) if array.dtype.kind == "f" else array
-        given[t := current().input(("x", len(given)), array)] = array
+        t = current().input(("x", len(given)), array)
+        given[t] = array
         return t
 
     with tracing(FLOAT64, backend) as trace:
@@ -101,17 +103,18 @@ def _trace_function(
         for i, value in enumerate(arguments):
             leaves = [t for t in flatten(value)[0] if isinstance(t, Tensor)]
             for j, t in enumerate(leaves):
-                labels[t] = f"array {j} of " * (value is not t) + f"argument {i}"
+                labels[t] = f"argument {i}" if value is t else f"array {j} of argument {i}"
         results = [t for t in flatten(f(*arguments))[0] if isinstance(t, Tensor)]
-    return Traced(trace.graph, given, results, backend, None), labels
+    return EvaluatedGraph(trace.graph, given, results, backend, None), labels
 
 
-def _sources(traced: Traced, nodes: list[Node]) -> list[Tensor]:
+def _sources(traced: EvaluatedGraph, nodes: list[Node]) -> list[Tensor]:
+    """List the tensors to which some nodes give a gradient."""
     varying = (t for t in traced.inputs_of(nodes) if t in traced.varying)
     return [t for t in varying if t.dtype.kind == "f" and t.size]
 
 
-def _label(traced: Traced, t: Tensor) -> str:
+def _label(traced: EvaluatedGraph, t: Tensor) -> str:
     if t in traced.params:
         return repr(traced.params[t])
     maker = traced.producers[t].origin.layer
@@ -121,35 +124,37 @@ def _label(traced: Traced, t: Tensor) -> str:
 def _check(
     report: Report,
     name: str,
-    traced: Traced,
+    traced: EvaluatedGraph,
     nodes: list[Node],
     groups: list[tuple[str, list[Tensor]]],
     rng: np.random.Generator,
 ) -> None:
     """Judge the gradient that some nodes give to each group of tensors, and add it to a report."""
-    if not (groups and (outputs := traced.outputs_of(nodes))):
+    outputs = traced.outputs_of(nodes)
+    if not groups or not outputs:
         return
-    segment, outcome = (
-        Segment(traced, nodes, outputs),
-        report.outcomes.setdefault(name, Outcome(name)),
-    )
+    segment = Segment(traced, nodes, outputs)
+    outcome = report.outcomes.setdefault(name, Outcome(name))
     sources = tuple(t for _, group in groups for t in group)
     missing = _missing(segment, sources, outputs)
     if missing:  # A first layer needs no gradient for its input, as in training.
         sources = tuple(t for t in sources if t in traced.params)
-        sources = () if _missing(segment, sources, outputs) else sources
+        if _missing(segment, sources, outputs):
+            sources = ()
+    differentiable = set(sources)
     for what, group in groups:
-        checked = [t for t in group if t in {*sources}]
-        verdict = (
-            _judge(segment, traced, checked, sources, rng) if checked else Verdict(skipped=missing)
-        )
+        checked = [t for t in group if t in differentiable]
+        if checked:
+            verdict = _judge(segment, traced, checked, sources, rng)
+        else:
+            verdict = Verdict(skipped=missing)
         if verdict.skipped:
             outcome.skipped[verdict.skipped] += 1
             continue
         outcome.oracles += Counter(["finite differences"])
         if verdict.problem:
             outcome.failed += 1
-            shapes = f", of shape {group[0].shape}" * (len(group) == 1)
+            shapes = f", of shape {group[0].shape}" if len(group) == 1 else ""
             found = name, verdict.problem, verdict.detail, None, f"the gradient of {what}{shapes}"
             outcome.failures.append(Failure(*found, (), 1, verdict.pattern, (), ""))
         else:
@@ -169,7 +174,7 @@ def _missing(segment: Segment, sources: tuple[Tensor, ...], outputs: list[Tensor
 
 def _judge(
     segment: Segment,
-    traced: Traced,
+    traced: EvaluatedGraph,
     group: list[Tensor],
     sources: tuple[Tensor, ...],
     rng: np.random.Generator,

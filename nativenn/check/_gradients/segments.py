@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from nativenn.ops._movement import zeros_like
 Values = Mapping[Tensor, Array]
 
 
-class Traced:
+class EvaluatedGraph:
     """A graph, with the value of each tensor that passes from one layer to another.
 
     A value whose gradient is stopped counts as a constant, which it is to the gradient.
@@ -34,33 +35,37 @@ class Traced:
         self.backend, self.store, self.results = backend, store, results
         self.producers = graph.producers()
         work = [node for node in graph if node.op not in (INPUT, CONSTANT, OUTPUT)]
-        self.nodes = _behind(results, work)
+        self.nodes = _nodes_behind(results, work)
         self.params: dict[Tensor, str] = {}
         """The parameters that learn, with their names."""
         self._state: dict[str, Array] = {}
         self.values = dict(given)
         if store is not None:
-            arrays = {name: array.copy() for name, array in store.arrays().items()}
-            self._state = {name: arrays[name] for name in store.state}
-            for t, node in self.producers.items():
-                group, name = node.options["port"] if node.op is INPUT else ("", "")
-                if group == "tensor" and name in store.params.keys() - store.frozen:
-                    self.params[t], self.values[t] = name, arrays[name]
-        sources = [t for t in self.values if t.dtype.kind == "f"]
-        self.varying = downstream(self.nodes, sources)
-        self.layers: list[list[Node]] = []
+            self._copy_tensors(store)
+        self.varying = downstream(self.nodes, [t for t in self.values if t.dtype.kind == "f"])
+        by_layer = groupby(self.nodes, lambda node: node.origin.layer)
+        self.layers = [list(nodes) for _, nodes in by_layer]
         """The runs of nodes that belong to one layer or module."""
-        for node in self.nodes:
-            if not self.layers or self.layers[-1][0].origin.layer != node.origin.layer:
-                self.layers.append([])
-            self.layers[-1].append(node)
         self._readers: dict[Tensor, set[Node]] = defaultdict(set)
         for node in self.nodes:
             for t in node.reads():
                 self._readers[t].add(node)
-        passed = [t for nodes in self.layers for t in self.inputs_of(nodes) if t not in self.values]
-        passed = list(dict.fromkeys(passed))
-        self.values |= zip(passed, Segment(self, work, passed).forward({}), strict=True)
+        read = dict.fromkeys(t for nodes in self.layers for t in self.inputs_of(nodes))
+        activations = [t for t in read if t not in self.values]
+        computed = Segment(self, work, activations).forward({})
+        self.values.update(zip(activations, computed, strict=True))
+
+    def _copy_tensors(self, store: Store) -> None:
+        """Remember a model's state, and the values of its parameters that learn."""
+        arrays = {name: array.copy() for name, array in store.arrays().items()}
+        self._state = {name: arrays[name] for name in store.state}
+        learning = store.params.keys() - store.frozen
+        for t, node in self.producers.items():
+            if node.op is INPUT:
+                group, name = node.options["port"]
+                if group == "tensor" and name in learning:
+                    self.params[t] = name
+                    self.values[t] = arrays[name]
 
     def inputs_of(self, nodes: Sequence[Node]) -> list[Tensor]:
         """List what some nodes read from outside, except constants and a model's other tensors."""
@@ -72,24 +77,25 @@ class Traced:
 
     def outputs_of(self, nodes: Sequence[Node]) -> list[Tensor]:
         """List the floats with a gradient that some nodes make, and that others read."""
-        inside = set(nodes)
+        inside, results = set(nodes), set(self.results)
         made = (t for node in nodes for t in node.outputs if t in self.varying)
         wanted = (t for t in made if t.dtype.kind == "f" and t.size)
-        return [
-            t for t in wanted if t in {*self.results} or not inside.issuperset(self._readers[t])
-        ]
+        return [t for t in wanted if t in results or not inside.issuperset(self._readers[t])]
 
     def load(self, changes: Values, tensors: Iterable[Tensor]) -> None:
-        """Give a model these parameters, and its first state and random draws."""
-        if (store := self.store) is not None:
-            store.attempts += 1
-            for name, array in self._state.items():
-                self.backend.load(store.state[name], array)
-            for t in (t for t in tensors if t in self.params):
+        """Give a model these parameters, and reset its state and its random draws."""
+        store = self.store
+        if store is None:
+            return
+        store.attempts += 1
+        for name, array in self._state.items():
+            self.backend.load(store.state[name], array)
+        for t in tensors:
+            if t in self.params:
                 self.backend.load(store.params[self.params[t]], changes.get(t, self.values[t]))
 
 
-def _behind(results: list[Tensor], nodes: list[Node]) -> list[Node]:
+def _nodes_behind(results: list[Tensor], nodes: list[Node]) -> list[Node]:
     """List the nodes through which a gradient could flow from ``results``, and what they read."""
     needed, found = set(results), []
     for node in reversed(nodes):
@@ -102,7 +108,9 @@ def _behind(results: list[Tensor], nodes: list[Node]) -> list[Node]:
 class Segment:
     """Some nodes of a graph, from the values that they read to ``outputs``."""
 
-    def __init__(self, traced: Traced, nodes: Sequence[Node], outputs: list[Tensor]) -> None:
+    def __init__(
+        self, traced: EvaluatedGraph, nodes: Sequence[Node], outputs: list[Tensor]
+    ) -> None:
         self._traced, self._nodes, self._outputs = traced, nodes, outputs
         self.inputs = traced.inputs_of(nodes)
         self._replays: dict[tuple[Tensor, ...], Replay] = {}
@@ -131,12 +139,11 @@ class Segment:
     def _run(self, changes: Values, sources: tuple[Tensor, ...]) -> Replay:
         traced = self._traced
         if sources not in self._replays:
-            space = (
-                Workspace(traced.backend, {})
-                if traced.store is None
-                else ModelWorkspace(traced.store)
-            )
-            self._replays[sources] = space.bind(None, lambda: self._plan(sources))
+            if traced.store is None:
+                workspace = Workspace(traced.backend, {})
+            else:
+                workspace = ModelWorkspace(traced.store)
+            self._replays[sources] = workspace.bind(None, lambda: self._plan(sources))
         replay = self._replays[sources]
         traced.load(changes, self.inputs)
         replay.feed("x", [changes.get(t, traced.values[t]) for t in self.inputs])

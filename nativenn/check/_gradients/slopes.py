@@ -27,7 +27,7 @@ class _Slope(NamedTuple):
     claimed: float
     measured: float
     allowed: float
-    telling: bool
+    conclusive: bool
 
     @property
     def wrong(self) -> bool:
@@ -45,10 +45,13 @@ def judge_gradient(
     """Compare ``backward(point, dy)``, a gradient for each array, with the slope of ``forward``."""
     with np.errstate(all="ignore"):
         for attempt in _ATTEMPTS:
-            slope = first = _measure(forward, backward, point, rng, *attempt)
-            if first.wrong and (slope := _measure(forward, backward, point, rng, *attempt)).wrong:
-                return _failure(first, slope)
-            if slope.telling and not first.wrong:
+            slope = _measure(forward, backward, point, rng, *attempt)
+            if slope.wrong:
+                # A kink may have been crossed, so only two disagreements in a row count.
+                second = _measure(forward, backward, point, rng, *attempt)
+                if second.wrong:
+                    return _failure(slope, second)
+            elif slope.conclusive:
                 return Verdict(abs(slope.claimed - slope.measured) / slope.allowed)
     return Verdict(skipped="the function is not finite and smooth near these inputs")
 
@@ -64,8 +67,8 @@ def _measure(
     point, direction = [], []
     for x in given:
         typical = _norm(finite(x)) / np.sqrt(max(x.size, 1)) or 1.0
-        moved = x * (1 + jitter * rng.normal(size=x.shape))
-        point.append(np.where(x == 0, jitter * typical * rng.uniform(0.5, 1, x.shape), moved))
+        jittered = x * (1 + jitter * rng.normal(size=x.shape))
+        point.append(np.where(x == 0, jitter * typical * rng.uniform(0.5, 1, x.shape), jittered))
         direction.append(typical * rng.normal(size=x.shape) * np.isfinite(x))
     results = forward(point)
     dy = [rng.normal(size=y.shape) * ~np.isinf(y) for y in results]
@@ -73,20 +76,23 @@ def _measure(
     claims = np.where(_joined(direction) == 0, 0.0, claims)
 
     weights, y = _joined(dy), _joined(results)
-    ahead, behind = (
-        _joined(forward([x + side * step * d for x, d in zip(point, direction, strict=True)]))
-        for side in (1, -1)
-    )
-    # An output that stays infinite, as a mask does, has no slope.
-    right, left = (np.where(t == y, 0.0, t - y) * weights / step for t in (ahead, behind))
+
+    def change(distance: float) -> Array:
+        moved = _joined(forward([x + distance * d for x, d in zip(point, direction, strict=True)]))
+        # An output that stays infinite, as a mask does, has no slope.
+        return np.where(moved == y, 0.0, moved - y) * weights / step
+
+    right, left = change(step), change(-step)
     slopes, size = (right - left) / 2, _norm(weights * finite(y))
     scale = _norm(slopes) + _norm(finite(claims))
     # Where the slopes on both sides differ, for a kink, a curve or noise, the truth lies between.
     doubt = _DEVIATIONS * _norm(right + left)
-    eps = np.finfo(np.float32 if (y.astype(np.float32) == y).all() and jitter else np.float64).eps
+    # Results that float32 holds exactly, at a random point, were computed in float32.
+    is_single = jitter > 0 and (y.astype(np.float32) == y).all()
+    eps = np.finfo(np.float32 if is_single else np.float64).eps
     allowed = _TOLERANCE * scale + doubt + (8 * float(eps) * size + 1e-14) / step
-    telling = allowed <= _RESOLUTION * scale + _NEGLIGIBLE * (1 + size)
-    return _Slope(float(claims.sum()), float(slopes.sum()), allowed, telling)
+    conclusive = allowed <= _RESOLUTION * scale + _NEGLIGIBLE * (1 + size)
+    return _Slope(float(claims.sum()), float(slopes.sum()), allowed, conclusive)
 
 
 def _failure(first: _Slope, second: _Slope) -> Verdict:

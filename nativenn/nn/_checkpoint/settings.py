@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nativenn._arguments import FLOAT64, FLOATS, INT64, describe
 from nativenn.nn._checkpoint.file import Checkpoint
-from nativenn.nn._layers import gpt  # noqa: F401 (a file may name it, and `nn` does not)
+from nativenn.nn._layers import gpt  # noqa: F401 (registers a layer that `nn` does not export)
 from nativenn.nn._layers.base import (
     BUILT_IN,
     LAYER_BUDGET,
@@ -23,9 +23,9 @@ from nativenn.nn._layers.module import ARGUMENTS, Module, Parameter, attributes
 
 # A container and its list are a level each, and a layer's settings add a few.
 _MAX_NESTING = 2 * MAX_DEPTH + 16
-_GROUP = "argument"
-# The built-in layers of packages that stand on this one, and load when a file names them.
-_HOMES = {"OnnxGraph": "nativenn.onnx"}
+_ARRAY_GROUP = "argument"
+# Built-in layers of packages above this one, which are imported when a file names their layer.
+_PACKAGES = {"OnnxGraph": "nativenn.onnx"}
 
 
 class Encoder:
@@ -53,7 +53,7 @@ class Encoder:
         if in_module and isinstance(value, Parameter):
             return {"parameter": self.encode(value.shape)}
         if in_module and type(value) is np.ndarray and value.dtype.kind in "biuf":
-            name = f"{_GROUP}/{len(self.arrays)}"
+            name = f"{_ARRAY_GROUP}/{len(self.arrays)}"
             wide = FLOAT64 if value.dtype.kind == "f" else INT64
             self.arrays[name] = value if value.dtype in FLOATS else value.astype(wide)
             return {"array": name, "dtype": value.dtype.name}
@@ -81,9 +81,9 @@ class Encoder:
             "args": self.encode(args, True),
             "kwargs": {name: self.encode(value, True) for name, value in kwargs.items()},
         }
-        now, anew = attributes(module), attributes(cls(*args, **kwargs))
-        for name in now | anew:
-            if not _alike(now.get(name), anew.get(name)):
+        actual, rebuilt = attributes(module), attributes(cls(*args, **kwargs))
+        for name in actual | rebuilt:
+            if not _alike(actual.get(name), rebuilt.get(name)):
                 raise ValueError(
                     f"save: the arguments of {cls.__name__} do not make its attribute {name!r} "
                     "again, so the file would open as another network; set it in __init__ from "
@@ -112,11 +112,13 @@ def _alike(a: Any, b: Any) -> bool:
 
 
 def _fields(layer: Part) -> dict[str, Any]:
+    """Return the settings of a built-in or a custom layer, which are its dataclass fields."""
     cls = type(layer)
-    fields: Any = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     # The settings go back through __init__, which only matches the fields if dataclass wrote it.
-    maker = next(base for base in cls.__mro__ if "__init__" in vars(base))
-    if maker is not object and not is_built_in(layer) and "__dataclass_fields__" not in vars(maker):
+    owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
+    is_handwritten = owner is not object and "__dataclass_fields__" not in vars(owner)
+    if is_handwritten and not is_built_in(layer):
         raise TypeError(
             f"save: {cls.__name__} has its own __init__, so its settings are unknown; "
             "make it a dataclass"
@@ -126,10 +128,13 @@ def _fields(layer: Part) -> dict[str, Any]:
 
 def custom_classes(custom: Iterable[type[Part]]) -> dict[str, type[Part]]:
     """Return the caller's layer classes by name."""
+    refusal = "load: custom must be a list of subclasses of nn.Layer or nn.Module"
+    if not isinstance(custom, Iterable):
+        raise TypeError(refusal)
     classes: dict[str, type[Part]] = {}
-    for cls in custom if isinstance(custom, Iterable) else [None]:
+    for cls in custom:
         if not (isinstance(cls, type) and issubclass(cls, Part)):
-            raise TypeError("load: custom must be a list of subclasses of nn.Layer or nn.Module")
+            raise TypeError(refusal)
         if classes.setdefault(cls.__name__, cls) is not cls:
             raise ValueError(f"load: custom has two classes named {cls.__name__}")
     return classes
@@ -168,20 +173,15 @@ class Decoder:
         if "parameter" in value:
             return Parameter(inner(value["parameter"]))
         if "array" in value:
-            if (
-                value["array"] not in self._file.names
-                or np.dtype(value["dtype"]).kind not in "biuf"
-            ):
-                raise ValueError(f"it lacks the array {describe(value['array'])} of real numbers")
-            return self._file.tensor(value["array"]).astype(value["dtype"])
+            return self._array(value["array"], value["dtype"])
         if "module" in value:
             cls = self._class("module", value["module"])
             # The caller's constructor and forward must not meet damaged arguments.
             self._file.verify()
             kwargs = {name: inner(item) for name, item in dict(value["kwargs"]).items()}
             return cls(*map(inner, value["args"]), **kwargs)
-        if value.get("layer") in _HOMES:
-            importlib.import_module(_HOMES[value["layer"]])
+        if value.get("layer") in _PACKAGES:
+            importlib.import_module(_PACKAGES[value["layer"]])
         if "custom" in value:
             cls = self._class("custom layer", value["custom"])
         elif value["layer"] in BUILT_IN:
@@ -189,6 +189,11 @@ class Decoder:
         else:
             raise ValueError(f"it has a layer of unknown type {describe(value['layer'])}")
         return cls(**{name: inner(item) for name, item in dict(value["settings"]).items()})
+
+    def _array(self, name: str, dtype: str) -> NDArray[Any]:
+        if name not in self._file.names or np.dtype(dtype).kind not in "biuf":
+            raise ValueError(f"it lacks the array {describe(name)} of real numbers")
+        return self._file.tensor(name).astype(dtype)
 
     def _class(self, kind: str, name: Any) -> type[Part]:
         if name not in self._custom:

@@ -141,7 +141,8 @@ class MultiheadAttention(AttentionLayer):
             real = _real_keys(scope.info.label, key_mask, key)[:, None, None]
             mask = real if mask is None else ops.where(real, mask, -math.inf)
         y = ops.attention(*heads, mask=mask, causal=causal, dropout=self.dropout)
-        return self.out_proj(y.transpose(SWAP).reshape(query.shape))
+        output: Tensor = self.out_proj(y.transpose(SWAP).reshape(query.shape))
+        return output
 
 
 def _check_keys(query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -245,4 +246,5 @@ class TransformerEncoderLayer(AttentionLayer):
             x = x + attend(self.norm1(x))
             return x + feed_forward(self.norm2(x))
         x = self.norm1(x + attend(x))
-        return self.norm2(x + feed_forward(x))
+        output: Tensor = self.norm2(x + feed_forward(x))
+        return output

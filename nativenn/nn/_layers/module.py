@@ -172,8 +172,10 @@ def stand_in(scope: Scope) -> Any:
     """Return what represents the layer of a scope within `forward`."""
     if scope.stand_in is None:
         layer = scope.info.layer
-        is_module = isinstance(layer, Module)
-        scope.stand_in = _module_stand_in(scope, layer) if is_module else _LayerStandIn(scope)
+        if isinstance(layer, Module):
+            scope.stand_in = _module_stand_in(scope, layer)
+        else:
+            scope.stand_in = _LayerStandIn(scope)
     return scope.stand_in
 
 

@@ -6,28 +6,37 @@ from typing import Any
 
 import numpy as np
 
+from nativenn.nn._model.data import batch_array
 from nativenn.nn._names import listed
 
 
 class Columns(dict[str, list[str]]):
-    """By the name of the input, which is ``""`` for an only one. A model goes by their order."""
+    """The columns' names for each input. The key of a model's only input is ``""``."""
 
     def check(self, op: str, x: Any) -> None:
         """Warn of a frame with other columns."""
-        for key, names in _names_in(x):
-            if (known := self.get(key, names)) != names:
-                pairs = enumerate(zip(names, known, strict=False))
-                at = next((i for i, (a, b) in pairs if a != b), 0)
-                what, start = f"x[{key!r}]" if key else "x", f" from column {at} on" * bool(at)
-                warnings.warn(
-                    f"{op}: {what} has the columns {listed(names[at:])}{start}, but the model "
-                    f"was trained on {listed(known[at:])}, and goes by their order",
-                    stacklevel=3,
-                )
+        self.aligned(op, x)
+
+    def aligned(self, op: str, x: Any) -> Any:
+        """Return ``x``, with the columns of its frames in the order that the model knows."""
+        if not self or type(x) is np.ndarray:
+            return x
+        if not isinstance(x, Mapping):
+            return _aligned(f"{op}: x", x, self.get(""))
+        aligned = {}
+        for key, data in x.items():
+            aligned[key] = _aligned(f"{op}: x[{key!r}]", data, self.get(str(key)))
+        return aligned
 
     def learn(self, x: Any) -> None:
         """Expect the columns of any frames in ``x`` from now on."""
-        self.update(_names_in(x))
+        if type(x) is np.ndarray:
+            return
+        inputs = x if isinstance(x, Mapping) else {"": x}
+        for key, data in inputs.items():
+            names = _column_names(data)
+            if names is not None:
+                self[str(key)] = names
 
     def restore(self, saved: Any) -> None:
         """Take them from a checkpoint's description, which may be damaged."""
@@ -37,13 +46,29 @@ class Columns(dict[str, list[str]]):
             self[key] = list(names)
 
 
-def _names_in(x: Any) -> list[tuple[str, list[str]]]:
-    if type(x) is np.ndarray:
-        return []
-    inputs = x.items() if isinstance(x, Mapping) else [("", x)]
+def _column_names(data: Any) -> list[str] | None:
+    if not hasattr(data, "columns"):
+        return None
     # The `columns` of an Arrow table are its data.
-    return [
-        (str(key), list(map(str, getattr(data, "column_names", data.columns))))
-        for key, data in inputs
-        if hasattr(data, "columns")
-    ]
+    return [str(name) for name in getattr(data, "column_names", data.columns)]
+
+
+def _aligned(what: str, data: Any, known: list[str] | None) -> Any:
+    """Reorder a frame that has the known columns, and refuse one that has only moved some."""
+    names = _column_names(data)
+    if names is None or known is None or names == known:
+        return data
+    positions = {name: i for i, name in enumerate(names)}
+    if len(positions) == len(names) == len(known) and positions.keys() == set(known):
+        return batch_array(what, data)[:, [positions[name] for name in known]]
+    pairs = list(zip(names, known, strict=False))
+    first = next((i for i, (name, expected) in enumerate(pairs) if name != expected), 0)
+    where = f" from column {first} on" if first else ""
+    problem = (
+        f"{what} has the columns {listed(names[first:])}{where}, but the model was trained on "
+        f"{listed(known[first:])}"
+    )
+    if not set(known).isdisjoint(name for name, expected in pairs if name != expected):
+        raise ValueError(f"{problem}; rename them, or pass an array to go by their order")
+    warnings.warn(f"{problem}, and goes by their order", stacklevel=4)
+    return data

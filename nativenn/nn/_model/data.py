@@ -39,24 +39,30 @@ def batch_array(name: str, data: Any) -> NDArray[Any]:
     return array
 
 
+def _is_frame(data: object) -> bool:
+    return hasattr(data, "iloc") or (hasattr(data, "columns") and hasattr(data, "__array__"))
+
+
+def _has_rows(data: object) -> bool:
+    """Say whether ``data`` can tell its number of samples, and can be indexed for some."""
+    if not hasattr(data, "__getitem__") or isinstance(data, (str, bytes, Mapping)):
+        return False
+    shape = getattr(data, "shape", None)
+    return hasattr(data, "__len__") if shape is None else shape != ()
+
+
 class Rows:
     """Samples that stay where they are until a batch of them is asked for."""
 
     def __init__(self, name: str, data: Any) -> None:
-        self._is_frame = hasattr(data, "iloc") or (
-            hasattr(data, "columns") and hasattr(data, "__array__")
-        )
-        if self._is_frame:  # Asking one for rows costs more than a step, or gives columns.
+        self._is_frame = _is_frame(data)
+        if self._is_frame:  # Indexing a frame is slower than a step, or selects columns.
             data = batch_array(name, data)
         elif hasattr(data, "tocsr"):
             data = data.tocsr()
-        indexable = type(data) is np.ndarray or (
-            hasattr(data, "__getitem__") and not isinstance(data, (str, bytes, Mapping))
-        )
-        shape = getattr(data, "shape", None)
-        if not indexable or shape == () or (shape is None and not hasattr(data, "__len__")):
+        if not _has_rows(data):
             data = batch_array(name, data)
-            shape = data.shape
+        shape = getattr(data, "shape", None)
         self.name, self.data = name, data
         self.count = len(data) if shape is None else int(shape[0])
         # An array-like takes an array of indices. A sequence takes one index at a time.
@@ -73,8 +79,10 @@ class Rows:
     def take(self, rows: NDArray[np.intp]) -> NDArray[Any]:
         """Return the samples at ``rows``, which ascend."""
         data = self.data
-        if self.in_memory:  # `take` is quicker than indexing, but copies what is not contiguous.
-            return data.take(rows, 0) if data.flags.c_contiguous else data.T.take(rows, -1).T  # type: ignore[no-any-return]
+        if self.in_memory:
+            # `take` is quicker than indexing, but first copies an array that is not in C order.
+            array: NDArray[Any] = data
+            return array.take(rows, 0) if array.flags.c_contiguous else array.T.take(rows, -1).T
         if not self._one_by_one:
             try:
                 batch = data[rows]
@@ -96,7 +104,7 @@ class Rows:
 
 
 class Table:
-    """The `Rows` of an array-like, or those of each in a dict."""
+    """The `Rows` of an array-like, or of each array-like in a dict."""
 
     def __init__(self, name: str, data: Any) -> None:
         self.named = type(data) is not np.ndarray and isinstance(data, Mapping)
@@ -140,9 +148,9 @@ def _read_ahead(batches: Iterator[_Item]) -> Iterator[_Item]:
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(1) as reader:
-        coming: Any = reader.submit(next, batches, None)
+        coming = reader.submit(lambda: next(batches, None))
         while (batch := coming.result()) is not None:
-            coming = reader.submit(next, batches, None)
+            coming = reader.submit(lambda: next(batches, None))
             yield batch
 
 
@@ -151,7 +159,8 @@ def paired_batch(op: str, x: Any, y: Any) -> tuple[Batch, Batch, int]:
     plain = type(x) is type(y) is np.ndarray and x.dtype.kind in "biuf" and y.dtype.kind in "biuf"
     if plain and x.ndim and x.shape[:1] == y.shape[:1]:
         return x, y, x.shape[0]
-    (x, inputs), (y, targets) = as_batch(f"{op}: x", x), as_batch(f"{op}: y", y)
+    x, inputs = as_batch(f"{op}: x", x)
+    y, targets = as_batch(f"{op}: y", y)
     check_lengths(op, inputs, targets)
     return x, y, inputs
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -33,6 +33,10 @@ class Input:
             object.__setattr__(self, "dtype", None if dtype.kind == "f" else dtype.name)
 
 
+def _as_input(entry: object) -> Input:
+    return entry if isinstance(entry, Input) else Input(sample_shape("Model", "input_shape", entry))
+
+
 class Inputs:
     """What a model takes: one array, or a dict of them."""
 
@@ -41,20 +45,20 @@ class Inputs:
     batch = 1
     """How many samples belong together. An imported graph may fix that."""
     declared = False
-    """Whether an imported graph declares them. Its free lengths are ``None``, and it checks all."""
+    """Whether an imported graph declares and checks them. Its free lengths are ``None``."""
 
     def __init__(self, given: Any) -> None:
-        self.names = [check_name("Model", n) for n in given] if isinstance(given, Mapping) else []
-        if isinstance(given, Mapping) and not given:
-            raise ValueError("Model: input_shape is an empty dict, but a model needs an input")
-        each: list[Any] = [
-            entry
-            if isinstance(entry, Input)
-            else Input(sample_shape("Model", "input_shape", entry))
-            for entry in (given.values() if self.names else [given])
-        ]
-        self.shapes: list[Shape] = [entry.shape for entry in each]
-        self.dtypes: list[str | None] = [entry.dtype for entry in each]
+        if isinstance(given, Mapping):
+            if not given:
+                raise ValueError("Model: input_shape is an empty dict, but a model needs an input")
+            self.names = [check_name("Model", name) for name in given]
+            inputs = [_as_input(entry) for entry in given.values()]
+        else:
+            self.names = []
+            inputs = [_as_input(given)]
+        self.shapes: list[Shape] = [cast(Shape, each.shape) for each in inputs]
+        self.dtypes: list[str | None] = [cast("str | None", each.dtype) for each in inputs]
+        """The name of each input's type, or ``None`` for floats."""
         self.plain = not self.names and self.dtypes == [None]
         """Whether there is one input, of floats."""
 
@@ -72,20 +76,24 @@ class Inputs:
         return self.batched
 
     def given(self) -> Any:
-        """Return what makes these inputs again."""
+        """Return the ``input_shape`` argument that makes these inputs again."""
         return self.named([*map(Input, self.shapes, self.dtypes)])
 
     def encode(self) -> Any:
-        """Return them as a checkpoint has them."""
+        """Return the inputs as a checkpoint's JSON value."""
         if self.plain:
             return list(self.shapes[0])
-        names: list[Any] = [*self.names] or [None]
-        each = zip(names, self.shapes, self.dtypes, strict=True)
-        return {"inputs": [{"name": n, "shape": list(s), "dtype": dtype} for n, s, dtype in each]}
+        entries = [
+            {"name": name, "shape": list(shape), "dtype": dtype}
+            for name, shape, dtype in zip(
+                self.names or [None], self.shapes, self.dtypes, strict=True
+            )
+        ]
+        return {"inputs": entries}
 
     @staticmethod
     def decode(saved: Any) -> Any:
-        """Return the ``input_shape`` that `encode` was made of."""
+        """Return the ``input_shape`` argument for a value that `encode` returned."""
         if not isinstance(saved, dict):
             return saved
         named = {entry["name"]: Input(entry["shape"], entry["dtype"]) for entry in saved["inputs"]}

@@ -1,10 +1,9 @@
 """`Model`: layers with their tensors, on one backend."""
 
-import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -14,8 +13,7 @@ from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
 from nativenn._graph.lower import allocate
 from nativenn._graph.replay import Replay
-from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trees import unflatten
+from nativenn._graph.tensor import Spec
 from nativenn._graph.workspace import Workspaces
 from nativenn.nn._checkpoint import file
 from nativenn.nn._checkpoint.settings import Encoder
@@ -23,16 +21,22 @@ from nativenn.nn._layers.builtin import BuiltInLayer
 from nativenn.nn._layers.containers import LayerLike, Sequential, as_layer
 from nativenn.nn._layers.custom import Layer
 from nativenn.nn._model.columns import Columns
-from nativenn.nn._model.data import Rows, Table, as_batch
+from nativenn.nn._model.data import Table, as_batch
 from nativenn.nn._model.inputs import Input, Inputs
 from nativenn.nn._model.network import ModelWorkspace, Network, Shapes
+from nativenn.nn._model.prediction import choose_batch_size, predict, prediction_replay
 from nativenn.nn._model.profile import Profile, profile
 from nativenn.nn._model.store import Store
 from nativenn.nn._model.summary import summary
 
-# `predict` takes as many samples at a time as keep its widest activation within this many elements.
-_BATCH_ELEMENTS = 2**22
-_MAX_BATCH = 256
+
+class _LastForward(NamedTuple):
+    """The pass that `Model.backward` goes back through."""
+
+    replay: Replay
+    shapes: Shapes
+    changes: int
+    """The store's count of changes at that time."""
 
 
 class Model:
@@ -58,7 +62,13 @@ class Model:
         self._store.allocate(self._root, None)
 
     def _build(
-        self, layers: Any, input_shape: Any, backend: Any, dtype: Any, seed: Any, winograd: Any
+        self,
+        layers: LayerLike,
+        input_shape: Any,
+        backend: Any,
+        dtype: DTypeLike,
+        seed: int | None,
+        winograd: bool,
     ) -> None:
         """Set up everything but the tensors."""
         op = "Model"
@@ -66,18 +76,19 @@ class Model:
         # A single layer is number 0 of a list. A module is the whole network, and adds no prefix.
         if isinstance(top, (BuiltInLayer, Layer)) and type(top) is not Sequential:
             top = Sequential([top])
-        dtype = storage_type(op, dtype)
-        if dtype not in FLOATS:
-            raise TypeError(f"{op}: dtype is {dtype}, but must be float32 or float64")
+        float_type = storage_type(op, dtype)
+        if float_type not in FLOATS:
+            raise TypeError(f"{op}: dtype is {float_type}, but must be float32 or float64")
         if seed is None:
             seed = int.from_bytes(os.urandom(8), "little")
         seed = integer(op, "seed", seed, 0, 2**64 - 1)
-        self._inputs: Inputs = (input_shape is None and top._own_inputs()) or Inputs(input_shape)
-        self._store = Store(get_backend(backend), dtype, seed, flag(op, "winograd", winograd))
+        declared = top._own_inputs() if input_shape is None else None
+        self._inputs: Inputs = declared or Inputs(input_shape)
+        self._store = Store(get_backend(backend), float_type, seed, flag(op, "winograd", winograd))
         self._network = Network(top, self._inputs, self._store)
         self._root, self._columns = self._network.root, Columns()
         self._training = ModelWorkspace(self._store)
-        self._pending: tuple[Replay, Shapes, int] | None = None
+        self._last_forward: _LastForward | None = None
         self._idle = Workspaces(partial(ModelWorkspace, self._store))
 
     @property
@@ -120,141 +131,57 @@ class Model:
 
         Several threads may call this at once. The default ``batch_size`` keeps memory small.
         """
-        space = self._idle.take()
+        workspace = self._idle.take()
         try:
+            # An array of a known shape skips the checks, which take longer than a small model.
             if type(x) is np.ndarray and batch_size is None and x.dtype.kind in "fiub":
-                replay = space.get((x.shape,))
+                replay = workspace.get((x.shape,))
                 if replay is not None and self._inputs.plain:
-                    space.runtime.batch = 0
+                    workspace.runtime.batch = 0
                     replay.feed("x", (x,))
                     replay.run()
                     return replay.notes.fetch(replay)
-            self._columns.check("predict", x)
-            return self._predict("predict", space, x, batch_size, ())
+            x = self._columns.aligned("predict", x)
+            return predict("predict", self._network, workspace, x, batch_size)
         finally:
-            self._idle.append(space)
+            self._idle.append(workspace)
 
     def features(self, x: Any, *names: str) -> dict[str, Any]:
         """Return the outputs of the layers with these names, as `predict` would compute them.
 
-        Later layers do not run. Of a layer that is called twice, it is the last output.
+        Later layers do not run. A layer that is called twice gives its last output.
         """
         if not names or not all(isinstance(name, str) for name in names):
             raise TypeError("features: give the name of each layer as a string, such as '0'")
-        self._columns.check("features", x)
-        space = self._idle.take()
+        x = self._columns.aligned("features", x)
+        workspace = self._idle.take()
         try:
-            found: dict[str, Any] = self._predict("features", space, x, None, names)
+            found: dict[str, Any] = predict("features", self._network, workspace, x, None, names)
         finally:
-            self._idle.append(space)
+            self._idle.append(workspace)
         return found
 
-    def _predict(
-        self, op: str, space: ModelWorkspace, x: Any, batch_size: int | None, names: tuple[str, ...]
-    ) -> Any:
-        if not self._inputs.has_samples(x):
-            arrays, shapes = self._inputs.arrange(op, x)
-            replay = self._predicting(space, shapes, names)
-            replay.feed("x", arrays)
-            replay.run()
-            return replay.notes.fetch(replay)
-        table = Table(f"{op}: x", x)
-        if not table.count:
-            return self._without_samples(op, table, names)
-        size = self._batch_size(op, table, batch_size, names)
-        wholes: list[NDArray[Any]] = []
-        known: Shapes = ()
-        for i, batch in enumerate(table.chunks(size)):
-            space.runtime.batch = i
-            arrays, shapes = self._inputs.arrange(op, batch)
-            if shapes != known:
-                replay = self._predicting(space, shapes, names)
-                tensors = replay.notes.tensors
-                if table.count > size:
-                    if known and any(a[1:] != b[1:] for a, b in zip(known, shapes, strict=True)):
-                        first, other = (
-                            self._inputs.named([shape[1:] for shape in s]) for s in (known, shapes)
-                        )
-                        raise ValueError(f"{op}: x has samples of shapes {first} and {other}")
-                    wholes = _room_for(op, wholes, tensors, shapes[0][0], table.count)
-                known = shapes
-            replay.feed("x", arrays)
-            replay.run()
-            if table.count <= size:
-                return replay.notes.fetch(replay)
-            for number, t in replay.ports["y"].items():
-                wholes[number][i * size : (i + 1) * size] = replay.to_numpy(t)
-        return unflatten(replay.notes.structure, wholes)
-
-    def _without_samples(self, op: str, table: Table, names: tuple[str, ...]) -> Any:
-        built = dict(zip(self._inputs.names or [""], self._inputs.shapes, strict=True))
-        keys = {rows: key for key, rows in table.columns.items()}
-
-        def nothing(rows: Rows) -> NDArray[Any]:
-            sample = tuple(getattr(rows.data, "shape", ()))[1:] or built.get(keys[rows], ())
-            return np.empty((0, *(1 if length is None else length for length in sample)))
-
-        _, shapes = self._inputs.arrange(op, table.each(nothing))
-        results = self._network.predicting(tuple((1, *shape[1:]) for shape in shapes), names).notes
-        empty = (np.empty((0, *t.shape[1:]), t.dtype) for t in results.tensors)
-        return unflatten(results.structure, empty)
-
-    def _batch_size(
-        self, op: str, table: Table, given: int | None, names: tuple[str, ...] = ()
-    ) -> int:
-        """Return how many samples to run at a time: all, if one's result may depend on others."""
-        inputs = self._inputs
-        if given is None:
-            size = self._thrifty_batch_size(op, table)
-        else:
-            size = integer(op, "batch_size", given, 1)
-            if not inputs.declared:
-                return size
-        size = max(size - size % inputs.batch, inputs.batch)
-        if table.count <= size:
-            return size
-        _, shapes = inputs.arrange(op, table.between(0, 1))
-        whole = tuple((table.count, *shape[1:]) for shape in shapes)
-        return size if self._network.can_split(whole, size, names) else table.count
-
-    def _thrifty_batch_size(self, op: str, table: Table) -> int:
-        """Return a number of samples whose activations take little memory."""
-        batch, growth = self._inputs.batch, self._network.growth
-        if table.count <= batch:
-            return batch
-        if growth is None:
-            _, shapes = self._inputs.arrange(op, table.between(0, max(batch, 2)))
-            try:
-                growth = self._network.measure_growth(shapes)
-            except (ValueError, IndexError):
-                # A graph over a sequence may need more rows. Planning names any other fault.
-                return table.count
-        widest = max(table.sample_size() * growth, 1)
-        return 1 << int(math.log2(min(max(_BATCH_ELEMENTS / widest, 1), _MAX_BATCH)))
-
-    def _predicting(
-        self, space: ModelWorkspace, shapes: Shapes, names: tuple[str, ...] = ()
-    ) -> Replay:
-        key = shapes + names
-        return space.get(key) or space.bind(key, lambda: self._network.predicting(shapes, names))
+    def _batch_size(self, op: str, table: Table, given: int | None) -> int:
+        return choose_batch_size(op, self._network, table, given)
 
     def _differentiating(self, shapes: Shapes, training: bool) -> Replay:
-        space, key = self._training, (shapes, training)
-        return space.get(key) or space.bind(key, lambda: self._network.differentiating(*key))
+        workspace, key = self._training, (shapes, training)
+        plan = partial(self._network.differentiating, shapes, training)
+        return workspace.get(key) or workspace.bind(key, plan)
 
     def _one_batch(self, op: str, x: Any) -> tuple[list[NDArray[Any]], Shapes]:
-        return self._inputs.arrange(
-            op, as_batch(f"{op}: x", x)[0] if self._inputs.has_samples(x) else x
-        )
+        """Return the arrays of a batch in the order of the inputs, with their shapes."""
+        if self._inputs.has_samples(x):
+            x, _ = as_batch(f"{op}: x", x)
+        return self._inputs.arrange(op, x)
 
     def forward(self, x: Any, *, training: bool = False) -> Any:
         """Return the output for one batch, and keep what `backward` needs.
 
         With ``training``, dropout is on and batch normalisation updates its statistics.
         """
-        self._pending = None
-        self._columns.check("forward", x)
-        arrays, shapes = self._one_batch("forward", x)
+        self._last_forward = None
+        arrays, shapes = self._one_batch("forward", self._columns.aligned("forward", x))
         replay = self._differentiating(shapes, flag("forward", "training", training))
         if training:
             self._store.begin_pass()
@@ -264,7 +191,7 @@ class Model:
         finally:
             if training:
                 self._store.touch()
-        self._pending = replay, shapes, self._store.changes
+        self._last_forward = _LastForward(replay, shapes, self._store.changes)
         return replay.notes.fetch(replay)
 
     def backward(self, dy: Any, *, input_grad: bool = False) -> Any:
@@ -272,18 +199,22 @@ class Model:
 
         With ``input_grad``, return the gradient of its input, or a dict for those that are floats.
         """
-        stage = 1 + flag("backward", "input_grad", input_grad)
-        if self._pending is None:
+        stage = 2 if flag("backward", "input_grad", input_grad) else 1
+        if self._last_forward is None:
             raise ValueError("backward: there is no pass to go back through; call forward first")
-        replay, shapes, changes = self._pending
+        replay, shapes, changes = self._last_forward
         if changes != self._store.changes:
             raise ValueError(
                 "backward: the model has taken a step or new weights since that forward pass, "
                 "whose activations are now stale; call forward again"
             )
-        floats = [i for i, dtype in enumerate(self._inputs.dtypes) if input_grad and not dtype]
-        if input_grad and not floats:
-            raise ValueError("backward: the model has no input of floats, so none has a gradient")
+        floats = []
+        if input_grad:
+            floats = [i for i, dtype in enumerate(self._inputs.dtypes) if dtype is None]
+            if not floats:
+                raise ValueError(
+                    "backward: the model has no input of floats, so none has a gradient"
+                )
         replay.feed(f"dy{stage}", replay.notes.checked_gradients(dy))
         dx = {("dx", i): allocate(self.backend, Spec(shapes[i], self.dtype)) for i in floats}
         try:
@@ -303,7 +234,7 @@ class Model:
         """
         arrays, shapes = self._one_batch("profile", x)
         if not flag("profile", "training", training):
-            replay = self._predicting(ModelWorkspace(self._store), shapes)
+            replay = prediction_replay(self._network, ModelWorkspace(self._store), shapes)
             return profile(self.backend, replay, [("x", arrays)])
         replay = self._copy()._differentiating(shapes, True)
         ones = [np.ones(t.shape, t.dtype) for t in replay.notes.tensors]
@@ -350,7 +281,7 @@ class Model:
     def _set_frozen(self, names: Iterable[str]) -> None:
         self._store.set_frozen(names)
         self._training = ModelWorkspace(self._store)
-        self._pending = None
+        self._last_forward = None
 
     def save(self, path: Path, metadata: Mapping[str, Any] | None = None) -> None:
         """Write the architecture and tensors to one safetensors file, whole or not at all.
@@ -373,17 +304,21 @@ class Model:
         file.save(path, {"model": saved, **sections}, tensors, metadata)
 
     def _describe(self, layers: Any, inputs: Any) -> dict[str, Any]:
+        """Return the model's section of a checkpoint, with its layers and inputs as given."""
         store = self._store
-        return {
+        section = {
             "layers": layers,
             "input_shape": inputs,
             "dtype": store.dtype.name,
             "seed": store.seed,
             "passes": store.passes,
             "frozen": sorted(store.frozen),
-            **({} if store.winograd else {"winograd": False}),
-            **({"columns": dict(self._columns)} if self._columns else {}),
         }
+        if not store.winograd:
+            section["winograd"] = False
+        if self._columns:
+            section["columns"] = dict(self._columns)
+        return section
 
     def _restore(self, saved: dict[str, Any], fill: Callable[[Any, str, Any], None]) -> None:
         """Create the tensors and counters of a model that is built."""
@@ -400,24 +335,10 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         saved = self._describe(self._root.layer, self._inputs.given())
-        return {**saved, "backend": self.backend, "tensors": self._store.arrays()}
+        tensors = self._store.arrays()
+        return {**saved, "winograd": self.winograd, "backend": self.backend, "tensors": tensors}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        saved = {"winograd": True, **saved}
         keys = "layers", "input_shape", "backend", "dtype", "seed", "winograd"
         self._build(*(saved[key] for key in keys))
         self._restore(saved, lambda backend, name, t: backend.load(t, saved["tensors"][name]))
-
-
-def _room_for(
-    op: str, wholes: list[NDArray[Any]], outputs: list[Tensor], samples: int, count: int
-) -> list[NDArray[Any]]:
-    """Return arrays for all ``count`` samples, which a batch's ``outputs`` must be parts of."""
-    wholes = wholes or [np.empty((count, *t.shape[1:]), t.dtype) for t in outputs]
-    for whole, t in zip(wholes, outputs, strict=True):
-        if t.shape != (samples, *whole.shape[1:]):
-            raise ValueError(
-                f"{op}: an output has shape {t.shape} for {samples} samples, so those of several "
-                f"batches cannot be joined; predict with batch_size={count}"
-            )
-    return wholes
