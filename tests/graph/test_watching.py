@@ -4,6 +4,7 @@ import argparse
 import gc
 import sys
 import threading
+import tracemalloc
 import types
 import weakref
 from collections import defaultdict, namedtuple
@@ -14,7 +15,8 @@ import numpy as np
 import pytest
 
 import nativenn
-from nativenn import ops
+from nativenn import nn, ops, optim
+from nativenn._graph.watching import Watchlist
 from tests.bounds import assert_exact
 
 X = np.array([1.0, 2.0])
@@ -257,3 +259,68 @@ def test_a_value_that_changes_on_every_call_leaves_nothing_behind():
             gc.collect()
             blocks.append(sys.getallocatedblocks())
     assert blocks[1] - blocks[0] < 200
+
+
+def test_a_loss_follows_a_global_at_every_batch_shape():
+    namespace = program("beta = 1\nf = lambda output, target: beta * ops.mean(output * 0 + target)")
+    trainer = nn.Trainer(nn.Model([nn.Linear(1)], 1), nn.loss(namespace["f"]), optim.Sgd())
+    for namespace["beta"], sizes in [(1, [2]), (0, [2, 4]), (3, [4, 2])]:
+        for x in (np.ones((size, 1)) for size in sizes):
+            assert trainer.step(x, x) == namespace["beta"]
+            assert trainer.evaluate(x, x)["loss"] == namespace["beta"]
+            assert trainer.loss(trainer.model.backend, x, x)[0] == namespace["beta"]
+
+
+def test_a_loss_follows_the_trainers_epoch():
+    warming_up = nn.loss(lambda output, target: ops.mean(output * 0) + trainer.epoch)
+    trainer = nn.Trainer(nn.Model([nn.Linear(1)], 1), warming_up, optim.Sgd())
+    assert trainer.fit(np.ones((4, 1)), np.ones((4, 1)), epochs=3)["loss"] == [0, 1, 2]
+
+
+def test_a_module_follows_its_closure_and_its_attributes():
+    class Scaled(nn.Module):
+        def __init__(self, config):
+            self.config = config
+
+        def forward(self, x):
+            return self.helper(x) * self.config.scale
+
+        def helper(self, x):
+            return x * k
+
+    k, config, x = 1, Config(), np.ones((2, 1))
+    model = nn.Model([nn.ReLU(), Scaled(config)], 1)
+    for k, config.scale in [(1, 2), (3, 2), (3, 5)]:
+        expected = x * k * config.scale
+        assert_exact(model.predict(x), expected)
+        assert_exact(model.forward(x, training=True), expected)
+        assert_exact(model.backward(x, input_grad=True), expected)
+
+
+def test_a_model_keeps_no_weights_that_were_scaled_by_an_old_value():
+    class Scaled(nn.Module):
+        def __init__(self):
+            self.weight = nn.Parameter((256, 256), 1.0)
+
+        def forward(self, x):
+            return x @ (self.weight * k)
+
+    k, x = 0, np.ones((2, 256))
+    model = nn.Model(Scaled(), 256)
+    tracemalloc.start()
+    try:
+        for k in range(2, 42):
+            assert_exact(model.predict(x), x * 256 * k)
+        gc.collect()
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 6 * 256 * 256 * 4
+
+
+def test_built_in_layers_and_losses_have_nothing_to_compare(monkeypatch):
+    monkeypatch.setattr(Watchlist, "has_changed", lambda self: pytest.fail("it compared"))
+    model, x = nn.Model([nn.Residual(nn.Linear(2)), nn.LayerNorm()], 2), np.ones((2, 2))
+    trainer = nn.Trainer(model, nn.MseLoss(), optim.Sgd())
+    for _ in range(2):
+        trainer.step(x, model.predict(x))
