@@ -37,11 +37,15 @@ _SUBPACKAGES = (
     "sklearn",
     "traits",
 )
-_HOMES = {
+_LAZY_NAMES = {
     "Chain": "_dispatch.chain",
+    "Tensor": "ops._transforms",
     "Unsupported": "traits",
-    **dict.fromkeys(("get_backend", "list_backends"), "_dispatch.registry"),
-    **dict.fromkeys(("Tensor", "compile", "grad", "value_and_grad"), "ops._transforms"),
+    "compile": "ops._transforms",
+    "get_backend": "_dispatch.registry",
+    "grad": "ops._transforms",
+    "list_backends": "_dispatch.registry",
+    "value_and_grad": "ops._transforms",
 }
 
 if TYPE_CHECKING:
@@ -56,9 +60,10 @@ else:
     def __getattr__(name: str) -> object:
         if name in _SUBPACKAGES:
             return importlib.import_module(f"{__name__}.{name}")
-        if name not in _HOMES:
+        if name not in _LAZY_NAMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        module = importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}")
+        globals()[name] = getattr(module, name)
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -34,7 +34,7 @@ def cache_bytes() -> int:
 
 @contextmanager
 def on_all_cpus() -> Iterator[None]:
-    """Let the threads that start in this block use `allowed_cpus`, whatever their parent may."""
+    """Let threads that start in the block use `allowed_cpus`, even if OpenMP has bound ours."""
     if not set(_openmp_places()):
         yield
         return
@@ -49,7 +49,7 @@ def on_all_cpus() -> Iterator[None]:
 def _openmp_places() -> Iterator[int]:
     """Yield the CPUs that another library's GNU OpenMP binds its threads to.
 
-    As it loads, it ties the loading thread to the first of them, and only it still knows the rest.
+    OpenMP binds the thread that loads it to the first CPU, so only OpenMP still knows the others.
     """
     if _OPENMP_BINDING.isdisjoint(os.environ):
         return
@@ -65,9 +65,13 @@ def _openmp_places() -> Iterator[int]:
 
 def quotas(root: str = "/") -> Iterator[int]:
     """Yield the CPU quota of the process's control group and of each one above it."""
-    lines = (line.split(":", 2) for line in _read(root, "proc/self/cgroup").splitlines())
-    # Version 1 has a line for each hierarchy, with its controllers. That of version 2 names none.
-    groups = {name: line[2] for line in lines if len(line) == 3 for name in line[1].split(",")}
+    groups = {}
+    for line in _read(root, "proc/self/cgroup").splitlines():
+        # Version 1 has a line for each hierarchy, with its controllers. Version 2 names none.
+        fields = line.split(":", 2)
+        if len(fields) == 3:
+            _, controllers, group = fields
+            groups.update(dict.fromkeys(controllers.split(","), group))
     files = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
     for controller, names in files.items():
         parts = [part for part in groups.get(controller, "").split("/") if part]

@@ -2,8 +2,6 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 
 from nativenn._arguments import integer
@@ -17,7 +15,7 @@ _chosen = False
 limit: int | None = None
 """The limit that threadpoolctl has set. It also caps a backend or a call with its own count."""
 scoped_count: ContextVar[int] = ContextVar("scoped_count", default=0)
-"""The count that `using_threads` has set for the calling thread, or 0."""
+"""The count for the calling thread alone, which an ONNX session sets during its runs, or 0."""
 
 
 def set_num_threads(count: int) -> None:
@@ -42,19 +40,6 @@ def get_num_threads() -> int:
     if _count is None:
         _count = _from_environment() or min(usable_cpus(), MAX_THREADS)
     return limit or _count
-
-
-@contextmanager
-def using_threads(count: int) -> Iterator[None]:
-    """Let the kernels that this thread calls in the block use ``count`` threads.
-
-    Other threads keep their count, and 0 stands for that of the process.
-    """
-    token = scoped_count.set(min(count, MAX_THREADS))
-    try:
-        yield
-    finally:
-        scoped_count.reset(token)
 
 
 def share_machine(processes: list[set[int]]) -> None:

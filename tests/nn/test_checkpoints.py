@@ -197,13 +197,15 @@ def test_saving_follows_a_link_and_keeps_permissions(path):
     assert path.stat().st_mode & 0o777 == 0o600
 
 
-def test_a_new_file_has_ordinary_permissions(path):
+def test_a_new_file_has_ordinary_permissions_and_the_newest_format(path):
     before = os.umask(0o027)
     try:
         nn.Model([nn.Linear(1)], 1, backend="numpy").save(path)
     finally:
         os.umask(before)
     assert path.stat().st_mode & 0o777 == 0o640
+    with safe_open(path, framework="np") as file:
+        assert json.loads(file.metadata()["nativenn"])["version"] == 2
 
 
 def test_metadata_may_look_like_the_checksum(path):

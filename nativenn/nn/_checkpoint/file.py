@@ -28,10 +28,6 @@ _OTHER_GROUPS = ("optimizer/", "gathered/", "best/", "loss/", "argument/")
 _WIDEST_CHECKSUM = str(2**32 - 1)
 
 
-def write(path: Path, version: int, sections: dict[str, Any], *rest: Any) -> None:
-    save(path, {"version": version, **sections}, *rest)
-
-
 def save(
     path: Path,
     sections: dict[str, Any],
@@ -45,7 +41,7 @@ def save(
         message = (
             f"save: {expanded(path)!r} will be a checkpoint; for ONNX, use nativenn.onnx.export"
         )
-        warnings.warn(message, stacklevel=5)
+        warnings.warn(message, stacklevel=4)
     description = {"version": VERSION, **sections, "metadata": dict(metadata or {})}
     try:
         description = json.loads(json.dumps(description, default=_json_value))

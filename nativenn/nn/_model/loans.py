@@ -17,22 +17,27 @@ _UNSHARED = _references({"": np.empty(0)}, "")
 
 
 class Loans:
-    """For each tensor one public twin, which shares its memory and which the model never uses."""
+    """For each tensor an alias that users get, which shares its memory.
+
+    The model never uses an alias itself, so the references to one are all the user's.
+    """
 
     def __init__(self) -> None:
-        self._twins: dict[str, Any] = {}
+        self._aliases: dict[str, Any] = {}
 
     def lend(self, name: str, tensor: Any) -> Any:
-        """Return the twin of a tensor, which is the same object each time."""
-        if name not in self._twins:
-            # A view of a view refers to the first array, but to the twin if its base is no array.
-            twin = np.asarray(tensor.data) if type(tensor) is np.ndarray else tensor
-            self._twins.setdefault(name, twin)
-        return self._twins[name]
+        """Return the alias of a tensor, which is the same object each time."""
+        if name not in self._aliases:
+            # A view of a plain view would refer to the tensor itself. Going through a memoryview
+            # makes it refer to the alias, where it is counted.
+            alias = np.asarray(tensor.data) if type(tensor) is np.ndarray else tensor
+            self._aliases.setdefault(name, alias)
+        return self._aliases[name]
 
     def is_held(self, name: str) -> bool:
-        """Say whether anyone has the twin or a view of it. Only NumPy's arrays can tell."""
-        twins = self._twins
-        return name in twins and (
-            type(twins[name]) is not np.ndarray or _references(twins, name) > _UNSHARED
-        )
+        """Say whether a user may have the alias or a view of it. Only NumPy's arrays can tell."""
+        if name not in self._aliases:
+            return False
+        if type(self._aliases[name]) is not np.ndarray:
+            return True
+        return _references(self._aliases, name) > _UNSHARED

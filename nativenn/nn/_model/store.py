@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from nativenn._arguments import describe, numpy_type, real_array
 from nativenn._graph.lower import upload
 from nativenn._interrupts import uninterrupted
-from nativenn.nn._layers.site import Site
+from nativenn.nn._layers.tree import LayerInfo
 from nativenn.nn._model.loans import Loans
 from nativenn.nn._names import listed, mismatch, prefix_remedy
 
@@ -21,8 +21,8 @@ from nativenn.nn._names import listed, mismatch, prefix_remedy
 class Store:
     """Everything about a model that changes. Tensors are updated in place, never replaced.
 
-    Until anyone has asked for them, a parameter that a packed copy holds too may be released. It
-    comes back from that copy when it is needed.
+    A model that only predicts may free a parameter of which it has a packed copy. The parameter is
+    unpacked again when someone asks for it.
     """
 
     def __init__(self, backend: Any, dtype: np.dtype[Any], seed: int, winograd: bool) -> None:
@@ -34,7 +34,7 @@ class Store:
         self._released: dict[str, Callable[[], NDArray[Any]]] = {}
         self._pinned: set[str] = set()
         self.exposed = False
-        """Whether anyone may hold any tensor, so that all have to stay."""
+        """Whether the dicts of tensors have been given out, after which none may be freed."""
         # One for each process, since a fork may come while another thread has the lock.
         self._locks: dict[int, RLock] = defaultdict(RLock)
         self.state: dict[str, Any] = {}
@@ -45,16 +45,16 @@ class Store:
         self.passes = 0
         self.rank = 0
         self.attempts = 0
-        """Like ``passes``, but it also counts those that were undone."""
+        """The number of training passes, including those that were undone."""
         self.changes = 0
-        """Counts what makes the activations of an earlier pass stale, such as an update."""
+        """The number of events, such as updates, that have made earlier activations stale."""
         self.version = object()
-        """Is another object whenever a tensor may have other values."""
+        """A token that is replaced whenever a tensor may have changed."""
         self.loans = Loans()
 
     @property
     def lock(self) -> RLock:
-        """Guards releasing tensors, bringing them back, and making packed copies."""
+        """The lock for freeing tensors, unpacking them, and making packed copies."""
         return self._locks[os.getpid()]
 
     @property
@@ -72,18 +72,18 @@ class Store:
     def _expose(self) -> None:
         if not self.exposed:
             with self.lock:
-                self._bring_back(list(self._released))
+                self._unpack(list(self._released))
                 self.exposed = True
 
     def pin(self, name: str) -> Any:
-        """Return one tensor, which then stays."""
+        """Return one tensor, and never free it."""
         with self.lock:
             self._pinned.add(name)
-            self._bring_back(self._released.keys() & {name})
+            self._unpack(self._released.keys() & {name})
             return self._tensors[name]
 
     def peek(self, name: str) -> Any:
-        """Return a tensor to read at once. That of a released one is a copy."""
+        """Return a tensor that the caller only reads. A freed parameter comes as a copy."""
         with self.lock:
             recover = self._released.get(name)
             return self._tensors[name] if recover is None else upload(self.backend, recover())
@@ -94,7 +94,7 @@ class Store:
             self._released[name] = recover
             self._tensors[name] = self._params[name] = None
 
-    def _bring_back(self, names: Iterable[str]) -> None:
+    def _unpack(self, names: Iterable[str]) -> None:
         for name in names:
             self._tensors[name] = self._params[name] = self.peek(name)
             del self._released[name]
@@ -115,12 +115,16 @@ class Store:
         self.attempts += 1
         self.touch()
 
-    def allocate(self, root: Site, fill: Callable[[Any, str, Any], None] | None) -> None:
+    def allocate(self, root: LayerInfo, fill: Callable[[Any, str, Any], None] | None) -> None:
         """Create the tensors of ``root``, with initial values or by ``fill(backend, name, t)``."""
         trained, declared = root.parameters(), root.tensors()
         for name, t in declared.items():
             tensor = self.backend.empty(t.shape, t.dtype)
-            self._tensors[name] = (self._params if name in trained else self.state)[name] = tensor
+            self._tensors[name] = tensor
+            if name in trained:
+                self._params[name] = tensor
+            else:
+                self.state[name] = tensor
             if fill is None:
                 self.backend.load(tensor, t.values())
         if fill is not None:
@@ -144,12 +148,17 @@ class Store:
     def set_frozen(self, names: Iterable[str]) -> None:
         """Freeze these tensors, and clear their gradients. State follows its layer's parameters."""
         frozen = set(names)
-        if unknown := frozen - self._tensors.keys():
+        unknown = frozen - self._tensors.keys()
+        if unknown:
             raise ValueError(f"there are no tensors named {listed(unknown)} to freeze")
-        owners = {_owner(name) for name in self._params}
+        with_parameters = {_owner(name) for name in self._params}
         learning = {_owner(name) for name in self._params.keys() - frozen}
-        frozen |= {name for name in self.state if _owner(name) in owners}
-        self.frozen = frozenset(frozen - {n for n in self.state if _owner(n) in learning})
+        for name in self.state:
+            if _owner(name) in learning:
+                frozen.discard(name)
+            elif _owner(name) in with_parameters:
+                frozen.add(name)
+        self.frozen = frozenset(frozen)
         for name in self.frozen & self._grads.keys():
             self.backend.fill_scalar(self._grads[name], 0.0)
 
@@ -178,7 +187,7 @@ class Store:
         """Load a state dict whole or not at all. Return its missing and its unexpected names."""
         missing, unexpected = self._compare_names(values, strict)
         with self.lock:
-            self._bring_back(list(self._released))
+            self._unpack(list(self._released))
             arrays = {
                 name: _converted(name, values[name], tensor)
                 for name, tensor in self._tensors.items()
