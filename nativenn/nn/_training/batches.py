@@ -115,8 +115,8 @@ def stream(op: str, batches: Iterable[Any], columns: Columns) -> Iterator[RawBat
                 f"{op}: each batch must be a pair (x, y), or (x, y, sample_weight), "
                 f"not {describe(batch)}"
             )
-        columns.check(op, batch[0])
-        yield batch[0], batch[1], batch[2] if len(batch) == 3 else None
+        sample_weight = batch[2] if len(batch) == 3 else None
+        yield columns.aligned(op, batch[0]), batch[1], sample_weight
 
 
 def training_stream(

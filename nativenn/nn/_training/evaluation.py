@@ -10,6 +10,7 @@ import numpy as np
 from nativenn._arguments import Shape, describe
 from nativenn._graph.trees import flatten, mapped, unflatten
 from nativenn.nn._model.model import Model
+from nativenn.nn._model.prediction import choose_batch_size
 from nativenn.nn._training.batches import CheckedBatch, DataSet, check_stream, checked_batch, stream
 from nativenn.nn._training.losses.base import Array, BuiltInLoss, per_sample
 from nativenn.nn._training.losses.traced import Loss
@@ -54,9 +55,9 @@ class Evaluator:
             check_stream(_OP, x, sample_weight, 1)
             given = stream(_OP, x, self._model._columns)
         else:
-            self._model._columns.check(_OP, x)
+            x = self._model._columns.aligned(_OP, x)
             data = DataSet(_OP, x, y, sample_weight)
-            size = self._model._batch_size(_OP, data.x, size)
+            size = choose_batch_size(_OP, self._model._network, data.x, size)
             given = data.x.ahead(data.in_order(size))
             if plain:
                 self._batch_sizes[x.shape[1:]] = size

@@ -110,7 +110,7 @@ class Trainer:
         """
         may_have_columns = type(x) is not np.ndarray
         if may_have_columns:
-            self._model._columns.check("step", x)
+            x = self._model._columns.aligned("step", x)
         batch = x, y, sample_weight
         loss, divisor, weight, _ = self._stepper.step(self.loss, self.optimizer, batch, False)
         if may_have_columns:
@@ -154,12 +154,13 @@ class Trainer:
             patience = integer(op, "patience", patience, 1)
             if validation is None:
                 raise ValueError(f"{op}: patience watches the validation loss; pass validation=")
+        if y is not None:
+            x = model._columns.aligned(op, x)
         data = checked_data(op, model._network, self.loss, (x, y, sample_weight), epochs)
         held_out = None if validation is None else validation_data(validation)
         if held_out:
             checked_data("fit: validation", model._network, self.loss, held_out, epochs)
         if data is not None:
-            model._columns.check(op, x)
             model._columns.learn(x)
             if epochs > 1:
                 for rows in data.x.columns.values():
