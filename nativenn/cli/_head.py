@@ -22,8 +22,10 @@ def head_of(model: nn.Model) -> str:
     return list(model.parameters())[-1].rpartition(".")[0] + "."
 
 
-def fit_head(model: nn.Model, images: Any, labels: NDArray[np.int64], seed: int) -> None:
-    """Set the head to a logistic regression on the features that it gets from ``images``."""
+def fit_head(
+    model: nn.Model, images: Any, labels: NDArray[np.int64], seed: int
+) -> dict[str, NDArray[Any]]:
+    """Return the head's tensors: a logistic regression on the features of ``images``."""
     rows = np.sort(np.random.default_rng(seed).permutation(len(labels))[:_MOST_IMAGES])
     features = _features(model, images, rows)
     mean, variance = features.mean(0), features.var(0)
@@ -42,7 +44,7 @@ def fit_head(model: nn.Model, images: Any, labels: NDArray[np.int64], seed: int)
     fitted, head = probe.state_dict(), head_of(model)
     weight = fitted["0.weight"] / scale
     bias = fitted["0.bias"] - weight @ mean
-    model.load_state_dict({f"{head}weight": weight, f"{head}bias": bias}, strict=False)
+    return {f"{head}weight": weight, f"{head}bias": bias}
 
 
 def _features(model: nn.Model, images: Any, rows: NDArray[np.intp]) -> NDArray[Any]:

@@ -35,7 +35,8 @@ class OnnxBody:
     def build(self, classes: int, shape: Shape, **options: Any) -> nn.Model:
         """Return the body and a new head, for images as large as ``shape``."""
         channels, _, last = self.takes
-        size, layers = self.size or shape[1:], dict[str, Any]()
+        size = self.size or shape[1:]
+        layers: dict[str, Any] = {}
         if size != shape[1:]:
             layers["resize"] = nn.Interpolate(size, mode="linear")
         if last:
@@ -84,26 +85,37 @@ class Weights:
                     model: nn.Model = getattr(models, name)(
                         classes, input_shape=(channels, *shape[1:]), **options
                     )
-                except ValueError:
+                except ValueError:  # The images are too small for this network.
                     break
-                own, head = model.state_dict(), head_of(model)
-                needed = {n for n in own if not n.startswith(head) and "num_batches" not in n}
-                # ResNet-34 has all the names of ResNet-18, and more.
-                others = {n for n in self._tensors if n not in own and not n.startswith(head)}
-                if others or not needed <= self._tensors.keys():
+                body = self._body_for(model)
+                if body is None:
                     break
                 try:
-                    model.load_state_dict({n: self._tensors[n] for n in needed}, strict=False)
+                    model.load_state_dict(body, strict=False)
                 except ValueError as error:
                     problem = f"for {name}, {str(error).partition(': ')[2]}"
                 else:
                     self.name = name
-                    _freeze_batch_norms(model, own)
+                    _freeze_batch_norms(model, body)
                     return model
         raise ValueError(
             f"{self._path} does not hold the weights of {' or '.join(self._names)} for images of "
             f"{shape[1:]}: {problem}; other networks can come as an .onnx file"
         )
+
+    def _body_for(self, model: nn.Model) -> dict[str, Any] | None:
+        """Return the tensors below the head, or ``None`` if their names are not the model's."""
+        head = head_of(model)
+
+        def in_body(names: Iterable[str]) -> set[str]:
+            counter = ".num_batches_tracked"
+            return {n for n in names if not n.startswith(head) and not n.endswith(counter)}
+
+        # A subset is not enough: ResNet-34 has all the names of ResNet-18, and more.
+        needed = in_body(model.state_dict())
+        if needed != in_body(self._tensors):
+            return None
+        return {name: self._tensors[name] for name in needed}
 
 
 def _freeze_batch_norms(model: nn.Model, names: Iterable[str]) -> None:

@@ -27,7 +27,7 @@ def ends_in_probabilities(model: nn.Model, sample_shape: Shape) -> bool:
     with model._network.tracing(((model._inputs.batch, *sample_shape),)) as traced:
         graph = current().graph
     producers = graph.producers()
-    from_input = set(downstream(graph, traced.inputs))
+    from_input = set(downstream(graph, traced.inputs, through_integers=True))
     waiting = [flatten(traced.output)[0][0]]
     seen, found = set(waiting), False
     while waiting:

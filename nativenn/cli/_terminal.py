@@ -1,16 +1,16 @@
 """Printing text that comes from users' files."""
 
+import re
 import sys
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey, and the bytes that are not text."""
-    return "".join(c if _is_shown(c) else ascii(c)[1:-1] for c in text)
-
-
-def _is_shown(character: str) -> bool:
-    is_control = character < " " or "\x7f" <= character <= "\x9f"
-    return not is_control and not "\ud800" <= character <= "\udfff"
+    """Spell out the characters that a terminal would obey, and those that it cannot encode."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    escaped = _CONTROL_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], text)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def warn(text: str) -> None:

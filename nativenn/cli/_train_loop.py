@@ -33,12 +33,12 @@ def train(args: Namespace, defaults: Mapping[str, Any]) -> int:
         with ProcessGroup(args.mpi) as group:
             with group.together():
                 run = _Run(args, defaults, group)
-            run.compare_ranks()
+            run.join_ranks()
             with group.together():
                 if group.leads:
                     run.introduce()
-                    run.start_head()
-            run.join_ranks()
+            if args.pretrained:
+                run.start_head()
             run.train()
     except Mismatch as mismatch:
         print(f"nativenn train: cross-check failed: {mismatch}", file=sys.stderr)
@@ -51,8 +51,8 @@ def train(args: Namespace, defaults: Mapping[str, Any]) -> int:
 class _Run(Setup):
     """One training run."""
 
-    def compare_ranks(self) -> None:
-        """Refuse ranks that would not take the same steps."""
+    def join_ranks(self) -> None:
+        """Connect the trainers, now that every rank is known to have one."""
         if self.group.comm is None:
             return
         trainer, data = self.trainer, self.data
@@ -61,18 +61,14 @@ class _Run(Setup):
             self.args.epochs,
             self.settings["batch_size"],
             trainer.optimizer.lr,
+            bool(self.args.pretrained),
         )
         mine = data.x_train.shape, zlib.crc32(data.y_train.tobytes()), schedule
         everyone = self.group.gather(mine)
         with self.group.together():
             if any(other != mine for other in everyone):
                 raise ValueError("the ranks have different data or settings, but need the same")
-
-    def join_ranks(self) -> None:
-        """Connect the trainers, which gives every rank the weights of the first."""
-        if self.group.comm is not None:
-            with self.group.together():
-                self.trainer._join(self.group.comm)
+            trainer._join(self.group.comm)
 
     def introduce(self) -> None:
         """Say what is about to run, and cross-check it."""
@@ -112,11 +108,16 @@ class _Run(Setup):
 
     def start_head(self) -> None:
         """Fit a new head, while the pretrained layers are still as they came."""
-        if self.args.pretrained:
-            data, trainer = self.data, self.trainer
-            fit_head(trainer.model, self.images(data.x_train), data.y_train, self.settings["seed"])
-            accuracy = trainer.evaluate(self.images(data.x_test), data.y_test)["accuracy"]
-            _say("head", f"fitted alone, with a test accuracy of {accuracy:.4f}")
+        data, model, head = self.data, self.trainer.model, {}
+        with self.group.together():
+            if self.group.leads:
+                x, seed = self.images(data.x_train), self.settings["seed"]
+                head = fit_head(model, x, data.y_train, seed)
+        model.load_state_dict(self.group.gather(head)[0], strict=False)
+        with self.group.together():
+            if self.group.leads:
+                test = self.trainer.evaluate(self.images(data.x_test), data.y_test)
+                _say("head", f"fitted alone, with a test accuracy of {test['accuracy']:.4f}")
 
     def _cross_check(self) -> str:
         """Take one step with a copy of the model, which leaves the run itself as it was."""

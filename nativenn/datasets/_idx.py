@@ -57,7 +57,8 @@ def read_idx(path: str | os.PathLike[str]) -> NDArray[Any]:
 
 def _header(source: str, stream: Stream) -> tuple[tuple[int, ...], np.dtype[Any]]:
     def take(count: int) -> bytes:
-        if len(data := stream.read(count)) < count:
+        data = stream.read(count)
+        if len(data) < count:
             raise ValueError(f"{source} is cut off: it ends before its IDX header does")
         return data
 

@@ -30,7 +30,8 @@ def read_array(
     shape = shape_of(source, "the header's shape", shape)
     data = bytearray()
     while len(data) < size:
-        if not (chunk := stream.read(min(_CHUNK, size - len(data)))):
+        chunk = stream.read(min(_CHUNK, size - len(data)))
+        if not chunk:
             raise ValueError(f"{source} is cut off or damaged: {claim}, but it holds {len(data):,}")
         data += chunk
     # Reaching the end is also what makes a compressed stream verify its checksum.

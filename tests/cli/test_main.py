@@ -85,7 +85,9 @@ def test_info_outlives_a_malformed_entry_point(cli, install):
 
 def test_info_says_when_threads_are_missing(cli, monkeypatch):
     monkeypatch.setattr("nativenn.backends.native._base.THREADED", False)
-    assert any(line.startswith("OpenMP no") for line in sections(cli("info").out)["backend native"])
+    assert any(
+        line.startswith("thread pool no") for line in sections(cli("info").out)["backend native"]
+    )
 
 
 def test_info_outlives_broken_third_party_backends(cli, install):

@@ -89,6 +89,14 @@ def test_a_sigmoid_behind_a_cast_to_half_precision(cli, pics):
     assert top(cli, "m.onnx") == SIGMOID.astype(np.float16).tolist()
 
 
+def test_a_sigmoid_in_a_model_that_takes_bytes(cli, pics):
+    layers = [nn.Flatten(), nn.Linear(3), nn.Sigmoid(), nn.Reshape((1, 3))]
+    model = nn.Model(layers, nn.Input((4, 4, 3), "uint8"))
+    model.load_state_dict(constant_model().state_dict())
+    model.save("m")
+    assert_within(top(cli, "m"), SIGMOID, PRINTED)
+
+
 def test_a_single_output_is_a_class_only_after_a_sigmoid(cli, pics):
     constant_model(nn.Sigmoid(), logits=LOGITS[:1]).save("m")
     assert_within(top(cli, "m"), SIGMOID[:1], PRINTED)

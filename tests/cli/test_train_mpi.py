@@ -1,6 +1,7 @@
 """``nativenn train --mpi``, as two real ranks on this machine."""
 
 import os
+import re
 import shutil
 import subprocess
 from importlib.util import find_spec
@@ -23,6 +24,7 @@ pytestmark = [
 # Ranks add up a batch in another order, which moves a float64 gradient by a few times 1e-16. Adam
 # can magnify that by lr / eps = 1e5 in each of these eight steps.
 REORDERED_SUMS = 1e-9
+LAST_PRINTED_DIGIT = 1.1e-4  # The table has four decimals, and a value may round either way.
 OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -64,7 +66,15 @@ def test_ranks_on_one_machine_share_its_cores_unless_they_are_told_a_count(monke
         monkeypatch.delenv(variable, raising=False)
     for option, count in {"": max(usable_cpus() // 2, 1), "--threads 3": 3}.items():
         done = two_ranks("--epochs 1 --backend native", threads=option)
-        assert f"threads: {count}," in done.stdout
+        assert re.search(rf"threads: {count}\b", done.stdout)
+
+
+def test_two_ranks_start_from_the_same_fitted_head(cli):
+    models.small_cnn(7, input_shape=(1, 12, 12)).save("start")
+    options = "--pretrained start --epochs 1"
+    alone, joint = cli(f"{TINY} --batch-size 8 {options}"), two_ranks(options)
+    assert joint.stdout.count("fitted alone") == 1, joint.stderr
+    assert_allclose(table(joint.stdout)[0][:4], table(alone.out)[0][:4], atol=LAST_PRINTED_DIGIT)
 
 
 def test_two_ranks_resume_exactly():
