@@ -125,7 +125,7 @@ class Runner:
         return unflatten(structure, values)
 
 
-def _constant_key(name: str, constant: object) -> Hashable:
+def _constant_key(name: str, constant: object) -> tuple[type, Hashable]:
     """Return what tells constants apart. Equality alone would confuse 1, 1.0 and True, or zeros."""
     if isinstance(constant, (float, complex, np.inexact, slice)):
         return type(constant), repr(constant)
