@@ -52,6 +52,9 @@ MIXING = [
     "s = Shape <end = 1> (x) p = Slice(table, first, s) y = Add(x, p)",
     f"{COUNT} i = Range(zero, n, one) p = Gather(table, i) y = Add(x, p)",
     f"{COUNT} f = Cast <to = 1> (n) y = Div(x, f)",
+    f"{COUNT} m = Sub(n, one) e = Neg(one) i = Range(m, e, e) y = Gather(x, i)",
+    f"{COUNT} i = Range(zero, n, one) j = Mod(i, eight) p = Mul(i, eight) k = Add(p, j) "
+    "f = Reshape(x, back) y = Gather(f, k)",
     # This one differs only in the last piece.
     f"{COUNT} m = Min(n, limit) f = Cast <to = 1> (m) y = Div(x, f)",
     "s = Shape(x) o = Expand(token, s) c = CumSum(o, zero) y = Add(x, c)",
@@ -64,6 +67,10 @@ APART = [
     "r = Reshape(x, halves) a = Softmax(r) y = Reshape(a, rows)",
     "y = CumSum <reverse = 1> (x, one)",
     "y = Pad(x, sideways)",
+    'y = Pad <mode = "wrap"> (x, sideways)',
+    f"{COUNT} i = Range(zero, n, one) p = Mul(i, eight) k = Add(p, four) f = Reshape(x, back) "
+    "y = Gather(f, k)",
+    f"{COUNT} i = Range(zero, n, one) u = Unsqueeze(i, second) y = GatherND(x, u)",
     "y, i = TopK(x, four)",
     "i = Less(x, token) j = Cast <to = 7> (i) y = GatherElements <axis = 1> (x, j)",
     "i = ArgMax <axis = 1, keepdims = 0> (x) j = Mod(i, limit) y = Gather(table, j)",

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nativenn._graph.node import Node
 from nativenn._graph.tensor import Spec, Tensor
@@ -33,6 +34,8 @@ class Step(NamedTuple):
     input_labels: Sequence[Labels]
     output_labels: Sequence[Labels]
     broadcasts: bool = False
+    indices: NDArray[Any] | None = None
+    """Those of a ``take``, if they follow from constants. They are then not among its inputs."""
 
 
 @operation(several=True)

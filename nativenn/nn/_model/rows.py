@@ -16,6 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import Shape
+from nativenn._dispatch.registry import get_backend
+from nativenn._graph.gradients import downstream
+from nativenn._graph.known import known_value
 from nativenn._graph.node import CONSTANT, INPUT, Graph, Node
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._model.row_axes import Step, step_of
@@ -23,6 +26,7 @@ from nativenn.nn._model.row_axes import Step, step_of
 Shapes = tuple[Shape, ...]
 
 _MAX_VERDICTS = 1024
+_MAX_INDICES = 2**26  # of one `take`, to be computed for a proof
 
 PROVING = ContextVar("proving", default=False)
 """Whether the current trace serves a proof. It is never run, so it may hold `by_row` nodes."""
@@ -152,16 +156,25 @@ class _Proof:
             _require(_row_shape(t, rows, self._counts[0]) == _row_shape(u, rows, self._counts[1]))
 
     def _rows_of_results(self, step: Step, other: Step) -> dict[Tensor, _Rows]:
-        if step.node.op.name == "reshape":
-            (x,), (y,) = step.node.inputs, step.node.outputs
-            rows = _reshaped(self._rows[x], x.shape, y.shape, self._counts[0])
-            shapes = other.node.inputs[0].shape, other.node.outputs[0].shape
-            _require(rows == _reshaped(self._rows[x], *shapes, self._counts[1]))
-            return {y: rows}
         given = [self._rows.get(t) for t in step.inputs]
-        found = _carried(step, given, self._by_position)
-        _require(found == _carried(other, given, self._by_position))
+        found, picked = self._moved(step, given, self._counts[0])
+        other_found, other_picked = self._moved(other, given, self._counts[1])
+        _require(found == other_found)
+        if picked is not None and other_picked is not None:
+            _require(_are_equal(picked, other_picked))
         return dict(zip(step.node.outputs, found, strict=False))
+
+    def _moved(
+        self, step: Step, given: list[_Rows | None], count: int
+    ) -> tuple[list[_Rows], NDArray[Any] | None]:
+        """Return the rows of each result, and the constant indices that each row is read at."""
+        node, rows = step.node, given[0]
+        if rows is not None and node.op.name == "reshape":
+            return [_reshaped(rows, node.inputs[0].shape, node.outputs[0].shape, count)], None
+        if rows is not None and step.indices is not None and rows.axis == step.settings["axis"]:
+            axis, within = _own_rows(step.indices, rows.run, count)
+            return [_Rows(rows.axis + axis, 1)], within
+        return _carried(step, given, self._by_position), step.indices
 
     def _follow_constant(self, node: Node, twin: Node) -> None:
         """A constant may repeat once for each row, as a first state of zeros does."""
@@ -193,12 +206,22 @@ class _Proof:
 
 def _needed_steps(traced: Traced) -> list[Step]:
     """Return the steps that the outputs depend on, in order."""
-    producers = traced.graph.producers()
+    graph, producers = traced.graph, traced.graph.producers()
+    sources = [node.outputs[0] for node in graph if node.op is INPUT]
+    variable = downstream(graph, sources, through_integers=True)
+    data = downstream(graph, traced.inputs, through_integers=True)
     needed, steps = set(traced.outputs), []
-    for node in reversed(traced.graph):
-        if not needed.isdisjoint(node.outputs):
-            steps.append(step_of(node, producers))
-            needed.update(t for t in steps[-1].inputs if t is not None)
+    for node in reversed(graph):
+        if needed.isdisjoint(node.outputs):
+            continue
+        step = step_of(node, producers)
+        if node.op.name == "take" and step.inputs[0] is node.inputs[0]:
+            x, indices = node.inputs
+            if x in data and indices not in variable and indices.size <= _MAX_INDICES:
+                known = known_value(indices, producers, {}, get_backend("numpy"))
+                step = step._replace(inputs=(x,), indices=known)
+        steps.append(step)
+        needed.update(t for t in step.inputs if t is not None)
     return steps[::-1]
 
 
@@ -227,6 +250,19 @@ def _reshaped(rows: _Rows, old: Shape, new: Shape, count: int) -> _Rows:
         stride = math.prod(new[axis + 1 :])
         if distance % stride == 0 and (length * stride) % (distance * count) == 0:
             return _Rows(axis, distance // stride)
+    raise _Mixed
+
+
+def _own_rows(indices: NDArray[Any], run: int, count: int) -> tuple[int, NDArray[Any]]:
+    """Require indices into the rows' axis to pick the same from each row, as ``x[arange(n), 0]``.
+
+    Return the axis of the indices that goes through the rows, and what they pick within a row.
+    """
+    owners = indices // run % count
+    for axis, length in enumerate(indices.shape):
+        if length == count and (np.moveaxis(owners, axis, -1) == np.arange(count)).all():
+            within = indices // (run * count) * run + indices % run
+            return axis, _repeated_part(within, axis)
     raise _Mixed
 
 

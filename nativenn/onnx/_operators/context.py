@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._graph.node import CONSTANT, INPUT
-from nativenn._graph.passes.fold import evaluate
+from nativenn._graph.known import known_value
+from nativenn._graph.node import CONSTANT
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn.onnx._description import widened
@@ -55,19 +55,7 @@ class Run:
         if type(value) is not Tensor:
             return value
         self.settle()
-        known, waiting = self._known, [value]
-        while waiting:
-            node = self._trace.producers[t := waiting.pop()]
-            if node.op is INPUT:
-                return None
-            if node.op is CONSTANT:
-                known[t] = node.options["array"]
-            elif unknown := [operand for operand in node.reads() if operand not in known]:
-                waiting += [t, *unknown]
-            elif t not in known:
-                results = evaluate(node, known, self._trace.backend)
-                known.update(zip(node.outputs, results, strict=True))
-        return known[value]
+        return known_value(value, self._trace.producers, self._known, self._trace.backend)
 
     def known(self, value: Any) -> Any:
         """Return a value that decides a shape as an array."""
