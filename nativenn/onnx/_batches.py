@@ -12,7 +12,7 @@ from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import current, recorded, tracing
 from nativenn.nn._model.row_axes import by_row
 from nativenn.nn._model.rows import PROVING, Traced, keeps_rows_apart, reads_no_other_row
-from nativenn.onnx._description import Description, Node, rewritten, walk
+from nativenn.onnx._description import Description, Node, Port, rewritten, walk
 from nativenn.onnx._interpreter import Program
 from nativenn.onnx._operators.table import map_on_host
 from nativenn.ops._base import tensor
@@ -21,7 +21,10 @@ _RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def is_batched(description: Description) -> bool:
-    """Say whether the first axis of each input counts samples, as far as the graph tells."""
+    """Say whether the inputs are declared as if their first axes counted samples.
+
+    This decides what a model calls one sample. Whether those may run apart is proven on its trace.
+    """
     shapes = [port.shape for port in description.inputs if port.shape is not None]
     time_first = {
         n.inputs[0]
@@ -44,7 +47,10 @@ def fixed_batch(description: Description) -> int:
 
 
 def with_free_batch(description: Description) -> Description:
-    """Let each reshape to the fixed batch keep its first length. That may not be enough."""
+    """Let each reshape to the fixed batch keep its first length instead.
+
+    `takes_any_batch` says whether that is enough to run other batches.
+    """
     batch, names = fixed_batch(description), description.names()
     constants = dict(description.constants)
 
@@ -54,19 +60,22 @@ def with_free_batch(description: Description) -> Description:
             return [node]
         if node.inputs[0] not in from_inputs:
             return [node]
-        constants[name := names.fresh(node.inputs[1])] = np.array([0, *shape[1:]], shape.dtype)
+        name = names.fresh(node.inputs[1])
+        constants[name] = np.array([0, *shape[1:]], shape.dtype)
         return [node._replace(inputs=(node.inputs[0], name), attributes={})]
 
     from_inputs = {port.name for port in description.inputs}
     for node in walk(description.nodes):
         if not from_inputs.isdisjoint(node.operands()):
             from_inputs.update(node.outputs)
-    inputs, outputs = (
-        tuple(p._replace(shape=("batch", *p.shape[1:])) if p.shape else p for p in ports)
-        for ports in (description.inputs, description.outputs)
-    )
+    inputs = tuple(map(_with_free_first_axis, description.inputs))
+    outputs = tuple(map(_with_free_first_axis, description.outputs))
     nodes = rewritten(description.nodes, freed)
     return replace(description, inputs=inputs, outputs=outputs, nodes=nodes, constants=constants)
+
+
+def _with_free_first_axis(port: Port) -> Port:
+    return port._replace(shape=("batch", *port.shape[1:])) if port.shape else port
 
 
 def takes_any_batch(program: Program, freed: Program, given: dict[str, Any], count: int) -> bool:
@@ -113,9 +122,10 @@ def _trial(
 def onnx_graph(program: Program, given: dict[str, Any]) -> list[Tensor]:
     """Return the outputs of a graph. An export takes its nodes over as they are."""
     values = program.trace(given)
-    current().scope.tracer.outputs.update(
-        (current().scope.site.qualify(name), t) for name, t in values.items() if type(t) is Tensor
-    )
+    scope = current().scope
+    for name, value in values.items():
+        if type(value) is Tensor:
+            scope.tracer.outputs[scope.info.qualify(name)] = value
     return [values[port.name] for port in program.description.outputs]
 
 

@@ -52,7 +52,7 @@ MIXING = [
     "s = Shape <end = 1> (x) p = Slice(table, first, s) y = Add(x, p)",
     f"{COUNT} i = Range(zero, n, one) p = Gather(table, i) y = Add(x, p)",
     f"{COUNT} f = Cast <to = 1> (n) y = Div(x, f)",
-    f"{COUNT} m = Sub(n, one) e = Neg(one) i = Range(m, e, e) y = Gather(x, i)",
+    f"{COUNT} m = Sub(n, one) i = Range(zero, n, one) j = Sub(m, i) y = Gather(x, j)",
     f"{COUNT} i = Range(zero, n, one) j = Mod(i, eight) p = Mul(i, eight) k = Add(p, j) "
     "f = Reshape(x, back) y = Gather(f, k)",
     # This one differs only in the last piece.

@@ -120,7 +120,7 @@ class _Proof:
         self._first, self._second, self._by_position = first, second, by_position
         self._counts = len(first.inputs[0]), len(second.inputs[0])
         self._twins: dict[Tensor | None, Tensor | None] = {None: None}
-        self._rows = dict.fromkeys(first.inputs, _Rows(0, 1))
+        self._rows: dict[Tensor | None, _Rows] = dict.fromkeys(first.inputs, _Rows(0, 1))
 
     def holds(self) -> bool:
         steps, others = _needed_steps(self._first), _needed_steps(self._second)

@@ -19,7 +19,8 @@ def varying_array(b: Any, arrays: Varying, dtype: np.dtype[Any]) -> str:
     shape = shape_across([array.shape for array in arrays.values])
     if not all(array.size for array in arrays.values):
         raise arrays.unexplained("takes an array that is empty at some lengths")
-    if (table := _table(arrays, shape)) is not None:
+    table = _table(arrays, shape)
+    if table is not None:
         return str(b("Slice", b.typed(table, dtype), [0] * len(shape), list(shape)))
     axes = [i for i in range(len(shape)) if not all(_repeats(a, i) for a in arrays.values)]
     others = [i for i in range(len(shape)) if i not in axes]
@@ -29,7 +30,8 @@ def varying_array(b: Any, arrays: Varying, dtype: np.dtype[Any]) -> str:
         name: str = b.typed(core, dtype)
     else:
         work = FLOAT64 if core.values[0].dtype.kind == "f" else INT64
-        name = b.cast((_ramp if len(axes) == 1 else _triangle)(b, core, work), work, dtype)
+        write = _ramp if len(axes) == 1 else _triangle
+        name = b.cast(write(b, core, work), work, dtype)
     name = b("Unsqueeze", name, others) if others else name
     return b("Expand", name, list(shape)) if any(shape[i] != 1 for i in others) else name
 
@@ -37,9 +39,8 @@ def varying_array(b: Any, arrays: Varying, dtype: np.dtype[Any]) -> str:
 def _table(arrays: Varying, shape: tuple[Any, ...]) -> Any:
     """Return the array that all are views of the start of, as long as it is along the free axes."""
     view = max(arrays.values, key=np.size)
-    if not isinstance(base := view.base, np.ndarray) or any(
-        a.base is not base for a in arrays.values
-    ):
+    base = view.base
+    if not isinstance(base, np.ndarray) or any(a.base is not base for a in arrays.values):
         return None
     lengths = dict(zip(base.strides, base.shape, strict=True))
     each = zip(shape, view.strides, strict=True)
@@ -48,10 +49,10 @@ def _table(arrays: Varying, shape: tuple[Any, ...]) -> Any:
     if layouts != {(base.ctypes.data, view.strides, base.dtype)} or not base.flags.c_contiguous:
         return None
     reach = sum((n - 1) * stride for n, stride in zip(whole, view.strides, strict=True))
-    fits = (
-        all(map(int.__le__, view.shape, whole)) and min(view.strides) >= 0 and reach < base.nbytes
-    )
-    return np.lib.stride_tricks.as_strided(base, whole, view.strides) if fits else None
+    covers = all(length <= most for length, most in zip(view.shape, whole, strict=True))
+    if not covers or min(view.strides) < 0 or reach >= base.nbytes:
+        return None
+    return np.lib.stride_tricks.as_strided(base, whole, view.strides)
 
 
 def _repeats(array: NDArray[Any], axis: int) -> bool:

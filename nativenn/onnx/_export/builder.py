@@ -21,7 +21,7 @@ from nativenn.onnx._export.varying import (
     shape_across,
 )
 
-_SMALL = 16  # elements of a constant that is stored once, however often it is used
+_SMALL = 16  # A constant of up to this many elements is stored once, however often it is used.
 
 # How a number that varies may follow from an integer: operators on that, and their inverse.
 _FORMS: list[tuple[tuple[str, ...], Any]] = [
@@ -33,7 +33,11 @@ _FORMS: list[tuple[tuple[str, ...], Any]] = [
 
 
 class Builder:
-    """What a rule writes with. ``result`` is the first of its step, and ``dtype`` the model's."""
+    """The graph that rules add nodes to.
+
+    ``dtype`` is the model's float type. ``result`` has the type and the shape of the first result
+    of the step that is being written.
+    """
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self.dtype, self.opset = dtype, OPSET
@@ -44,8 +48,9 @@ class Builder:
         self.begin("", Symbol("", dtype, ()))
 
     def begin(self, layer: str, result: Symbol) -> None:
-        """Go on to a step of this layer."""
-        self.prefix, self.result = "/" + "".join(layer.split("'")[1:2]), result
+        """Go on to a step of a layer, whose label has its name in quotes if it has one."""
+        name = layer.split("'")[1] if "'" in layer else ""
+        self.prefix, self.result = f"/{name}", result
 
     def __call__(self, op: str, *inputs: Any, **attributes: Any) -> str:
         """Add a node. An input is a name, a symbol, ``None``, or a list of integers."""
@@ -95,7 +100,8 @@ class Builder:
 
     def widest(self, *operands: Any) -> np.dtype[Any]:
         """Return a type to compute in. Runtimes have few kernels for small integers."""
-        if floats := [x.dtype for x in operands if type(x) is Symbol and x.dtype.kind == "f"]:
+        floats = [x.dtype for x in operands if type(x) is Symbol and x.dtype.kind == "f"]
+        if floats:
             return max(floats)
         given = (first(x) for x in operands if type(x) is not Symbol)
         return self.dtype if any(np.asarray(x).dtype.kind == "f" for x in given) else INT64
@@ -112,7 +118,8 @@ class Builder:
         return self("Range", *(self.typed(n, INT64) for n in (start, stop, 1)))
 
     def _length(self, length: Varying) -> str:
-        if (formula := self.lengths.formula(length)) is None:
+        formula = self.lengths.formula(length)
+        if formula is None:
             raise length.unexplained("takes a number that follows from it in an unknown way")
         return self._computed(formula)
 
@@ -137,7 +144,8 @@ class Builder:
                 counts = np.rint(whole)
             if not np.allclose(whole, counts, DIGITS, 0) or (operators and values.min() <= 0):
                 continue
-            if formula := self.lengths.formula(Varying(tuple(map(int, counts)))):
+            formula = self.lengths.formula(Varying(tuple(map(int, counts))))
+            if formula:
                 name = self.cast(self("Squeeze", self._computed(formula), [0]), INT64, dtype)
                 return reduce(lambda x, op: self(op, x), operators, name)
         raise number.unexplained("takes a number that follows from it in an unknown way")

@@ -1,4 +1,4 @@
-"""`export`."""
+"""Writing a model as an ONNX file."""
 
 import os
 from collections.abc import Mapping
@@ -16,6 +16,8 @@ from nativenn.onnx._export.merge import described
 from nativenn.onnx._export.probes import Axis, input_names, probes
 from nativenn.onnx._loading import _is_checkpoint, needing_onnx
 from nativenn.onnx._module import Imported, OnnxGraph
+
+_TRIAL_LENGTH = 32
 
 
 def export(
@@ -101,13 +103,11 @@ def _imported(model: nn.Model, graph: Imported, free: dict[Axis, str]) -> Descri
     """Return the graph as it came. A fixed batch can be set free if its samples stay apart."""
     description = graph.description
     if graph.batch and any(axis == 0 for _, axis in free):
+        given = {}
+        for port in description.given():
+            shape = tuple(n if type(n) is int else _TRIAL_LENGTH for n in port.shape)
+            given[port.name] = Spec(shape, widened(port.dtype))
         with tracing(model.dtype, model.backend):
-            given = {
-                port.name: Spec(
-                    tuple(n if type(n) is int else 32 for n in port.shape), widened(port.dtype)
-                )
-                for port in description.given()
-            }
             if takes_any_batch(graph, graph.freed, given, graph.batch + 1):
                 description = graph.freed.description
     for port in description.inputs:

@@ -37,11 +37,13 @@ class _Merger:
     def __init__(self, model: nn.Model, probes: Probes) -> None:
         self._model, self._probes = model, probes.each
         self._symbols: dict[Tensor, Symbol] = {}
-        self._b = b = Builder(model.dtype)
-        self._inputs, self._weights = list[Port](), dict[str, Port]()
+        b = self._b = Builder(model.dtype)
+        self._inputs: list[Port] = []
+        self._weights: dict[str, Port] = {}
         self._lengths: dict[Any, str] = {}
         b.names.update(model._store.tensors)
-        if both := model._store.tensors.keys() & set(input_names(model)):
+        both = model._store.tensors.keys() & set(input_names(model))
+        if both:
             raise ValueError(f"export: an input and a parameter are both named {min(both)!r}")
         each = zip(*(probe.inputs for probe in probes.each), strict=True)
         for name, tensors in zip(input_names(model), each, strict=True):
@@ -66,13 +68,12 @@ class _Merger:
                 self._weights[name] = Port(name, symbol.dtype.name, symbol.shape)
             return
         args, kwargs = self._merged([(s.args, s.kwargs) for s in steps])
-        b.begin(
-            step.layer, Symbol("", results[0][0].dtype, shape_across([t.shape for t in results[0]]))
-        )
+        shape = shape_across([t.shape for t in results[0]])
+        b.begin(step.layer, Symbol("", results[0][0].dtype, shape))
         names = RULES[step.name](b, *args, **kwargs)
-        for name, tensors in zip(
-            names if isinstance(names, list) else [names], results, strict=True
-        ):
+        if not isinstance(names, list):
+            names = [names]
+        for name, tensors in zip(names, results, strict=True):
             self._define(getattr(name, "name", name), tensors)
 
     def _merged(self, each: Sequence[Any]) -> Any:
@@ -81,7 +82,8 @@ class _Merger:
         if isinstance(first, Tensor):
             pairs = zip(self._probes, each, strict=True)
             each = [self._symbols.get(probe.aliases.get(t, t)) for probe, t in pairs]
-            if any(differ := [symbol is not each[0] for symbol in each]):
+            differ = [symbol is not each[0] for symbol in each]
+            if any(differ):
                 raise Unexplained(differ.index(True), "reads another tensor when it changes")
             self._b.lengths.note(each[0])
             return each[0]
@@ -90,7 +92,8 @@ class _Merger:
         if isinstance(first, dict):
             return dict(zip(first, self._merged([list(d.values()) for d in each]), strict=True))
         if isinstance(first, (tuple, list)):
-            if not any(differ := [len(entries) != len(first) for entries in each]):
+            differ = [len(entries) != len(first) for entries in each]
+            if not any(differ):
                 return tuple(map(self._merged, zip(*each, strict=True)))
             if not all(np.isscalar(entry) for entries in each for entry in entries):
                 raise Unexplained(differ.index(True), "has more or fewer operands when it changes")
@@ -100,7 +103,8 @@ class _Merger:
     def finished(self) -> Description:
         """Name the outputs, and drop the nodes that no rule used after all."""
         b, probes, ports = self._b, self._probes, []
-        renamed, made = dict[str, str](), {name for node in b.nodes for name in node.outputs}
+        renamed: dict[str, str] = {}
+        made = {name for node in b.nodes for name in node.outputs}
         each = zip(*(probe.outputs for probe in probes), strict=True)
         for wanted, tensors in zip(_output_names(probes[0].structure), each, strict=True):
             symbol = self._merged(tensors)
@@ -125,15 +129,19 @@ class _Merger:
             b.opset,
         )
         names = [port.name for port in ports]
-        return replace(
-            description, nodes=ordered(description.nodes, names, description.sources()).nodes
-        )
+        needed = ordered(description.nodes, names, description.sources()).nodes
+        return replace(description, nodes=needed)
 
 
 def _output_names(structure: Structure, name: str = "") -> list[str]:
     if structure is None:
         return [name or "output"]
     _, keys, parts = structure
-    start = f"{name}_" if name else "output_" * (keys is None)
+    if name:
+        start = f"{name}_"
+    elif keys is None:
+        start = "output_"
+    else:
+        start = ""
     pairs = zip(keys or range(len(parts)), parts, strict=True)
     return [leaf for key, part in pairs for leaf in _output_names(part, f"{start}{key}")]

@@ -35,7 +35,7 @@ class Step:
     results: list[Tensor]
     layer: str
     place: int
-    """Where in the trace it ends."""
+    """The index of its last node in the trace."""
 
 
 class Probe(NamedTuple):
@@ -71,9 +71,9 @@ def probes(model: nn.Model, free: dict[Axis, str]) -> Probes:
     """Trace with one group of axes changed at a time, to each length that the model takes."""
     names = input_names(model)
     built = {
-        (n, i): m
-        for n, s in zip(names, model._inputs.shapes, strict=True)
-        for i, m in enumerate(s, 1)
+        (name, axis): length
+        for name, shape in zip(names, model._inputs.shapes, strict=True)
+        for axis, length in enumerate(shape, 1)
     }
     batch = [(name, 0) for name in names]
     lengths = dict.fromkeys(batch, _BATCHES[0]) | built
@@ -90,18 +90,23 @@ def probes(model: nn.Model, free: dict[Axis, str]) -> Probes:
             except (ValueError, IndexError) as error:
                 errors.append(error.__cause__ or error)
 
-    found, errors = [traced({}, "")], list[BaseException]()
-    symbols = dict.fromkeys(batch, next(filter(None, map(free.get, batch)), "batch"))
+    found = [traced({}, "")]
+    errors: list[BaseException] = []
+    batch_name = next((free[axis] for axis in batch if free.get(axis)), "batch")
+    symbols = dict.fromkeys(batch, batch_name)
     found += [probe for _, probe in tried(batch, "the batch axis", _BATCHES[1:])]
     if errors:
         raise cannot_stay_free("the batch axis", f"the model takes no other size: {errors[0]}")
     together: dict[Axis, int] = dict.fromkeys(batch, 6)
     for axis in (axis for axis in free if axis not in symbols):
         what, n = f"axis {axis[1]} of {axis[0]!r}", built[axis]
+        # Axes that were built equally long may be able to change only together.
         alike = [a for a in free if a != axis and a not in symbols and built[a] == n]
         groups = ((axis, *rest) for k in range(len(alike) + 1) for rest in combinations(alike, k))
+        enough = 3 if n < 4 else 2
         for group in islice(groups, _MOST_GROUPS):
-            if len(working := dict(tried(group, what, _other_lengths(n)))) > 1 + (n < 4):
+            working = dict(tried(group, what, _other_lengths(n)))
+            if len(working) >= enough:
                 break
         else:
             raise cannot_stay_free(what, f"the model takes no other length: {errors[0]}")
@@ -115,7 +120,7 @@ def probes(model: nn.Model, free: dict[Axis, str]) -> Probes:
 
 
 def _other_lengths(n: int) -> list[int]:
-    """Near ones show how lengths round, multiples suit strides, and far ones show limits."""
+    """Near lengths show how sizes round, multiples suit strides, and far lengths show limits."""
     near = [n + 1, n + 2, n + 3, n - 1, n - 2, n - 3]
     far = [2 * n, 3 * n, 4 * n, 2 * n + 1, 5 * n + 4, n // 2, n // 4, n // 4 * 3, 2, 3]
     far += [257, 1024]
@@ -153,7 +158,8 @@ class _Recorder:
         made = {t for node in trace.graph[start:] for t in node.outputs}
         # At some lengths a function returns its argument, so each result gets a value of its own.
         own = mapped(lambda t: passing(t, backward=lambda dy: [dy]), result)
-        (bound := _signature(f).bind(*args, **kwargs)).apply_defaults()
+        bound = _signature(f).bind(*args, **kwargs)
+        bound.apply_defaults()
         given = mapped(_plain, (*bound.args, *bound.kwargs.values()))
         step = Step(name, given, {}, flatten(own)[0], trace.origin.layer, len(trace.graph) - 1)
         self._steps |= dict.fromkeys(step.results, step)
@@ -165,14 +171,17 @@ class _Recorder:
         """Return the steps that the outputs depend on."""
         trace = current()
         places = {node: i for i, node in enumerate(trace.graph)}
-        found, waiting = dict[Step, None](), list(outputs)
+        found: set[Step] = set()
+        waiting = list(outputs)
         while waiting:
             t = waiting.pop()
-            if (t := self.aliases.get(t, t)) not in self._steps:
+            t = self.aliases.get(t, t)
+            if t not in self._steps:
                 node = trace.producers[t]
                 self._steps |= dict.fromkeys(node.outputs, _step_of(node, places[node]))
-            if (step := self._steps[t]) not in found:
-                found[step] = None
+            step = self._steps[t]
+            if step not in found:
+                found.add(step)
                 waiting += (leaf for leaf in flatten(step.args)[0] if isinstance(leaf, Tensor))
         return sorted(found, key=lambda step: step.place)
 

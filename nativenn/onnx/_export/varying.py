@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 DIGITS = 1e-6
-"""To which a float that was computed in float32 follows its formula."""
+"""The relative error with which a number that was computed in float32 follows its formula."""
 
-_RECENT = 12  # lengths that sums and products are sought among
+_RECENT = 12  # Sums and products are sought among this many of the latest lengths.
 _DIVISORS = range(1, 17)
 
 
@@ -72,7 +72,8 @@ def across(f: Callable[..., Any], *given: Any) -> Any:
 
 def shape_across(shapes: Sequence[tuple[int, ...]]) -> tuple[Any, ...]:
     """Return a shape for all probes."""
-    if type(rank := varying(list(map(len, shapes)))) is Varying:
+    rank = varying([len(shape) for shape in shapes])
+    if type(rank) is Varying:
         raise rank.unexplained("gives another number of axes when it changes")
     return tuple(map(varying, zip(*shapes, strict=True)))
 
@@ -108,7 +109,8 @@ class Lengths:
         goal = np.array(wanted.values, object)
         for divisor in _DIVISORS:
             for values, formula in self._terms(simple=divisor > 1):
-                if (found := _line(goal, values, divisor)) is not None:
+                found = _line(goal, values, divisor)
+                if found is not None:
                     factor, offset = found
                     formula = formula if factor == 1 else ("Mul", formula, factor)
                     formula = ("Add", formula, offset) if offset else formula

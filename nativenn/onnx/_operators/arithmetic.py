@@ -94,7 +94,9 @@ def Sign(x: Value) -> Any:
 
 @operator()
 def IsInf(x: Value, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Any:
-    high, low = (np.inf if detect_positive else np.nan), (-np.inf if detect_negative else np.nan)
+    # Nothing equals NaN.
+    high = np.inf if detect_positive else np.nan
+    low = -np.inf if detect_negative else np.nan
     return (x == high) | (x == low)
 
 
@@ -108,7 +110,8 @@ def Round(x: Value) -> Any:
     if are_arrays(x):
         return np.rint(x)
     # From `whole` on every float is an integer, so adding it rounds to the nearest even one.
-    x, whole = ops.stop_gradient(x), 2.0 ** np.finfo(x.dtype).nmant
+    whole = 2.0 ** np.finfo(x.dtype).nmant
+    x = ops.stop_gradient(x)
     size = abs(x)
     rounded = ops.where(size < whole, (size + whole) - whole, size)
     return ops.where(x < 0, -rounded, rounded)
@@ -158,5 +161,5 @@ def _in_half_precision(x: Any, kind: str) -> Any:
 
 @operator(on_arrays=True)
 def CastLike(x: Value, like: Outline, *, saturate: int = 1, round_mode: str = "up") -> Any:
-    """One to half precision has become a `Cast`, in `with_explicit_casts`."""
+    """`with_explicit_casts` has turned those that round to half precision into `Cast`."""
     return x.astype(like.dtype)

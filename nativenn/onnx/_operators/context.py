@@ -16,12 +16,14 @@ from nativenn.onnx._errors import UnsupportedModel
 
 # A value may have this many elements, or `GROWTH` times as many as the inputs and weights have.
 ELEMENTS, GROWTH = 2**26, 1024
-TOGETHER = 8  # times that, for all values
-MAX_DECIDING = 4096  # elements of an input whose values are part of a plan's key
+# All values together may have this many times more.
+TOGETHER = 8
+# An input whose values are part of a plan's key may have this many elements.
+MAX_DECIDING = 4096
 
 
 class Run:
-    """One trace of a graph whose float type is ``dtype``, on so many ``elements`` of data."""
+    """One trace of a graph. ``dtype`` is its float type, and ``elements`` the size of its data."""
 
     def __init__(self, dtype: np.dtype[Any], elements: int) -> None:
         self._trace, self._dtype = current(), dtype
@@ -44,7 +46,7 @@ class Run:
         return self._trace.constant(value)
 
     def once(self, f: Callable[[Tensor], Any], t: Tensor) -> Any:
-        """Return ``f(t)``, which many layers may ask for."""
+        """Return ``f(t)``, which is traced only once however many layers ask for it."""
         made = self._made.setdefault(f, {})
         if t not in made:
             made[t] = f(t)
@@ -59,7 +61,8 @@ class Run:
 
     def known(self, value: Any) -> Any:
         """Return a value that decides a shape as an array."""
-        if (array := self.decided(value)) is None:
+        array = self.decided(value)
+        if array is None:
             raise UnsupportedModel(
                 "a shape depends on the values of an input, which works only for inputs of at most "
                 f"{MAX_DECIDING:,} elements that are given as arrays"

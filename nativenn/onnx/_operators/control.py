@@ -1,4 +1,4 @@
-"""Branches, and chance."""
+"""Branches, dropout and random draws."""
 
 import math
 from collections.abc import Iterator
@@ -18,9 +18,11 @@ FloatType = Literal[0, 1, 11]
 @operator(results=math.inf, limit="If floats decide it, both branches must give equal shapes")
 def If(condition: Value, *, then_branch: Any, else_branch: Any) -> Any:
     run = RUN.get()
-    if (decided := run.decided(condition)) is not None:
+    decided = run.decided(condition)
+    if decided is not None:
         return then_branch() if decided.item() else else_branch()
-    pairs = [[*map(run.tensor, pair)] for pair in zip(then_branch(), else_branch(), strict=True)]
+    results = zip(then_branch(), else_branch(), strict=True)
+    pairs = [(run.tensor(a), run.tensor(b)) for a, b in results]
     if any(a.shape != b.shape for a, b in pairs):
         raise UnsupportedModel("its branches give different shapes, and data decides between them")
     return [ops.where(condition.reshape(()), a, b) for a, b in pairs]

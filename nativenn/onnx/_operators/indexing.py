@@ -105,22 +105,26 @@ def _scattered(x: Value, axes: int, places: Value, updates: Value, reduction: st
 
 
 def _sources(places: Any, count: int) -> Any:
+    """Return where each row comes from, among ``count`` old rows and then the updates."""
     sources = np.arange(count)
     sources[places] = np.arange(count, count + len(places))
     return sources
 
 
 def _reduced(rows: Any, places: Any, updates: Any, reduction: str) -> Any:
-    _UFUNCS[reduction].at(rows := rows.copy(), places, updates)
-    return rows
+    result = rows.copy()
+    _UFUNCS[reduction].at(result, places, updates)
+    return result
 
 
 @operator()
 def OneHot(indices: Value, depth: Known, values: Value, *, axis: int = -1) -> Any:
-    afford(count := integer("OneHot", "depth", int(depth.item()), 1))
+    count = integer("OneHot", "depth", int(depth.item()), 1)
+    afford(count)
     ids = ops.expand_dims(indices.astype(INT64), axis)
     classes = np.arange(count).reshape(-1, *[1] * (ids.ndim - 1 - axis % ids.ndim))
-    return ops.where(ops.where(ids < 0, ids + count, ids) == classes, values[1], values[0])
+    ids = ops.where(ids < 0, ids + count, ids)
+    return ops.where(ids == classes, values[1], values[0])
 
 
 @operator(results=2)

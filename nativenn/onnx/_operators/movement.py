@@ -51,13 +51,17 @@ def ConstantOfShape(shape: Known, *, value: tuple[Any, ...] = ("float32", 0.0)) 
 @operator(on_arrays=True)
 def Range(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> Any:
     first, step = start.item(), delta.item()
-    afford(count := max(math.ceil((limit.item() - first) / step), 0))
+    count = max(math.ceil((limit.item() - first) / step), 0)
+    afford(count)
     return (first + np.arange(count) * step).astype(start.dtype)
 
 
 @operator(on_arrays=True)
 def Reshape(x: Value, shape: Known, *, allowzero: Flag = 0) -> Any:
-    return x.reshape([n if n or allowzero else x.shape[i] for i, n in enumerate(integers(shape))])
+    lengths = integers(shape)
+    if not allowzero:
+        lengths = [length or x.shape[axis] for axis, length in enumerate(lengths)]
+    return x.reshape(lengths)
 
 
 @operator(on_arrays=True)
@@ -92,8 +96,10 @@ def Split(x: Value, split: Known = None, *, axis: int = 0, num_outputs: int = 0)
     length = x.shape[axis_of("Split", axis, x.shape)]
     if split is None:
         count = integer("Split", "num_outputs", num_outputs, 1, 2**16)
-        return ops.split(x, [-(-length // count) * i for i in range(1, count)], axis)
-    if sum(sizes := integers(split)) != length or min(sizes) < 0:
+        size = (length + count - 1) // count
+        return ops.split(x, [size * i for i in range(1, count)], axis)
+    sizes = integers(split)
+    if sum(sizes) != length or min(sizes) < 0:
         raise ValueError(f"the sizes {sizes} do not add up to the length, {length}")
     return ops.split(x, [*accumulate(sizes[:-1])], axis)
 
@@ -139,8 +145,11 @@ def Pad(
     places = range(x.ndim) if axes is None else integers(axes)
     given, widths = integers(pads), [(0, 0)] * x.ndim
     for axis, before, after in zip(places, given[: len(places)], given[len(places) :], strict=True):
-        length = x.shape[axis := axis_of("Pad", axis, x.shape)]
-        afford(new := integer("Pad", "a padded length", before + length + after))
+        axis = axis_of("Pad", axis, x.shape)
+        length = x.shape[axis]
+        new = integer("Pad", "a padded length", before + length + after)
+        afford(new)
+        # A negative width crops.
         x = along(axis, x, slice(max(-before, 0), max(length + after, 0)))
         before = min(max(before, 0), new)
         widths[axis] = before, new - before - x.shape[axis]
@@ -149,7 +158,8 @@ def Pad(
     padded = ops.pad(x, widths, mode)
     if mode != "constant" or value is None or not value.size:
         return padded
-    if (number := literal(value)) is not None and not number.any():
+    number = literal(value)
+    if number is not None and not number.any():
         return padded
     inside = ops.pad(filled(x.shape, 1, np.dtype(bool)), widths)
     return ops.where(inside, padded, value.reshape(()))
@@ -166,7 +176,8 @@ def Trilu(x: Value, k: Known = None, *, upper: Flag = 1) -> Any:
 
 @operator()
 def DepthToSpace(x: Value, *, blocksize: int, mode: Blocks = "DCR") -> Any:
-    (batch, channels, height, width), n = x.shape, blocksize
+    batch, channels, height, width = x.shape
+    n = blocksize
     left = channels // (n * n)
     if mode == "DCR":
         x = x.reshape(batch, n, n, left, height, width).transpose(0, 3, 4, 1, 5, 2)
@@ -177,7 +188,8 @@ def DepthToSpace(x: Value, *, blocksize: int, mode: Blocks = "DCR") -> Any:
 
 @operator()
 def SpaceToDepth(x: Value, *, blocksize: int, mode: Blocks = "DCR") -> Any:
-    (batch, channels, height, width), n = x.shape, blocksize
+    batch, channels, height, width = x.shape
+    n = blocksize
     blocks = x.reshape(batch, channels, height // n, n, width // n, n)
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     return blocks.transpose(order).reshape(batch, channels * n * n, height // n, width // n)

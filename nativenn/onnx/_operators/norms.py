@@ -53,12 +53,14 @@ def GroupNormalization(
 
 def _normalised(norm: Any, x: Value, vectors: list[Value], axis: int, eps: float) -> Any:
     """Apply a norm over the axes from ``axis`` on, with a scale and any bias that broadcast."""
-    shape = x.shape[(axis := axis_of("its axis", axis, x.shape)) :]
+    axis = axis_of("its axis", axis, x.shape)
+    shape = x.shape[axis:]
     rows = x.reshape(*x.shape[:axis], math.prod(shape))
     if all(vector.shape == shape for vector in vectors):
         flat = (vector.reshape(vector.size) for vector in vectors)
         return norm(rows, *flat, eps=eps).reshape(x.shape)
-    return sum(vectors[1:], norm(rows, eps=eps).reshape(x.shape) * vectors[0])
+    y = norm(rows, eps=eps).reshape(x.shape) * vectors[0]
+    return y + vectors[1] if len(vectors) > 1 else y
 
 
 @operator(results=3)
@@ -94,6 +96,7 @@ def LpNormalization(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Any:
 @operator()
 def LRN(x: Value, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int) -> Any:
     squares = (x * x).reshape(len(x), 1, x.shape[1], math.prod(x.shape[2:]))
-    around = (integer("LRN", "size", size, 1, 2**16) - 1) // 2, size // 2
+    size = integer("LRN", "size", size, 1, 2**16)
+    around = (size - 1) // 2, size // 2
     means = ops.avg_pool(squares, (size, 1), 1, (around, 0)).reshape(x.shape)
     return x / (bias + alpha * means) ** beta

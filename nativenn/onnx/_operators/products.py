@@ -20,7 +20,10 @@ Term = tuple[Any, str]
 @operator()
 def MatMul(a: Weight, b: Weight) -> Any:
     product = ops.matmul(a, b)
-    return product if is_float(a) else on_host(np.matmul, a, b, spec=Spec(product.shape, a.dtype))
+    if is_float(a):
+        return product
+    # Floats would round large integers, so that product gives only the shape.
+    return on_host(np.matmul, a, b, spec=Spec(product.shape, a.dtype))
 
 
 @operator()
@@ -53,7 +56,8 @@ def Einsum(*operands: Value, equation: str) -> Any:
     x, letters = terms.pop(0)
     while terms:
         other = terms.pop(0)
-        x, letters = _contracted((x, letters), other, wanted + "".join(t[1] for t in terms))
+        still_needed = wanted + "".join(later for _, later in terms)
+        x, letters = _contracted((x, letters), other, still_needed)
     x, letters = _summed(x, letters, wanted)
     return x.transpose([*map(letters.index, wanted)]).astype(operands[0].dtype)
 
@@ -72,9 +76,8 @@ def _parsed(equation: str, operands: tuple[Value, ...]) -> tuple[list[Term], str
     if [*map(len, spelled)] != [x.ndim for x in operands]:
         raise ValueError(f"{equation!r} has other numbers of axes")
     if not arrow:
-        right = "..." + "".join(
-            sorted(c for c, n in Counter(left).items() if n == 1 and c.isalpha())
-        )
+        single = [letter for letter, count in Counter(left).items() if count == 1]
+        right = "..." + "".join(sorted(filter(str.isalpha, single)))
     return list(zip(operands, spelled, strict=True)), right.replace("...", spare)
 
 
@@ -96,7 +99,8 @@ def _summed(x: Value, letters: str, kept: str) -> Term:
 
 def _contracted(first: Term, second: Term, kept: str) -> Term:
     """Return the product of two terms as one of matrices, summed over letters not ``kept``."""
-    (a, left), (b, right) = _summed(*first, kept + second[1]), _summed(*second, kept + first[1])
+    a, left = _summed(*first, kept + second[1])
+    b, right = _summed(*second, kept + first[1])
     lengths = dict(zip(left, a.shape, strict=True))
     for letter, n in zip(right, b.shape, strict=True):
         (lengths[letter],) = broadcast_shape("Einsum", (lengths.get(letter, 1),), (n,))

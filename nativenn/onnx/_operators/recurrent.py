@@ -37,12 +37,18 @@ def _directions(
     hidden_size: int,
     layout: int,
 ) -> Iterator[Any]:
-    """Yield y and the last states, from ``run(i, x, weights, states, lengths, reverse)``."""
+    """Yield y and the last states of all directions.
+
+    ``run(i, x, weights, states, lengths, reverse)`` runs direction ``i``. Its weights are those of
+    the input and of the state, and then the two biases.
+    """
     x, w, r, b, lengths = tensors
     reverses = {"forward": [False], "reverse": [True]}.get(direction, [False, True])
     swap = partial(ops.swapaxes, axis1=0, axis2=layout)
-    x, count, hidden = swap(x), len(reverses), hidden_size or r.shape[-1]
-    (steps, batch, width), rows = x.shape, gates * hidden
+    x = swap(x)
+    steps, batch, width = x.shape
+    count, hidden = len(reverses), hidden_size or r.shape[-1]
+    rows = gates * hidden
     b = filled((count, 2 * rows), 0, x.dtype) if b is None else b
     states = [filled((count, batch, hidden), 0, x.dtype) if t is None else swap(t) for t in states]
     shapes = [(count, rows, width), (count, rows, hidden), (count, 2 * rows)]
@@ -64,7 +70,7 @@ def _directions(
 
 def _functions(names: Activations, usual: tuple[str, ...], i: int, clip: float) -> list[Any]:
     """Return the activations of direction ``i``, or none if the kernel has just those."""
-    own = names[i * len(usual) :][: len(usual)] or usual
+    own = names[i * len(usual) : (i + 1) * len(usual)] or usual
     if own == usual and not clip:
         return []
     return [partial(_activated, getattr(ops, name.lower()), clip) for name in own]
@@ -147,9 +153,10 @@ def GRU(
         def step(x: Value, h: Value) -> list[Any]:
             x_gates, x_new = ops.split(x, cut, axis=1)
             z, reset = ops.split(gate(x_gates + ops.linear(h, *gates)), 2, axis=1)
-            old = (
-                reset * ops.linear(h, *new) if linear_before_reset else ops.linear(reset * h, *new)
-            )
+            if linear_before_reset:
+                old = reset * ops.linear(h, *new)
+            else:
+                old = ops.linear(reset * h, *new)
             return [(1 - z) * cell(x_new + old) + z * h]
 
         return _stepped(step, x, tensors, *rest)
@@ -174,6 +181,10 @@ def RNN(
 ) -> Any:
     def run(side: int, x: Value, tensors: Any, *rest: Any) -> Any:
         (f,) = _functions(activations, ("Tanh",), side, clip) or [ops.tanh]
-        return _stepped(lambda x, h: [f(x + ops.linear(h, *tensors[1::2]))], x, tensors, *rest)
+
+        def step(x: Value, h: Value) -> list[Any]:
+            return [f(x + ops.linear(h, tensors[1], tensors[3]))]
+
+        return _stepped(step, x, tensors, *rest)
 
     return _directions(run, 1, (x, w, r, b, lengths), [h], direction, hidden_size, layout)

@@ -50,7 +50,8 @@ def _product(x: Value, axes: Shape) -> Any:
     if not all(x.shape[axis] for axis in axes):
         return np.broadcast_to(1, [n for i, n in enumerate(x.shape) if i not in axes])
     for axis in axes:
-        while half := x.shape[axis] // 2:
+        while x.shape[axis] > 1:
+            half = x.shape[axis] // 2
             first, second, odd = ops.split(x, [half, 2 * half], axis)
             x = ops.concat([first * second, odd], axis) if odd.shape[axis] else first * second
     return x
@@ -77,7 +78,8 @@ _reduction("ReduceSumSquare", lambda x, axes: (x * x).sum(axes))
 def ArgMax(x: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0) -> Any:
     if not select_last_index:
         return ops.argmax(x, axis, keepdims=bool(keepdims))
-    return x.shape[axis] - 1 - ops.argmax(ops.flip(x, axis), axis, keepdims=bool(keepdims))
+    from_the_end = ops.argmax(ops.flip(x, axis), axis, keepdims=bool(keepdims))
+    return x.shape[axis] - 1 - from_the_end
 
 
 @operator()

@@ -25,6 +25,7 @@ Outline = Annotated[Any, "outline"]
 Weight = Annotated[Any, "weight"]
 """A tensor. If the file holds it, it is a parameter."""
 Statistic = Annotated[Any, "statistic"]
+"""A tensor. If the file holds it, it is saved as a parameter is, and not trained."""
 Flag = Literal[0, 1]
 Ints = tuple[int, ...]
 
@@ -36,15 +37,19 @@ class Operator(NamedTuple):
 
     function: Callable[..., Any]
     roles: tuple[str, ...]
+    """The annotation of each input, such as ``"known"`` or ``"weight"``."""
     least: int
+    """How many inputs it needs."""
     variadic: bool
     attributes: dict[str, tuple[Any, ...]]
+    """The values that work for each attribute, or none where all do."""
     required: tuple[str, ...]
     results: float
-    """How many outputs it can give. Several come from an iterator, which may not be run out."""
+    """How many outputs it can give. An iterator computes only those that the node names."""
     on_arrays: bool
+    """Whether it runs at once on small known values, which it then gets as arrays."""
     limit: str
-    """For the manual, what is refused only once it runs."""
+    """What it refuses only once it runs, as the manual's table words it."""
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -59,14 +64,14 @@ def define(
     attributes = [p for p in found if p.kind == p.KEYWORD_ONLY]
     OPERATORS[name] = Operator(
         function,
-        tuple(getattr(p.annotation, "__metadata__", [""])[0] for p in inputs),
-        sum(p.default is p.empty for p in inputs),
-        any(p.kind == p.VAR_POSITIONAL for p in found),
-        {p.name: _choices(p.annotation) for p in attributes},
-        tuple(p.name for p in attributes if p.default is p.empty),
-        results,
-        on_arrays,
-        limit,
+        roles=tuple(getattr(p.annotation, "__metadata__", [""])[0] for p in inputs),
+        least=sum(p.default is p.empty for p in inputs),
+        variadic=any(p.kind == p.VAR_POSITIONAL for p in found),
+        attributes={p.name: _choices(p.annotation) for p in attributes},
+        required=tuple(p.name for p in attributes if p.default is p.empty),
+        results=results,
+        on_arrays=on_arrays,
+        limit=limit,
     )
     return function
 

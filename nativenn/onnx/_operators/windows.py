@@ -39,8 +39,11 @@ def _padding(
 ) -> Pairs:
     if not auto.startswith("SAME"):
         return _pairs(pads, auto, x.ndim - 2)
-    each = zip(x.shape[2:], kernel, strides, dilations, strict=True)
-    return _halves((max((n - 1) // s * s + d * (k - 1) + 1 - n, 0) for n, k, s, d in each), auto)
+    totals = []
+    for length, size, stride, dilation in zip(x.shape[2:], kernel, strides, dilations, strict=True):
+        last_start = (length - 1) // stride * stride
+        totals.append(max(last_start + dilation * (size - 1) + 1 - length, 0))
+    return _halves(totals, auto)
 
 
 def _check_kernel(w: Value, kernel_shape: Ints) -> None:
@@ -83,20 +86,20 @@ def ConvTranspose(
     strides: Ints = (),
 ) -> Any:
     _check_kernel(w, kernel_shape)
-    axes, (strides, dilations) = x.ndim - 2, _per_axis(x, strides, dilations)
+    axes = x.ndim - 2
+    strides, dilations = _per_axis(x, strides, dilations)
     extras, pairs = np.array(output_padding or (0,) * axes), _pairs(pads, auto_pad, axes)
     if output_shape or auto_pad.startswith("SAME"):
         spatial, reach = np.array(x.shape[2:]), np.multiply(dilations, np.array(w.shape[2:]) - 1)
         wanted = output_shape[-axes:] or spatial * strides
         excess = (spatial - 1) * strides + reach + 1 + extras - wanted
         pairs = _halves(np.maximum(excess, 0), auto_pad)
-        extras = extras + (np.maximum(-excess, 0) if output_shape else 0)
+        if output_shape:
+            extras = extras + np.maximum(-excess, 0)
     # What is added at the end first undoes the padding there, and beyond that holds the bias alone.
     before, after = np.transpose(pairs)
-    padding, beyond = (
-        np.stack([before, np.maximum(after - extras, 0)], 1),
-        np.maximum(extras - after, 0),
-    )
+    padding = np.stack([before, np.maximum(after - extras, 0)], 1)
+    beyond = np.maximum(extras - after, 0)
     within = np.minimum(beyond, np.array(strides) - 1)
     window = {"stride": strides, "padding": padding.tolist(), "output_padding": within.tolist()}
     y = ops.conv_transpose(x, w, dilation=dilations, groups=group, **window)
@@ -144,6 +147,7 @@ def AveragePool(
     if max(dilations) == 1:
         counting = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
         return ops.avg_pool(x, kernel_shape, strides, padding, **counting)
+    # `ops.avg_pool` has no dilation, so a convolution sums each window.
     window = kernel_shape, strides, padding, dilations
     _, size = slide("AveragePool", x.shape[2:], *window, bool(ceil_mode))
     counts, wider = [], []
@@ -155,9 +159,8 @@ def AveragePool(
                 "ceil_mode with count_include_pad and dilations has a window past the padding, and "
                 "runtimes disagree on what that counts"
             )
-        counts.append(
-            ((taps < n + after) if count_include_pad else (taps >= 0) & (taps < n)).sum(1)
-        )
+        counted = taps < n + after if count_include_pad else (taps >= 0) & (taps < n)
+        counts.append(counted.sum(1))
         wider.append((before, max(int(taps.max()) + 1 - n, 0)))
     channels = x.shape[1]
     ones = filled((channels, 1, *kernel_shape), 1, x.dtype)

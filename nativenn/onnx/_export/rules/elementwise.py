@@ -4,6 +4,8 @@ import math
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from nativenn._arguments import INT64
 from nativenn.onnx._export.builder import Builder
 from nativenn.onnx._export.rules.table import RULES, axes_of, rule
@@ -12,7 +14,8 @@ from nativenn.ops._base import BOOL
 from nativenn.traits._functions import FUNCTIONS
 
 
-def _work_type(b: Builder) -> Any:
+def _work_type(b: Builder) -> np.dtype[Any]:
+    """Return the type to compute the result in. Runtimes have few kernels for small integers."""
     return b.result.dtype if b.result.dtype.kind == "f" else INT64
 
 
@@ -94,7 +97,7 @@ def log1p(b: Builder, x: Any) -> str:
     return b("Where", b("Equal", kept, x), log, corrected)
 
 
-# A model that takes a gradient in its `forward` has these.
+# These operations occur in a model that takes a gradient within its `forward`.
 
 
 @rule
@@ -116,13 +119,13 @@ def tanh_grad(b: Builder, y: Symbol, d: Symbol, **_: Any) -> str:
 def gelu_grad(b: Builder, x: Symbol, d: Symbol) -> str:
     chance = b("Mul", b("Add", b("Erf", b("Mul", x, b.typed(0.5**0.5))), b.typed(1)), b.typed(0.5))
     bell = b("Exp", b("Mul", b("Mul", x, x), b.typed(-0.5)))
-    return b(
-        "Mul", d, b("Add", chance, b("Mul", b("Mul", x, bell), b.typed((2 * math.pi) ** -0.5)))
-    )
+    slope = b("Add", chance, b("Mul", b("Mul", x, bell), b.typed((2 * math.pi) ** -0.5)))
+    return b("Mul", d, slope)
 
 
 def _reduction(op: str, b: Builder, x: Any, axis: Any, keepdims: bool = False) -> str:
-    x = b.symbol(x, work := _work_type(b))
+    work = _work_type(b)
+    x = b.symbol(x, work)
     axes = axes_of(x, axis)
     return b.cast(b(op, x, axes, keepdims=int(keepdims)) if axes else x.name, work, b.result.dtype)
 
@@ -146,8 +149,9 @@ def argmax(b: Builder, x: Any, axis: Any, keepdims: bool) -> str:
 
 @rule
 def cumsum(b: Builder, x: Any, axis: Any) -> str:
-    x = b.typed(x, work := _work_type(b))
-    sums = b(
-        "CumSum", b("Reshape", x, [-1]) if axis is None else x, b.typed(fixed(axis) or 0, INT64)
-    )
+    work = _work_type(b)
+    x = b.typed(x, work)
+    if axis is None:
+        x, axis = b("Reshape", x, [-1]), 0
+    sums = b("CumSum", x, b.typed(fixed(axis), INT64))
     return b.cast(sums, work, b.result.dtype)

@@ -15,7 +15,7 @@ _FAR = 2**63 - 1
 
 @rule
 def reshape(b: Builder, x: Any, shape: Any) -> str:
-    """A length that varies is the input's, or is left over, or else is computed."""
+    """A length that varies is written as 0 if it is the input's, once as -1, or else computed."""
     x, wanted = b.symbol(x), b.result.shape
     if x.shape == wanted:
         return str(x.name)
@@ -26,14 +26,17 @@ def reshape(b: Builder, x: Any, shape: Any) -> str:
     ]
     free = [i for i, n in enumerate(lengths) if type(n) is Varying]
     if free:
-        lengths[next((i for i in free if not b.lengths.formula(lengths[i])), free[-1])] = -1
+        unexplained = (i for i in free if not b.lengths.formula(lengths[i]))
+        lengths[next(unexplained, free[-1])] = -1
     return b("Reshape", x, lengths)
 
 
 @rule
 def transpose(b: Builder, x: Any, axes: Any) -> str:
     x = b.symbol(x)
-    order = axes_of(x, axes)[:: -1 if axes is None else 1]
+    order = axes_of(x, axes)
+    if axes is None:
+        order.reverse()
     return x.name if order == sorted(order) else b("Transpose", x, perm=order)
 
 
@@ -71,10 +74,9 @@ def subscripted(b: Builder, x: Symbol, entries: Any) -> str:
         elif entry != slice(None):
             step = fixed(entry.step) or 1
             first, last = (0, _FAR) if step > 0 else (-1, -_FAR)
-            start, stop = entry.start, entry.stop
-            cuts.append(
-                (first if start is None else start, last if stop is None else stop, axis, step)
-            )
+            start = first if entry.start is None else entry.start
+            stop = last if entry.stop is None else entry.stop
+            cuts.append((start, stop, axis, step))
     y = b("Slice", y, *map(list, zip(*cuts, strict=True))) if cuts else y
     y = b("Squeeze", y, dropped) if dropped else y
     left = [entry for entry in entries if entry is None or isinstance(entry, slice)]
@@ -84,7 +86,8 @@ def subscripted(b: Builder, x: Symbol, entries: Any) -> str:
 
 @rule
 def flip(b: Builder, x: Any, axis: Any) -> str:
-    axes = axes_of(x := b.symbol(x), axis)
+    x = b.symbol(x)
+    axes = axes_of(x, axis)
     return subscripted(b, x, [slice(None, None, -1 if i in axes else None) for i in range(x.ndim)])
 
 
@@ -134,11 +137,13 @@ def _padded_places(b: Builder, length: Any, before: Any, after: Any, mode: str) 
         return b("Clip", places, zero, last)
     if mode == "wrap":
         return b("Mod", places, n)
-    period = b("Add", n, n) if mode == "symmetric" else b("Max", b("Add", last, last), one)
+    if mode == "symmetric":
+        period = b("Add", n, n)
+        mirror = b("Sub", period, one)
+    else:
+        period = mirror = b("Max", b("Add", last, last), one)
     phase = b("Mod", places, period)
-    return b(
-        "Min", phase, b("Sub", b("Sub", period, one) if mode == "symmetric" else period, phase)
-    )
+    return b("Min", phase, b("Sub", mirror, phase))
 
 
 @rule

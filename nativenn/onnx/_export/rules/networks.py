@@ -24,11 +24,9 @@ def _swapped(b: Builder, x: Symbol) -> str:
 
 @rule
 def matmul(b: Builder, x: Any, y: Any, trans_a: bool = False, trans_b: bool = False) -> str:
-    return b(
-        "MatMul",
-        _swapped(b, x) if trans_a else b.typed(x),
-        _swapped(b, y) if trans_b else b.typed(y),
-    )
+    left = _swapped(b, x) if trans_a else b.typed(x)
+    right = _swapped(b, y) if trans_b else b.typed(y)
+    return b("MatMul", left, right)
 
 
 @rule
@@ -42,10 +40,8 @@ def linear(b: Builder, x: Any, weight: Any, bias: Any) -> str:
 
 @rule
 def cross_entropy(b: Builder, logits: Any, labels: Any) -> str:
-    logs, places = (
-        b("LogSoftmax", b.typed(logits), axis=1),
-        b("Unsqueeze", b.typed(labels, INT64), [1]),
-    )
+    logs = b("LogSoftmax", b.typed(logits), axis=1)
+    places = b("Unsqueeze", b.typed(labels, INT64), [1])
     return b("Neg", b("ReduceMean", b("GatherElements", logs, places, axis=1), keepdims=0))
 
 
@@ -82,7 +78,7 @@ def group_norm(b: Builder, x: Any, groups: int, weight: Any, bias: Any, eps: flo
 
 @rule
 def attention(
-    b: Builder, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any, _: Any
+    b: Builder, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any, dropout: float
 ) -> str:
     q, k, v = map(b.symbol, (q, k, v))
     keys, values, never = _swapped(b, k), v.name, b.typed(-math.inf)
@@ -104,10 +100,10 @@ def attention(
         scores = b("Add", scores, b("Where", seen, b.typed(0), never))
     if mask is None and not (causal and q.shape[2] != k.shape[2]):
         return b("MatMul", b("Softmax", scores), values)
+    # A query that sees no key gives zeros, where a softmax would give NaN.
     blind, zero = b("Equal", b("ReduceMax", scores, [-1]), never), b.typed(0)
-    return b(
-        "Where", blind, zero, b("MatMul", b("Softmax", b("Where", blind, zero, scores)), values)
-    )
+    weights = b("Softmax", b("Where", blind, zero, scores))
+    return b("Where", blind, zero, b("MatMul", weights, values))
 
 
 def _recurrent(
@@ -116,11 +112,12 @@ def _recurrent(
     hidden = tensors[1].shape[1]
     rows = b.ints(gate_rows(np.argsort(order), hidden))
     w, r, *biases = (b("Unsqueeze", b("Gather", t, rows), [0]) for t in tensors)
-    inputs = x, w, r, b("Concat", *biases, axis=1), lengths and b.typed(lengths, "int32")
+    steps = None if lengths is None else b.typed(lengths, "int32")
+    inputs = x, w, r, b("Concat", *biases, axis=1), steps
     starts = (b("Unsqueeze", state, [0]) for state in states)
     y, *last = b.several(1 + len(states), op, *inputs, *starts, hidden_size=hidden, **rest)
     last = [b("Squeeze", state, [0]) for state in last]
-    if lengths:  # ONNX gives zeros for a sample without steps
+    if lengths is not None:  # ONNX gives zeros for a sample without steps.
         started = b("Unsqueeze", b("Greater", lengths, b.typed(0, INT64)), [1])
         last = [b("Where", started, *pair) for pair in zip(last, states, strict=True)]
     return [b("Squeeze", y, [1]), *last]
@@ -143,7 +140,7 @@ def _direction(reverse: bool) -> str:
 
 @rule
 def onnx_graph(b: Builder, program: Any, given: dict[str, Any]) -> list[str]:
-    """The nodes keep their form, under new names."""
+    """An imported graph's nodes are copied as they are, with new names for their values."""
     # A graph with a fixed batch runs as it came for that size, and set free for the others.
     programs: tuple[Program, ...] = program.values if type(program) is Varying else (program,)
     description = next(p.description for p in programs if not getattr(p, "batch", 0))

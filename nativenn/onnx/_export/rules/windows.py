@@ -199,10 +199,8 @@ def adaptive_avg_pool(b: Builder, x: Symbol, lengths: Any) -> str:
             n, m = b.typed(x.shape[axis], INT64), b.typed(count, INT64)
             starts = b("Mul", b.range(0, x.shape[axis]), m)
             edges = b("Mul", b.typed(np.arange(count)[:, None], INT64), n)
-            after, before = (
-                b("Greater", b("Add", starts, m), edges),
-                b("Less", starts, b("Add", edges, n)),
-            )
+            after = b("Greater", b("Add", starts, m), edges)
+            before = b("Less", starts, b("Add", edges, n))
             inside = b.cast(b("And", after, before), bool, x.dtype)
             y = _along(b, y, b("Div", inside, b("ReduceSum", inside, [1])), axis, x.ndim)
     return y
@@ -210,7 +208,8 @@ def adaptive_avg_pool(b: Builder, x: Symbol, lengths: Any) -> str:
 
 def _along(b: Builder, x: str, matrix: str, axis: int, axes: int) -> str:
     """Multiply the lines along one axis by a matrix of ``(new length, old length)``."""
-    order = [{axis: axes - 1, axes - 1: axis}.get(i, i) for i in range(axes)]
+    order = list(range(axes))
+    order[axis], order[-1] = order[-1], order[axis]
     lines = b("MatMul", b("Transpose", x, perm=order), b("Transpose", matrix))
     return b("Transpose", lines, perm=order)
 
@@ -233,7 +232,8 @@ def interpolate(b: Builder, x: Any, size: Any, factor: Any, mode: str, align_cor
         return b("Resize", x, None, None, sizes, mode=mode, coordinate_transformation_mode=corners)
     y: str = x.name
     for axis in range(2, x.ndim):
-        if mode == "nearest":  # in integers, since a runtime's floats may fall just short of one
+        if mode == "nearest":
+            # The places are found in integers, since a runtime's floats may fall just short of one.
             new = b("Gather", lengths, b.typed(axis - 2, INT64))
             steps = b("Range", b.typed(0, INT64), new, b.typed(1, INT64))
             places = b("Div", b("Mul", steps, b.typed(x.shape[axis], INT64)), new)
