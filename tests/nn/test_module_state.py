@@ -1,5 +1,6 @@
 """`forward` runs only while it is traced, so state that it keeps in a module is an error."""
 
+import itertools
 import logging
 import random
 from collections import deque
@@ -15,7 +16,7 @@ from tests.bounds import assert_exact
 from tests.nn.support import Gain
 
 
-@dataclass
+@dataclass(slots=True)
 class Statistics:
     count: int = 0
 
@@ -36,7 +37,7 @@ def stateful(change, base=nn.Module, *settings):
             self.rng, self.python_rng = np.random.default_rng(0), random.Random(0)
             self.gain, self.gains = nn.Parameter(2), [nn.Parameter(2)]
             self.norm, self.custom, self.inner = nn.BatchNorm(), Gain(), Inner()
-            self.callback = self.tick
+            self.callback, self.ticks = self.tick, itertools.count()
 
         def tick(self):
             self.count += 1
@@ -56,6 +57,18 @@ def running_mean(self, x):
     self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
 
 
+def adding_in_place(self, x):
+    self.mean += x.mean(0)
+
+
+def filling_in_place(self, x):
+    self.mean[:] = x.mean(0)
+
+
+def filling_a_tensor(self, x):
+    self.gain[0] = 1
+
+
 def only_in_training(self, x):
     if self.training:
         self.history.append(1)
@@ -63,6 +76,10 @@ def only_in_training(self, x):
 
 CHANGES = [
     ("mean", running_mean),
+    ("mean", adding_in_place),
+    ("mean", filling_in_place),
+    ("gain", filling_a_tensor),
+    ("ticks", lambda self, x: next(self.ticks)),
     ("count", lambda self, x: self.tick()),
     ("count", lambda self, x: self.callback()),
     ("count", lambda self, x: delattr(self, "count")),

@@ -100,11 +100,12 @@ def test_the_tensors_suit_what_the_inherited_forward_is_given():
     assert nn.Model([WithOnes(4, 1)], (3, 5)).state_dict()["0.weight"].shape == (4, 6, 1)
 
 
-def test_a_parameter_named_weight_gives_the_first_values():
+def test_a_parameter_named_as_a_tensor_gives_its_first_values():
     class Zero(nn.Linear):
         weight = nn.Parameter((2, 3))
+        bias = nn.Parameter(2, 5.0)
 
-    assert_exact(nn.Model([Zero(2)], 3).state_dict()["0.weight"], np.zeros((2, 3)))
+    assert_exact(nn.Model([Zero(2)], 3).predict([[1, 2, 3]]), [[5, 5]])
     with pytest.raises(ValueError, match=r"'0\.weight' would need shape \(2, 4\)"):
         nn.Model([Zero(2)], 4)
 

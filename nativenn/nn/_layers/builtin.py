@@ -9,11 +9,13 @@ from typing import Any, ClassVar, TypeVar, cast
 
 from nativenn._arguments import INT64, Shape
 from nativenn._graph.tensor import Spec, Tensor
+from nativenn._graph.trace import current
 from nativenn.nn._layers.base import calling_scope, is_library_class
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.module import (
     SCOPE,
     Module,
+    Parameter,
     missing_attribute,
     stand_in,
     traced_output_shape,
@@ -93,7 +95,11 @@ class BuiltInLayer(Module):
         if is_library_class(type(self)):
             return {}
         members = super()._member_attributes()
-        return {name: value for name, value in members.items() if name not in self._shadowed}
+        for name in self._shadowed:
+            members.pop(name, None)
+        # The instance's setting hides a parameter of that name in its class.
+        bias = getattr(type(self), "bias", None)
+        return members | {"bias": bias} if isinstance(bias, Parameter) else members
 
     def _trace(self, scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
         forward = stand_in(scope).forward
@@ -154,7 +160,10 @@ def checks_input(forward: _Forward) -> _Forward:
     @wraps(forward)
     def checked(self: BuiltInLayer, /, *args: Any, **kwargs: Any) -> Any:
         scope = scope_of(self)
-        method = partial(forward, stand_in(scope))
+        if current().scope is not scope:  # The caller has named the method, as in `a.forward(x)`.
+            with scope.entered():
+                return checked(stand_in(scope), *args, **kwargs)
+        method = partial(forward, self)
         if not args and input_name in kwargs:
             args = (kwargs.pop(input_name),)
         if takes_one:
@@ -162,10 +171,10 @@ def checks_input(forward: _Forward) -> _Forward:
         else:
             _bind_arguments(scope, method, args, kwargs)
             x = scope.one_tensor(args[0])
-        with scope.entered(), scope.blaming(x):
+        with scope.blaming(x):
             if not x.ndim:
                 raise ValueError("it needs a batch axis")
-            scope.input = x if self._keeps_integers else scope.floats(x)
+            scope.input = x if type(self)._keeps_integers else scope.floats(x)
             return method(scope.input, *args[1:], **kwargs)
 
     return cast(_Forward, checked)

@@ -77,9 +77,8 @@ class Module(Part):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Apply it, within another module's `forward`."""
-        if SCOPE in vars(self):
-            return vars(self)[SCOPE](*args, **kwargs)
-        return super().__call__(*args, **kwargs)
+        scope = vars(self).get(SCOPE)
+        return super().__call__(*args, **kwargs) if scope is None else scope(*args, **kwargs)
 
     def __repr__(self) -> str:
         args, kwargs = vars(self)[ARGUMENTS]
@@ -190,9 +189,11 @@ def _module_stand_in(scope: Scope, module: Module) -> Module:
         return stand_in(scope.children[name])
 
     copy = object.__new__(type(module))
-    vars(copy).update(vars(module))
-    vars(copy).update(_map_leaves(module._member_attributes(), replace_member))
-    vars(copy).update({SCOPE: scope, "training": scope.training})
+    members = {
+        name: _map_leaves(value, replace_member, name)
+        for name, value in module._member_attributes().items()
+    }
+    vars(copy).update({**vars(module), **members, SCOPE: scope, "training": scope.training})
     if not is_library_class(type(module)):
         watch(module.forward)
         # A method that an attribute or a closure holds is bound to the module, and not to the copy.

@@ -5,15 +5,19 @@ passes that follow. A module refuses assignments itself. This finds the changes 
 to a list, a dict, an array or another object in an attribute.
 """
 
+import itertools
+import linecache
 import operator
 import pickle
+import re
 import sys
+import traceback
 import zlib
 from collections import deque
 from collections.abc import Collection
 from functools import cached_property
 from random import Random
-from types import SimpleNamespace
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -21,8 +25,10 @@ import numpy as np
 from nativenn.nn._layers.base import Part, is_library_class
 
 _IMMUTABLE = {type(None), bool, int, float, complex, str, bytes}
+_FINGERPRINTED = bytearray, itertools.count, Random, np.random.Generator, np.random.RandomState
 _MAX_DEPTH = 6
 _LARGE_ARRAY = 2**18  # bytes
+_ASSIGNMENT = re.compile(r"\bself\.(?P<attribute>[\w.]+)(\[.*?\]\s*[-+*/]?|\s*[-+*/])=(?!=)")
 
 
 def state_error(owner: str, attribute: str, change: str) -> AttributeError:
@@ -32,6 +38,19 @@ def state_error(owner: str, attribute: str, change: str) -> AttributeError:
         "passes would not. Use a local variable, return the value, or keep the state in an "
         "nn.Layer with ctx.add_state; draw random numbers with nativenn.ops"
     )
+
+
+def failed_assignment(error: Exception, module: object) -> str | None:
+    """Name the attribute of ``module`` that the line which raised ``error`` assigns to, if any.
+
+    Writing a tensor into an array fails within NumPy, which does not know the array's name.
+    """
+    for frame, number in traceback.walk_tb(error.__traceback__):
+        if module is not None and frame.f_locals.get("self") is module:
+            line = linecache.getline(frame.f_code.co_filename, number)
+            if match := _ASSIGNMENT.search(line):
+                return match["attribute"]
+    return None
 
 
 class MutationGuard:
@@ -91,7 +110,7 @@ class MutationGuard:
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and (self._thorough or value.nbytes < _LARGE_ARRAY):
                 self._buffers.append((owner, path, value, _fingerprint(value)))
-        elif type(value) in (bytearray, Random, np.random.Generator, np.random.RandomState):
+        elif type(value) in _FINGERPRINTED:
             self._buffers.append((owner, path, value, _fingerprint(value)))
         elif _is_record(value):
             self._add_attributes(owner, f"{path}.", value, depth + 1)
@@ -100,9 +119,14 @@ class MutationGuard:
 def _attributes(holder: object, private: bool) -> dict[str, Any]:
     """Return an object's attributes, without Python's entries, ours and cached properties."""
     skipped = ("(", "__") if private else ("(", "_")
+    found = dict(getattr(holder, "__dict__", {}))
+    if "__slots__" in vars(type(holder)):
+        for name, descriptor in vars(type(holder)).items():
+            if isinstance(descriptor, MemberDescriptorType):
+                found[name] = getattr(holder, name, None)
     return {
         name: value
-        for name, value in list(vars(holder).items())
+        for name, value in found.items()
         if not name.startswith(skipped)
         and not isinstance(getattr(type(holder), name, None), cached_property)
     }
@@ -118,7 +142,7 @@ def _fingerprint(value: object) -> object:
     """Return what changes with the contents of an array, or with the state of a generator."""
     if isinstance(value, np.ndarray):
         return value.shape, zlib.crc32(value.tobytes("A"))
-    return pickle.dumps(value)
+    return repr(value) if isinstance(value, itertools.count) else pickle.dumps(value)
 
 
 def _is_record(value: object) -> bool:
@@ -127,8 +151,8 @@ def _is_record(value: object) -> bool:
     Those of the standard library's objects and of ours are not: a logger, for one, changes its own.
     """
     cls = type(value)
-    if cls is SimpleNamespace:
+    if cls.__name__ in ("SimpleNamespace", "Namespace"):
         return True
     package = cls.__module__.partition(".")[0]
-    is_foreign = package not in sys.stdlib_module_names and package != "nativenn"
-    return is_foreign and hasattr(value, "__dict__") and not isinstance(value, type)
+    is_library = package in sys.stdlib_module_names or package in ("nativenn", "numpy")
+    return not is_library and not isinstance(value, type)

@@ -15,7 +15,7 @@ from nativenn._graph.trace import current
 from nativenn._graph.trees import mapped
 from nativenn.nn._layers.base import Part
 from nativenn.nn._layers.context import Declared, InitContext
-from nativenn.nn._layers.mutation import MutationGuard
+from nativenn.nn._layers.mutation import MutationGuard, failed_assignment, state_error
 from nativenn.nn._layers.tree import LayerInfo, layer_tree
 from nativenn.ops._base import tensor
 
@@ -104,8 +104,14 @@ class Scope:
         """The `input` at the last call of `declare`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.entered():
-            output = self.info.layer._trace(self, *args, **kwargs)
+        try:
+            with self.entered():
+                output = self.info.layer._trace(self, *args, **kwargs)
+        except (TypeError, ValueError) as error:
+            attribute = failed_assignment(error, self.stand_in)
+            if attribute is None:
+                raise
+            raise state_error(self.info.label, attribute, "changes") from error
         if self.tracer.building:
             self.info.output_shape = mapped(lambda t: getattr(t, "shape", ())[1:], output)
         if not self._inlined:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -27,7 +28,7 @@ class LayerInfo:
     output_shape: Any = None
     """The shape of one sample's output, or a tuple or a dict of those."""
 
-    @property
+    @cached_property
     def label(self) -> str:
         """Its name in a message."""
         kind = type(self.layer).__name__
