@@ -49,6 +49,13 @@ def test_columns_go_by_their_names_also_after_a_save(frame, how, tmp_path):
             use(frame.set_axis([*"bcd"], axis=1))
         with pytest.warns(UserWarning, match=r"'d' from column 2 on, .* goes by their order"):
             assert_exact(use(frame.set_axis([*"abd"], axis=1)), use(X))
+    assert run.evaluate(turned, Y) == run.evaluate([(turned, Y)]) == run.evaluate(X, Y)
+    twin = pickle.loads(pickle.dumps(run))
+    for each, x in (run, turned), (twin, frame):
+        each.step(x, Y)
+        each.fit([(x, Y)])
+        each.fit(x, Y, validation=(x, Y))
+    assert run.history == twin.history
 
 
 def test_a_table_that_is_indexed_by_column():

@@ -128,7 +128,7 @@ def test_reading_caching_and_logging_are_no_changes():
     class Tidy(nn.Module):
         def __init__(self):
             self.log, self.scales = logging.getLogger("tidy"), [2.0, float("nan")]
-            self.table = np.array([3.0, np.nan])
+            self.table, self.rng = np.array([3.0, np.nan]), np.random.default_rng(0)
             self.circle = SimpleNamespace()
             self.circle.itself = self.circle
 

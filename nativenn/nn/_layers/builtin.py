@@ -104,8 +104,8 @@ class BuiltInLayer(Module):
     def _trace(self, scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
         forward = stand_in(scope).forward
         if not is_library_class(type(self)):
-            if not hasattr(forward, "__wrapped__"):
-                _bind_arguments(scope, forward, args, kwargs, f". {_UPGRADE}")
+            if not hasattr(forward, "__wrapped__"):  # An inherited one checks its own arguments.
+                _check_arguments(scope, forward, args, kwargs, f". {_UPGRADE}")
             # A subclass may read the tensors without calling the inherited `forward`.
             first = next(iter((*args, *kwargs.values())), None)
             scope.input = first if isinstance(first, Tensor) else None
@@ -132,13 +132,13 @@ def _refuse_layer_methods(cls: type[BuiltInLayer]) -> None:
         )
 
 
-def _bind_arguments(
+def _check_arguments(
     scope: Scope, forward: Callable[..., Any], args: Any, kwargs: Any, hint: str = ""
-) -> dict[str, Any]:
-    """Return the arguments of a call by name, in the order that ``forward`` takes them."""
+) -> None:
+    """Refuse a call that ``forward`` does not take, with the layer's name and its signature."""
     signature = inspect.signature(forward)
     try:
-        return signature.bind(*args, **kwargs).arguments
+        signature.bind(*args, **kwargs)
     except TypeError as error:
         plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
         raise TypeError(
@@ -153,7 +153,10 @@ def scope_of(layer: BuiltInLayer) -> Scope:
 
 
 def checks_input(forward: _Forward) -> _Forward:
-    """Give a built-in `forward` a batch in the model's type, and name the layer in its errors."""
+    """Give a built-in `forward` a batch in the model's type, and name the layer in its errors.
+
+    That batch becomes the scope's `input`, for which reading a tensor declares the layer's tensors.
+    """
     takes_one = forward.__code__.co_argcount + forward.__code__.co_kwonlyargcount == 2
     input_name = forward.__code__.co_varnames[1]
 
@@ -169,7 +172,7 @@ def checks_input(forward: _Forward) -> _Forward:
         if takes_one:
             x = scope.one_tensor(*args, **kwargs)
         else:
-            _bind_arguments(scope, method, args, kwargs)
+            _check_arguments(scope, method, args, kwargs)
             x = scope.one_tensor(args[0])
         with scope.blaming(x):
             if not x.ndim:

@@ -13,10 +13,6 @@ from nativenn.nn._names import listed
 class Columns(dict[str, list[str]]):
     """The columns' names for each input. The key of a model's only input is ``""``."""
 
-    def check(self, op: str, x: Any) -> None:
-        """Warn of a frame with other columns."""
-        self.aligned(op, x)
-
     def aligned(self, op: str, x: Any) -> Any:
         """Return ``x``, with the columns of its frames in the order that the model knows."""
         if not self or type(x) is np.ndarray:

@@ -21,10 +21,10 @@ from nativenn.nn._layers.builtin import BuiltInLayer
 from nativenn.nn._layers.containers import LayerLike, Sequential, as_layer
 from nativenn.nn._layers.custom import Layer
 from nativenn.nn._model.columns import Columns
-from nativenn.nn._model.data import Table, as_batch
+from nativenn.nn._model.data import as_batch
 from nativenn.nn._model.inputs import Input, Inputs
 from nativenn.nn._model.network import ModelWorkspace, Network, Shapes
-from nativenn.nn._model.prediction import choose_batch_size, predict, prediction_replay
+from nativenn.nn._model.prediction import predict, prediction_replay
 from nativenn.nn._model.profile import Profile, profile
 from nativenn.nn._model.store import Store
 from nativenn.nn._model.summary import summary
@@ -160,9 +160,6 @@ class Model:
         finally:
             self._idle.append(workspace)
         return found
-
-    def _batch_size(self, op: str, table: Table, given: int | None) -> int:
-        return choose_batch_size(op, self._network, table, given)
 
     def _differentiating(self, shapes: Shapes, training: bool) -> Replay:
         workspace, key = self._training, (shapes, training)
