@@ -137,9 +137,11 @@ class Winograd(ChannelsLastConv[T]):
     """The same passes at stride 1, under a wider bound of their own.
 
     The filters are 3x3 or 5x5, or one row or column of those. A backend may use the direct sum, or
-    Winograd's algorithm with tiles of at most 4 outputs along each axis that has several taps. The
-    rounding error of a result then follows the largest inputs of any tile that could hold it, and a
-    NaN or an infinity may spread that far.
+    Winograd's algorithm with tiles of at most 4 outputs along each axis that has several taps. That
+    rounds more, but never lets a pixel spoil a result that does not sum it: in float32 the error is
+    at most 1e-4 of the result's own absolute terms, with each weight counted as the largest that
+    the result has. In the filters' gradient, each factor counts as the largest of its pixel. NaN
+    and infinities come out where the direct sum has them.
     """
 
     @kernel(multiply_adds=count_forward, from_hook=_filters_and_clip)
