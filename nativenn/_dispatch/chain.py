@@ -1,22 +1,20 @@
 """Completing a partial backend with others."""
 
 from collections import Counter
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from nativenn import traits
-from nativenn._dispatch.calls import (
-    METHODS,
-    Arguments,
-    invoke,
-    is_written,
-    map_tensors,
-    returned,
-    tensors,
-)
-from nativenn._dispatch.composite import TALLY_LOCK, Composite
+import numpy as np
+
+from nativenn._arguments import FLOAT32, Shape
+from nativenn._dispatch.binding import StoredResult, route, with_args
+from nativenn._dispatch.composite import TALLY_LOCK, Composite, HookView
+from nativenn._dispatch.kernel_call import BoundCall, KernelCall
+from nativenn._dispatch.owners import must_take_apart, owner
 from nativenn._dispatch.registry import get_backend
-from nativenn.traits import Backend, Unsupported, Window
-from nativenn.traits._catalog import TRAITS
+from nativenn.traits import Backend, Unsupported
+from nativenn.traits._kernel import HOOKS, TRAITS
 
 
 class Chain(Composite):
@@ -35,8 +33,10 @@ class Chain(Composite):
         if not backends:
             raise ValueError("Chain: no backend was given, but it needs at least one")
         members = tuple(map(get_backend, backends))
-        super().__init__(members, (t for t in TRAITS if any(isinstance(m, t) for m in members)))
+        traits = [trait for trait in TRAITS if any(isinstance(m, trait) for m in members)]
+        super().__init__(members, traits)
         self.calls = Counter()
+        self._allocator = _allocator_among(members)
 
     def report(self) -> str:
         """Return a table of who ran what, and how often."""
@@ -46,89 +46,105 @@ class Chain(Composite):
         left, middle, right = (max(map(len, column)) for column in zip(*rows, strict=True))
         return "\n".join(f"{op:{left}}  {name:{middle}}  {n:>{right}}" for op, name, n in rows)
 
-    def _run(self, op: str, arguments: Arguments) -> Any:
+    @property
+    def _runners(self) -> tuple[Backend[Any], ...]:
+        return self._members
+
+    def _empty(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        return self._allocator._empty(shape, dtype)
+
+    def _intercept(self, call: KernelCall) -> BoundCall:
+        if must_take_apart(self, call):
+            return with_args(partial(HOOKS[call.hook].default, HookView(self)), call)
+        return ChainedCall(self, call)
+
+
+class ChainedCall:
+    """A call that is bound to each member which has its hook.
+
+    Every run starts at the first of them, so a result never depends on earlier calls.
+    """
+
+    def __init__(self, chain: Chain, call: KernelCall) -> None:
+        self._chain, self._operation = chain, call.kernel.name
+        self._candidates = [
+            (member, _bind_member(chain, member, call))
+            for member in chain._members
+            if owner(member, call.hook) is not None
+        ]
+        self.last: tuple[Backend[Any], BoundCall] | None = None
+        """The member that ran it last, with the call as it is bound to that member."""
+
+    def __call__(self) -> object:
         reasons = []
-        for member in self._members:
-            if isinstance(member, METHODS[op]):
-                try:
-                    result = self._run_on(member, op, arguments)
-                except Unsupported as error:
-                    reasons.append(f"{member.name}: {error}")
-                    continue
-                with TALLY_LOCK:
-                    self.calls[op, member.name] += 1
-                return result
-            if isinstance(member, _parts(op, arguments)):
-                return getattr(METHODS[op], op)(self, **arguments)
-        raise Unsupported(f"{op}: no member of {self.name} can run it ({'; '.join(reasons)})")
-
-    def _run_on(self, member: Backend[Any], op: str, arguments: Arguments) -> Any:
-        if member is self._members[0]:
-            return invoke(member, op, arguments)
-        ours = tensors(op, arguments)
-        if ours and all(member._is_tensor(t) or not self._is_tensor(t) for t in ours.values()):
-            return invoke(member, op, arguments)
-        moved = map_tensors(op, arguments, lambda _, t: member.asarray(self.to_numpy(t).copy()))
-        result = invoke(member, op, moved)
-        for label, t in tensors(op, moved).items():
-            if is_written(op, label):
-                self._members[0].load(ours[label], member.to_numpy(t))
-        if result is None or isinstance(result, float):
+        for candidate in self._candidates:
+            member, bound = candidate
+            try:
+                result = bound()
+            except Unsupported as error:
+                reasons.append(f"{member.name}: {error}")
+                continue
+            self.last = candidate
+            with TALLY_LOCK:
+                self._chain.calls[self._operation, member.name] += 1
             return result
-        parts = tuple(
-            ours[label] if label in ours else self.asarray(member.to_numpy(t))
-            for label, t in returned(result).items()
-        )
-        return parts if isinstance(result, tuple) else parts[0]
-
-    # The default bodies of the fused operations call these hooks, which go down the chain again.
-
-    def _gemm(
-        self: Any, out: Any, a: Any, b: Any, trans_a: bool, trans_b: bool, alpha: float, beta: float
-    ) -> None:
-        self.gemm(a, b, trans_a=trans_a, trans_b=trans_b, alpha=alpha, beta=beta, out=out)
-
-    def _conv2d_forward(self: Any, out: Any, x: Any, w: Any, window: Window, groups: int) -> None:
-        self.conv2d_forward(x, w, groups=groups, out=out, **_geometry(window))
-
-    def _conv3d_forward(self: Any, out: Any, x: Any, w: Any, window: Window, groups: int) -> None:
-        self.conv3d_forward(x, w, groups=groups, out=out, **_geometry(window))
-
-    def _bias_add(self: Any, dst: Any, bias: Any, axis: int) -> None:
-        self.bias_add(dst, bias, axis=axis)
-
-    def _relu(self: Any, out: Any, x: Any) -> None:
-        self.relu(x, out=out)
-
-    def _scale(self: Any, dst: Any, factor: float) -> None:
-        self.scale(dst, factor)
-
-    def _axpy(self: Any, dst: Any, scale: float, a: Any) -> None:
-        self.axpy(dst, scale, a)
-
-    def _axpys(self: Any, dst: Any, scale: float, a: Any) -> None:
-        self.axpys(dst, scale, a)
-
-    def _maximum(self: Any, dst: Any, a: Any) -> None:
-        self.maximum(dst, a)
-
-    def _adam_p(self: Any, dst: Any, lr: float, moms: Any, vels: Any, eps: float) -> None:
-        self.adam_p(dst, lr, moms, vels, eps)
+        why = "; ".join(reasons) or "none has its hook"
+        raise Unsupported(f"{self._operation}: no member of {self._chain.name} can run it ({why})")
 
 
-def _parts(op: str, arguments: Arguments) -> tuple[type, ...]:
-    """Return the traits of the simpler operations that this call fuses."""
-    if op == "adam_step":
-        amsgrad = arguments.get("max_vels") is not None
-        return (traits.Axpy, traits.Axpys, traits.Scale) + (traits.Maximum,) * amsgrad
-    if op not in ("linear", "conv2d_forward", "conv3d_forward"):
-        return ()
-    return (
-        (traits.Gemm,) * (op == "linear")
-        + (traits.Bias,) * (arguments.get("bias") is not None)
-        + (traits.ReLU,) * (arguments.get("activation") is not None)
-    )
+def runner_of(backend: Backend[Any], hook: str, bound: BoundCall) -> str:
+    """Name the layer of ``backend`` that ran a bound call of ``hook`` when it was last made."""
+    if isinstance(bound, StoredResult):
+        bound = bound.bound
+    while isinstance(bound, ChainedCall) and bound.last is not None:
+        backend, bound = bound.last
+    found = owner(backend, hook)
+    return backend.name if found is None else found.name
 
 
-def _geometry(window: Window) -> Arguments:
-    return {"stride": window.stride, "padding": window.padding, "dilation": window.dilation}
+def _allocator_among(members: tuple[Backend[Any], ...]) -> Backend[Any]:
+    """Return the member that allocates the chain's tensors.
+
+    A first member that is content with any NumPy array gets those of a later one, whose kernels
+    may be quicker on memory that it has aligned.
+    """
+    first, *later = members
+    if type(first)._empty is Backend._empty:
+        for member in later:
+            allocates = type(member)._empty is not Backend._empty
+            if allocates and type(member._empty((0,), FLOAT32)) is np.ndarray:
+                return member
+    return first
+
+
+def _bind_member(chain: Chain, member: Backend[Any], call: KernelCall) -> BoundCall:
+    if all(map(member._is_tensor, _tensors_of(call))):
+        return route(member, call)
+    return partial(_run_on_copies, chain, member, call)
+
+
+def _tensors_of(call: KernelCall, written: bool = False) -> Iterator[Any]:
+    hook = HOOKS[call.hook]
+    for position in hook.writes if written else hook.tensors:
+        arg = call.args[position]
+        if isinstance(arg, (tuple, list)):
+            yield from arg
+        elif arg is not None:
+            yield arg
+
+
+def _run_on_copies(chain: Chain, member: Backend[Any], call: KernelCall) -> object:
+    """Make a call on a member of another tensor type, and copy back what it writes."""
+    # A tensor that is passed twice stays one tensor, as work in place requires.
+    copies = {id(t): member._asarray(chain._to_numpy(t).copy()) for t in _tensors_of(call)}
+    args = call.present_args()
+    for position in HOOKS[call.hook].tensors:
+        arg = args[position]
+        if isinstance(arg, (tuple, list)):
+            args[position] = tuple(copies[id(t)] for t in arg)
+        elif arg is not None:
+            args[position] = copies[id(arg)]
+    result = route(member, KernelCall(call.hook, *args, operation=call.operation))()
+    for t in _tensors_of(call, written=True):
+        chain._members[0]._load(t, member._to_numpy(copies[id(t)]))
+    return result

@@ -26,27 +26,34 @@ def gradients(
     ``seeds`` pairs results with their gradients. No node before ``start`` reads a source.
     """
     trace = current()
-    nodes, outer = trace.graph[start:], trace.origin
+    nodes, origin = trace.graph[start:], trace.origin
     reached = downstream(nodes, sources)
     sums: dict[Tensor, Tensor] = {}
 
-    def send(t: Tensor, term: Tensor | None) -> None:
+    def accumulate(t: Tensor, term: Tensor | None) -> None:
         if term is not None and t in reached:
             sums[t] = sums[t] + term if t in sums else term
 
     for t, seed in seeds:
-        send(t, seed)
+        accumulate(t, seed)
     for node in reversed(nodes):
         if sums.keys().isdisjoint(node.outputs) or reached.isdisjoint(node.inputs):
             continue
-        layer, line, first = node.origin
-        if "gradient" not in node.op.rules:
-            what = f"{first} has no second" if first else f"{node.op.name} has no"
-            raise NotImplementedError(f"{what} derivative ({f'{layer}, ' * bool(layer)}{line})")
-        trace.origin = Origin(layer, line, first or node.op.name)
+        if node.op.gradient_rule is None:
+            raise _no_derivative(node)
+        layer, line, gradient_of = node.origin
+        trace.origin = Origin(layer, line, gradient_of or node.op.name)
         dy, y = node.result(map(sums.get, node.outputs)), node.result(node.outputs)
-        terms = node.op.rules["gradient"](dy, y, *node.inputs, **node.options)
+        terms = node.op.gradient_rule(dy, y, *node.inputs, **node.options)
         for t, term in zip(node.inputs, terms, strict=False):
-            send(t, term)
-    trace.origin = outer
+            accumulate(t, term)
+    trace.origin = origin
     return [sums.get(t) for t in sources]
+
+
+def _no_derivative(node: Node) -> NotImplementedError:
+    layer, line, gradient_of = node.origin
+    place = f"{layer}, {line}" if layer else line
+    if gradient_of:
+        return NotImplementedError(f"{gradient_of} has no second derivative ({place})")
+    return NotImplementedError(f"{node.op.name} has no derivative ({place})")

@@ -1,23 +1,38 @@
 """Turning a node into calls on a backend's tensors."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nativenn import traits
-from nativenn._arguments import numpy_type
-from nativenn._dispatch.bind import bind, unchecked
-from nativenn._graph.node import Call, Node
+from nativenn._arguments import Shape, numpy_type
+from nativenn._dispatch.binding import bind
+from nativenn._dispatch.kernel_call import BoundCall, Cell, KernelCall
+from nativenn._dispatch.owners import is_one_complete_layer
+from nativenn._graph.node import Node
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 
+__all__ = ["Cell"]
 
-class Cell:
-    """The memory of a value that is a Python object."""
+Backend: TypeAlias = traits.Backend[Any]
+BackendTensor: TypeAlias = traits.Tensor
+"""A tensor with values, as a lowering gets it. A value that is a Python object is a `Cell`."""
 
-    shape = ()
-    value: Any = None
+_REMEDY = "nativenn.Chain completes a partial backend"
+
+
+class _Placeholder:
+    """Stands for a backend's tensor, so that a lowering can be asked what it would call."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype = shape, dtype
+
+    def reshape(self, shape: Shape) -> "_Placeholder":
+        return _Placeholder(shape, self.dtype)
 
 
 def stored_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -25,53 +40,110 @@ def stored_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype("uint8") if dtype.kind == "b" else dtype
 
 
-def allocate(backend: Any, t: Tensor | Spec) -> Any:
+def allocate(backend: Backend, t: Tensor | Spec) -> Any:
     """Return memory of its own for a value."""
-    return Cell() if t.dtype == PYTHON else backend.empty(t.shape, stored_as(numpy_type(t.dtype)))
+    if t.dtype == PYTHON:
+        return Cell()
+    return backend.empty(t.shape, stored_as(numpy_type(t.dtype)))
 
 
-def can_cut(backend: Any, tensor: Any) -> bool:
+def can_cut(backend: Backend, tensor: BackendTensor) -> bool:
     """Say whether a slice of such a tensor is a tensor on its memory."""
-    return type(tensor) is np.ndarray or bool(backend._slices_are_views)
+    return type(tensor) is np.ndarray or backend._slices_are_views
 
 
-def upload(backend: Any, array: NDArray[Any]) -> Any:
+def upload(backend: Backend, array: NDArray[Any]) -> Any:
     """Return a backend's tensor with the values of a constant."""
     tensor = backend.empty(array.shape, stored_as(array.dtype))
     backend.load(tensor, array)
     return tensor
 
 
-def copier(backend: Any, dst: Any, src: Any) -> Call:
-    """Return a function that copies ``src`` to ``dst``, on a backend with any traits."""
+def copy_call(backend: Backend, dst: BackendTensor, src: BackendTensor) -> KernelCall | BoundCall:
+    """Return what a lowering yields to copy ``src`` to ``dst``, on a backend with any traits."""
     if isinstance(backend, traits.Copy) and numpy_type(dst.dtype).kind == "f":
-        return bind(backend, "copy", dst=dst, a=src)
+        return KernelCall("_copy", dst, src)
     return lambda: backend.load(dst, backend.to_numpy(src))
 
 
-def lower(backend: Any, node: Node, find: Callable[[Tensor], Any]) -> list[Call]:
+def copier(backend: Backend, dst: BackendTensor, src: BackendTensor) -> BoundCall:
+    """Return a function that copies ``src`` to ``dst``."""
+    return _bound(backend, copy_call(backend, dst, src))
+
+
+def lower(backend: Backend, node: Node, find: Callable[[Tensor], Any]) -> list[BoundCall]:
     """Return the calls that compute a node, on the tensors that ``find`` gives for its values."""
-    rules, out = node.op.rules, node.result(map(find, node.outputs))
-    inputs = [None if t is None else find(t) for t in node.inputs]
-    if "host" in rules and not ("lowering" in rules and node.inputs[0].dtype.kind == "f"):
-        return [_on_host(backend, node, out, inputs)]
     try:
-        return list(rules["lowering"](backend, out, *inputs, **node.options))
+        return [_bound(backend, call) for call in _calls(backend, node, find)]
     except traits.Unsupported as error:
         raise traits.Unsupported(
-            f"{node.op.name}: {error}, which {node.origin.layer or node.origin.line} needs. "
-            "nativenn.Chain completes a partial backend"
+            f"{node.op.name}: {error}, which {_user_of(node)} needs. {_REMEDY}"
         ) from None
 
 
-def _on_host(backend: Any, node: Node, out: Any, inputs: Sequence[Any]) -> Call:
-    rule, dtype = node.op.rules["host"], node.outputs[0].dtype
-    typed = [(tensor, t.dtype) for tensor, t in zip(inputs, node.inputs, strict=True)]
-    load, to_numpy = unchecked(backend, "load"), unchecked(backend, "to_numpy")
+def kernel_calls(backend: Backend, node: Node) -> list[KernelCall]:
+    """Return the calls of hooks that a node would make, on tensors that have only shapes.
 
-    def run() -> None:
+    The last is the one that does its work. Others may ready the output for that.
+    """
+    if node.op.lowering_rule is None or node.op.effect:
+        return []
+    return [call for call in _calls(backend, node, _placeholder) if isinstance(call, KernelCall)]
+
+
+def check_supported(graph: Iterable[Node], backend: Backend, op: str = "Model") -> None:
+    """Name each trait that the backend lacks, with the first layer or line that needs it."""
+    if is_one_complete_layer(backend):
+        return
+    missing: dict[str, str] = {}
+    for node in graph:
+        for call in kernel_calls(backend, node):
+            if not isinstance(backend, call.kernel.trait):
+                missing.setdefault(call.kernel.trait.__name__, _user_of(node))
+    if missing:
+        noun = "traits" if len(missing) > 1 else "trait"
+        needs = "; ".join(f"{trait}, which {user} needs" for trait, user in missing.items())
+        raise traits.Unsupported(
+            f"{op}: the {backend.name} backend lacks the {noun} {needs}. {_REMEDY}"
+        )
+
+
+def _user_of(node: Node) -> str:
+    return node.origin.layer or node.origin.line
+
+
+def _placeholder(t: Tensor) -> _Placeholder | Cell:
+    return Cell() if t.dtype == PYTHON else _Placeholder(t.shape, t.dtype)
+
+
+def _bound(backend: Backend, call: KernelCall | BoundCall) -> BoundCall:
+    return bind(backend, call) if isinstance(call, KernelCall) else call
+
+
+def _calls(
+    backend: Backend, node: Node, find: Callable[[Tensor], Any]
+) -> Iterable[KernelCall | BoundCall]:
+    op, out = node.op, node.result(map(find, node.outputs))
+    inputs = [None if t is None else find(t) for t in node.inputs]
+    if op.host_rule and not (op.lowering_rule and node.inputs[0].dtype.kind == "f"):
+        return [_on_host(backend, node, op.host_rule, out, inputs)]
+    assert op.lowering_rule is not None
+    calls: Iterable[KernelCall | BoundCall] = op.lowering_rule(
+        backend, out, *inputs, **node.options
+    )
+    return calls
+
+
+def _on_host(
+    backend: Backend, node: Node, rule: Callable[..., Any], out: Any, inputs: list[Any]
+) -> BoundCall:
+    dtype = node.outputs[0].dtype
+    typed = [(tensor, t.dtype) for tensor, t in zip(inputs, node.inputs, strict=True)]
+    load, to_numpy = backend._load, backend._to_numpy
+
+    def run_in_numpy() -> None:
         arrays = [to_numpy(tensor).astype(kind, copy=False) for tensor, kind in typed]
         with np.errstate(all="ignore"):
             load(out, np.asarray(rule(*arrays, **node.options), dtype))
 
-    return run
+    return run_in_numpy

@@ -1,21 +1,25 @@
 """Operations, the nodes that apply them, and graphs."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from nativenn._dispatch.kernel_call import BoundCall, KernelCall
 from nativenn._graph.tensor import Tensor
 
-Call = Callable[[], object]
-Calls = Iterator[Call]
-Steady = Container[Tensor]
-"""The values that depend on constants and a model's weights alone."""
-_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+Calls = Iterator[KernelCall | BoundCall]
+"""What a lowering yields: calls of hooks, and functions that do Python's work."""
+Gradients = Sequence[Tensor | None]
+"""The gradient of each input of a node, in order. One that is zero is ``None``, or left off."""
+
+Rule = Callable[..., Any]
+_Rule = TypeVar("_Rule", bound=Rule)
+_Value = TypeVar("_Value")
 
 
 @dataclass(eq=False)
 class Operation:
-    """All that is known about a kind of node.
+    """A kind of node, with its rules.
 
     Each rule takes the node's options by keyword. ``out``, ``y`` and ``dy`` are tuples for an
     operation with several results, and an optional input is ``None`` where it is absent.
@@ -32,90 +36,34 @@ class Operation:
     """Whether it must run as traced, even if nothing reads its results."""
     elementwise: bool = False
     """Whether it is the function of this name in the traits' table."""
-    takes_activation: bool = False
-    takes_residual: bool = False
-    """Whether it adds its first input, which may be absent, to its result."""
-    takes_clip: bool = False
-    """Whether it last of all limits its result to the option ``clip``."""
-    takes_view: bool = False
-    """Whether its result may have any shape of the same size."""
-    takes_mask: bool = False
-    """Whether it takes its first input for 0 where its second reaches a limit of ``clip``."""
     early: bool = False
-    """Whether it reads only inputs, and runs first: after a kernel, Python starts cold."""
-    prepares: bool = False
-    """Whether its result is worth keeping while the weights stay the same."""
-    main_results: int = 0
-    """If set, later results serve its gradient, and are left out where nothing reads them."""
-    trait: type = object
-    """What a backend needs to run it. Others get its decomposition."""
-    rules: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    """Whether it reads only inputs, and runs first: after a kernel, Python's caches are cold."""
+    gradient_rule: Rule | None = None
+    lowering_rule: Rule | None = None
+    host_rule: Rule | None = None
+    decomposition_rule: Rule | None = None
 
     def gradient(self, rule: _Rule) -> _Rule:
-        """``rule(dy, y, *inputs)`` returns the gradient of each input, or ``None`` for zero."""
-        self.rules["gradient"] = rule
+        """``rule(dy, y, *inputs)`` returns the `Gradients` of the inputs."""
+        self.gradient_rule = rule
         return rule
 
     def lowering(self, rule: _Rule) -> _Rule:
-        """``rule(backend, out, *inputs)`` gets the backend's tensors, and yields calls to make."""
-        self.rules["lowering"] = rule
-        return rule
-
-    def decomposition(self, rule: _Rule) -> _Rule:
-        """``rule(*inputs)`` makes the results from simpler operations, without `trait`."""
-        self.rules["decomposition"] = rule
+        """``rule(backend, out, *inputs)`` gets the backend's tensors, and yields `Calls`."""
+        self.lowering_rule = rule
         return rule
 
     def on_host(self, rule: _Rule) -> _Rule:
         """``rule(*arrays)`` is NumPy code. It runs for integers, or if there is no lowering."""
-        self.rules["host"] = rule
+        self.host_rule = rule
         return rule
 
-    def channels_last(self, rule: _Rule) -> _Rule:
-        """``rule(*inputs)`` makes the results with channels last in between, or returns None."""
-        self.rules["channels_last"] = rule
-        return rule
+    def decomposition(self, rule: _Rule) -> _Rule:
+        """``rule(*inputs)`` makes the results from simpler operations.
 
-    def folding(self, rule: _Rule) -> _Rule:
-        """``rule(source, learning, *inputs)`` makes the result in an earlier node, or returns None.
-
-        ``source(t)`` is the node that makes ``t``, if that has one reader. ``learning`` says that
-        the graph has a backward stage.
+        It is traced if the backend lacks the hook, or has a part of it in an earlier layer.
         """
-        self.rules["folding"] = rule
-        return rule
-
-    def scaling(self, rule: _Rule) -> _Rule:
-        """``rule(steady, vector, *inputs)`` makes the result times a vector, or returns None.
-
-        That has one element, or one for each place on the result's last axis.
-        """
-        self.rules["scaling"] = rule
-        return rule
-
-    def shifting(self, rule: _Rule) -> _Rule:
-        """As `scaling`, for the result plus a vector."""
-        self.rules["shifting"] = rule
-        return rule
-
-    def adding(self, rule: _Rule) -> _Rule:
-        """``rule(total, *inputs)`` makes ``total`` plus the result, which has as many elements."""
-        self.rules["adding"] = rule
-        return rule
-
-    def undoing(self, rule: _Rule) -> _Rule:
-        """``rule(array, x)`` is NumPy code that finds the only input's values in the result's."""
-        self.rules["undoing"] = rule
-        return rule
-
-    def packing(self, rule: _Rule) -> _Rule:
-        """``rule(steady, *inputs)`` makes the result from packed weights, if they are steady."""
-        self.rules["packing"] = rule
-        return rule
-
-    def arithmetic(self, rule: _Rule) -> _Rule:
-        """``rule(out, *inputs)`` counts the multiply-adds, for a profile."""
-        self.rules["arithmetic"] = rule
+        self.decomposition_rule = rule
         return rule
 
 
@@ -132,12 +80,13 @@ class Origin(NamedTuple):
     gradient_of: str = ""
 
 
-@dataclass(eq=False, slots=True)  # Nothing changes one, but a frozen class is slow to make.
+@dataclass(eq=False, slots=True)  # Nothing changes a node, but a frozen class is slow to make.
 class Node:
     """One use of an operation. It makes values, and changes nothing."""
 
     op: Operation
     inputs: tuple[Any, ...]
+    """Tensors, with ``None`` for an optional one that is absent."""
     outputs: tuple[Tensor, ...]
     options: Mapping[str, Any]
     origin: Origin
@@ -148,18 +97,12 @@ class Node:
         """Return the inputs that are present."""
         return [t for t in self.inputs if t is not None] if self.inputs else []
 
-    def result(self, values: Iterable[Any]) -> Any:
+    def result(self, values: Iterable[_Value]) -> _Value | tuple[_Value, ...]:
         """Return one value for each output as the rules take them: alone, or as a tuple."""
         return tuple(values) if self.op.several else next(iter(values))
 
-    def touched(self) -> Sequence[Tensor]:
-        """Return values that are as large as what it fetches: for a part of one, that part."""
-        if self.op.view:
-            return ()
-        return self.outputs if self.op.name in ("take", "slice") else self.reads()
-
     def renamed(self, names: Mapping[Tensor, Tensor]) -> "Node":
-        """Return the node that reads other values."""
+        """Return the node with each input that ``names`` has replaced."""
         if names.keys().isdisjoint(self.inputs):
             return self
         inputs = tuple([names.get(t, t) for t in self.inputs])
@@ -168,6 +111,14 @@ class Node:
 
 class Graph(list[Node]):
     """Nodes in an order in which they can run. Inputs and outputs are nodes too."""
+
+    def has(self, *ops: Operation) -> bool:
+        """Say whether any node applies one of these operations."""
+        return not {node.op for node in self}.isdisjoint(ops)
+
+    def has_backward_pass(self) -> bool:
+        """Say whether there is a stage after the first."""
+        return any(node.stage for node in self)
 
     def producers(self) -> dict[Tensor, Node]:
         """Return the node that makes each value."""
@@ -183,12 +134,18 @@ class Graph(list[Node]):
 
     def __str__(self) -> str:
         names = {t: f"%{i}" for i, t in enumerate(self.producers())}
-        lines = []
-        for node in self:
-            results = ", ".join(f"{names[t]}: {t.dtype}{list(t.shape)}" for t in node.outputs)
-            given = [names.get(t, "None") for t in node.inputs]
-            given += [f"{k}={' '.join(repr(v).split())[:60]}" for k, v in node.options.items()]
-            call = f"{node.op.name}({', '.join(given)})"
-            comment = f"  # {node.origin.layer}" * bool(node.origin.layer)
-            lines.append(f"[{node.stage}] {results}{' = ' * bool(results)}{call}{comment}")
-        return "\n".join(lines)
+        return "\n".join(_line_of(node, names) for node in self)
+
+
+def _line_of(node: Node, names: Mapping[Tensor, str]) -> str:
+    arguments = [names.get(t, "None") for t in node.inputs]
+    for name, value in node.options.items():
+        on_one_line = " ".join(repr(value).split())
+        arguments.append(f"{name}={on_one_line[:60]}")
+    line = f"{node.op.name}({', '.join(arguments)})"
+    if node.outputs:
+        results = ", ".join(f"{names[t]}: {t.dtype}{list(t.shape)}" for t in node.outputs)
+        line = f"{results} = {line}"
+    if node.origin.layer:
+        line += f"  # {node.origin.layer}"
+    return f"[{node.stage}] {line}"

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._dispatch.bind import unchecked
-from nativenn._graph.lower import allocate, copier, lower, upload
+from nativenn._dispatch.kernel_call import BoundCall
+from nativenn._graph.lower import Backend, allocate, copier, lower, upload
 from nativenn._graph.memory import Buffer, Memory
-from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Call, Graph, Node
+from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Graph, Node
 from nativenn._graph.passes import optimise
+from nativenn._graph.passes.target import Target
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import Port
 
@@ -29,12 +30,14 @@ class Plan:
     def __init__(
         self,
         graph: Graph,
-        backend: Any,
+        backend: Backend,
         notes: Any,
         repeatable: bool = False,
-        rewrite: Callable[[Graph, Any], Graph] = optimise,
+        optimised: bool = False,
     ) -> None:
-        self.memory = Memory(rewrite(graph, backend), repeatable)
+        self.memory = Memory(graph if optimised else optimise(graph, Target(backend)), repeatable)
+        self.conditions: list[Callable[[], bool]] = []
+        """The plan is right only for as long as each of these holds."""
         self.notes = notes
         self.bytes = sum(size * dtype.itemsize for dtype, size in self.memory.sizes.items())
         self.opaque = any(n.op.effect and n.op is not OUTPUT for n in self.memory.graph)
@@ -43,12 +46,12 @@ class Plan:
 class _Tensors:
     """The backend's tensor for each value. Equal ones are one object, as work in place requires."""
 
-    def __init__(self, backend: Any, plan: Plan, arena: Mapping[Any, Any], held: Held) -> None:
+    def __init__(self, backend: Backend, plan: Plan, arena: Mapping[Any, Any], held: Held) -> None:
         self._backend, self._arena, self._held = backend, arena, held
         self._buffers = plan.memory.buffers
         self._views: dict[Any, dict[tuple[int, ...], Any]] = {}
         self.lent: dict[Port, Any] = {}
-        self.bound: dict[Node, tuple[list[int], list[Any], list[Call]]] = {}
+        self.bound: dict[Node, tuple[list[int], list[Any], list[BoundCall]]] = {}
 
     def is_lent(self, port: Port | None) -> bool:
         return port is not None and port[0] not in self._held
@@ -76,7 +79,7 @@ class _Tensors:
             return self._arena[t.dtype][buffer.offset :][: t.size].reshape(t.shape)
         return allocate(self._backend, t)
 
-    def calls(self, node: Node) -> list[Call]:
+    def calls(self, node: Node) -> list[BoundCall]:
         if node.op is not OUTPUT:
             return lower(self._backend, node, self.find)
         return [copier(self._backend, self.at(node.options["port"]), self.find(node.inputs[0]))]
@@ -98,14 +101,14 @@ class Replay:
     only the nodes that touch it are bound anew when that changes.
     """
 
-    def __init__(self, backend: Any, plan: Plan, arena: Mapping[Any, Any], held: Held) -> None:
+    def __init__(self, backend: Backend, plan: Plan, arena: Mapping[Any, Any], held: Held) -> None:
         tensors, buffers = _Tensors(backend, plan, arena, held), plan.memory.buffers
         self.plan, self.notes, self.lent = plan, plan.notes, tensors.lent
         self._bound = tensors.bound
         self.ports: dict[str, dict[Any, Any]] = defaultdict(dict)
         """The plan's own tensors for its inputs and outputs, by group and name."""
-        self.kernels: list[tuple[Node, list[Call]]] = []
-        self._stages: dict[int, list[Call]] = defaultdict(list)
+        self.kernels: list[tuple[Node, list[BoundCall]]] = []
+        self._stages: dict[int, list[BoundCall]] = defaultdict(list)
         for node in plan.memory.graph:
             values = [*node.reads(), *node.outputs]
             ports = [buffers[t].port for t in values]
@@ -119,12 +122,14 @@ class Replay:
             elif node.op.view or node.op is CONSTANT:
                 continue
             late: list[Any] = [*filter(tensors.is_lent, ports)]
-            calls: list[Call] = [partial(tensors.run, node, late)] if late else tensors.calls(node)
+            calls: list[BoundCall] = (
+                [partial(tensors.run, node, late)] if late else tensors.calls(node)
+            )
             if calls:
                 self.kernels.append((node, calls))
             self._stages[node.stage] += calls
-        self._load = unchecked(backend, "load")
-        self.to_numpy: Callable[[Any], NDArray[Any]] = unchecked(backend, "to_numpy")
+        self._load = backend._load
+        self.to_numpy: Callable[[Any], NDArray[Any]] = backend._to_numpy
 
     def feed(self, group: str, arrays: Sequence[NDArray[np.generic]]) -> None:
         """Copy arrays of the traced shapes to the numbered inputs of a group that are read."""

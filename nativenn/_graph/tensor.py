@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,6 +17,16 @@ PYTHON = np.dtype(object)
 
 _NO_VALUES = "a Tensor has no values while its function is traced"
 Axes = int | tuple[int, ...] | None
+
+
+class Shaped(Protocol):
+    """Anything with a shape and a type: a `Spec`, a `Tensor` or an array."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
 
 
 class Spec(NamedTuple):

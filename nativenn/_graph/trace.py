@@ -3,23 +3,40 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import wraps
 from types import FrameType
-from typing import Any
+from typing import Any, Generic, Literal, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import MAX_AXES, check_size
-from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Graph, Node, Operation, Origin
-from nativenn._graph.tensor import Spec, Tensor
+from nativenn._dispatch.kernel_call import KernelCall
+from nativenn._dispatch.owners import is_one_complete_layer, must_take_apart, owner
+from nativenn._graph.lower import Backend, kernel_calls
+from nativenn._graph.node import (
+    CONSTANT,
+    INPUT,
+    OUTPUT,
+    Calls,
+    Graph,
+    Node,
+    Operation,
+    Origin,
+    Rule,
+)
+from nativenn._graph.tensor import Shaped, Tensor
+from nativenn.traits._kernel import HOOKS
 
 Port = tuple[str, Any]
 """The name of an input or an output: its group, and its name or number in that."""
 
 _NOT_THE_USERS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
+
+_Result = TypeVar("_Result")
 
 ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
@@ -27,7 +44,7 @@ ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 class Trace:
     """The graph so far. ``dtype`` is the float type for work that has no float tensor to follow."""
 
-    def __init__(self, dtype: np.dtype[Any], backend: Any, most_nodes: int) -> None:
+    def __init__(self, dtype: np.dtype[Any], backend: Backend, most_nodes: int) -> None:
         self.dtype, self.backend, self._most_nodes = dtype, backend, most_nodes
         self.graph = Graph()
         self.producers: dict[Tensor, Node] = {}
@@ -38,10 +55,14 @@ class Trace:
         self.scope: Any = None
         """The layer or module that is running, if the trace is a model's."""
         self.recorder: Any = None
-        """If set, ``recorder(f, args, kwargs)`` makes each call of a public or `recorded` one."""
+        """If set, ``recorder(f, args, kwargs)`` calls each public or `recorded` function."""
 
     def add(
-        self, op: Operation, inputs: tuple[Any, ...], specs: Any, options: dict[str, Any]
+        self,
+        op: Operation,
+        inputs: tuple[Tensor | None, ...],
+        specs: Iterable[Shaped],
+        options: dict[str, Any],
     ) -> tuple[Tensor, ...]:
         """Append a node, and return its outputs."""
         for t in inputs:
@@ -65,7 +86,7 @@ class Trace:
             self.producers[t] = node
         self.graph.append(node)
 
-    def input(self, port: Port, spec: Any, *, outside: bool = False) -> Tensor:
+    def input(self, port: Port, spec: Shaped, *, outside: bool = False) -> Tensor:
         """Return a new input. Its memory is the plan's, unless the caller keeps it ``outside``."""
         return self.add(INPUT, (), [spec], {"port": port, "outside": outside})[0]
 
@@ -80,7 +101,7 @@ class Trace:
 
 @contextlib.contextmanager
 def tracing(
-    dtype: np.dtype[Any], backend: Any, most_nodes: int = sys.maxsize, *, winograd: bool = False
+    dtype: np.dtype[Any], backend: Backend, most_nodes: int = sys.maxsize, *, winograd: bool = False
 ) -> Iterator[Trace]:
     """Note the operations of this thread in a new trace."""
     trace = Trace(dtype, backend, most_nodes)
@@ -126,21 +147,75 @@ def users_line() -> str:
     return "" if frame is None else f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
 
-class Primitive(Operation):
+@dataclass(eq=False, kw_only=True)
+class Primitive(Operation, Generic[_Result]):
     """An operation with a shape rule. Calling it adds a node to the trace."""
 
-    def __call__(self, *inputs: Tensor | None, **options: Any) -> Any:
-        specs = self.rules["shape"](*inputs, **options)
-        if not isinstance(current().backend, self.trait):
-            return self.rules["decomposition"](*inputs, **options)
+    shape_rule: Rule
+
+    def __call__(self, *inputs: Tensor | None, **options: Any) -> _Result:
+        results = self.whole(*inputs, **options)
+        if self.decomposition_rule is not None:
+            trace = current()
+            if not _runs_whole(trace.backend, trace.graph[-1]):
+                trace.graph.pop()
+                results = self.decomposition_rule(*inputs, **options)
+        return results
+
+    def whole(self, *inputs: Tensor | None, **options: Any) -> _Result:
+        """Add a node, and never its decomposition."""
+        specs = self.shape_rule(*inputs, **options)
         outputs = current().add(self, inputs, specs if self.several else [specs], options)
-        return outputs if self.several else outputs[0]
+        return cast(_Result, outputs if self.several else outputs[0])
+
+    def call_hook(self, hook_name: str) -> None:
+        """Lower it to one call of a hook, which takes its results first.
+
+        The hook's other parameters are the inputs and options of their names in the shape rule.
+        """
+        code = self.shape_rule.__code__
+        names = code.co_varnames[: code.co_argcount]
+
+        def call_by_names(backend: Backend, out: Any, *inputs: Any, **options: Any) -> Calls:
+            hook = HOOKS[hook_name]
+            results = list(out) if len(hook.writes) > 1 else [out]
+            # An optional result that nothing reads may have been dropped.
+            results += [None] * (len(hook.writes) - len(results))
+            named = dict(zip(names, inputs, strict=False), **options)
+            arguments = [named[name] for name in hook.parameters[len(results) :]]
+            yield KernelCall(hook_name, *results, *arguments)
+
+        self.lowering(call_by_names)
 
 
-def operation(**facts: Any) -> Callable[[Callable[..., Any]], Primitive]:
-    """Define an operation by its shape rule, which returns a `Spec`, or a tensor to be like."""
+def _runs_whole(backend: Backend, node: Node) -> bool:
+    if is_one_complete_layer(backend):
+        return True
+    call = kernel_calls(backend, node)[-1]
+    return owner(backend, call.hook) is not None and not must_take_apart(backend, call)
 
-    def define(rule: Callable[..., Spec | Any]) -> Primitive:
-        return Primitive(**{"name": rule.__name__.strip("_"), **facts}, rules={"shape": rule})
+
+@overload
+def operation(
+    *, several: Literal[True], **facts: Any
+) -> Callable[[Rule], Primitive[tuple[Tensor, ...]]]: ...
+
+
+@overload
+def operation(**facts: Any) -> Callable[[Rule], Primitive[Tensor]]: ...
+
+
+def operation(*, hook: str = "", **facts: Any) -> Callable[[Rule], Primitive[Any]]:
+    """Define an operation by its shape rule, which returns a `Spec`, or a tensor to be like.
+
+    ``facts`` are fields of `Operation`. With ``hook``, it is lowered by `Primitive.call_hook`.
+    """
+
+    def define(rule: Rule) -> Primitive[Any]:
+        name = rule.__name__.strip("_").removesuffix("_op")
+        op = Primitive[Any](**{"name": name, **facts}, shape_rule=rule)
+        if hook:
+            op.call_hook(hook)
+        return op
 
     return define

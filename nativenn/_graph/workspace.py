@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nativenn._graph.lower import can_cut, stored_as
+from nativenn._graph.lower import Backend, can_cut, stored_as
 from nativenn._graph.replay import Held, Plan, Replay
-from nativenn._graph.watching import Watchlist, watching
+from nativenn._graph.watching import watching
 
 MAX_PLANS = 512
 MAX_UNSHARED = 8
@@ -21,18 +21,18 @@ class Workspace(dict[Hashable, Replay]):
     be cut into parts, each replay has buffers of its own, and few are kept.
     """
 
-    def __init__(self, backend: Any, held: Held) -> None:
+    def __init__(self, backend: Backend, held: Held) -> None:
         self._backend, self._held = backend, held
         self._plans: dict[Hashable, Plan] = {}
-        self._watchlists: dict[Hashable, Watchlist] = {}
         self._arena: dict[np.dtype[Any], Any] = {}
         self._cuts = can_cut(backend, backend.empty(0))
 
     def get(self, key: Hashable) -> Replay | None:  # type: ignore[override]
         """Return the replay for ``key``, if there is one and it is up to date."""
-        if self._watchlists:
-            self._forget_if_outdated(key)
-        return dict.get(self, key)
+        replay = dict.get(self, key)
+        if replay is not None and replay.plan.conditions and self._forget_if_outdated(key):
+            return None
+        return replay
 
     def bind(self, key: Hashable, make: Callable[[], Plan]) -> Replay:
         """Return a new replay of the plan for ``key``, which is made if it is not known."""
@@ -42,7 +42,7 @@ class Workspace(dict[Hashable, Replay]):
             with watching() as watchlist:
                 plan = make()
             if watchlist.captures:
-                self._watchlists[key] = watchlist
+                plan.conditions.append(lambda: not watchlist.has_changed())
             self._plans[key] = plan
             if len(self._plans) > MAX_PLANS:
                 self._forget(next(iter(self._plans)))
@@ -61,16 +61,17 @@ class Workspace(dict[Hashable, Replay]):
         self[key] = replay = Replay(self._backend, plan, self._arena, self._held)
         return replay
 
-    def _forget_if_outdated(self, key: Hashable) -> None:
-        """Drop a plan if a value that its traced functions read, such as a global, has changed."""
-        watchlist = self._watchlists.get(key)
-        if watchlist is not None and watchlist.has_changed():
-            self._forget(key)
+    def _forget_if_outdated(self, key: Hashable) -> bool:
+        """Drop a plan whose conditions fail, as when a global that it read has changed."""
+        plan = self._plans.get(key)
+        if plan is None or all(holds() for holds in plan.conditions):
+            return False
+        self._forget(key)
+        return True
 
     def _forget(self, key: Hashable) -> None:
         self.pop(key, None)
         self._plans.pop(key, None)
-        self._watchlists.pop(key, None)
 
     def _reserve(self, plan: Plan) -> None:
         for dtype, size in plan.memory.sizes.items():

@@ -1,7 +1,6 @@
 """Timing the kernels that a model calls, on several backends."""
 
 import copy
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,17 +8,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from nativenn._dispatch.calls import (
-    METHODS,
-    STORAGE,
-    Arguments,
-    describe,
-    invoke,
-    map_tensors,
-    tensors,
-)
+from nativenn._dispatch.binding import route
 from nativenn._dispatch.chain import Chain
 from nativenn._dispatch.composite import Composite
+from nativenn._dispatch.kernel_call import BoundCall, KernelCall
 from nativenn.bench._results import Result, Results
 from nativenn.bench._run import Job, machine, named_backends, time_jobs, untimed
 from nativenn.bench._timer import Schedule
@@ -27,7 +19,7 @@ from nativenn.check._cases._case import select_operations
 from nativenn.check._judging.cross import snapshot
 from nativenn.check._running.model import Example, Tally, fast_oracle, run_pass
 from nativenn.traits import Backend, Unsupported
-from nativenn.traits._catalog import TRAITS
+from nativenn.traits._kernel import KERNELS, TRAITS, Arguments
 
 
 class _Log:
@@ -43,12 +35,16 @@ class _Recorder(Composite):
         super().__init__((member,), (trait for trait in TRAITS if isinstance(member, trait)))
         self._log = log
 
-    def _run(self, op: str, arguments: Arguments) -> Any:
-        if op in STORAGE:
-            return invoke(self._members[0], op, arguments)
-        before = snapshot(self, op, arguments)
-        result = invoke(self._members[0], op, arguments)
-        self._log.first.setdefault(key := (op, _title(op, before)), before)
+    def _intercept(self, call: KernelCall) -> BoundCall:
+        bound = route(self._members[0], call)
+        return bound if call.kernel.storage else partial(self._record, call, bound)
+
+    def _record(self, call: KernelCall, bound: BoundCall) -> object:
+        op = call.kernel.name
+        before = snapshot(self, op, call.public_arguments())
+        result = bound()
+        key = op, _title(op, before)
+        self._log.first.setdefault(key, before)
         self._log.counts[key] += 1
         return result
 
@@ -86,8 +82,12 @@ def bench_model(
             ]
             for name, backend in sides.items()
         }
-        jobs = [Job(op, partial(copy.deepcopy, c), _multiply_adds(op, c)) for c in calls.values()]
-        results.results += (timed := time_jobs(sides, jobs, rows, schedule))
+        jobs = [
+            Job(op, partial(copy.deepcopy, call), KERNELS[op].multiply_adds(call) or None)
+            for call in calls.values()
+        ]
+        timed = time_jobs(sides, jobs, rows, schedule)
+        results.results += timed
         if progress is not None:
             progress(timed)
     return results
@@ -96,27 +96,16 @@ def bench_model(
 def _title(op: str, arguments: Arguments) -> str:
     """Write a call without its outputs, and without what is absent or differs each time."""
     shown = {k: v for k, v in arguments.items() if v is not None and k not in ("out", "seed")}
-    return describe(op, shown).removeprefix(f"{op}(").removesuffix(")")
+    return KERNELS[op].describe(shown).removeprefix(f"{op}(").removesuffix(")")
 
 
 def _check(
     name: str, backend: Backend[Any], op: str, title: str, arguments: Arguments, bound: str
 ) -> Result:
-    if not isinstance(backend, METHODS[op]):
-        return Result(op, title, name, skipped=f"no {METHODS[op].__name__} trait")
+    kernel = KERNELS[op]
+    if not isinstance(backend, kernel.trait):
+        return Result(op, title, name, skipped=f"no {kernel.trait.__name__} trait")
     tally = Tally(backend, fast_oracle(backend), bound)
     with suppress(Unsupported):
-        invoke(tally, op, map_tensors(op, arguments, lambda _, t: backend.asarray(t.copy())))
+        kernel.invoke(tally, kernel.map_tensors(arguments, lambda _, t: backend.asarray(t.copy())))
     return untimed(tally.outcomes[op], title, name)
-
-
-def _multiply_adds(op: str, arguments: Arguments) -> int | None:
-    """Count those of a product or of a convolution's direct sum."""
-    t = {label: array.shape for label, array in tensors(op, arguments).items()}
-    if "conv" in op:
-        filters = t["out"] if op.endswith("filter") else t["w"]
-        each = filters[1:4] if "conv2d" in op else filters[1:]  # packed ones have one more axis
-        return math.prod(t.get("dy") or t["out"]) * math.prod(each)
-    if op == "linear" or op == "gemm" or op.startswith("matmul"):
-        return int(math.prod(t.get("a") or t["x"]) * t["out"][-1])
-    return None

@@ -3,6 +3,7 @@
 On a `nativenn.Tensor`, each adds to the graph that is being traced. On arrays, it runs at once.
 """
 
+from nativenn.ops import _passes as _passes
 from nativenn.ops._arithmetic import abs, clip, maximum, minimum, square, where
 from nativenn.ops._attention import attention
 from nativenn.ops._base import stop_gradient
@@ -27,6 +28,7 @@ from nativenn.ops._elementwise import (
     tanh,
 )
 from nativenn.ops._indexing import flip, pad, take, take_along_axis
+from nativenn.ops._losses import cross_entropy
 from nativenn.ops._movement import (
     broadcast_to,
     concat,
@@ -44,7 +46,7 @@ from nativenn.ops._random import dropout, random_normal, random_uniform
 from nativenn.ops._reduction import argmax, cumsum, logsumexp, max, mean, min, sum, var
 from nativenn.ops._resample import interpolate
 from nativenn.ops._sample_norm import group_norm, layer_norm, rms_norm
-from nativenn.ops._softmax import cross_entropy, log_softmax, softmax
+from nativenn.ops._softmax import log_softmax, softmax
 
 __all__ = [
     "abs",

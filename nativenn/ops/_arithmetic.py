@@ -1,7 +1,6 @@
 """The operators of `Tensor`, and choices between elements. Integers and booleans go to NumPy."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -21,51 +20,59 @@ from nativenn.ops._base import (
     tensor,
     ufunc,
 )
-from nativenn.ops._table import Function, function
+from nativenn.ops._table import Function
 
 # The largest whole power that is a product. Its few roundings lose no more than `power` does.
 _MULTIPLIED_OUT = 8
 
 
-def _share(dy: Tensor, mine: Tensor, other: Tensor) -> Any:
+def _part_of_maximum(dy: Tensor, mine: Tensor, other: Tensor) -> Tensor:
     """Return the gradient of a maximum for one side. Equal sides get half each."""
     return where(mine < other, 0, where(mine == other, dy / 2, dy))
 
 
-_add = function("add", lambda dy, *_: dy, lambda dy, *_: dy)
-_subtract = function("subtract", lambda dy, *_: dy, lambda dy, *_: -dy)
-_multiply = function("multiply", lambda dy, y, a, b: dy * b, lambda dy, y, a, b: dy * a)
-_divide = function("divide", lambda dy, y, a, b: dy / b, lambda dy, y, a, b: -(dy / b) * y)
-_negative = function("negative", lambda dy, y, x: -dy)
-_sign = function("sign", None)
-_abs = function("abs", lambda dy, y, x: dy * _sign(x))
-_maximum = function(
-    "maximum", lambda dy, y, a, b: _share(dy, a, b), lambda dy, y, a, b: _share(dy, b, a)
+add_op = Function("add", lambda dy, *_: dy, lambda dy, *_: dy)
+_subtract = Function("subtract", lambda dy, *_: dy, lambda dy, *_: -dy)
+multiply_op = Function("multiply", lambda dy, y, a, b: dy * b, lambda dy, y, a, b: dy * a)
+_divide = Function("divide", lambda dy, y, a, b: dy / b, lambda dy, y, a, b: -(dy / b) * y)
+_negative = Function("negative", lambda dy, y, x: -dy)
+_sign = Function("sign", None)
+_abs = Function("abs", lambda dy, y, x: dy * _sign(x))
+maximum_op = Function(
+    "maximum",
+    lambda dy, y, a, b: _part_of_maximum(dy, a, b),
+    lambda dy, y, a, b: _part_of_maximum(dy, b, a),
 )
-_minimum = function(
-    "minimum", lambda dy, y, a, b: _share(dy, b, a), lambda dy, y, a, b: _share(dy, a, b)
+minimum_op = Function(
+    "minimum",
+    lambda dy, y, a, b: _part_of_maximum(dy, b, a),
+    lambda dy, y, a, b: _part_of_maximum(dy, a, b),
 )
-_where: Function = function(
-    "where", None, lambda dy, y, c, *_: _where(c, dy, 0), lambda dy, y, c, *_: _where(c, 0, dy)
+where_op: Function = Function(
+    "where", None, lambda dy, y, c, *_: where_op(c, dy, 0), lambda dy, y, c, *_: where_op(c, 0, dy)
 )
+# A comparison gives a mask of floats, and is flat.
+less_op = Function("less", None, None)
+less_equal_op = Function("less_equal", None, None)
+_equal_op = Function("equal", None, None)
 
 
 # Both slopes are 0 where the power is flat, and the plain formulas would give 0 times infinity.
 
 
-def _along_base(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Any:
+def _along_base(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return dy * b * _power(where((a == 0) & (b == 0), 1, a), b - 1)
 
 
-def _along_exponent(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Any:
+def _along_exponent(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return dy * y * FUNCTIONS["log"](where((a == 0) & (b >= 0), 1, a))
 
 
-_power = function("power", _along_base, _along_exponent)
+_power = Function("power", _along_base, _along_exponent)
 
 
-def _operator(name: str, on_floats: Callable[..., Any]) -> Callable[..., Any]:
-    def apply(*operands: Operand) -> Any:
+def _operator(name: str, on_floats: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def apply(*operands: Operand) -> Tensor:
         inputs = alike(name, *operands)
         return on_floats(*inputs) if inputs[0].dtype.kind == "f" else ufunc(name, *inputs)
 
@@ -73,9 +80,8 @@ def _operator(name: str, on_floats: Callable[..., Any]) -> Callable[..., Any]:
     return public(apply)
 
 
-def _comparison(name: str) -> Callable[..., Any]:
-    mask = function(name, None, None)
-    return _operator(name, lambda a, b: from_mask(mask(a, b)))
+def _comparison(mask: Function) -> Callable[..., Tensor]:
+    return _operator(mask.op.name, lambda a, b: from_mask(mask(a, b)))
 
 
 def _only_integers(name: str) -> None:
@@ -85,8 +91,8 @@ def _only_integers(name: str) -> None:
     _operator(name, refuse)
 
 
-def _logical(name: str, on_masks: Callable[..., Any]) -> None:
-    def apply(*operands: Operand) -> Any:
+def _logical(name: str, on_masks: Callable[..., Tensor]) -> None:
+    def apply(*operands: Operand) -> Tensor:
         masks = [mask for mask in map(mask_behind, operands) if mask is not None]
         if len(masks) == len(operands):
             return from_mask(on_masks(*masks))
@@ -96,29 +102,29 @@ def _logical(name: str, on_masks: Callable[..., Any]) -> None:
     public(apply)
 
 
-_operator("add", _add)
+_operator("add", add_op)
 _operator("subtract", _subtract)
-_operator("multiply", _multiply)
+_operator("multiply", multiply_op)
 _operator("negative", _negative)
 _only_integers("floor_divide")
 _only_integers("remainder")
-_less, _less_equal, _equal = map(_comparison, ("less", "less_equal", "equal"))
+_less, _less_equal, _equal = map(_comparison, (less_op, less_equal_op, _equal_op))
 _operator("greater", lambda a, b: _less(b, a))
 _operator("greater_equal", lambda a, b: _less_equal(b, a))
 _operator("not_equal", lambda a, b: ~_equal(a, b))
-_logical("bitwise_and", _multiply)
-_logical("bitwise_or", _maximum)
+_logical("bitwise_and", multiply_op)
+_logical("bitwise_or", maximum_op)
 _logical("invert", lambda mask: 1 - mask)
 
 
 @public
-def divide(a: Operand, b: Operand) -> Any:
+def divide(a: Operand, b: Operand) -> Tensor:
     """Return ``a / b``, as floats."""
     return _divide(a, b)
 
 
 @public
-def power(x: Operand, exponent: Operand) -> Any:
+def power(x: Operand, exponent: Operand) -> Tensor:
     """Return ``x ** exponent``. For a small whole exponent, it is a product."""
     if not is_number(exponent):
         a, b = alike("power", x, exponent)
@@ -139,45 +145,45 @@ def power(x: Operand, exponent: Operand) -> Any:
 
 
 @public
-def abs(x: Operand) -> Any:
+def abs(x: Operand) -> Tensor:
     """Return ``|x|``. Its gradient at 0 is 0."""
     x = tensor("abs", x)
     return _abs(x) if x.dtype.kind == "f" else ufunc("abs", x)
 
 
 @public
-def square(x: Operand) -> Any:
+def square(x: Operand) -> Tensor:
     """Return ``x * x``."""
     x = tensor("square", x)
     return x * x
 
 
 @public
-def maximum(a: Operand, b: Operand) -> Any:
+def maximum(a: Operand, b: Operand) -> Tensor:
     """Return the larger of each two elements, or NaN if either is. Equal ones share a gradient."""
     a, b = alike("maximum", a, b)
-    return _maximum(a, b) if a.dtype.kind == "f" else ufunc("maximum", a, b)
+    return maximum_op(a, b) if a.dtype.kind == "f" else ufunc("maximum", a, b)
 
 
 @public
-def minimum(a: Operand, b: Operand) -> Any:
+def minimum(a: Operand, b: Operand) -> Tensor:
     """Return the smaller of each two elements, or NaN if either is. Equal ones share a gradient."""
     a, b = alike("minimum", a, b)
-    return _minimum(a, b) if a.dtype.kind == "f" else ufunc("minimum", a, b)
+    return minimum_op(a, b) if a.dtype.kind == "f" else ufunc("minimum", a, b)
 
 
 @public
-def where(condition: Operand, a: Operand, b: Operand) -> Any:
+def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     """Return ``a`` where ``condition`` holds, and ``b`` elsewhere."""
     condition, (a, b) = tensor("where", condition), alike("where", a, b)
     if a.dtype.kind == "f":
-        return _where(astype(astype(condition, BOOL), a.dtype), a, b)
+        return where_op(astype(astype(condition, BOOL), a.dtype), a, b)
     shape = broadcast_shape("where", condition.shape, a.shape, b.shape)
     return numpy(condition, a, b, function=np.where, spec=Spec(shape, a.dtype))
 
 
 @public
-def clip(x: Operand, min: Operand = None, max: Operand = None) -> Any:
+def clip(x: Operand, min: Operand = None, max: Operand = None) -> Tensor:
     """Return ``x`` limited to ``[min, max]``. At a limit, the gradient goes to ``x``."""
     x = tensor("clip", x)
     if min is not None:

@@ -1,82 +1,86 @@
 """Scaled dot-product attention."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from nativenn import traits
-from nativenn._graph.node import Call, Calls
+from nativenn._dispatch.kernel_call import Cell, KernelCall
+from nativenn._graph.lower import Backend, BackendTensor
+from nativenn._graph.node import Calls, Gradients, Rule
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
 from nativenn.ops._arithmetic import where
 from nativenn.ops._base import Operand, filled, floats, public, stop_gradient, tensor
 from nativenn.ops._movement import transposed_from
-from nativenn.ops._random import bind_seeded, dropout_seed, seeded_dropout
+from nativenn.ops._random import dropout_seed, seeded_dropout
 from nativenn.ops._softmax import softmax
-from nativenn.ops._table import sum_to
+from nativenn.ops._table import padded, sum_to
 from nativenn.traits.attention import Heads, resolve_heads, result_shapes
 
 SWAP = (0, 2, 1, 3)
 """The transpose between ``(N, heads, length, width)`` and the order of a linear layer."""
 
 
-@operation(several=True, trait=traits.Attention)
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, seed: Any, heads: Heads) -> list[Spec]:
+@operation(several=True)
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, heads: Heads
+) -> list[Spec]:
     """The result, and the statistics of its softmax. Without dropout there is no seed."""
     return [Spec(shape, q.dtype) for shape in result_shapes(heads)]
 
 
 @operation(several=True)
-def _attention_grad(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, heads: Heads) -> Any:
+def _attention_grad(
+    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor | None, heads: Heads
+) -> Gradients:
+    """The other inputs are the two results, the mask and the seed."""
     return q, k, v
 
 
 @_attention.gradient
-def _(dy: Any, y: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, seed: Any, heads: Heads) -> Any:
-    grads = _attention_grad(dy[0], q, k, v, *y, mask, seed, heads=heads)
+def _attention_gradients(
+    dresults: Sequence[Tensor],
+    results: Sequence[Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    heads: Heads,
+) -> Gradients:
+    grads = _attention_grad(dresults[0], q, k, v, *results, mask, seed, heads=heads)
     if mask is None:
         return grads
     # Only a mask that learns keeps these nodes, which hold all the scores.
-    dy, y, q, k, v = (_ordered(t, heads) for t in (dy[0], y[0], q, k, v))
+    dy, y, q, k, v = (_ordered(t, heads) for t in (dresults[0], results[0], q, k, v))
     dweights = seeded_dropout(_by_group(dy, v.mT), seed, heads.dropout)
     dscores = _weights(q, k, mask, heads) * (dweights - (dy * y).sum(-1, keepdims=True))
     return *grads, sum_to(dscores, mask.shape)
 
 
-@_attention.lowering
-def _(backend: Any, out: Any, *inputs: Any, heads: Heads) -> Calls:
-    yield _bind(backend, "attention", "y stats q k v mask seed", out, inputs, heads)
+def _lowering_to(hook: str) -> Rule:
+    def lower_attention(
+        backend: Backend,
+        out: Sequence[BackendTensor],
+        *inputs: BackendTensor | Cell | None,
+        heads: Heads,
+    ) -> Calls:
+        *tensors, seed = inputs
+        yield KernelCall(hook, *out, *tensors, heads, 0 if seed is None else seed)
+
+    return lower_attention
 
 
-@_attention_grad.lowering
-def _(backend: Any, out: Any, *inputs: Any, heads: Heads) -> Calls:
-    names = "dq dk dv dy q k v y stats mask seed"
-    yield _bind(backend, "attention_backward", names, out, inputs, heads)
-
-
-def _bind(backend: Any, op: str, names: str, out: Any, inputs: Any, heads: Heads) -> Call:
-    """A hook takes ``heads`` whole, and a public method the settings in it."""
-    tensors = dict(zip(names.split(), (*out, *inputs), strict=True))
-    return bind_seeded(backend, op, **heads._asdict() | tensors | {"heads": heads, "out": out})
-
-
-def _products(heads: Heads, with_keys: int, with_values: int) -> int:
-    """Count the multiply-adds of so many products, over the scores that ``causal`` leaves."""
-    seeing = min(heads.queries, heads.keys)
-    pairs = heads.queries * heads.keys
-    if heads.causal:
-        pairs = seeing * heads.keys - seeing * (seeing - 1) // 2
-    each = with_keys * heads.width + with_values * heads.value_width
-    return heads.batch * heads.heads * pairs * each
-
-
-_attention.arithmetic(lambda *tensors, heads: _products(heads, 1, 1))
-_attention_grad.arithmetic(lambda *tensors, heads: _products(heads, 3, 2))
+_attention.lowering(_lowering_to("_attention"))
+_attention_grad.lowering(_lowering_to("_attention_backward"))
 
 
 @_attention.decomposition
-def _(q: Tensor, k: Tensor, v: Tensor, mask: Any, seed: Any, heads: Heads) -> Any:
+def _attention_in_steps(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, heads: Heads
+) -> tuple[Tensor, None]:
     q, k, v = (_ordered(t, heads) for t in (q, k, v))
     weights = seeded_dropout(_weights(q, k, mask, heads), seed, heads.dropout)
     return _ordered(_by_group(weights, v), heads), None
@@ -86,14 +90,14 @@ def _ordered(t: Tensor, heads: Heads) -> Tensor:
     return t.transpose(SWAP) if heads.interleaved else t
 
 
-def _by_group(a: Tensor, b: Tensor) -> Any:
+def _by_group(a: Tensor, b: Tensor) -> Tensor:
     """Return ``a @ b``, where each head of ``b`` serves a run of the heads of ``a``."""
     (batch, heads, rows, width), groups = a.shape, b.shape[1]
     product = a.reshape(batch, groups, heads // max(groups, 1) * rows, width) @ b
     return product.reshape(batch, heads, rows, b.shape[3])
 
 
-def _weights(q: Tensor, k: Tensor, mask: Tensor | None, heads: Heads) -> Any:
+def _weights(q: Tensor, k: Tensor, mask: Tensor | None, heads: Heads) -> Tensor:
     scores = _by_group(q, k.mT) * heads.scale
     if mask is not None:
         scores = scores + mask
@@ -106,7 +110,7 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None, heads: Heads) -> Any:
     return where(blind, 0, softmax(where(blind, 0, scores)))
 
 
-def additive(op: str, mask: Operand, dtype: np.dtype[Any]) -> Any:
+def additive(op: str, mask: Operand, dtype: np.dtype[Any]) -> Operand:
     """Return a mask as floats to add to the scores. It keeps its own shape."""
     given = tensor(op, mask)
     if given.dtype.kind in "iu":
@@ -131,7 +135,7 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     dropout: float = 0.0,
-) -> Any:
+) -> Tensor:
     """Return ``softmax(scale * q @ k.mT + mask) @ v``, for ``(N, heads, length, width)``.
 
     ``k`` and ``v`` may have fewer heads, each of which serves a run of those of ``q``. ``mask``
@@ -143,7 +147,7 @@ def attention(
     q, k, v = floats(op, q, k, v)
     if mask is not None:
         q, k, v, mask = floats(op, q, k, v, additive(op, mask, q.dtype))
-        mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
+        mask = mask.reshape(padded(mask.shape, 4))
     heads = resolve_heads(op, q, k, v, mask, causal, scale, dropout, False)
     seed = dropout_seed(op, heads.dropout) if heads.dropout else None
     heads = heads._replace(

@@ -1,9 +1,9 @@
 """What all the functions share: running at once on arrays, constants, and types."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, wraps
-from typing import Any, ParamSpec
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,15 +20,29 @@ Operand = Any
 """A tensor, an array-like or a number."""
 
 _P = ParamSpec("_P")
+_Result = TypeVar("_Result", covariant=True)
 
 
-def public(f: Callable[_P, Any]) -> Callable[_P, Any]:
+class Public(Protocol[_P, _Result]):
+    """A function of `ops`. It returns tensors for a tensor, and arrays for arrays."""
+
+    @overload
+    def __call__(
+        self, x: Tensor | Sequence[Tensor], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> _Result: ...
+
+    @overload
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+def public(f: Callable[Concatenate[Any, _P], _Result]) -> Public[_P, _Result]:
     """Let a function of tensors take arrays too, and name the user's line in its errors."""
 
     @wraps(f)
-    def function(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        trace = ACTIVE.get()
         try:
-            if (trace := ACTIVE.get()) is None:
+            if trace is None:
                 return _runner().run(f.__name__, f, args, kwargs, key=f)
             return f(*args, **kwargs) if trace.recorder is None else trace.recorder(f, args, kwargs)
         except (ValueError, TypeError, IndexError) as error:
@@ -38,7 +52,7 @@ def public(f: Callable[_P, Any]) -> Callable[_P, Any]:
             raise
 
     FUNCTIONS[f.__name__] = function
-    return function
+    return cast("Public[_P, _Result]", function)
 
 
 @cache
@@ -51,12 +65,12 @@ def tensor(op: str, x: Operand) -> Tensor:
     return x if isinstance(x, Tensor) else alike(op, x)[0]
 
 
-def floats(op: str, *operands: Operand) -> list[Any]:
+def floats(op: str, *operands: Operand) -> list[Tensor]:
     """Return the operands as tensors of one float type."""
     return alike(op, *operands, floating=True)
 
 
-def alike(op: str, *operands: Operand, floating: bool = False) -> list[Any]:
+def alike(op: str, *operands: Operand, floating: bool = False) -> list[Tensor]:
     """Return the operands as tensors of one type.
 
     That is the widest float tensor's, if there is one: constants and integers never widen it.
@@ -64,23 +78,31 @@ def alike(op: str, *operands: Operand, floating: bool = False) -> list[Any]:
     types = {x.dtype if type(x) is Tensor else None for x in operands}
     if len(types) == 1 and types <= _FLOAT_TYPES:
         return list(operands)
-    trace = current()
     given = [x if isinstance(x, Tensor) else as_array(op, x) for x in operands]
-    if wide := [x.dtype for x in given if isinstance(x, Tensor) and x.dtype in FLOATS]:
-        dtype = max(wide)
+    float_types = [x.dtype for x in given if isinstance(x, Tensor) and x.dtype in FLOATS]
+    if float_types:
+        dtype = max(float_types)
     elif floating or any(x.dtype in FLOATS for x in given):
-        dtype = trace.dtype
+        dtype = current().dtype
     else:
-        strong = [x.dtype for x, raw in zip(given, operands, strict=True) if type(raw) is not int]
-        dtype = np.result_type(*strong or [INT64])
-        for n in (raw for raw in operands if type(raw) is int):
-            if dtype == BOOL or not np.iinfo(dtype).min <= n <= np.iinfo(dtype).max:
-                dtype = np.result_type(dtype, np.int64)
+        dtype = _integer_type(operands, [x.dtype for x in given])
     with np.errstate(over="ignore"):
         return [
-            astype(x, dtype) if isinstance(x, Tensor) else trace.constant(x.astype(dtype))
+            astype(x, dtype) if isinstance(x, Tensor) else current().constant(x.astype(dtype))
             for x in given
         ]
+
+
+def _integer_type(operands: Sequence[Operand], types: list[np.dtype[Any]]) -> np.dtype[Any]:
+    """Return the common type, which one of Python's integers widens only if it does not fit."""
+    typed = [dtype for x, dtype in zip(operands, types, strict=True) if type(x) is not int]
+    dtype = np.result_type(*typed) if typed else INT64
+    for x in operands:
+        if type(x) is int and (
+            dtype == BOOL or not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
+        ):
+            dtype = np.result_type(dtype, INT64)
+    return dtype
 
 
 def filled(shape: Shape, value: float, dtype: np.dtype[Any]) -> Tensor:
@@ -94,7 +116,7 @@ def is_number(x: Operand) -> bool:
 
 
 @public
-def astype(x: Operand, dtype: DTypeLike) -> Any:
+def astype(x: Operand, dtype: DTypeLike) -> Tensor:
     """Return ``x`` in another type."""
     x, wanted = tensor("astype", x), np.dtype(dtype)
     if not (wanted in FLOATS or (wanted.kind in "biu" and wanted.isnative)):
@@ -104,7 +126,8 @@ def astype(x: Operand, dtype: DTypeLike) -> Any:
         )
     if x.dtype == wanted:
         return x
-    if (mask := mask_behind(x)) is not None and mask.dtype == wanted:
+    mask = mask_behind(x)
+    if mask is not None and mask.dtype == wanted:
         return mask
     return _convert(x, dtype=wanted)
 
@@ -123,8 +146,7 @@ def from_mask(mask: Tensor) -> Tensor:
 
     So ``where(x > 0, x, 0)`` stays on the backend, in one chain.
     """
-    booleans: Tensor = _convert(mask, dtype=BOOL, of_mask=True)
-    return booleans
+    return _convert(mask, dtype=BOOL, of_mask=True)
 
 
 def mask_behind(x: Operand) -> Tensor | None:
@@ -142,7 +164,7 @@ def numpy(*inputs: Tensor, function: Callable[..., Any], spec: Spec, options: An
 numpy.on_host(lambda *arrays, function, spec, options=(): function(*arrays, *options))
 
 
-def ufunc(name: str, *inputs: Tensor) -> Any:
+def ufunc(name: str, *inputs: Tensor) -> Tensor:
     """Apply NumPy's function of this name on the host."""
     function, shape = getattr(np, name), broadcast_shape(name, *(t.shape for t in inputs))
     try:
@@ -169,5 +191,4 @@ def no_gradient(dy: Tensor) -> list[None]:
 @public
 def stop_gradient(x: Operand) -> Tensor:
     """Return ``x`` as a value that gradients take for a constant."""
-    stopped: Tensor = passing(tensor("stop_gradient", x), backward=no_gradient)
-    return stopped
+    return passing(tensor("stop_gradient", x), backward=no_gradient)

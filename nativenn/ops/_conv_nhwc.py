@@ -3,97 +3,94 @@
 Lines ``(N, L, C)`` run as images of height one. A residual comes first, to be overwritten.
 """
 
-import math
-from typing import Any
-
-from nativenn._arguments import FLOAT32, Shape
-from nativenn._dispatch.bind import bind, replaces
-from nativenn._graph.node import Calls, Steady
+from nativenn._arguments import Shape
+from nativenn._dispatch.kernel_call import KernelCall
+from nativenn._graph.lower import Backend, BackendTensor
+from nativenn._graph.node import Calls
 from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import current, operation
-from nativenn.ops._packing import pack_filters, shifted
-from nativenn.ops._window import Sliding, lift, reshaped
-from nativenn.traits._epilogue import NO_CLIP
-from nativenn.traits.channels_last import WINOGRAD_KERNELS
+from nativenn._graph.trace import operation
+from nativenn.ops._window import lift, with_residual
+from nativenn.traits import Window
+from nativenn.traits._epilogue import Clip
 
 
-def geometry_for(x: Tensor, sliding: Sliding, groups: int, winograd: bool) -> dict[str, Any]:
-    """Return the options of a pass, with ``winograd`` left on only where it applies."""
-    window = sliding.window
-    plain = groups == 1 and window.stride == window.dilation == (1, 1)
-    winograd = winograd and plain and x.dtype == FLOAT32 and window.kernel in WINOGRAD_KERNELS
-    winograd = winograd and replaces(current().backend, "winograd_conv2d", "conv2d_nhwc")
-    return {"sliding": sliding, "groups": groups, "winograd": winograd}
-
-
-@operation(in_place=1, takes_residual=True, takes_clip=True, takes_view=True)
-def conv_nhwc(residual: Any, x: Tensor, w: Tensor, bias: Any, shape: Shape, **options: Any) -> Spec:
+@operation(in_place=1)
+def conv_nhwc(
+    residual: Tensor | None, x: Tensor, w: Tensor, bias: Tensor | None, shape: Shape, **rest: object
+) -> Spec:
     return Spec(shape, x.dtype)
 
 
-@operation(in_place=1, takes_residual=True)
-def conv_transpose_nhwc(residual: Any, dy: Tensor, w: Tensor, shape: Shape, **options: Any) -> Spec:
+@operation(in_place=1)
+def conv_transpose_nhwc(
+    residual: Tensor | None, dy: Tensor, w: Tensor, shape: Shape, **rest: object
+) -> Spec:
     return Spec(shape, dy.dtype)
 
 
 @operation()
-def conv_filter_grad_nhwc(x: Tensor, dy: Tensor, shape: Shape, **options: Any) -> Spec:
+def conv_filter_grad_nhwc(x: Tensor, dy: Tensor, shape: Shape, **rest: object) -> Spec:
     return Spec(shape, x.dtype)
 
 
 @conv_nhwc.lowering
-def _(backend: Any, out: Any, residual: Any, x: Any, w: Any, bias: Any, **options: Any) -> Calls:
-    shape = _as_image(options["shape"])
-    filters = shape[-1] if len(w.shape) == 5 else None
-    images = reshaped(shape, out=out, residual=residual) | {"x": _image(x)}
-    yield _bind(backend, "", w=lift(w), filters=filters, bias=bias, **images, **options)
+def _lower_forward(
+    backend: Backend,
+    out: BackendTensor,
+    residual: BackendTensor | None,
+    x: BackendTensor,
+    w: BackendTensor,
+    bias: BackendTensor | None,
+    shape: Shape,
+    clip: Clip,
+    window: Window,
+    groups: int,
+    winograd: bool,
+) -> Calls:
+    out, residual = with_residual(out, residual, _as_images(shape))
+    yield _call("", winograd, groups, out, _images(x), lift(w), bias, residual, clip, window)
 
 
 @conv_transpose_nhwc.lowering
-def _(backend: Any, out: Any, residual: Any, dy: Any, w: Any, **options: Any) -> Calls:
-    shape = _as_image(out.shape)
-    images = reshaped(shape, out=out, residual=residual) | {"dy": _image(dy)}
-    yield _bind(backend, "_backward_input", w=lift(w), input_shape=shape, **images, **options)
+def _lower_input_gradient(
+    backend: Backend,
+    out: BackendTensor,
+    residual: BackendTensor | None,
+    dy: BackendTensor,
+    w: BackendTensor,
+    shape: Shape,
+    window: Window,
+    groups: int,
+    winograd: bool,
+) -> Calls:
+    out, residual = with_residual(out, residual, _as_images(shape))
+    yield _call("_backward_input", winograd, groups, out, _images(dy), lift(w), residual, window)
 
 
 @conv_filter_grad_nhwc.lowering
-def _(backend: Any, out: Any, x: Any, dy: Any, **options: Any) -> Calls:
-    out, images = lift(out), {"x": _image(x), "dy": _image(dy)}
-    yield _bind(backend, "_backward_filter", out=out, filter_shape=out.shape, **images, **options)
+def _lower_filter_gradient(
+    backend: Backend,
+    out: BackendTensor,
+    x: BackendTensor,
+    dy: BackendTensor,
+    shape: Shape,
+    window: Window,
+    groups: int,
+    winograd: bool,
+) -> Calls:
+    yield _call("_backward_filter", winograd, groups, lift(out), _images(x), _images(dy), window)
 
 
-def _bind(backend: Any, suffix: str, sliding: Sliding, winograd: bool, **arguments: Any) -> Any:
-    name = ("winograd_conv2d" if winograd else "conv2d_nhwc") + suffix
-    return bind(backend, name, **{"clip": NO_CLIP} | sliding.arguments() | arguments)
+def _call(which_pass: str, winograd: bool, groups: int, *args: object) -> KernelCall:
+    if winograd:
+        return KernelCall(f"_winograd_conv2d{which_pass}", *args)
+    return KernelCall(f"_conv2d_nhwc{which_pass}", *args, groups)
 
 
-def _as_image(shape: Shape) -> Shape:
+def _as_images(shape: Shape) -> Shape:
     return shape if len(shape) == 4 else (shape[0], 1, *shape[1:])
 
 
-def _image(t: Any) -> Any:
-    return t.reshape(_as_image(t.shape))
-
-
-# Those of the direct sum, also for Winograd's method. Packed filters have their lanes on axis 4.
-conv_nhwc.arithmetic(lambda y, residual, x, w, bias, **_: y.size * math.prod(w.shape[1:4]))
-conv_transpose_nhwc.arithmetic(lambda dx, residual, dy, w, **_: dy.size * math.prod(w.shape[1:]))
-conv_filter_grad_nhwc.arithmetic(lambda dw, x, dy, **_: dy.size * math.prod(dw.shape[1:]))
-
-
-@conv_nhwc.packing
-def _(steady: Steady, residual: Any, x: Tensor, w: Tensor, bias: Any, **options: Any) -> Any:
-    return conv_nhwc(residual, x, pack_filters(w), bias, **options) if w in steady else None
-
-
-@conv_nhwc.shifting
-def _(steady: Steady, shift: Tensor, _: None, x: Any, w: Any, bias: Any, **options: Any) -> Any:
-    return conv_nhwc(None, x, w, shifted(bias, shift, len(w)), **options)
-
-
-@conv_nhwc.scaling
-def _(steady: Steady, scale: Tensor, _: None, x: Any, w: Any, bias: Any, **options: Any) -> Any:
-    if w not in steady:
-        return None
-    w = w * scale.reshape(scale.size, *[1] * (w.ndim - 1))
-    return conv_nhwc(None, x, w, None if bias is None else bias * scale, **options)
+def _images(t: BackendTensor) -> BackendTensor:
+    images: BackendTensor = t.reshape(_as_images(t.shape))
+    return images

@@ -2,38 +2,37 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from nativenn._arguments import choice, real
 from nativenn._graph.tensor import Tensor
 from nativenn.ops._arithmetic import clip, where
 from nativenn.ops._base import Operand, filled, floats, passing, public
-from nativenn.ops._table import Function, function
+from nativenn.ops._table import Function
 
-_sqrt = function("sqrt", lambda dy, y, x: dy / (2 * y))
-_exp = function("exp", lambda dy, y, x: dy * y)
-_expm1 = function("expm1", lambda dy, y, x: dy * _exp(x))
-_log = function("log", lambda dy, y, x: dy / x)
-_log1p = function("log1p", lambda dy, y, x: dy / (1 + x))
-_sin = function("sin", lambda dy, y, x: dy * _cos(x))
-_cos: Function = function("cos", lambda dy, y, x: -dy * _sin(x))
-_erf = function("erf", lambda dy, y, x: dy * (2 / math.sqrt(math.pi) * _exp(-x * x)))
-_gelu = function("gelu", lambda dy, y, x: _gelu_grad(x, dy))
-_gelu_grad: Function = function(
+_sqrt = Function("sqrt", lambda dy, y, x: dy / (2 * y))
+_exp = Function("exp", lambda dy, y, x: dy * y)
+_expm1 = Function("expm1", lambda dy, y, x: dy * _exp(x))
+_log = Function("log", lambda dy, y, x: dy / x)
+_log1p = Function("log1p", lambda dy, y, x: dy / (1 + x))
+_sin = Function("sin", lambda dy, y, x: dy * _cos(x))
+_cos: Function = Function("cos", lambda dy, y, x: -dy * _sin(x))
+_erf = Function("erf", lambda dy, y, x: dy * (2 / math.sqrt(math.pi) * _exp(-x * x)))
+_gelu = Function("gelu", lambda dy, y, x: _gelu_grad(x, dy))
+_gelu_grad: Function = Function(
     "gelu_grad",
     lambda dy, y, x, d: dy * d * _gelu_curvature(x),
     lambda dy, y, x, d: _gelu_grad(x, dy),
 )
-_relu = function("relu", lambda dy, y, x: _relu_grad(y, dy))
-_relu_grad: Function = function("relu_grad", None, lambda dy, y, z, d: _relu_grad(z, dy))
-_sigmoid = function("sigmoid", lambda dy, y, x: _sigmoid_grad(y, dy))
-_sigmoid_grad: Function = function(
+relu_op = Function("relu", lambda dy, y, x: relu_grad(y, dy))
+relu_grad: Function = Function("relu_grad", None, lambda dy, y, z, d: relu_grad(z, dy))
+_sigmoid = Function("sigmoid", lambda dy, y, x: _sigmoid_grad(y, dy))
+_sigmoid_grad: Function = Function(
     "sigmoid_grad",
     lambda dy, y, z, d: dy * d * (1 - 2 * z),
     lambda dy, y, z, d: _sigmoid_grad(z, dy),
 )
-_tanh = function("tanh", lambda dy, y, x: _tanh_grad(y, dy))
-_tanh_grad: Function = function(
+_tanh = Function("tanh", lambda dy, y, x: _tanh_grad(y, dy))
+_tanh_grad: Function = Function(
     "tanh_grad", lambda dy, y, z, d: dy * d * (-2 * z), lambda dy, y, z, d: _tanh_grad(z, dy)
 )
 
@@ -41,79 +40,81 @@ _tanh_grad: Function = function(
 _GELU_SATURATED = 40.0
 
 
-def _gelu_curvature(x: Tensor) -> Any:
+def _gelu_curvature(x: Tensor) -> Tensor:
     x = clip(x, -_GELU_SATURATED, _GELU_SATURATED)
     return _exp(-0.5 * x * x) * (2 - x * x) * (1 / math.sqrt(2 * math.pi))
 
 
-def _formula(op: str, x: Operand, value: Callable[..., Any], slope: Callable[..., Any]) -> Any:
+def _formula(
+    op: str, x: Operand, value: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor]
+) -> Tensor:
     """Return ``value(x)``, whose backward pass keeps ``x`` alone and none of the steps between."""
     (x,) = floats(op, x)
     return passing(value(x), x, backward=lambda dy, x: [None, dy * slope(x)])
 
 
 @public
-def sqrt(x: Operand) -> Any:
+def sqrt(x: Operand) -> Tensor:
     """Return the square root."""
     return _sqrt(x)
 
 
 @public
-def exp(x: Operand) -> Any:
+def exp(x: Operand) -> Tensor:
     """Return ``e ** x``."""
     return _exp(x)
 
 
 @public
-def log(x: Operand) -> Any:
+def log(x: Operand) -> Tensor:
     """Return the natural logarithm."""
     return _log(x)
 
 
 @public
-def log1p(x: Operand) -> Any:
+def log1p(x: Operand) -> Tensor:
     """Return ``log(1 + x)``, which keeps its digits near 0."""
     return _log1p(x)
 
 
 @public
-def sin(x: Operand) -> Any:
+def sin(x: Operand) -> Tensor:
     """Return the sine."""
     return _sin(x)
 
 
 @public
-def cos(x: Operand) -> Any:
+def cos(x: Operand) -> Tensor:
     """Return the cosine."""
     return _cos(x)
 
 
 @public
-def erf(x: Operand) -> Any:
+def erf(x: Operand) -> Tensor:
     """Return the error function."""
     return _erf(x)
 
 
 @public
-def tanh(x: Operand) -> Any:
+def tanh(x: Operand) -> Tensor:
     """Return the hyperbolic tangent."""
     return _tanh(x)
 
 
 @public
-def sigmoid(x: Operand) -> Any:
+def sigmoid(x: Operand) -> Tensor:
     """Return ``1 / (1 + exp(-x))``."""
     return _sigmoid(x)
 
 
 @public
-def relu(x: Operand) -> Any:
+def relu(x: Operand) -> Tensor:
     """Return ``max(x, 0)``. Its gradient at 0 is 0."""
-    return _relu(x)
+    return relu_op(x)
 
 
 @public
-def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Any:
+def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
     """Return ``x`` where it is positive, and ``negative_slope * x`` elsewhere."""
     slope = real("leaky_relu", "negative_slope", negative_slope)
     return _formula(
@@ -125,7 +126,7 @@ def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Any:
 
 
 @public
-def elu(x: Operand, alpha: float = 1.0) -> Any:
+def elu(x: Operand, alpha: float = 1.0) -> Tensor:
     """Return ``x`` where it is positive, and ``alpha * (exp(x) - 1)`` elsewhere."""
     alpha = real("elu", "alpha", alpha)
     return _formula(
@@ -137,7 +138,7 @@ def elu(x: Operand, alpha: float = 1.0) -> Any:
 
 
 @public
-def gelu(x: Operand, approximate: str = "none") -> Any:
+def gelu(x: Operand, approximate: str = "none") -> Tensor:
     """Return ``x * P(X <= x)`` for a standard normal ``X``.
 
     With ``"tanh"``, that chance is ``(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2``.
@@ -147,10 +148,10 @@ def gelu(x: Operand, approximate: str = "none") -> Any:
         return _gelu(x)
     linear, cubic = (math.sqrt(8 / math.pi) * factor for factor in (1, 0.044715))
 
-    def chance(x: Tensor) -> Any:
+    def chance(x: Tensor) -> Tensor:
         return _sigmoid(x * (linear + cubic * (x * x)))
 
-    def slope(x: Tensor) -> Any:
+    def slope(x: Tensor) -> Tensor:
         x = clip(x, -_GELU_SATURATED, _GELU_SATURATED)
         p = chance(x)
         return p + _sigmoid_grad(p, x * (linear + 3 * cubic * (x * x)))
@@ -159,10 +160,10 @@ def gelu(x: Operand, approximate: str = "none") -> Any:
 
 
 @public
-def silu(x: Operand) -> Any:
+def silu(x: Operand) -> Tensor:
     """Return ``x * sigmoid(x)``."""
 
-    def slope(x: Tensor) -> Any:
+    def slope(x: Tensor) -> Tensor:
         p = _sigmoid(x)
         return p + _sigmoid_grad(p, x)
 
@@ -170,13 +171,13 @@ def silu(x: Operand) -> Any:
 
 
 @public
-def softplus(x: Operand) -> Any:
+def softplus(x: Operand) -> Tensor:
     """Return ``log(1 + exp(x))``, without overflow."""
-    return _formula("softplus", x, lambda x: _relu(x) + _log1p(_exp(-abs(x))), _sigmoid)
+    return _formula("softplus", x, lambda x: relu_op(x) + _log1p(_exp(-abs(x))), _sigmoid)
 
 
 @public
-def hard_sigmoid(x: Operand) -> Any:
+def hard_sigmoid(x: Operand) -> Tensor:
     """Return ``clip(x / 6 + 0.5, 0, 1)``. Its gradient at -3 and 3 is 0."""
     return _formula(
         "hard_sigmoid",
@@ -187,7 +188,7 @@ def hard_sigmoid(x: Operand) -> Any:
 
 
 @public
-def hard_swish(x: Operand) -> Any:
+def hard_swish(x: Operand) -> Tensor:
     """Return ``x * hard_sigmoid(x)``."""
     return _formula(
         "hard_swish",

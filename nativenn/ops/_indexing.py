@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,9 @@ from nativenn._arguments import (
     real,
     subscript,
 )
-from nativenn._dispatch.bind import bind
-from nativenn._graph.layout import from_last, moved, moved_axis, to_last
-from nativenn._graph.node import Calls
+from nativenn._graph.node import Gradients, Node
 from nativenn._graph.tensor import Axes, Spec, Tensor
-from nativenn._graph.trace import Primitive, operation, recorded
+from nativenn._graph.trace import operation, recorded
 from nativenn.ops._arithmetic import where
 from nativenn.ops._base import Operand, filled, numpy, passing, public, tensor
 from nativenn.ops._movement import axes_of
@@ -33,51 +31,33 @@ class OutOfRange(IndexError, ValueError):
     """An index, a label or an id lies outside its axis."""
 
 
-@operation()
-def _slice(x: Tensor, shape: Shape, starts: Shape, steps: Shape) -> Spec:
+@operation(hook="_strided_slice")
+def slice_op(x: Tensor, shape: Shape, starts: Shape, steps: Shape) -> Spec:
     return Spec(shape, x.dtype)
 
 
-@operation()
-def _place(x: Tensor, shape: Shape, starts: Shape, steps: Shape) -> Spec:
-    """Zeros of ``shape``, with ``x`` as that slice of them."""
-    return Spec(shape, x.dtype)
+@operation(hook="_strided_slice_backward")
+def place(dy: Tensor, shape: Shape, starts: Shape, steps: Shape) -> Spec:
+    """Zeros of ``shape``, with ``dy`` as that slice of them."""
+    return Spec(shape, dy.dtype)
 
 
-_slice.on_host(lambda x, shape, starts, steps: x[subscript(shape, starts, steps)])
-_slice.gradient(lambda dy, y, x, shape, **spacing: [_place(dy, shape=x.shape, **spacing)])
-_place.gradient(lambda dy, y, x, shape, **spacing: [_slice(dy, shape=x.shape, **spacing)])
+slice_op.gradient(lambda dy, y, x, shape, **spacing: [place(dy, shape=x.shape, **spacing)])
+place.gradient(lambda dy, y, x, shape, **spacing: [slice_op(dy, shape=x.shape, **spacing)])
+slice_op.on_host(lambda x, shape, starts, steps: x[subscript(shape, starts, steps)])
 
 
-@_slice.lowering
-def _(backend: Any, out: Any, x: Any, **options: Shape) -> Calls:
-    yield bind(backend, "strided_slice", out=out, x=x, **options)
-
-
-@_place.lowering
-def _(backend: Any, out: Any, x: Any, shape: Shape, **spacing: Shape) -> Calls:
-    yield bind(backend, "strided_slice_backward", out=out, dy=x, input_shape=shape, **spacing)
-
-
-@_place.on_host
-def _(x: NDArray[Any], shape: Shape, starts: Shape, steps: Shape) -> NDArray[Any]:
+@place.on_host
+def _place_in_numpy(x: NDArray[Any], shape: Shape, starts: Shape, steps: Shape) -> NDArray[Any]:
     whole = np.zeros(shape, x.dtype)
     whole[subscript(x.shape, starts, steps)] = x
     return whole
 
 
-def _spaced_last(op: Primitive, x: Tensor, **per_axis: Shape) -> Any:
-    return from_last(op(to_last(x), **{name: moved(each) for name, each in per_axis.items()}))
-
-
-_slice.channels_last(partial(_spaced_last, _slice))
-_place.channels_last(partial(_spaced_last, _place))
-
-
-def _sliced(x: Tensor, parts: list[range]) -> Any:
+def _sliced(x: Tensor, parts: list[range]) -> Tensor:
     if parts == [range(length) for length in x.shape]:
         return x
-    return _slice(
+    return slice_op(
         x,
         shape=tuple(map(len, parts)),
         starts=tuple(part.start if part else 0 for part in parts),
@@ -86,7 +66,7 @@ def _sliced(x: Tensor, parts: list[range]) -> Any:
 
 
 @public
-def flip(x: Operand, axis: Axes = None) -> Any:
+def flip(x: Operand, axis: Axes = None) -> Tensor:
     """Reverse the order of the elements along these axes, or along all."""
     x = tensor("flip", x)
     axes = axes_of("flip", axis, x.shape)
@@ -94,7 +74,9 @@ def flip(x: Operand, axis: Axes = None) -> Any:
 
 
 @public
-def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: float = 0) -> Any:
+def pad(
+    x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: float = 0
+) -> Tensor:
     """Pad by one width for all, or by ``(before, after)`` for all axes or for each.
 
     The modes are NumPy's ``"constant"``, ``"edge"``, ``"reflect"``, ``"symmetric"`` and ``"wrap"``.
@@ -115,14 +97,14 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
         return x
     shape = tuple(length + sum(pair) for length, pair in zip(x.shape, pairs, strict=True))
     spacing = {"starts": tuple(before for before, _ in pairs), "steps": (1,) * x.ndim}
-    padded = _place(x, shape=shape, **spacing)
+    padded = place(x, shape=shape, **spacing)
     if not real("pad", "constant_values", constant_values):
         return padded
-    inside = _place(filled(x.shape, 1, np.dtype(bool)), shape=shape, **spacing)
+    inside = place(filled(x.shape, 1, np.dtype(bool)), shape=shape, **spacing)
     return where(inside, padded, filled((), constant_values, x.dtype))
 
 
-def positions(op: str, indices: Operand, length: int, lowest: int | None = None) -> Any:
+def positions(op: str, indices: Operand, length: int, lowest: int | None = None) -> Tensor:
     """Return indices as int64 from 0, checked on each run. Negative ones count from the end."""
     if isinstance(indices, (list, tuple)) and not indices:
         indices = np.zeros(0, INT64)
@@ -135,82 +117,82 @@ def positions(op: str, indices: Operand, length: int, lowest: int | None = None)
 
 
 @recorded
-def in_range(what: str, values: Tensor, length: int, owner: str, lowest: int = 0) -> Any:
+def in_range(what: str, values: Tensor, length: int, owner: str, lowest: int = 0) -> Tensor:
     """As `positions`, for an integer tensor. ``what`` and ``owner`` word the error."""
     options = (what, length, owner, lowest)
     return numpy(values, function=_checked, spec=Spec(values.shape, INT64), options=options)
 
 
-def _checked(indices: NDArray[Any], what: str, length: int, owner: str, lowest: int) -> Any:
+def _checked(
+    indices: NDArray[Any], what: str, length: int, owner: str, lowest: int
+) -> NDArray[Any]:
     wide = indices.astype(INT64, copy=False)
     if first_outside(wide, length) is None:
         return wide
-    if (wrong := indices[(indices < lowest) | (indices >= length)]).size:
+    wrong = indices[(indices < lowest) | (indices >= length)]
+    if wrong.size:
         raise OutOfRange(
             f"{what} {wrong[0]} is out of range for {owner}, which takes {lowest} to {length - 1}"
         )
     return wide % length
 
 
-@operation()
-def _take(x: Tensor, indices: Tensor, axis: int) -> Spec:
+@operation(hook="_take")
+def take_op(x: Tensor, indices: Tensor, axis: int) -> Spec:
     return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
 
 
-@operation()
+@operation(hook="_take_backward")
 def take_grad(dy: Tensor, indices: Tensor, axis: int, shape: Shape) -> Spec:
     return Spec(shape, dy.dtype)
 
 
-_take.on_host(lambda x, indices, axis: x.take(indices, axis))
-_take.gradient(lambda dy, y, x, at, axis: [take_grad(dy, at, axis=axis, shape=x.shape)])
-take_grad.gradient(lambda dy, y, x, at, axis, shape: [_take(dy, at, axis=axis)])
+take_op.on_host(lambda x, indices, axis: x.take(indices, axis))
 
 
-@_take.lowering
-def _(backend: Any, out: Any, x: Any, indices: Any, axis: int) -> Calls:
-    yield bind(backend, "take", out=out, x=x, indices=indices, axis=axis)
+@take_op.gradient
+def _take_gradients(dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, axis: int) -> Gradients:
+    return [take_grad(dy, indices, axis=axis, shape=x.shape)]
 
 
-@take_grad.lowering
-def _(backend: Any, out: Any, dy: Any, indices: Any, axis: int, shape: Shape) -> Calls:
-    yield bind(
-        backend, "take_backward", out=out, dy=dy, indices=indices, axis=axis, input_shape=shape
-    )
+@take_grad.gradient
+def _take_grad_gradients(
+    dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, axis: int, shape: Shape
+) -> Gradients:
+    return [take_op(dy, indices, axis=axis)]
 
 
-def _taken_last(op: Primitive, x: Tensor, indices: Tensor, axis: int, **per_axis: Shape) -> Any:
-    if indices.ndim != 1:
-        return None
-    options = {name: moved(each) for name, each in per_axis.items()}
-    return from_last(op(to_last(x), indices, axis=moved_axis(axis, x), **options))
-
-
-_take.channels_last(partial(_taken_last, _take))
-take_grad.channels_last(partial(_taken_last, take_grad))
+def fetched_by(node: Node) -> Sequence[Tensor]:
+    """Return values that are as large as what a node fetches: for a part of a tensor, that part."""
+    if node.op.view:
+        return ()
+    return node.outputs if node.op in (take_op, slice_op) else node.reads()
 
 
 @public
-def take(x: Operand, indices: Operand, axis: int | None = None) -> Any:
+def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
     """Return ``x`` at ``indices`` along ``axis``, or else in C order. Repeats add gradients."""
     x = tensor("take", x)
-    x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis_of("take", axis, x.shape))
-    return _take(x, positions("take", indices, x.shape[axis]), axis=axis)
+    if axis is None:
+        x, axis = x.reshape(x.size), 0
+    axis = axis_of("take", axis, x.shape)
+    return take_op(x, positions("take", indices, x.shape[axis]), axis=axis)
 
 
-def embedding(op: str, table: Tensor, ids: Tensor, padding_id: int | None) -> Any:
+def embedding(op: str, table: Tensor, ids: Tensor, padding_id: int | None) -> Tensor:
     """Return the rows of ``table`` at integer ``ids``. Those at ``padding_id`` pass no gradient."""
-    ids = in_range(f"{op}: id", ids, len(table), f"a table of {len(table)} rows")
-    rows = _take(table, ids, axis=0)
+    ids = in_range(f"{op}: id", ids, table.shape[0], f"a table of {table.shape[0]} rows")
+    rows = take_op(table, ids, axis=0)
     if padding_id is None:
         return rows
     return passing(rows, backward=lambda dy: [where(ids[..., None] == padding_id, 0, dy)])
 
 
 @public
-def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Any:
+def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
     """Pick from each line along ``axis`` by the same line of ``indices``. Other axes broadcast."""
-    op, x = "take_along_axis", tensor("take_along_axis", x)
+    op = "take_along_axis"
+    x = tensor(op, x)
     axis = axis_of(op, axis, x.shape)
     indices = positions(op, indices, x.shape[axis])
     if indices.ndim != x.ndim:
@@ -218,20 +200,21 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Any:
     lines = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     spec = Spec(broadcast_shape(op, lines, indices.shape), INT64)
     flat = numpy(indices, function=_flat_positions, spec=spec, options=(x.shape, axis))
-    return _take(x.reshape(x.size), flat, axis=0)
+    return take_op(x.reshape(x.size), flat, axis=0)
 
 
-def _flat_positions(indices: NDArray[Any], shape: Shape, axis: int) -> Any:
+def _flat_positions(indices: NDArray[Any], shape: Shape, axis: int) -> NDArray[Any]:
     lines = np.indices((*shape[:axis], 1, *shape[axis + 1 :]), sparse=True)
     subscripts = (indices if i == axis else line for i, line in enumerate(lines))
-    return sum(at * math.prod(shape[i + 1 :]) for i, at in enumerate(subscripts))
+    return np.asarray(sum(at * math.prod(shape[i + 1 :]) for i, at in enumerate(subscripts)))
 
 
 @public
-def index(x: Tensor, key: Any) -> Any:
+def index(x: Tensor, key: Any) -> Tensor:
     """Return ``x[key]``, for integers, slices, ``None``, ``...`` and one integer tensor."""
     given = key if isinstance(key, tuple) else (key,)
-    entries, picks = _spelled_out(given, x.shape), list[tuple[int, Any]]()
+    entries = _spelled_out(given, x.shape)
+    picks: list[tuple[int, Operand]] = []
     for i, entry in enumerate(entries):
         if not (entry is None or isinstance(entry, slice) or _is_integer(entry)):
             picks.append((i - sum(map(_is_integer, entries[:i])), entry))
@@ -243,10 +226,12 @@ def index(x: Tensor, key: Any) -> Any:
         raise TypeError("index: only one index may be a tensor; use ops.take_along_axis for more")
     ((axis, indices),) = picks
     indices = positions("index", indices, result.shape[axis])
-    result = _take(result, indices, axis=axis)
+    result = take_op(result, indices, axis=axis)
     # As in NumPy, the tensor's axes come first if anything stands between it and an integer.
-    kinds = [not (e is None or e is ... or isinstance(e, slice)) for e in given]
-    if all(kinds[kinds.index(True) :][: sum(kinds)]):
+    picking = [
+        i for i, e in enumerate(given) if not (e is None or e is ... or isinstance(e, slice))
+    ]
+    if picking[-1] - picking[0] < len(picking):
         return result
     own = range(axis, axis + indices.ndim)
     return result.transpose([*own, *(i for i in range(result.ndim) if i not in own)])
@@ -257,15 +242,16 @@ def _is_integer(entry: Any) -> bool:
 
 
 @recorded
-def _subscripted(x: Tensor, entries: list[Any]) -> Any:
+def _subscripted(x: Tensor, entries: list[Any]) -> Tensor:
     """Return ``x[entries]``, for an integer or a slice for each axis, and any ``None``s."""
     parts: list[range] = []
     shape: list[int] = []
     for entry in entries:
-        whole = range(x.shape[len(parts)]) if entry is not None else range(1)
         if entry is None:
             shape.append(1)
-        elif isinstance(entry, slice):
+            continue
+        whole = range(x.shape[len(parts)])
+        if isinstance(entry, slice):
             parts.append(_part(whole, entry))
             shape.append(len(parts[-1]))
         elif int(entry) in range(-len(whole), len(whole)):

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._dispatch.bind import bind, unchecked
-from nativenn._graph.lower import Cell
+from nativenn._dispatch.kernel_call import Cell, KernelCall
+from nativenn._graph.lower import Backend, BackendTensor
 from nativenn._graph.node import CONSTANT, Calls
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import current, operation
 from nativenn.ops._base import Operand, floats, passing, public
 from nativenn.ops._indexing import positions
-from nativenn.traits import Backend
 
 
 def _chain_rule(dy: Tensor, slopes: Tensor) -> Tensor:
@@ -23,8 +22,7 @@ def _chain_rule(dy: Tensor, slopes: Tensor) -> Tensor:
     producer = current().producers[dy]
     if producer.op is CONSTANT and producer.options["array"] == 1:
         return slopes
-    product: Tensor = dy * slopes
-    return product
+    return dy * slopes
 
 
 def with_gradient(value: Tensor, x: Tensor, slopes: Tensor) -> Tensor:
@@ -33,8 +31,7 @@ def with_gradient(value: Tensor, x: Tensor, slopes: Tensor) -> Tensor:
     def backward(dy: Tensor, x: Tensor) -> list[Tensor | None]:
         return [None, _chain_rule(dy, slopes)]
 
-    result: Tensor = passing(value, x, backward=backward)
-    return result
+    return passing(value, x, backward=backward)
 
 
 @operation()
@@ -47,7 +44,9 @@ as_tensor.gradient(lambda dy, y, number, dtype: [dy])
 
 
 @as_tensor.lowering
-def _lower_as_tensor(backend: Backend[Any], out: Any, number: Cell, dtype: np.dtype[Any]) -> Calls:
+def _lower_as_tensor(
+    backend: Backend, out: BackendTensor, number: Cell, dtype: np.dtype[Any]
+) -> Calls:
     yield lambda: backend.load(out, np.array(number.value))
 
 
@@ -57,8 +56,8 @@ def _as_number(value: Tensor) -> Spec:
 
 
 @_as_number.lowering
-def _lower_as_number(backend: Backend[Any], out: Cell, value: Any) -> Calls:
-    to_numpy = unchecked(backend, "to_numpy")
+def _lower_as_number(backend: Backend, out: Cell, value: BackendTensor) -> Calls:
+    to_numpy = backend._to_numpy
 
     def run() -> None:
         out.value = float(to_numpy(value))
@@ -73,13 +72,13 @@ def as_number(value: Tensor) -> Tensor:
     return number
 
 
-@operation(several=True, main_results=1)
-def _cross_entropy(logits: Tensor, labels: Tensor) -> list[Spec | Tensor]:
+@operation(several=True)
+def cross_entropy_op(logits: Tensor, labels: Tensor) -> list[Spec | Tensor]:
     """The loss, and its gradient, which the same call of the kernel finds if anything reads it."""
     return [Spec((), PYTHON), logits]
 
 
-@_cross_entropy.gradient
+@cross_entropy_op.gradient
 def _cross_entropy_gradient(
     dy: tuple[Tensor, Tensor | None], y: tuple[Tensor, Tensor], logits: Tensor, labels: Tensor
 ) -> list[Tensor]:
@@ -88,23 +87,17 @@ def _cross_entropy_gradient(
     return [_chain_rule(dy[0], y[1])]
 
 
-@_cross_entropy.lowering
+@cross_entropy_op.lowering
 def _lower_cross_entropy(
-    backend: Backend[Any], out: tuple[Any, ...], logits: Any, labels: Any
+    backend: Backend, out: tuple[Any, ...], logits: BackendTensor, labels: BackendTensor
 ) -> Calls:
     loss, grad = out[0], out[1] if len(out) > 1 else None
-    kernel = bind(backend, "cross_entropy", logits=logits, labels=labels, grad=grad)
-
-    def run() -> None:
-        loss.value = float(kernel())
-
-    yield run
+    yield KernelCall("_cross_entropy", grad, logits, labels, result=loss)
 
 
 def unchecked_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """Return `cross_entropy` for labels whose shape and range the caller has checked."""
-    value: Tensor = as_tensor(_cross_entropy(logits, labels)[0], dtype=logits.dtype)
-    return value
+    return as_tensor(cross_entropy_op(logits, labels)[0], dtype=logits.dtype)
 
 
 @public
@@ -136,26 +129,15 @@ def _mse_gradient(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
 
 
 @_mse.lowering
-def _lower_mse(backend: Backend[Any], out: Cell, a: Any, b: Any) -> Calls:
-    kernel = bind(backend, "mse", a=a, b=b)
-
-    def run() -> None:
-        out.value = float(kernel())
-
-    yield run
+def _lower_mse(backend: Backend, out: Cell, a: BackendTensor, b: BackendTensor) -> Calls:
+    yield KernelCall("_mse", a, b, result=out)
 
 
-@operation(in_place=1)
+@operation(in_place=1, hook="_scaled_diff")
 def _scaled_diff(a: Tensor, b: Tensor, scale: float) -> Tensor:
     return a
 
 
-@_scaled_diff.lowering
-def _lower_scaled_diff(backend: Backend[Any], out: Any, a: Any, b: Any, scale: float) -> Calls:
-    yield bind(backend, "scaled_diff", out=out, a=a, b=b, scale=scale)
-
-
 def mean_squared_error(a: Tensor, b: Tensor) -> Tensor:
     """Return the mean of ``(a - b)**2``, for tensors of one shape and type."""
-    value: Tensor = as_tensor(_mse(a, b), dtype=a.dtype)
-    return value
+    return as_tensor(_mse(a, b), dtype=a.dtype)

@@ -17,60 +17,57 @@ from nativenn._arguments import (
     permutation,
     shape_of,
 )
-from nativenn._dispatch.bind import bind
-from nativenn._graph.layout import from_last, moved, moved_axis, to_last
-from nativenn._graph.node import Calls
+from nativenn._dispatch.kernel_call import KernelCall
+from nativenn._graph.lower import Backend, BackendTensor
+from nativenn._graph.node import Calls, Gradients
 from nativenn._graph.tensor import Axes, Spec, Tensor
 from nativenn._graph.trace import current, operation
 from nativenn.ops._base import Operand, alike, filled, numpy, public, tensor
-from nativenn.ops._table import function
+from nativenn.ops._table import Function
 
-_copy = function("copy", lambda dy, y, x: dy)
+_copy = Function("copy", lambda dy, y, x: dy)
+
+
+def _entries(value: Any) -> Sequence[Any]:
+    """Return a sequence as it is, and anything else as the only entry of one."""
+    return value if is_sequence(value) else (value,)
 
 
 def axes_of(op: str, axis: Axes, shape: Shape) -> Shape:
     """Return one axis, several, or for ``None`` all, counted from the front and in order."""
     if axis is None:
         return tuple(range(len(shape)))
-    given: Any = axis if is_sequence(axis) else (axis,)
-    axes = sorted(axis_of(op, entry, shape) for entry in given)
+    axes = sorted(axis_of(op, entry, shape) for entry in _entries(axis))
     if len(set(axes)) < len(axes):
         raise ValueError(f"{op}: axis is {axis}, which names an axis of shape {shape} twice")
     return tuple(axes)
 
 
 @operation(view=True)
-def _reshape(x: Tensor, shape: Shape) -> Spec:
+def reshape_op(x: Tensor, shape: Shape) -> Spec:
     return Spec(shape, x.dtype)
 
 
-_reshape.gradient(lambda dy, y, x, shape: [dy.reshape(x.shape)])
-_reshape.undoing(lambda y, x, shape: y.reshape(x.shape))
-
-
-@_reshape.channels_last
-def _(x: Tensor, shape: Shape) -> Any:
-    if min(x.ndim, len(shape)) < 3 or x.shape[:2] != shape[:2]:
-        return None
-    return from_last(to_last(x).reshape(moved(shape)))
+reshape_op.gradient(lambda dy, y, x, shape: [dy.reshape(x.shape)])
 
 
 @public
-def reshape(x: Operand, shape: int | Sequence[int]) -> Any:
+def reshape(x: Operand, shape: int | Sequence[int]) -> Tensor:
     """Return the elements in another shape, in which one length may be -1. Nothing is copied."""
-    x, given = tensor("reshape", x), shape if is_sequence(shape) else (shape,)
-    wanted = tuple([integer("reshape", "a length", n, -1) for n in given])  # type: ignore[union-attr]
-    if -1 not in wanted and math.prod(wanted) == x.size:
-        return x if wanted == x.shape else _reshape(x, shape=wanted)
-    known = math.prod(n for n in wanted if n >= 0)
-    found = tuple(x.size // max(known, 1) if n < 0 else n for n in wanted)
-    if math.prod(found) != x.size or wanted.count(-1) > bool(known):
+    x = tensor("reshape", x)
+    wanted = tuple([integer("reshape", "a length", n, -1) for n in _entries(shape)])
+    found = wanted
+    if -1 in wanted:
+        known = math.prod(n for n in wanted if n != -1)
+        if known and wanted.count(-1) == 1:
+            found = tuple(x.size // known if n == -1 else n for n in wanted)
+    if -1 in found or math.prod(found) != x.size:
         raise ValueError(f"reshape: a tensor of shape {x.shape} does not fit shape {wanted}")
-    return x if found == x.shape else _reshape(x, shape=found)
+    return x if found == x.shape else reshape_op(x, shape=found)
 
 
 @public
-def squeeze(x: Operand, axis: Axes = None) -> Any:
+def squeeze(x: Operand, axis: Axes = None) -> Tensor:
     """Drop these axes of length 1, or all such."""
     x = tensor("squeeze", x)
     axes = axes_of("squeeze", axis, x.shape)
@@ -80,39 +77,37 @@ def squeeze(x: Operand, axis: Axes = None) -> Any:
 
 
 @public
-def expand_dims(x: Operand, axis: int | tuple[int, ...]) -> Any:
+def expand_dims(x: Operand, axis: int | tuple[int, ...]) -> Tensor:
     """Insert axes of length 1, which have these places in the result."""
-    x, added = tensor("expand_dims", x), len(axis) if isinstance(axis, (tuple, list)) else 1
-    axes, lengths = axes_of("expand_dims", axis, x.shape + (1,) * added), iter(x.shape)
+    x, added = tensor("expand_dims", x), len(_entries(axis))
+    axes = axes_of("expand_dims", axis, x.shape + (1,) * added)
+    lengths = iter(x.shape)
     return x.reshape([1 if i in axes else next(lengths) for i in range(x.ndim + added)])
 
 
-@operation()
-def _transpose(x: Tensor, axes: Shape) -> Spec:
+@operation(hook="_transpose")
+def transpose_op(x: Tensor, axes: Shape) -> Spec:
     return Spec(tuple(x.shape[axis] for axis in axes), x.dtype)
 
 
-_transpose.on_host(lambda x, axes: x.transpose(axes))
-_transpose.gradient(lambda dy, y, x, axes: [dy.transpose([*map(axes.index, range(x.ndim))])])
-_transpose.undoing(lambda y, x, axes: y.transpose(np.argsort(axes)))
-_transpose.channels_last(lambda x, axes: x.transpose(axes))
+transpose_op.on_host(lambda x, axes: x.transpose(axes))
 
 
-@_transpose.lowering
-def _(backend: Any, out: Any, x: Any, axes: Shape) -> Calls:
-    yield bind(backend, "transpose", out=out, x=x, axes=axes)
+@transpose_op.gradient
+def _transpose_gradients(dy: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Gradients:
+    return [dy.transpose([axes.index(axis) for axis in range(x.ndim)])]
 
 
 def transposed_from(t: Tensor) -> tuple[Tensor, Shape]:
     """Return what ``t`` is a transpose of, and by which axes. That may be itself, in order."""
     node = current().producers.get(t)
-    if node is not None and node.op is _transpose:
+    if node is not None and node.op is transpose_op:
         return node.inputs[0], node.options["axes"]
     return t, tuple(range(t.ndim))
 
 
 @public
-def transpose(x: Operand, axes: Sequence[int] | None = None) -> Any:
+def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
     """Return the tensor whose axis ``i`` is axis ``axes[i]`` of ``x``. The default reverses."""
     x = tensor("transpose", x)
     axes = permutation("transpose", range(x.ndim)[::-1] if axes is None else axes, x.shape)
@@ -121,11 +116,11 @@ def transpose(x: Operand, axes: Sequence[int] | None = None) -> Any:
     moving = [axis for axis in axes if x.shape[axis] != 1]
     if moving == sorted(moving):
         return x.reshape([x.shape[axis] for axis in axes])
-    return _transpose(x, axes=axes)
+    return transpose_op(x, axes=axes)
 
 
 @public
-def swapaxes(x: Operand, axis1: int, axis2: int) -> Any:
+def swapaxes(x: Operand, axis1: int, axis2: int) -> Tensor:
     """Let two axes change places."""
     x = tensor("swapaxes", x)
     a, b = (axis_of("swapaxes", axis, x.shape) for axis in (axis1, axis2))
@@ -133,7 +128,7 @@ def swapaxes(x: Operand, axis1: int, axis2: int) -> Any:
 
 
 @public
-def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Any:
+def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tensor:
     """Repeat ``x`` along the axes that it lacks or has once."""
     x, shape = tensor("broadcast_to", x), shape_of("broadcast_to", "shape", shape)
     if broadcast_shape("broadcast_to", x.shape, shape) != shape:
@@ -141,17 +136,22 @@ def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Any:
     if x.size == math.prod(shape) != 0 or x.shape == shape:
         return x.reshape(shape)
     if x.dtype.kind == "f":
-        return _copy(x, shape=shape)
+        return _copy.op(x, shape=shape)
     return numpy(x, function=np.broadcast_to, spec=Spec(shape, x.dtype), options=(shape,))
 
 
-def zeros_like(x: Tensor) -> Any:
+def zeros_like(x: Tensor) -> Tensor:
     """Return zeros, which a chain need never write."""
     return broadcast_to(filled((), 0, x.dtype), x.shape)
 
 
+def or_zeros(gradients: Gradients, values: Sequence[Tensor]) -> list[Tensor]:
+    """Return the gradients of several results, with zeros for those that nothing reads."""
+    return [zeros_like(t) if d is None else d for d, t in zip(gradients, values, strict=True)]
+
+
 @operation()
-def _concat(*parts: Tensor, axis: int) -> Spec:
+def concat_op(*parts: Tensor, axis: int) -> Spec:
     first = parts[0].shape
     before, after = first[:axis], first[axis + 1 :]
     for shape in (t.shape for t in parts):
@@ -160,22 +160,17 @@ def _concat(*parts: Tensor, axis: int) -> Spec:
     return Spec((*before, sum(t.shape[axis] for t in parts), *after), parts[0].dtype)
 
 
-_concat.on_host(lambda *parts, axis: np.concatenate(parts, axis))
+concat_op.on_host(lambda *parts, axis: np.concatenate(parts, axis))
 
 
-@_concat.gradient
-def _(dy: Tensor, y: Tensor, *parts: Tensor, axis: int) -> Any:
-    return _split(dy, sizes=tuple(t.shape[axis] for t in parts), axis=axis)
+@concat_op.gradient
+def _concat_gradients(dy: Tensor, y: Tensor, *parts: Tensor, axis: int) -> Gradients:
+    return split_op(dy, sizes=tuple(t.shape[axis] for t in parts), axis=axis)
 
 
-@_concat.lowering
-def _(backend: Any, out: Any, *parts: Any, axis: int) -> Calls:
-    yield bind(backend, "concat", out=out, tensors=parts, axis=axis)
-
-
-@_concat.channels_last
-def _(*parts: Tensor, axis: int) -> Any:
-    return from_last(_concat(*map(to_last, parts), axis=moved_axis(axis, parts[0])))
+@concat_op.lowering
+def _lower_concat(backend: Backend, out: BackendTensor, *parts: BackendTensor, axis: int) -> Calls:
+    yield KernelCall("_concat", out, parts, axis)
 
 
 def _several(op: str, tensors: Sequence[Operand]) -> list[Tensor]:
@@ -187,51 +182,44 @@ def _several(op: str, tensors: Sequence[Operand]) -> list[Tensor]:
 
 
 @public
-def concat(tensors: Sequence[Operand], axis: int = 0) -> Any:
+def concat(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     """Join tensors along an axis that they have."""
     parts = _several("concat", tensors)
     axis = axis_of("concat", axis, parts[0].shape)
-    return _concat(*parts, axis=axis) if len(parts) > 1 else parts[0]
+    return concat_op(*parts, axis=axis) if len(parts) > 1 else parts[0]
 
 
 @public
-def stack(tensors: Sequence[Operand], axis: int = 0) -> Any:
+def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     parts = _several("stack", tensors)
-    if len(shapes := dict.fromkeys(t.shape for t in parts)) > 1:
+    shapes = dict.fromkeys(t.shape for t in parts)
+    if len(shapes) > 1:
         raise ValueError(f"stack: shapes {' and '.join(map(str, shapes))} must be equal")
     axis = axis_of("stack", axis, (*parts[0].shape, len(parts)))
     return concat([expand_dims(t, axis) for t in parts], axis)
 
 
-@operation(several=True)
-def _split(x: Tensor, sizes: Shape, axis: int) -> list[Spec]:
+@operation(several=True, hook="_split")
+def split_op(x: Tensor, sizes: Shape, axis: int) -> list[Spec]:
     return [Spec((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in sizes]
 
 
-@_split.gradient
-def _(dy: Any, y: Any, x: Tensor, sizes: Shape, axis: int) -> Any:
-    return [concat([zeros_like(t) if d is None else d for d, t in zip(dy, y, strict=True)], axis)]
-
-
-@_split.lowering
-def _(backend: Any, out: Any, x: Any, sizes: Shape, axis: int) -> Calls:
-    yield bind(backend, "split", out=out, x=x, sizes=sizes, axis=axis)
-
-
-@_split.channels_last
-def _(x: Tensor, sizes: Shape, axis: int) -> Any:
-    return [*map(from_last, _split(to_last(x), sizes=sizes, axis=moved_axis(axis, x)))]
+@split_op.gradient
+def _split_gradients(
+    dy: Gradients, y: Sequence[Tensor], x: Tensor, sizes: Shape, axis: int
+) -> Gradients:
+    return [concat(or_zeros(dy, y), axis)]
 
 
 @public
-def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -> Any:
+def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """Return a list of so many equal parts, or of the parts between these indices."""
     x, cuts = tensor("split", x), indices_or_sections
     axis = axis_of("split", axis, x.shape)
     length = x.shape[axis]
     if is_sequence(cuts):
-        marks = [integer("split", "an index", n, -length) for n in cuts]  # type: ignore[union-attr]
+        marks = [integer("split", "an index", n, -length) for n in _entries(cuts)]
     else:
         count = integer("split", "the number of sections", cuts, 1, max(length, 2**16))
         if length % count:
@@ -239,5 +227,5 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
         marks = [length // count * i for i in range(1, count)]
     parts = [range(length)[start:stop] for start, stop in pairwise([0, *marks, length])]
     if x.dtype.kind == "f" and len(parts) > 1 and sum(map(len, parts)) == length:
-        return list(_split(x, sizes=tuple(map(len, parts)), axis=axis))
+        return list(split_op(x, sizes=tuple(map(len, parts)), axis=axis))
     return [x[(slice(None),) * axis + (slice(part.start, part.stop),)] for part in parts]

@@ -1,64 +1,45 @@
 """Pooling over 1, 2 or 3 spatial axes. The stride defaults to the kernel size."""
 
-from typing import Any
-
-from nativenn import traits
 from nativenn._arguments import Shape, flag
-from nativenn._dispatch.bind import bind
-from nativenn._graph.node import Calls
+from nativenn._dispatch.kernel_call import KernelCall
+from nativenn._graph.lower import Backend, BackendTensor
+from nativenn._graph.node import Calls, Gradients
 from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import Primitive, current, operation
+from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, floats, public
-from nativenn.ops._window import (
-    Sliding,
-    as_volume,
-    from_volume,
-    lift,
-    slide,
-    spatial_shape,
-    volume_size,
-)
+from nativenn.ops._window import lift, slide, spatial_shape
+from nativenn.traits import Window
 from nativenn.traits.window import Padding, PerAxis
 
 
-def _pool_volumes(op: Primitive, trait: type) -> None:
-    """Let ``op`` pool channels-last images as volumes, whose last axis is the channels."""
-
-    @op.channels_last
-    def _(*inputs: Tensor, size: Shape, sliding: Sliding, **counting: bool) -> Any:
-        x = inputs[-1]
-        if sliding.axes > 2 or not x.size or not isinstance(current().backend, trait):
-            return None
-        geometry = {"size": volume_size(x, size), "sliding": sliding.over_channels()}
-        volume = op(*map(as_volume, inputs), **geometry, **counting)
-        return from_volume(volume, volume.shape[-1 - len(size) : -1])
-
-
 @operation()
-def _max_pool(x: Tensor, size: Shape, sliding: Sliding) -> Spec:
+def max_pool_op(x: Tensor, size: Shape, window: Window) -> Spec:
     return Spec(x.shape[:2] + size, x.dtype)
 
 
 @operation()
-def _max_pool_grad(dy: Tensor, x: Tensor, size: Shape, sliding: Sliding) -> Tensor:
+def max_pool_grad(dy: Tensor, x: Tensor, size: Shape, window: Window) -> Tensor:
     return x
 
 
-_max_pool.gradient(lambda dy, y, x, **options: [_max_pool_grad(dy, x, **options)])
-
-_pool_volumes(_max_pool, traits.MaxPool3d)
-_pool_volumes(_max_pool_grad, traits.MaxPool3d)
-
-
-@_max_pool.lowering
-def _(backend: Any, out: Any, x: Any, size: Shape, sliding: Sliding) -> Calls:
-    yield bind(backend, f"max_pool{sliding.axes}d", **sliding.arguments(out=out, x=x))
+@max_pool_op.gradient
+def _max_pool_gradients(dy: Tensor, y: Tensor, x: Tensor, **options: object) -> Gradients:
+    return [max_pool_grad(dy, x, **options)]
 
 
-@_max_pool_grad.lowering
-def _(backend: Any, out: Any, dy: Any, x: Any, size: Shape, sliding: Sliding) -> Calls:
-    arguments = sliding.arguments(out=out, dy=dy, x=x)
-    yield bind(backend, f"max_pool{sliding.axes}d_backprop", indices=None, **arguments)
+@max_pool_op.lowering
+def _lower_max_pool(
+    backend: Backend, *tensors: BackendTensor, size: Shape, window: Window
+) -> Calls:
+    yield KernelCall(f"_max_pool{len(window.kernel)}d", *map(lift, tensors), window)
+
+
+@max_pool_grad.lowering
+def _lower_max_pool_grad(
+    backend: Backend, *tensors: BackendTensor, size: Shape, window: Window
+) -> Calls:
+    hook, indices = f"_max_pool{len(window.kernel)}d_backprop", None
+    yield KernelCall(hook, *map(lift, tensors), indices, window)
 
 
 @public
@@ -70,40 +51,54 @@ def max_pool(
     *,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
-) -> Any:
+) -> Tensor:
     """Return the largest element of each window over ``(N, C, *spatial)``. Padding never wins."""
-    op, (x,) = "max_pool", floats("max_pool", x)
-    window = kernel_size, stride, padding, dilation, flag(op, "ceil_mode", ceil_mode)
-    sliding, size = slide(op, spatial_shape(op, x), *window)
-    return _max_pool(x, size=size, sliding=sliding)
+    op = "max_pool"
+    (x,) = floats(op, x)
+    settings = kernel_size, stride, padding, dilation, flag(op, "ceil_mode", ceil_mode)
+    window, size = slide(op, spatial_shape(op, x), *settings)
+    return max_pool_op(x, size=size, window=window)
 
 
 @operation()
-def _avg_pool(x: Tensor, size: Shape, **options: Any) -> Spec:
+def avg_pool_op(x: Tensor, size: Shape, window: Window, count_include_pad: bool) -> Spec:
     return Spec(x.shape[:2] + size, x.dtype)
 
 
 @operation()
-def _avg_pool_grad(dy: Tensor, size: Shape, **options: Any) -> Spec:
+def avg_pool_grad(dy: Tensor, size: Shape, window: Window, count_include_pad: bool) -> Spec:
     return Spec(dy.shape[:2] + size, dy.dtype)
 
 
-_avg_pool.gradient(lambda dy, y, x, size, **rest: [_avg_pool_grad(dy, size=x.shape[2:], **rest)])
-_avg_pool_grad.gradient(lambda dy, y, x, size, **rest: [_avg_pool(dy, size=x.shape[2:], **rest)])
-
-_pool_volumes(_avg_pool, traits.AvgPool3d)
-_pool_volumes(_avg_pool_grad, traits.AvgPool3d)
+# Average pooling is linear, so each of the two is the other's gradient.
 
 
-@_avg_pool.lowering
-def _(backend: Any, out: Any, x: Any, size: Shape, sliding: Sliding, **counting: bool) -> Calls:
-    yield bind(backend, f"avg_pool{sliding.axes}d", **sliding.arguments(out=out, x=x), **counting)
+@avg_pool_op.gradient
+def _avg_pool_gradients(dy: Tensor, y: Tensor, x: Tensor, size: Shape, **rest: object) -> Gradients:
+    return [avg_pool_grad(dy, size=x.shape[2:], **rest)]
 
 
-@_avg_pool_grad.lowering
-def _(backend: Any, out: Any, dy: Any, size: Shape, sliding: Sliding, **counting: bool) -> Calls:
-    arguments = sliding.arguments(out=out, dy=dy) | {"input_shape": lift(out).shape}
-    yield bind(backend, f"avg_pool{sliding.axes}d_backprop", **arguments, **counting)
+@avg_pool_grad.gradient
+def _avg_pool_grad_gradients(
+    dy: Tensor, y: Tensor, x: Tensor, size: Shape, **rest: object
+) -> Gradients:
+    return [avg_pool_op(dy, size=x.shape[2:], **rest)]
+
+
+@avg_pool_op.lowering
+def _lower_avg_pool(
+    backend: Backend, *tensors: BackendTensor, size: Shape, window: Window, count_include_pad: bool
+) -> Calls:
+    hook = f"_avg_pool{len(window.kernel)}d"
+    yield KernelCall(hook, *map(lift, tensors), window, count_include_pad)
+
+
+@avg_pool_grad.lowering
+def _lower_avg_pool_grad(
+    backend: Backend, *tensors: BackendTensor, size: Shape, window: Window, count_include_pad: bool
+) -> Calls:
+    hook = f"_avg_pool{len(window.kernel)}d_backprop"
+    yield KernelCall(hook, *map(lift, tensors), window, count_include_pad)
 
 
 @public
@@ -115,10 +110,11 @@ def avg_pool(
     *,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
-) -> Any:
+) -> Tensor:
     """Return the mean of each window over ``(N, C, *spatial)``."""
-    op, (x,) = "avg_pool", floats("avg_pool", x)
-    window = kernel_size, stride, padding, 1, flag(op, "ceil_mode", ceil_mode)
-    sliding, size = slide(op, spatial_shape(op, x), *window)
+    op = "avg_pool"
+    (x,) = floats(op, x)
+    settings = kernel_size, stride, padding, 1, flag(op, "ceil_mode", ceil_mode)
+    window, size = slide(op, spatial_shape(op, x), *settings)
     counts = flag(op, "count_include_pad", count_include_pad)
-    return _avg_pool(x, size=size, sliding=sliding, count_include_pad=counts)
+    return avg_pool_op(x, size=size, window=window, count_include_pad=counts)

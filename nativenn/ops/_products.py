@@ -1,94 +1,101 @@
-"""Matrix products, and the dense layer."""
+"""Matrix products, the dense layer, and biases."""
 
 import math
-from typing import Any
+from typing import TypeVar
 
 from nativenn._arguments import Shape, broadcast_shape
-from nativenn._dispatch.bind import bind
-from nativenn._graph.layout import from_last, moved_axis, to_last
-from nativenn._graph.lower import copier
-from nativenn._graph.node import Calls, Steady
+from nativenn._dispatch.kernel_call import KernelCall
+from nativenn._graph.lower import Backend, BackendTensor, copy_call
+from nativenn._graph.node import Calls, Gradients
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, floats, public
+from nativenn.ops._elementwise import relu
 from nativenn.ops._movement import broadcast_to, transposed_from
-from nativenn.ops._packing import shifted, with_packed_matrix
+from nativenn.traits._epilogue import NO_CLIP, Clip
 
-_FORMS = {(False, False): "", (False, True): "_nt", (True, False): "_tn", (True, True): "_tt"}
+RELU: Clip = (0.0, math.inf)
+"""The one clip that `linear_op` and a channels-first convolution can apply."""
+
+_MATMULS = {
+    (False, False): "matmul",
+    (False, True): "matmul_nt",
+    (True, False): "matmul_tn",
+    (True, True): "matmul_tt",
+}
+
+_Rows = TypeVar("_Rows", Tensor, BackendTensor)
 
 
-@operation(name="matmul")
-def _product(a: Tensor, b: Tensor, trans_a: bool = False, trans_b: bool = False) -> Spec:
+def _matrix(t: _Rows) -> _Rows:
+    """Return ``(..., k)`` as one matrix of all its rows."""
+    rows: _Rows = t.reshape((math.prod(t.shape[:-1]), t.shape[-1]))
+    return rows
+
+
+def _product_shape(a: Shape, b: Shape, trans_a: bool, trans_b: bool) -> Shape:
+    return *a[:-2], a[-1] if trans_a else a[-2], b[-2] if trans_b else b[-1]
+
+
+@operation()
+def matmul_op(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Spec:
     """Two equally long stacks of matrices, or any rows ``(..., k)`` and one matrix."""
-    return Spec(_shape(a, b, trans_a, trans_b), a.dtype)
+    return Spec(_product_shape(a.shape, b.shape, trans_a, trans_b), a.dtype)
 
 
-def _shape(a: Any, b: Any, trans_a: bool, trans_b: bool) -> Shape:
-    return (*a.shape[:-2], a.shape[-1 if trans_a else -2], b.shape[-2 if trans_b else -1])
+def _product(a: Tensor, b: Tensor, trans_a: bool = False, trans_b: bool = False) -> Tensor:
+    return matmul_op(a, b, trans_a=trans_a, trans_b=trans_b)
 
 
-@_product.gradient
-def _(dy: Tensor, y: Tensor, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Any:
+@matmul_op.gradient
+def _matmul_gradients(
+    dy: Tensor, y: Tensor, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool
+) -> Gradients:
+    shape = a.shape
     if a.ndim > b.ndim:
-        rows, dy = _matrix(a), _matrix(dy)
-        da = _times(dy, b, False, not trans_b).reshape(a.shape)
-        return da, _times(dy, rows, True, False) if trans_b else _times(rows, dy, True, False)
-    return (
-        _times(b, dy, trans_b, True) if trans_a else _times(dy, b, False, not trans_b),
-        _times(dy, a, True, trans_a) if trans_b else _times(a, dy, not trans_a, False),
-    )
+        a, dy = _matrix(a), _matrix(dy)
+    da = _product(b, dy, trans_b, True) if trans_a else _product(dy, b, False, not trans_b)
+    db = _product(dy, a, True, trans_a) if trans_b else _product(a, dy, not trans_a, False)
+    return da.reshape(shape), db
 
 
-@_product.lowering
-def _(backend: Any, out: Any, a: Any, b: Any, trans_a: bool, trans_b: bool) -> Calls:
+@matmul_op.lowering
+def _lower_matmul(
+    backend: Backend,
+    out: BackendTensor,
+    a: BackendTensor,
+    b: BackendTensor,
+    trans_a: bool,
+    trans_b: bool,
+) -> Calls:
     if len(a.shape) > len(b.shape):
         a, out = _matrix(a), _matrix(out)
-    flags = {"trans_a": trans_a, "trans_b": trans_b, "alpha": 1.0, "beta": 0.0}
-    yield bind(backend, f"matmul{_FORMS[trans_a, trans_b]}", "_gemm", out=out, a=a, b=b, **flags)
+    name = _MATMULS[trans_a, trans_b]
+    yield KernelCall("_gemm", out, a, b, trans_a, trans_b, 1.0, 0.0, operation=name)
 
 
-@operation(name="matmul_add", in_place=1)
-def _added_product(total: Tensor, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
+@operation(in_place=1)
+def matmul_add(total: Tensor, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
+    """``total`` plus a product of as many elements. Only a pass makes these nodes."""
     return total
 
 
-@_added_product.lowering
-def _(backend: Any, out: Any, total: Any, a: Any, b: Any, trans_a: bool, trans_b: bool) -> Calls:
+@matmul_add.lowering
+def _lower_matmul_add(
+    backend: Backend,
+    out: BackendTensor,
+    total: BackendTensor,
+    a: BackendTensor,
+    b: BackendTensor,
+    trans_a: bool,
+    trans_b: bool,
+) -> Calls:
     if out is not total:
-        yield copier(backend, out, total)
-    a = _matrix(a) if len(a.shape) > len(b.shape) else a
-    flags = {"trans_a": trans_a, "trans_b": trans_b, "alpha": 1.0, "beta": 1.0}
-    yield bind(backend, "gemm", out=out.reshape(_shape(a, b, trans_a, trans_b)), a=a, b=b, **flags)
-
-
-def _multiply_adds(y: Tensor, *inputs: Tensor, trans_a: bool, trans_b: bool) -> int:
-    return y.size * inputs[-1].shape[-1 if trans_b else -2]
-
-
-_product.arithmetic(_multiply_adds)
-_added_product.arithmetic(_multiply_adds)
-_product.adding(_added_product)
-
-
-@_product.packing
-def _(steady: Steady, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Any:
-    return None if trans_a or b.ndim > 2 else with_packed_matrix(steady, a, b, None, not trans_b)
-
-
-@_product.shifting
-def _(steady: Steady, shift: Tensor, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Any:
-    """Only a packed product has a bias."""
-    if trans_a or b.ndim > 2:
-        return None
-    return with_packed_matrix(steady, a, b, shifted(None, shift, b.shape[not trans_b]), not trans_b)
-
-
-def _times(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Any:
-    return _product(a, b, trans_a=trans_a, trans_b=trans_b)
-
-
-def _matrix(t: Any) -> Any:
-    return t.reshape((math.prod(t.shape[:-1]), t.shape[-1]))
+        yield copy_call(backend, out, total)
+    if len(a.shape) > len(b.shape):
+        a = _matrix(a)
+    out = out.reshape(_product_shape(a.shape, b.shape, trans_a, trans_b))
+    yield KernelCall("_gemm", out, a, b, trans_a, trans_b, 1.0, 1.0)
 
 
 def _untransposed(t: Tensor) -> tuple[Tensor, bool]:
@@ -97,32 +104,38 @@ def _untransposed(t: Tensor) -> tuple[Tensor, bool]:
     return (source, True) if axes == (*range(t.ndim - 2), t.ndim - 1, t.ndim - 2) else (t, False)
 
 
+def _as_stack(t: Tensor, stack: Shape) -> Tensor:
+    return broadcast_to(t, stack + t.shape[-2:]).reshape(math.prod(stack), *t.shape[-2:])
+
+
 @public
-def matmul(a: Operand, b: Operand) -> Any:
+def matmul(a: Operand, b: Operand) -> Tensor:
     """Return ``a @ b``, broadcasting over all but the last two axes. Either may be a vector."""
-    a, b = floats("matmul", a, b)
-    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+    left, right = floats("matmul", a, b)
+    if not (left.ndim and right.ndim) or left.shape[-1] != right.shape[-min(right.ndim, 2)]:
         raise ValueError(
-            f"matmul: shapes {a.shape} and {b.shape} do not fit; the first needs as many columns "
-            "as the second has rows"
+            f"matmul: shapes {left.shape} and {right.shape} do not fit; the first needs as many "
+            "columns as the second has rows"
         )
-    if a.ndim > b.ndim == 2:
-        b, trans_b = _untransposed(b)
-        return _times(a, b, False, trans_b)
-    stack = broadcast_shape("matmul", a.shape[:-2], b.shape[:-2])
-    shape = (*stack, *a.shape[-2:-1], *b.shape[-1:] * (b.ndim > 1))
-    a, b = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
-    (a, trans_a), (b, trans_b) = map(_untransposed, (_matrix(a) if b.ndim == 2 else a, b))
-    if b.ndim > 2:
-        a, b = (
-            broadcast_to(t, stack + t.shape[-2:]).reshape(math.prod(stack), *t.shape[-2:])
-            for t in (a, b)
-        )
-    return _times(a, b, trans_a, trans_b).reshape(shape)
+    if left.ndim > right.ndim == 2:
+        right, trans_b = _untransposed(right)
+        return _product(left, right, False, trans_b)
+    stack = broadcast_shape("matmul", left.shape[:-2], right.shape[:-2])
+    columns = right.shape[-1:] if right.ndim > 1 else ()
+    shape = (*stack, *left.shape[-2:-1], *columns)
+    if left.ndim == 1:
+        left = left[None]
+    if right.ndim == 1:
+        right = right[:, None]
+    left, trans_a = _untransposed(_matrix(left) if right.ndim == 2 else left)
+    right, trans_b = _untransposed(right)
+    if right.ndim > 2:
+        left, right = _as_stack(left, stack), _as_stack(right, stack)
+    return _product(left, right, trans_a, trans_b).reshape(shape)
 
 
-@operation(takes_activation=True)
-def _linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Spec:
+@operation()
+def linear_op(x: Tensor, w: Tensor, bias: Tensor | None, clip: Clip = NO_CLIP) -> Spec:
     if w.ndim != 2 or x.shape[-1:] != w.shape[1:]:
         raise ValueError(
             f"linear: x has shape {x.shape} and weight has {w.shape}, but they must be (*, in) and "
@@ -132,38 +145,64 @@ def _linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Spec:
     return Spec((*x.shape[:-1], w.shape[0]), x.dtype)
 
 
-def weight_grad(dy: Tensor, x: Tensor) -> Any:
+def weight_grad(dy: Tensor, x: Tensor) -> Tensor:
     """Return the gradient of the weight in ``y = linear(x, weight)``."""
-    return _times(_matrix(dy), _matrix(x), True, False)
+    return _product(_matrix(dy), _matrix(x), trans_a=True)
 
 
-@_linear.gradient
-def _(dy: Tensor, y: Tensor, x: Tensor, w: Tensor, bias: Tensor | None) -> Any:
+@linear_op.gradient
+def _linear_gradients(
+    dy: Tensor, y: Tensor, x: Tensor, w: Tensor, bias: Tensor | None
+) -> Gradients:
     dw, dbias = weight_grad(dy, x), bias_grad(dy, axis=dy.ndim - 1)
-    return _times(_matrix(dy), w, False, False).reshape(x.shape), dw, dbias
+    return _product(_matrix(dy), w).reshape(x.shape), dw, dbias
 
 
-@_linear.lowering
-def _(backend: Any, out: Any, x: Any, w: Any, bias: Any, activation: str | None = None) -> Calls:
-    yield bind(
-        backend, "linear", out=_matrix(out), x=_matrix(x), w=w, bias=bias, activation=activation
-    )
+@linear_op.lowering
+def _lower_linear(
+    backend: Backend,
+    out: BackendTensor,
+    x: BackendTensor,
+    w: BackendTensor,
+    bias: BackendTensor | None,
+    clip: Clip = NO_CLIP,
+) -> Calls:
+    yield KernelCall("_linear", _matrix(out), _matrix(x), w, bias, activation_of(clip))
 
 
-_linear.arithmetic(lambda y, x, w, bias, activation=None: y.size * w.shape[1])
-_linear.packing(with_packed_matrix)
-_linear.shifting(lambda steady, shift, x, w, bias: _linear(x, w, shifted(bias, shift, len(w))))
+@linear_op.decomposition
+def _linear_in_steps(x: Tensor, w: Tensor, bias: Tensor | None, clip: Clip = NO_CLIP) -> Tensor:
+    y = _product(_matrix(x), w, trans_b=True).reshape(*x.shape[:-1], w.shape[0])
+    return with_epilogue(y, bias, y.ndim - 1, clip)
 
 
 @public
-def linear(x: Operand, weight: Operand, bias: Operand = None) -> Any:
+def linear(x: Operand, weight: Operand, bias: Operand = None) -> Tensor:
     """Return ``x @ weight.T + bias``. ``weight`` is ``(out, in)``, and ``bias`` is ``(out,)``."""
-    return _linear(*with_bias("linear", x, weight, bias))
+    return linear_op(*with_bias("linear", x, weight, bias))
 
 
-def with_bias(op: str, x: Operand, weight: Operand, bias: Operand) -> list[Any]:
+def activation_of(clip: Clip) -> str | None:
+    """Return `RELU` or no clip as the ``activation`` that a fused hook takes."""
+    return "relu" if clip == RELU else None
+
+
+def with_epilogue(y: Tensor, bias: Tensor | None, axis: int, clip: Clip) -> Tensor:
+    """Apply a fused operation's bias and activation as nodes of their own."""
+    if bias is not None:
+        y = bias_add(y, bias, axis=axis)
+    return relu(y) if clip == RELU else y
+
+
+def with_bias(
+    op: str, x: Operand, weight: Operand, bias: Operand
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the three as float tensors, where the bias may be ``None``."""
-    return [*floats(op, x, weight), None] if bias is None else floats(op, x, weight, bias)
+    if bias is None:
+        x, weight = floats(op, x, weight)
+        return x, weight, None
+    x, weight, bias = floats(op, x, weight, bias)
+    return x, weight, bias
 
 
 def check_bias(op: str, bias: Tensor | None, channels: int) -> None:
@@ -177,34 +216,25 @@ def bias_add(x: Tensor, bias: Tensor, axis: int) -> Tensor:
     return x
 
 
-@operation()
-def bias_grad(d: Tensor, axis: int) -> Spec:
-    return Spec(d.shape[axis : axis + 1], d.dtype)
-
-
-bias_add.gradient(lambda dy, y, x, bias, axis: [dy, bias_grad(dy, axis=axis)])
-
-
-@bias_grad.gradient
-def _(dy: Tensor, y: Tensor, d: Tensor, axis: int) -> Any:
-    return [broadcast_to(dy.reshape(dy.shape + (1,) * (d.ndim - axis - 1)), d.shape)]
+@bias_add.gradient
+def _bias_add_gradients(dy: Tensor, y: Tensor, x: Tensor, bias: Tensor, axis: int) -> Gradients:
+    return dy, bias_grad(dy, axis=axis)
 
 
 @bias_add.lowering
-def _(backend: Any, out: Any, x: Any, bias: Any, axis: int) -> Calls:
+def _lower_bias_add(
+    backend: Backend, out: BackendTensor, x: BackendTensor, bias: BackendTensor, axis: int
+) -> Calls:
     if out is not x:
-        yield copier(backend, out, x)
-    yield bind(backend, "bias_add", dst=out, bias=bias, axis=axis)
+        yield copy_call(backend, out, x)
+    yield KernelCall("_bias_add", out, bias, axis)
 
 
-@bias_grad.lowering
-def _(backend: Any, out: Any, d: Any, axis: int) -> Calls:
-    yield bind(backend, "bias_grad", out=out, d=d, axis=axis)
+@operation(hook="_bias_grad")
+def bias_grad(d: Tensor, axis: int) -> Spec:
+    return Spec((d.shape[axis],), d.dtype)
 
 
-@bias_add.channels_last
-def _(x: Tensor, bias: Tensor, axis: int) -> Any:
-    return from_last(bias_add(to_last(x), bias, axis=moved_axis(axis, x)))
-
-
-bias_grad.channels_last(lambda d, axis: bias_grad(to_last(d), axis=moved_axis(axis, d)))
+@bias_grad.gradient
+def _bias_grad_gradients(dy: Tensor, y: Tensor, d: Tensor, axis: int) -> Gradients:
+    return [broadcast_to(dy.reshape(dy.shape + (1,) * (d.ndim - axis - 1)), d.shape)]

@@ -2,14 +2,11 @@
 
 import math
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
 from nativenn._arguments import INT64, Shape, axis_of, flag, non_negative
-from nativenn._dispatch.bind import bind
-from nativenn._graph.layout import moved, moved_axis, to_last
-from nativenn._graph.node import Calls
+from nativenn._graph.node import Gradients, Rule
 from nativenn._graph.tensor import Axes, Spec, Tensor
 from nativenn._graph.trace import Primitive, operation
 from nativenn.ops._arithmetic import where
@@ -19,26 +16,15 @@ from nativenn.ops._indexing import flip
 from nativenn.ops._movement import axes_of, broadcast_to, expand_dims
 
 
-def _along_axis(name: str, on_host: Any) -> Primitive:
+def _along_axis(name: str, in_numpy: Rule) -> Primitive[Tensor]:
     """Define the operation of the trait `Reduce` that has this name."""
 
-    @operation(name=name)
-    def op(x: Tensor, axis: int) -> Spec:
+    @operation(name=name, hook=f"_{name}", host_rule=in_numpy)
+    def reduction(x: Tensor, axis: int) -> Spec:
         shape = x.shape if name == "cumsum" else x.shape[:axis] + x.shape[axis + 1 :]
         return Spec(shape, INT64 if name == "argmax" else x.dtype)
 
-    @op.lowering
-    def _(backend: Any, out: Any, x: Any, axis: int) -> Calls:
-        yield bind(backend, name, out=out, x=x, axis=axis)
-
-    @op.channels_last
-    def _(x: Tensor, axis: int) -> Any:
-        y = op(to_last(x), axis=moved_axis(axis, x))
-        left = [i for i in moved(tuple(range(x.ndim))) if i != axis or y.ndim == x.ndim]
-        return y.transpose([*map(left.index, sorted(left))])
-
-    op.on_host(on_host)
-    return op
+    return reduction
 
 
 _sum = _along_axis("reduce_sum", np.sum)
@@ -46,24 +32,26 @@ _max = _along_axis("reduce_max", np.max)
 _min = _along_axis("reduce_min", np.min)
 _argmax = _along_axis("argmax", np.argmax)
 _cumsum = _along_axis("cumsum", np.cumsum)
+REDUCTIONS = _sum, _max, _min, _argmax, _cumsum
 
 _sum.gradient(lambda dy, y, x, axis: [broadcast_to(expand_dims(dy, axis), x.shape)])
 _cumsum.gradient(lambda dy, y, x, axis: [flip(_cumsum(flip(dy, axis), axis=axis), axis)])
 
 
-def _reduce(op: Primitive, x: Tensor, axes: Shape) -> Any:
+def _reduce(op: Primitive[Tensor], x: Tensor, axes: Shape) -> Tensor:
     """Reduce each run of neighbouring axes at once, the last first. They stay, with length 1."""
     shape = list(x.shape)
     for reduced, run in groupby(reversed(range(x.ndim)), axes.__contains__):
-        *_, first = neighbours = list(run)
-        end = first + len(neighbours)
-        if reduced and (length := math.prod(shape[first:end])) != 1:
+        neighbours = list(run)
+        first, end = neighbours[-1], neighbours[0] + 1
+        length = math.prod(shape[first:end])
+        if reduced and length != 1:
             x = op(x.reshape(*shape[:first], length, *shape[end:]), axis=first)
             shape[first:end] = [1] * len(neighbours)
     return x.reshape(shape)
 
 
-def _finish(op: str, y: Tensor, axes: Shape, keepdims: bool) -> Any:
+def _finish(op: str, y: Tensor, axes: Shape, keepdims: bool) -> Tensor:
     kept = flag(op, "keepdims", keepdims)
     return y.reshape([n for axis, n in enumerate(y.shape) if kept or axis not in axes])
 
@@ -78,7 +66,7 @@ def _require_elements(op: str, x: Tensor, axes: Shape) -> None:
 
 
 @public
-def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
+def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the sum. That of integers or booleans is int64."""
     x = _summable(tensor("sum", x))
     axes = axes_of("sum", axis, x.shape)
@@ -86,7 +74,7 @@ def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
 
 
 @public
-def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
+def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the mean, which is NaN for no elements."""
     (x,) = floats("mean", x)
     axes = axes_of("mean", axis, x.shape)
@@ -94,7 +82,7 @@ def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
 
 
 @public
-def var(x: Operand, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+def var(x: Operand, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """Return ``sum((x - mean)**2) / (count - ddof)``. The mean is found first, so digits stay."""
     (x,) = floats("var", x)
     axes = axes_of("var", axis, x.shape)
@@ -103,13 +91,13 @@ def var(x: Operand, axis: Axes = None, *, ddof: float = 0, keepdims: bool = Fals
     return sum(squares, axes, keepdims=keepdims) / (freedom if freedom > 0 else 0)
 
 
-def _extreme(name: str, op: Primitive, x: Operand, axis: Axes, keepdims: bool) -> Any:
+def _extreme(name: str, op: Primitive[Tensor], x: Operand, axis: Axes, keepdims: bool) -> Tensor:
     x = tensor(name, x)
     axes = axes_of(name, axis, x.shape)
     _require_elements(name, x, axes)
     y = _reduce(op, x, axes)
 
-    def backward(dy: Tensor, x: Tensor) -> list[Any]:
+    def backward(dy: Tensor, x: Tensor) -> Gradients:
         winners = (x == y).astype(x.dtype)
         return [None, winners * (dy / sum(winners, axes, keepdims=True))]
 
@@ -117,31 +105,31 @@ def _extreme(name: str, op: Primitive, x: Operand, axis: Axes, keepdims: bool) -
 
 
 @public
-def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
+def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the largest element, or NaN if there is one. Equal ones share the gradient."""
     return _extreme("max", _max, x, axis, keepdims)
 
 
 @public
-def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
+def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the smallest element, or NaN if there is one. Equal ones share the gradient."""
     return _extreme("min", _min, x, axis, keepdims)
 
 
 @public
-def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
+def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return ``log(sum(exp(x)))``, without overflow."""
     (x,) = floats("logsumexp", x)
     axes = axes_of("logsumexp", axis, x.shape)
-    top: Any = 0
+    top: Tensor | float = 0
     if x.size:
-        top = max(stop_gradient(x), axes, keepdims=True)
-        top = where(abs(top) == math.inf, 0, top)
+        largest = max(stop_gradient(x), axes, keepdims=True)
+        top = where(abs(largest) == math.inf, 0, largest)
     return _finish("logsumexp", log(sum(exp(x - top), axes, keepdims=True)) + top, axes, keepdims)
 
 
 @public
-def argmax(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def argmax(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """Return the index of the first maximum along one axis, or else in C order, as int64."""
     x = tensor("argmax", x)
     axes = axes_of("argmax", None if axis is None else axis_of("argmax", axis, x.shape), x.shape)
@@ -151,7 +139,7 @@ def argmax(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> An
 
 
 @public
-def cumsum(x: Operand, axis: int | None = None) -> Any:
+def cumsum(x: Operand, axis: int | None = None) -> Tensor:
     """Return the running sums along one axis, or else in C order."""
     x = _summable(tensor("cumsum", x))
     if axis is None:

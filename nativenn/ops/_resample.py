@@ -1,7 +1,6 @@
 """Changing the spatial size: by interpolation, or by padding and cropping images."""
 
 import math
-from functools import partial
 from typing import Any
 
 from nativenn._arguments import (
@@ -15,57 +14,42 @@ from nativenn._arguments import (
     per_axis,
     sequence,
 )
-from nativenn._dispatch.bind import bind
-from nativenn._graph.layout import from_last, to_last
-from nativenn._graph.node import Calls
+from nativenn._dispatch.kernel_call import KernelCall
+from nativenn._graph.lower import Backend, BackendTensor
+from nativenn._graph.node import Calls, Gradients
 from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import Primitive, operation
+from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, floats, public
-from nativenn.ops._window import as_volume, from_volume, spatial_shape, volume_size
+from nativenn.ops._window import spatial_shape
 from nativenn.traits.resample import MODES
 from nativenn.traits.window import PerAxis
 
 
-@operation()
-def _interpolate(x: Tensor, size: Shape, **options: Any) -> Spec:
+@operation(hook="_interpolate")
+def interpolate_op(x: Tensor, size: Shape, mode: str, align_corners: bool) -> Spec:
     return Spec(x.shape[:2] + size, x.dtype)
 
 
-@operation()
-def _interpolate_grad(dy: Tensor, size: Shape, **options: Any) -> Spec:
+@operation(hook="_interpolate_backward")
+def interpolate_grad(dy: Tensor, size: Shape, mode: str, align_corners: bool) -> Spec:
     return Spec(dy.shape[:2] + size, dy.dtype)
 
 
-@_interpolate.gradient
-def _(dy: Tensor, y: Tensor, x: Tensor, size: Shape, **options: Any) -> Any:
-    return [_interpolate_grad(dy, size=x.shape[2:], **options)]
+# Interpolation is linear, so each of the two is the other's gradient.
 
 
-@_interpolate_grad.gradient
-def _(dy: Tensor, y: Tensor, x: Tensor, size: Shape, **options: Any) -> Any:
-    return [_interpolate(dy, size=x.shape[2:], **options)]
+@interpolate_op.gradient
+def _interpolate_gradients(
+    dy: Tensor, y: Tensor, x: Tensor, size: Shape, **rest: object
+) -> Gradients:
+    return [interpolate_grad(dy, size=x.shape[2:], **rest)]
 
 
-@_interpolate.lowering
-def _(backend: Any, out: Any, x: Any, **options: Any) -> Calls:
-    yield bind(backend, "interpolate", out=out, x=x, **options)
-
-
-@_interpolate_grad.lowering
-def _(backend: Any, out: Any, dy: Any, size: Shape, **options: Any) -> Calls:
-    yield bind(backend, "interpolate_backward", out=out, dy=dy, input_shape=out.shape, **options)
-
-
-def _as_volumes(op: Primitive, x: Tensor, size: Shape, mode: str, align_corners: bool) -> Any:
-    """Take the channels for one more axis. Other modes would spread a NaN along that."""
-    if x.ndim > 4 or not x.size or mode != "nearest":
-        return None
-    volume = op(as_volume(x), size=volume_size(x, size), mode=mode, align_corners=align_corners)
-    return from_volume(volume, size)
-
-
-_interpolate.channels_last(partial(_as_volumes, _interpolate))
-_interpolate_grad.channels_last(partial(_as_volumes, _interpolate_grad))
+@interpolate_grad.gradient
+def _interpolate_grad_gradients(
+    dy: Tensor, y: Tensor, x: Tensor, size: Shape, **rest: object
+) -> Gradients:
+    return [interpolate_op(dy, size=x.shape[2:], **rest)]
 
 
 @public
@@ -76,21 +60,21 @@ def interpolate(
     *,
     mode: str = "nearest",
     align_corners: bool = False,
-) -> Any:
+) -> Tensor:
     """Resample ``(N, C, *spatial)`` to ``size``, or to ``floor(length * scale_factor)``.
 
     Either is one value or one for each spatial axis. `traits.Interpolate` defines the modes.
     """
-    op, (x,) = "interpolate", floats("interpolate", x)
+    op = "interpolate"
+    (x,) = floats(op, x)
     check_target(op, size, scale_factor)
     choice(op, "mode", mode, MODES)
-    if 0 in (spatial := spatial_shape(op, x)):
+    spatial = spatial_shape(op, x)
+    if 0 in spatial:
         raise ValueError(f"{op}: x has shape {x.shape}, but no spatial length may be 0")
-    size, aligned = (
-        new_size(op, spatial, size, scale_factor),
-        flag(op, "align_corners", align_corners),
-    )
-    return _interpolate(x, size=size, mode=mode, align_corners=aligned)
+    size = new_size(op, spatial, size, scale_factor)
+    align_corners = flag(op, "align_corners", align_corners)
+    return interpolate_op(x, size=size, mode=mode, align_corners=align_corners)
 
 
 def check_target(op: str, size: Any, scale_factor: Any) -> None:
@@ -121,22 +105,17 @@ def reframe(x: Tensor, size: Shape, to: Shape, start: Shape) -> Spec:
 
 
 @reframe.gradient
-def _(dy: Tensor, y: Tensor, x: Tensor, size: Shape, to: Shape, start: Shape) -> Any:
+def _reframe_gradients(
+    dy: Tensor, y: Tensor, x: Tensor, size: Shape, to: Shape, start: Shape
+) -> Gradients:
     return [reframe(dy, size=x.shape[2:], to=start, start=to)]
 
 
 @reframe.lowering
-def _(backend: Any, out: Any, x: Any, size: Shape, to: Shape, start: Shape) -> Calls:
+def _lower_reframe(
+    backend: Backend, out: BackendTensor, x: BackendTensor, size: Shape, to: Shape, start: Shape
+) -> Calls:
     block = tuple(map(min, size, x.shape[2:]))
     if block != size:
-        yield partial(backend.fill_scalar, out, 0.0)
-    corners = {"dst_offset": to, "src_offset": start}
-    yield bind(backend, "copy_with_padding2d", dst=out, src=x, size=block, **corners)
-
-
-@reframe.channels_last
-def _(x: Tensor, size: Shape, to: Shape, start: Shape) -> Any:
-    batch, channels, height, width = x.shape
-    rows = to_last(x).reshape(batch, 1, height, width * channels)
-    wide, to, start = ((down, across * channels) for down, across in (size, to, start))
-    return from_last(reframe(rows, size=wide, to=to, start=start).reshape(batch, *size, channels))
+        yield KernelCall("_fill_scalar", out, 0.0)
+    yield KernelCall("_copy_with_padding2d", out, x, to, start, block)

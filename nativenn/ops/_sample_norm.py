@@ -1,76 +1,82 @@
 """Normalisation within each sample: layer, RMS and group norm."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
-from nativenn import traits
 from nativenn._arguments import integer, non_negative
-from nativenn._dispatch.bind import bind
-from nativenn._graph.node import Calls
+from nativenn._graph.node import Gradients
 from nativenn._graph.tensor import Tensor
-from nativenn._graph.trace import Primitive, operation
+from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, filled, floats, public
 from nativenn.ops._elementwise import sqrt
 
 
-def _norm(name: str, trait: type) -> Callable[[Callable[..., Any]], Primitive]:
-    """Define a trait's operation, on ``x``, a weight and perhaps a bias, by its decomposition."""
-    forward = operation(name=name, in_place=1, trait=trait)(lambda x, *vectors, **options: x)
-
-    @operation(name=f"{name}_grad", several=True, in_place=1)
-    def backward(dy: Tensor, x: Tensor, weight: Tensor, count: int, **options: Any) -> Any:
-        return [x, *[weight] * count]
-
-    @forward.gradient
-    def _(dy: Tensor, y: Tensor, x: Tensor, *vectors: Tensor, **options: Any) -> Any:
-        return backward(dy, x, vectors[0], count=len(vectors), **options)
-
-    @forward.lowering
-    def _(backend: Any, out: Any, *inputs: Any, **options: Any) -> Calls:
-        named = dict(zip(("x", "weight", "bias"), inputs, strict=False))
-        yield bind(backend, name, out=out, **named, **options)
-
-    @backward.lowering
-    def _(backend: Any, out: Any, dy: Any, x: Any, weight: Any, **options: Any) -> Calls:
-        named = dict(zip(("dx", "dweight", "dbias"), out, strict=False))
-        yield bind(
-            backend, f"{name}_backward", out=out, dy=dy, x=x, weight=weight, **named, **options
-        )
-
-    def define(decomposition: Callable[..., Any]) -> Primitive:
-        forward.decomposition(decomposition)
-        return forward
-
-    return define
-
-
-def _scaled(x: Tensor, eps: float) -> Any:
+def _scaled(x: Tensor, eps: float) -> Tensor:
     return x / sqrt((x * x).mean(-1, keepdims=True) + eps)
 
 
-def _standardised(x: Tensor, eps: float) -> Any:
+def _standardised(x: Tensor, eps: float) -> Tensor:
     return _scaled(x - x.mean(-1, keepdims=True), eps)
 
 
-@_norm("layer_norm", traits.LayerNorm)
-def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
+@operation(in_place=1, hook="_layer_norm")
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return x
+
+
+@operation(several=True, in_place=1, hook="_layer_norm_backward")
+def _layer_norm_grad(dy: Tensor, x: Tensor, weight: Tensor, eps: float) -> Gradients:
+    return x, weight, weight
+
+
+_layer_norm.gradient(lambda dy, y, x, weight, bias, eps: _layer_norm_grad(dy, x, weight, eps=eps))
+
+
+@_layer_norm.decomposition
+def _layer_norm_in_steps(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return _standardised(x, eps) * weight + bias
 
 
-@_norm("rms_norm", traits.RmsNorm)
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Any:
+@operation(in_place=1, hook="_rms_norm")
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x
+
+
+@operation(several=True, in_place=1, hook="_rms_norm_backward")
+def _rms_norm_grad(dy: Tensor, x: Tensor, weight: Tensor, eps: float) -> Gradients:
+    return x, weight
+
+
+_rms_norm.gradient(lambda dy, y, x, weight, eps: _rms_norm_grad(dy, x, weight, eps=eps))
+
+
+@_rms_norm.decomposition
+def _rms_norm_in_steps(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _scaled(x, eps) * weight
 
 
-@_norm("group_norm", traits.GroupNorm)
-def _group_norm(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Any:
+@operation(in_place=1, hook="_group_norm")
+def _group_norm(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
+    return x
+
+
+@operation(several=True, in_place=1, hook="_group_norm_backward")
+def _group_norm_grad(dy: Tensor, x: Tensor, weight: Tensor, groups: int, eps: float) -> Gradients:
+    return x, weight, weight
+
+
+_group_norm.gradient(lambda dy, y, x, weight, bias, **rest: _group_norm_grad(dy, x, weight, **rest))
+
+
+@_group_norm.decomposition
+def _group_norm_in_steps(
+    x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float
+) -> Tensor:
     sets = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
     column = x.shape[1:2] + (1,) * (x.ndim - 2)
     return _standardised(sets, eps).reshape(x.shape) * weight.reshape(column) + bias.reshape(column)
 
 
-def _operands(op: str, x: Operand, axis: int, **vectors: Operand) -> list[Any]:
+def _operands(op: str, x: Operand, axis: int, **vectors: Operand) -> list[Tensor]:
     """Return ``x`` and the vectors along its ``axis`` as tensors. An absent one changes nothing."""
     given = {name: vector for name, vector in vectors.items() if vector is not None}
     x, *present = floats(op, x, *given.values())
@@ -85,13 +91,16 @@ def _operands(op: str, x: Operand, axis: int, **vectors: Operand) -> list[Any]:
                 f"{axis} of x, which has {x.shape}"
             )
     neutral = {"weight": 1, "bias": 0}
-    return [x, *(tensors[n] if n in given else filled(shape, neutral[n], x.dtype) for n in vectors)]
+    for name in vectors:
+        if name not in tensors:
+            tensors[name] = filled(shape, neutral[name], x.dtype)
+    return [x, *(tensors[name] for name in vectors)]
 
 
 @public
 def layer_norm(
     x: Operand, weight: Operand = None, bias: Operand = None, *, eps: float = 1e-5
-) -> Any:
+) -> Tensor:
     """Return ``(x - mean) / sqrt(var + eps) * weight + bias`` along the last axis."""
     op = "layer_norm"
     operands = _operands(op, x, -1, weight=weight, bias=bias)
@@ -99,7 +108,7 @@ def layer_norm(
 
 
 @public
-def rms_norm(x: Operand, weight: Operand = None, *, eps: float = 1e-5) -> Any:
+def rms_norm(x: Operand, weight: Operand = None, *, eps: float = 1e-5) -> Tensor:
     """Return ``x / sqrt(mean(x**2) + eps) * weight`` along the last axis."""
     op = "rms_norm"
     return _rms_norm(*_operands(op, x, -1, weight=weight), eps=non_negative(op, "eps", eps))
@@ -108,7 +117,7 @@ def rms_norm(x: Operand, weight: Operand = None, *, eps: float = 1e-5) -> Any:
 @public
 def group_norm(
     x: Operand, num_groups: int, weight: Operand = None, bias: Operand = None, *, eps: float = 1e-5
-) -> Any:
+) -> Tensor:
     """As `layer_norm`, over each of ``num_groups`` runs of the channels of ``(N, C, *spatial)``.
 
     ``weight`` and ``bias`` have an entry for each channel.

@@ -1,95 +1,112 @@
-"""An operation for each function of the traits' table."""
+"""An operation for each element-wise function of the traits' table, and one for chains of them."""
 
 from collections.abc import Callable
-from typing import Any
 
 from nativenn._arguments import Shape, broadcast_shape
-from nativenn._dispatch.bind import bind, replaces
-from nativenn._graph.layout import from_last, moved, to_last
-from nativenn._graph.lower import copier
-from nativenn._graph.node import Calls
+from nativenn._dispatch.kernel_call import KernelCall
+from nativenn._dispatch.owners import may_take_over, owner
+from nativenn._graph.lower import Backend, BackendTensor, copy_call
+from nativenn._graph.node import Calls, Gradients, Operation
 from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import Primitive, operation
+from nativenn._graph.trace import Primitive
 from nativenn.ops._base import Operand, floats
-from nativenn.traits._catalog import OPERATIONS
+from nativenn.traits._kernel import HOOKS
 
-Function = Callable[..., Any]
-Slope = Callable[..., Any] | None
+Slope = Callable[..., Tensor] | None
+"""``slope(dy, y, *operands)`` is the gradient of one operand. ``None`` stands for zero."""
 
-# The functions that another trait has too, for equal shapes, with its names for their operands.
-# The built-in layers need no others, so they run on backends that lack `Elementwise`.
-_IN_OTHER_TRAITS = {
-    "add": ("dst", "a"),
-    **dict.fromkeys(("relu", "sigmoid", "tanh"), ("x",)),
-    **dict.fromkeys(("relu_grad", "sigmoid_grad", "tanh_grad"), ("z", "d")),
-}
+FUNCTION_OPS: dict[str, Primitive[Tensor]] = {}
+"""The operation of each function, by its name."""
+
+_ANY_FUNCTION = "_elementwise"
+# The hooks of small traits, such as `ReLU`, that compute one of the functions on equal shapes.
+_SMALL_HOOKS = {hook.kernel.function: hook for hook in HOOKS.values() if hook.kernel.function}
 
 
-def function(name: str, *slopes: Slope) -> Function:
-    """Return the table's function ``name`` for any operands, which become float tensors.
+class Function:
+    """The table's function ``name``, for any operands, which become float tensors.
 
-    Each of ``slopes`` is ``(dy, y, *operands) -> gradient`` for one operand, or ``None`` if the
-    function is flat along it. Sums over broadcast axes are added here.
+    It has one slope for each operand. Sums over broadcast axes are added to those here.
     """
 
-    def rule(*inputs: Tensor, shape: Shape = (), trait_op: str = "") -> Spec:
-        shapes = [t.shape for t in inputs] + [shape] * bool(shape)
-        return Spec(broadcast_shape(name, *shapes), inputs[0].dtype)
+    def __init__(self, name: str, *slopes: Slope) -> None:
+        self._name, self._slopes = name, slopes
+        self.op = FUNCTION_OPS[name] = Primitive[Tensor](
+            name,
+            elementwise=True,
+            in_place=len(slopes),
+            shape_rule=self._result,
+            gradient_rule=self._gradients,
+            lowering_rule=self._lower,
+        )
 
-    op: Primitive = operation(name=name, elementwise=True, in_place=len(slopes))(rule)
+    def __call__(self, *operands: Operand) -> Tensor:
+        return self.op(*floats(self._name, *operands))
 
-    @op.gradient
-    def _(dy: Tensor, y: Tensor, *inputs: Tensor, **options: Any) -> list[Tensor | None]:
-        pairs = zip(slopes, inputs, strict=True)
-        return [slope and sum_to(slope(dy, y, *inputs), x.shape) for slope, x in pairs]
+    def _result(self, *inputs: Tensor, shape: Shape = ()) -> Spec:
+        """The result is broadcast to ``shape`` too."""
+        return Spec(broadcast_shape(self._name, *_shapes(inputs, shape)), inputs[0].dtype)
 
-    @op.lowering
-    def _(backend: Any, out: Any, *inputs: Any, shape: Shape = (), trait_op: str = "") -> Calls:
-        if not (trait_op and isinstance(backend, OPERATIONS[name])):
-            yield _broadcasting(backend, name, out, inputs)
-        elif name == "add":
-            yield from _add(backend, out, *inputs)
+    def _gradients(self, dy: Tensor, y: Tensor, *inputs: Tensor, shape: Shape = ()) -> Gradients:
+        return [
+            None if slope is None else sum_to(slope(dy, y, *inputs), x.shape)
+            for slope, x in zip(self._slopes, inputs, strict=True)
+        ]
+
+    def _lower(
+        self, backend: Backend, out: BackendTensor, *inputs: BackendTensor, shape: Shape = ()
+    ) -> Calls:
+        general = KernelCall(_ANY_FUNCTION, out, self._name, inputs)
+        small = _SMALL_HOOKS.get(self._name)
+        fits = small is not None and all(t.shape == out.shape for t in inputs)
+        if small is None or not fits or _general_comes_first(backend, small.name):
+            yield general
+        elif len(small.parameters) > len(inputs):
+            yield KernelCall(small.name, out, *inputs)
+        # The others update their first tensor, as `add` does, and their operands commute.
+        elif out is inputs[0]:
+            yield KernelCall(small.name, out, inputs[1])
+        elif out is inputs[1]:
+            yield KernelCall(small.name, out, inputs[0])
+        elif may_take_over(backend, _ANY_FUNCTION, small.name):
+            yield general
         else:
-            named = dict(zip(_IN_OTHER_TRAITS[name], inputs, strict=True))
-            yield bind(backend, name, out=out, **named)
-
-    @op.channels_last
-    def _(*inputs: Tensor, **options: Any) -> Any:
-        ndim = len(rule(*inputs, **options).shape)
-        if "shape" in options:
-            options["shape"] = moved(options["shape"])
-        operands = (to_last(t.reshape(_padded(t.shape, ndim))) if t.ndim else t for t in inputs)
-        return from_last(op(*operands, **options))
-
-    def apply(*operands: Operand, **options: Any) -> Any:
-        inputs = floats(name, *operands)
-        if name in _IN_OTHER_TRAITS and len({t.shape for t in inputs}) == 1:
-            options["trait_op"] = name
-        return op(*inputs, **options)
-
-    return apply
+            yield copy_call(backend, out, inputs[0])
+            yield KernelCall(small.name, out, inputs[1])
 
 
-def _broadcasting(backend: Any, name: str, out: Any, inputs: tuple[Any, ...]) -> Any:
-    return bind(backend, "elementwise", out=out, function=name, inputs=inputs, shape=out.shape)
+def _shapes(inputs: tuple[Tensor, ...], shape: Shape) -> list[Shape]:
+    shapes = [t.shape for t in inputs]
+    return [*shapes, shape] if shape else shapes
 
 
-def _add(backend: Any, out: Any, a: Any, b: Any) -> Calls:
-    if out is a or out is b:
-        yield bind(backend, "add", dst=out, a=b if out is a else a)
-    elif replaces(backend, "elementwise_chain", "add"):
-        yield _broadcasting(backend, "add", out, (a, b))
-    else:
-        yield copier(backend, out, a)
-        yield bind(backend, "add", dst=out, a=b)
+def _general_comes_first(backend: Backend, small: str) -> bool:
+    exists = owner(backend, _ANY_FUNCTION) is not None
+    return exists and not may_take_over(backend, small, _ANY_FUNCTION)
+
+
+CHAIN_HOOK = "_elementwise_chain"
+# A longer chain saves nothing more, and its blocks would no longer fit the L1 cache together.
+MAX_STEPS = 32
+
+# Only a pass makes these nodes. Their first result may overwrite any of their inputs.
+elementwise_chain = Operation("elementwise_chain", several=True, in_place=3 * MAX_STEPS)
+
+
+@elementwise_chain.lowering
+def _lower_chain(
+    backend: Backend, out: BackendTensor, *inputs: BackendTensor, steps: object, keep: object
+) -> Calls:
+    yield KernelCall(CHAIN_HOOK, out, steps, inputs, keep)
 
 
 def sum_to(dy: Tensor, shape: Shape) -> Tensor:
     """Return the gradient of a value of ``shape`` that was broadcast to that of ``dy``."""
-    padded = _padded(shape, dy.ndim)
-    axes = tuple(axis for axis, length in enumerate(padded) if length != dy.shape[axis])
+    lengths = zip(padded(shape, dy.ndim), dy.shape, strict=True)
+    axes = tuple(axis for axis, (own, broadcast) in enumerate(lengths) if own != broadcast)
     return (dy.sum(axes) if axes else dy).reshape(shape)
 
 
-def _padded(shape: Shape, ndim: int) -> Shape:
+def padded(shape: Shape, ndim: int) -> Shape:
+    """Return a shape with the leading axes of length 1 that broadcasting gives it."""
     return (1,) * (ndim - len(shape)) + shape

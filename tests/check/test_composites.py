@@ -10,7 +10,7 @@ import nativenn
 from nativenn import Chain, Unsupported, nn, optim, traits
 from nativenn.backends.numpy import NumpyBackend
 from nativenn.check import CrossCheck, Mismatch, check_backend
-from nativenn.traits._catalog import TRAITS
+from nativenn.traits._kernel import TRAITS
 
 base = NumpyBackend()
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+import nativenn
 from nativenn import ops
 from nativenn._graph.trace import tracing
 
@@ -225,5 +226,5 @@ class Program:
 
 
 def _shape_of(f, arrays):
-    with tracing(np.dtype("float64"), None) as trace:
+    with tracing(np.dtype("float64"), nativenn.get_backend("numpy")) as trace:
         return f(*(trace.input(("x", i), a) for i, a in enumerate(arrays))).shape

@@ -10,11 +10,18 @@ import nativenn
 from nativenn import models, nn, ops
 from nativenn._graph import passes
 from nativenn.backends.numpy import NumpyBackend
+from nativenn.ops import _passes
 from tests.bounds import assert_exact
+from tests.graph.backends import Checked
 from tests.graph.convnets import RandomNet
 from tests.graph.test_random_graphs import assert_alike
 
-REWRITES = passes.fold_batch_norm, passes.channels_last, passes.fuse_epilogue, passes.pack_weights
+REWRITES = (
+    _passes.fold_batch_norm,
+    _passes.channels_last,
+    _passes.fuse_epilogue,
+    _passes.pack_conv_filters,
+)
 
 
 def with_statistics(model, rng):
@@ -44,10 +51,9 @@ def results(seed, backend):
 @pytest.mark.parametrize("seed", range(24))
 def test_random_networks_give_what_they_do_as_traced(seed, monkeypatch):
     every, found = passes.PASSES, [results(seed, ("native", "numpy")[seed % 3 == 1])]
-    # A chain makes each call through the traits' checks.
     monkeypatch.setattr(passes, "PASSES", [p for p in every if p is not REWRITES[seed // 4 % 4]])
-    found.append(results(seed, nativenn.Chain("numpy")))
-    monkeypatch.setattr(passes, "PASSES", [passes.prune])
+    found.append(results(seed, Checked()))
+    monkeypatch.setattr(passes, "PASSES", [_passes.remove_dead_code])
     expected = results(seed, "native")
     for each in found:
         assert_alike(each, expected)
@@ -95,7 +101,6 @@ def counts(graph, stage=0):
         for node in graph
         if node.stage == stage
         and node.op.name not in ("input", "output", "constant", "reshape", "pack_filters")
-        and not node.op.name.startswith("fold_")
         and any(t.ndim > 1 for t in node.reads())
     )
 
@@ -202,7 +207,7 @@ def test_a_norm_without_eps_is_not_folded():
 
 
 @pytest.mark.parametrize(
-    "name", ["_conv2d_fused", "conv2d_forward", "_batch_norm", "_relu", "_add", "_max_pool2d"]
+    "name", ["_conv2d_fused", "_conv2d_forward", "_batch_norm", "_relu", "_add", "_max_pool2d"]
 )
 def test_a_subclass_has_its_own_kernel_called(name):
     def own(self, *args, **kwargs):

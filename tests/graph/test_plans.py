@@ -139,7 +139,7 @@ def test_a_chain_does_not_pass_over_a_backends_own_kernel(make):
 
 
 class OwnMatmul(NativeBackend):
-    def matmul(self, a, b, *, out=None):
+    def _gemm(self, out, *rest):
         out.fill(7)
 
 

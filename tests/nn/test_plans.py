@@ -14,8 +14,9 @@ from nativenn import models, nn, optim, traits
 from nativenn._graph.workspace import MAX_UNSHARED
 from nativenn.backends.numpy import NumpyBackend
 from nativenn.traits._call import Call
-from nativenn.traits._catalog import OPERATIONS
+from nativenn.traits._kernel import TRAITS
 from tests.bounds import assert_exact, assert_within
+from tests.graph.backends import Checked
 from tests.nn.support import SAME_FORMULA, Gain, assert_same_state, every_layer
 
 
@@ -34,25 +35,6 @@ class Counting(NumpyBackend):
         return sum(ref().size for ref in self.made if ref() is not None)
 
 
-class Logging(NumpyBackend):
-    """Overrides every operation, to list the calls."""
-
-    def __init__(self):
-        self.log = []
-
-
-def _logged(op):
-    def method(self, *args, **kwargs):
-        self.log.append((op, args, kwargs))
-        return getattr(NumpyBackend, op)(self, *args, **kwargs)
-
-    return method
-
-
-for _op in OPERATIONS:
-    setattr(Logging, _op, _logged(_op))
-
-
 def _step(model, batch=2):
     trainer = nn.Trainer(model, nn.CrossEntropyLoss(), optim.Adam())
     x, y = np.ones((batch, *model.input_shape), np.float32), np.zeros(batch, np.int64)
@@ -61,27 +43,29 @@ def _step(model, batch=2):
 
 
 def test_a_step_does_no_needless_work():
-    backend = Logging()
+    backend = Checked()
     _step(models.small_cnn(backend=backend))
     stage = ["relu_grad", "max_pool2d_backprop", "conv2d_backward_filter", "bias_grad"]
-    assert [op for op, _, _ in backend.log] == [
+    assert [op for op, _ in backend.log] == [
         *["conv2d_forward", "max_pool2d"] * 2,
         *["linear", "cross_entropy", "matmul_tn", "bias_grad", "matmul"],
         *[*stage, "conv2d_backward_input", *stage],
+        *["reduce_sum"] * 6,
         *["adam_step"] * 6,
     ]
-    masks = [(args[1], kwargs["out"]) for op, args, kwargs in backend.log if op == "relu_grad"]
+    masks = [(given["d"], given["out"]) for op, given in backend.log if op == "relu_grad"]
     assert [dy.shape for dy, _ in masks] == [(2, 8, 5, 5), (2, 8, 13, 13)]
     assert all(dy is out for dy, out in masks)
 
 
 def test_backward_stops_at_the_lowest_layer_that_learns():
-    backend = Logging()
+    backend = Checked()
     model = models.small_cnn(backend=backend)
     model.freeze("0", "3")
     _step(model)
-    assert [op for op, _, _ in backend.log][5:] == [
-        *["cross_entropy", "matmul_tn", "bias_grad", "adam_step", "adam_step"]
+    assert [op for op, _ in backend.log][5:] == [
+        *["cross_entropy", "matmul_tn", "bias_grad"],
+        *["reduce_sum", "reduce_sum", "adam_step", "adam_step"],
     ]
 
 
@@ -109,10 +93,12 @@ def test_a_kept_mask_gives_what_a_second_hash_does(backend, rng):
 
 
 def test_predict_works_in_place():
-    backend = Logging()
+    backend = Checked()
     models.resnet18(backend=backend).predict(np.ones((1, 3, 32, 32)))
-    assert "copy" not in {op for op, _, _ in backend.log}
-    assert all(kw["out"] is a[0] for op, a, kw in backend.log if op in ("relu", "batch_norm"))
+    assert "copy" not in {op for op, _ in backend.log}
+    assert all(
+        given["out"] is given["x"] for op, given in backend.log if op in ("relu", "batch_norm")
+    )
 
 
 def test_predict_needs_two_buffers_for_any_depth():
@@ -229,15 +215,14 @@ def _boxed_backend():
 
         return method
 
-    kinds = list(dict.fromkeys(OPERATIONS.values()))
-    names = {name for kind in [traits.Backend, *kinds] for name in vars(kind)}
+    names = {name for kind in [traits.Backend, *TRAITS] for name in vars(kind)}
     hooks = {n: forwarded(n) for n in names if n[0] == "_" != n[1] and callable(getattr(inner, n))}
     hooks["_is_tensor"] = lambda self, value: isinstance(value, Boxed)
     return type("BoxedBackend", (NumpyBackend,), hooks)()
 
 
 @pytest.mark.parametrize("kind", [optim.Adam, optim.RmsProp])
-@pytest.mark.parametrize("make", [_boxed_backend, Logging, lambda: nativenn.Chain("numpy")])
+@pytest.mark.parametrize("make", [_boxed_backend, Checked, lambda: nativenn.Chain("numpy")])
 def test_other_kinds_of_backend_train_alike(make, kind, rng, tmp_path):
     x, y = rng.normal(size=(5, 2, 6, 6)), rng.integers(3, size=5)
     results = []

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from nativenn import nn, optim
+from nativenn._graph.tensor import Spec
 from nativenn._graph.trace import operation
 from tests.bounds import assert_exact, assert_within
 from tests.nn.test_plans import Counting
@@ -124,7 +125,11 @@ def test_a_rank_predicts_from_the_weights_that_it_is_sent(monkeypatch):
             return [value]
 
         def bcast(self, value, root):
-            return 0, 0, first.state_dict()
+            self.sent = iter(first.state_dict().values())
+            return value
+
+        def Bcast(self, buffer, root):
+            buffer[...] = next(self.sent).reshape(-1)
 
     monkeypatch.setattr("nativenn.nn._training.ranks.share_machine", lambda cpus: None)
     first, model = network(), network()
@@ -348,20 +353,21 @@ def test_what_follows_from_a_whole_weight_is_kept_unless_it_is_larger(formula, k
         assert_within(model.predict(np.ones((2, 8))), expected, 1e-5 * np.abs(expected).max())
 
 
-@operation(several=True, prepares=True)
+@operation(several=True)
 def _multiples(w):
-    return w, w
+    """Twice the first element and thrice the last, which together are worth keeping."""
+    return [Spec((1,), w.dtype)] * 2
 
 
 @_multiples.lowering
-def _(backend, out, w):
-    yield lambda: (np.multiply(w, 2, out=out[0]), np.multiply(w, 3, out=out[1]))
+def _lower_multiples(backend, out, w):
+    yield lambda: (np.multiply(w[:1], 2, out=out[0]), np.multiply(w[1:], 3, out=out[1]))
 
 
 def test_values_that_differ_in_a_constant_or_a_result_are_kept_apart():
     class Scaled(nn.Module):
         def __init__(self):
-            self.w = nn.Parameter((1,), 1.0)
+            self.w = nn.Parameter((2,), 1.0)
 
         def forward(self, x):
             twice, thrice = _multiples(self.w * x.shape[0])
@@ -374,7 +380,7 @@ def test_values_that_differ_in_a_constant_or_a_result_are_kept_apart():
 def test_nothing_is_kept_of_what_a_custom_layer_may_write():
     class Counter(nn.Layer):
         def init(self, ctx, input_shape):
-            ctx.add_state("calls", (1,))
+            ctx.add_state("calls", (2,))
 
         def forward(self, ctx, x):
             ctx.state["calls"] += 1

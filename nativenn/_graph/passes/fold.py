@@ -5,12 +5,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from nativenn._graph.lower import allocate, lower, upload
+from nativenn._graph.lower import Backend, allocate, lower, upload
 from nativenn._graph.node import CONSTANT, Graph, Node
+from nativenn._graph.passes.target import Target
 from nativenn._graph.tensor import PYTHON, Tensor
 
 
-def fold(graph: Graph, backend: Any) -> Graph:
+def fold_constants(graph: Graph, target: Target) -> Graph:
     """Replace such nodes by constants, unless those would take more memory, as a broadcast does."""
     known: dict[Tensor, NDArray[Any]] = {}
     folded = Graph()
@@ -18,8 +19,10 @@ def fold(graph: Graph, backend: Any) -> Graph:
         if node.op is CONSTANT:
             known[node.outputs[0]] = node.options["array"]
         elif _can_fold(node, known):
-            for t, array in zip(node.outputs, evaluate(node, known, backend), strict=True):
-                known[t], options = array, {"array": array}
+            arrays = evaluate(node, known, target.backend)
+            for t, array in zip(node.outputs, arrays, strict=True):
+                known[t] = array
+                options = {"array": array}
                 folded.append(replace(node, op=CONSTANT, inputs=(), outputs=(t,), options=options))
             continue
         folded.append(node)
@@ -37,7 +40,7 @@ def _can_fold(node: Node, known: dict[Tensor, NDArray[Any]]) -> bool:
     )
 
 
-def evaluate(node: Node, known: dict[Tensor, NDArray[Any]], backend: Any) -> list[NDArray[Any]]:
+def evaluate(node: Node, known: dict[Tensor, NDArray[Any]], backend: Backend) -> list[NDArray[Any]]:
     """Return the results of a node whose inputs are ``known``."""
     if node.op.view:
         return [known[node.inputs[0]].reshape(node.outputs[0].shape)]

@@ -1,13 +1,12 @@
 """Running every call on two backends."""
 
-import copy
 from typing import Any
 
 import numpy as np
 
 from nativenn._arguments import choice
-from nativenn._dispatch.calls import Arguments, describe, invoke, is_written, map_tensors, tensors
 from nativenn._dispatch.composite import TALLY_LOCK, Composite
+from nativenn._dispatch.kernel_call import BoundCall, KernelCall
 from nativenn._dispatch.registry import get_backend
 from nativenn.check._cases import CATALOG
 from nativenn.check._cases._operation import BOUNDS
@@ -20,7 +19,7 @@ from nativenn.check._judging.compare import (
     evaluate,
 )
 from nativenn.traits import Backend
-from nativenn.traits._catalog import TRAITS
+from nativenn.traits._kernel import KERNELS, TRAITS, Arguments
 
 
 class CrossCheck(Composite):
@@ -38,7 +37,6 @@ class CrossCheck(Composite):
     """The largest share of its bound that any element's difference has used, from 0 to 1."""
     worst_operation: str | None
     """The operation that used it, or ``None`` while all results have been equal."""
-    _normwise = False
 
     def __init__(
         self,
@@ -62,10 +60,13 @@ class CrossCheck(Composite):
         share = f"{self.worst_share:.1%}"
         return f"{text}; the largest difference, in {self.worst_operation}, is {share} of its bound"
 
+    def _intercept(self, call: KernelCall) -> BoundCall:
+        return lambda: self._run(call.kernel.name, call.public_arguments())
+
     def _run(self, op: str, arguments: Arguments) -> Any:
         primary, oracle = self._members
         before = snapshot(self, op, arguments)
-        result = invoke(primary, op, arguments)
+        result = KERNELS[op].invoke(primary, arguments)
         got, want = collect(primary, op, arguments, result), evaluate(oracle, op, before)
         expectation = Expectation(CATALOG[op], before, want, False, self._normwise)
         self._note(op, before, self._changed_input(op, arguments, before) or expectation.judge(got))
@@ -76,20 +77,23 @@ class CrossCheck(Composite):
             primary, oracle = self._members
             lines = [
                 f"{op}: {primary.name} differs from {oracle.name}, after {self.calls} calls agreed",
-                f"call: {describe(op, arguments)}",
+                f"call: {KERNELS[op].describe(arguments)}",
                 f"{verdict.problem}: {verdict.detail}",
-                verdict.pattern and f"pattern: {verdict.pattern}",
-                LOOKS_LIKE_ROUNDING * verdict.rounding,
             ]
-            raise Mismatch("\n  ".join(filter(None, lines)))
+            if verdict.pattern:
+                lines.append(f"pattern: {verdict.pattern}")
+            if verdict.rounding:
+                lines.append(LOOKS_LIKE_ROUNDING)
+            raise Mismatch("\n  ".join(lines))
         with TALLY_LOCK:
             self.calls += 1
             if verdict.share > self.worst_share:
                 self.worst_share, self.worst_operation = verdict.share, op
 
     def _changed_input(self, op: str, arguments: Arguments, before: Arguments) -> Verdict | None:
-        now, old = tensors(op, arguments), tensors(op, before)
-        written = [t for label, t in now.items() if is_written(op, label)]
+        kernel = KERNELS[op]
+        now, old = kernel.tensors(arguments), kernel.tensors(before)
+        written = [t for label, t in now.items() if kernel.is_written(label)]
         for label, t in now.items():
             if any(t is other or self._overlaps(t, other) for other in written):
                 continue
@@ -100,12 +104,7 @@ class CrossCheck(Composite):
 
 def snapshot(backend: Backend[Any], op: str, arguments: Arguments) -> Arguments:
     """Return a call that is about to be made, with copies in NumPy of all that it may change."""
-    # What is not a tensor goes through as it is, for the backend's checks to refuse.
-    copied = map_tensors(
-        op, arguments, lambda _, t: np.array(backend.to_numpy(t)) if backend._is_tensor(t) else t
-    )
-    if "rng" in copied:
-        copied["rng"] = copy.deepcopy(copied["rng"])
+    copied = KERNELS[op].map_tensors(arguments, lambda label, t: np.array(backend.to_numpy(t)))
     if "data" in copied:
-        copied["data"] = np.array(backend.to_numpy(backend.asarray(copied["data"])))
+        copied["data"] = copied["data"].copy()
     return copied

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._dispatch.bind import leaves_out
-from nativenn._dispatch.calls import STORAGE, Arguments, describe
 from nativenn._dispatch.chain import Chain
 from nativenn._dispatch.registry import get_backend
 from nativenn._graph.trees import mapped
@@ -17,6 +15,7 @@ from nativenn.check._judging.cross import CrossCheck, snapshot
 from nativenn.check._report import Failure, Outcome, Report
 from nativenn.check._running.outcome import SKIPPED
 from nativenn.traits import Backend, Unsupported
+from nativenn.traits._kernel import KERNELS, Arguments
 
 Example = Callable[[Any, bool], Any]
 """``example(model, training)`` returns a batch for the model."""
@@ -49,7 +48,7 @@ class Tally(CrossCheck):
             return super()._run(op, arguments)
         except Unsupported as error:
             reason = f"Unsupported: {error}"
-            if self._strict and (op in STORAGE or not leaves_out(self._members[0], op)):
+            if self._strict:
                 verdict = Verdict(problem=SKIPPED, detail=reason)
             else:
                 verdict = Verdict(skipped=reason)
@@ -75,7 +74,7 @@ class Tally(CrossCheck):
             if (known.problem, known.advice) == (verdict.problem, advice):
                 outcome.failures[i] = replace(known, count=known.count + 1)
                 return
-        found = op, verdict.problem, verdict.detail, None, describe(op, arguments)
+        found = op, verdict.problem, verdict.detail, None, KERNELS[op].describe(arguments)
         outcome.failures.append(Failure(*found, (), 1, verdict.pattern, (), "", advice))
 
 
@@ -99,10 +98,10 @@ def check_model(
     tally = Tally(backend, oracle, bound, strict)
     chain = Chain(tally, "numpy")
     model, report = open_model(chain), Report(backend.name, seed, [], {}, bound=bound)
-    for training, mode in enumerate(("prediction", "training")):
-        x = example(model, bool(training))
+    for mode, training in ("prediction", False), ("training", True):
+        x = example(model, training)
         try:
-            run_pass(model, x, bool(training))
+            run_pass(model, x, training)
         except (NotImplementedError, ValueError) as error:
             if not training:
                 raise
@@ -112,6 +111,7 @@ def check_model(
                 f"{mode} on {mapped(lambda a: str(a.shape), x)}".replace("'", "")
             )
     report.outcomes = {name: tally.outcomes[name] for name in names if name in tally.outcomes}
-    if others := sorted({op for op, _ in chain.calls if op in names and op not in tally.outcomes}):
+    others = sorted({op for op, _ in chain.calls if op in names and op not in tally.outcomes})
+    if others:
         report.unavailable[", ".join(others)] = "left to other operations, or to numpy"
     return report

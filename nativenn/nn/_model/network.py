@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from nativenn._arguments import Shape, describe, real_array
 from nativenn._graph.gradients import downstream
-from nativenn._graph.lower import Cell
+from nativenn._graph.lower import Cell, check_supported
 from nativenn._graph.replay import Plan, Replay
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import Port, current, tracing
@@ -162,6 +162,8 @@ class Network:
         """Trace a trial batch, and set and return `growth`."""
         with self.tracing(shapes, training=training, rng=rng) as traced:
             values = downstream(current().graph, traced.inputs, through_integers=True)
+            if rng is not None:
+                check_supported(current().graph, self.store.backend)
         self._trial_shapes, self._trial_output = shapes, traced.output
         self.growth = max(t.size for t in values) / max(sum(map(math.prod, shapes)), 1)
         return self.growth

@@ -8,14 +8,19 @@ from weakref import WeakValueDictionary
 
 from numpy.typing import NDArray
 
-from nativenn._graph.lower import allocate, copier
+from nativenn._graph.lower import Backend, allocate, copier
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Graph, Node, Operation, Origin
 from nativenn._graph.passes import optimise
-from nativenn._graph.passes.prune import prune
+from nativenn._graph.passes.dead_code import remove_dead_code
+from nativenn._graph.passes.target import Target
+from nativenn._graph.passes.weights import WeightOnly
 from nativenn._graph.replay import Plan
 from nativenn._graph.tensor import Tensor
+from nativenn._graph.trace import Port
 from nativenn._graph.workspace import Workspace
 from nativenn.nn._model.store import Store
+from nativenn.ops._indexing import fetched_by
+from nativenn.ops._packing import INVERSES, pack_columns, pack_filters
 
 _PREPARE = Operation("prepare", several=True, early=True)
 _PREPARE.lowering(lambda backend, out, call: [call])
@@ -28,27 +33,57 @@ class Prepared:
     def __init__(self, t: Tensor, nodes: list[Node]) -> None:
         self.value, self._nodes = t, nodes
         self.sources = [node.options["port"][1] for node in nodes if node.op is INPUT]
-        self.reversible = len(self.sources) == 1 and all("undoing" in n.op.rules for n in nodes[1:])
+        self.reversible = len(self.sources) == 1 and all(n.op in INVERSES for n in nodes[1:])
         """Whether it only gives the elements of one weight other places."""
         self.tensor: Any = None
         self.version: object = None
         """The store's version that it was made from, unless that may have changed unseen."""
 
-    def plan(self, backend: Any, outside: bool) -> Plan:
+    def plan(self, backend: Backend, outside: bool) -> Plan:
         """Plan its nodes. The result lies in the arena, or else in a tensor that is lent."""
         output = Node(OUTPUT, (self.value,), (), {"port": _RESULT, "outside": outside}, Origin(), 0)
-        return Plan(Graph([*self._nodes, output]), backend, None, rewrite=lambda graph, _: graph)
+        return Plan(Graph([*self._nodes, output]), backend, None, optimised=True)
 
-    def recover(self, backend: Any) -> NDArray[Any]:
+    def recover(self, backend: Backend) -> NDArray[Any]:
         """Return the weight that it is made of, if it is `reversible`."""
-        array: NDArray[Any] = backend.to_numpy(self.tensor)
+        array = backend.to_numpy(self.tensor)
         for node in reversed(self._nodes[1:]):
-            array = node.op.rules["undoing"](array, *node.inputs, **node.options)
+            array = INVERSES[node.op](array, node)
         return array
 
 
+class _Assumptions:
+    """What the passes took for true of a model's weights. It is tested again when they change."""
+
+    def __init__(self, store: Store) -> None:
+        self.tests: list[Callable[[], bool]] = []
+        self._store = store
+        self._names: set[str] = set()
+        self._version: object = None
+
+    def read_weight(self, port: Port) -> NDArray[Any]:
+        """Return a weight's values for a test."""
+        self._names.add(port[1])
+        array: NDArray[Any] = self._store.backend.to_numpy(self._store.peek(port[1]))
+        return array
+
+    def confirm(self, version: object) -> None:
+        """Note that all tests passed at this version, unless a user may write to a weight."""
+        is_held = any(map(self._store.loans.is_held, self._names))
+        self._version = None if is_held else version
+
+    def hold(self) -> bool:
+        """Say whether all are still true."""
+        version = self._store.version
+        if self._version is not version:
+            if not all(test() for test in self.tests):
+                return False
+            self.confirm(version)
+        return True
+
+
 class _Cost(NamedTuple):
-    """Of a steady value: the weights that it comes from, and the elements read on the way."""
+    """The weights that a value comes from, and how many elements are read on the way to it."""
 
     weights: frozenset[Tensor]
     reads: int
@@ -66,31 +101,44 @@ class Preparation:
         self._workspace: Workspace | None = None
 
     def plan(self, graph: Graph, notes: Any) -> Plan:
-        """Plan a graph with no backward pass. Each port of the group ``prepared`` finds itself."""
-        return Plan(graph, self._store.backend, notes, rewrite=self._rewrite)
+        """Plan a graph that has no backward pass."""
+        store = self._store
+        ports = (node.options["port"] for node in graph if node.op is INPUT)
+        weights = {port for port in ports if port[0] == "tensor" and port[1] not in self._volatile}
+        assumptions, version = _Assumptions(store), store.version
+        target = Target(store.backend, weights, assumptions.read_weight, assumptions.tests)
+        graph = self._with_prepared_inputs(optimise(graph, target), target)
+        plan = Plan(graph, store.backend, notes, optimised=True)
+        if assumptions.tests:
+            assumptions.confirm(version)
+            plan.conditions.append(assumptions.hold)
+        return plan
 
-    def _rewrite(self, graph: Graph, backend: Any) -> Graph:
-        """Make inputs of the values that are worth keeping, and start by refreshing those."""
-        graph = optimise(graph, backend)
-        steady: dict[Tensor, Node] = {}
+    def _with_prepared_inputs(self, graph: Graph, target: Target) -> Graph:
+        """Make inputs of the values that are worth keeping, and start by refreshing those.
+
+        Such an input is in the group ``prepared``, and its name is the function that gives it.
+        """
+        weight_only = WeightOnly(target)
         costs: dict[Tensor, _Cost] = {}
         stubs: set[Node] = set()
         rest = Graph()
         for node in graph:
-            if self._is_steady(node, steady):
-                steady.update(dict.fromkeys(node.outputs, node))
-                costs.update(dict.fromkeys(node.outputs, cost := _cost_of(node, costs)))
-                if node.op.prepares or _is_worth_keeping(node, cost):
+            if weight_only.add(node):
+                cost = _cost_of(node, costs)
+                costs.update(dict.fromkeys(node.outputs, cost))
+                if _is_worth_keeping(node, cost):
                     own = [replace(node, outputs=(t,), inputs=()) for t in node.outputs]
                     stubs.update(own)
                     rest += own
                     continue
             rest.append(node)
-        rest, needed = prune(rest, backend), []
-        places = {node: i for i, node in enumerate(graph)}
+        rest = remove_dead_code(rest, target)
+        needed: list[Prepared] = []
         for i, node in enumerate(rest):
             if node in stubs:
-                needed.append(self._find(node.outputs[0], steady, places.__getitem__))
+                (t,) = node.outputs
+                needed.append(self._find(t, weight_only.ancestry(t)))
                 port = "prepared", partial(self._tensor, needed[-1], needed)
                 rest[i] = replace(node, op=INPUT, options={"port": port, "outside": True})
         if needed:
@@ -98,22 +146,13 @@ class Preparation:
             rest.insert(0, Node(_PREPARE, (), (), {"call": refresh}, Origin(), 0))
         return rest
 
-    def _is_steady(self, node: Node, steady: Collection[Tensor]) -> bool:
-        """Say whether a node gives the same results until the weights change."""
-        if node.op is INPUT:
-            group, name = node.options["port"]
-            return group == "tensor" and name not in self._volatile
-        return not node.op.effect and all(t in steady for t in node.reads())
-
-    def _find(
-        self, t: Tensor, producers: dict[Tensor, Node], place: Callable[[Node], int]
-    ) -> Prepared:
-        nodes, structure = _ancestry(t, producers)
+    def _find(self, t: Tensor, nodes: list[Node]) -> Prepared:
+        """Return what keeps ``t``. Another plan may compute the same already."""
+        key = _structure(t, nodes)
         with self._store.lock:
-            found = self._known.get(structure)
+            found = self._known.get(key)
             if found is None:
-                found = Prepared(t, sorted(nodes, key=place))
-                self._known[structure] = found
+                found = self._known[key] = Prepared(t, nodes)
             return found
 
     def _tensor(self, prepared: Prepared, needed: list[Prepared]) -> Any:
@@ -153,7 +192,8 @@ class Preparation:
         for prepared in sorted(stale, key=lambda p: -p.value.size):
             held = any(map(store.loans.is_held, prepared.sources))
             make = partial(prepared.plan, backend, outside=False)
-            (replay := space.get(prepared) or space.bind(prepared, make)).run()
+            replay = space.get(prepared) or space.bind(prepared, make)
+            replay.run()
             if prepared.tensor is None:
                 prepared.tensor = allocate(backend, prepared.value)
             # Other threads may be reading it, which only a copy of the same bits does not disturb.
@@ -168,34 +208,31 @@ def _cost_of(node: Node, costs: dict[Tensor, _Cost]) -> _Cost:
     if node.op is INPUT:
         return _Cost(frozenset(node.outputs), 0)
     earlier = [costs[t] for t in node.reads()]
-    reads = sum(cost.reads for cost in earlier) + sum(t.size for t in node.touched())
+    reads = sum(cost.reads for cost in earlier) + sum(t.size for t in fetched_by(node))
     return _Cost(frozenset().union(*(cost.weights for cost in earlier)), reads)
 
 
 def _is_worth_keeping(node: Node, cost: _Cost) -> bool:
-    """Say whether a node comes of reading all of its weights, and is no larger than those.
+    """Say whether a node packs, or comes of reading all of its weights and is no larger than those.
 
     A few rows of a table, or a broadcast, are quick to make, and differ for each shape of input.
     """
+    if node.op in (pack_filters, pack_columns):
+        return True
     if not cost.reads or node.op.view or any(t.dtype.kind != "f" for t in node.outputs):
         return False
     return 0 < sum(t.size for t in node.outputs) <= sum(t.size for t in cost.weights) <= cost.reads
 
 
-def _ancestry(t: Tensor, producers: dict[Tensor, Node]) -> tuple[list[Node], Hashable]:
-    """Return the nodes that ``t`` depends on, and a key that equal computations have in common."""
-    nodes, numbers = [producers[t]], {producers[t]: 0}
-
-    def name(value: Tensor) -> tuple[int, int]:
-        node = producers[value]
-        if numbers.setdefault(node, len(nodes)) == len(nodes):
-            nodes.append(node)
-        return numbers[node], list(map(id, node.outputs)).index(id(value))
-
-    key: list[Hashable] = [name(t)]
-    for node in nodes:  # which grows meanwhile
+def _structure(t: Tensor, nodes: list[Node]) -> Hashable:
+    """Return a key that equal computations of a value have in common."""
+    numbers: dict[Tensor | None, int] = {None: 0}
+    key: list[Hashable] = []
+    for node in nodes:
         options = {"data": node.options["array"].tobytes()} if node.op is CONSTANT else node.options
-        inputs = tuple(None if value is None else name(value) for value in node.inputs)
+        inputs = tuple(numbers[value] for value in node.inputs)
         specs = tuple((value.shape, value.dtype) for value in node.outputs)
         key.append((node.op, inputs, specs, tuple(options.items())))
-    return nodes, tuple(key)
+        for value in node.outputs:
+            numbers[value] = len(numbers)
+    return numbers[t], *key

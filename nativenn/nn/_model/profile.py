@@ -8,15 +8,25 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nativenn._arguments import Shape
+from nativenn._dispatch.chain import runner_of
+from nativenn._dispatch.kernel_call import BoundCall
+from nativenn._graph.lower import Backend, kernel_calls
 from nativenn._graph.node import OUTPUT, Node
 from nativenn._graph.replay import Replay
+from nativenn.ops._indexing import fetched_by
+from nativenn.ops._passes.epilogue import fused_steps
+from nativenn.ops._table import elementwise_chain
 
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.5
 
 
 @dataclass(frozen=True)
 class Row:
-    """One kernel. ``flops`` counts its products alone, as in a convolution or in attention."""
+    """One kernel. ``flops`` counts its products alone, as in a convolution or in attention.
+
+    ``backend`` names who ran it: a member of a chain, a subclass or its base, or ``"host"`` for
+    work in NumPy or Python.
+    """
 
     layer: str
     kernel: str
@@ -25,6 +35,7 @@ class Row:
     seconds: float
     flops: int
     bytes: int
+    backend: str
 
     @property
     def rate(self) -> str:
@@ -46,16 +57,18 @@ class Profile:
 
     def __repr__(self) -> str:
         kinds: dict[str, list[Row]] = defaultdict(list)
-        steps = [("layer", "kernel", "shapes", "time", "share", "rate")]
+        steps = [("layer", "kernel", "backend", "shapes", "time", "share", "rate")]
         for row in self.rows:
             shapes = " -> ".join(" ".join(map(str, side)) for side in (row.inputs, row.outputs))
-            steps.append((row.layer, row.kernel, shapes.strip(), *self._figures([row])))
+            steps.append(
+                (row.layer, row.kernel, row.backend, shapes.strip(), *self._figures([row]))
+            )
             kinds[row.kernel].append(row)
-        steps.append(("total", "", "", f"{self.seconds * 1e6:,.1f} us", "", ""))
+        steps.append(("total", "", "", "", f"{self.seconds * 1e6:,.1f} us", "", ""))
         sums = [("kernel", "calls", "time", "share", "rate")]
         for rows in sorted(kinds.values(), key=lambda rows: -sum(row.seconds for row in rows)):
             sums.append((rows[0].kernel, str(len(rows)), *self._figures(rows)))
-        return f"{_table(steps, '<<<>>>')}\n\n{_table(sums, '<>>>>')}"
+        return f"{_table(steps, '<<<<>>>')}\n\n{_table(sums, '<>>>>')}"
 
     def _figures(self, rows: list[Row]) -> tuple[str, str, str]:
         """Return the time, the share and the rate of some rows together."""
@@ -76,43 +89,54 @@ def _table(lines: Sequence[Sequence[str]], alignments: str) -> str:
     )
 
 
-def profile(backend: Any, replay: Replay, feeds: list[tuple[str, list[Any]]]) -> Profile:
+def profile(backend: Backend, replay: Replay, feeds: list[tuple[str, list[Any]]]) -> Profile:
     """Time each kernel within whole passes, where it finds the caches as it usually does.
 
     ``feeds`` has the group and the arrays of each stage's inputs.
     """
-    times: dict[Node, list[float]] = {n: [] for n, calls in replay.kernels if n.stage < len(feeds)}
+    kernels = [(node, calls) for node, calls in replay.kernels if node.stage < len(feeds)]
+    times: dict[Node, list[float]] = defaultdict(list)
     deadline = time.perf_counter() + _SECONDS
     for run in range(_MOST_RUNS):
         if run >= _FEWEST_RUNS and time.perf_counter() > deadline:
             break
         for stage, feed in enumerate(feeds):
             replay.feed(*feed)
-            for node, calls in (kernel for kernel in replay.kernels if kernel[0].stage == stage):
-                start = time.perf_counter()
-                for call in calls:
-                    call()
-                backend.synchronize()
-                times[node].append(time.perf_counter() - start)
-    return Profile(tuple(_row(node, statistics.median(runs)) for node, runs in times.items()))
+            for node, calls in kernels:
+                if node.stage == stage:
+                    times[node].append(_time(backend, calls))
+    rows = (_row(backend, node, calls, statistics.median(times[node])) for node, calls in kernels)
+    return Profile(tuple(rows))
+
+
+def _time(backend: Backend, calls: list[BoundCall]) -> float:
+    start = time.perf_counter()
+    for call in calls:
+        call()
+    backend.synchronize()
+    return time.perf_counter() - start
 
 
 def _name(node: Node) -> str:
     """Name a kernel, with all that has been fused into it."""
-    options = node.options
+    if node.op is OUTPUT:
+        return "copy"
+    if node.op is elementwise_chain:
+        return "+".join(function for function, *_ in node.options["steps"])
     if node.op.name == "numpy":
-        return f"numpy.{options['function'].__name__.strip('_')}"
-    steps = [step[0] for step in options.get("chain", ())]
-    steps = steps or ["copy" if node.op is OUTPUT else node.op.name]
-    steps += ["add"] * (node.op.takes_residual and node.inputs[0] is not None)
-    return "+".join(filter(None, [*steps, options.get("activation"), "clip" * ("clip" in options)]))
+        return f"numpy.{node.options['function'].__name__.strip('_')}"
+    return "+".join([node.op.name, *fused_steps(node)])
 
 
-def _row(node: Node, seconds: float) -> Row:
-    count = node.op.rules.get("arithmetic")
-    flops = 2 * count(node.result(node.outputs), *node.inputs, **node.options) if count else 0
-    moved = sum(t.size * t.dtype.itemsize for t in (*node.touched(), *node.outputs))
-    inputs = tuple(t.shape for t in node.reads() if t.shape)
-    layer = node.origin.layer.removeprefix("layer ").replace("'", "")
-    outputs = tuple(t.shape for t in node.outputs)
-    return Row(layer, _name(node), inputs, outputs, seconds, flops, moved)
+def _row(backend: Backend, node: Node, bound: list[BoundCall], seconds: float) -> Row:
+    calls = kernel_calls(backend, node)
+    return Row(
+        layer=node.origin.layer.removeprefix("layer ").replace("'", ""),
+        kernel=_name(node),
+        inputs=tuple(t.shape for t in node.reads() if t.shape),
+        outputs=tuple(t.shape for t in node.outputs),
+        seconds=seconds,
+        flops=2 * sum(call.kernel.multiply_adds(call.public_arguments()) for call in calls),
+        bytes=sum(t.size * t.dtype.itemsize for t in (*fetched_by(node), *node.outputs)),
+        backend=runner_of(backend, calls[-1].hook, bound[-1]) if calls else "host",
+    )

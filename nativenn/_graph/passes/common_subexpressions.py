@@ -1,15 +1,16 @@
 """Computing equal values once."""
 
 from collections.abc import Hashable
-from typing import Any
 
 from nativenn._graph.node import CONSTANT, INPUT, Graph, Node
+from nativenn._graph.passes.target import Target
 from nativenn._graph.tensor import Tensor
 
+# Larger constants are not compared, since reading them would cost more than a second copy does.
 _SMALL_CONSTANT = 4096
 
 
-def share(graph: Graph, backend: Any) -> Graph:
+def merge_common_subexpressions(graph: Graph, target: Target) -> Graph:
     """Drop each node that repeats an earlier one of its stage, or passes a value on unchanged."""
     names: dict[Tensor, Tensor] = {}
     seen: dict[Hashable, Node] = {}
@@ -18,16 +19,20 @@ def share(graph: Graph, backend: Any) -> Graph:
         node = node.renamed(names)
         if node.op.view and node.inputs[0].shape == node.outputs[0].shape:
             names[node.outputs[0]] = node.inputs[0]
-        elif (first := seen.setdefault(_identity(node), node)) is not node:
-            names.update(zip(node.outputs, first.outputs, strict=True))
-        else:
+            continue
+        first = seen.setdefault(_identity(node), node)
+        if first is node:
             kept.append(node)
+        else:
+            names.update(zip(node.outputs, first.outputs, strict=True))
     return kept
 
 
 def _identity(node: Node) -> Hashable:
-    if node.op is CONSTANT and (array := node.options["array"]).size <= _SMALL_CONSTANT:
-        return array.shape, array.dtype, array.tobytes()
+    if node.op is CONSTANT:
+        array = node.options["array"]
+        if array.size <= _SMALL_CONSTANT:
+            return array.shape, array.dtype, array.tobytes()
     if node.op.effect or node.op in (CONSTANT, INPUT):
         return node
     return node.op, node.stage, tuple(map(id, node.inputs)), tuple(node.options.items())

@@ -1,0 +1,23 @@
+"""What a graph is optimised for."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from nativenn._graph.lower import Backend
+from nativenn._graph.trace import Port
+
+
+@dataclass
+class Target:
+    """The backend that will run a graph, and the inputs that stay the same between its runs."""
+
+    backend: Backend
+    weights: Container[Port] = ()
+    """The ports of those inputs. Only a prediction has any."""
+    read_weight: Callable[[Port], NDArray[Any]] | None = None
+    """Returns the present values of one of them."""
+    assumptions: list[Callable[[], bool]] = field(default_factory=list)
+    """What the passes took for true of those values. The graph is right for as long as all hold."""

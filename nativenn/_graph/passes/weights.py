@@ -1,0 +1,79 @@
+"""The values that depend on constants and a model's weights alone, and not on its inputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from nativenn._graph.node import CONSTANT, INPUT, Node
+from nativenn._graph.passes.fold import evaluate
+from nativenn._graph.passes.target import Target
+from nativenn._graph.tensor import Tensor
+
+
+class WeightOnly:
+    """The set of those values in a graph, whose nodes are added in order."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._nodes: list[Node] = []
+        self._places: dict[Tensor, int] = {}
+
+    def __contains__(self, t: Tensor) -> bool:
+        return t in self._places
+
+    def add(self, node: Node) -> bool:
+        """Take in the graph's next node, and say whether it depends on the weights alone."""
+        if node.op is INPUT:
+            belongs = node.options["port"] in self._target.weights
+        else:
+            belongs = not node.op.effect and all(map(self._places.__contains__, node.reads()))
+        if belongs:
+            for t in node.outputs:
+                self._places[t] = len(self._nodes)
+            self._nodes.append(node)
+        return belongs
+
+    def ancestry(self, *tensors: Tensor) -> list[Node]:
+        """Return the nodes that compute these values, in order."""
+        places: set[int] = set()
+        waiting = list(tensors)
+        while waiting:
+            place = self._places[waiting.pop()]
+            if place not in places:
+                places.add(place)
+                waiting += self._nodes[place].reads()
+        return [self._nodes[place] for place in sorted(places)]
+
+    def assume(self, test: Callable[..., bool], *tensors: Tensor) -> bool:
+        """Say whether ``test`` holds for the values of these tensors.
+
+        If it does, the caller may rely on that: the test becomes one of the target's assumptions.
+        """
+        if not all(map(self.__contains__, tensors)):
+            return False
+        nodes, target = self.ancestry(*tensors), self._target
+
+        def holds() -> bool:
+            values = _present_values(nodes, target)
+            return test(*(values[t] for t in tensors))
+
+        if not holds():
+            return False
+        if any(node.op is INPUT for node in nodes):
+            target.assumptions.append(holds)
+        return True
+
+
+def _present_values(nodes: list[Node], target: Target) -> dict[Tensor, NDArray[Any]]:
+    values: dict[Tensor, NDArray[Any]] = {}
+    for node in nodes:
+        if node.op is INPUT:
+            assert target.read_weight is not None
+            arrays = [target.read_weight(node.options["port"])]
+        elif node.op is CONSTANT:
+            arrays = [node.options["array"]]
+        else:
+            arrays = evaluate(node, values, target.backend)
+        values.update(zip(node.outputs, arrays, strict=True))
+    return values

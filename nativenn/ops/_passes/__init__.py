@@ -1,0 +1,30 @@
+"""The passes that match patterns of operations, and the order of all passes."""
+
+from nativenn._graph.passes import PASSES
+from nativenn._graph.passes.common_subexpressions import merge_common_subexpressions
+from nativenn._graph.passes.dead_code import remove_dead_code
+from nativenn._graph.passes.fold import fold_constants
+from nativenn.ops._passes.batch_norm import fold_batch_norm
+from nativenn.ops._passes.channels_last import channels_last
+from nativenn.ops._passes.elementwise_chains import fuse_elementwise
+from nativenn.ops._passes.epilogue import fuse_epilogue
+from nativenn.ops._passes.optional_results import drop_optional_results
+from nativenn.ops._passes.packing import pack_conv_filters, pack_matrices
+from nativenn.ops._passes.pooling_gradients import mask_before_unpooling, sum_before_unpooling
+
+PASSES += [
+    merge_common_subexpressions,
+    remove_dead_code,
+    fold_constants,
+    drop_optional_results,
+    mask_before_unpooling,
+    sum_before_unpooling,
+    remove_dead_code,
+    fold_batch_norm,
+    channels_last,
+    # Only a packed product has the whole epilogue, and only plain filters can take in a scale.
+    pack_matrices,
+    fuse_epilogue,
+    pack_conv_filters,
+    fuse_elementwise,
+]
