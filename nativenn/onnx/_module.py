@@ -68,8 +68,6 @@ class Imported(Program):
 class OnnxGraph(Module):
     """Takes the graph's inputs in order or by name, and gives one tensor or a dict of them."""
 
-    _format = 2
-
     def __init__(self, *, graph: str, constants: dict[str, NDArray[Any]]) -> None:
         """Rebuild the module from a checkpoint's settings, which may be damaged."""
         description = Description.from_json(graph, constants)
