@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from nativenn import nn, optim
-from nativenn._interrupts import uninterrupted
+from nativenn._interrupts import expecting_updates, uninterrupted
 
 NAMES = ["SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2"]
 
@@ -64,3 +64,38 @@ def test_every_signal_is_delivered_after_the_outermost_call(handle):
     assert isinstance(caught.value.__context__, KeyboardInterrupt)
     assert events == ["updated", "terminated"]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_while_updates_are_expected_only_they_hold_a_signal_back(handle):
+    events = []
+    handle(signal.SIGTERM, lambda *event: events.append("first"))
+    handle(signal.SIGINT, signal.default_int_handler)
+
+    def second(*event):
+        events.append("second")
+
+    def update():
+        signal.raise_signal(signal.SIGTERM)
+        events.append("updated")
+
+    def epoch():
+        update()
+        uninterrupted(update)
+        handle(signal.SIGTERM, second)
+        uninterrupted(update)
+
+    expecting_updates(epoch)
+    assert events == ["first", "updated", "updated", "first", "updated", "second"]
+    assert signal.getsignal(signal.SIGTERM) is second
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_handler_from_outside_python_may_come_while_updates_are_expected(handle, tmp_path):
+    handle(signal.SIGTERM, lambda *event: None)
+    with open(tmp_path / "dump", "w") as dump:
+        try:
+            expecting_updates(faulthandler.register, signal.SIGTERM, dump, False)
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            faulthandler.unregister(signal.SIGTERM)
+    assert "most recent call first" in (tmp_path / "dump").read_text()
