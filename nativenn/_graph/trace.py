@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
 from types import FrameType
-from typing import Any, Generic, Literal, TypeVar, cast, overload
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,7 @@ Port = tuple[str, Any]
 
 _NOT_THE_USERS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
 
+_P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 
 ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
@@ -120,13 +121,14 @@ def current() -> Trace:
     return trace
 
 
-def recorded(f: Callable[..., Any]) -> Callable[..., Any]:
+def recorded(f: Callable[_P, _Result]) -> Callable[_P, _Result]:
     """Let an export see a call of ``f``, whose nodes would hide how they follow from lengths."""
 
     @wraps(f)
-    def function(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
         recorder = current().recorder
-        return f(*args, **kwargs) if recorder is None else recorder(f, args, kwargs)
+        result: _Result = f(*args, **kwargs) if recorder is None else recorder(f, args, kwargs)
+        return result
 
     return function
 

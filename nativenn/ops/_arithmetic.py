@@ -85,7 +85,7 @@ def _comparison(mask: Function) -> Callable[..., Tensor]:
 
 
 def _only_integers(name: str) -> None:
-    def refuse(*inputs: Tensor) -> None:
+    def refuse(*inputs: Tensor) -> Tensor:
         raise TypeError(f"{name}: it takes integer tensors, not {inputs[0].dtype} ones")
 
     _operator(name, refuse)
@@ -183,7 +183,7 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
 
 
 @public
-def clip(x: Operand, min: Operand = None, max: Operand = None) -> Tensor:
+def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """Return ``x`` limited to ``[min, max]``. At a limit, the gradient goes to ``x``."""
     x = tensor("clip", x)
     if min is not None:

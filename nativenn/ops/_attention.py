@@ -131,7 +131,7 @@ def attention(
     k: Operand,
     v: Operand,
     *,
-    mask: Operand = None,
+    mask: Operand | None = None,
     causal: bool = False,
     scale: float | None = None,
     dropout: float = 0.0,

@@ -3,10 +3,20 @@
 import numbers
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import (
+    Any,
+    Concatenate,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeGuard,
+    TypeVar,
+    cast,
+    overload,
+)
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from nativenn._arguments import FLOATS, INT64, Shape, broadcast_shape, describe
 from nativenn._dispatch.registry import get_backend
@@ -16,7 +26,7 @@ from nativenn._graph.trace import ACTIVE, current, operation, users_line
 
 BOOL = np.dtype(bool)
 _FLOAT_TYPES = set(FLOATS)
-Operand = Any
+Operand: TypeAlias = Tensor | ArrayLike
 """A tensor, an array-like or a number."""
 
 _P = ParamSpec("_P")
@@ -77,7 +87,7 @@ def alike(op: str, *operands: Operand, floating: bool = False) -> list[Tensor]:
     """
     types = {x.dtype if type(x) is Tensor else None for x in operands}
     if len(types) == 1 and types <= _FLOAT_TYPES:
-        return list(operands)
+        return cast("list[Tensor]", list(operands))
     given = [x if isinstance(x, Tensor) else as_array(op, x) for x in operands]
     float_types = [x.dtype for x in given if isinstance(x, Tensor) and x.dtype in FLOATS]
     if float_types:
@@ -110,7 +120,7 @@ def filled(shape: Shape, value: float, dtype: np.dtype[Any]) -> Tensor:
     return current().constant(np.broadcast_to(np.array(value, dtype), shape))
 
 
-def is_number(x: Operand) -> bool:
+def is_number(x: Operand) -> TypeGuard[float]:
     """Say whether ``x`` is one number that is known while tracing."""
     return isinstance(x, numbers.Real)
 

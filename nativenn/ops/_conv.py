@@ -15,8 +15,9 @@ from nativenn.ops._products import (
     with_bias,
     with_epilogue,
 )
-from nativenn.ops._window import lift, slide, spatial_shape
+from nativenn.ops._window import lift, over_images, spatial_shape
 from nativenn.traits import Window
+from nativenn.traits._convolution import convolution_geometry
 from nativenn.traits._epilogue import NO_CLIP, Clip
 from nativenn.traits.window import MAX_STEP, Padding, PerAxis, padding_pairs
 
@@ -121,7 +122,7 @@ def _hook(window: Window, which_pass: str) -> str:
 def conv(
     x: Operand,
     weight: Operand,
-    bias: Operand = None,
+    bias: Operand | None = None,
     *,
     stride: PerAxis = 1,
     padding: Padding = 0,
@@ -130,20 +131,18 @@ def conv(
 ) -> Tensor:
     """Correlate ``(N, C, *spatial)`` with a ``weight`` of ``(filters, C / groups, *kernel)``."""
     x, w, bias = with_bias("conv", x, weight, bias)
-    spatial, groups = spatial_shape("conv", x), integer("conv", "groups", groups, 1)
-    if w.ndim != x.ndim or w.shape[1] * groups != x.shape[1] or w.shape[0] % groups:
-        raise _misfit("conv", x, w, groups, "(filters, C / groups, *kernel)")
-    check_bias("conv", bias, w.shape[0])
-    window, size = slide("conv", spatial, w.shape[2:], stride, padding, dilation)
-    geometry = {"window": window, "groups": groups, "winograd": current().winograd}
-    return conv_op(x, w, bias, shape=(x.shape[0], w.shape[0], *size), **geometry)
+    spatial_shape("conv", x)
+    settings = groups, stride, padding, dilation
+    window, groups, shape = convolution_geometry("conv", x.shape, w.shape, *settings)
+    check_bias("conv", bias, shape[1])
+    return conv_op(x, w, bias, shape=shape, **_geometry(window, groups))
 
 
 @public
 def conv_transpose(
     x: Operand,
     weight: Operand,
-    bias: Operand = None,
+    bias: Operand | None = None,
     *,
     stride: PerAxis = 1,
     padding: Padding = 0,
@@ -156,22 +155,20 @@ def conv_transpose(
     x, w, bias = with_bias(op, x, weight, bias)
     spatial, groups = spatial_shape(op, x), integer(op, "groups", groups, 1)
     if w.ndim != x.ndim or w.shape[0] != x.shape[1] or w.shape[0] % groups or 0 in spatial:
-        raise _misfit(op, x, w, groups, "(C, filters / groups, *kernel)")
+        raise ValueError(
+            f"{op}: x has shape {x.shape} and weight has {w.shape}, but with groups={groups} they "
+            "must be (N, C, *spatial) and (C, filters / groups, *kernel)"
+        )
     check_bias(op, bias, w.shape[1] * groups)
     size = transposed_size(op, spatial, w.shape[2:], stride, padding, dilation, output_padding)
-    window, _ = slide(op, size, w.shape[2:], stride, padding, dilation)
     shape = (x.shape[0], w.shape[1] * groups, *size)
-    y = conv_transpose_op(
-        x, w, shape=shape, window=window, groups=groups, winograd=current().winograd
-    )
+    window, _, _ = convolution_geometry(op, shape, w.shape, groups, stride, padding, dilation)
+    y = conv_transpose_op(x, w, shape=shape, **_geometry(window, groups))
     return y if bias is None else bias_add(y, bias, axis=1)
 
 
-def _misfit(op: str, x: Tensor, w: Tensor, groups: int, layout: str) -> ValueError:
-    return ValueError(
-        f"{op}: x has shape {x.shape} and weight has {w.shape}, but with groups={groups} they must "
-        f"be (N, C, *spatial) and {layout}"
-    )
+def _geometry(window: Window, groups: int) -> dict[str, object]:
+    return {"window": over_images(window), "groups": groups, "winograd": current().winograd}
 
 
 def check_output_padding(

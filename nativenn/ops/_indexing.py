@@ -25,6 +25,7 @@ from nativenn._graph.trace import operation, recorded
 from nativenn.ops._arithmetic import where
 from nativenn.ops._base import Operand, filled, numpy, passing, public, tensor
 from nativenn.ops._movement import axes_of
+from nativenn.traits.movement import taken_shape
 
 
 class OutOfRange(IndexError, ValueError):
@@ -139,7 +140,8 @@ def _checked(
 
 @operation(hook="_take")
 def take_op(x: Tensor, indices: Tensor, axis: int) -> Spec:
-    return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+    _, shape = taken_shape("take", x.shape, indices.shape, axis)
+    return Spec(shape, x.dtype)
 
 
 @operation(hook="_take_backward")

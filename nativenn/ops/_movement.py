@@ -24,6 +24,8 @@ from nativenn._graph.tensor import Axes, Spec, Tensor
 from nativenn._graph.trace import current, operation
 from nativenn.ops._base import Operand, alike, filled, numpy, public, tensor
 from nativenn.ops._table import Function
+from nativenn.traits.elementwise import concat_shape, split_shapes
+from nativenn.traits.movement import transposed_shape
 
 _copy = Function("copy", lambda dy, y, x: dy)
 
@@ -87,7 +89,8 @@ def expand_dims(x: Operand, axis: int | tuple[int, ...]) -> Tensor:
 
 @operation(hook="_transpose")
 def transpose_op(x: Tensor, axes: Shape) -> Spec:
-    return Spec(tuple(x.shape[axis] for axis in axes), x.dtype)
+    _, shape = transposed_shape("transpose", x.shape, axes)
+    return Spec(shape, x.dtype)
 
 
 transpose_op.on_host(lambda x, axes: x.transpose(axes))
@@ -152,12 +155,8 @@ def or_zeros(gradients: Gradients, values: Sequence[Tensor]) -> list[Tensor]:
 
 @operation()
 def concat_op(*parts: Tensor, axis: int) -> Spec:
-    first = parts[0].shape
-    before, after = first[:axis], first[axis + 1 :]
-    for shape in (t.shape for t in parts):
-        if len(shape) != len(first) or (shape[:axis], shape[axis + 1 :]) != (before, after):
-            raise ValueError(f"concat: shapes {first} and {shape} may differ only in axis {axis}")
-    return Spec((*before, sum(t.shape[axis] for t in parts), *after), parts[0].dtype)
+    _, shape = concat_shape("concat", [t.shape for t in parts], axis)
+    return Spec(shape, parts[0].dtype)
 
 
 concat_op.on_host(lambda *parts, axis: np.concatenate(parts, axis))
@@ -202,7 +201,8 @@ def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
 
 @operation(several=True, hook="_split")
 def split_op(x: Tensor, sizes: Shape, axis: int) -> list[Spec]:
-    return [Spec((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in sizes]
+    _, shapes = split_shapes("split", x.shape, sizes, axis)
+    return [Spec(shape, x.dtype) for shape in shapes]
 
 
 @split_op.gradient

@@ -6,12 +6,13 @@ from nativenn._graph.node import Calls, Gradients
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
 from nativenn.traits._epilogue import Clip
+from nativenn.traits.norm import channel_shape
 
 
 @operation(several=True, hook="_batch_moments")
 def batch_moments(x: Tensor) -> list[Spec]:
     """Each channel's mean and variance. Their gradient is part of that of `batch_norm`."""
-    return [Spec(x.shape[1:2], x.dtype)] * 2
+    return [Spec(channel_shape("batch_norm", x.shape, 1), x.dtype)] * 2
 
 
 @operation(in_place=1, hook="_batch_norm")
@@ -19,8 +20,9 @@ def batch_norm(
     x: Tensor, mean: Tensor, var: Tensor, weight: Tensor, bias: Tensor, eps: float, training: bool
 ) -> Tensor:
     """In ``training``, the mean and the variance are those of ``x``."""
+    channels = channel_shape("batch_norm", x.shape, 1)
     for vector in mean, var, weight, bias:
-        if (vector.shape, vector.dtype) != (x.shape[1:2], x.dtype):
+        if (vector.shape, vector.dtype) != (channels, x.dtype):
             raise ValueError(f"batch_norm: {vector} does not fit the channels of {x}")
     return x
 

@@ -7,8 +7,9 @@ from nativenn._graph.node import Calls, Gradients
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, floats, public
-from nativenn.ops._window import lift, slide, spatial_shape
+from nativenn.ops._window import lift, over_images, spatial_shape
 from nativenn.traits import Window
+from nativenn.traits.pool import pooling_geometry
 from nativenn.traits.window import Padding, PerAxis
 
 
@@ -55,9 +56,9 @@ def max_pool(
     """Return the largest element of each window over ``(N, C, *spatial)``. Padding never wins."""
     op = "max_pool"
     (x,) = floats(op, x)
-    settings = kernel_size, stride, padding, dilation, flag(op, "ceil_mode", ceil_mode)
-    window, size = slide(op, spatial_shape(op, x), *settings)
-    return max_pool_op(x, size=size, window=window)
+    spatial_shape(op, x)
+    window, shape = pooling_geometry(op, x.shape, kernel_size, stride, padding, dilation, ceil_mode)
+    return max_pool_op(x, size=shape[2:], window=over_images(window))
 
 
 @operation()
@@ -114,7 +115,7 @@ def avg_pool(
     """Return the mean of each window over ``(N, C, *spatial)``."""
     op = "avg_pool"
     (x,) = floats(op, x)
-    settings = kernel_size, stride, padding, 1, flag(op, "ceil_mode", ceil_mode)
-    window, size = slide(op, spatial_shape(op, x), *settings)
+    spatial_shape(op, x)
+    window, shape = pooling_geometry(op, x.shape, kernel_size, stride, padding, 1, ceil_mode)
     counts = flag(op, "count_include_pad", count_include_pad)
-    return avg_pool_op(x, size=size, window=window, count_include_pad=counts)
+    return avg_pool_op(x, size=shape[2:], window=over_images(window), count_include_pad=counts)

@@ -12,7 +12,8 @@ from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, floats, public
 from nativenn.ops._elementwise import relu
 from nativenn.ops._movement import broadcast_to, transposed_from
-from nativenn.traits._epilogue import NO_CLIP, Clip
+from nativenn.traits._epilogue import NO_CLIP, Clip, check_bias_shape
+from nativenn.traits.linalg import linear_shape, product_shape
 
 RELU: Clip = (0.0, math.inf)
 """The one clip that `linear_op` and a channels-first convolution can apply."""
@@ -33,14 +34,12 @@ def _matrix(t: _Rows) -> _Rows:
     return rows
 
 
-def _product_shape(a: Shape, b: Shape, trans_a: bool, trans_b: bool) -> Shape:
-    return *a[:-2], a[-1] if trans_a else a[-2], b[-2] if trans_b else b[-1]
-
-
 @operation()
 def matmul_op(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Spec:
     """Two equally long stacks of matrices, or any rows ``(..., k)`` and one matrix."""
-    return Spec(_product_shape(a.shape, b.shape, trans_a, trans_b), a.dtype)
+    if a.ndim == b.ndim:
+        return Spec(product_shape("matmul", a.shape, b.shape, trans_a, trans_b), a.dtype)
+    return Spec(linear_shape("matmul", a.shape, b.shape if trans_b else b.shape[::-1]), a.dtype)
 
 
 def _product(a: Tensor, b: Tensor, trans_a: bool = False, trans_b: bool = False) -> Tensor:
@@ -94,7 +93,7 @@ def _lower_matmul_add(
         yield copy_call(backend, out, total)
     if len(a.shape) > len(b.shape):
         a = _matrix(a)
-    out = out.reshape(_product_shape(a.shape, b.shape, trans_a, trans_b))
+    out = out.reshape(product_shape("matmul", a.shape, b.shape, trans_a, trans_b))
     yield KernelCall("_gemm", out, a, b, trans_a, trans_b, 1.0, 1.0)
 
 
@@ -136,13 +135,9 @@ def matmul(a: Operand, b: Operand) -> Tensor:
 
 @operation()
 def linear_op(x: Tensor, w: Tensor, bias: Tensor | None, clip: Clip = NO_CLIP) -> Spec:
-    if w.ndim != 2 or x.shape[-1:] != w.shape[1:]:
-        raise ValueError(
-            f"linear: x has shape {x.shape} and weight has {w.shape}, but they must be (*, in) and "
-            "(out, in)"
-        )
-    check_bias("linear", bias, w.shape[0])
-    return Spec((*x.shape[:-1], w.shape[0]), x.dtype)
+    shape = linear_shape("linear", x.shape, w.shape)
+    check_bias("linear", bias, shape[-1])
+    return Spec(shape, x.dtype)
 
 
 def weight_grad(dy: Tensor, x: Tensor) -> Tensor:
@@ -177,7 +172,7 @@ def _linear_in_steps(x: Tensor, w: Tensor, bias: Tensor | None, clip: Clip = NO_
 
 
 @public
-def linear(x: Operand, weight: Operand, bias: Operand = None) -> Tensor:
+def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
     """Return ``x @ weight.T + bias``. ``weight`` is ``(out, in)``, and ``bias`` is ``(out,)``."""
     return linear_op(*with_bias("linear", x, weight, bias))
 
@@ -195,7 +190,7 @@ def with_epilogue(y: Tensor, bias: Tensor | None, axis: int, clip: Clip) -> Tens
 
 
 def with_bias(
-    op: str, x: Operand, weight: Operand, bias: Operand
+    op: str, x: Operand, weight: Operand, bias: Operand | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the three as float tensors, where the bias may be ``None``."""
     if bias is None:
@@ -207,8 +202,8 @@ def with_bias(
 
 def check_bias(op: str, bias: Tensor | None, channels: int) -> None:
     """Require one bias for each channel of the result."""
-    if bias is not None and bias.shape != (channels,):
-        raise ValueError(f"{op}: bias has shape {bias.shape}, but must have {(channels,)}")
+    if bias is not None:
+        check_bias_shape(op, bias.shape, channels)
 
 
 @operation(in_place=1)

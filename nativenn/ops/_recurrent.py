@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from nativenn._arguments import Shape
 from nativenn._graph.node import Gradients
 from nativenn._graph.tensor import Shaped, Spec, Tensor
 from nativenn._graph.trace import operation, recorded
@@ -15,7 +16,7 @@ from nativenn.ops._arithmetic import where
 from nativenn.ops._elementwise import sigmoid, tanh
 from nativenn.ops._movement import or_zeros, split, stack
 from nativenn.ops._products import bias_grad, linear, weight_grad
-from nativenn.traits.recurrent import GRU_SAVED, LSTM_SAVED
+from nativenn.traits.recurrent import GRU_SAVED, LSTM_SAVED, backward_shape, forward_shape
 
 Tensors = Sequence[Tensor]
 
@@ -25,9 +26,9 @@ def real_steps(lengths: Tensor, steps: int) -> Tensor:
     return lengths[:, None] > np.arange(steps)[:, None, None]
 
 
-def _results(x: Tensor, states: Tensors, saved: int) -> list[Shaped]:
-    shape = (x.shape[0], *states[0].shape)
-    return [Spec(shape, x.dtype), *states, Spec((saved, *shape), x.dtype)]
+def _results(shape: Shape, states: Tensors, saved: int) -> list[Shaped]:
+    dtype = states[0].dtype
+    return [Spec(shape, dtype), *states, Spec((saved, *shape), dtype)]
 
 
 def unrolled(
@@ -53,7 +54,8 @@ def unrolled(
 def lstm(
     x: Tensor, weight: Tensor, h: Tensor, c: Tensor, lengths: Tensor | None, reverse: bool
 ) -> list[Shaped]:
-    return _results(x, [h, c], LSTM_SAVED)
+    shape = forward_shape("lstm", 4, x.shape, weight.shape, h=h.shape, c=c.shape)
+    return _results(shape, [h, c], LSTM_SAVED)
 
 
 @operation(several=True, hook="_lstm_backward")
@@ -66,7 +68,7 @@ def _lstm_grad(
     lengths: Tensor | None,
     reverse: bool,
 ) -> list[Shaped]:
-    return [Spec((*dy.shape[:2], 4 * dy.shape[2]), dy.dtype), dh, dc]
+    return [Spec(backward_shape("lstm", 4, dy.shape, weight.shape), dy.dtype), dh, dc]
 
 
 @lstm.gradient
@@ -101,14 +103,15 @@ def _lstm_in_steps(
 def gru(
     x: Tensor, weight: Tensor, bias: Tensor, h: Tensor, lengths: Tensor | None, reverse: bool
 ) -> list[Shaped]:
-    return _results(x, [h], GRU_SAVED)
+    shape = forward_shape("gru", 3, x.shape, weight.shape, h=h.shape)
+    return _results(shape, [h], GRU_SAVED)
 
 
 @operation(several=True, hook="_gru_backward")
 def _gru_grad(
     dy: Tensor, dh: Tensor, saved: Tensor, weight: Tensor, lengths: Tensor | None, reverse: bool
 ) -> list[Shaped]:
-    gates = Spec((*dy.shape[:2], 3 * dy.shape[2]), dy.dtype)
+    gates = Spec(backward_shape("gru", 3, dy.shape, weight.shape), dy.dtype)
     return [gates, gates, dh]
 
 

@@ -14,6 +14,7 @@ from nativenn.ops._base import Operand, floats, passing, public, stop_gradient, 
 from nativenn.ops._elementwise import exp, log
 from nativenn.ops._indexing import flip
 from nativenn.ops._movement import axes_of, broadcast_to, expand_dims
+from nativenn.traits.reduction import reduced_shape
 
 
 def _along_axis(name: str, in_numpy: Rule) -> Primitive[Tensor]:
@@ -21,7 +22,7 @@ def _along_axis(name: str, in_numpy: Rule) -> Primitive[Tensor]:
 
     @operation(name=name, hook=f"_{name}", host_rule=in_numpy)
     def reduction(x: Tensor, axis: int) -> Spec:
-        shape = x.shape if name == "cumsum" else x.shape[:axis] + x.shape[axis + 1 :]
+        shape = x.shape if name == "cumsum" else reduced_shape(name, x.shape, axis)[1]
         return Spec(shape, INT64 if name == "argmax" else x.dtype)
 
     return reduction

@@ -21,13 +21,13 @@ from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, floats, public
 from nativenn.ops._window import spatial_shape
-from nativenn.traits.resample import MODES
+from nativenn.traits.resample import MODES, interpolated_shape
 from nativenn.traits.window import PerAxis
 
 
 @operation(hook="_interpolate")
 def interpolate_op(x: Tensor, size: Shape, mode: str, align_corners: bool) -> Spec:
-    return Spec(x.shape[:2] + size, x.dtype)
+    return Spec(interpolated_shape("interpolate", x.shape, size), x.dtype)
 
 
 @operation(hook="_interpolate_backward")

@@ -1,13 +1,18 @@
 """Normalisation within each sample: layer, RMS and group norm."""
 
 import math
+from functools import partial
 
-from nativenn._arguments import integer, non_negative
-from nativenn._graph.node import Gradients
+from nativenn._arguments import non_negative
+from nativenn._graph.node import Gradients, Rule
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, filled, floats, public
 from nativenn.ops._elementwise import sqrt
+from nativenn.traits.norm import channel_shape
+from nativenn.traits.sample_norm import check_groups, feature_shape
+
+_NEUTRAL = {"weight": 1, "bias": 0}
 
 
 def _scaled(x: Tensor, eps: float) -> Tensor:
@@ -76,55 +81,51 @@ def _group_norm_in_steps(
     return _standardised(sets, eps).reshape(x.shape) * weight.reshape(column) + bias.reshape(column)
 
 
-def _operands(op: str, x: Operand, axis: int, **vectors: Operand) -> list[Tensor]:
-    """Return ``x`` and the vectors along its ``axis`` as tensors. An absent one changes nothing."""
+def _operands(op: str, x: Operand, shape_rule: Rule, **vectors: Operand | None) -> list[Tensor]:
+    """Return ``x`` and the vectors as tensors. One that is absent becomes one that does nothing."""
     given = {name: vector for name, vector in vectors.items() if vector is not None}
-    x, *present = floats(op, x, *given.values())
-    if not -x.ndim <= axis < x.ndim:
-        rule = "needs an axis to normalise" if axis < 0 else "must be (N, C, *spatial)"
-        raise ValueError(f"{op}: x has shape {x.shape}, but {rule}")
-    shape, tensors = (x.shape[axis],), dict(zip(given, present, strict=True))
-    for name, vector in tensors.items():
-        if vector.shape != shape:
-            raise ValueError(
-                f"{op}: {name} has shape {vector.shape}, but must have {shape} to match axis "
-                f"{axis} of x, which has {x.shape}"
-            )
-    neutral = {"weight": 1, "bias": 0}
+    first, *present = floats(op, x, *given.values())
+    tensors = dict(zip(given, present, strict=True))
+    shape = shape_rule(op, first.shape, **{name: t.shape for name, t in tensors.items()})
     for name in vectors:
         if name not in tensors:
-            tensors[name] = filled(shape, neutral[name], x.dtype)
-    return [x, *(tensors[name] for name in vectors)]
+            tensors[name] = filled(shape, _NEUTRAL[name], first.dtype)
+    return [first, *(tensors[name] for name in vectors)]
 
 
 @public
 def layer_norm(
-    x: Operand, weight: Operand = None, bias: Operand = None, *, eps: float = 1e-5
+    x: Operand, weight: Operand | None = None, bias: Operand | None = None, *, eps: float = 1e-5
 ) -> Tensor:
     """Return ``(x - mean) / sqrt(var + eps) * weight + bias`` along the last axis."""
     op = "layer_norm"
-    operands = _operands(op, x, -1, weight=weight, bias=bias)
+    operands = _operands(op, x, feature_shape, weight=weight, bias=bias)
     return _layer_norm(*operands, eps=non_negative(op, "eps", eps))
 
 
 @public
-def rms_norm(x: Operand, weight: Operand = None, *, eps: float = 1e-5) -> Tensor:
+def rms_norm(x: Operand, weight: Operand | None = None, *, eps: float = 1e-5) -> Tensor:
     """Return ``x / sqrt(mean(x**2) + eps) * weight`` along the last axis."""
     op = "rms_norm"
-    return _rms_norm(*_operands(op, x, -1, weight=weight), eps=non_negative(op, "eps", eps))
+    return _rms_norm(
+        *_operands(op, x, feature_shape, weight=weight), eps=non_negative(op, "eps", eps)
+    )
 
 
 @public
 def group_norm(
-    x: Operand, num_groups: int, weight: Operand = None, bias: Operand = None, *, eps: float = 1e-5
+    x: Operand,
+    num_groups: int,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    *,
+    eps: float = 1e-5,
 ) -> Tensor:
     """As `layer_norm`, over each of ``num_groups`` runs of the channels of ``(N, C, *spatial)``.
 
     ``weight`` and ``bias`` have an entry for each channel.
     """
     op = "group_norm"
-    x, *vectors = _operands(op, x, 1, weight=weight, bias=bias)
-    groups = integer(op, "num_groups", num_groups, 1)
-    if x.shape[1] % groups or groups > max(x.shape[1], 1):
-        raise ValueError(f"{op}: num_groups is {groups}, but must divide the {x.shape[1]} channels")
+    x, *vectors = _operands(op, x, partial(channel_shape, axis=1), weight=weight, bias=bias)
+    groups = check_groups(op, x.shape, num_groups)
     return _group_norm(x, *vectors, groups=groups, eps=non_negative(op, "eps", eps))

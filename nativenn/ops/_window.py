@@ -4,7 +4,6 @@ from nativenn._arguments import Shape
 from nativenn._graph.lower import BackendTensor
 from nativenn._graph.tensor import Tensor
 from nativenn.traits import Window
-from nativenn.traits.window import Padding, PerAxis, resolve_window
 
 
 def lift(t: BackendTensor) -> BackendTensor:
@@ -34,23 +33,13 @@ def spatial_shape(op: str, x: Tensor) -> Shape:
     return x.shape[2:]
 
 
-def slide(
-    op: str,
-    spatial: Shape,
-    kernel: PerAxis,
-    stride: PerAxis | None,
-    padding: Padding,
-    dilation: PerAxis,
-    ceil_mode: bool | None = None,
-) -> tuple[Window, Shape]:
-    """Return a hook's window, and the output's lengths. Only pooling gives ``ceil_mode``."""
-    pooling = {"ceil_mode": bool(ceil_mode), "pooling": ceil_mode is not None}
-    window, size = resolve_window(op, spatial, kernel, stride, padding, dilation, **pooling)
-    if len(spatial) == 1:
-        window = Window(
-            kernel=(1, *window.kernel),
-            stride=(1, *window.stride),
-            padding=((0, 0), *window.padding),
-            dilation=(1, *window.dilation),
-        )
-    return window, size
+def over_images(window: Window) -> Window:
+    """Return a window over lines as one over images of height one, and others as they are."""
+    if len(window.kernel) != 1:
+        return window
+    return Window(
+        kernel=(1, *window.kernel),
+        stride=(1, *window.stride),
+        padding=((0, 0), *window.padding),
+        dilation=(1, *window.dilation),
+    )

@@ -133,7 +133,7 @@ def random_hooks(seed):
     plain = [name for name in KERNEL_HOOKS if not any(part in name for part in fused)]
     common = ["_relu", "_add", "_mul", "_gemm", "_bias_add", "_batch_norm", "_conv2d_forward"]
     rng = np.random.default_rng(seed)
-    hooks = {*rng.choice(plain, 8).tolist(), *rng.choice(common, 2).tolist()}
+    hooks = {"_mul", "_reduce_sum", *rng.choice(plain, 8).tolist(), *rng.choice(common, 2).tolist()}
     # A backend may move its own sum into its own product, and its norm into its convolution.
     hooks = hooks - {"_add"} if "_gemm" in hooks else hooks | {"_add"}
     if any("batch" in name for name in hooks):

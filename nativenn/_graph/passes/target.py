@@ -1,6 +1,6 @@
 """What a graph is optimised for."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,7 @@ class Target:
     """The backend that will run a graph, and the inputs that stay the same between its runs."""
 
     backend: Backend
-    weights: Container[Port] = ()
-    """The ports of those inputs. Only a prediction has any."""
-    read_weight: Callable[[Port], NDArray[Any]] | None = None
-    """Returns the present values of one of them."""
+    weights: Mapping[Port, Callable[[], NDArray[Any]]] = field(default_factory=dict)
+    """For each of those inputs, a function that reads its values. Only a prediction has any."""
     assumptions: list[Callable[[], bool]] = field(default_factory=list)
     """What the passes took for true of those values. The graph is right for as long as all hold."""

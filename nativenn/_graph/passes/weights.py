@@ -1,12 +1,9 @@
 """The values that depend on constants and a model's weights alone, and not on its inputs."""
 
 from collections.abc import Callable
-from typing import Any
 
-from numpy.typing import NDArray
-
-from nativenn._graph.node import CONSTANT, INPUT, Node
-from nativenn._graph.passes.fold import evaluate
+from nativenn._graph.node import INPUT, Graph, Node
+from nativenn._graph.passes.constant_folding import known_value
 from nativenn._graph.passes.target import Target
 from nativenn._graph.tensor import Tensor
 
@@ -52,28 +49,16 @@ class WeightOnly:
         """
         if not all(map(self.__contains__, tensors)):
             return False
-        nodes, target = self.ancestry(*tensors), self._target
+        target, nodes = self._target, Graph(self.ancestry(*tensors))
+        producers = nodes.producers()
+        ports = {node.outputs[0]: node.options["port"] for node in nodes if node.op is INPUT}
 
         def holds() -> bool:
-            values = _present_values(nodes, target)
-            return test(*(values[t] for t in tensors))
+            known = {t: target.weights[port]() for t, port in ports.items()}
+            return test(*(known_value(t, producers, known, target.backend) for t in tensors))
 
         if not holds():
             return False
-        if any(node.op is INPUT for node in nodes):
+        if ports:
             target.assumptions.append(holds)
         return True
-
-
-def _present_values(nodes: list[Node], target: Target) -> dict[Tensor, NDArray[Any]]:
-    values: dict[Tensor, NDArray[Any]] = {}
-    for node in nodes:
-        if node.op is INPUT:
-            assert target.read_weight is not None
-            arrays = [target.read_weight(node.options["port"])]
-        elif node.op is CONSTANT:
-            arrays = [node.options["array"]]
-        else:
-            arrays = evaluate(node, values, target.backend)
-        values.update(zip(node.outputs, arrays, strict=True))
-    return values

@@ -16,7 +16,6 @@ from nativenn._graph.passes.target import Target
 from nativenn._graph.passes.weights import WeightOnly
 from nativenn._graph.replay import Plan
 from nativenn._graph.tensor import Tensor
-from nativenn._graph.trace import Port
 from nativenn._graph.workspace import Workspace
 from nativenn.nn._model.store import Store
 from nativenn.ops._indexing import fetched_by
@@ -61,10 +60,10 @@ class _Assumptions:
         self._names: set[str] = set()
         self._version: object = None
 
-    def read_weight(self, port: Port) -> NDArray[Any]:
+    def read_weight(self, name: str) -> NDArray[Any]:
         """Return a weight's values for a test."""
-        self._names.add(port[1])
-        array: NDArray[Any] = self._store.backend.to_numpy(self._store.peek(port[1]))
+        self._names.add(name)
+        array: NDArray[Any] = self._store.backend.to_numpy(self._store.peek(name))
         return array
 
     def confirm(self, version: object) -> None:
@@ -103,10 +102,14 @@ class Preparation:
     def plan(self, graph: Graph, notes: Any) -> Plan:
         """Plan a graph that has no backward pass."""
         store = self._store
-        ports = (node.options["port"] for node in graph if node.op is INPUT)
-        weights = {port for port in ports if port[0] == "tensor" and port[1] not in self._volatile}
         assumptions, version = _Assumptions(store), store.version
-        target = Target(store.backend, weights, assumptions.read_weight, assumptions.tests)
+        ports = (node.options["port"] for node in graph if node.op is INPUT)
+        weights = {
+            (group, name): partial(assumptions.read_weight, name)
+            for group, name in ports
+            if group == "tensor" and name not in self._volatile
+        }
+        target = Target(store.backend, weights, assumptions.tests)
         graph = self._with_prepared_inputs(optimise(graph, target), target)
         plan = Plan(graph, store.backend, notes, optimised=True)
         if assumptions.tests:

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from nativenn._arguments import Shape
 from nativenn._dispatch.registry import get_backend
 from nativenn._graph.gradients import downstream
-from nativenn._graph.known import known_value
 from nativenn._graph.node import CONSTANT, INPUT, Graph, Node
+from nativenn._graph.passes.constant_folding import known_value
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._model.row_axes import Step, step_of
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._graph.known import known_value
 from nativenn._graph.node import CONSTANT
+from nativenn._graph.passes.constant_folding import known_value
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn.onnx._description import widened

@@ -12,7 +12,7 @@ from nativenn.onnx._operators.context import afford
 from nativenn.onnx._operators.table import Flag, Ints, Value, Weight, operator
 from nativenn.ops._base import filled
 from nativenn.ops._products import bias_add
-from nativenn.ops._window import slide
+from nativenn.traits.pool import pooling_geometry
 from nativenn.traits.window import Pairs
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -149,7 +149,8 @@ def AveragePool(
         return ops.avg_pool(x, kernel_shape, strides, padding, **counting)
     # `ops.avg_pool` has no dilation, so a convolution sums each window.
     window = kernel_shape, strides, padding, dilations
-    _, size = slide("AveragePool", x.shape[2:], *window, bool(ceil_mode))
+    _, shape = pooling_geometry("AveragePool", x.shape, *window, bool(ceil_mode))
+    size = shape[2:]
     counts, wider = [], []
     for n, m, k, s, (before, after), d in zip(x.shape[2:], size, *window, strict=True):
         afford(m * k + math.prod(size))

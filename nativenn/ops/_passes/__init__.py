@@ -2,8 +2,8 @@
 
 from nativenn._graph.passes import PASSES
 from nativenn._graph.passes.common_subexpressions import merge_common_subexpressions
+from nativenn._graph.passes.constant_folding import fold_constants
 from nativenn._graph.passes.dead_code import remove_dead_code
-from nativenn._graph.passes.fold import fold_constants
 from nativenn.ops._passes.batch_norm import fold_batch_norm
 from nativenn.ops._passes.channels_last import channels_last
 from nativenn.ops._passes.elementwise_chains import fuse_elementwise

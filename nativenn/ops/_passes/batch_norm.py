@@ -65,7 +65,8 @@ def _layer_before(rewriter: Rewriter, y: Tensor) -> tuple[Node, Tensor | None] |
     """Return the node whose weights make the channels of ``y``, and its bias."""
     node, bias = rewriter.exclusive_producer(y), None
     if node is not None and node.op is bias_add and node.options["axis"] == 1:
-        node, bias = rewriter.exclusive_producer(node.inputs[0]), node.inputs[1]
+        unbiased, bias = node.inputs
+        node = rewriter.exclusive_producer(unbiased)
     if node is None:
         return None
     if node.op is conv_transpose_op:

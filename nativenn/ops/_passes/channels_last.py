@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from nativenn._arguments import Shape
 from nativenn._graph.node import Graph, Node
-from nativenn._graph.passes.fold import fold_constants
+from nativenn._graph.passes.constant_folding import fold_constants
 from nativenn._graph.passes.target import Target
 from nativenn.ops._conv import conv_filter_grad, conv_op, conv_transpose_op
 from nativenn.ops._passes.channels_last_forms import FORMS

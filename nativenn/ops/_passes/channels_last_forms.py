@@ -9,6 +9,7 @@ from typing import Any
 from nativenn._arguments import FLOAT32
 from nativenn._dispatch.owners import may_take_over
 from nativenn._graph.node import Node, Operation
+from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn.ops import _conv, _conv_nhwc, _indexing, _movement, _norm, _pool, _resample
 from nativenn.ops._passes.layout import (
@@ -174,7 +175,8 @@ def _reshape(node: Node) -> Replacement:
 @_form_of(_movement.transpose_op)
 def _transpose(node: Node) -> Replacement:
     """Tracing it again joins it to the transpose before it."""
-    return _movement.transpose(node.inputs[0], node.options["axes"])
+    x: Tensor = node.inputs[0]
+    return x.transpose(node.options["axes"])
 
 
 @_form_of(_movement.concat_op)

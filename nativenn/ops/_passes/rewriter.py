@@ -10,8 +10,8 @@ from nativenn._dispatch.owners import is_one_complete_layer, may_take_over, owne
 from nativenn._graph.lower import kernel_calls
 from nativenn._graph.node import Graph, Node, Operation
 from nativenn._graph.passes.common_subexpressions import merge_common_subexpressions
+from nativenn._graph.passes.constant_folding import fold_constants
 from nativenn._graph.passes.dead_code import remove_dead_code
-from nativenn._graph.passes.fold import fold_constants
 from nativenn._graph.passes.target import Target
 from nativenn._graph.passes.weights import WeightOnly
 from nativenn._graph.tensor import Tensor

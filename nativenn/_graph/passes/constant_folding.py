@@ -1,12 +1,13 @@
 """Computing what depends on constants alone, while the plan is made."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
 
 from nativenn._graph.lower import Backend, allocate, lower, upload
-from nativenn._graph.node import CONSTANT, Graph, Node
+from nativenn._graph.node import CONSTANT, INPUT, Graph, Node
 from nativenn._graph.passes.target import Target
 from nativenn._graph.tensor import PYTHON, Tensor
 
@@ -19,7 +20,7 @@ def fold_constants(graph: Graph, target: Target) -> Graph:
         if node.op is CONSTANT:
             known[node.outputs[0]] = node.options["array"]
         elif _can_fold(node, known):
-            arrays = evaluate(node, known, target.backend)
+            arrays = _evaluate(node, known, target.backend)
             for t, array in zip(node.outputs, arrays, strict=True):
                 known[t] = array
                 options = {"array": array}
@@ -27,6 +28,34 @@ def fold_constants(graph: Graph, target: Target) -> Graph:
             continue
         folded.append(node)
     return folded
+
+
+def known_value(
+    value: Tensor,
+    producers: Mapping[Tensor, Node],
+    known: dict[Tensor, NDArray[Any]],
+    backend: Backend,
+) -> NDArray[Any] | None:
+    """Compute a value now, or return ``None`` if it depends on an input that is not ``known``.
+
+    ``known`` also keeps what is computed on the way, for the next call.
+    """
+    waiting = [value]
+    while waiting:
+        t = waiting.pop()
+        if t in known:
+            continue
+        node = producers[t]
+        unknown = [operand for operand in node.reads() if operand not in known]
+        if node.op is INPUT:
+            return None
+        if node.op is CONSTANT:
+            known[t] = node.options["array"]
+        elif unknown:
+            waiting += [t, *unknown]
+        else:
+            known.update(zip(node.outputs, _evaluate(node, known, backend), strict=True))
+    return known[value]
 
 
 def _can_fold(node: Node, known: dict[Tensor, NDArray[Any]]) -> bool:
@@ -40,7 +69,9 @@ def _can_fold(node: Node, known: dict[Tensor, NDArray[Any]]) -> bool:
     )
 
 
-def evaluate(node: Node, known: dict[Tensor, NDArray[Any]], backend: Backend) -> list[NDArray[Any]]:
+def _evaluate(
+    node: Node, known: dict[Tensor, NDArray[Any]], backend: Backend
+) -> list[NDArray[Any]]:
     """Return the results of a node whose inputs are ``known``."""
     if node.op.view:
         return [known[node.inputs[0]].reshape(node.outputs[0].shape)]
