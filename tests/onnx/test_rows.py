@@ -110,6 +110,22 @@ def test_only_rows_that_stay_apart_are_cut(nodes, batch_size, tmp_path, monkeypa
     assert (most < ROWS) == (nodes in APART)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "is_cut"),
+    [
+        ("u = Unsqueeze(x, second) y = Squeeze(u)", False),
+        (f"{COUNT} c = Greater(n, one) f = Cast <to = 1> (c) y = Mul(x, f)", False),
+        (MIXING[-1].replace("Less(n, limit)", "Equal(n, one)"), False),
+        *((nodes, True) for nodes in APART),
+    ],
+)
+def test_a_last_piece_of_one_row(nodes, is_cut, tmp_path, monkeypatch):
+    data, x = graph(nodes), normal(257, 8)
+    y, most = predicted(load(saved(tmp_path, data)), x, monkeypatch)
+    assert_alike(y, theirs(data, {"x": x}))
+    assert (most < len(x)) == is_cut
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_movements_around_one_softmax(seed, tmp_path, monkeypatch):
     """The graph is cut unless the softmax runs along the rows, wherever they have been moved."""

@@ -27,6 +27,7 @@ Shapes = tuple[Shape, ...]
 
 _MAX_VERDICTS = 1024
 _MAX_INDICES = 2**26  # of one `take`, to be computed for a proof
+_MOVEMENTS = ("reshape", "transpose", "copy", "slice", "take", "numpy")
 
 PROVING = ContextVar("proving", default=False)
 """Whether the current trace serves a proof. It is never run, so it may hold `by_row` nodes."""
@@ -76,11 +77,15 @@ class Splitter:
             whole = traced(rows)
         if whole is None:
             return False
-        # A single row has no axis to follow, so two stand in for it.
-        for piece in {max(size, 2), max(count % size or size, 2)}:
-            part = traced(piece)
+        for piece in {size, count % size or size}:
+            # A single row has no axis to follow, so it is compared with a pair.
+            part = traced(max(piece, 2))
             if part is None or not keeps_rows_apart(whole, part):
                 return False
+            if piece == 1:
+                single = traced(1)
+                if single is None or _outline(single) != _outline(part):
+                    return False
         return True
 
 
@@ -223,6 +228,24 @@ def _needed_steps(traced: Traced) -> list[Step]:
         steps.append(step)
         needed.update(t for t in step.inputs if t is not None)
     return steps[::-1]
+
+
+def _outline(traced: Traced) -> list[Any]:
+    """Return the operations on the rows, the numbers that they use, and a row's output shapes.
+
+    Movements are left out, since an axis of length 1 turns many of them into reshapes.
+    """
+    data = downstream(traced.graph, traced.inputs, through_integers=True)
+    producers = traced.graph.producers()
+    outline: list[Any] = [t.shape[1:] for t in traced.outputs]
+    for step in _needed_steps(traced):
+        if step.node.op.name in _MOVEMENTS or data.isdisjoint(step.inputs):
+            continue
+        outline.append(step.node.op)
+        for t in step.inputs:
+            if t is not None and not t.ndim and producers[t].op is CONSTANT:
+                outline.append(producers[t].options["array"].tobytes())
+    return outline
 
 
 def _carried(step: Step, given: list[_Rows | None], by_position: bool) -> list[_Rows]:

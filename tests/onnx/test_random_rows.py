@@ -1,0 +1,61 @@
+"""Whatever a random program does with its rows, its results do not depend on how they are cut."""
+
+import numpy as np
+
+from nativenn import nn, ops
+from tests.onnx.support import assert_alike, normal
+
+ROWS = 260
+
+
+def merged(x, axis):
+    return x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
+
+
+def along(x, axis):
+    return np.linspace(0, 1, x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
+
+
+# Each keeps the shape of a tensor of three axes.
+STEPS = [
+    ops.softmax,
+    ops.cumsum,
+    ops.flip,
+    lambda x, axis: x - x.mean(axis, keepdims=True),
+    lambda x, axis: x + along(x, axis),
+    lambda x, axis: x * (x.shape[axis] % 7 + 1),
+    lambda x, axis: x + np.ones(x.shape),
+    lambda x, axis: ops.concat(ops.split(x, [1], axis)[::-1], axis),
+    lambda x, axis: ops.take(x, np.arange(x.shape[axis]), axis),
+    lambda x, axis: ops.take(x, np.arange(x.shape[axis]) // 2, axis),
+    lambda x, axis: x + ops.take_along_axis(x, ops.argmax(x, axis, keepdims=True), axis),
+    lambda x, axis: ops.softmax(merged(x, axis // 2), axis % 2).reshape(x.shape),
+    lambda x, axis: ops.tanh(x.T.reshape(x.shape)).reshape(x.shape[::-1]).T,
+    lambda x, axis: x.T.reshape(x.shape),
+    lambda x, axis: ops.tanh(x @ x.mT) @ x,
+    lambda x, axis: ops.attention(*[ops.expand_dims(x, axis % 2)] * 3).reshape(x.shape),
+    lambda x, axis: ops.layer_norm(x),
+    lambda x, axis: ops.max_pool(x, 3, 1, 1),
+]
+
+
+class Program(nn.Module):
+    def __init__(self, seed):
+        self.seed = seed
+
+    def forward(self, x):
+        rng = np.random.default_rng(self.seed)
+        for _ in range(2):
+            order, step = rng.permutation(3), STEPS[rng.integers(len(STEPS))]
+            moved = step(x.transpose(order.tolist()), int(rng.integers(3)))
+            x = moved.transpose(np.argsort(order).tolist())
+        return x
+
+
+def test_a_random_program_gives_the_results_of_one_pass():
+    x, split = normal(ROWS, 2, 4), 0
+    for seed in range(100):
+        model = nn.Model(Program(seed), x.shape[1:])
+        assert_alike(model.predict(x), model.predict(x, batch_size=ROWS))
+        split += model._network.can_split((x.shape,), 256, ())
+    assert 15 < split < 85  # Both verdicts are well represented.
