@@ -120,7 +120,8 @@ def unoptimised(data, feed):
 
 def kernels(model, *shapes):
     graph = model._network.predicting(shapes).memory.graph
-    return {name for n in graph for name, *_ in n.options.get("chain", [(n.op.name,)])}
+    chains = [node.options["steps"] for node in graph if node.op.name == "elementwise_chain"]
+    return {node.op.name for node in graph} | {step[0] for steps in chains for step in steps}
 
 
 @pytest.mark.parametrize("opset", [11, 17])

@@ -1,9 +1,14 @@
 """Whatever a random program does with its rows, its results do not depend on how they are cut."""
 
+import copy
+
 import numpy as np
+import pytest
 
 from nativenn import nn, ops
+from tests.nn.support import every_layer
 from tests.onnx.support import assert_alike, normal
+from tests.onnx.test_export import IMAGE_LAYERS, SEQUENCE_LAYERS, Applying
 
 ROWS = 260
 
@@ -59,3 +64,18 @@ def test_a_random_program_gives_the_results_of_one_pass():
         assert_alike(model.predict(x), model.predict(x, batch_size=ROWS))
         split += model._network.can_split((x.shape,), 256, ())
     assert 15 < split < 85  # Both verdicts are well represented.
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        (IMAGE_LAYERS, (4, 9, 8)),
+        (SEQUENCE_LAYERS, (6, 4)),
+        ([nn.Sequential(every_layer())], (2, 6, 6)),
+    ],
+)
+def test_a_module_of_built_in_layers_is_cut(layers, shape):
+    for layer in layers:
+        model = nn.Model(Applying(lambda x, inner: inner(x), copy.deepcopy(layer)), shape)
+        for count in (257, ROWS):
+            assert model._network.can_split(((count, *shape),), 256, ()), layer

@@ -160,7 +160,7 @@ class _Proof:
             _require(t.dtype == u.dtype)
             _require(_row_shape(t, rows, self._counts[0]) == _row_shape(u, rows, self._counts[1]))
 
-    def _rows_of_results(self, step: Step, other: Step) -> dict[Tensor, _Rows]:
+    def _rows_of_results(self, step: Step, other: Step) -> dict[Tensor | None, _Rows]:
         given = [self._rows.get(t) for t in step.inputs]
         found, picked = self._moved(step, given, self._counts[0])
         other_found, other_picked = self._moved(other, given, self._counts[1])
