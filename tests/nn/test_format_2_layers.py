@@ -219,6 +219,20 @@ def test_padding_reaches_nothing(backend, kind, rng):
     assert_same_state(*found)
 
 
+@on("numpy", "native", "decomposing")
+@pytest.mark.parametrize("layer", [nn.MultiheadAttention(2), nn.TransformerEncoderLayer(2, 5)])
+def test_padding_under_a_key_mask_may_hold_anything(backend, layer, rng):
+    model = nn.Model(Calling(layer), {"x": (3, 4), "key_mask": nn.Input(3, bool)}, backend=backend)
+    real, x, found = np.array([[1, 1, 0], [1, 0, 0]], bool), rng.normal(size=(2, 3, 4)), []
+    for junk in (0, np.nan, -np.inf):
+        y = model.forward({"x": np.where(real[:, :, None], x, junk), "key_mask": real})
+        model.backward((x * real[:, :, None]).reshape(y.shape))
+        found.append({"y": y, **{name: g.copy() for name, g in model.gradients().items()}})
+        assert_same_state(found[-1], found[0])
+    x[0, 0, 0] = np.nan
+    assert np.isnan(model.predict({"x": x, "key_mask": real})[0]).all()
+
+
 def test_kinks_and_tails_of_activations_are_pytorchs(torch):
     x = np.array([[-1e4, -21, -3, 0, 2.5, 3, 6, 6.5, 20, 20.5, 1e4]])
     for name in ("ReLU6", "Hardswish", "Hardsigmoid", "Softplus", "ELU", "LeakyReLU", "SiLU"):

@@ -10,7 +10,14 @@ import pytest
 import nativenn
 from nativenn import models, nn, optim, traits
 from tests.bounds import assert_exact, assert_within
-from tests.nn.support import SAME_FORMULA, assert_same_state, classifier, every_layer, labelled
+from tests.nn.support import (
+    SAME_FORMULA,
+    Noise,
+    assert_same_state,
+    classifier,
+    every_layer,
+    labelled,
+)
 
 
 def test_print_shows_layers_shapes_and_counts():
@@ -34,8 +41,9 @@ def test_missing_traits_are_named_when_the_model_is_built():
             np.maximum(x, 0, out=out)
 
     assert_exact(nn.Model([nn.ReLU()], 2, backend=OnlyReLU()).predict([[-1, 1]]), [[0, 1]])
-    with pytest.raises(nativenn.Unsupported, match=r"Conv2d, which layer '0'"):
-        models.small_cnn(backend=OnlyReLU()).predict(np.ones((1, 1, 28, 28)))
+    with pytest.raises(nativenn.Unsupported, match=r"OnlyReLU.*Conv2d, which layer '0'.*MaxPool2d"):
+        models.small_cnn(backend=OnlyReLU())
+    assert_exact(nn.Model([Noise(), nn.ReLU()], 1, backend=OnlyReLU()).predict([[2]]), [[2]])
     model = nn.Model([nn.ReLU()], 2, backend=OnlyReLU())
     with pytest.raises(nativenn.Unsupported, match="trait Mse"):
         nn.Trainer(model, nn.MseLoss(), optim.Sgd())

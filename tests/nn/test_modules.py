@@ -309,12 +309,12 @@ def test_a_profile_counts_only_the_rows_that_a_lookup_reads():
 
 def test_a_profile_lists_each_kernel_and_changes_nothing():
     profile = models.mlp().profile(np.ones((8, 1, 28, 28)))
-    hidden = ["packed_linear+clip"] * 2
+    hidden = ["packed_linear+relu"] * 2
     assert [row.kernel for row in profile.rows] == ["prepare", *hidden, "linear"]
     assert profile.rows[1].flops == 2 * 8 * 784 * 256
     sums = [line.split()[:2] for line in str(profile).split("\n\n")[1].splitlines()]
     assert sums[0] == ["kernel", "calls"]
-    assert sorted(sums[1:]) == [["linear", "1"], ["packed_linear+clip", "2"], ["prepare", "1"]]
+    assert sorted(sums[1:]) == [["linear", "1"], ["packed_linear+relu", "2"], ["prepare", "1"]]
     assert all(row.seconds > 0 for row in profile.rows)
     assert all(word in str(profile) for word in ("1 (Linear)", "(8, 784)", "GFLOP/s", "total"))
 

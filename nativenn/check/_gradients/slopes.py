@@ -80,7 +80,8 @@ def _measure(
     def change(distance: float) -> Array:
         moved = _joined(forward([x + distance * d for x, d in zip(point, direction, strict=True)]))
         # An output that stays infinite, as a mask does, has no slope.
-        return np.where(moved == y, 0.0, moved - y) * weights / step
+        terms: Array = np.where(moved == y, 0.0, moved - y) * weights / step
+        return terms
 
     right, left = change(step), change(-step)
     slopes, size = (right - left) / 2, _norm(weights * finite(y))

@@ -114,7 +114,9 @@ def _alike(a: Any, b: Any) -> bool:
 def _fields(layer: Part) -> dict[str, Any]:
     """Return the settings of a built-in or a custom layer, which are its dataclass fields."""
     cls = type(layer)
-    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    fields: tuple[dataclasses.Field[Any], ...] = (
+        dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    )
     # The settings go back through __init__, which only matches the fields if dataclass wrote it.
     owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
     is_handwritten = owner is not object and "__dataclass_fields__" not in vars(owner)

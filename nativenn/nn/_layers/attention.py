@@ -130,6 +130,12 @@ class MultiheadAttention(AttentionLayer):
         value = key if value is None else scope.floats(value)
         _check_keys(query, key, value)
         scope.declare((width, key.shape[2], value.shape[2]))
+        real = None
+        if key_mask is not None:
+            real = _real_keys(scope.info.label, key_mask, key)
+            # Equal arguments stay one tensor, so that one product still projects them all.
+            cleaned = {t: _with_finite_padding(t, real) for t in dict.fromkeys((key, value))}
+            query, key, value = cleaned.get(query, query), cleaned[key], cleaned[value]
         heads = [
             t.reshape(*t.shape[:2], self.num_heads, width // self.num_heads).transpose(SWAP)
             for t in _project(scope, query, key, value)
@@ -137,9 +143,9 @@ class MultiheadAttention(AttentionLayer):
         if mask is not None:
             scores = (query.shape[0], self.num_heads, query.shape[1], key.shape[1])
             mask = _score_mask(scope, mask, scores)
-        if key_mask is not None:
-            real = _real_keys(scope.info.label, key_mask, key)[:, None, None]
-            mask = real if mask is None else ops.where(real, mask, -math.inf)
+        if real is not None:
+            visible = real[:, None, None]
+            mask = visible if mask is None else ops.where(visible, mask, -math.inf)
         y = ops.attention(*heads, mask=mask, causal=causal, dropout=self.dropout)
         output: Tensor = self.out_proj(y.transpose(SWAP).reshape(query.shape))
         return output
@@ -196,6 +202,11 @@ def _real_keys(op: str, given: Any, key: Tensor) -> Tensor:
     return key_mask.astype(bool)
 
 
+def _with_finite_padding(x: Tensor, real: Tensor) -> Tensor:
+    """Replace NaN and infinities in the padding, which would pass through a weight of zero."""
+    return ops.where(abs(x) < math.inf, x, ops.where(real[:, :, None], x, 0))
+
+
 @built_in
 @dataclass(frozen=True)
 class TransformerEncoderLayer(AttentionLayer):
@@ -232,14 +243,16 @@ class TransformerEncoderLayer(AttentionLayer):
         self, x: Tensor, *, mask: Any = None, key_mask: Any = None, causal: bool = False
     ) -> Tensor:
         self._checked_width(x.shape[1:])
+        if key_mask is not None:  # The norms and the shortcuts see the padding too.
+            x = _with_finite_padding(x, _real_keys(scope_of(self).info.label, key_mask, x))
 
         def attend(x: Tensor) -> Tensor:
-            y = self.self_attn(x, mask=mask, key_mask=key_mask, causal=causal)
+            y: Tensor = self.self_attn(x, mask=mask, key_mask=key_mask, causal=causal)
             return ops.dropout(y, self.dropout)
 
         def feed_forward(x: Tensor) -> Tensor:
             hidden = _ACTIVATIONS[self.activation](self.linear1(x))
-            y = self.linear2(ops.dropout(hidden, self.dropout))
+            y: Tensor = self.linear2(ops.dropout(hidden, self.dropout))
             return ops.dropout(y, self.dropout)
 
         if self.norm_first:

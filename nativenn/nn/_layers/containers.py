@@ -145,13 +145,13 @@ class Residual(BuiltInLayer):
         x = scope.one_tensor(*args, **kwargs)
         body = scope.one_tensor(scope.children[""](x))
         if vars(self)["shortcut"] is None:
-            other, source = x, "its input has"
+            other, origin = x, "its input has"
         else:
-            other, source = scope.one_tensor(scope.children["downsample"](x)), "the shortcut gives"
+            other, origin = scope.one_tensor(scope.children["downsample"](x)), "the shortcut gives"
         with scope.blaming(x):
             if body.shape[1:] != other.shape[1:]:
                 raise ValueError(
-                    f"the body gives shape {body.shape[1:]} and {source} {other.shape[1:]}; they "
+                    f"the body gives shape {body.shape[1:]} and {origin} {other.shape[1:]}; they "
                     "must be equal"
                 )
         return body + other

@@ -84,4 +84,5 @@ class GPT(Module):
         x = ops.dropout(x, self.dropout)
         for block in self.blocks:
             x = block(x, causal=True)
-        return ops.linear(self.norm(x), self.tokens.weight)
+        logits: Tensor = ops.linear(self.norm(x), self.tokens.weight)
+        return logits

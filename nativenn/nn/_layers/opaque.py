@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.bind import unchecked
-from nativenn._graph.lower import Cell, copier
-from nativenn._graph.node import Calls
+from nativenn._dispatch.kernel_call import Cell
+from nativenn._graph.lower import Backend, BackendTensor, copy_call
+from nativenn._graph.node import Calls, Gradients
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import operation
 from nativenn.nn._layers.context import Context
@@ -27,9 +27,11 @@ _private_copy.gradient(lambda dy, y, x, runtime, owner: [dy])
 
 
 @_private_copy.lowering
-def _lower_private_copy(backend: Any, out: Any, x: Any, runtime: Cell, owner: object) -> Calls:
+def _lower_private_copy(
+    backend: Backend, out: BackendTensor, x: BackendTensor, runtime: Cell, owner: object
+) -> Calls:
     if out is not x:
-        yield copier(backend, out, x)
+        yield copy_call(backend, out, x)
 
 
 def private_copy(x: Tensor, runtime: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ def _opaque_gradient(
     *params: Tensor,
     info: LayerInfo,
     **options: Any,
-) -> list[Tensor | None]:
+) -> Gradients:
     ctx = y[1]
     grads = _backward_params(private_copy(dy[0], runtime), ctx, x, runtime, info=info)
     dx = _backward_input(private_copy(dy[0], runtime), ctx, x, info=info)
@@ -83,7 +85,13 @@ def _opaque_gradient(
 
 @opaque_forward.lowering
 def _lower_forward(
-    backend: Any, out: Any, x: Any, runtime: Cell, *params: Any, shape: Shape, **call: Any
+    backend: Backend,
+    out: tuple[BackendTensor, Cell],
+    x: BackendTensor,
+    runtime: Cell,
+    *params: BackendTensor,
+    shape: Shape,
+    **call: Any,
 ) -> Calls:
     y, context_cell = out
     ctx = runtime.value.context(**call)
@@ -99,7 +107,13 @@ def _lower_forward(
 
 @_backward_params.lowering
 def _lower_backward_params(
-    backend: Any, out: Any, dy: Any, ctx: Cell, x: Any, runtime: Cell, info: LayerInfo
+    backend: Backend,
+    out: tuple[BackendTensor, ...],
+    dy: BackendTensor,
+    ctx: Cell,
+    x: BackendTensor,
+    runtime: Cell,
+    info: LayerInfo,
 ) -> Calls:
     layer: Any = info.layer
     yield lambda: ctx.value._call(layer.backward_params, dy)
@@ -108,31 +122,35 @@ def _lower_backward_params(
     for name, term in zip(info.params, out, strict=True):
         gradient = runtime.value.grad(info.qualify(name))
         if gradient is not None and gradient is not term:
-            yield copier(backend, term, gradient)
+            yield copy_call(backend, term, gradient)
 
 
 @_backward_input.lowering
 def _lower_backward_input(
-    backend: Any, out: Any, dy: Any, ctx: Cell, x: Any, info: LayerInfo
+    backend: Backend,
+    out: BackendTensor,
+    dy: BackendTensor,
+    ctx: Cell,
+    x: BackendTensor,
+    info: LayerInfo,
 ) -> Calls:
     run_backward = _method_runner(backend, info, "backward_input", out)
     yield lambda: run_backward(ctx.value, dy)
 
 
 def _method_runner(
-    backend: Any, info: LayerInfo, method: str, dst: Any
-) -> Callable[[Context, Any], None]:
+    backend: Backend, info: LayerInfo, method: str, dst: BackendTensor
+) -> Callable[[Context, BackendTensor], None]:
     """Return a function that calls a layer's method, checks the result and copies it to ``dst``."""
-    load, to_numpy = unchecked(backend, "load"), unchecked(backend, "to_numpy")
     what = f"{type(info.layer).__name__}.{method} of layer {info.name!r}"
     expected = f"the model expects shape {dst.shape}"
 
-    def run(ctx: Context, argument: Any) -> None:
+    def run(ctx: Context, argument: BackendTensor) -> None:
         result = ctx._call(getattr(info.layer, method), argument)
         if not hasattr(result, "shape"):
             raise TypeError(f"{what} returned {type(result).__name__}, not a tensor; {expected}")
         if result.shape != dst.shape:
             raise ValueError(f"{what} returned shape {result.shape}; {expected}")
-        load(dst, to_numpy(backend.asarray(result)))
+        backend._load(dst, backend._to_numpy(backend.asarray(result)))
 
     return run

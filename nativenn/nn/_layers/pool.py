@@ -180,11 +180,12 @@ class AdaptiveAvgPool2d(BuiltInLayer):
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 4:
             raise ValueError("it needs (C, H, W) after the batch axis")
-        return _adaptive_avg_pool(x, self._lengths())
+        pooled: Tensor = _adaptive_avg_pool(x, self._lengths())
+        return pooled
 
 
 @recorded
-def _adaptive_avg_pool(x: Tensor, lengths: tuple[int | None, ...]) -> Any:
+def _adaptive_avg_pool(x: Tensor, lengths: tuple[int | None, ...]) -> Tensor:
     size = [length or n for length, n in zip(lengths, x.shape[2:], strict=True)]
     # One pooling serves the axes whose windows are all alike.
     kernel = [1 if n % m else n // m for n, m in zip(x.shape[2:], size, strict=True)]
@@ -196,7 +197,7 @@ def _adaptive_avg_pool(x: Tensor, lengths: tuple[int | None, ...]) -> Any:
     return x
 
 
-def _uneven_means(x: Tensor, axis: int, count: int) -> Any:
+def _uneven_means(x: Tensor, axis: int, count: int) -> Tensor:
     """Return the means of ``count`` windows along an axis whose length that does not divide."""
     edges = np.arange(count + 1)[:, None] * x.shape[axis]
     starts, stops = edges[:-1] // count, -(-edges[1:] // count)

@@ -92,7 +92,6 @@ class Scope:
     ) -> None:
         self.tracer, self.info, self.parent, self._inlined = tracer, info, parent, inlined
         self.runtime, self.training = tracer.runtime, tracer.training
-        self.source = self.runtime
         self.children = {
             name: Scope(tracer, child, self, inlined) for name, child in info.children.items()
         }

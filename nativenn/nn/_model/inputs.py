@@ -83,11 +83,10 @@ class Inputs:
         """Return the inputs as a checkpoint's JSON value."""
         if self.plain:
             return list(self.shapes[0])
+        names: Sequence[str | None] = self.names if self.names else (None,)
         entries = [
             {"name": name, "shape": list(shape), "dtype": dtype}
-            for name, shape, dtype in zip(
-                self.names or [None], self.shapes, self.dtypes, strict=True
-            )
+            for name, shape, dtype in zip(names, self.shapes, self.dtypes, strict=True)
         ]
         return {"inputs": entries}
 

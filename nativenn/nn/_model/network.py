@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import Shape, describe, real_array
+from nativenn._dispatch.kernel_call import Cell
 from nativenn._graph.gradients import downstream
-from nativenn._graph.lower import Cell, check_supported
+from nativenn._graph.lower import Backend, check_supported
 from nativenn._graph.replay import Plan, Replay
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import Port, current, tracing
@@ -277,7 +278,7 @@ def _is_general_module(layer: Part) -> bool:
     return isinstance(layer, Module)
 
 
-def _check_traits(backend: Any, custom: Sequence[LayerInfo]) -> None:
+def _check_traits(backend: Backend, custom: Sequence[LayerInfo]) -> None:
     """Require the traits that custom layers list."""
     missing: dict[str, str] = {}
     for info in custom:
