@@ -167,7 +167,8 @@ def _project(scope: Scope, query: Tensor, key: Tensor, value: Tensor) -> Sequenc
     # Either the result or the weight is split. Training pays for that in both passes, and so
     # splits the smaller.
     if query is key is value and not (scope.training and query.size > packed.size):
-        return ops.split(ops.linear(query, packed, bias), 3, axis=2)
+        joined: Tensor = ops.linear(query, packed, bias)
+        return ops.split(joined, 3, axis=2)
     if packed is None:
         weights = [scope.tensor(name) for name in _SEPARATE_WEIGHTS]
     else:

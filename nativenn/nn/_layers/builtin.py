@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any, ClassVar, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from nativenn._arguments import INT64, Shape
 from nativenn._graph.tensor import Spec, Tensor
@@ -43,6 +43,11 @@ class BuiltInLayer(Module):
     """Whether it takes integers as they are. Other layers convert them to the model's type."""
     _shadowed: ClassVar[tuple[str, ...]] = ()
     """The settings whose names mean a tensor or layers within `forward`, such as ``bias``."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def weight(self) -> Tensor: ...
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING
 
 from nativenn import ops
 from nativenn._arguments import Shape, flag, integer, non_negative
@@ -87,6 +88,11 @@ class _SampleNorm(BuiltInLayer):
     _: KW_ONLY
     eps: float = 1e-5
     affine: bool = True
+
+    if TYPE_CHECKING:
+
+        @property
+        def bias(self) -> Tensor | None: ...
 
     def __post_init__(self) -> None:
         self._check_setting("eps", non_negative)

@@ -117,6 +117,8 @@ def _lower_backward_params(
 ) -> Calls:
     layer: Any = info.layer
     yield lambda: ctx.value._call(layer.backward_params, dy)
+    if runtime.value is None:  # A profile is listing the kernels, and no model is bound.
+        return
     # The layer writes to the model's gradient. If that is a sum over several calls, this call's
     # term is copied out before the next overwrites it.
     for name, term in zip(info.params, out, strict=True):

@@ -198,10 +198,12 @@ def _adaptive_avg_pool(x: Tensor, lengths: tuple[int | None, ...]) -> Tensor:
 
 
 def _uneven_means(x: Tensor, axis: int, count: int) -> Tensor:
-    """Return the means of ``count`` windows along an axis whose length that does not divide."""
+    """Return the means of ``count`` windows along an axis whose length is no multiple of that."""
     edges = np.arange(count + 1)[:, None] * x.shape[axis]
     starts, stops = edges[:-1] // count, -(-edges[1:] // count)
     places = starts + np.arange((stops - starts).max())
     windows = ops.take(x, np.minimum(places, stops - 1), axis)
     inside = (places < stops).reshape(places.shape + (1,) * (x.ndim - 1 - axis))
-    return ops.where(inside, windows, 0).sum(axis + 1) / inside.sum(1)
+    real: Tensor = ops.where(inside, windows, 0)
+    means: Tensor = real.sum(axis + 1) / inside.sum(1)
+    return means
