@@ -8,10 +8,7 @@ from nativenn import ops
 from nativenn._arguments import MAX_AXES, choice, integer, real
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import built_in
-from nativenn.nn._layers.builtin import (
-    BuiltInLayer,
-    checks_input,
-)
+from nativenn.nn._layers.builtin import BuiltInLayer, checks_input
 from nativenn.ops._base import passing
 from nativenn.ops._random import fraction
 

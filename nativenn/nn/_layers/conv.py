@@ -6,10 +6,7 @@ from nativenn import ops
 from nativenn._arguments import Shape, flag, integer, per_axis
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import built_in
-from nativenn.nn._layers.builtin import (
-    add_weights,
-    checks_input,
-)
+from nativenn.nn._layers.builtin import add_weights, checks_input
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.window import WindowLayer
 from nativenn.ops._conv import check_output_padding

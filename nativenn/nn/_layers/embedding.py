@@ -8,11 +8,7 @@ from numpy.typing import NDArray
 from nativenn._arguments import Shape, integer
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import built_in
-from nativenn.nn._layers.builtin import (
-    BuiltInLayer,
-    checks_input,
-    scope_of,
-)
+from nativenn.nn._layers.builtin import BuiltInLayer, checks_input, scope_of
 from nativenn.nn._layers.context import InitContext
 from nativenn.ops._indexing import embedding
 

@@ -6,12 +6,7 @@ from nativenn import ops
 from nativenn._arguments import Shape, flag, integer
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import built_in
-from nativenn.nn._layers.builtin import (
-    BuiltInLayer,
-    add_weights,
-    checks_input,
-    last_length,
-)
+from nativenn.nn._layers.builtin import BuiltInLayer, add_weights, checks_input, last_length
 from nativenn.nn._layers.context import InitContext
 
 

@@ -8,12 +8,7 @@ from nativenn import ops
 from nativenn._arguments import Shape, flag, integer, non_negative
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import built_in
-from nativenn.nn._layers.builtin import (
-    BuiltInLayer,
-    checks_input,
-    last_length,
-    scope_of,
-)
+from nativenn.nn._layers.builtin import BuiltInLayer, checks_input, last_length, scope_of
 from nativenn.nn._layers.context import InitContext
 from nativenn.ops._base import filled
 from nativenn.ops._norm import batch_moments, batch_norm, increment, running_average

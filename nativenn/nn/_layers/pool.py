@@ -12,10 +12,7 @@ from nativenn._dispatch.registry import get_backend
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import recorded
 from nativenn.nn._layers.base import built_in
-from nativenn.nn._layers.builtin import (
-    BuiltInLayer,
-    checks_input,
-)
+from nativenn.nn._layers.builtin import BuiltInLayer, checks_input
 from nativenn.nn._layers.window import WindowLayer
 from nativenn.ops._window import lift
 from nativenn.traits.window import Padding, PerAxis, Window, resolve_window

@@ -10,12 +10,7 @@ from nativenn import ops
 from nativenn._arguments import Shape, describe, flag, integer
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import built_in
-from nativenn.nn._layers.builtin import (
-    BuiltInLayer,
-    checks_input,
-    scope_of,
-    sequence_width,
-)
+from nativenn.nn._layers.builtin import BuiltInLayer, checks_input, scope_of, sequence_width
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.scope import Scope
 from nativenn.ops._base import filled

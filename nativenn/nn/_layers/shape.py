@@ -16,10 +16,7 @@ from nativenn._arguments import (
 )
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import built_in
-from nativenn.nn._layers.builtin import (
-    BuiltInLayer,
-    checks_input,
-)
+from nativenn.nn._layers.builtin import BuiltInLayer, checks_input
 from nativenn.nn._layers.window import WindowLayer
 from nativenn.ops._resample import check_target, reframe
 from nativenn.traits.resample import MODES

@@ -3,9 +3,7 @@
 from typing import Any, ClassVar
 
 from nativenn._arguments import Shape, per_axis, plain
-from nativenn.nn._layers.builtin import (
-    BuiltInLayer,
-)
+from nativenn.nn._layers.builtin import BuiltInLayer
 from nativenn.traits.window import MAX_STEP, padding_pairs
 
 _LAYOUTS = {1: "(C, L)", 2: "(C, H, W)", 3: "(C, D, H, W)"}
