@@ -1,44 +1,16 @@
 """What all optimizers share: checked settings, a schedule, and state for each parameter."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any, ClassVar
 
-from nativenn._arguments import Shape, describe, non_negative, numpy_type
+from nativenn._arguments import describe, non_negative
+from nativenn._dispatch.kernel_call import KernelCall
 from nativenn._interrupts import uninterrupted
 from nativenn.optim._settings import CHECKS, Groups, Rate, checked_groups
+from nativenn.optim._update import Inputs, State, Update
 from nativenn.traits import Unsupported
-
-_Needs = tuple[tuple[str, ...], tuple[str, ...]]
-
-
-class State(dict[str, Any]):
-    """One parameter's running tensors, which start as zeros when they are first asked for."""
-
-    def __init__(self, backend: Any, param: Any) -> None:
-        self.backend = backend
-        self.shape: Shape = param.shape
-        self.dtype = numpy_type(param.dtype)
-        self.steps = 0
-        self._scratch: dict[str, Any] = {}
-
-    def __missing__(self, name: str) -> Any:
-        self[name] = tensor = self.backend.zeros(self.shape, self.dtype)
-        return tensor
-
-    def scratch(self, name: str) -> Any:
-        """Return a tensor that is reused, and never saved."""
-        if name not in self._scratch:
-            self._scratch[name] = self.backend.empty(self.shape, self.dtype)
-        return self._scratch[name]
-
-    def scratch_copy(self, name: str, source: Any) -> Any:
-        """Return a copy of ``source`` in such a tensor."""
-        self.backend.copy(self.scratch(name), source)
-        return self._scratch[name]
-
-
-Work = list[tuple[Any, Any, State]]
-"""Parameters that share their settings, each with its gradient and its state."""
 
 
 @dataclass(eq=False)
@@ -61,9 +33,11 @@ class Optimizer:
         self.steps = 0
         self._model: Any = None
         self._states: dict[str, State] = {}
-        self._work: list[Work] = []
-        self._prepared: Any = None
+        self._plan: _Plan | None = None
         self._rules()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_plan": None}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in CHECKS:
@@ -79,69 +53,47 @@ class Optimizer:
         """
         if model is not self._model:
             self._attach(model)
-        store, step = model._store, self.steps + 1
-        rates, needs = [], []
-        for rule in (rules := self._rules()):
-            lr = rule.lr
-            rates.append(
-                non_negative(type(self).__name__, f"lr({step})", lr(step)) if callable(lr) else lr
-            )
-            needs.append(rule._needs())
-        if self._prepared != (key := (store, store.frozen, needs, *(self.groups or ()))):
-            self._prepare(store, needs)
-            self._prepared = key
-        uninterrupted(self._apply, store, rules, rates, step)
+        store, plan = model._store, self._plan
+        if plan is None or plan.store is not store or plan.frozen is not store.frozen:
+            plan = self._plan = _Plan(self, store)
+        uninterrupted(self._apply, plan.update_for(self), store)
+
+    def _apply(self, update: Update, store: Any) -> None:
+        store.changes += 1
+        try:
+            update()
+        finally:
+            store.touch()
+        vars(self)["steps"] += 1  # This spares each step the checks of `__setattr__`.
 
     def _rules(self) -> list["Optimizer"]:
-        """Return this optimizer, and for each group a twin with that group's settings."""
-        self._check()
+        """Return this optimizer, and for each group a copy with that group's settings."""
         rules = [self]
         # The dicts are checked again, since they can be changed in place.
-        for settings in checked_groups(self, self.groups).values() if self.groups else ():
-            rules.append(twin := object.__new__(type(self)))
-            vars(twin).update(vars(self), **settings)
-            twin._check()
+        for settings in checked_groups(self, self.groups or {}).values():
+            rule = object.__new__(type(self))
+            vars(rule).update(vars(self), **settings, _plan=None)
+            rules.append(rule)
+        for rule in rules:
+            rule._check()
         return rules
 
     def _membership(self, store: Any) -> dict[str, int]:
-        """Return the place in `_rules` of each parameter that belongs to a group."""
-        op, places = f"{type(self).__name__}: groups", dict[str, int]()
-        for place, prefix in sorted(enumerate(self.groups or (), 1), key=lambda p: len(p[1])):
+        """Return the index in `_rules` of each parameter that belongs to a group."""
+        op = f"{type(self).__name__}: groups"
+        indices = {prefix: index for index, prefix in enumerate(self.groups or (), 1)}
+        members: dict[str, int] = {}
+        for prefix in sorted(indices, key=len):
             names = store.matching(op, (prefix,)) & store.params.keys()
             if not names:
                 raise ValueError(f"{op}: {prefix!r} names no parameter, only statistics")
-            places |= dict.fromkeys(names, place)
-        return places
+            members |= dict.fromkeys(names, indices[prefix])
+        return members
 
-    def _prepare(self, store: Any, needs: list[_Needs]) -> None:
-        backend, places, new = store.backend, self._membership(store), []
-        work: list[Work] = [[] for _ in needs]
-        for name, param, grad in store.trainable():
-            state, place = self._states.get(name, State(backend, param)), places.get(name, 0)
-            kept, scratch = needs[place]
-            for key in scratch:
-                state.scratch(key)
-            missing = [key for key in kept if key not in state]
-            new.append((name, state, {k: backend.zeros(state.shape, state.dtype) for k in missing}))
-            work[place].append((param, grad, state))
-        for name, state, tensors in new:
-            state.update(tensors)
-            self._states[name] = state
-        self._work = work
-
-    def _apply(self, store: Any, rules: list["Optimizer"], rates: list[float], step: int) -> None:
-        store.changes += 1
-        try:
-            for rule, work, lr in zip(rules, self._work, rates, strict=True):
-                rule._update(store.backend, work, lr)
-                for _, _, state in work:
-                    state.steps += 1
-        finally:
-            store.touch()
-        object.__setattr__(self, "steps", step)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_work": [], "_prepared": None}
+    def _rate(self, step: int) -> float:
+        if callable(self.lr):
+            return non_negative(type(self).__name__, f"lr({step})", self.lr(step))
+        return self.lr
 
     def _attach(self, model: Any) -> None:
         """Make sure that this optimizer can serve ``model``, and from now on no other."""
@@ -161,9 +113,71 @@ class Optimizer:
     def _check(self) -> None:
         """Refuse settings that do not go together."""
 
-    def _needs(self) -> _Needs:
-        """Name the state that `_update` uses with these settings, and then the scratch."""
-        return (), ()
-
-    def _update(self, backend: Any, work: Work, lr: float) -> None:
+    def _numbers(self, lr: float) -> dict[str, float]:
+        """Return the values of the `Inputs` that `_calls` uses."""
         raise NotImplementedError("use Sgd, RmsProp, Adam or AdamW")
+
+    def _calls(self, param: Any, grad: Any, state: State, inputs: Inputs) -> Iterator[KernelCall]:
+        """Yield the calls that update one parameter.
+
+        Which they are may depend on whether each setting is zero, but not on its value.
+        """
+        raise NotImplementedError("use Sgd, RmsProp, Adam or AdamW")
+
+
+class _Plan:
+    """Keeps an optimizer's `Update` in line with its settings, for one set of frozen parameters."""
+
+    def __init__(self, optimizer: Optimizer, store: Any) -> None:
+        self.store, self.frozen = store, store.frozen
+        names = [setting.name for setting in fields(optimizer) if setting.name in CHECKS]
+        self._switches = [name for name in names if name != "lr"]
+        self._read_settings = attrgetter("groups", *names)
+        self._settings: tuple[object, ...] | None = None
+        self._structure: object = None
+        self._groups: list[tuple[Optimizer, Inputs]] = []
+        self._scheduled: list[tuple[Optimizer, Inputs]] = []
+        self._update: Update | None = None
+
+    def update_for(self, optimizer: Optimizer) -> Update:
+        """Return the update of the next step. All that can fail happens here, before it runs."""
+        groups = self._scheduled
+        if self._read_settings(optimizer) != self._settings:
+            self._settings = None
+            self._regroup(optimizer)
+            groups = self._groups
+        for rule, inputs in groups:
+            if not inputs.assign(rule._numbers(rule._rate(optimizer.steps + 1))):
+                self._update = None
+        if self._update is None:
+            self._update = self._bind(optimizer)
+        if self._settings is None:
+            given, *others = self._read_settings(optimizer)
+            copied = None if given is None else checked_groups(optimizer, given)
+            self._settings = copied, *others
+        return self._update
+
+    def _regroup(self, optimizer: Optimizer) -> None:
+        """Take each group's present settings, and start afresh if they call for other kernels."""
+        rules = optimizer._rules()
+        switches = [bool(getattr(rule, name)) for rule in rules for name in self._switches]
+        structure = list(optimizer.groups or ()), switches
+        if structure == self._structure:
+            inputs = [inputs for _, inputs in self._groups]
+        else:
+            inputs = [Inputs() for _ in rules]
+            self._structure, self._update = structure, None
+        self._groups = list(zip(rules, inputs, strict=True))
+        self._scheduled = [group for group in self._groups if callable(group[0].lr)]
+
+    def _bind(self, optimizer: Optimizer) -> Update:
+        backend, members = self.store.backend, optimizer._membership(self.store)
+        calls: list[KernelCall] = []
+        states = {}
+        for name, param, grad in self.store.trainable():
+            states[name] = optimizer._states.get(name, State(backend, param))
+            rule, inputs = self._groups[members.get(name, 0)]
+            calls += rule._calls(param, grad, states[name], inputs)
+        update = Update(backend, calls, states.values())
+        optimizer._states.update(states)
+        return update

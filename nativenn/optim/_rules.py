@@ -1,16 +1,18 @@
 """The update rules.
 
-An optimizer checks its settings as they are assigned and owns its tensors, so a fused update goes
-straight to the backend's hook, unless the backend overrides the public method.
+An optimizer checks its settings as they are assigned and owns its tensors, so its calls go straight
+to the backend's hooks.
 """
 
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from nativenn import traits
-from nativenn._dispatch.bind import hook
-from nativenn.optim._optimizer import Optimizer, State, Work
+from nativenn._dispatch.kernel_call import KernelCall
+from nativenn.optim._optimizer import Optimizer
 from nativenn.optim._settings import Rate
+from nativenn.optim._update import Inputs, State
 
 
 @dataclass(eq=False, kw_only=True)
@@ -27,26 +29,20 @@ class Sgd(Optimizer):
         if self.nesterov and not self.momentum:
             raise ValueError("Sgd: nesterov needs a momentum above 0")
 
-    def _needs(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        return ("momentum_buffer",) * bool(self.momentum), ()
+    def _numbers(self, lr: float) -> dict[str, float]:
+        return {"lr": lr, "momentum": self.momentum, "weight_decay": self.weight_decay}
 
-    def _update(self, backend: Any, work: Work, lr: float) -> None:
-        momentum, nesterov, decay = self.momentum, self.nesterov, self.weight_decay
-        direct = hook(backend, traits.Sgd.sgd_step)
-        for param, grad, state in work:
-            velocity = state["momentum_buffer"] if momentum else None
-            if direct:
-                direct(param, grad, velocity, lr, momentum, nesterov, decay)
-            else:
-                backend.sgd_step(
-                    param,
-                    grad,
-                    velocity,
-                    lr=lr,
-                    momentum=momentum,
-                    nesterov=nesterov,
-                    weight_decay=decay,
-                )
+    def _calls(self, param: Any, grad: Any, state: State, inputs: Inputs) -> Iterator[KernelCall]:
+        yield KernelCall(
+            "_sgd_step",
+            param,
+            grad,
+            state["momentum_buffer"] if self.momentum else None,
+            inputs["lr"],
+            inputs["momentum"],
+            self.nesterov,
+            inputs["weight_decay"],
+        )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -61,28 +57,31 @@ class Adam(Optimizer):
     _traits = (traits.Adam,)
     _decoupled: ClassVar[bool] = False
 
-    def _needs(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        return ("exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * self.amsgrad, ()
+    def _numbers(self, lr: float) -> dict[str, float]:
+        return {
+            "lr": lr,
+            "beta1": self.betas[0],
+            "beta2": self.betas[1],
+            "eps": self.eps,
+            "weight_decay": self.weight_decay,
+        }
 
-    def _update(self, backend: Any, work: Work, lr: float) -> None:
-        direct = hook(backend, traits.Adam.adam_step)
-        for param, grad, state in work:
-            tensors = param, grad, state["exp_avg"], state["exp_avg_sq"]
-            peaks = state["max_exp_avg_sq"] if self.amsgrad else None
-            step, decay = state.steps + 1, self.weight_decay
-            if direct:
-                direct(*tensors, peaks, step, lr, *self.betas, self.eps, decay, self._decoupled)
-            else:
-                backend.adam_step(
-                    *tensors,
-                    max_vels=peaks,
-                    step=step,
-                    lr=lr,
-                    betas=self.betas,
-                    eps=self.eps,
-                    weight_decay=decay,
-                    decoupled=self._decoupled,
-                )
+    def _calls(self, param: Any, grad: Any, state: State, inputs: Inputs) -> Iterator[KernelCall]:
+        yield KernelCall(
+            "_adam_step",
+            param,
+            grad,
+            state["exp_avg"],
+            state["exp_avg_sq"],
+            state["max_exp_avg_sq"] if self.amsgrad else None,
+            state.next_step,
+            inputs["lr"],
+            inputs["beta1"],
+            inputs["beta2"],
+            inputs["eps"],
+            inputs["weight_decay"],
+            self._decoupled,
+        )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -112,32 +111,36 @@ class RmsProp(Optimizer):
 
     _traits = (traits.Adam, traits.Copy)
 
-    def _needs(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        kept = ("square_avg",) + ("grad_avg",) * self.centered
-        scratch = ("grad",) * bool(self.weight_decay) + ("spread",) * self.centered
-        return kept + ("momentum_buffer",) * bool(self.momentum), scratch
+    def _numbers(self, lr: float) -> dict[str, float]:
+        return {
+            "-lr": -lr,
+            "alpha": self.alpha,
+            "1 - alpha": 1 - self.alpha,
+            "eps": self.eps,
+            "weight_decay": self.weight_decay,
+            "momentum": self.momentum,
+        }
 
-    def _update(self, backend: Any, work: Work, lr: float) -> None:
-        for param, grad, state in work:
-            self._update_one(backend, param, grad, state, lr)
-
-    def _update_one(self, backend: Any, param: Any, grad: Any, state: State, lr: float) -> None:
+    def _calls(self, param: Any, grad: Any, state: State, inputs: Inputs) -> Iterator[KernelCall]:
         if self.weight_decay:
-            grad = state.scratch_copy("grad", grad)
-            backend.axpy(grad, self.weight_decay, param)
-        spread = state["square_avg"]
-        backend.scale(spread, self.alpha)
-        backend.axpys(spread, 1 - self.alpha, grad)
+            decayed = state.scratch()
+            yield KernelCall("_copy", decayed, grad)
+            yield KernelCall("_axpy", decayed, inputs["weight_decay"], param)
+            grad = decayed
+        squares = state["square_avg"]
+        yield KernelCall("_scale", squares, inputs["alpha"])
+        yield KernelCall("_axpys", squares, inputs["1 - alpha"], grad)
         if self.centered:
-            mean = state["grad_avg"]
-            backend.scale(mean, self.alpha)
-            backend.axpy(mean, 1 - self.alpha, grad)
-            spread = state.scratch_copy("spread", spread)
-            backend.axpys(spread, -1.0, mean)
+            mean, variance = state["grad_avg"], state.scratch()
+            yield KernelCall("_scale", mean, inputs["alpha"])
+            yield KernelCall("_axpy", mean, inputs["1 - alpha"], grad)
+            yield KernelCall("_copy", variance, squares)
+            yield KernelCall("_axpys", variance, -1.0, mean)
+            squares = variance
         if self.momentum:
             velocity = state["momentum_buffer"]
-            backend.scale(velocity, self.momentum)
-            backend.adam_p(velocity, 1.0, grad, spread, self.eps)
-            backend.axpy(param, -lr, velocity)
+            yield KernelCall("_scale", velocity, inputs["momentum"])
+            yield KernelCall("_adam_p", velocity, 1.0, grad, squares, inputs["eps"])
+            yield KernelCall("_axpy", param, inputs["-lr"], velocity)
         else:
-            backend.adam_p(param, -lr, grad, spread, self.eps)
+            yield KernelCall("_adam_p", param, inputs["-lr"], grad, squares, inputs["eps"])

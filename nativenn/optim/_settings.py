@@ -18,7 +18,8 @@ def _betas(op: str, name: str, value: Any) -> tuple[float, ...]:
 
 
 def _fraction(op: str, name: str, value: Any) -> float:
-    if not 0 <= (number := real(op, name, value)) <= 1:
+    number = real(op, name, value)
+    if not 0 <= number <= 1:
         raise ValueError(f"{op}: {name} is {number}, but must be from 0 to 1")
     return number
 

@@ -98,6 +98,41 @@ def test_groups_follow_pytorchs(torch, name, own):
         step(i)
 
 
+@pytest.mark.parametrize("name", THEIRS)
+def test_settings_that_change_on_every_step_follow_pytorch(torch, backend, name, rng):
+    trainer, _, theirs, step = _twins(torch, backend, name, {"lr": 0.01})
+    for i in range(12):
+        a, b, c, d = rng.uniform(0.1, 0.9, 4).tolist()
+        settings = {"lr": a / 50, "weight_decay": b * (i % 3), "eps": c / 100, "betas": (c, d)}
+        settings |= {"alpha": d, "momentum": c * (name == "Sgd")}
+        for key in settings.keys() & theirs.param_groups[0].keys():
+            theirs.param_groups[0][key] = settings[key]
+            setattr(trainer.optimizer, key, settings[key])
+        step(i)
+
+
+def test_a_changing_rate_binds_the_update_no_more_after_its_first_change():
+    model, optimizer = nn.Model([nn.Linear(1)], 1), optim.Adam(optim.cosine(0.1, 9))
+    updates = []
+    for _ in range(9):
+        optimizer.step(model)
+        updates.append(optimizer._plan.update_for(optimizer))
+    assert len(set(updates)) == 1
+
+
+def test_a_subclass_may_define_its_own_step():
+    class Signs(optim.Optimizer):
+        def step(self, model):
+            grads = model.gradients()
+            for name, param in model.parameters().items():
+                param -= self.lr * np.sign(grads[name])
+
+    model = nn.Model([nn.Linear(1, bias=False)], 2)
+    model.load_state_dict({"0.weight": [[1, 1]]})
+    nn.Trainer(model, nn.MseLoss(), Signs(0.5)).step([[3, -1]], [0])
+    assert_exact(model.predict(np.eye(2)), [[0.5], [1.5]])
+
+
 def test_cosine_is_pytorchs_after_an_even_warmup(torch):
     theirs = torch.optim.SGD([torch.zeros(1)], 0.4)
     annealing, expected = torch.optim.lr_scheduler.CosineAnnealingLR(theirs, 6), []

@@ -16,9 +16,9 @@ from nativenn.nn._training.evaluation import Metrics
 from nativenn.nn._training.losses import LOSSES, BuiltInLoss, Loss
 from nativenn.nn._training.step import Stepper
 from nativenn.nn._training.stopping import Best
-from nativenn.optim._optimizer import State
 from nativenn.optim._schedules import Cosine
 from nativenn.optim._settings import Groups, Rate, checked_groups
+from nativenn.optim._update import State
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -219,8 +219,8 @@ def read_optimizer(
     names = {f"{group}/{n}/{key}": (n, key) for n, e in entries.items() for key in e["tensors"]}
     file.expect(group, {full: (params[n].shape, model.dtype) for full, (n, _) in names.items()})
     for name, entry in entries.items():
-        state = optimizer._states[name] = State(model.backend, params[name])
-        state.steps = integer("trainer", "steps", entry["steps"])
+        steps = integer("trainer", "steps", entry["steps"])
+        optimizer._states[name] = State(model.backend, params[name], steps)
     for full, (name, key) in sorted(names.items()):
         file.load(model.backend, full, optimizer._states[name][key])
     return optimizer
