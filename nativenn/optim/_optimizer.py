@@ -67,15 +67,14 @@ class Optimizer:
         vars(self)["steps"] += 1  # This spares each step the checks of `__setattr__`.
 
     def _rules(self) -> list["Optimizer"]:
-        """Return this optimizer, and for each group a copy with that group's settings."""
-        rules = [self]
+        """Return a copy of this optimizer, and then one with the settings of each group."""
+        rules = []
         # The dicts are checked again, since they can be changed in place.
-        for settings in checked_groups(self, self.groups or {}).values():
+        for settings in ({}, *checked_groups(self, self.groups or {}).values()):
             rule = object.__new__(type(self))
             vars(rule).update(vars(self), **settings, _plan=None)
-            rules.append(rule)
-        for rule in rules:
             rule._check()
+            rules.append(rule)
         return rules
 
     def _membership(self, store: Any) -> dict[str, int]:
@@ -141,21 +140,24 @@ class _Plan:
 
     def update_for(self, optimizer: Optimizer) -> Update:
         """Return the update of the next step. All that can fail happens here, before it runs."""
-        groups = self._scheduled
-        if self._read_settings(optimizer) != self._settings:
+        settings = self._read_settings(optimizer)
+        if settings != self._settings:
             self._settings = None
             self._regroup(optimizer)
-            groups = self._groups
-        for rule, inputs in groups:
-            if not inputs.assign(rule._numbers(rule._rate(optimizer.steps + 1))):
-                self._update = None
+            self._assign_inputs(self._groups, optimizer.steps + 1)
+            # The groups are compared with a copy, since they can be changed in place.
+            groups = None if settings[0] is None else checked_groups(optimizer, settings[0])
+            self._settings = groups, *settings[1:]
+        elif self._scheduled:
+            self._assign_inputs(self._scheduled, optimizer.steps + 1)
         if self._update is None:
             self._update = self._bind(optimizer)
-        if self._settings is None:
-            given, *others = self._read_settings(optimizer)
-            copied = None if given is None else checked_groups(optimizer, given)
-            self._settings = copied, *others
         return self._update
+
+    def _assign_inputs(self, groups: list[tuple[Optimizer, Inputs]], step: int) -> None:
+        for rule, inputs in groups:
+            if not inputs.assign(rule._numbers(rule._rate(step))):
+                self._update = None
 
     def _regroup(self, optimizer: Optimizer) -> None:
         """Take each group's present settings, and start afresh if they call for other kernels."""
