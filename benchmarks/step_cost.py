@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 ROUNDS = 3
-REPEATS = 30
-BATCHES = 100
+REPEATS = 15
+BATCHES = 500
 BATCH_SIZE = 8
 
 

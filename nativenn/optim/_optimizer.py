@@ -61,10 +61,10 @@ class Optimizer:
     def _apply(self, update: Update, store: Any) -> None:
         store.changes += 1
         try:
-            update()
+            update.run()
         finally:
             store.touch()
-        vars(self)["steps"] += 1  # This spares each step the checks of `__setattr__`.
+        object.__setattr__(self, "steps", self.steps + 1)
 
     def _rules(self) -> list["Optimizer"]:
         """Return a copy of this optimizer, and then one with the settings of each group."""

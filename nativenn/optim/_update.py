@@ -62,7 +62,8 @@ class Update:
         self._calls = [bind(backend, call) for call in calls]
         self._counters = [state.next_step for state in states]
 
-    def __call__(self) -> None:
+    def run(self) -> None:
+        """Make the update."""
         for call in self._calls:
             call()
         for counter in self._counters:

@@ -17,6 +17,8 @@ CheckedBatch = tuple[Batch, Batch, Array | None, int]
 RawBatch = tuple[Any, Any, Any]
 """The inputs, the targets and the sample weights as a user passes them, still to be checked."""
 
+AnyBatch = RawBatch | CheckedBatch
+
 EMPTY_BATCH: RawBatch = (np.empty(0), np.empty(0), None)
 
 # Shuffled rows are gathered in blocks of this size, which stay in the L2 cache.
@@ -54,8 +56,10 @@ class DataSet:
             weights = None if self.weights is None else self.weights[start:stop]
             yield self.x.between(start, stop), self.y.between(start, stop), weights
 
-    def epoch(self, size: int, seed: Any, ranks: Ranks | None) -> Iterator[RawBatch]:
-        """Yield this rank's part of each batch. They are shuffled, unless ``seed`` is ``None``."""
+    def epoch(
+        self, size: int, seed: "np.random.SeedSequence | None", ranks: Ranks | None
+    ) -> Iterator[AnyBatch]:
+        """Return this rank's part of each batch. They are shuffled, unless ``seed`` is ``None``."""
         order, size = np.arange(self.count), min(size, self.count)
         if seed is not None:
             np.random.default_rng(seed).shuffle(order)
@@ -66,8 +70,10 @@ class DataSet:
         if ranks is None and not (self.x.named or self.y.named):
             (x,), (y,) = self.x.columns.values(), self.y.columns.values()
             if x.in_memory and y.in_memory:
-                yield from self._in_blocks(x, y, order, size)
-                return
+                return self._in_blocks(x, y, order, size)
+        return self._one_by_one(order, size, ranks)
+
+    def _one_by_one(self, order: Array, size: int, ranks: Ranks | None) -> Iterator[RawBatch]:
         for start in range(0, self.count, size):
             rows = order[start : start + size]
             if ranks is not None:
@@ -75,16 +81,18 @@ class DataSet:
             weights = None if self.weights is None else self.weights[rows]
             yield (self.x.take(rows), self.y.take(rows), weights) if len(rows) else EMPTY_BATCH
 
-    def _in_blocks(self, x: Rows, y: Rows, order: Array, size: int) -> Iterator[RawBatch]:
+    def _in_blocks(self, x: Rows, y: Rows, order: Array, size: int) -> Iterator[CheckedBatch]:
         """Gather many small batches at once, since two gathers would add a tenth to a step."""
         batch_bytes = max(x.data[:size].nbytes + y.data[:size].nbytes, 1)
         block_size = size * max(_BLOCK_BYTES // batch_bytes, 1)
         for start in range(0, self.count, block_size):
             rows = order[start : start + block_size]
             inputs, targets = x.take(rows), y.take(rows)
+            weights = None if self.weights is None else self.weights[rows]
             for at in range(0, len(rows), size):
-                weights = None if self.weights is None else self.weights[rows[at : at + size]]
-                yield inputs[at : at + size], targets[at : at + size], weights
+                part = slice(at, at + size)
+                batch = inputs[part]
+                yield batch, targets[part], None if weights is None else weights[part], len(batch)
 
 
 def check_stream(op: str, batches: Any, sample_weight: Any, passes: int) -> None:

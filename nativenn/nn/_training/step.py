@@ -8,7 +8,7 @@ from nativenn._arguments import integer, numpy_type, real
 from nativenn._interrupts import uninterrupted
 from nativenn.nn._model.model import Model
 from nativenn.nn._training.backup import Backup
-from nativenn.nn._training.batches import RawBatch, checked_batch
+from nativenn.nn._training.batches import AnyBatch, checked_batch
 from nativenn.nn._training.gradients import Accumulator, Gradients, clipping_factor
 from nativenn.nn._training.losses import Loss
 from nativenn.nn._training.objective import load_batch
@@ -80,7 +80,7 @@ class Stepper:
         self.clip_norm, self.accumulate = clip_norm, accumulate
 
     def step(
-        self, loss: Loss, optimizer: Optimizer, batch: RawBatch, in_fit: bool, flush: bool = False
+        self, loss: Loss, optimizer: Optimizer, batch: AnyBatch, in_fit: bool, flush: bool = False
     ) -> BatchResult:
         """Train on a batch, and return its result over all ranks. ``flush`` makes an update due.
 
@@ -135,9 +135,11 @@ class Stepper:
                     uninterrupted(self._backup.restore)
             store.touch()
 
-    def _run_passes(self, loss: Loss, batch: RawBatch) -> BatchResult:
+    def _run_passes(self, loss: Loss, batch: AnyBatch) -> BatchResult:
         """Run the forward and the backward pass on this rank's samples, unless none counts."""
-        model, checked = self.model, checked_batch("step", *batch)
+        model = self.model
+        # A raw batch is checked here, so that the other ranks learn of its errors.
+        checked = batch if len(batch) == 4 else checked_batch("step", batch[0], batch[1], batch[2])
         samples = checked[3]
         if not samples:
             return math.nan, 0, 0, 0
@@ -157,7 +159,7 @@ class Stepper:
         return value, divisor, weight, samples
 
     def _run_on_ranks(
-        self, ranks: Ranks, gradients: Gradients, loss: Loss, batch: RawBatch, keep_local: bool
+        self, ranks: Ranks, gradients: Gradients, loss: Loss, batch: AnyBatch, keep_local: bool
     ) -> tuple[BatchResult, float | None]:
         """Run both passes, and average over the ranks.
 

@@ -11,13 +11,14 @@ import numpy as np
 from nativenn._arguments import describe, flag, integer
 from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
+from nativenn._interrupts import expecting_updates
 from nativenn.nn._checkpoint.file import read
 from nativenn.nn._checkpoint.settings import custom_classes
 from nativenn.nn._layers.base import Part
 from nativenn.nn._model.load import read_model
 from nativenn.nn._model.model import Model
 from nativenn.nn._training import resume
-from nativenn.nn._training.batches import EMPTY_BATCH, RawBatch, training_stream, validation_data
+from nativenn.nn._training.batches import EMPTY_BATCH, AnyBatch, training_stream, validation_data
 from nativenn.nn._training.evaluation import Evaluator, Metrics, checked_metrics
 from nativenn.nn._training.losses import BuiltInLoss, Loss
 from nativenn.nn._training.objective import checked_data
@@ -169,6 +170,7 @@ class Trainer:
         for _ in range(epochs):
             if patience and self._best and self._best.epochs_since >= patience:
                 break
+            batches: Iterable[AnyBatch]
             if data is None:
                 batches = training_stream(x, model._columns, ranks)
                 count = operator.length_hint(x) or None
@@ -177,7 +179,7 @@ class Trainer:
                 batches = data.x.ahead(data.epoch(size, seed if shuffle else None, ranks))
                 count = -(-data.count // size)
             with closing(Progress(f"epoch {self.epoch + 1}", count, shown)) as bar:
-                results = {"loss": self._train(batches, bar)}
+                results = {"loss": expecting_updates(self._train, batches, bar)}
                 if held_out:
                     results |= self._validate(*held_out)
                 bar.show(results)
@@ -189,7 +191,7 @@ class Trainer:
         self._best = None
         return {name: list(values) for name, values in self.history.items()}
 
-    def _train(self, batches: Iterable[RawBatch], bar: Progress) -> float:
+    def _train(self, batches: Iterable[AnyBatch], bar: Progress) -> float:
         """Return the mean loss of an epoch, which leaves no batch waiting for an update."""
         stepper, total, weights, seen = self._stepper, 0.0, 0.0, 0
         try:

@@ -190,7 +190,9 @@ def _checked_labels(classes: int, ignore_index: int | None, y: Array) -> Array:
         counted = _not_ignored(y, ignore_index)
         labels = _checked_labels(classes, None, np.where(counted, y, y.dtype.type(0)))
         return np.where(counted, labels, ignore_index)
-    if y.dtype.kind == "f":
+    if y.dtype is INT64:
+        labels = y
+    elif y.dtype.kind == "f":
         whole = np.isfinite(y) & (y == np.floor(y))
         if not whole.all():
             raise ValueError(f"{_OP}: a label is {y[~whole][0]}, but must be a whole number")
