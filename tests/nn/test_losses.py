@@ -7,9 +7,8 @@ import pickle
 import numpy as np
 import pytest
 
-from nativenn import nn, optim
+from nativenn import nn, ops, optim
 from nativenn.backends.numpy import NumpyBackend
-from nativenn.ops._losses import unchecked_cross_entropy
 from tests.bounds import PRINTED, assert_exact, assert_rounded, assert_within
 from tests.nn.support import SAME_FORMULA, assert_same_state, labelled, to_torch, torch_state
 
@@ -263,7 +262,7 @@ def test_a_new_loss_never_gets_the_plan_of_one_that_is_gone():
     ("loss", "kernels"),
     [
         (nn.CrossEntropyLoss(), ["_cross_entropy"]),
-        (nn.loss(unchecked_cross_entropy), ["_cross_entropy"]),
+        (nn.loss(ops.cross_entropy), ["_cross_entropy"]),
         (nn.MseLoss(), ["_mse", "_scaled_diff"]),
     ],
 )

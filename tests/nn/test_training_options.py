@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from nativenn import nn, ops, optim
 from tests.bounds import assert_exact, assert_rounded, assert_within
@@ -204,10 +205,15 @@ def test_a_resume_between_two_updates_is_exact(backend, rows, path):
         assert_same_state(twin.model, whole.model)
 
 
-def test_the_committed_trainer_resumes(backend):
+def test_the_committed_trainer_opens_whole_and_resumes(backend, path):
     trainer = nn.Trainer.load(TRAINER_2, backend=backend, metrics=METRICS)
+    trainer.save(path)
+    assert description(path)["trainer"] == description(TRAINER_2)["trainer"]
+    assert_same_state(load_file(path), load_file(TRAINER_2))
+    # Later losses depend on dropout's masks, which may differ from release to release.
     history = trainer.fit(X, Y, epochs=20, **PATIENT)
-    assert_same_state(history, nn.read_metadata(TRAINER_2), SAME_FORMULA)
+    assert history["loss"][:2] == nn.read_metadata(TRAINER_2)["loss"][:2]
+    assert len(history["loss"]) > 2
     restored = trainer.evaluate(*PATIENT["validation"])["loss"]
     assert_within(restored, min(history["val_loss"]), SAME_FORMULA)
 

@@ -1,15 +1,16 @@
 """Looking for NaN and infinity in a model's tensors, which every step does."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from nativenn import traits
 from nativenn._arguments import numpy_type
-from nativenn._dispatch.bind import bind, unchecked
-from nativenn._graph.lower import can_cut
+from nativenn._dispatch.binding import bind
+from nativenn._dispatch.kernel_call import BoundCall, KernelCall
+from nativenn._graph.lower import Backend, can_cut
 
 
 class FiniteCheck:
@@ -19,16 +20,16 @@ class FiniteCheck:
     host. The elements themselves are read if a sum overflows, or if the backend cannot sum.
     """
 
-    def __init__(self, backend: traits.Backend[Any], tensors: Mapping[str, Any]) -> None:
+    def __init__(self, backend: Backend, tensors: Mapping[str, Any]) -> None:
         self._tensors = {name: t for name, t in tensors.items() if math.prod(t.shape)}
-        self._to_numpy = unchecked(backend, "to_numpy")
-        self._add_up: list[Callable[[], object]] = []
+        self._to_numpy = backend._to_numpy
+        self._add_up: list[BoundCall] = []
         first = next(iter(self._tensors.values()), None)
         if first is not None and isinstance(backend, traits.Reduce) and can_cut(backend, first):
             self._sums = backend.empty(len(self._tensors), numpy_type(first.dtype))
             for i, tensor in enumerate(self._tensors.values()):
                 out, row = self._sums[i : i + 1], tensor.reshape((1, math.prod(tensor.shape)))
-                self._add_up.append(bind(backend, "reduce_sum", out=out, x=row, axis=1))
+                self._add_up.append(bind(backend, KernelCall("_reduce_sum", out, row, 1)))
 
     def failures(self) -> list[str]:
         """Return the names of the tensors that are not finite now."""

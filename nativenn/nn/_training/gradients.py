@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._dispatch.bind import bind
+from nativenn._dispatch.binding import bind
+from nativenn._dispatch.kernel_call import BoundCall, Cell, KernelCall
 from nativenn._graph.lower import can_cut, copier
 from nativenn.nn._model.store import Store
 from nativenn.nn._training.finite import FiniteCheck
@@ -23,14 +24,48 @@ class Gradients:
         self.backend, self.frozen, self._dtype = store.backend, store.frozen, store.dtype
         self.tensors = {name: grad for name, _, grad in store.trainable()}
         self.finite = FiniteCheck(self.backend, self.tensors)
+        self._factor = Cell(1.0)
+        self._partners: dict[str, Any] | None = None
+        self._add_calls: list[BoundCall] = []
+        self._copy_calls: list[BoundCall] = []
 
     def scale(self, factor: float) -> None:
         """Multiply them all."""
         # Float32 holds the square root of a factor that is too small for it.
         parts = [math.sqrt(factor)] * 2 if factor < _LEAST_FACTOR else [factor]
         for part in parts:
-            for grad in self.tensors.values():
-                self.backend.scale(grad, part)
+            self._factor.value = part
+            for call in self._scale_calls:
+                call()
+
+    @cached_property
+    def _scale_calls(self) -> list[BoundCall]:
+        grads = self.tensors.values()
+        return [bind(self.backend, KernelCall("_scale", grad, self._factor)) for grad in grads]
+
+    def add(self, factor: float, partners: dict[str, Any]) -> None:
+        """Add ``factor`` times the tensor of the same name to each, where there is one."""
+        self._bind_to(partners)
+        self._factor.value = factor
+        for call in self._add_calls:
+            call()
+
+    def copy_to(self, partners: dict[str, Any]) -> None:
+        """Copy each to the tensor of the same name."""
+        self._bind_to(partners)
+        for call in self._copy_calls:
+            call()
+
+    def _bind_to(self, partners: dict[str, Any]) -> None:
+        if partners is self._partners:
+            return
+        backend = self.backend
+        pairs = [(grad, partners[name]) for name, grad in self.tensors.items() if name in partners]
+        self._add_calls = [
+            bind(backend, KernelCall("_axpy", grad, self._factor, other)) for grad, other in pairs
+        ]
+        self._copy_calls = [copier(backend, other, grad) for grad, other in pairs]
+        self._partners = partners
 
     @cached_property
     def _mean_squares(self) -> list[tuple[int, Callable[[], Any]]]:
@@ -43,7 +78,9 @@ class Gradients:
                 zeros = (
                     shared[:size] if can_cut(backend, shared) else backend.zeros(size, self._dtype)
                 )
-                calls.append((size, bind(backend, "mse", a=grad.reshape((size,)), b=zeros)))
+                calls.append(
+                    (size, bind(backend, KernelCall("_mse", grad.reshape((size,)), zeros)))
+                )
         return calls
 
     def norm(self) -> float:
@@ -84,14 +121,14 @@ class Accumulator:
         earlier = self.divisor / ranks if self.local_divisor is None else self.local_divisor
         if not earlier:
             return divisor
-        backend, total = gradients.backend, earlier + divisor
+        total = earlier + divisor
         if divisor:
             gradients.scale(divisor / total)
-        for name, grad in gradients.tensors.items():
-            if not divisor:
-                backend.fill_scalar(grad, 0.0)
-            if name in self.means:
-                backend.axpy(grad, earlier / total, self.means[name])
+        else:
+            # No backward pass has run, so the gradients are stale, and may even be NaN.
+            for grad in gradients.tensors.values():
+                gradients.backend.fill_scalar(grad, 0.0)
+        gradients.add(earlier / total, self.means)
         return total
 
     def add(
@@ -101,8 +138,7 @@ class Accumulator:
         backend, grads = gradients.backend, gradients.tensors
         if grads.keys() != self.means.keys():
             self.means = {name: backend.empty(t.shape, t.dtype) for name, t in grads.items()}
-        for name, grad in grads.items():
-            copier(backend, self.means[name], grad)()
+        gradients.copy_to(self.means)
         self.count += 1
         self.divisor += divisor
         self.weight += weight

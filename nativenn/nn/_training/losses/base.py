@@ -161,7 +161,7 @@ class BuiltInLoss(TracedLoss):
         raise NotImplementedError
 
 
-def times(factor: Tensor | Array, x: Tensor) -> Tensor:
+def times(factor: Tensor | Array | int, x: Tensor) -> Tensor:
     """Return ``factor * x``, where 0 times anything is 0."""
     product: Tensor = ops.where(factor == 0, 0, factor * x)
     return product
