@@ -13,9 +13,10 @@ from numpy.testing import assert_array_equal
 
 from nativenn import models, nn, optim
 from nativenn.backends.native import NativeBackend
+from nativenn.backends.native.runtime._engine import THREADED
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process interfaces")
-threaded = pytest.mark.skipif(NativeBackend().info()["OpenMP"] != "yes", reason="no threads")
+threaded = pytest.mark.skipif(not THREADED, reason="no threads")
 
 
 @pytest.mark.parametrize("ours_first", [True, False])

@@ -10,9 +10,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from nativenn.backends.native import NativeBackend
+from nativenn.backends.native.runtime._engine import THREADED
 from tests.native.scripts import inexact_work, verify
 
-pytestmark = pytest.mark.skipif(NativeBackend().info()["OpenMP"] != "yes", reason="no threads")
+pytestmark = pytest.mark.skipif(not THREADED, reason="no threads")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process interfaces")
 
 

@@ -12,7 +12,7 @@ import pytest
 import nativenn
 from nativenn.bench import bench_backends
 from nativenn.check import Case, CrossCheck, check_backend, check_case, list_operations
-from nativenn.traits._catalog import TRAITS
+from nativenn.traits._kernel import TRAITS
 from tests.bounds import assert_exact
 
 

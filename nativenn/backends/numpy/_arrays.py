@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from nativenn.traits._epilogue import Clip
+
 Array = NDArray[Any]
 _Hook = TypeVar("_Hook", bound=Callable[..., Any])
 
@@ -61,3 +63,13 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
     total = product(a[..., :half], b[..., :half, :], out)
     total += product(a[..., half:], b[..., half:, :])
     return total
+
+
+def channels_first(t: Array) -> Array:
+    """Return a view that has the last axis as axis 1."""
+    return np.moveaxis(t, -1, 1)
+
+
+def finish(out: Array, y: Array, residual: Array | None, clip: Clip) -> None:
+    """Write ``y`` plus a residual, within the limits of a clip."""
+    np.clip(y if residual is None else y + residual, *np.array(clip, out.dtype), out=out)

@@ -3,35 +3,28 @@
 import numpy as np
 
 from nativenn.backends.numpy._arrays import Array, quiet, sum_along
+from nativenn.backends.numpy.broadcast import apply
 from nativenn.traits import ReLU, Sigmoid, Softmax, Tanh
-
-__all__: list[str] = []
 
 
 class Activation(Sigmoid[Array], ReLU[Array], Tanh[Array], Softmax[Array]):
-    @quiet
     def _sigmoid(self, out: Array, x: Array) -> None:
-        out[...] = sigmoid(x)
+        apply("sigmoid", out, x)
 
-    @quiet
     def _sigmoid_grad(self, out: Array, z: Array, d: Array) -> None:
-        np.multiply(d * z, 1 - z, out=out)
+        apply("sigmoid_grad", out, z, d)
 
-    @quiet
     def _relu(self, out: Array, x: Array) -> None:
-        np.maximum(x, 0, out=out)
+        apply("relu", out, x)
 
-    @quiet
     def _relu_grad(self, out: Array, z: Array, d: Array) -> None:
-        out[...] = np.where(z <= 0, 0, d)
+        apply("relu_grad", out, z, d)
 
-    @quiet
     def _tanh(self, out: Array, x: Array) -> None:
-        np.tanh(x, out=out)
+        apply("tanh", out, x)
 
-    @quiet
     def _tanh_grad(self, out: Array, z: Array, d: Array) -> None:
-        np.multiply(d, 1 - z * z, out=out)
+        apply("tanh_grad", out, z, d)
 
     @quiet
     def _softmax(self, out: Array, x: Array, axis: int) -> None:
@@ -53,12 +46,6 @@ class Activation(Sigmoid[Array], ReLU[Array], Tanh[Array], Softmax[Array]):
     def _log_softmax_grad(self, out: Array, z: Array, d: Array, axis: int) -> None:
         if out.size:
             np.subtract(d, np.exp(z) * sum_along(d, axis), out=out)
-
-
-def sigmoid(x: Array) -> Array:
-    # exp(-|x|) cannot overflow, and keeps its relative accuracy far into the lower tail.
-    small: Array = np.exp(-np.abs(x))
-    return np.asarray(np.where(x >= 0, 1, small) / (1 + small))
 
 
 def log_softmax(x: Array, axis: int) -> Array:

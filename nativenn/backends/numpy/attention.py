@@ -9,8 +9,6 @@ from nativenn.backends.numpy._arrays import Array, product, quiet, sum_along, wi
 from nativenn.backends.numpy.elementwise import dropout_factors
 from nativenn.traits import Heads
 
-__all__: list[str] = []
-
 # A block has about this many scores, but enough queries for its products to be worth a call.
 _BLOCK_SCORES = 2**18
 _FEWEST_QUERIES = 16

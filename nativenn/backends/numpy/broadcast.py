@@ -5,18 +5,32 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nativenn.backends.numpy._arrays import Array, quiet, wide
-from nativenn.backends.numpy.activation import sigmoid
+from nativenn.backends.numpy._arrays import Array, wide
 from nativenn.traits import Elementwise
-
-__all__: list[str] = []
 
 
 class Broadcast(Elementwise[Array]):
-    @quiet
     def _elementwise(self, out: Array, function: str, inputs: tuple[Array, ...]) -> None:
         if out.size:
-            out[...] = _FUNCTIONS[function](*inputs)
+            apply(function, out, *inputs)
+
+
+def apply(function: str, out: Array, *inputs: Array) -> None:
+    """Write a function of the inputs to ``out``, which may be one of them."""
+    if function == "relu":  # This makes it a ufunc, which needs no temporary array.
+        function, inputs = "maximum", (*inputs, out.dtype.type(0))
+    formula = _FUNCTIONS[function]
+    with np.errstate(all="ignore"):
+        if isinstance(formula, np.ufunc):
+            formula(*inputs, out=out)
+        else:
+            out[...] = formula(*inputs)
+
+
+def sigmoid(x: Array) -> Array:
+    # exp(-|x|) cannot overflow, and keeps its relative accuracy far into the lower tail.
+    small: Array = np.exp(-np.abs(x))
+    return np.asarray(np.where(x >= 0, 1, small) / (1 + small))
 
 
 def _power(x: Array, y: Array) -> Array:
@@ -64,7 +78,6 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "erf": lambda x: wide(_erf(x)),
     "gelu": lambda x: np.where(x == -np.inf, 0, x * _normal_cdf(x)),
     "gelu_grad": lambda x, d: d * _gelu_slope(np.clip(wide(x), -_FLAT, _FLAT)),
-    "relu": lambda x: np.maximum(x, 0),
     "relu_grad": lambda z, d: np.where(z <= 0, 0, d),
     "sigmoid": sigmoid,
     "sigmoid_grad": lambda z, d: d * z * (1 - z),

@@ -11,8 +11,6 @@ from nativenn.backends.numpy._arrays import Array, product, quiet
 from nativenn.backends.numpy._taps import taps
 from nativenn.traits import Conv2d, Conv3d, Im2col, Window
 
-__all__: list[str] = []
-
 # Samples are taken in runs whose columns have about this many elements, whatever the batch size.
 _COLUMN_ELEMENTS = 2**21
 # Up to this many taps are added in the tensors' own type, and more in float64.
@@ -20,38 +18,18 @@ _SHORT_SUM = 128
 
 
 class Conv(Conv2d[Array], Conv3d[Array], Im2col[Array]):
-    @quiet
     def _conv3d_forward(self, out: Array, x: Array, w: Array, window: Window, groups: int) -> None:
-        if not (out.size and w.size):
-            out.fill(0)
-            return
-        filters = w.reshape(groups, len(w) // groups, -1)
-        for run in _runs(x, out, window):
-            y = out[run].swapaxes(0, 1)
-            y[...] = product(filters, _columns(x[run], out, window, groups)).reshape(y.shape)
+        convolve(out, x, w, window, groups)
 
-    @quiet
     def _conv3d_backward_input(
         self, out: Array, dy: Array, w: Array, window: Window, groups: int
     ) -> None:
-        if not (out.size and dy.size):
-            out.fill(0)
-            return
-        filters = w.reshape(groups, len(w) // groups, -1).swapaxes(1, 2)
-        for run in _runs(out, dy, window):
-            columns = product(filters, _rows(dy[run], groups))
-            _scatter(out[run], _by_sample(columns, out[run], dy, window), window)
+        input_gradient(out, dy, w, window, groups)
 
-    @quiet
     def _conv3d_backward_filter(
         self, out: Array, x: Array, dy: Array, window: Window, groups: int
     ) -> None:
-        total = np.zeros(out.shape)
-        if out.size and dy.size:
-            for run in _runs(x, dy, window):
-                columns = _columns(x[run], dy, window, groups)
-                total += product(_rows(dy[run], groups), columns.swapaxes(1, 2)).reshape(out.shape)
-        out[...] = total
+        filter_gradient(out, x, dy, window, groups)
 
     _conv2d_forward = _conv3d_forward
     _conv2d_backward_input = _conv3d_backward_input
@@ -65,6 +43,38 @@ class Conv(Conv2d[Array], Conv3d[Array], Im2col[Array]):
     def _col2im(self, out: Array, cols: Array, window: Window) -> None:
         if out.size:
             _scatter(out, cols, window)
+
+
+@quiet
+def convolve(out: Array, x: Array, w: Array, window: Window, groups: int) -> None:
+    if not (out.size and w.size):
+        out.fill(0)
+        return
+    filters = w.reshape(groups, len(w) // groups, -1)
+    for run in _runs(x, out, window):
+        y = out[run].swapaxes(0, 1)
+        y[...] = product(filters, _columns(x[run], out, window, groups)).reshape(y.shape)
+
+
+@quiet
+def input_gradient(out: Array, dy: Array, w: Array, window: Window, groups: int) -> None:
+    if not (out.size and dy.size):
+        out.fill(0)
+        return
+    filters = w.reshape(groups, len(w) // groups, -1).swapaxes(1, 2)
+    for run in _runs(out, dy, window):
+        columns = product(filters, _rows(dy[run], groups))
+        _scatter(out[run], _by_sample(columns, out[run], dy, window), window)
+
+
+@quiet
+def filter_gradient(out: Array, x: Array, dy: Array, window: Window, groups: int) -> None:
+    total = np.zeros(out.shape)
+    if out.size and dy.size:
+        for run in _runs(x, dy, window):
+            columns = _columns(x[run], dy, window, groups)
+            total += product(_rows(dy[run], groups), columns.swapaxes(1, 2)).reshape(out.shape)
+    out[...] = total
 
 
 def _runs(x: Array, y: Array, window: Window) -> Iterator[slice]:

@@ -5,6 +5,7 @@ from itertools import accumulate
 import numpy as np
 
 from nativenn.backends.numpy._arrays import Array, at, quiet
+from nativenn.backends.numpy.broadcast import apply
 from nativenn.traits import (
     Add,
     Axpy,
@@ -18,8 +19,6 @@ from nativenn.traits import (
     Scale,
     Sub,
 )
-
-__all__: list[str] = []
 
 
 class Elementwise(
@@ -47,21 +46,17 @@ class Elementwise(
     def _scale(self, dst: Array, factor: float) -> None:
         dst *= factor
 
-    @quiet
     def _add(self, dst: Array, a: Array) -> None:
-        dst += a
+        apply("add", dst, dst, a)
 
-    @quiet
     def _sub(self, out: Array, a: Array, b: Array) -> None:
-        np.subtract(a, b, out=out)
+        apply("subtract", out, a, b)
 
-    @quiet
     def _mul(self, dst: Array, a: Array) -> None:
-        dst *= a
+        apply("multiply", dst, dst, a)
 
-    @quiet
     def _maximum(self, dst: Array, a: Array) -> None:
-        np.maximum(dst, a, out=dst)
+        apply("maximum", dst, dst, a)
 
     def _copy(self, dst: Array, a: Array) -> None:
         dst[...] = a

@@ -3,8 +3,6 @@
 from nativenn.backends.numpy._arrays import Array, along, product, quiet, sum_except
 from nativenn.traits import Linear
 
-__all__: list[str] = []
-
 
 class Linalg(Linear[Array]):
     @quiet

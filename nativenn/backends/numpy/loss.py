@@ -8,8 +8,6 @@ from nativenn.backends.numpy._arrays import Array, quiet
 from nativenn.backends.numpy.activation import log_softmax
 from nativenn.traits import CrossEntropy, Mse
 
-__all__: list[str] = []
-
 
 class Loss(Mse[Array], CrossEntropy[Array]):
     @quiet

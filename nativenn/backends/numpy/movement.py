@@ -8,8 +8,6 @@ from nativenn._arguments import Shape, subscript
 from nativenn.backends.numpy._arrays import Array, at, quiet
 from nativenn.traits import Gather, Slice, Transpose
 
-__all__: list[str] = []
-
 
 class Movement(Transpose[Array], Slice[Array], Gather[Array]):
     def _transpose(self, out: Array, x: Array, axes: Shape) -> None:

@@ -4,13 +4,20 @@ import math
 
 import numpy as np
 
-from nativenn.backends.numpy._arrays import Array, along, quiet, sum_except, wide
-from nativenn.traits import BatchNorm
+from nativenn.backends.numpy._arrays import (
+    Array,
+    along,
+    channels_first,
+    finish,
+    quiet,
+    sum_except,
+    wide,
+)
+from nativenn.traits import BatchNorm, ChannelsLastBatchNorm
+from nativenn.traits._epilogue import Clip
 
-__all__: list[str] = []
 
-
-class Norm(BatchNorm[Array]):
+class Norm(BatchNorm[Array], ChannelsLastBatchNorm[Array]):
     @quiet
     def _batch_moments(self, mean: Array, var: Array, x: Array) -> None:
         rough = _average(x)
@@ -50,6 +57,45 @@ class Norm(BatchNorm[Array]):
             slope, shift = _per_channel(x, *sums)
             dy = dy - (shift + xhat * slope) / _count(x)
         dx[...] = weight * inv * dy
+
+    @quiet
+    def _batch_norm_nhwc(
+        self,
+        out: Array,
+        x: Array,
+        mean: Array,
+        var: Array,
+        weight: Array,
+        bias: Array,
+        residual: Array | None,
+        clip: Clip,
+        eps: float,
+    ) -> None:
+        y = np.empty(out.shape)
+        Norm._batch_norm(self, channels_first(y), channels_first(x), mean, var, weight, bias, eps)
+        finish(out, y, residual, clip)
+
+    @quiet
+    def _batch_norm_nhwc_backward(
+        self,
+        dx: Array,
+        dweight: Array,
+        dbias: Array,
+        dy: Array,
+        x: Array,
+        mean: Array,
+        var: Array,
+        weight: Array,
+        y: Array | None,
+        clip: Clip,
+        eps: float,
+        training: bool,
+    ) -> None:
+        if y is not None:
+            low, high = np.array(clip, y.dtype)
+            dy = np.where((y <= low) | (y >= high), 0, dy)
+        dx, dy, x = map(channels_first, (dx, dy, x))
+        Norm._batch_norm_backward(self, dx, dweight, dbias, dy, x, mean, var, weight, eps, training)
 
 
 def _per_channel(x: Array, *vectors: Array) -> list[Array]:

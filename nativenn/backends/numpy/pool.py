@@ -10,8 +10,6 @@ from nativenn.backends.numpy._arrays import Array, along, at, quiet
 from nativenn.backends.numpy._taps import taps
 from nativenn.traits import AvgPool2d, AvgPool3d, MaxPool2d, MaxPool3d, Window
 
-__all__: list[str] = []
-
 Shape = tuple[int, ...]
 
 

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from nativenn.backends.numpy._arrays import Array, product, quiet, wide
-from nativenn.backends.numpy.activation import sigmoid
+from nativenn.backends.numpy.broadcast import sigmoid
 from nativenn.traits import Gru, Lstm
-
-__all__: list[str] = []
 
 
 class Recurrent(Lstm[Array], Gru[Array]):

@@ -5,8 +5,6 @@ import numpy as np
 from nativenn.backends.numpy._arrays import Array, quiet
 from nativenn.traits import Reduce
 
-__all__: list[str] = []
-
 
 class Reduction(Reduce[Array]):
     @quiet

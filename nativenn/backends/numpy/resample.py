@@ -6,8 +6,6 @@ from nativenn.backends.numpy._arrays import Array, along, at, quiet
 from nativenn.traits import Interpolate, PaddingCopy2d
 from nativenn.traits._sampling import shrinking_first, table
 
-__all__: list[str] = []
-
 Shape = tuple[int, ...]
 
 

@@ -10,8 +10,6 @@ import numpy as np
 from nativenn.backends.numpy._arrays import Array, along, quiet, sum_along, sum_except, wide
 from nativenn.traits import GroupNorm, LayerNorm, RmsNorm
 
-__all__: list[str] = []
-
 
 class SampleNorm(LayerNorm[Array], RmsNorm[Array], GroupNorm[Array]):
     def _layer_norm(self, out: Array, x: Array, weight: Array, bias: Array, eps: float) -> None:

@@ -5,29 +5,28 @@ from functools import reduce
 
 from nativenn.backends.reference._ieee import dot, exp, maximum, total
 from nativenn.backends.reference._storage import Array, Vector, apply, lines, store_lines
+from nativenn.backends.reference.broadcast import DEFINITIONS, relu
 from nativenn.traits import ReLU, Sigmoid, Softmax, Tanh
-
-__all__: list[str] = []
 
 
 class Activation(Sigmoid[Array], ReLU[Array], Tanh[Array], Softmax[Array]):
     def _sigmoid(self, out: Array, x: Array) -> None:
-        apply(out, sigmoid, x)
+        apply(out, DEFINITIONS["sigmoid"], x)
 
     def _sigmoid_grad(self, out: Array, z: Array, d: Array) -> None:
-        apply(out, lambda z, d: d * z * (1 - z), z, d)
+        apply(out, DEFINITIONS["sigmoid_grad"], z, d)
 
     def _relu(self, out: Array, x: Array) -> None:
-        apply(out, relu, x)
+        apply(out, DEFINITIONS["relu"], x)
 
     def _relu_grad(self, out: Array, z: Array, d: Array) -> None:
-        apply(out, lambda z, d: 0.0 if z <= 0 else d, z, d)
+        apply(out, DEFINITIONS["relu_grad"], z, d)
 
     def _tanh(self, out: Array, x: Array) -> None:
-        apply(out, math.tanh, x)
+        apply(out, DEFINITIONS["tanh"], x)
 
     def _tanh_grad(self, out: Array, z: Array, d: Array) -> None:
-        apply(out, lambda z, d: d * (1 - z * z), z, d)
+        apply(out, DEFINITIONS["tanh_grad"], z, d)
 
     def _softmax(self, out: Array, x: Array, axis: int) -> None:
         store_lines(out, axis, map(softmax, lines(x, axis)))
@@ -40,14 +39,6 @@ class Activation(Sigmoid[Array], ReLU[Array], Tanh[Array], Softmax[Array]):
 
     def _log_softmax_grad(self, out: Array, z: Array, d: Array, axis: int) -> None:
         store_lines(out, axis, map(log_softmax_grad, lines(z, axis), lines(d, axis)))
-
-
-def sigmoid(x: float) -> float:
-    return 1 / (1 + exp(-x)) if x >= 0 else exp(x) / (exp(x) + 1)
-
-
-def relu(x: float) -> float:
-    return 0.0 if x <= 0 else x
 
 
 def activate(x: float, activation: str | None) -> float:

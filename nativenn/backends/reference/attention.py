@@ -13,8 +13,6 @@ from nativenn.backends.reference._storage import Array, Vector, rounded, store, 
 from nativenn.backends.reference.elementwise import dropout_factor
 from nativenn.traits import Heads
 
-__all__: list[str] = []
-
 Query = tuple[int, int, int]
 """A sample, a head and a position."""
 

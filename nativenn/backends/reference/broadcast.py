@@ -7,11 +7,8 @@ from collections.abc import Callable
 
 from nativenn.backends.reference._ieee import divide, exp, maximum, minimum, sqrt
 from nativenn.backends.reference._storage import Array, Shape, store, values
-from nativenn.backends.reference.activation import relu, sigmoid
 from nativenn.traits import Elementwise
 from nativenn.traits.broadcast import Steps
-
-__all__: list[str] = []
 
 
 class Broadcast(Elementwise[Array]):
@@ -47,6 +44,14 @@ def power(x: float, y: float) -> float:
         return math.copysign(math.inf, x) if y % 2 == 1 else math.inf
 
 
+def sigmoid(x: float) -> float:
+    return 1 / (1 + exp(-x)) if x >= 0 else exp(x) / (exp(x) + 1)
+
+
+def relu(x: float) -> float:
+    return 0.0 if x <= 0 else x
+
+
 def normal_cdf(x: float) -> float:
     return math.erfc(-x / math.sqrt(2)) / 2
 
@@ -61,7 +66,14 @@ def gelu_slope(x: float) -> float:
 
 
 def _above(pole: float, logarithm: Callable[[float], float]) -> Callable[[float], float]:
-    return lambda x: logarithm(x) if x > pole else -math.inf if x == pole else math.nan
+    """Extend a logarithm to its pole and to what lies below that."""
+
+    def extended(x: float) -> float:
+        if x > pole:
+            return logarithm(x)
+        return -math.inf if x == pole else math.nan
+
+    return extended
 
 
 DEFINITIONS: dict[str, Callable[..., float]] = {

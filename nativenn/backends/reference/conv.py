@@ -14,12 +14,10 @@ from nativenn.backends.reference._windows import windows
 from nativenn.backends.reference.activation import activate
 from nativenn.traits import Conv2d, Conv3d, Im2col, Window
 
-__all__: list[str] = []
-
 
 class Conv(Conv2d[Array], Conv3d[Array], Im2col[Array]):
     def _conv3d_forward(self, out: Array, x: Array, w: Array, window: Window, groups: int) -> None:
-        self._conv3d_fused(out, x, w, None, None, window, groups)
+        convolve(out, x, w, None, None, window, groups)
 
     def _conv3d_fused(
         self,
@@ -31,52 +29,17 @@ class Conv(Conv2d[Array], Conv3d[Array], Im2col[Array]):
         window: Window,
         groups: int,
     ) -> None:
-        if not out.size:
-            return
-        # Without channels there is nothing to read, however large the kernel is.
-        links = windows(window, x.shape[2:], out.shape[2:]) if x.size else [[]] * out[0, 0].size
-        xs, ws = planes(x), planes(w)
-        shifts = [0.0] * len(w) if bias is None else values(bias)
-        sums = []
-        for n, f in product(range(len(x)), range(len(w))):
-            pairs = [(xs[n][c], ws[f][k]) for k, c in enumerate(channels_of(f, w, groups))]
-            for reads in links:
-                terms = [image[i] * kernel[t] for image, kernel in pairs for t, i in reads]
-                sums.append(total([*terms, shifts[f]]))
-        store(out, (activate(v, activation) for v in sums))
+        convolve(out, x, w, bias, activation, window, groups)
 
     def _conv3d_backward_input(
         self, out: Array, dy: Array, w: Array, window: Window, groups: int
     ) -> None:
-        if not (out.size and dy.size):
-            store(out, [0.0] * out.size)
-            return
-        links = by_pixel(window, out, dy.shape[2:])
-        dys, ws = planes(dy), planes(w)
-        sums = []
-        for n, c in product(range(len(out)), range(out.shape[1])):
-            group, k = divmod(c, w.shape[1])
-            filters = range(group * len(w) // groups, (group + 1) * len(w) // groups)
-            pairs = [(dys[n][f], ws[f][k]) for f in filters]
-            for uses in links:
-                sums.append(total([d[o] * kernel[t] for d, kernel in pairs for o, t in uses]))
-        store(out, sums)
+        input_gradient(out, dy, w, window, groups)
 
     def _conv3d_backward_filter(
         self, out: Array, x: Array, dy: Array, window: Window, groups: int
     ) -> None:
-        if not (out.size and dy.size):
-            store(out, [0.0] * out.size)
-            return
-        links = by_tap(window, x, dy.shape[2:])
-        xs, dys = planes(x), planes(dy)
-        sums = []
-        for f in range(len(out)):
-            for c in channels_of(f, out, groups):
-                pairs = [(dys[n][f], xs[n][c]) for n in range(len(x))]
-                for uses in links:
-                    sums.append(total([d[o] * image[i] for d, image in pairs for o, i in uses]))
-        store(out, sums)
+        filter_gradient(out, x, dy, window, groups)
 
     _conv2d_forward = _conv3d_forward
     _conv2d_fused = _conv3d_fused
@@ -97,6 +60,61 @@ class Conv(Conv2d[Array], Conv3d[Array], Im2col[Array]):
         links, width = by_pixel(window, out, cols.shape[4:]), math.prod(cols.shape[4:])
         pixels = product(chunks(cols, 2), links)
         store(out, (total([rows[t * width + o] for o, t in uses]) for rows, uses in pixels))
+
+
+def convolve(
+    out: Array,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    activation: str | None,
+    window: Window,
+    groups: int,
+) -> None:
+    if not out.size:
+        return
+    # Without channels there is nothing to read, however large the kernel is.
+    links = windows(window, x.shape[2:], out.shape[2:]) if x.size else [[]] * out[0, 0].size
+    xs, ws = planes(x), planes(w)
+    shifts = [0.0] * len(w) if bias is None else values(bias)
+    sums = []
+    for n, f in product(range(len(x)), range(len(w))):
+        pairs = [(xs[n][c], ws[f][k]) for k, c in enumerate(channels_of(f, w, groups))]
+        for reads in links:
+            terms = [image[i] * kernel[t] for image, kernel in pairs for t, i in reads]
+            sums.append(total([*terms, shifts[f]]))
+    store(out, (activate(v, activation) for v in sums))
+
+
+def input_gradient(out: Array, dy: Array, w: Array, window: Window, groups: int) -> None:
+    if not (out.size and dy.size):
+        store(out, [0.0] * out.size)
+        return
+    links = by_pixel(window, out, dy.shape[2:])
+    dys, ws = planes(dy), planes(w)
+    sums = []
+    for n, c in product(range(len(out)), range(out.shape[1])):
+        group, k = divmod(c, w.shape[1])
+        filters = range(group * len(w) // groups, (group + 1) * len(w) // groups)
+        pairs = [(dys[n][f], ws[f][k]) for f in filters]
+        for uses in links:
+            sums.append(total([d[o] * kernel[t] for d, kernel in pairs for o, t in uses]))
+    store(out, sums)
+
+
+def filter_gradient(out: Array, x: Array, dy: Array, window: Window, groups: int) -> None:
+    if not (out.size and dy.size):
+        store(out, [0.0] * out.size)
+        return
+    links = by_tap(window, x, dy.shape[2:])
+    xs, dys = planes(x), planes(dy)
+    sums = []
+    for f in range(len(out)):
+        for c in channels_of(f, out, groups):
+            pairs = [(dys[n][f], xs[n][c]) for n in range(len(x))]
+            for uses in links:
+                sums.append(total([d[o] * image[i] for d, image in pairs for o, i in uses]))
+    store(out, sums)
 
 
 def planes(t: Array) -> list[list[list[Any]]]:

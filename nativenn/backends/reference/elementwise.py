@@ -1,13 +1,10 @@
 """Element-wise arithmetic and copies."""
 
-import operator
 from itertools import chain, islice
 
 from nativenn import traits
-from nativenn.backends.reference._ieee import maximum
 from nativenn.backends.reference._storage import Array, apply, chunks, store, values
-
-__all__: list[str] = []
+from nativenn.backends.reference.broadcast import DEFINITIONS
 
 
 class Elementwise(
@@ -33,19 +30,19 @@ class Elementwise(
         apply(dst, lambda dst: dst * factor, dst)
 
     def _add(self, dst: Array, a: Array) -> None:
-        apply(dst, operator.add, dst, a)
+        apply(dst, DEFINITIONS["add"], dst, a)
 
     def _sub(self, out: Array, a: Array, b: Array) -> None:
-        apply(out, operator.sub, a, b)
+        apply(out, DEFINITIONS["subtract"], a, b)
 
     def _mul(self, dst: Array, a: Array) -> None:
-        apply(dst, operator.mul, dst, a)
+        apply(dst, DEFINITIONS["multiply"], dst, a)
 
     def _maximum(self, dst: Array, a: Array) -> None:
-        apply(dst, maximum, dst, a)
+        apply(dst, DEFINITIONS["maximum"], dst, a)
 
     def _copy(self, dst: Array, a: Array) -> None:
-        store(dst, values(a))
+        apply(dst, DEFINITIONS["copy"], a)
 
     def _concat(self, out: Array, tensors: tuple[Array, ...], axis: int) -> None:
         rows = zip(*(chunks(t, axis) for t in tensors if t.size), strict=True)
@@ -57,21 +54,35 @@ class Elementwise(
             store(part, (v for row in rows for v in islice(row, part.size // len(rows))))
 
     def _dropout(self, out: Array, x: Array, rate: float, seed: int) -> None:
-        store(out, (v * dropout_factor(i, rate, seed) for i, v in enumerate(values(x))))
+        drop(out, x, [is_kept(i, rate, seed) for i in range(x.size)], rate)
 
     def _dropout_with_mask(self, y: Array, mask: Array, x: Array, rate: float, seed: int) -> None:
-        bits = [bool(dropout_factor(i, rate, seed)) << i % 8 for i in range(x.size)]
+        kept = [is_kept(i, rate, seed) for i in range(x.size)]
+        bits = [1 << i % 8 if keep else 0 for i, keep in enumerate(kept)]
         store(mask, (sum(bits[i : i + 8]) for i in range(0, x.size, 8)))
-        store(y, (v * dropout_factor(i, rate, seed) for i, v in enumerate(values(x))))
+        drop(y, x, kept, rate)
 
     def _dropout_by_mask(self, out: Array, x: Array, mask: Array, rate: float) -> None:
-        entries, factor = values(mask), 1 / (1 - rate) if rate < 1 else 0.0
-        store(out, (v * (factor * (entries[i // 8] >> i % 8 & 1)) for i, v in enumerate(values(x))))
+        entries = values(mask)
+        drop(out, x, [bool(entries[i // 8] & 1 << i % 8) for i in range(x.size)], rate)
+
+
+def drop(out: Array, x: Array, kept: list[bool], rate: float) -> None:
+    store(out, (v * factor(keep, rate) for v, keep in zip(values(x), kept, strict=True)))
 
 
 def dropout_factor(position: int, rate: float, seed: int) -> float:
+    """Return what dropout multiplies the element at this flat position by."""
+    return factor(is_kept(position, rate, seed), rate)
+
+
+def factor(kept: bool, rate: float) -> float:
+    return 1 / (1 - rate) if kept and rate < 1 else 0.0
+
+
+def is_kept(position: int, rate: float, seed: int) -> bool:
     h = mix((mix(seed) + (position + 1) * 0x9E3779B97F4A7C15) % 2**64)
-    return 1 / (1 - rate) if (h >> 11) / 2**53 >= rate else 0.0
+    return (h >> 11) / 2**53 >= rate
 
 
 def mix(z: int) -> int:

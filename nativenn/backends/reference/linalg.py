@@ -5,8 +5,6 @@ from nativenn.backends.reference._storage import Array, channels, lines, store, 
 from nativenn.backends.reference.activation import activate
 from nativenn.traits import Linear
 
-__all__: list[str] = []
-
 
 class Linalg(Linear[Array]):
     def _gemm(
@@ -21,15 +19,14 @@ class Linalg(Linear[Array]):
     ) -> None:
         if not out.size:
             return
-        if out.ndim == 3:
-            for i in range(len(out)):
-                self._gemm(out[i], a[i], b[i], trans_a, trans_b, alpha, beta)
-            return
-        rows, columns = (a.T if trans_a else a).tolist(), (b if trans_b else b.T).tolist()
-        result = [alpha * dot(row, column) for row in rows for column in columns]
-        if beta != 0:
-            result = [new + beta * old for new, old in zip(result, values(out), strict=True)]
-        store(out, result)
+        stacks = (out, a, b) if out.ndim == 3 else (out[None], a[None], b[None])
+        for c, left, right in zip(*stacks, strict=True):
+            rows = (left.T if trans_a else left).tolist()
+            columns = (right if trans_b else right.T).tolist()
+            result = [alpha * dot(row, column) for row in rows for column in columns]
+            if beta != 0:
+                result = [new + beta * old for new, old in zip(result, values(c), strict=True)]
+            store(c, result)
 
     def _bias_add(self, dst: Array, bias: Array, axis: int) -> None:
         shifts = values(bias)

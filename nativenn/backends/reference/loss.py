@@ -5,8 +5,6 @@ from nativenn.backends.reference._storage import Array, apply, lines, store_line
 from nativenn.backends.reference.activation import log_softmax, softmax
 from nativenn.traits import CrossEntropy, Mse
 
-__all__: list[str] = []
-
 
 class Loss(Mse[Array], CrossEntropy[Array]):
     def _scaled_square_diff(self, out: Array, a: Array, b: Array, scale: float) -> None:

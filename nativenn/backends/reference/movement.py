@@ -7,8 +7,6 @@ from nativenn.backends.reference._ieee import total
 from nativenn.backends.reference._storage import Array, Shape, store, values
 from nativenn.traits import Gather, Slice, Transpose
 
-__all__: list[str] = []
-
 
 class Movement(Transpose[Array], Slice[Array], Gather[Array]):
     def _transpose(self, out: Array, x: Array, axes: Shape) -> None:

@@ -1,13 +1,23 @@
 """Batch normalisation."""
 
+import numpy as np
+
+from nativenn.backends.reference._channels_last import channels_first, finish
 from nativenn.backends.reference._ieee import average, divide, dot, sqrt, total
-from nativenn.backends.reference._storage import Array, channels, store, store_channels, values
-from nativenn.traits import BatchNorm
+from nativenn.backends.reference._storage import (
+    Array,
+    apply,
+    channels,
+    rounded,
+    store,
+    store_channels,
+    values,
+)
+from nativenn.traits import BatchNorm, ChannelsLastBatchNorm
+from nativenn.traits._epilogue import Clip
 
-__all__: list[str] = []
 
-
-class Norm(BatchNorm[Array]):
+class Norm(BatchNorm[Array], ChannelsLastBatchNorm[Array]):
     def _batch_moments(self, mean: Array, var: Array, x: Array) -> None:
         for c, xs in enumerate(channels(x)):
             centre = average(xs)
@@ -45,6 +55,44 @@ class Norm(BatchNorm[Array]):
         store_channels(dx, dxs)
         store(dweight, dweights)
         store(dbias, dbiases)
+
+    def _batch_norm_nhwc(
+        self,
+        out: Array,
+        x: Array,
+        mean: Array,
+        var: Array,
+        weight: Array,
+        bias: Array,
+        residual: Array | None,
+        clip: Clip,
+        eps: float,
+    ) -> None:
+        y = np.empty(out.shape)
+        Norm._batch_norm(self, channels_first(y), channels_first(x), mean, var, weight, bias, eps)
+        finish(out, y, residual, clip)
+
+    def _batch_norm_nhwc_backward(
+        self,
+        dx: Array,
+        dweight: Array,
+        dbias: Array,
+        dy: Array,
+        x: Array,
+        mean: Array,
+        var: Array,
+        weight: Array,
+        y: Array | None,
+        clip: Clip,
+        eps: float,
+        training: bool,
+    ) -> None:
+        if y is not None:
+            low, high = rounded(clip, y.dtype)
+            apply(dx, lambda d, v: 0.0 if v <= low or v >= high else d, dy, y)
+            dy = dx
+        dx, dy, x = map(channels_first, (dx, dy, x))
+        Norm._batch_norm_backward(self, dx, dweight, dbias, dy, x, mean, var, weight, eps, training)
 
 
 def normalised(x: Array, mean: Array, var: Array, eps: float) -> list[list[float]]:

@@ -4,8 +4,6 @@ from nativenn.backends.reference._ieee import divide, maximum, sqrt
 from nativenn.backends.reference._storage import Array, apply, store, values
 from nativenn.traits import Adam, Sgd
 
-__all__: list[str] = []
-
 
 class Optim(Adam[Array], Sgd[Array]):
     def _adam_p(self, dst: Array, lr: float, moms: Array, vels: Array, eps: float) -> None:

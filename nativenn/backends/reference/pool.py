@@ -8,18 +8,15 @@ from nativenn.backends.reference._storage import Array, Vector, chunks, store
 from nativenn.backends.reference._windows import start, windows
 from nativenn.traits import AvgPool2d, AvgPool3d, MaxPool2d, MaxPool3d, Window
 
-__all__: list[str] = []
-
 
 class Pool(MaxPool2d[Array], MaxPool3d[Array], AvgPool2d[Array], AvgPool3d[Array]):
     def _max_pool3d(self, out: Array, x: Array, window: Window) -> None:
-        cases = product(chunks(x, 2), boxes(x, out, window))
-        store(out, (image[winner(image, box)] for image, box in cases))
+        store(out, maxima(x, out, window))
 
     def _max_pool3d_with_indices(
         self, out: Array, indices: Array, x: Array, window: Window
     ) -> None:
-        self._max_pool3d(out, x, window)
+        store(out, maxima(x, out, window))
         store(indices, (i for found in winners(x, out, window) for i in found))
 
     def _max_pool3d_backprop(
@@ -66,6 +63,12 @@ def winner(image: Vector, box: list[int]) -> int:
         if image[i] > image[best] or math.isnan(image[i]):
             best = i
     return best
+
+
+def maxima(x: Array, y: Array, window: Window) -> list[float]:
+    """Return the value that wins each window."""
+    cases = product(chunks(x, 2), boxes(x, y, window))
+    return [image[winner(image, box)] for image, box in cases]
 
 
 def winners(x: Array, y: Array, window: Window) -> list[list[int]]:

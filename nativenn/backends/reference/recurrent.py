@@ -5,10 +5,8 @@ from collections.abc import Sequence
 
 from nativenn.backends.reference._ieee import dot
 from nativenn.backends.reference._storage import Array, store, values
-from nativenn.backends.reference.activation import sigmoid
+from nativenn.backends.reference.broadcast import sigmoid
 from nativenn.traits import Gru, Lstm
-
-__all__: list[str] = []
 
 
 class Recurrent(Lstm[Array], Gru[Array]):

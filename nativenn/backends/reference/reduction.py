@@ -8,8 +8,6 @@ from nativenn.backends.reference._ieee import maximum, minimum, total
 from nativenn.backends.reference._storage import Array, Vector, lines, store, store_lines
 from nativenn.traits import Reduce
 
-__all__: list[str] = []
-
 
 class Reduction(Reduce[Array]):
     def _reduce_sum(self, out: Array, x: Array, axis: int) -> None:

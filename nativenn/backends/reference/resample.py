@@ -10,8 +10,6 @@ from nativenn.backends.reference._ieee import total
 from nativenn.backends.reference._storage import Array, Shape, lines, store, store_lines, values
 from nativenn.traits import Interpolate, PaddingCopy2d
 
-__all__: list[str] = []
-
 Taps = list[tuple[int, float]]
 
 

@@ -7,8 +7,6 @@ from nativenn.backends.reference._ieee import average, divide, dot, sqrt, total
 from nativenn.backends.reference._storage import Array, Vector, store, values
 from nativenn.traits import GroupNorm, LayerNorm, RmsNorm
 
-__all__: list[str] = []
-
 Set = list[tuple[int, int]]
 """The flat position and the channel of each element that shares one mean and variance."""
 

@@ -12,6 +12,7 @@ from nativenn.backends.torch.activation import Activation
 from nativenn.backends.torch.attention import Attention
 from nativenn.backends.torch.broadcast import Broadcast
 from nativenn.backends.torch.channels_last import ChannelsLast
+from nativenn.backends.torch.conv import Conv
 from nativenn.backends.torch.elementwise import Elementwise
 from nativenn.backends.torch.linalg import Linalg
 from nativenn.backends.torch.loss import Loss
@@ -32,6 +33,7 @@ class TorchBackend(
     Linalg,
     ChannelsLast,
     Norm,
+    Conv,
     Pool,
     Resample,
     Attention,

@@ -3,31 +3,28 @@
 import torch
 
 from nativenn.backends.torch._tensors import Tensor
+from nativenn.backends.torch.broadcast import apply
 from nativenn.traits import ReLU, Sigmoid, Softmax, Tanh
-
-__all__: list[str] = []
-
-_ATEN = torch.ops.aten
 
 
 class Activation(Sigmoid[Tensor], ReLU[Tensor], Tanh[Tensor], Softmax[Tensor]):
     def _sigmoid(self, out: Tensor, x: Tensor) -> None:
-        torch.sigmoid(x, out=out)
+        apply("sigmoid", out, x)
 
     def _sigmoid_grad(self, out: Tensor, z: Tensor, d: Tensor) -> None:
-        sigmoid_grad(z, d, out)
+        apply("sigmoid_grad", out, z, d)
 
     def _relu(self, out: Tensor, x: Tensor) -> None:
-        torch.clamp_min(x, 0, out=out)
+        apply("relu", out, x)
 
     def _relu_grad(self, out: Tensor, z: Tensor, d: Tensor) -> None:
-        _ATEN.threshold_backward(d, z, 0, grad_input=out)
+        apply("relu_grad", out, z, d)
 
     def _tanh(self, out: Tensor, x: Tensor) -> None:
-        torch.tanh(x, out=out)
+        apply("tanh", out, x)
 
     def _tanh_grad(self, out: Tensor, z: Tensor, d: Tensor) -> None:
-        _ATEN.tanh_backward(d, z, grad_input=out)
+        apply("tanh_grad", out, z, d)
 
     def _softmax(self, out: Tensor, x: Tensor, axis: int) -> None:
         out.copy_(x.softmax(axis))
@@ -40,8 +37,3 @@ class Activation(Sigmoid[Tensor], ReLU[Tensor], Tanh[Tensor], Softmax[Tensor]):
 
     def _log_softmax_grad(self, out: Tensor, z: Tensor, d: Tensor, axis: int) -> None:
         torch.sub(d, z.exp().mul_(d.sum(axis, keepdim=True)), out=out)
-
-
-def sigmoid_grad(z: Tensor, d: Tensor, out: Tensor) -> None:
-    """PyTorch's starts with ``d * (1 - z)``, which can overflow where the result does not."""
-    torch.mul(d, (1 - z).mul_(z), out=out)

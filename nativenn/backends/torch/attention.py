@@ -13,8 +13,6 @@ from nativenn.backends.torch._tensors import Tensor, product
 from nativenn.backends.torch.elementwise import dropout_factors
 from nativenn.traits import Heads
 
-__all__: list[str] = []
-
 _BLOCK_SCORES = 2**20
 _FEWEST_QUERIES = 16
 

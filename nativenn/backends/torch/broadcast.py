@@ -6,10 +6,7 @@ from collections.abc import Callable
 import torch
 
 from nativenn.backends.torch._tensors import Tensor
-from nativenn.backends.torch.activation import sigmoid_grad
 from nativenn.traits import Elementwise
-
-__all__: list[str] = []
 
 _ATEN = torch.ops.aten
 _FLAT = 40.0  # beyond this, the normal density is 0 in float64
@@ -17,8 +14,18 @@ _FLAT = 40.0  # beyond this, the normal density is 0 in float64
 
 class Broadcast(Elementwise[Tensor]):
     def _elementwise(self, out: Tensor, function: str, inputs: tuple[Tensor, ...]) -> None:
-        kernel = _FUNCTIONS.get(function) or getattr(torch, function)
-        kernel(*[t.expand_as(out) for t in inputs], out=out)
+        apply(function, out, *[t.expand_as(out) for t in inputs])
+
+
+def apply(function: str, out: Tensor, *inputs: Tensor) -> None:
+    """Write a function of the inputs to ``out``, which has their shape and may be one of them."""
+    kernel = _FUNCTIONS.get(function) or getattr(torch, function)
+    kernel(*inputs, out=out)
+
+
+def _sigmoid_grad(z: Tensor, d: Tensor, out: Tensor) -> None:
+    """PyTorch's starts with ``d * (1 - z)``, which can overflow where the result does not."""
+    torch.mul(d, (1 - z).mul_(z), out=out)
 
 
 def _mass_below(x: Tensor) -> Tensor:
@@ -44,6 +51,6 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     "gelu_grad": _gelu_grad,
     "relu": lambda x, out: torch.clamp_min(x, 0, out=out),
     "relu_grad": lambda z, d, out: _ATEN.threshold_backward(d, z, 0, grad_input=out),
-    "sigmoid_grad": sigmoid_grad,
+    "sigmoid_grad": _sigmoid_grad,
     "tanh_grad": lambda z, d, out: _ATEN.tanh_backward(d, z, grad_input=out),
 }

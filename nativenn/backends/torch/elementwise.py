@@ -5,6 +5,7 @@ import math
 import torch
 
 from nativenn.backends.torch._tensors import Tensor, rounded
+from nativenn.backends.torch.broadcast import apply
 from nativenn.traits import (
     Add,
     Axpy,
@@ -18,8 +19,6 @@ from nativenn.traits import (
     Scale,
     Sub,
 )
-
-__all__: list[str] = []
 
 
 class Elementwise(
@@ -45,16 +44,16 @@ class Elementwise(
         dst.mul_(factor)
 
     def _add(self, dst: Tensor, a: Tensor) -> None:
-        dst.add_(a)
+        apply("add", dst, dst, a)
 
     def _sub(self, out: Tensor, a: Tensor, b: Tensor) -> None:
-        torch.sub(a, b, out=out)
+        apply("subtract", out, a, b)
 
     def _mul(self, dst: Tensor, a: Tensor) -> None:
-        dst.mul_(a)
+        apply("multiply", dst, dst, a)
 
     def _maximum(self, dst: Tensor, a: Tensor) -> None:
-        torch.maximum(dst, a, out=dst)
+        apply("maximum", dst, dst, a)
 
     def _copy(self, dst: Tensor, a: Tensor) -> None:
         dst.copy_(a)

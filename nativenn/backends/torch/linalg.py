@@ -3,8 +3,6 @@
 from nativenn.backends.torch._tensors import Tensor, all_but, along, product, sum_over
 from nativenn.traits import Linear
 
-__all__: list[str] = []
-
 
 class Linalg(Linear[Tensor]):
     def _gemm(

@@ -7,8 +7,6 @@ import torch
 from nativenn.backends.torch._tensors import Tensor
 from nativenn.traits import CrossEntropy, Mse
 
-__all__: list[str] = []
-
 
 class Loss(Mse[Tensor], CrossEntropy[Tensor]):
     def _scaled_square_diff(self, out: Tensor, a: Tensor, b: Tensor, scale: float) -> None:

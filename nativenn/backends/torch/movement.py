@@ -6,8 +6,6 @@ from nativenn._arguments import Shape
 from nativenn.backends.torch._tensors import Tensor, add_at
 from nativenn.traits import Gather, Slice, Transpose
 
-__all__: list[str] = []
-
 
 class Movement(Transpose[Tensor], Slice[Tensor], Gather[Tensor]):
     def _transpose(self, out: Tensor, x: Tensor, axes: Shape) -> None:

@@ -9,8 +9,6 @@ from nativenn import traits
 from nativenn.backends.torch._tensors import Tensor, all_but, along, finish, rounded, sum_over
 from nativenn.traits._epilogue import Clip
 
-__all__: list[str] = []
-
 
 class Norm(
     traits.BatchNorm[Tensor],

@@ -3,8 +3,6 @@
 from nativenn.backends.torch._tensors import Tensor, rounded
 from nativenn.traits import Adam, Sgd
 
-__all__: list[str] = []
-
 
 class Optim(Adam[Tensor], Sgd[Tensor]):
     def _adam_p(self, dst: Tensor, lr: float, moms: Tensor, vels: Tensor, eps: float) -> None:

@@ -9,8 +9,6 @@ from nativenn._arguments import Shape
 from nativenn.backends.torch._tensors import Pairs, Tensor, add_at, along, cropped, for_sum, padded
 from nativenn.traits import AvgPool2d, AvgPool3d, MaxPool2d, MaxPool3d, Window
 
-__all__: list[str] = []
-
 
 class Pool(MaxPool2d[Tensor], MaxPool3d[Tensor], AvgPool2d[Tensor], AvgPool3d[Tensor]):
     def _max_pool3d(self, out: Tensor, x: Tensor, window: Window) -> None:

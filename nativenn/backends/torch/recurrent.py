@@ -7,8 +7,6 @@ import torch
 from nativenn.backends.torch._tensors import Tensor, product
 from nativenn.traits import Gru, Lstm
 
-__all__: list[str] = []
-
 _ATEN = torch.ops.aten
 
 Tensors = Sequence[Tensor]

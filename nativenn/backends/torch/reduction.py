@@ -5,8 +5,6 @@ import torch
 from nativenn.backends.torch._tensors import Tensor
 from nativenn.traits import Reduce
 
-__all__: list[str] = []
-
 
 class Reduction(Reduce[Tensor]):
     def _reduce_sum(self, out: Tensor, x: Tensor, axis: int) -> None:

@@ -12,8 +12,6 @@ from nativenn.backends.torch._tensors import Tensor, add_at, along
 from nativenn.traits import Interpolate, PaddingCopy2d
 from nativenn.traits._sampling import shrinking_first, table
 
-__all__: list[str] = []
-
 
 class Resample(Interpolate[Tensor], PaddingCopy2d[Tensor]):
     def _interpolate(self, out: Tensor, x: Tensor, mode: str, align_corners: bool) -> None:

@@ -11,8 +11,6 @@ from nativenn._arguments import Shape, numpy_type
 from nativenn.backends.torch._tensors import Tensor, rounded
 from nativenn.traits import Backend
 
-__all__: list[str] = []
-
 _TYPES = {np.dtype(code): getattr(torch, np.dtype(code).name) for code in "?bBhHiIqQefd"}
 _SHARED_WITH_NUMPY = frozenset(_TYPES.values())
 

@@ -6,8 +6,6 @@ from nativenn.backends.native.activation import _softmax
 from nativenn.backends.native.broadcast import _chains
 from nativenn.backends.native.broadcast._programs import one_step
 
-__all__: list[str] = []
-
 
 class NativeActivation(
     Native, traits.ReLU[Array], traits.Sigmoid[Array], traits.Tanh[Array], traits.Softmax[Array]

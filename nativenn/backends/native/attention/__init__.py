@@ -5,8 +5,6 @@ from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.attention import _attention
 from nativenn.traits import Heads
 
-__all__: list[str] = []
-
 
 class NativeAttention(Native, traits.Attention[Array]):
     def _attention(

@@ -6,8 +6,6 @@ from nativenn.backends.native.broadcast import _chains
 from nativenn.backends.native.broadcast._programs import one_step, program
 from nativenn.traits.broadcast import Steps
 
-__all__: list[str] = []
-
 
 class NativeBroadcast(Native, traits.Elementwise[Array]):
     def _elementwise(self, out: Array, function: str, inputs: tuple[Array, ...]) -> None:

@@ -7,10 +7,9 @@ from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.conv import _conv, _im2col
 from nativenn.backends.native.conv._conv import NCHW, NHWC, WINOGRAD
 from nativenn.backends.native.conv._small_images import SmallImages, are_small
+from nativenn.backends.native.runtime._engine import Engine
 from nativenn.traits import Window
 from nativenn.traits._epilogue import NO_CLIP, Clip
-
-__all__: list[str] = []
 
 _CLIPS = {None: NO_CLIP, "relu": (0.0, math.inf)}
 
@@ -23,7 +22,7 @@ class NativeConv(
     traits.Winograd[Array],
 ):
     def _conv2d_forward(self, out: Array, x: Array, w: Array, window: Window, groups: int) -> None:
-        self._convolve(out, x, w, None, None, window, groups)
+        _forward(self._engine, out, x, w, None, None, window, groups)
 
     def _conv2d_fused(
         self,
@@ -35,13 +34,7 @@ class NativeConv(
         window: Window,
         groups: int,
     ) -> None:
-        clip = _CLIPS[activation]
-        if are_small(x, w, window):
-            SmallImages(self._engine, window, groups).forward(out, x, w, bias, clip)
-        else:
-            _conv.forward(self._engine, NCHW, out, x, w, bias, None, clip, window, groups)
-
-    _convolve = _conv2d_fused  # which a subclass may override, and call the plain hook from
+        _forward(self._engine, out, x, w, bias, activation, window, groups)
 
     def _conv2d_backward_input(
         self, out: Array, dy: Array, w: Array, window: Window, groups: int
@@ -120,3 +113,20 @@ class NativeConv(
         _im2col.convert(
             self._engine, out.ravel(), cols.ravel(), out.shape, cols.shape, window, False
         )
+
+
+def _forward(
+    engine: Engine,
+    out: Array,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    activation: str | None,
+    window: Window,
+    groups: int,
+) -> None:
+    clip = _CLIPS[activation]
+    if are_small(x, w, window):
+        SmallImages(engine, window, groups).forward(out, x, w, bias, clip)
+    else:
+        _conv.forward(engine, NCHW, out, x, w, bias, None, clip, window, groups)

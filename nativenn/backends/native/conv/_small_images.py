@@ -37,7 +37,7 @@ def _is_product(x: Array, w: Array, window: Window) -> bool:
 
 @dataclass
 class SmallImages:
-    """One layer's settings."""
+    """The three passes, for the settings of one layer."""
 
     engine: Engine
     window: Window
@@ -77,7 +77,8 @@ class SmallImages:
         return self.window, self.groups
 
     def _last(self, images: Array) -> Array:
-        _strided.copy(self.engine, moved := _room(images), images.transpose(0, 2, 3, 1))
+        moved = _room(images)
+        _strided.copy(self.engine, moved, images.transpose(0, 2, 3, 1))
         return moved
 
 

@@ -7,8 +7,6 @@ from nativenn.backends.native.broadcast._programs import one_step
 from nativenn.backends.native.elementwise import _dropout, _formulas
 from nativenn.backends.native.movement import _strided
 
-__all__: list[str] = []
-
 
 class NativeElementwise(
     Native,

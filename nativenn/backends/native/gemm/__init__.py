@@ -1,3 +1,1 @@
 """The blocked matrix product of one thread, which dense layers and convolutions share."""
-
-__all__: list[str] = []

@@ -4,8 +4,6 @@ from nativenn import traits
 from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.linalg import _bias, _matmul
 
-__all__: list[str] = []
-
 
 class NativeLinalg(Native, traits.Linear[Array]):
     def _gemm(

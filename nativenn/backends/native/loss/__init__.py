@@ -5,8 +5,6 @@ from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.elementwise import _formulas
 from nativenn.backends.native.loss import _loss
 
-__all__: list[str] = []
-
 
 class NativeLoss(Native, traits.Mse[Array], traits.CrossEntropy[Array]):
     def _scaled_square_diff(self, out: Array, a: Array, b: Array, scale: float) -> None:

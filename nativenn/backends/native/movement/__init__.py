@@ -5,15 +5,15 @@ from nativenn._arguments import Shape
 from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.movement import _strided, _take
 
-__all__: list[str] = []
-
 _SHARED_LOAD = 1 << 16  # bytes
 
 
 class NativeMovement(Native, traits.Transpose[Array], traits.Slice[Array], traits.Gather[Array]):
     def _load(self, dst: Array, data: Array) -> None:
         """Each thread fetches that part of a batch which it is likely to work on."""
-        if data.nbytes >= _SHARED_LOAD and self._are_plain(dst, data):
+        if data.nbytes < _SHARED_LOAD and data.dtype is dst.dtype:
+            dst[...] = data
+        elif data.nbytes >= _SHARED_LOAD and self._are_plain(dst, data):
             _strided.copy(self._engine, dst, data)
         else:
             super()._load(dst, data)

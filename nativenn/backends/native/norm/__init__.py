@@ -4,8 +4,6 @@ from nativenn import traits
 from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.norm import _norm, _sample_norm
 
-__all__: list[str] = []
-
 
 class NativeNorm(
     Native,

@@ -5,8 +5,6 @@ from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.elementwise import _formulas
 from nativenn.backends.native.optim import _optim
 
-__all__: list[str] = []
-
 
 class NativeOptim(Native, traits.Adam[Array], traits.Sgd[Array]):
     def _adam_p(self, dst: Array, lr: float, moms: Array, vels: Array, eps: float) -> None:

@@ -10,8 +10,6 @@ from nativenn.backends.native.resample import _resample
 from nativenn.backends.native.resample._taps import averages
 from nativenn.traits import Window
 
-__all__: list[str] = []
-
 _MUCH_OVERLAP = 25  # windows per input, from which one axis at a time is quicker
 _MOST_TAPS = 1 << 14  # of all windows along an axis, which are then kept in a table
 

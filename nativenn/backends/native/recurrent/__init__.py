@@ -4,8 +4,6 @@ from nativenn import traits
 from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.recurrent import _steps
 
-__all__: list[str] = []
-
 
 class NativeRecurrent(Native, traits.Lstm[Array], traits.Gru[Array]):
     def _lstm(

@@ -4,8 +4,6 @@ from nativenn import traits
 from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.reduction import _reduce
 
-__all__: list[str] = []
-
 
 class NativeReduction(Native, traits.Reduce[Array]):
     def _reduce_sum(self, out: Array, x: Array, axis: int) -> None:

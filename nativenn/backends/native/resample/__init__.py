@@ -10,8 +10,6 @@ from nativenn.backends.native.resample import _resample
 from nativenn.backends.native.resample._taps import sparse_matrix
 from nativenn.backends.native.runtime._engine import Engine
 
-__all__: list[str] = []
-
 
 class NativeResample(Native, traits.Interpolate[Array], traits.PaddingCopy2d[Array]):
     def _interpolate(self, out: Array, x: Array, mode: str, align_corners: bool) -> None:
@@ -25,7 +23,8 @@ class NativeResample(Native, traits.Interpolate[Array], traits.PaddingCopy2d[Arr
         for i in range(len(out)):
             above = dy[i : i + 1].astype(wide.dtype, copy=False)
             _apply(self._engine, wide, above, mode, align_corners, adjoint=True)
-            self._load(out[i : i + 1], wide)
+            with np.errstate(over="ignore"):
+                out[i : i + 1] = wide
 
     def _copy_with_padding2d(
         self, dst: Array, src: Array, dst_offset: Shape, src_offset: Shape, size: Shape
