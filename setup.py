@@ -1,6 +1,6 @@
 """Builds the ``native`` backend. Everything else about the package is in pyproject.toml.
 
-``NATIVENN_OPENMP=0`` builds without threads.
+``NATIVENN_THREADS=0`` builds without threads.
 ``NATIVENN_CHECKED=1`` builds for finding memory faults: with bounds checks, AddressSanitizer,
 UBSan, and AVX-512's tiles as one more instruction set that runs on any CPU.
 """
@@ -24,7 +24,7 @@ SIMD, RUNTIME = NATIVE / "simd", NATIVE / "runtime"
 CHECKED = os.environ.get("NATIVENN_CHECKED") == "1"
 BUILD = Path("build", "checked" if CHECKED else "release")
 OLDEST_NUMPY = "NPY_1_25_API_VERSION"  # which NumPy 1.26 has too. The default rises with each NumPy
-THREADS = os.environ.get("NATIVENN_OPENMP") != "0"
+THREADS = os.environ.get("NATIVENN_THREADS") != "0"
 
 
 def target_architectures() -> set[str]:
@@ -48,12 +48,12 @@ class InstructionSet(NamedTuple):
 
 
 # The last one that the CPU supports is the default.
-INSTRUCTION_SETS = [
-    *[InstructionSet("avx512_tiles", 64, 4)] * CHECKED,
-    InstructionSet("baseline", 16, 2 if "x86_64" in TARGETS else 4),
-    *[InstructionSet("avx2", 32, 2, ("avx2", "fma"))] * X86,
-    *[InstructionSet("avx512", 64, 4, ("avx512f", "fma"))] * X86,
-]
+INSTRUCTION_SETS = [InstructionSet("baseline", 16, 2 if "x86_64" in TARGETS else 4)]
+if CHECKED:
+    INSTRUCTION_SETS.insert(0, InstructionSet("avx512_tiles", 64, 4))
+if X86:
+    INSTRUCTION_SETS.append(InstructionSet("avx2", 32, 2, ("avx2", "fma")))
+    INSTRUCTION_SETS.append(InstructionSet("avx512", 64, 4, ("avx512f", "fma")))
 
 # None of these changes a result. They free the compiler to vectorise comparisons and sqrt.
 FLAGS = ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-fstrict-aliasing", "-fno-wrapv"]

@@ -1,5 +1,6 @@
 """The default backend: Cython around vector micro-kernels, on a thread pool."""
 
+from nativenn import _threadpoolctl
 from nativenn.backends.native.activation import NativeActivation
 from nativenn.backends.native.attention import NativeAttention
 from nativenn.backends.native.broadcast import NativeBroadcast
@@ -16,6 +17,8 @@ from nativenn.backends.native.reduction import NativeReduction
 from nativenn.backends.native.resample import NativeResample
 
 __all__ = ["NativeBackend"]
+
+_threadpoolctl.register()
 
 
 class NativeBackend(

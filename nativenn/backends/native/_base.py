@@ -49,9 +49,7 @@ class Native(Backend[Array]):
         return {
             "instruction set": self._engine.isa,
             "threads": str(self._engine.threads),
-            "thread pool": "its own, in place of OpenMP's" if THREADED else "none",
-            # Released programs read this key to learn whether kernels can use several threads.
-            "OpenMP": "yes" if THREADED else "no: built without it, so kernels use one thread",
+            "thread pool": "its own" if THREADED else "none: built with NATIVENN_THREADS=0",
             "usable instruction sets": ", ".join(usable),
         }
 

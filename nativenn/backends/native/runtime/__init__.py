@@ -1,3 +1,5 @@
 """What every kernel runs on: an instruction set, threads, scratch memory and storage."""
 
-__all__: list[str] = []
+from nativenn._installation import require_compiled
+
+require_compiled(f"{__name__}._engine")

@@ -46,8 +46,9 @@ cdef class Engine:
     def threads(self):
         if not HAS_THREADS:
             return 1
-        if self.fixed_threads:
-            return min(self.fixed_threads, _threads.limit or self.fixed_threads)
+        own = self.fixed_threads or _threads.scoped_count.get()
+        if own:
+            return min(own, _threads.limit or own)
         # Every kernel asks, and a call into Python would slow the small ones.
         return _threads.limit or _threads._count or _threads.get_num_threads()
 
