@@ -124,23 +124,34 @@ def ragged_last_tile_is_skipped(x, starts, lengths, span):
     return tiles
 
 
-@fault(*WINOGRAD[:2], method="tiles")
-def nan_spreads_to_the_next_sample(x, starts, lengths, span):
-    tiles = honest.tiles(x, starts, lengths, span).copy()
-    tiles[:, :, 1:, 0] += 0 * tiles[:, :, :-1, -1]
-    return tiles
+@fault(*WINOGRAD, method="distrusts")
+def no_tile_goes_the_direct_way(result, peak, own):
+    return False
 
 
-@fault(*WINOGRAD[:2], method="tiles")
-def nan_spreads_to_the_next_tile(x, starts, lengths, span):
-    tiles = honest.tiles(x, starts, lengths, span).copy()
-    tiles[..., 1:, :] += 0 * tiles[..., :-1, :]
-    return tiles
+@fault(*WINOGRAD, method="distrusts")
+def only_nan_and_infinity_go_the_direct_way(result, peak, own):
+    return ~np.isfinite(result)
 
 
-@fault(*WINOGRAD, method="tiles")
-def nan_is_read_as_zero(x, *rest):
-    return honest.tiles(np.where(np.isnan(x), 0, x), *rest)
+@fault(*WINOGRAD[:2], method="distrusts")
+def outliers_of_four_digits_pass(result, peak, own):
+    return ~np.isfinite(result) | ~(peak <= 1e5 * own)
+
+
+@fault(*WINOGRAD[:2], method="distrusts")
+def windows_of_zeros_get_their_neighbours_rounding(result, peak, own):
+    return ~np.isfinite(result) | honest.distrusts(result, peak, own) & (own != 0)
+
+
+@fault(*WINOGRAD, method="distrusts")
+def infinity_becomes_nan(result, peak, own):
+    return honest.distrusts(result, peak, own) & ~np.isinf(own)
+
+
+@fault("winograd_conv2d")
+def nan_is_read_as_zero(out, x, *rest):
+    honest._winograd_conv2d(out, np.where(np.isnan(x), 0, x), *rest)
 
 
 @fault(*WINOGRAD, method="product")
@@ -180,7 +191,6 @@ def large_filters_are_flipped_along_one_axis(out, dy, w, *rest):
 
 @fault("winograd_conv2d_backward_input")
 def wide_padding_is_not_cropped(out, dy, w, residual, window):
-    padding = tuple(
-        (min(a, k - 1), b) for (a, b), k in zip(window.padding, w.shape[2:], strict=True)
-    )
+    pairs = zip(window.padding, w.shape[2:], strict=True)
+    padding = tuple((min(a, k - 1), b + a - min(a, k - 1)) for (a, b), k in pairs)
     honest._winograd_conv2d_backward_input(out, dy, w, residual, replace(window, padding=padding))

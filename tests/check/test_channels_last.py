@@ -52,7 +52,7 @@ def test_the_worst_inputs_use_a_fair_part_of_the_bound(kernel, rng):
 @pytest.mark.parametrize("clip", [None, (0.1, 6.0)])
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 3e38, 1e20, 1e-44])
 @pytest.mark.parametrize("members", [(Tiled, "numpy"), ("numpy", Tiled)])
-def test_either_member_of_a_cross_check_may_spread_a_value(members, value, clip, rng):
+def test_either_member_of_a_cross_check_may_use_tiles(members, value, clip, rng):
     x = rng.standard_normal((2, 13, 14, 3), np.float32)
     w = rng.standard_normal((4, 3, 5, 5), np.float32)
     x[0, 6, 7, 1] = value
@@ -64,16 +64,16 @@ def test_either_member_of_a_cross_check_may_spread_a_value(members, value, clip,
     assert both.calls == 3
 
 
-def test_a_huge_pixel_excuses_no_error_beyond_its_reach():
+def test_a_huge_pixel_excuses_no_error_outside_its_windows():
     class Nudged(Tiled):
         def _winograd_conv2d(self, out, *rest):
             super()._winograd_conv2d(out, *rest)
-            out[0, 0, column] *= 1.001
+            out[0, 0, column] += 0.01
 
     x, w = np.ones((1, 3, 16, 1), np.float32), np.ones((1, 1, 3, 3), np.float32)
     x[0, 1, 0] = 1e20
-    both, column = CrossCheck(Nudged, "numpy"), 3
+    both, column = CrossCheck(Nudged, "numpy"), 0
     both.winograd_conv2d(x, w)
-    column = 4
-    with pytest.raises(Mismatch, match=r"out\[0, 0, 4, 0\]"):
+    column = 1
+    with pytest.raises(Mismatch, match=r"out\[0, 0, 1, 0\]"):
         both.winograd_conv2d(x, w)

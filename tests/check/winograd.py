@@ -1,6 +1,6 @@
 """Winograd's algorithm in the call's own type, which the bound of its operations must allow."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -23,8 +23,15 @@ def matrices(tile, kernel):
     return a, g, np.transpose(b)
 
 
+def flipped(w):
+    return w[:, :, ::-1, ::-1].swapaxes(0, 1)
+
+
 class Tiled(NumpyBackend):
-    """Its steps are methods, so that a fault can replace one."""
+    """It takes the direct sum for the results that it distrusts.
+
+    Its steps are methods, so that a fault can replace one.
+    """
 
     def __init__(self, tile=4):
         self.tile = tile
@@ -69,17 +76,44 @@ class Tiled(NumpyBackend):
         y = self.transform(a, m.reshape(*v.shape[:5], -1)).transpose(2, 3, 0, 4, 1, 5)
         return y.reshape(len(x), -1, y.shape[3] * y.shape[4], len(w))[:, : shape[1], : shape[2]]
 
+    def distrusts(self, result, peak, own):
+        """``peak`` is what the transforms mix into a result, and ``own`` what belongs to it."""
+        return ~np.isfinite(result) | ~(peak <= 4 * own)
+
+    def peaks(self, x, starts, lengths, kernel):
+        """Return the largest absolute value of each tile and channel."""
+        span = [taps + self.tile - 1 if taps > 1 else 1 for taps in kernel]
+        return Tiled.tiles(self, np.abs(x, dtype=float), starts, lengths, span).max((0, 1))
+
+    def guarded(self, x, w, starts, shape, direct):
+        """``direct(x, w)`` makes the direct sum."""
+        y = self.correlate(x, w, starts, shape)
+        if not (x.size and w.size):
+            return y
+        peak = self.peaks(x, starts, shape[1:3], w.shape[2:]).sum(3, keepdims=True)
+        for axis, taps in enumerate(w.shape[2:], 1):
+            peak = peak.take(np.arange(shape[axis]) // (self.tile if taps > 1 else 1), axis)
+        pixels = np.abs(x, dtype=float).sum(3, keepdims=True)
+        own = direct(pixels, np.ones((1, 1, *w.shape[2:])))
+        return np.where(self.distrusts(y, peak, own), direct(x, w), y)
+
     def _winograd_conv2d(self, out, x, w, bias, residual, clip, window):
         if w.ndim == 5:
             w = np.moveaxis(w, 4, 1).reshape(16 * len(w), *w.shape[1:4])[: out.shape[3]]
-        y = self.correlate(x, w, [-before for before, _ in window.padding], out.shape)
+        direct = partial(self.conv2d_nhwc, padding=window.padding)
+        y = self.guarded(x, w, [-before for before, _ in window.padding], out.shape, direct)
         np.clip(sum((t for t in (bias, residual) if t is not None), y), *clip, out=out)
 
     def _winograd_conv2d_backward_input(self, out, dy, w, residual, window):
         starts = [
             pair[0] + 1 - taps for pair, taps in zip(window.padding, w.shape[2:], strict=True)
         ]
-        dx = self.correlate(dy, w[:, :, ::-1, ::-1].swapaxes(0, 1), starts, out.shape)
+
+        def direct(dy, w):
+            shape = (*out.shape[:3], len(w))
+            return self.conv2d_nhwc_backward_input(dy, flipped(w), shape, padding=window.padding)
+
+        dx = self.guarded(dy, flipped(w), starts, out.shape, direct)
         out[...] = dx if residual is None else dx + residual
 
     def _winograd_conv2d_backward_filter(self, out, x, dy, window):
@@ -92,4 +126,12 @@ class Tiled(NumpyBackend):
         d = self.transform([m.T for m in a], self.tiles(dy, (0, 0), lengths, [*map(len, a)]))
         v, d = (t.reshape(*t.shape[:2], -1, t.shape[-1]) for t in (v, d))
         sums = self.product(d.swapaxes(2, 3), v)
-        out[...] = self.transform([m.T for m in g], sums).transpose(2, 3, 0, 1)
+        dw = self.transform([m.T for m in g], sums).transpose(2, 3, 0, 1)
+
+        direct = partial(self.conv2d_nhwc_backward_filter, padding=window.padding)
+        pixels = [np.abs(t, dtype=float).max(3, keepdims=True) for t in (x, dy)]
+        steps = [len(m) for m in a]
+        of_dy = Tiled.tiles(self, pixels[1], (0, 0), lengths, steps).max((0, 1))
+        peak = (self.peaks(pixels[0], starts, lengths, window.kernel) * of_dy).sum()
+        own = direct(*pixels, (1, 1, *window.kernel))
+        out[...] = np.where(self.distrusts(dw, peak, own), direct(x, dy, out.shape), dw)

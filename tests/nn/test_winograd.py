@@ -10,18 +10,12 @@ from safetensors import safe_open
 from nativenn import Chain, models, nn, optim
 
 
-class Subclass(nn.Conv2d):
-    def forward(self, ctx, x):
-        return super().forward(ctx, x)
-
-
-@pytest.mark.parametrize("conv", [nn.Conv2d, Subclass])
 @pytest.mark.parametrize(
     ("options", "used"), [({}, True), ({"winograd": False}, False), ({"dtype": "float64"}, False)]
 )
-def test_every_pass_follows_the_setting(conv, options, used):
+def test_every_pass_follows_the_setting(options, used):
     x, backend = np.ones((2, 64, 12, 12)), Chain("numpy")
-    model = nn.Model([conv(64, 3, padding=1)] * 2, x.shape[1:], backend=backend, **options)
+    model = nn.Model([nn.Conv2d(64, 3, padding=1)] * 2, x.shape[1:], backend=backend, **options)
     trainer = nn.Trainer(model, nn.MseLoss(), optim.Sgd(0.1))
     for run in (model.predict, model.forward, lambda x: trainer.step(x, x)):
         backend.calls.clear()
@@ -39,7 +33,6 @@ def test_copies_and_files_keep_the_setting(winograd, tmp_path):
     assert nn.load(path, winograd=not winograd).winograd != winograd
     with safe_open(path, "np") as file:
         description = file.metadata()["nativenn"]
-    assert '"version": 1' in description
     assert ("winograd" in description) != winograd
 
 

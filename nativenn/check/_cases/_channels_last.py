@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._judging.rounding import Rounding, size
+from nativenn.traits._kernel import Arguments
 from nativenn.traits.channels_last import LANES
 
 _IMAGES = ("x", "dy", "residual")

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._dispatch.calls import Arguments
 from nativenn.check._cases import _channels_last as last
 from nativenn.check._cases import conv
 from nativenn.check._cases._covering import Option
@@ -17,12 +16,12 @@ from nativenn.check._cases._normwise import normwise_bound_last
 from nativenn.check._cases._operation import (
     MIXED_VALUES,
     POINTWISE_VALUES,
+    Caller,
     Derivative,
     Grid,
-    Operation,
+    OperationCases,
+    Outputs,
     Params,
-    Results,
-    Run,
     around,
     crossed,
     vectorised,
@@ -32,9 +31,8 @@ from nativenn.check._cases._winograd_bound import winograd_bound
 from nativenn.check._cases.conv import DRIFT, layer
 from nativenn.check._cases.fixed import channels_last as fixed
 from nativenn.check._judging.rounding import Array, Rounding
+from nativenn.traits._kernel import Arguments
 from nativenn.traits.channels_last import LANES, WINOGRAD_KERNELS
-
-__all__: list[str] = []
 
 _WINOGRAD_LAYERS = (
     layer(0, 16, (3, 5), 16, 3),
@@ -82,6 +80,8 @@ def _convolution(
     bias: bool = False,
     residual: bool = False,
     packed: bool = False,
+    outlier: str | None = None,
+    extent: str = "element",
     **options: Any,
 ) -> Arguments:
     first = conv.convolution(which, draw, batch, channels, size, filters, kernel, bias, **options)
@@ -89,6 +89,8 @@ def _convolution(
     if residual:
         shape = arguments.get("input_shape") or (batch, *resolve(size, kernel, options)[1], count)
         arguments["residual"] = draw(shape)
+    if outlier is not None:
+        _plant(arguments, float(outlier), extent)
     if packed:
         w = vectorised().pack_filters(arguments["w"])
         # A case of integers must stay one, so that its results are exact.
@@ -97,13 +99,33 @@ def _convolution(
     return arguments
 
 
-def _direct_bound(which: str, r: Rounding, call: SimpleNamespace, want: Results) -> Array:
+def _plant(arguments: Arguments, value: float, extent: str) -> None:
+    """Put ``value`` into the last element or pixel of the first tensor, or into its later half."""
+    first, *others = (arguments[name] for name in ("x", "dy") if name in arguments)
+    if extent == "element":
+        first[-1, -1, -1, -1] = value
+    elif extent == "pixel":
+        first[-1, -1, -1] = value
+    else:
+        first[:, first.shape[1] // 2 :, first.shape[2] // 2 :] = value
+        for dy in others:  # A loss leaves out a no-data region, with a margin.
+            dy[:, max(dy.shape[1] // 2 - 2, 0) :, max(dy.shape[2] // 2 - 2, 0) :] = 0
+
+
+def _direct_bound(which: str, r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
     if which == "backward_filter":
         return conv.pass_bound(which, 2, r, last.as_first(call), want)
     bound = conv.pass_bound(
         which, 2, r, last.as_first(call), {"out": np.moveaxis(want["out"], 3, 1)}
     )
     return np.moveaxis(bound, 1, 3) + last.clip_rounding(r, call)
+
+
+def _winograd_bound(which: str, r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
+    """A backend may use the direct sum, and what that leaves open stays open."""
+    plain = SimpleNamespace(**vars(call), groups=1, stride=1, dilation=1)
+    direct = _direct_bound(which, r, plain, want)
+    return np.maximum(direct, winograd_bound(which, r, call, want["out"].shape))
 
 
 def _with_options(
@@ -117,7 +139,7 @@ def _with_options(
         yield params
 
 
-def _of_input(name: str, run: Run, call: SimpleNamespace, x: Array) -> Array:
+def _of_input(name: str, run: Caller, call: SimpleNamespace, x: Array) -> Array:
     """Return the terms of the loss whose gradient is that of the input, plus the residual."""
     terms = call.dy * run(name, x, call.w, **geometry(call))
     return np.append(terms, 0.0 if call.residual is None else call.residual * x)
@@ -130,7 +152,7 @@ def _passes(
     timed: Sequence[Params],
     fixed_layers: Callable[..., Iterable[Params]],
     **rest: Any,
-) -> Iterator[Operation]:
+) -> Iterator[OperationCases]:
     derivatives = {
         "forward": None,
         "backward_input": Derivative(partial(_of_input, name), None),
@@ -138,16 +160,15 @@ def _passes(
     }
     for which, derivative in derivatives.items():
         options = fixed.OPTIONS[which]
-        yield Operation(
+        yield OperationCases(
             name if which == "forward" else f"{name}_{which}",
             partial(_convolution, which),
             partial(_with_options, grid, options),
             partial(bound, which),
             timed,
-            conv.multiply_adds,
-            in_place=("residual",) * bool(options),
+            conv.work,
+            in_place=("residual",) if options else (),
             out_over=dict.get,
-            multiplies=True,
             derivative=derivative,
             normwise=partial(normwise_bound_last, which),
             fixed=partial(fixed_layers, *options),
@@ -163,7 +184,7 @@ def _filter_shapes(rng: np.random.Generator) -> Iterator[Params]:
 
 
 OPERATIONS = (
-    Operation(
+    OperationCases(
         "pack_filters",
         lambda draw, shape: {"w": draw(shape)},
         _filter_shapes,
@@ -177,10 +198,9 @@ OPERATIONS = (
     *_passes(
         "winograd_conv2d",
         _winograd_layers,
-        winograd_bound,
+        _winograd_bound,
         _WINOGRAD_TIMED,
         fixed.winograd_layers,
         values=(*MIXED_VALUES, "spread"),
-        rearranges=True,
     ),
 )

@@ -1,8 +1,18 @@
 # What Winograd's passes share: the tiles of a batch, and what each algorithm costs.
 
+from libc.stdint cimport uint64_t
+
 from .._geometry cimport Geometry
-from ..runtime._ranges cimport ceil_div, round_up
-from ..simd._kernels cimport FEW_TILES, Kernels, Transform, Winograd
+from ..runtime._ranges cimport Range, ceil_div, round_up
+from ..simd._kernels cimport FEW_TILES, Kernels, Pixels, Transform, Winograd
+
+cdef extern from *:
+    int count_bits "__builtin_popcountll"(uint64_t) noexcept nogil
+
+cdef enum:
+    ITEM = 4  # bytes: there is no algorithm for float64
+    MAX_SPAN = 8  # the pixels that a tile reads along one axis
+    MIN_CHANNELS = 8  # with fewer, most tiles would go the direct way (_outliers.pxd)
 
 # Times, in multiply-adds of vectors, to transform one vector for one frequency.
 cdef enum:
@@ -21,6 +31,13 @@ cdef struct Tiling:
     Py_ssize_t down, across  # the outputs of a tile
     Py_ssize_t frequencies
     Py_ssize_t rows, columns, count  # of tiles: in an image, and in all
+
+cdef struct Corner:  # the first output of a tile
+    Py_ssize_t image, top, left
+
+cdef struct Outputs:  # some of one tile
+    Corner corner
+    unsigned chosen  # a bit for each, as in a Transform
 
 
 cdef inline Tiling tiling_with(const Winograd* algorithm, const Geometry* g) noexcept:
@@ -47,7 +64,7 @@ cdef inline Tiling best_tiling(const Kernels* kernels, const Geometry* g, Pass w
     cdef const Winograd* algorithm = kernels.winograd
     cdef Tiling best, t
     best.algorithm = NULL
-    while algorithm.outputs:
+    while algorithm.outputs and g.channels >= MIN_CHANNELS:
         t = tiling_with(algorithm, g)
         cost = GRADIENT_COST if which == BACKWARD_FILTER else FILTER_COST
         if has_few(&t, which):
@@ -61,25 +78,53 @@ cdef inline Tiling best_tiling(const Kernels* kernels, const Geometry* g, Pass w
     return best
 
 
+cdef inline Corner corner_of(const Tiling* tiling, Py_ssize_t index) noexcept nogil:
+    cdef Py_ssize_t row = index // tiling.columns
+    return Corner(
+        row // tiling.rows, row % tiling.rows * tiling.down, index % tiling.columns * tiling.across
+    )
+
+
+cdef inline unsigned output_bit(
+    const Tiling* tiling, Py_ssize_t row, Py_ssize_t column
+) noexcept nogil:
+    """The bit that stands for one output of a tile. As in `aim`, a line counts as a column."""
+    return 1 << 4 * (row + column) if tiling.line else 1 << (4 * row + column)
+
+
+cdef inline Pixels input_pixels(
+    const char* x, const Geometry* g, Py_ssize_t image, Range rows, Range columns
+) noexcept nogil:
+    """Those pixels of a rectangle of the padded input that are not padding."""
+    cdef Py_ssize_t top = rows.start - g.h.before, left = columns.start - g.w.before
+    cdef Py_ssize_t bottom = min(top + rows.size, g.h.size)
+    cdef Py_ssize_t right = min(left + columns.size, g.w.size)
+    top, left = max(top, 0), max(left, 0)
+    if top >= bottom or left >= right:
+        return Pixels(x, 0, 0, g.channels, 0)
+    x += ((image * g.h.size + top) * g.w.size + left) * g.channels * ITEM
+    return Pixels(x, bottom - top, right - left, g.channels, g.w.size * g.channels)
+
+
 cdef inline void aim(
-    Transform* t, const Tiling* tiling, Py_ssize_t index, bint at_input
+    Transform* t, const Tiling* tiling, Corner corner, bint at_input
 ) noexcept nogil:
     """Set the offsets of one tile in the input, or in the output."""
     cdef const Geometry* g = &tiling.g
-    cdef Py_ssize_t left = index % tiling.columns * tiling.across - at_input * g.w.before
-    index //= tiling.columns
-    cdef Py_ssize_t image = index // tiling.rows, i
-    cdef Py_ssize_t top = (index - image * tiling.rows) * tiling.down - at_input * g.h.before
-    cdef Py_ssize_t height = g.h.size if at_input else g.h.out
-    cdef Py_ssize_t width = g.w.size if at_input else g.w.out
-    cdef Py_ssize_t channels = g.channels if at_input else g.out_channels
+    cdef Py_ssize_t top = corner.top, left = corner.left, down = tiling.down, across = tiling.across
+    cdef Py_ssize_t height = g.h.out, width = g.w.out, channels = g.out_channels, i
+    if at_input:
+        top, left = top - g.h.before, left - g.w.before
+        down, across = down + g.h.kernel - 1, across + g.w.kernel - 1
+        height, width, channels = g.h.size, g.w.size, g.channels
+    cdef Py_ssize_t first = corner.image * height + top
     # The transforms take a tile of one row for a column.
     cdef ptrdiff_t* rows = &t.rows[0] if tiling.down > 1 else &t.columns[0]
     cdef ptrdiff_t* columns = &t.columns[0] if tiling.down > 1 else &t.rows[0]
     t.line, t.ahead = tiling.line, tiling.algorithm.outputs * channels
-    for i in range(tiling.down + at_input * (g.h.kernel - 1)):
-        rows[i] = (image * height + top + i) * width * channels if 0 <= top + i < height else -1
-    for i in range(tiling.across + at_input * (g.w.kernel - 1)):
+    for i in range(down):
+        rows[i] = (first + i) * width * channels if 0 <= top + i < height else -1
+    for i in range(across):
         columns[i] = (left + i) * channels if 0 <= left + i < width else -1
 
 

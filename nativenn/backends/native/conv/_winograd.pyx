@@ -5,6 +5,8 @@ spectra, one product for each frequency, and the way back. The filters' spectra 
 size, and cost less to compute than to fetch from memory. So they are made a block at a time, in the
 cache, unless all of them fit there. With few tiles even that takes too long, and they are made in
 registers, where the CPU has enough of those.
+
+An output that the transforms would spoil (_outliers.pxd) is summed directly (_direct_tiles.pxd).
 """
 
 from libc.string cimport memset
@@ -17,18 +19,27 @@ from ..runtime._ranges cimport (
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport BLOCK_LANES, FEW_DEPTH, FEW_TILES, Ahead, Panel, Spectra, Transform
+from ._direct_tiles cimport direct_room, sum_directly
 from ._filters cimport Filters, filters_of, place_filters, place_transposed, runs_of
+from ._outliers cimport Weighting, weak_windows, weighting_of
 from ._panels cimport blank_panel, finish_part, panel_width, spread_over
-from ._tiling cimport BACKWARD_INPUT, FORWARD, aim, aim_at_taps, has_few
+from ._tiling cimport (
+    BACKWARD_INPUT, FORWARD, ITEM, Corner, Outputs, aim, aim_at_taps, corner_of, count_bits, has_few
+)
 
 cdef enum:
     MAX_TILES = 48  # of a block, which share the cost of transforming the filters
     KEPT_TILES = 18  # where that is only paid once
     MAX_DEPTH = 256  # channels in a block
-    ITEM = 4  # bytes: there is no algorithm for float64
+    ALL_OUTPUTS = 0xFFFF
 
-cdef struct Held:  # whose spectra a thread has from its last task, or -1
-    Py_ssize_t block, part
+cdef struct Tiles:
+    Py_ssize_t count
+    Outputs each[MAX_TILES]
+
+cdef struct Cached:  # what a thread still has from its last task
+    Py_ssize_t block, part  # whose spectra are in its scratch memory, or -1
+    Tiles transformed, direct  # which outputs of that block each method computes
 
 cdef struct Job:
     Operands at
@@ -40,7 +51,8 @@ cdef struct Job:
     Py_ssize_t blocks, parts  # of tiles and of filters. A task is one of each
     Py_ssize_t depth, width  # the channels and the filters of a panel
     Py_ssize_t input_plane, filter_plane, sum_plane  # from one frequency to the next
-    Py_ssize_t held, inputs, panel, filters, sums  # where each lies in scratch memory
+    Weighting weighting
+    Py_ssize_t cached, inputs, panel, filters, sums, direct  # where each lies in scratch memory
     ptrdiff_t rows[MAX_TILES]
     ptrdiff_t terms[MAX_DEPTH]
 
@@ -61,18 +73,23 @@ cdef int convolve(Engine engine, const Operands* at, const Tiling* tiling, bint 
     cdef Py_ssize_t spectrum = tiling.frequencies * ITEM, depths = ceil_div(channels, job.depth)
     cdef Py_ssize_t panels = ceil_div(ceil_div(filters, job.width), job.parts)
     cdef Py_ssize_t kept = depths * panels if job.keeps else 1
-    job.held = reserve(&total, sizeof(Held))
+    job.cached = reserve(&total, sizeof(Cached))
     job.inputs = reserve(&total, depths * job.input_plane * spectrum)
     job.panel = reserve(&total, job.depth * job.w.taps * BLOCK_LANES * ITEM)
     job.filters = reserve(&total, kept * job.filter_plane * spectrum)
     job.sums = reserve(&total, job.sum_plane * spectrum)
+    job.direct = reserve(&total, direct_room(tiling, job.width))
+    cdef Py_ssize_t gains = reserve(&total, channels * ITEM)
     for i in range(tiles):
         job.rows[i] = i * job.depth
     for i in range(job.depth):
         job.terms[i] = i
     cdef Scratch scratch = scratch_for(threads, total)
+    cdef Cached* cached
     for i in range(threads):
-        (<Held*>(scratch.part(i) + job.held))[0] = Held(-1, -1)
+        cached = <Cached*>(scratch.part(i) + job.cached)
+        cached.block = cached.part = -1
+    job.weighting = weighting_of(&job.w, &tiling.g, flipped, <float*>(scratch.part(0) + gains))
     return parallel_for(run_tasks, &job, job.blocks * job.parts, threads, scratch, work)
 
 
@@ -100,22 +117,39 @@ cdef Py_ssize_t choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
 
 cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef Held* held = <Held*>(scratch + job.held)
+    cdef Cached* cached = <Cached*>(scratch + job.cached)
     cdef Py_ssize_t task, block, part, i
-    cdef Range tiles, filters
+    cdef Range filters
     for task in range(tasks.start, tasks.start + tasks.size):
         block, part = task // job.parts, task % job.parts
-        tiles = share(job.tiling.count, job.blocks, block)
         filters = aligned_share(job.tiling.g.out_channels, job.parts, part, job.width)
-        if held.block != block:
-            transform_inputs(job, tiles, scratch + job.inputs)
+        if cached.block != block:
+            transform_inputs(job, share(job.tiling.count, job.blocks, block), cached, scratch)
+            cached.block = block
+        sum_tiles_directly(job, &cached.direct, filters, scratch)
+        if not cached.transformed.count:
+            continue
         for i in range(ceil_div(filters.size, job.width)):
             if job.few:
-                sum_few(job, tiles.size, filters, i, scratch)
+                sum_few(job, cached.transformed.count, filters, i, scratch)
             else:
-                sum_panel(job, tiles.size, filters, i, held.part == part, scratch)
-            transform_outputs(job, tiles, panel_at(job, filters, i), scratch + job.sums)
-        held[0] = Held(block, part if job.keeps else -1)
+                sum_panel(job, cached.transformed.count, filters, i, cached.part == part, scratch)
+            transform_outputs(job, &cached.transformed, panel_at(job, filters, i), scratch)
+        cached.part = part if job.keeps else -1
+
+
+cdef inline void append(Tiles* tiles, Corner corner, unsigned chosen) noexcept nogil:
+    tiles.each[tiles.count] = Outputs(corner, chosen)
+    tiles.count += 1
+
+
+cdef void sum_tiles_directly(
+    const Job* job, const Tiles* tiles, Range filters, char* scratch
+) noexcept nogil:
+    sum_directly(
+        &job.at, &job.tiling, &job.w, job.flipped, &tiles.each[0], tiles.count, filters,
+        job.width, scratch + job.direct,
+    )
 
 
 cdef inline Range panel_at(const Job* job, Range filters, Py_ssize_t index) noexcept nogil:
@@ -123,20 +157,45 @@ cdef inline Range panel_at(const Job* job, Range filters, Py_ssize_t index) noex
     return Range(filters.start + own.start, own.size)
 
 
-cdef void transform_inputs(const Job* job, Range tiles, char* spectra) noexcept nogil:
-    """Each block of channels gets a matrix for each frequency, with a row for each tile."""
-    cdef Py_ssize_t channels = job.tiling.g.channels, i, j
+cdef void transform_inputs(
+    const Job* job, Range tiles, Cached* cached, char* scratch
+) noexcept nogil:
+    """Transform a block of tiles, and choose the method of each output.
+
+    Each block of channels gets a matrix for each frequency, with a row for each tile that is kept.
+    """
+    cdef const Tiling* tiling = &job.tiling
+    cdef Py_ssize_t channels = tiling.g.channels, i, j
+    cdef char* spectra = scratch + job.inputs
+    cdef Corner corner
     cdef Transform t
+    cdef double peak
+    cdef unsigned weak
     if job.few and tiles.size % FEW_TILES:  # spare tiles may be subnormal, and slow
         memset(spectra, 0, job.panel - job.inputs)
     t.plane, t.tile_block, t.spectrum_block = job.input_plane, BLOCK_LANES, BLOCK_LANES
-    for i in range(tiles.size):
-        aim(&t, &job.tiling, tiles.start + i, True)
+    cached.transformed.count = cached.direct.count = 0
+    for i in range(tiles.start, tiles.start + tiles.size):
+        corner, peak = corner_of(tiling, i), 0
+        aim(&t, tiling, corner, True)
         for j in range(ceil_div(channels, job.depth)):
             t.tile = job.at.x + j * job.depth * ITEM
             t.length = min(job.depth, channels - j * job.depth)
-            t.spectrum = spectra + (j * job.tiling.frequencies * t.plane + i * job.depth) * ITEM
-            job.tiling.algorithm.input(&t)
+            t.spectrum = spectra + j * tiling.frequencies * t.plane * ITEM
+            peak += tiling.algorithm.input(&t)
+        weak = weak_windows(&job.at, tiling, &job.weighting, corner, peak)
+        if weak and is_quicker_directly(tiling, weak):
+            append(&cached.direct, corner, ALL_OUTPUTS)
+            continue
+        if weak:
+            append(&cached.direct, corner, weak)
+        append(&cached.transformed, corner, ~weak)
+        spectra += job.depth * ITEM
+
+
+cdef inline bint is_quicker_directly(const Tiling* tiling, unsigned weak) noexcept nogil:
+    """Whether a tile's other outputs have fewer terms than it has frequencies."""
+    return (tiling.down * tiling.across - count_bits(weak)) * tiling.g.taps <= tiling.frequencies
 
 
 cdef void transform_filters(
@@ -234,13 +293,29 @@ cdef inline Ahead turn_of(const Panel* p, Ahead all, unsigned turn, unsigned tur
     return spread_over(p, all.start, runs, all.stride, length)
 
 
-cdef void transform_outputs(const Job* job, Range tiles, Range filters, char* sums) noexcept nogil:
-    cdef Py_ssize_t at = filters.start * ITEM, i
+cdef void transform_outputs(
+    const Job* job, const Tiles* tiles, Range filters, char* scratch
+) noexcept nogil:
+    """NaN, infinity or overflow, in the inputs or the filters, shows in a tile's sums.
+
+    The lanes from there on are summed directly. They are unwritten, so their residual is intact.
+    """
+    cdef Py_ssize_t at = filters.start * ITEM, written, i
+    cdef Range rest = filters
+    cdef Tiles spoiled
     cdef Transform t
     t.plane, t.tile_block, t.spectrum_block = job.sum_plane, BLOCK_LANES, BLOCK_LANES
     t.tile, t.length = job.at.y + at, filters.size
     t.finish = finish_part(&job.at.finish, NULL, at, at, True, True)
-    for i in range(tiles.size):
-        aim(&t, &job.tiling, tiles.start + i, False)
-        t.spectrum = sums + i * job.width * ITEM
-        job.tiling.algorithm.output(&t)
+    spoiled.count = 0
+    for i in range(tiles.count):
+        aim(&t, &job.tiling, tiles.each[i].corner, False)
+        t.spectrum, t.skipped = scratch + job.sums + i * job.width * ITEM, ~tiles.each[i].chosen
+        written = job.tiling.algorithm.output(&t)
+        if written == filters.size:
+            continue
+        if filters.start + written != rest.start:  # The tiles that are listed stopped elsewhere.
+            sum_tiles_directly(job, &spoiled, rest, scratch)
+            spoiled.count, rest = 0, Range(filters.start + written, filters.size - written)
+        append(&spoiled, tiles.each[i].corner, tiles.each[i].chosen)
+    sum_tiles_directly(job, &spoiled, rest, scratch)

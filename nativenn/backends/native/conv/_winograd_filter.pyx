@@ -2,20 +2,23 @@
 
 The spectra of x and of dy are multiplied and summed over a block of tiles, for a few channels at a
 time. Those sums are taken back while they are in the cache, and added up as filters.
+
+Every tile adds to every result, so where there are outliers the whole pass is left to the direct
+sum (_filter_outliers.pxd).
 """
 
 from .._geometry cimport Geometry
 from ..runtime._engine cimport PRODUCT_GRAIN
 from ..runtime._ranges cimport Range, ceil_div, elements_of, reserve, round_up, share
 from ..simd._kernels cimport BLOCK_LANES, Matrix, Panel, Transform
+from ._filter_outliers cimport spoils_filter_gradient
 from ._filter_sums cimport Share, Shares, balance, deliver, most_channels, run_shares, share_at
 from ._panels cimport SUMMED_BLOCKS, adding, blank_panel, panel_width
-from ._tiling cimport aim, aim_at_taps
+from ._tiling cimport ITEM, aim, aim_at_taps, corner_of
 
 cdef enum:
     TILES = 48  # of a block
     MAX_TILES = 64  # of a block that is the only one
-    ITEM = 4  # bytes: there is no algorithm for float64
 
 cdef struct Job:
     Shares shares
@@ -28,7 +31,8 @@ cdef struct Job:
     ptrdiff_t terms[MAX_TILES]
 
 
-cdef int backward_filter(Engine engine, const Operands* at, const Tiling* tiling) except -1:
+cdef bint try_backward_filter(Engine engine, const Operands* at, const Tiling* tiling) except -1:
+    """Return false, with nothing written, if these values need the direct sum."""
     cdef const Geometry* g = &tiling.g
     cdef Py_ssize_t spectrum = tiling.frequencies * ITEM, total = 0, i
     cdef Job job
@@ -39,6 +43,8 @@ cdef int backward_filter(Engine engine, const Operands* at, const Tiling* tiling
     s.width = min(panel_width(at.kernels), round_up(s.filters, BLOCK_LANES))
     cdef double work = <double>tiling.count * tiling.frequencies * s.channels * s.filters
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
+    if spoils_filter_gradient(at, tiling, threads):
+        return False
 
     s.units = 1
     if tiling.count > MAX_TILES:
@@ -64,7 +70,8 @@ cdef int backward_filter(Engine engine, const Operands* at, const Tiling* tiling
         job.rows[i] = i
     for i in range(tiles):
         job.terms[i] = i * BLOCK_LANES
-    return run_shares(run_tasks, s, threads, total, work)
+    run_shares(run_tasks, s, threads, total, work)
+    return True
 
 
 cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:
@@ -95,7 +102,7 @@ cdef void transform_tiles(
     t.plane, t.tile_block = job.plane, BLOCK_LANES
     t.spectrum_block = job.tiling.frequencies * job.plane
     for i in range(tiles.size):
-        aim(&t, &job.tiling, tiles.start + i, of_input)
+        aim(&t, &job.tiling, corner_of(&job.tiling, tiles.start + i), of_input)
         t.spectrum = spectra + i * BLOCK_LANES * ITEM
         (job.tiling.algorithm.input if of_input else job.tiling.algorithm.output_grad)(&t)
 

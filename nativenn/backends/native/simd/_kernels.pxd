@@ -12,6 +12,7 @@ cdef extern from "kernels.h" nogil:
         BLOCK_LANES
         FEW_TILES
         FEW_DEPTH
+        SURVEYED_PIXELS
 
     ctypedef struct Matrix:
         char* data
@@ -68,8 +69,10 @@ cdef extern from "kernels.h" nogil:
         Py_ssize_t plane, length, tile_block, spectrum_block, ahead
         bint line
         Finish finish
+        unsigned skipped
 
-    ctypedef void (*Transformer)(const Transform*) noexcept nogil
+    ctypedef double (*ToSpectrum)(const Transform*) noexcept nogil
+    ctypedef ptrdiff_t (*FromSpectrum)(const Transform*) noexcept nogil
 
     ctypedef struct Spectra:
         const char* inputs
@@ -81,8 +84,18 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct Winograd:
         Py_ssize_t outputs, kernel
-        Transformer input, filter, output, output_grad, filter_grad
+        ToSpectrum input, filter, output_grad
+        FromSpectrum output, filter_grad
         void (*few_tiles)(const Spectra*) noexcept nogil
+
+    ctypedef struct Pixels:
+        const char* data
+        Py_ssize_t rows, columns, channels, stride
+
+    ctypedef struct Tallies:
+        char* tops
+        char* even_counts
+        char* even_sums
 
     ctypedef struct Spacing:
         char* dense
@@ -149,6 +162,8 @@ cdef extern from "kernels.h" nogil:
         void (*dots)(const TileRow*) noexcept nogil
         void (*depthwise_row)(const DepthwiseRow*) noexcept nogil
         const Winograd* winograd
+        double (*capped_sum)(const Pixels*, const void*, double) noexcept nogil
+        double (*survey)(void*, const Tallies*, const void*, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*transpose)(const Matrix*, const Matrix*, ptrdiff_t, ptrdiff_t, double) noexcept nogil
         void (*fill)(void*, const void*, ptrdiff_t) noexcept nogil
         void (*gather)(const Spacing*) noexcept nogil

@@ -18,6 +18,9 @@
 #include "batch_norm.h"
 #include "window.h"
 #include "winograd.h"
+#if REAL_BITS == 32
+#include "magnitudes.h"
+#endif
 #include "depthwise.h"
 
 const Kernels TABLE = {
@@ -30,6 +33,10 @@ const Kernels TABLE = {
     .dots = dots,
     .depthwise_row = depthwise_row,
     .winograd = WINOGRAD,
+#if REAL_BITS == 32
+    .capped_sum = capped_sum,
+    .survey = survey,
+#endif
     .transpose = transpose,
     .fill = fill,
     .gather = gather,

@@ -88,8 +88,13 @@ typedef struct {
     ptrdiff_t ahead; /* from each element to one that is fetched into the cache meanwhile */
     int line;        /* whether the tile is one column, and not a square */
     Finish finish;   /* of a tile that is written */
+    unsigned skipped; /* a bit for each output that is not written: 4 * row + column */
 } Transform;
-typedef void (*Transformer)(const Transform *);
+/* For inputs, it returns the sum over the lanes of each one's largest size, passing over NaN. */
+typedef double (*ToSpectrum)(const Transform *);
+/* It returns how many lanes it wrote. For outputs, it stops before a vector whose sums hold NaN or
+ * are so large that they may have overflowed. */
+typedef ptrdiff_t (*FromSpectrum)(const Transform *);
 
 /* The products at all frequencies of a few tiles' spectra and of one block of filters, which are
  * transformed on the way. A row is FEW_DEPTH long in `inputs`, and BLOCK_LANES in `sums`. */
@@ -105,9 +110,25 @@ typedef struct {
 /* F(outputs, kernel): transforms of inputs, filters and outputs, and the last two transposed. */
 typedef struct {
     ptrdiff_t outputs, kernel;
-    Transformer input, filter, output, output_grad, filter_grad;
+    ToSpectrum input, filter, output_grad;
+    FromSpectrum output, filter_grad;
     void (*few_tiles)(const Spectra *); /* null without enough registers */
 } Winograd;
+
+/* A rectangle of pixels with channels last. */
+typedef struct {
+    const char *data;
+    ptrdiff_t rows, columns, channels;
+    ptrdiff_t stride; /* from one row to the next */
+} Pixels;
+
+/* What `survey` keeps for each channel, in arrays of whole vectors. It sums the absolute values of
+ * groups of SURVEYED_PIXELS. A group is even if each value is more than 1 / EVEN_RANGE of that. */
+enum { SURVEYED_PIXELS = 8, EVEN_RANGE = 1000 };
+typedef struct {
+    char *tops;                    /* the largest sum of any group */
+    char *even_counts, *even_sums; /* the number of even groups, and the total of their sums */
+} Tallies;
 
 /* A block of contiguous rows, and one whose elements lie `step` apart along its rows. */
 typedef struct {
@@ -205,7 +226,15 @@ typedef struct {
     /* c = a @ b.T for up to DOT_ROWS rows. */
     void (*dots)(const TileRow *);
     void (*depthwise_row)(const DepthwiseRow *);
-    const Winograd *winograd; /* and then one without outputs */
+    const Winograd *winograd; /* the list ends with an entry that has no outputs */
+
+    /* These two measure absolute values for Winograd's method, and exist in float32 only. */
+    /* The sum over the channels of min(gain * the channel's sum, cap). */
+    double (*capped_sum)(const Pixels *, const void *gains, double cap);
+    /* Stores each pixel's largest value, updates the tallies, and returns their total. `peaks` has
+     * room for at least one group. */
+    double (*survey)(void *peaks, const Tallies *, const void *x, ptrdiff_t pixels,
+                     ptrdiff_t channels);
 
     /* dst = src.T + beta * dst, where src has that many rows and columns. */
     void (*transpose)(const Matrix *dst, const Matrix *src, ptrdiff_t rows, ptrdiff_t columns,
@@ -245,7 +274,7 @@ typedef struct {
     void (*column_extremes)(void *extremes, const Matrix *x, ptrdiff_t first, ptrdiff_t end,
                             ptrdiff_t columns, int least);
 
-    const Function *functions; /* in the same order in every table, and then one without a name */
+    const Function *functions; /* in the same order in every table; the last has no name */
     Map exp, log1p, add;
     /* Returns the sum of exp(x - top), for x <= top, and stores its terms unless out is null. */
     double (*exp_below)(void *out, const void *x, double top, ptrdiff_t n);

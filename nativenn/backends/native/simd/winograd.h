@@ -73,14 +73,21 @@ INLINE void fetch(const real *p, ptrdiff_t ahead) {
     __builtin_prefetch((const void *)((uintptr_t)p + ahead * sizeof(real)), 0, 2);
 }
 
-INLINE void to_spectrum(const Transform *t, const Points *points, Kind kind, int n) {
+INLINE vec largest_size(const vec *v, int n) {
+    vec largest = absolute(v[0]);
+    UNROLLED for (int i = 1; i < n; i++) largest = greater(absolute(v[i]), largest);
+    return largest;
+}
+
+INLINE double to_spectrum(const Transform *t, const Points *points, Kind kind, int n) {
     const int size = points->size, width = t->line ? 1 : n;
     const ptrdiff_t plane = t->plane;
+    vec peaks = splat(0);
     for (ptrdiff_t lane = 0; lane < t->length; lane += LANES) {
         const ptrdiff_t lanes = kind == SCALED ? LANES : MIN(t->length - lane, LANES);
         const real *tile = (const real *)t->tile + IN_BLOCKS((size_t)lane, t->tile_block);
         real *to = (real *)t->spectrum + IN_BLOCKS((size_t)lane, t->spectrum_block);
-        vec in[MOST_POINTS], out[MOST_POINTS], between[MOST_POINTS][MOST_POINTS];
+        vec in[MOST_POINTS], out[MOST_POINTS], between[MOST_POINTS][MOST_POINTS], peak = splat(0);
         ROLLED for (int j = 0; j < width; j++) {
             const ptrdiff_t column = t->columns[j];
             UNROLLED for (int i = 0; i < n; i++) {
@@ -88,6 +95,7 @@ INLINE void to_spectrum(const Transform *t, const Points *points, Kind kind, int
                 in[i] = padding ? splat(0) : load_n(tile + t->rows[i] + column, lanes);
                 if (kind != SCALED && !padding) fetch(tile + t->rows[i] + column, t->ahead);
             }
+            if (kind == INPUT) peak = greater(largest_size(in, n), peak);
             evaluate(out, in, points, kind, n);
             UNROLLED for (int i = 0; i < size; i++) between[i][j] = out[i];
         }
@@ -96,28 +104,40 @@ INLINE void to_spectrum(const Transform *t, const Points *points, Kind kind, int
             evaluate(out, between[i], points, kind, n);
             UNROLLED for (int j = 0; j < size; j++, to += plane) store(to, out[j]);
         }
+        peaks += peak;
     }
+    return kind == INPUT ? lane_sum(peaks) : 0;
 }
 
-INLINE void from_spectrum(const Transform *t, const Points *points, Kind kind, int n) {
+INLINE ptrdiff_t from_spectrum(const Transform *t, const Points *points, Kind kind, int n) {
     const int size = points->size, width = t->line ? 1 : n;
     const ptrdiff_t plane = t->plane;
     const Finish f = t->finish;
+    const unsigned skipped = kind == PLAIN ? t->skipped : 0;
     for (ptrdiff_t lane = 0; lane < t->length; lane += LANES) {
         const ptrdiff_t lanes = MIN(t->length - lane, LANES);
         const ptrdiff_t start = IN_BLOCKS((size_t)lane, t->tile_block);
         const real *from = (const real *)t->spectrum + IN_BLOCKS((size_t)lane, t->spectrum_block);
         vec in[MOST_POINTS], out[MOST_POINTS], between[MOST_POINTS][MOST_POINTS];
-        if (t->line) ROLLED for (int i = 0; i < size; i++) between[0][i] = load(from + i * plane);
+        vec squares = splat(1); /* which never becomes subnormal, and slow */
+        if (t->line) ROLLED for (int i = 0; i < size; i++) {
+            between[0][i] = load(from + i * plane);
+            squares += between[0][i] * between[0][i];
+        }
         else ROLLED for (int i = 0; i < size; i++) {
             UNROLLED for (int j = 0; j < size; j++, from += plane) in[j] = load(from);
             combine(out, in, points, kind, n);
             UNROLLED for (int j = 0; j < n; j++) between[j][i] = out[j];
+            /* Between them, these two hold every frequency of the row. */
+            squares += out[0] * out[0];
+            squares += out[n - 1] * out[n - 1];
         }
+        if (kind == PLAIN && any(~(squares < INFINITY) & first_lanes(lanes))) return lane;
         ROLLED for (int j = 0; j < width; j++) {
             combine(out, between[j], points, kind, n);
             UNROLLED for (int i = 0; i < n; i++) {
                 if ((t->rows[i] | t->columns[j]) < 0) continue;
+                if (kind == PLAIN && skipped >> (4 * i + j) & 1) continue;
                 const ptrdiff_t at = start + t->rows[i] + t->columns[j];
                 finish((real *)t->tile, at, lane, out[i], lanes, &f);
                 if (kind == PLAIN) fetch((real *)t->tile + at, t->ahead);
@@ -125,6 +145,7 @@ INLINE void from_spectrum(const Transform *t, const Points *points, Kind kind, i
             }
         }
     }
+    return t->length;
 }
 
 #if REAL_BITS == 32 && LANES == 16
@@ -170,16 +191,18 @@ static void few_tiles(const Spectra *s) {
 #define few_tiles NULL
 #endif
 
-#define TRANSFORM(name, direction, points, kind, n)                                                \
-    static void name(const Transform *t) { direction(t, &points, kind, n); }
+#define TO_SPECTRUM(name, points, kind, n)                                                         \
+    static double name(const Transform *t) { return to_spectrum(t, &points, kind, n); }
+#define FROM_SPECTRUM(name, points, kind, n)                                                       \
+    static ptrdiff_t name(const Transform *t) { return from_spectrum(t, &points, kind, n); }
 #define TRANSFORMS(points, outputs, kernel)                                                        \
-    TRANSFORM(points##_input, to_spectrum, points, INPUT, outputs + kernel - 1)                    \
-    TRANSFORM(points##_filter, to_spectrum, points, SCALED, kernel)                                \
-    TRANSFORM(points##_output, from_spectrum, points, PLAIN, outputs)                              \
-    TRANSFORM(points##_output_grad, to_spectrum, points, PLAIN, outputs)                           \
-    TRANSFORM(points##_filter_grad, from_spectrum, points, SCALED, kernel)
+    TO_SPECTRUM(points##_input, points, INPUT, outputs + kernel - 1)                               \
+    TO_SPECTRUM(points##_filter, points, SCALED, kernel)                                           \
+    TO_SPECTRUM(points##_output_grad, points, PLAIN, outputs)                                      \
+    FROM_SPECTRUM(points##_output, points, PLAIN, outputs)                                         \
+    FROM_SPECTRUM(points##_filter_grad, points, SCALED, kernel)
 #define ALGORITHM(points, outputs, kernel)                                                         \
-    {outputs, kernel, points##_input, points##_filter, points##_output, points##_output_grad,      \
+    {outputs, kernel, points##_input, points##_filter, points##_output_grad, points##_output,      \
      points##_filter_grad, outputs == 4 && kernel == 3 ? few_tiles : NULL},
 #define EACH_ALGORITHM(X) X(FOUR, 2, 3) X(SIX, 4, 3) X(EIGHT, 4, 5)
 

@@ -102,6 +102,21 @@ def winograd_layers(*options: Option) -> Iterator[Params]:
     special = widths_of(16, 16) | {"batch": 5, "padding": "same", "values": "special"}
     yield from cover(special, each("kernel", 3, 5), each("size", (4, 4), (3, 21), (21, 3), (6, 6)))
     yield from cover(special | widths_of(48, 48) | {"size": (8, 12)}, each("kernel", *_LINES))
+    yield from _with_outliers(options)
+
+
+def _with_outliers(options: tuple[Option, ...]) -> Iterator[Params]:
+    """Values that must not reach a result outside their windows. Zeros must give exactly 0."""
+    plain = widths_of(48, 48) | {"batch": 2, "values": "normal", "dtype": "float32"}
+    shapes = [
+        {"kernel": 3, "size": (11, 14), "padding": 1},
+        {"kernel": 5, "size": (12, 11), "padding": 2},
+        {"kernel": (1, 3), "size": (1, 102), "padding": (0, 1)},
+        {"kernel": (5, 1), "size": (75, 1), "padding": ((4, 0), (0, 0))},
+    ]
+    outliers = each("outlier", "nan", "-inf", "1e37", "1e9", "-9999", "0")
+    for shape in together(shapes, each("extent", "element", "pixel", "region")):
+        yield from meet(plain | shape, outliers, *options)
 
 
 def _crossed(
