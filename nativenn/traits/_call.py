@@ -38,7 +38,7 @@ def require_shape(op: str, name: str, shape: Shape, wanted: Shape, because: str 
         raise ValueError(message.strip())
 
 
-class Call:
+class CheckedCall:
     """Checks a call's tensors, and readies them for its hook.
 
     Name the float tensors when you create it, then declare every output, and take the inputs
@@ -182,6 +182,9 @@ class Call:
         return wide
 
 
+Call = CheckedCall
+
+
 def unary(backend: Any, op: str, out: T | None, x: T) -> tuple[T, T]:
     """Check an element-wise operation of ``x``, and return its output and ``x`` for the hook."""
     if backend._are_plain(out, x):
@@ -189,7 +192,7 @@ def unary(backend: Any, op: str, out: T | None, x: T) -> tuple[T, T]:
             return backend._empty(x.shape, x.dtype), x
         if out.shape == x.shape:
             return out, x
-    call = Call(backend, op, x=x)
+    call = CheckedCall(backend, op, x=x)
     return call.output(out, x.shape), call.input(x, in_place=True)
 
 
@@ -201,7 +204,7 @@ def binary(backend: Any, op: str, out: T | None, /, **inputs: T) -> tuple[T, T, 
             return backend._empty(a.shape, a.dtype), a, b
         if out.shape == a.shape:
             return out, a, b
-    call = Call(backend, op, **inputs)
+    call = CheckedCall(backend, op, **inputs)
     call.alike(**inputs)
     out = call.output(out, a.shape)
     return out, call.input(a, in_place=True), call.input(b, in_place=True)
@@ -211,7 +214,7 @@ def update(backend: Any, op: str, dst: T, a: T) -> T:
     """Check an element-wise update of ``dst`` from ``a``, and return ``a`` for the hook."""
     if dst is not None and backend._are_plain(dst, a) and dst.shape == a.shape:
         return a
-    call = Call(backend, op, dst=dst, a=a)
+    call = CheckedCall(backend, op, dst=dst, a=a)
     call.alike(dst=dst, a=a)
     call.writable("dst", dst)
     return call.input(a, in_place=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Generic
 
 from nativenn._arguments import Shape, integer, shape_of
-from nativenn.traits._call import Call, Tensor
+from nativenn.traits._call import CheckedCall, Tensor
 from nativenn.traits._epilogue import check_epilogue
 from nativenn.traits.backend import Backend, T
 from nativenn.traits.window import Padding, PerAxis, Window, check_layout, resolve_window
@@ -77,7 +77,7 @@ class Convolution(Generic[T]):
         bias: T | None,
         activation: str | None,
     ) -> T:
-        call = Call(self.backend, f"{self.name}_forward", x=x, w=w)
+        call = CheckedCall(self.backend, f"{self.name}_forward", x=x, w=w)
         window, groups, shape = self.resolve(call, x.shape, w.shape)
         check_epilogue(call, bias, activation, w.shape[0])
         out = call.output(out, shape)
@@ -89,7 +89,7 @@ class Convolution(Generic[T]):
         return out
 
     def backward_input(self, hook: BoundHook, out: T | None, dy: T, w: T, input_shape: Shape) -> T:
-        call = Call(self.backend, f"{self.name}_backward_input", dy=dy, w=w)
+        call = CheckedCall(self.backend, f"{self.name}_backward_input", dy=dy, w=w)
         input_shape = shape_of(call.op, "input_shape", input_shape)
         window, groups = self.resolve_backward(call, input_shape, w.shape, dy)
         out = call.output(out, input_shape)
@@ -99,20 +99,20 @@ class Convolution(Generic[T]):
     def backward_filter(
         self, hook: BoundHook, out: T | None, x: T, dy: T, filter_shape: Shape
     ) -> T:
-        call = Call(self.backend, f"{self.name}_backward_filter", x=x, dy=dy)
+        call = CheckedCall(self.backend, f"{self.name}_backward_filter", x=x, dy=dy)
         filter_shape = shape_of(call.op, "filter_shape", filter_shape)
         window, groups = self.resolve_backward(call, x.shape, filter_shape, dy)
         out = call.output(out, filter_shape)
         hook(out, call.input(x), call.input(dy), window, groups)
         return out
 
-    def resolve_backward(self, call: Call, x: Shape, w: Shape, dy: T) -> tuple[Window, int]:
+    def resolve_backward(self, call: CheckedCall, x: Shape, w: Shape, dy: T) -> tuple[Window, int]:
         """Return the window and the groups, and require ``dy`` to fit them."""
         window, groups, shape = self.resolve(call, x, w)
         call.shaped("dy", dy, shape, "like the forward output")
         return window, groups
 
-    def resolve(self, call: Call, x: Shape, w: Shape) -> tuple[Window, int, Shape]:
+    def resolve(self, call: CheckedCall, x: Shape, w: Shape) -> tuple[Window, int, Shape]:
         """Return the window, the groups and the forward output's shape."""
         check_layout(call.op, "x", x, self.axes)
         return convolution_geometry(

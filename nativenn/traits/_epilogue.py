@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from nativenn._arguments import Shape, choice, real, sequence
-from nativenn.traits._call import Call, T, require_shape
+from nativenn.traits._call import CheckedCall, T, require_shape
 
 ACTIVATIONS = (None, "relu")
 
@@ -13,7 +13,7 @@ Clip = tuple[float, float]
 NO_CLIP = (-math.inf, math.inf)
 
 
-def check_clip(call: Call, clip: Clip | None) -> Clip:
+def check_clip(call: CheckedCall, clip: Clip | None) -> Clip:
     """Return ``(low, high)``, which for ``None`` hold every number."""
     if clip is None:
         return NO_CLIP
@@ -28,7 +28,7 @@ def given_clip(clip: Clip) -> Clip | None:
     return None if clip == NO_CLIP else clip
 
 
-def check_residual(call: Call, residual: T | None, shape: Shape) -> None:
+def check_residual(call: CheckedCall, residual: T | None, shape: Shape) -> None:
     """Require no residual, or one of the result's type and shape."""
     if residual is not None:
         call.floating("residual", residual)
@@ -40,7 +40,9 @@ def check_bias_shape(op: str, bias: Shape, channels: int) -> None:
     require_shape(op, "bias", bias, (channels,), "to match the first axis of w")
 
 
-def check_epilogue(call: Call, bias: T | None, activation: str | None, channels: int) -> None:
+def check_epilogue(
+    call: CheckedCall, bias: T | None, activation: str | None, channels: int
+) -> None:
     """Check a bias and an activation, either of which may be absent."""
     choice(call.op, "activation", activation, ACTIVATIONS)
     if bias is not None:

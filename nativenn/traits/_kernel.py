@@ -87,6 +87,32 @@ def register(trait: type[Any]) -> None:
         TRAITS.sort(key=lambda known: known.__name__)
 
 
+def refuse_overrides(cls: type) -> None:
+    """Refuse a new class that replaces a public method, since a model calls only its hook."""
+    # Only a class with several bases can bring a method and its trait together.
+    for owner in cls.__mro__ if len(cls.__bases__) > 1 else (cls,):
+        for name in vars(owner).keys() & KERNELS.keys():
+            entry = KERNELS[name]
+            if owner is not entry.trait and entry.hook and _overrides(cls, owner, entry):
+                hooks = f"{entry.hook} and {entry.fused}" if entry.fused else entry.hook
+                source = "" if owner is cls else f" through {owner.__name__}"
+                raise TypeError(
+                    f"{cls.__name__} overrides the public method {name}{source}, but backends "
+                    f"implement hooks: define {hooks} instead"
+                )
+
+
+def _overrides(cls: type, owner: type, entry: "Kernel") -> bool:
+    """Say whether what ``owner`` defines under an operation's name replaces it in ``cls``."""
+    if getattr(cls, entry.name) is entry.method:
+        return False
+    if owner is not cls and issubclass(owner, entry.trait):
+        return False  # That base was checked when it was made.
+    return issubclass(cls, entry.trait) or any(
+        getattr(base, entry.name, None) is entry.method for base in cls.__bases__
+    )
+
+
 @dataclass(eq=False)
 class Kernel:
     """One public operation, with the facts that `kernel` describes, and its calls as data."""

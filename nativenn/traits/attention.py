@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nativenn._arguments import Shape, flag, probability, real, seed_of
-from nativenn.traits._call import Call, Tensor
+from nativenn.traits._call import CheckedCall, Tensor
 from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
@@ -86,7 +86,7 @@ class Attention(Backend[T]):
         Those are each query's largest score ``m``, and ``sum(exp(score - m))``. For a query that
         sees no key, both are 0. If a score is NaN, so is the sum, and ``m`` may be anything.
         """
-        call = Call(self, "attention", q=q, k=k, v=v)
+        call = CheckedCall(self, "attention", q=q, k=k, v=v)
         heads = _checked(call, q, k, v, mask, causal, scale, dropout, interleaved)
         seed = seed_of(call.op, seed)
         y, stats = call.outputs(out, *result_shapes(heads))
@@ -118,7 +118,7 @@ class Attention(Backend[T]):
         ``drop(p).T @ dy``, and the scores' gradient is ``p * (drop(dy @ v.T) - sum(dy * y, -1))``.
         """
         inputs = {"dy": dy, "q": q, "k": k, "v": v, "y": y, "stats": stats}
-        call = Call(self, "attention_backward", **inputs)
+        call = CheckedCall(self, "attention_backward", **inputs)
         heads = _checked(call, q, k, v, mask, causal, scale, dropout, interleaved)
         seed = seed_of(call.op, seed)
         for name, shape in zip(("y", "stats"), result_shapes(heads), strict=True):
@@ -205,7 +205,7 @@ def _in_order(shape: Shape, swapped: bool) -> Shape:
     return (shape[0], shape[2], shape[1], shape[3]) if swapped else shape
 
 
-def _checked(call: Call, q: T, k: T, v: T, mask: T | None, *settings: Any) -> Heads:
+def _checked(call: CheckedCall, q: T, k: T, v: T, mask: T | None, *settings: Any) -> Heads:
     if mask is not None:
         call.floating("mask", mask)
     return resolve_heads(call.op, q, k, v, mask, *settings)

@@ -21,9 +21,9 @@ from nativenn._arguments import (
     shape_of,
     storage_type,
 )
-from nativenn.traits._call import Call, Tensor
+from nativenn.traits._call import CheckedCall, Tensor
 from nativenn.traits._call import T as T
-from nativenn.traits._kernel import kernel, register
+from nativenn.traits._kernel import kernel, refuse_overrides, register
 
 
 class Unsupported(NotImplementedError):
@@ -31,11 +31,12 @@ class Unsupported(NotImplementedError):
 
 
 class _BackendType(ABCMeta):
-    """Registers the operations of each trait, and lets an instance have traits of its own."""
+    """Registers and guards the traits' operations, and lets an instance have traits of its own."""
 
     def __init__(cls, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         register(cls)
+        refuse_overrides(cls)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         if type.__instancecheck__(cls, instance):
@@ -49,8 +50,9 @@ class Backend(Generic[T], metaclass=_BackendType):
     """Storage for tensors of type ``T``, which is `numpy.ndarray` unless its hooks are overridden.
 
     A public method checks its arguments and calls the hook of the same name, which has a leading
-    underscore. Backends implement hooks only. A hook takes its outputs first and gets contiguous,
-    aligned tensors, possibly empty, that overlap no output unless its docstring says so.
+    underscore. Backends implement hooks, and overriding a method that has one is a ``TypeError``. A
+    hook takes its outputs first and gets contiguous, aligned tensors, possibly empty, that overlap
+    no output unless its docstring says so.
     """
 
     name: str = "Backend"
@@ -110,13 +112,13 @@ class Backend(Generic[T], metaclass=_BackendType):
     @kernel(storage=True, writes=())
     def to_numpy(self, t: T) -> NDArray[Any]:
         """Return a tensor's values as a NumPy array, which may share its memory."""
-        Call(self, "to_numpy").tensor("t", t)
+        CheckedCall(self, "to_numpy").tensor("t", t)
         return self._to_numpy(t)
 
     @kernel(storage=True)
     def load(self, dst: T, data: ArrayLike) -> None:
         """Overwrite ``dst`` with ``data`` of the same shape, converted from any real type."""
-        Call(self, "load").writable("dst", dst)
+        CheckedCall(self, "load").writable("dst", dst)
         array = as_real_array("load", data)
         if array.shape != dst.shape:
             raise ValueError(f"load: data has shape {array.shape}, but dst has {dst.shape}")
@@ -128,14 +130,14 @@ class Backend(Generic[T], metaclass=_BackendType):
     @kernel(storage=True)
     def fill_scalar(self, dst: T, value: float) -> None:
         """Set every element of ``dst`` to ``value``."""
-        Call(self, "fill_scalar", dst=dst).writable("dst", dst)
+        CheckedCall(self, "fill_scalar", dst=dst).writable("dst", dst)
         self._fill_scalar(dst, real("fill_scalar", "value", value))
 
     @kernel(storage=True)
     def fill_random(self, dst: T, mean: float, std: float, rng: "np.random.Generator") -> None:
         """Fill ``dst`` with normal draws. They are made in float64, so all backends agree."""
         op = "fill_random"
-        Call(self, op, dst=dst).writable("dst", dst)
+        CheckedCall(self, op, dst=dst).writable("dst", dst)
         mean, std = real(op, "mean", mean), non_negative(op, "std", std)
         if not isinstance(rng, np.random.Generator):
             raise TypeError(f"{op}: rng must be a numpy.random.Generator, not {describe(rng)}")
@@ -144,7 +146,7 @@ class Backend(Generic[T], metaclass=_BackendType):
     @kernel(storage=True, writes=())
     def resize_buffer(self, t: T, shape: int | Shape) -> T:
         """Return a new tensor that starts with the elements of ``t``, and is zero after them."""
-        Call(self, "resize_buffer").tensor("t", t)
+        CheckedCall(self, "resize_buffer").tensor("t", t)
         shape = shape_of("resize_buffer", "shape", shape)
         values = np.zeros(math.prod(shape), numpy_type(t.dtype))
         kept = self._to_numpy(t).flat[: values.size]

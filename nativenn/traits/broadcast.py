@@ -14,7 +14,7 @@ from nativenn._arguments import (
     numpy_type,
     shape_of,
 )
-from nativenn.traits._call import Call, Tensor
+from nativenn.traits._call import CheckedCall, Tensor
 from nativenn.traits._functions import FUNCTIONS
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T
@@ -97,11 +97,11 @@ class Elementwise(Backend[T]):
 
 def _checked(
     backend: Backend[Any], op: str, inputs: Sequence[Tensor], shape: Shape | None
-) -> tuple[Call, Shape]:
+) -> tuple[CheckedCall, Shape]:
     """Check the inputs, and return the shape of the results."""
     if not isinstance(inputs, (tuple, list)):
         raise TypeError(f"{op}: inputs must be a list or a tuple, not {describe(inputs)}")
-    call = Call(backend, op, **{f"inputs[{i}]": t for i, t in enumerate(inputs)})
+    call = CheckedCall(backend, op, **{f"inputs[{i}]": t for i, t in enumerate(inputs)})
     if not inputs:
         raise call.error("inputs is empty, but needs at least one")
     least = broadcast_shape(op, *(t.shape for t in inputs))
@@ -113,14 +113,14 @@ def _checked(
     return call, shape
 
 
-def _check_function(call: Call, function: str, operands: int) -> None:
+def _check_function(call: CheckedCall, function: str, operands: int) -> None:
     choice(call.op, "function", function, FUNCTIONS)
     wanted = FUNCTIONS[function].operands
     if operands != wanted:
         raise call.error(f"{function} takes {wanted} operands, but got {operands}")
 
 
-def _steps(call: Call, steps: Sequence[Sequence[Any]], inputs: int) -> Steps:
+def _steps(call: CheckedCall, steps: Sequence[Sequence[Any]], inputs: int) -> Steps:
     if not isinstance(steps, (tuple, list)):
         raise TypeError(f"{call.op}: steps must be a list or a tuple, not {describe(steps)}")
     if not steps:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 
 from nativenn._arguments import Shape, integer, shape_of
-from nativenn.traits._call import Call, Tensor
+from nativenn.traits._call import CheckedCall, Tensor
 from nativenn.traits._convolution import (
     BoundHook,
     Convolution,
@@ -34,7 +34,7 @@ class ChannelsLastConv(Backend[T]):
 
         Filter ``k`` is at ``[k // 16, :, :, :, k % 16]``, and the spare lanes are 0.
         """
-        call = Call(self, "pack_filters", w=w)
+        call = CheckedCall(self, "pack_filters", w=w)
         if len(w.shape) != 4:
             raise call.error(f"w has shape {w.shape}, but must be (C_out, C_in / groups, kh, kw)")
         out = call.output(out, packed_shape(w.shape))
@@ -217,7 +217,7 @@ class _ChannelsLast(Convolution[T]):
         residual: T | None,
         clip: Clip | None,
     ) -> T:
-        call = Call(self.backend, self.name, x=x, w=w)
+        call = CheckedCall(self.backend, self.name, x=x, w=w)
         window, groups, shape = self.resolve(call, x.shape, _plain_shape(call, w.shape, filters))
         check_epilogue(call, bias, None, shape[3])
         check_residual(call, residual, shape)
@@ -230,7 +230,7 @@ class _ChannelsLast(Convolution[T]):
     def fused_backward_input(
         self, hook: BoundHook, out: T | None, dy: T, w: T, input_shape: Shape, residual: T | None
     ) -> T:
-        call = Call(self.backend, f"{self.name}_backward_input", dy=dy, w=w)
+        call = CheckedCall(self.backend, f"{self.name}_backward_input", dy=dy, w=w)
         input_shape = shape_of(call.op, "input_shape", input_shape)
         window, groups = self.resolve_backward(call, input_shape, w.shape, dy)
         check_residual(call, residual, input_shape)
@@ -239,7 +239,7 @@ class _ChannelsLast(Convolution[T]):
         hook(out, call.input(dy), call.input(w), residual, window, groups)
         return out
 
-    def resolve(self, call: Call, x: Shape, w: Shape) -> tuple[Window, int, Shape]:
+    def resolve(self, call: CheckedCall, x: Shape, w: Shape) -> tuple[Window, int, Shape]:
         if len(x) != 4:
             raise call.error(f"x has shape {x}, but must be (N, H, W, C)")
         window, groups, (n, k, *size) = super().resolve(call, (x[0], x[3], *x[1:3]), w)
@@ -250,7 +250,7 @@ class _Winograd(_ChannelsLast[T]):
     def __init__(self, backend: Backend[T], padding: Padding) -> None:
         super().__init__(backend, "winograd_conv2d", 2, 1, 1, padding, 1)
 
-    def resolve(self, call: Call, x: Shape, w: Shape) -> tuple[Window, int, Shape]:
+    def resolve(self, call: CheckedCall, x: Shape, w: Shape) -> tuple[Window, int, Shape]:
         if len(w) == 4 and w[2:] not in WINOGRAD_KERNELS:
             raise call.error(
                 f"the filters are {w[2]}x{w[3]}, but must be 3x3 or 5x5, or a row or column of one"
@@ -263,7 +263,7 @@ def _one_group(hook: BoundHook) -> BoundHook:
     return lambda *arguments: hook(*arguments[:-1])
 
 
-def _plain_shape(call: Call, w: Shape, filters: int | None) -> Shape:
+def _plain_shape(call: CheckedCall, w: Shape, filters: int | None) -> Shape:
     if filters is None:
         if len(w) == 5:
             raise call.error(f"w of shape {w} is packed, so filters must say how many it holds")

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 
 from nativenn._arguments import Shape, shape_of
-from nativenn.traits._call import Call, Tensor
+from nativenn.traits._call import CheckedCall, Tensor
 from nativenn.traits._convolution import (
     Convolution,
     count_backward_filter,
@@ -200,7 +200,7 @@ class Im2col(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Return ``(N, C * kh * kw, OH * OW)``: one column per window, with zeros for padding."""
-        call = Call(self, "im2col", x=x)
+        call = CheckedCall(self, "im2col", x=x)
         window, shape = _columns(call, x.shape, kernel_size, stride, padding, dilation)
         out = call.output(out, _as_matrices(shape))
         self._im2col(out.reshape(shape), call.input(x), window)
@@ -219,7 +219,7 @@ class Im2col(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Apply the adjoint of `im2col`: add each entry of ``cols`` to the pixel it came from."""
-        call = Call(self, "col2im", cols=cols)
+        call = CheckedCall(self, "col2im", cols=cols)
         input_shape = shape_of(call.op, "input_shape", input_shape)
         window, shape = _columns(call, input_shape, kernel_size, stride, padding, dilation)
         call.shaped("cols", cols, _as_matrices(shape), "for that input_shape and window")
@@ -237,7 +237,12 @@ class Im2col(Backend[T]):
 
 
 def _columns(
-    call: Call, x: Shape, kernel: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis
+    call: CheckedCall,
+    x: Shape,
+    kernel: PerAxis,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
 ) -> tuple[Window, Shape]:
     check_layout(call.op, "x", x, 2)
     window, size = resolve_window(call.op, x[2:], kernel, stride, padding, dilation)

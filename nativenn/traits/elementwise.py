@@ -20,7 +20,7 @@ from nativenn._arguments import (
     real,
     seed_of,
 )
-from nativenn.traits._call import Call, Tensor, binary, unary, update
+from nativenn.traits._call import CheckedCall, Tensor, binary, unary, update
 from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
@@ -61,7 +61,7 @@ class Scale(Backend[T]):
     @kernel()
     def scale(self, dst: T, factor: float) -> None:
         """``dst *= factor``."""
-        Call(self, "scale", dst=dst).writable("dst", dst)
+        CheckedCall(self, "scale", dst=dst).writable("dst", dst)
         self._scale(dst, real("scale", "factor", factor))
 
     @abstractmethod
@@ -124,7 +124,7 @@ class Copy(Backend[T]):
     @kernel(function="copy")
     def copy(self, dst: T, a: T) -> None:
         """Overwrite ``dst`` with the elements of ``a``, in C order. Their shapes may differ."""
-        call = Call(self, "copy", dst=dst, a=a)
+        call = CheckedCall(self, "copy", dst=dst, a=a)
         if math.prod(dst.shape) != math.prod(a.shape):
             raise call.error(
                 f"a has shape {a.shape} and dst has {dst.shape}, but their sizes must be equal"
@@ -146,7 +146,7 @@ class Concat(Backend[T]):
         """Return ``tensors`` side by side along ``axis``; their other lengths must be equal."""
         if not isinstance(tensors, (tuple, list)):
             raise TypeError(f"concat: tensors must be a list or a tuple, not {describe(tensors)}")
-        call = Call(self, "concat", **{f"tensors[{i}]": t for i, t in enumerate(tensors)})
+        call = CheckedCall(self, "concat", **{f"tensors[{i}]": t for i, t in enumerate(tensors)})
         axis, shape = concat_shape(call.op, [t.shape for t in tensors], axis)
         out = call.output(out, shape)
         self._concat(out, tuple(map(call.input, tensors)), axis)
@@ -157,7 +157,7 @@ class Concat(Backend[T]):
         self, x: T, sizes: Sequence[int], *, axis: int = 1, out: Sequence[T] | None = None
     ) -> tuple[T, ...]:
         """Return copies of the consecutive parts of ``x`` that have ``sizes`` along ``axis``."""
-        call = Call(self, "split", x=x)
+        call = CheckedCall(self, "split", x=x)
         axis, shapes = split_shapes(call.op, x.shape, sizes, axis)
         parts = tuple(call.outputs(out, *shapes))
         self._split(parts, call.input(x), axis)
@@ -209,7 +209,7 @@ class DropoutMask(Backend[T]):
         self, x: T, rate: float, seed: int, *, out: tuple[T, T] | None = None
     ) -> tuple[T, T]:
         """Return what `Dropout.dropout` does, and the mask, whose spare bits are 0."""
-        call = Call(self, "dropout_with_mask", x=x)
+        call = CheckedCall(self, "dropout_with_mask", x=x)
         rate, seed = probability(call.op, "rate", rate), seed_of(call.op, seed)
         y, mask = call.several(out, 2)
         y = call.output(y, x.shape, "out[0]")
@@ -223,7 +223,7 @@ class DropoutMask(Backend[T]):
 
         At a rate of 1, both factors are 0. Spare bits are ignored.
         """
-        call = Call(self, "dropout_by_mask", x=x)
+        call = CheckedCall(self, "dropout_by_mask", x=x)
         rate = probability(call.op, "rate", rate)
         call.tensor("mask", mask)
         dtype = numpy_type(mask.dtype)

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from functools import partial
 
 from nativenn._arguments import Shape, axis_of, flag, real
-from nativenn.traits._call import Call, Tensor
+from nativenn.traits._call import CheckedCall, Tensor
 from nativenn.traits._epilogue import apply_epilogue, check_epilogue
 from nativenn.traits._kernel import kernel
 from nativenn.traits.activation import ReLU
@@ -79,7 +79,7 @@ class Bias(Backend[T]):
     @kernel()
     def bias_add(self, dst: T, bias: T, *, axis: int = -1) -> None:
         """Add ``bias[i]`` to every element of ``dst`` whose index along ``axis`` is ``i``."""
-        call = Call(self, "bias_add", dst=dst, bias=bias)
+        call = CheckedCall(self, "bias_add", dst=dst, bias=bias)
         axis = axis_of(call.op, axis, dst.shape)
         call.shaped("bias", bias, (dst.shape[axis],), "to match that axis of dst")
         call.writable("dst", dst)
@@ -88,7 +88,7 @@ class Bias(Backend[T]):
     @kernel(optional=True)
     def bias_grad(self, d: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return the sum of ``d`` over every axis but ``axis``, the batch included."""
-        call = Call(self, "bias_grad", d=d)
+        call = CheckedCall(self, "bias_grad", d=d)
         axis = axis_of(call.op, axis, d.shape)
         out = call.output(out, (d.shape[axis],))
         self._bias_grad(out, call.input(d), axis)
@@ -118,7 +118,7 @@ class Linear(Gemm[T], Bias[T], ReLU[T]):
 
         ``x`` is ``(*, in)``, ``w`` is ``(out, in)`` and ``bias`` is ``(out,)``.
         """
-        call = Call(self, "linear", x=x, w=w)
+        call = CheckedCall(self, "linear", x=x, w=w)
         shape = linear_shape(call.op, x.shape, w.shape)
         check_epilogue(call, bias, activation, w.shape[0])
         out = call.output(out, shape)
@@ -149,7 +149,7 @@ def _product(
     alpha: float = 1.0,
     beta: float = 0.0,
 ) -> T:
-    call = Call(backend, op, a=a, b=b)
+    call = CheckedCall(backend, op, a=a, b=b)
     out = call.output(out, product_shape(op, a.shape, b.shape, trans_a, trans_b))
     backend._gemm(out, call.input(a), call.input(b), trans_a, trans_b, alpha, beta)
     return out

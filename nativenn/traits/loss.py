@@ -3,7 +3,7 @@
 from abc import abstractmethod
 
 from nativenn._arguments import real
-from nativenn.traits._call import Call, binary
+from nativenn.traits._call import CheckedCall, binary
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
@@ -28,7 +28,7 @@ class Mse(Backend[T]):
     @kernel()
     def mse(self, a: T, b: T) -> float:
         """Return the mean of ``(a - b)**2``."""
-        call = Call(self, "mse", a=a, b=b)
+        call = CheckedCall(self, "mse", a=a, b=b)
         call.alike(a=a, b=b)
         return float(self._mse(call.input(a), call.input(b)))
 
@@ -52,7 +52,7 @@ class CrossEntropy(Backend[T]):
         ``logits`` is ``(N, C, *spatial)`` and ``labels`` is ``(N, *spatial)``. If ``grad`` is
         given, it is overwritten with ``(softmax(logits) - one_hot(labels)) / labels.size``.
         """
-        call = Call(self, "cross_entropy", logits=logits)
+        call = CheckedCall(self, "cross_entropy", logits=logits)
         if len(logits.shape) < 2:
             raise call.error(f"logits has shape {logits.shape}, but must be (N, C, *spatial)")
         batch, classes, *spatial = logits.shape

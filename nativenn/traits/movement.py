@@ -12,7 +12,7 @@ from nativenn._arguments import (
     sequence,
     shape_of,
 )
-from nativenn.traits._call import Call
+from nativenn.traits._call import CheckedCall
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
@@ -23,7 +23,7 @@ class Transpose(Backend[T]):
     @kernel()
     def transpose(self, x: T, axes: Sequence[int], *, out: T | None = None) -> T:
         """Return the tensor whose axis ``i`` is axis ``axes[i]`` of ``x``."""
-        call = Call(self, "transpose", x=x)
+        call = CheckedCall(self, "transpose", x=x)
         axes, shape = transposed_shape(call.op, x.shape, axes)
         out = call.output(out, shape)
         self._transpose(out, call.input(x), axes)
@@ -51,7 +51,7 @@ class Slice(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Return the part of ``x`` that has ``shape``."""
-        call = Call(self, "strided_slice", x=x)
+        call = CheckedCall(self, "strided_slice", x=x)
         shape = shape_of(call.op, "shape", shape)
         starts, steps = slice_spacing(call.op, x.shape, shape, starts, steps)
         out = call.output(out, shape)
@@ -69,7 +69,7 @@ class Slice(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Return zeros of ``input_shape`` with ``dy`` as that part of them. This also pads."""
-        call = Call(self, "strided_slice_backward", dy=dy)
+        call = CheckedCall(self, "strided_slice_backward", dy=dy)
         whole = shape_of(call.op, "input_shape", input_shape)
         starts, steps = slice_spacing(call.op, whole, dy.shape, starts, steps)
         out = call.output(out, whole)
@@ -90,7 +90,7 @@ class Gather(Backend[T]):
     @kernel()
     def take(self, x: T, indices: T, *, axis: int = 0, out: T | None = None) -> T:
         """Return ``x`` at ``indices`` along ``axis``, whose place the axes of ``indices`` take."""
-        call = Call(self, "take", x=x)
+        call = CheckedCall(self, "take", x=x)
         call.tensor("indices", indices)
         axis, taken = taken_shape(call.op, x.shape, indices.shape, axis)
         out = call.output(out, shape_of(call.op, "the result", taken))
@@ -103,7 +103,7 @@ class Gather(Backend[T]):
         self, dy: T, indices: T, input_shape: Shape, *, axis: int = 0, out: T | None = None
     ) -> T:
         """Apply the adjoint of `take`: each element sums the entries of ``dy`` taken from it."""
-        call = Call(self, "take_backward", dy=dy)
+        call = CheckedCall(self, "take_backward", dy=dy)
         whole = shape_of(call.op, "input_shape", input_shape)
         call.tensor("indices", indices)
         axis, taken = taken_shape(call.op, whole, indices.shape, axis)

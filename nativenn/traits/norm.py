@@ -3,7 +3,7 @@
 from abc import abstractmethod
 
 from nativenn._arguments import Shape, flag, non_negative
-from nativenn.traits._call import Call, require_shape
+from nativenn.traits._call import CheckedCall, require_shape
 from nativenn.traits._epilogue import Clip, check_clip, check_residual, given_clip
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
@@ -15,7 +15,7 @@ class BatchNorm(Backend[T]):
     @kernel(optional=True)
     def batch_moments(self, x: T, *, out: tuple[T, T] | None = None) -> tuple[T, T]:
         """Return each channel's mean and biased variance, which are NaN for an empty batch."""
-        call = Call(self, "batch_moments", x=x)
+        call = CheckedCall(self, "batch_moments", x=x)
         channels = _channels(call, x, 1)
         mean, var = call.outputs(out, channels, channels)
         self._batch_moments(mean, var, call.input(x))
@@ -27,7 +27,7 @@ class BatchNorm(Backend[T]):
     ) -> T:
         """Return ``(x - mean) / sqrt(var + eps) * weight + bias``."""
         vectors = {"mean": mean, "var": var, "weight": weight, "bias": bias}
-        call = Call(self, "batch_norm", x=x, **vectors)
+        call = CheckedCall(self, "batch_norm", x=x, **vectors)
         _channels(call, x, 1, **vectors)
         eps = non_negative(call.op, "eps", eps)
         out = call.output(out, x.shape)
@@ -56,7 +56,7 @@ class BatchNorm(Backend[T]):
         constants, and ``dx = weight * inv * dy``.
         """
         inputs = {"dy": dy, "x": x, "mean": mean, "var": var, "weight": weight}
-        call = Call(self, "batch_norm_backward", **inputs)
+        call = CheckedCall(self, "batch_norm_backward", **inputs)
         call.alike(x=x, dy=dy)
         channels = _channels(call, x, 1, mean=mean, var=var, weight=weight)
         eps, training = non_negative(call.op, "eps", eps), flag(call.op, "training", training)
@@ -110,7 +110,7 @@ class ChannelsLastBatchNorm(Backend[T]):
         ``clip`` is ``(low, high)``, and keeps NaN.
         """
         vectors = {"mean": mean, "var": var, "weight": weight, "bias": bias}
-        call = Call(self, "batch_norm_nhwc", x=x, **vectors)
+        call = CheckedCall(self, "batch_norm_nhwc", x=x, **vectors)
         _channels(call, x, -1, **vectors)
         check_residual(call, residual, x.shape)
         clip, eps = check_clip(call, clip), non_negative(call.op, "eps", eps)
@@ -141,7 +141,7 @@ class ChannelsLastBatchNorm(Backend[T]):
         ``y >= high``, with both limits rounded to the tensors' type.
         """
         vectors = {"mean": mean, "var": var, "weight": weight}
-        call = Call(self, "batch_norm_nhwc_backward", dy=dy, x=x, **vectors)
+        call = CheckedCall(self, "batch_norm_nhwc_backward", dy=dy, x=x, **vectors)
         call.alike(x=x, dy=dy)
         channels = _channels(call, x, -1, **vectors)
         if (y is None) != (clip is None):
@@ -193,7 +193,7 @@ class ChannelsLastBatchNorm(Backend[T]):
         """``dx`` may be ``dy``."""
 
 
-def _channels(call: Call, x: T, axis: int, **vectors: T) -> Shape:
+def _channels(call: CheckedCall, x: T, axis: int, **vectors: T) -> Shape:
     shapes = {name: vector.shape for name, vector in vectors.items()}
     return channel_shape(call.op, x.shape, axis, **shapes)
 

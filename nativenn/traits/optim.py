@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 
 from nativenn._arguments import flag, integer, non_negative, real, sequence
-from nativenn.traits._call import Call
+from nativenn.traits._call import CheckedCall
 from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T
 from nativenn.traits.elementwise import Axpy, Axpys, Maximum, Scale
@@ -20,7 +20,7 @@ class Adam(Axpy[T], Axpys[T], Maximum[T], Scale[T]):
     @kernel()
     def adam_p(self, dst: T, lr: float, moms: T, vels: T, eps: float) -> None:
         """``dst += lr * moms / (sqrt(vels) + eps)``."""
-        call = Call(self, "adam_p", dst=dst, moms=moms, vels=vels)
+        call = CheckedCall(self, "adam_p", dst=dst, moms=moms, vels=vels)
         call.alike(dst=dst, moms=moms, vels=vels)
         call.writable("dst", dst)
         lr, eps = real(call.op, "lr", lr), non_negative(call.op, "eps", eps)
@@ -165,7 +165,7 @@ class Sgd(Backend[T]):
 
 def _gradient(backend: Backend[T], op: str, grad: T, state: dict[str, T]) -> T:
     """Check the tensors that a step updates, and return the gradient for its hook."""
-    call = Call(backend, op, **state, grad=grad)
+    call = CheckedCall(backend, op, **state, grad=grad)
     call.alike(**state, grad=grad)
     for name, t in state.items():
         call.writable(name, t)

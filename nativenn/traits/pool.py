@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from nativenn._arguments import INT64, Shape, flag, shape_of
-from nativenn.traits._call import Call
+from nativenn.traits._call import CheckedCall
 from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 from nativenn.traits.window import Padding, PerAxis, Window, check_layout, resolve_window
@@ -260,14 +260,14 @@ class _Pooling(Generic[T]):
     ceil_mode: bool
 
     def forward(self, op: str, hook: Callable[..., None], out: T | None, x: T, *options: bool) -> T:
-        call = Call(self.backend, op, x=x)
+        call = CheckedCall(self.backend, op, x=x)
         window, shape = self._resolve(op, x.shape)
         out = call.output(out, shape)
         hook(out, call.input(x), window, *options)
         return out
 
     def with_indices(self, hook: Callable[..., None], out: tuple[T, T] | None, x: T) -> tuple[T, T]:
-        call = Call(self.backend, f"max_pool{self.axes}d_with_indices", x=x)
+        call = CheckedCall(self.backend, f"max_pool{self.axes}d_with_indices", x=x)
         window, shape = self._resolve(call.op, x.shape)
         y, indices = call.several(out, 2)
         y, indices = call.output(y, shape, "out[0]"), call.output(indices, shape, "out[1]", INT64)
@@ -277,7 +277,7 @@ class _Pooling(Generic[T]):
     def max_backprop(
         self, hook: Callable[..., None], out: T | None, dy: T, x: T, indices: T | None
     ) -> T:
-        call = Call(self.backend, f"max_pool{self.axes}d_backprop", dy=dy, x=x)
+        call = CheckedCall(self.backend, f"max_pool{self.axes}d_backprop", dy=dy, x=x)
         window, shape = self._resolve(call.op, x.shape)
         call.shaped("dy", dy, shape, "like the forward output")
         out = call.output(out, x.shape)
@@ -295,7 +295,7 @@ class _Pooling(Generic[T]):
         input_shape: Shape,
         count_include_pad: bool,
     ) -> T:
-        call = Call(self.backend, f"avg_pool{self.axes}d_backprop", dy=dy)
+        call = CheckedCall(self.backend, f"avg_pool{self.axes}d_backprop", dy=dy)
         input_shape = shape_of(call.op, "input_shape", input_shape)
         window, shape = self._resolve(call.op, input_shape)
         call.shaped("dy", dy, shape, "like the forward output")

@@ -14,7 +14,7 @@ import math
 from abc import abstractmethod
 
 from nativenn._arguments import Shape, flag
-from nativenn.traits._call import Call, Tensor, require_shape
+from nativenn.traits._call import CheckedCall, Tensor, require_shape
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
@@ -54,7 +54,7 @@ class Lstm(Backend[T]):
 
         ``saved`` is ``(6, T, N, H)``, and gets each step's old ``h`` and ``c``, and ``i, f, g, o``.
         """
-        call = Call(self, "lstm", x=x, weight=weight, h=h, c=c)
+        call = CheckedCall(self, "lstm", x=x, weight=weight, h=h, c=c)
         shape = forward_shape(call.op, 4, x.shape, weight.shape, h=h.shape, c=c.shape)
         reverse = flag(call.op, "reverse", reverse)
         y, last_h, last_c = call.outputs(out, shape, h.shape, h.shape)
@@ -78,7 +78,7 @@ class Lstm(Backend[T]):
         out: tuple[T, T, T] | None = None,
     ) -> tuple[T, T, T]:
         """Return the gradients of ``x`` and of the first ``h`` and ``c``, given the results'."""
-        call = Call(self, "lstm_backward", dy=dy, dh=dh, dc=dc, saved=saved, weight=weight)
+        call = CheckedCall(self, "lstm_backward", dy=dy, dh=dh, dc=dc, saved=saved, weight=weight)
         x_shape = backward_shape(call.op, 4, dy.shape, weight.shape, dh=dh.shape, dc=dc.shape)
         call.shaped("saved", saved, (LSTM_SAVED, *dy.shape), "to match dy")
         reverse = flag(call.op, "reverse", reverse)
@@ -145,7 +145,7 @@ class Gru(Backend[T]):
 
         ``saved`` is ``(5, T, N, H)``, and gets each step's old ``h``, and ``r, z, n, p_n``.
         """
-        call = Call(self, "gru", x=x, weight=weight, bias=bias, h=h)
+        call = CheckedCall(self, "gru", x=x, weight=weight, bias=bias, h=h)
         shape = forward_shape(call.op, 3, x.shape, weight.shape, h=h.shape)
         reverse = flag(call.op, "reverse", reverse)
         call.shaped("bias", bias, weight.shape[:1], "to match the rows of weight")
@@ -168,7 +168,7 @@ class Gru(Backend[T]):
         out: tuple[T, T, T] | None = None,
     ) -> tuple[T, T, T]:
         """Return the gradients of ``x``, of each step's ``p`` and of the first ``h``."""
-        call = Call(self, "gru_backward", dy=dy, dh=dh, saved=saved, weight=weight)
+        call = CheckedCall(self, "gru_backward", dy=dy, dh=dh, saved=saved, weight=weight)
         x_shape = backward_shape(call.op, 3, dy.shape, weight.shape, dh=dh.shape)
         call.shaped("saved", saved, (GRU_SAVED, *dy.shape), "to match dy")
         reverse = flag(call.op, "reverse", reverse)
@@ -235,7 +235,7 @@ def _hidden_size(
     return weight[1]
 
 
-def _lengths(call: Call, lengths: T | None, shape: Shape) -> T | None:
+def _lengths(call: CheckedCall, lengths: T | None, shape: Shape) -> T | None:
     if lengths is None:
         return None
     return call.positions("lengths", lengths, shape[1:2], shape[0] + 1, f"{shape[0]} steps")

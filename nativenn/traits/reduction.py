@@ -3,7 +3,7 @@
 from abc import abstractmethod
 
 from nativenn._arguments import INT64, Shape, axis_of
-from nativenn.traits._call import Call
+from nativenn.traits._call import CheckedCall
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 
@@ -14,7 +14,7 @@ class Reduce(Backend[T]):
     @kernel()
     def reduce_sum(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return the sums along ``axis``."""
-        call = Call(self, "reduce_sum", x=x)
+        call = CheckedCall(self, "reduce_sum", x=x)
         axis, shape = reduced_shape(call.op, x.shape, axis)
         out = call.output(out, shape)
         self._reduce_sum(out, call.input(x), axis)
@@ -23,7 +23,7 @@ class Reduce(Backend[T]):
     @kernel(optional=True)
     def reduce_max(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return the largest elements along ``axis``, or NaN where there is one."""
-        call = Call(self, "reduce_max", x=x)
+        call = CheckedCall(self, "reduce_max", x=x)
         axis, shape = extreme_shape(call.op, x.shape, axis)
         out = call.output(out, shape)
         self._reduce_max(out, call.input(x), axis)
@@ -32,7 +32,7 @@ class Reduce(Backend[T]):
     @kernel(optional=True)
     def reduce_min(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return the smallest elements along ``axis``, or NaN where there is one."""
-        call = Call(self, "reduce_min", x=x)
+        call = CheckedCall(self, "reduce_min", x=x)
         axis, shape = extreme_shape(call.op, x.shape, axis)
         out = call.output(out, shape)
         self._reduce_min(out, call.input(x), axis)
@@ -41,7 +41,7 @@ class Reduce(Backend[T]):
     @kernel(optional=True)
     def argmax(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return, as int64, the index of the first NaN along ``axis``, or else first maximum."""
-        call = Call(self, "argmax", x=x)
+        call = CheckedCall(self, "argmax", x=x)
         axis, shape = extreme_shape(call.op, x.shape, axis)
         out = call.output(out, shape, dtype=INT64)
         self._argmax(out, call.input(x), axis)
@@ -50,7 +50,7 @@ class Reduce(Backend[T]):
     @kernel(optional=True)
     def cumsum(self, x: T, *, axis: int = -1, out: T | None = None) -> T:
         """Return the sum of each element and those before it along ``axis``."""
-        call = Call(self, "cumsum", x=x)
+        call = CheckedCall(self, "cumsum", x=x)
         axis = axis_of(call.op, axis, x.shape)
         out = call.output(out, x.shape)
         self._cumsum(out, call.input(x), axis)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 
 from nativenn._arguments import FLOATS, Shape, choice, flag, numpy_type, per_axis, shape_of
-from nativenn.traits._call import Call, Tensor
+from nativenn.traits._call import CheckedCall, Tensor
 from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 from nativenn.traits.window import PerAxis
@@ -40,7 +40,7 @@ class Interpolate(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Return ``x``, of shape ``(N, C, *spatial)``, resampled to ``(N, C, *size)``."""
-        call = Call(self, "interpolate", x=x)
+        call = CheckedCall(self, "interpolate", x=x)
         shape = interpolated_shape(call.op, x.shape, size)
         choice(call.op, "mode", mode, MODES)
         align_corners = flag(call.op, "align_corners", align_corners)
@@ -59,7 +59,7 @@ class Interpolate(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Apply the exact adjoint of `interpolate`. ``out`` may have the other float type."""
-        call = Call(self, "interpolate_backward", dy=dy)
+        call = CheckedCall(self, "interpolate_backward", dy=dy)
         shape = shape_of(call.op, "input_shape", input_shape)
         _check_spatial(call.op, "dy", dy.shape)
         _check_spatial(call.op, "the input", shape)
@@ -98,7 +98,7 @@ class PaddingCopy2d(Backend[T]):
 
         The rest of ``dst`` is left alone, so this pads or crops. Leading axes must be equal.
         """
-        call = Call(self, "copy_with_padding2d", dst=dst, src=src)
+        call = CheckedCall(self, "copy_with_padding2d", dst=dst, src=src)
         if min(len(dst.shape), len(src.shape)) < 2 or dst.shape[:-2] != src.shape[:-2]:
             raise call.error(
                 f"dst has shape {dst.shape} and src has {src.shape}, but both must be (*, H, W) "

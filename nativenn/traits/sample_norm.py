@@ -10,7 +10,7 @@ and with ``g = dy * weight``, ``dx = inv * (g - sum(g) / n - xhat * sum(g * xhat
 from abc import abstractmethod
 
 from nativenn._arguments import Shape, integer, non_negative
-from nativenn.traits._call import Call, require_shape
+from nativenn.traits._call import CheckedCall, require_shape
 from nativenn.traits._kernel import kernel
 from nativenn.traits.backend import Backend, T, Unsupported
 from nativenn.traits.norm import channel_shape
@@ -22,7 +22,7 @@ class LayerNorm(Backend[T]):
     @kernel()
     def layer_norm(self, x: T, weight: T, bias: T, *, eps: float = 1e-5, out: T | None = None) -> T:
         """Return ``(x - mean) / sqrt(var + eps) * weight + bias``."""
-        call = Call(self, "layer_norm", x=x, weight=weight, bias=bias)
+        call = CheckedCall(self, "layer_norm", x=x, weight=weight, bias=bias)
         feature_shape(call.op, x.shape, weight=weight.shape, bias=bias.shape)
         out, (x, weight, bias) = _forward(call, out, x, weight, bias)
         self._layer_norm(out, x, weight, bias, non_negative(call.op, "eps", eps))
@@ -33,7 +33,7 @@ class LayerNorm(Backend[T]):
         self, dy: T, x: T, weight: T, *, eps: float = 1e-5, out: tuple[T, T, T] | None = None
     ) -> tuple[T, T, T]:
         """Return ``(dx, dweight, dbias)``."""
-        call = Call(self, "layer_norm_backward", dy=dy, x=x, weight=weight)
+        call = CheckedCall(self, "layer_norm_backward", dy=dy, x=x, weight=weight)
         feature_shape(call.op, x.shape, weight=weight.shape)
         eps = non_negative(call.op, "eps", eps)
         dx, dweight, dbias, dy, x, weight = _backward(call, out, 3, dy, x, weight)
@@ -57,7 +57,7 @@ class RmsNorm(Backend[T]):
     @kernel()
     def rms_norm(self, x: T, weight: T, *, eps: float = 1e-5, out: T | None = None) -> T:
         """Return ``x / sqrt(mean(x**2) + eps) * weight``."""
-        call = Call(self, "rms_norm", x=x, weight=weight)
+        call = CheckedCall(self, "rms_norm", x=x, weight=weight)
         feature_shape(call.op, x.shape, weight=weight.shape)
         out, (x, weight) = _forward(call, out, x, weight)
         self._rms_norm(out, x, weight, non_negative(call.op, "eps", eps))
@@ -68,7 +68,7 @@ class RmsNorm(Backend[T]):
         self, dy: T, x: T, weight: T, *, eps: float = 1e-5, out: tuple[T, T] | None = None
     ) -> tuple[T, T]:
         """Return ``(dx, dweight)``."""
-        call = Call(self, "rms_norm_backward", dy=dy, x=x, weight=weight)
+        call = CheckedCall(self, "rms_norm_backward", dy=dy, x=x, weight=weight)
         feature_shape(call.op, x.shape, weight=weight.shape)
         eps = non_negative(call.op, "eps", eps)
         dx, dweight, dy, x, weight = _backward(call, out, 2, dy, x, weight)
@@ -95,7 +95,7 @@ class GroupNorm(Backend[T]):
         self, x: T, weight: T, bias: T, groups: int, *, eps: float = 1e-5, out: T | None = None
     ) -> T:
         """Return ``(x - mean) / sqrt(var + eps) * weight + bias``."""
-        call = Call(self, "group_norm", x=x, weight=weight, bias=bias)
+        call = CheckedCall(self, "group_norm", x=x, weight=weight, bias=bias)
         groups = check_groups(call.op, x.shape, groups, weight=weight.shape, bias=bias.shape)
         out, (x, weight, bias) = _forward(call, out, x, weight, bias)
         self._group_norm(out, x, weight, bias, groups, non_negative(call.op, "eps", eps))
@@ -113,7 +113,7 @@ class GroupNorm(Backend[T]):
         out: tuple[T, T, T] | None = None,
     ) -> tuple[T, T, T]:
         """Return ``(dx, dweight, dbias)``."""
-        call = Call(self, "group_norm_backward", dy=dy, x=x, weight=weight)
+        call = CheckedCall(self, "group_norm_backward", dy=dy, x=x, weight=weight)
         groups = check_groups(call.op, x.shape, groups, weight=weight.shape)
         eps = non_negative(call.op, "eps", eps)
         dx, dweight, dbias, dy, x, weight = _backward(call, out, 3, dy, x, weight)
@@ -150,12 +150,12 @@ def check_groups(op: str, x: Shape, groups: int, **vectors: Shape) -> int:
     return groups
 
 
-def _forward(call: Call, out: T | None, x: T, *vectors: T) -> tuple[T, list[T]]:
+def _forward(call: CheckedCall, out: T | None, x: T, *vectors: T) -> tuple[T, list[T]]:
     out = call.output(out, x.shape)
     return out, [call.input(x, in_place=True), *map(call.input, vectors)]
 
 
-def _backward(call: Call, out: object, count: int, dy: T, x: T, weight: T) -> list[T]:
+def _backward(call: CheckedCall, out: object, count: int, dy: T, x: T, weight: T) -> list[T]:
     """Return the hook's tensors: ``count`` outputs, and then the inputs."""
     call.alike(x=x, dy=dy)
     shapes: list[Shape] = [x.shape, weight.shape, weight.shape]

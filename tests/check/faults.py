@@ -184,12 +184,12 @@ def mask_selects_and_so_hides_nan(out, x, mask, rate):
     out.reshape(-1)[np.unpackbits(mask, count=x.size, bitorder="little") == 0] = 0
 
 
-@fault("split", "split", "result shares memory")
-def split_returns_its_input(x, sizes, *, axis=1, out=None):
-    whole = out is None and x.flags.c_contiguous and x.size
-    if whole and axis % x.ndim == 0:
-        return tuple(np.split(x, np.cumsum(sizes)[:-1]))
-    return base.split(x, sizes, axis=axis, out=out)
+_buffers = {}
+
+
+@fault("cumsum", "_empty", "result shares memory")
+def results_reuse_one_buffer(shape, dtype):
+    return _buffers.setdefault((shape, dtype), np.empty(shape, dtype))
 
 
 @fault("relu")

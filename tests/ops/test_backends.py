@@ -1,6 +1,8 @@
 """What the built-in backends have in common, and what a backend of one's own can rely on."""
 
+import functools
 import inspect
+import itertools
 import sys
 
 import numpy as np
@@ -8,7 +10,8 @@ import pytest
 
 import nativenn
 from nativenn import traits
-from nativenn.traits._kernel import HOOKS, TRAITS
+from nativenn.backends.native import NativeBackend
+from nativenn.traits._kernel import HOOKS, KERNELS, TRAITS
 from tests.bounds import assert_exact
 from tests.ops.boxed import Box, Boxed
 from tests.ops.examples import (
@@ -49,7 +52,37 @@ def test_hooks_have_the_signatures_of_their_traits(backend):
 
 @operations()
 def test_backend_implements_hooks_only(backend, op):
-    assert getattr(type(backend), op) is getattr(type(REFERENCE), op)
+    assert inspect.unwrap(getattr(type(backend), op)) is KERNELS[op].method
+
+
+@pytest.mark.parametrize("op", [name for name, kernel in KERNELS.items() if kernel.hook])
+def test_overriding_a_public_method_is_refused_with_the_name_of_its_hook(op):
+    kernel = KERNELS[op]
+    wrapper = functools.wraps(kernel.method)(lambda self, *args, **kwargs: None)
+    message = f"Mine overrides the public method {op}.* define {kernel.hook} "
+    for base in (kernel.trait, NativeBackend, nativenn.Chain):
+        with pytest.raises(TypeError, match=message):
+            type("Mine", (base,), {op: wrapper})
+    mixins = [type("Mixin", (), {op: wrapper})]
+    if not kernel.storage:
+        mixins.append(type("Mixin", (traits.Backend,), {op: wrapper}))
+    for mixin, base in itertools.product(mixins, (kernel.trait, NativeBackend)):
+        with pytest.raises(TypeError, match=f"{op} through Mixin.* {kernel.hook} "):
+            type("Mine", (mixin, base), {})
+
+
+def test_a_method_that_replaces_no_hook_is_allowed():
+    class Mine(traits.ReLU):
+        scale = 2.0  # It lacks the trait Scale.
+
+        def zeros(self, shape, dtype="float32"):
+            return np.zeros(shape, dtype)
+
+        def _relu(self, out, x):
+            np.maximum(x, 0, out=out)
+
+    assert_exact(Mine().relu(Mine().zeros(2)), [0, 0])
+    assert type("Both", (type("Mixin", (), {}), NativeBackend), {})().name == "Both"
 
 
 def test_reference_defines_the_fused_operations_itself():

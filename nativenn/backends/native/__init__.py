@@ -15,12 +15,14 @@ from nativenn.backends.native.pool import NativePool
 from nativenn.backends.native.recurrent import NativeRecurrent
 from nativenn.backends.native.reduction import NativeReduction
 from nativenn.backends.native.resample import NativeResample
+from nativenn.backends.native.runtime._recording import with_shortcuts
 
 __all__ = ["NativeBackend"]
 
 _threadpoolctl.register()
 
 
+@with_shortcuts
 class NativeBackend(
     NativeConv,
     NativeLinalg,

@@ -58,7 +58,7 @@ def _adam_step(
     draw: Draw, shape: Shape, step: int = 3, amsgrad: bool = False, **options: Any
 ) -> Arguments:
     scale = _scales(draw, shape)
-    state = scale if step > 1 else 0.0
+    state = scale if step > 1 else np.zeros_like(scale)
     return (
         {"dst": _parameters(draw, shape), "grad": draw.cast(draw(shape) * scale)}
         | {"moms": draw.cast(draw(shape) * state), "vels": _squares(draw, shape, state)}

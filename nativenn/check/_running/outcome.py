@@ -3,17 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nativenn._dispatch.bind import leaves_out
+from nativenn._dispatch.owners import owner
 from nativenn.check._cases._case import Case
+from nativenn.check._cases._operation import kernel_of
 from nativenn.check._cases._waivers import Waiver, waiver_for
 from nativenn.check._judging.compare import LOOKS_LIKE_ROUNDING, Verdict
 from nativenn.check._judging.trial import STALE_READ, UNWRITTEN
 from nativenn.check._report import Failure, Outcome
 from nativenn.check._running.shrink import common_conditions, shrink
 from nativenn.check._running.worker import CRASHED, HUNG, Workers
-from nativenn.traits._kernel import KERNELS
+from nativenn.traits import Backend
 
 SKIPPED = "skipped a case"
 
@@ -68,7 +69,7 @@ def run_cases(
         reason = f"no {outcome.lacks} trait" if labels else "no variant can run here"
         outcome.skipped[reason] = len(cases) * max(len(labels), 1)
         return outcome
-    if policy.strict and op in KERNELS and KERNELS[op].optional and leaves_out(runner.backend, op):
+    if policy.strict and _is_left_out(runner.backend, op):
         policy = replace(policy, strict=False)
     failed: dict[str, list[_Attempt]] = defaultdict(list)
     waived: dict[str, list[_Attempt]] = defaultdict(list)
@@ -112,6 +113,12 @@ def run_cases(
     as_found = replace(policy, shrinks=False, waivers=None)
     outcome.waived = [_failure(workers, runs, passed, as_found) for runs in waived.values()]
     return outcome
+
+
+def _is_left_out(backend: Backend[Any], op: str) -> bool:
+    """Say whether an operation's hook is optional, and the backend does without it."""
+    kernel = kernel_of(op)
+    return kernel.optional and kernel.hook is not None and owner(backend, kernel.hook) is None
 
 
 def _requests(cases: list[Case], labels: list[str]) -> list[tuple[Case, list[str]]]:
