@@ -10,8 +10,11 @@ from queue import Queue
 import numpy as np
 import pytest
 
+import nativenn
 from nativenn import nn
 from nativenn import onnx as ours
+from nativenn.backends.native import NativeBackend
+from nativenn.backends.native.runtime._engine import THREADED
 from tests.bounds import assert_exact, assert_within
 from tests.onnx.support import OF_LARGEST, assert_alike, from_text, normal, onnx, ort, saved, theirs
 
@@ -93,6 +96,27 @@ def test_an_option_that_asks_for_a_file_is_not_ignored_in_silence(option):
     setattr(options, name, value)
     with pytest.warns(UserWarning, match=f"{name} is set, but no file is written"):
         ours.InferenceSession(PAIR, options)
+
+
+@pytest.mark.skipif(not THREADED, reason="built without threads")
+def test_the_thread_count_belongs_to_one_session(runtime):
+    seen = []
+
+    class Watched(NativeBackend):
+        def _gemm(self, *arguments):
+            seen.append(int(self.info()["threads"]))
+            super()._gemm(*arguments)
+
+    data = from_text("(float[N, N] x) => (float[N, N] y) { y = MatMul(x, x) }")
+    shared, before = Watched(), nativenn.get_num_threads()
+    options, sessions = runtime.SessionOptions(), []
+    for count in (before + 1, 1, 0):
+        options.intra_op_num_threads = count
+        sessions.append(ours.InferenceSession(data, options, backend=shared))
+    for session in sessions * 2:
+        session.run(None, {"x": normal(3, 3)})
+        assert nativenn.get_num_threads() == int(shared.info()["threads"]) == before
+    assert seen == [before + 1, 1, before] * 2
 
 
 def test_run_options(runtime):
