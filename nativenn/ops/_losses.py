@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nativenn._arguments import FLOAT64
 from nativenn._dispatch.kernel_call import Cell, KernelCall
 from nativenn._graph.lower import Backend, BackendTensor
 from nativenn._graph.node import CONSTANT, Calls
@@ -47,7 +48,7 @@ as_tensor.gradient(lambda dy, y, number, dtype: [dy])
 def _lower_as_tensor(
     backend: Backend, out: BackendTensor, number: Cell, dtype: np.dtype[Any]
 ) -> Calls:
-    yield lambda: backend.load(out, np.array(number.value))
+    yield lambda: backend._load(out, np.array(number.value))
 
 
 @operation(name="float")
@@ -70,6 +71,12 @@ def as_number(value: Tensor) -> Tensor:
     producer = current().producers[value]
     number: Tensor = producer.inputs[0] if producer.op is as_tensor else _as_number(value)
     return number
+
+
+def with_all_digits(value: Tensor) -> Tensor:
+    """Return a scalar in float64 if a kernel returned it so, and else as it is."""
+    producer = current().producers[value]
+    return as_tensor(producer.inputs[0], dtype=FLOAT64) if producer.op is as_tensor else value
 
 
 @operation(several=True)

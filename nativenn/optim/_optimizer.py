@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from nativenn._arguments import describe, non_negative
 from nativenn._dispatch.kernel_call import KernelCall
@@ -89,11 +89,6 @@ class Optimizer:
             members |= dict.fromkeys(names, indices[prefix])
         return members
 
-    def _rate(self, step: int) -> float:
-        if callable(self.lr):
-            return non_negative(type(self).__name__, f"lr({step})", self.lr(step))
-        return self.lr
-
     def _attach(self, model: Any) -> None:
         """Make sure that this optimizer can serve ``model``, and from now on no other."""
         op = type(self).__name__
@@ -124,53 +119,70 @@ class Optimizer:
         raise NotImplementedError("use Sgd, RmsProp, Adam or AdamW")
 
 
+class _Group(NamedTuple):
+    """Parameters that share their settings. The first group has those that no prefix names."""
+
+    rule: Optimizer
+    inputs: Inputs
+    own_lr: Rate | None
+
+
 class _Plan:
     """Keeps an optimizer's `Update` in line with its settings, for one set of frozen parameters."""
 
     def __init__(self, optimizer: Optimizer, store: Any) -> None:
         self.store, self.frozen = store, store.frozen
-        names = [setting.name for setting in fields(optimizer) if setting.name in CHECKS]
-        self._switches = [name for name in names if name != "lr"]
-        self._read_settings = attrgetter("groups", *names)
-        self._settings: tuple[object, ...] | None = None
+        # The rate is left out, since it changes often and never calls for other kernels.
+        self._names = [f.name for f in fields(optimizer) if f.name in CHECKS and f.name != "lr"]
+        self._read_settings = attrgetter("groups", *self._names)
+        self._settings: tuple[object, ...] = ()
         self._structure: object = None
-        self._groups: list[tuple[Optimizer, Inputs]] = []
-        self._scheduled: list[tuple[Optimizer, Inputs]] = []
+        self._groups: list[_Group] = []
+        self._constant_lr: Rate | None = None
+        """The optimizer's ``lr`` that the inputs hold, unless some group follows a schedule."""
         self._update: Update | None = None
 
     def update_for(self, optimizer: Optimizer) -> Update:
         """Return the update of the next step. All that can fail happens here, before it runs."""
-        settings = self._read_settings(optimizer)
-        if settings != self._settings:
-            self._settings = None
+        if self._read_settings(optimizer) != self._settings:
             self._regroup(optimizer)
-            self._assign_inputs(self._groups, optimizer.steps + 1)
-            # The groups are compared with a copy, since they can be changed in place.
-            groups = None if settings[0] is None else checked_groups(optimizer, settings[0])
-            self._settings = groups, *settings[1:]
-        elif self._scheduled:
-            self._assign_inputs(self._scheduled, optimizer.steps + 1)
+        if optimizer.lr is not self._constant_lr:
+            self._assign_inputs(optimizer)
         if self._update is None:
             self._update = self._bind(optimizer)
         return self._update
 
-    def _assign_inputs(self, groups: list[tuple[Optimizer, Inputs]], step: int) -> None:
-        for rule, inputs in groups:
-            if not inputs.assign(rule._numbers(rule._rate(step))):
-                self._update = None
-
     def _regroup(self, optimizer: Optimizer) -> None:
         """Take each group's present settings, and start afresh if they call for other kernels."""
         rules = optimizer._rules()
-        switches = [bool(getattr(rule, name)) for rule in rules for name in self._switches]
-        structure = list(optimizer.groups or ()), switches
+        given = checked_groups(optimizer, optimizer.groups or {})
+        switches = [bool(getattr(rule, name)) for rule in rules for name in self._names]
+        structure = list(given), switches
         if structure == self._structure:
-            inputs = [inputs for _, inputs in self._groups]
+            inputs = [group.inputs for group in self._groups]
         else:
             inputs = [Inputs() for _ in rules]
-            self._structure, self._update = structure, None
-        self._groups = list(zip(rules, inputs, strict=True))
-        self._scheduled = [group for group in self._groups if callable(group[0].lr)]
+            self._update = None
+        own_rates = [None, *(settings.get("lr") for settings in given.values())]
+        self._constant_lr = None
+        self._groups = list(map(_Group, rules, inputs, own_rates))
+        self._structure = structure
+        # The groups are compared with a copy, since they can be changed in place.
+        values = [getattr(optimizer, name) for name in self._names]
+        self._settings = (None if optimizer.groups is None else given, *values)
+
+    def _assign_inputs(self, optimizer: Optimizer) -> None:
+        lr, step = optimizer.lr, optimizer.steps + 1
+        self._constant_lr, has_schedule = None, False
+        for rule, inputs, own_lr in self._groups:
+            rate = lr if own_lr is None else own_lr
+            if callable(rate):
+                has_schedule = True
+                rate = non_negative(type(optimizer).__name__, f"lr({step})", rate(step))
+            if not inputs.assign(rule._numbers(rate)):
+                self._update = None
+        if not has_schedule:
+            self._constant_lr = lr
 
     def _bind(self, optimizer: Optimizer) -> Update:
         backend, members = self.store.backend, optimizer._membership(self.store)
@@ -178,7 +190,7 @@ class _Plan:
         states = {}
         for name, param, grad in self.store.trainable():
             states[name] = optimizer._states.get(name, State(backend, param))
-            rule, inputs = self._groups[members.get(name, 0)]
+            rule, inputs, _ = self._groups[members.get(name, 0)]
             calls += rule._calls(param, grad, states[name], inputs)
         update = Update(backend, calls, states.values())
         optimizer._states.update(states)

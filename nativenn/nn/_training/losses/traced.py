@@ -4,14 +4,14 @@ from collections.abc import Callable, Hashable
 from functools import update_wrapper
 from typing import Any
 
-from nativenn._arguments import FLOAT64, Shape, describe
+from nativenn._arguments import Shape, describe
 from nativenn._graph.compiled import Runner
 from nativenn._graph.gradients import downstream
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn._graph.trees import flatten, mapped
 from nativenn._graph.watching import watch
-from nativenn.ops._losses import as_number, as_tensor
+from nativenn.ops._losses import with_all_digits
 from nativenn.ops._transforms import own_name, scalar, value_and_grad
 from nativenn.traits import Backend
 
@@ -47,7 +47,7 @@ class TracedLoss:
 
     def _differentiate(self, output: Any, target: Any) -> tuple[Tensor, Any]:
         value, grad = value_and_grad(self._value, backend=current().backend)(output, target)
-        return as_tensor(as_number(value), dtype=FLOAT64), grad
+        return with_all_digits(value), grad
 
 
 class FunctionLoss(TracedLoss):
