@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from nativenn import _threadpoolctl
 from nativenn._threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -21,8 +20,6 @@ __all__ = [
     "traits",
     "value_and_grad",
 ]
-
-_threadpoolctl.introduce(__version__)
 
 # These load on first use, which keeps ``import nativenn`` nearly as quick as ``import numpy``.
 _SUBPACKAGES = (

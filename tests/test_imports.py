@@ -124,5 +124,18 @@ def test_training_loads_no_optional_package():
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
-    optional = {"torch", "tqdm", "safetensors", "matplotlib", "mpi4py", "pandas"}
+    optional = {"torch", "tqdm", "safetensors", "matplotlib", "ml_dtypes", "mpi4py", "pandas"}
     assert not optional & set(loaded.stdout.split())
+
+
+def test_importing_the_package_loads_no_backend_and_hooks_no_import():
+    code = (
+        "import sys, numpy; finders = list(sys.meta_path); import nativenn;"
+        "assert sys.meta_path == finders; print(*sys.modules)"
+    )
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert not {"threadpoolctl", "nativenn.backends", "nativenn.traits"} & set(
+        loaded.stdout.split()
+    )

@@ -105,14 +105,11 @@ def test_processes_share_the_cpus_that_they_have_in_common(monkeypatch, others, 
 @pytest.mark.parametrize(
     "imports",
     [
-        "import threadpoolctl, nativenn",
-        "import nativenn, threadpoolctl",
+        "import threadpoolctl, nativenn; nativenn.get_backend()",
         "import nativenn; nativenn.get_backend(); import threadpoolctl",
-        "import nativenn, importlib.util as u; u.find_spec('threadpoolctl'); import threadpoolctl",
     ],
 )
 def test_threadpoolctl_sees_and_limits_the_pool(python, imports):
-    pytest.importorskip("threadpoolctl")
     code = f"""
         {imports}
         SHARED
