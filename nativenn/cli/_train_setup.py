@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import nativenn
 from nativenn import _charts, datasets, models, nn, optim
 from nativenn._files import expanded
@@ -22,6 +24,8 @@ from nativenn.nn._names import listed
 
 # A new head learns this many times as fast as the pretrained layers under it.
 _BODY_SLOWDOWN = 10
+# A pretrained weight whose root mean square is below this learns more slowly still.
+_ORDINARY_WEIGHT = 0.3
 
 
 class Setup:
@@ -136,7 +140,8 @@ class Setup:
 
     def _resume(self, backend: Any) -> nn.Trainer:
         path, lr = self.args.resume, self.args.lr
-        trainer = nn.Trainer.load(path, backend=backend, lr=lr)
+        fine_tuning = bool(self.settings.get("pretrained"))
+        trainer = nn.Trainer.load(path, backend=backend, lr=None if fine_tuning else lr)
         model, optimizer = trainer.model, trainer.optimizer
         if not isinstance(trainer.loss, nn.CrossEntropyLoss) or len(model.output_shape) != 1:
             raise ValueError(f"{path} does not hold a classifier trained with CrossEntropyLoss")
@@ -158,17 +163,34 @@ class Setup:
                 f"{path} has the classes {listed(classes)}, but the data has "
                 f"{listed(data.class_names)}; for other classes, give it as --pretrained"
             )
-        if self.settings.get("pretrained"):
-            if lr is not None:
-                optimizer.lr, optimizer.groups = _rates(model, lr)
+        if fine_tuning:
+            _scale_rates(optimizer, self.settings["lr"] / optimizer.groups[head_of(model)]["lr"])
         elif not callable(optimizer.lr):
             self.settings["lr"] = optimizer.lr
         return trainer
 
 
 def _rates(model: nn.Model, lr: float) -> tuple[float, dict[str, Any]]:
-    """Return the learning rate of pretrained layers, and the group of the new head."""
-    return lr / _BODY_SLOWDOWN, {head_of(model): {"lr": lr}}
+    """Return the learning rate of pretrained layers, and the groups that have other rates.
+
+    Adam's steps have one size whatever a weight's is. That would wreck small weights, such as those
+    that an exporter has folded a batch norm into, so their rate follows their size.
+    """
+    head, body_lr = head_of(model), lr / _BODY_SLOWDOWN
+    groups = {head: {"lr": lr}}
+    for name, weight in model.parameters().items():
+        if len(weight.shape) > 1 and not name.startswith(head):
+            size = float(np.sqrt(np.mean(np.square(model.backend.to_numpy(weight)))))
+            if 0 < size < _ORDINARY_WEIGHT:
+                groups[name] = {"lr": body_lr * size / _ORDINARY_WEIGHT}
+    return body_lr, groups
+
+
+def _scale_rates(optimizer: Any, factor: float) -> None:
+    optimizer.lr *= factor
+    optimizer.groups = {
+        prefix: {**group, "lr": group["lr"] * factor} for prefix, group in optimizer.groups.items()
+    }
 
 
 def _resumed_settings(

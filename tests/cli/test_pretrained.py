@@ -12,6 +12,7 @@ from nativenn import datasets, models, nn
 from nativenn.cli._pixels import IMAGENET
 from tests.bounds import assert_exact
 from tests.cli.helpers import table
+from tests.nn.support import assert_same_state
 
 RESNET = "timm/resnet18.a1_in1k"
 TROUSERS_SNEAKERS_BAGS = [1, 7, 8]
@@ -47,6 +48,32 @@ def test_every_ready_made_network_gets_a_fitted_head(cli, name):
     done = cli("train --data tiny.npz --pretrained start --epochs 1 --lr 1e-9")
     assert f"{name}, " in done.out, done.err
     assert table(done.out)[0][1] < np.log(3) + 0.01  # A head of zeros has this loss.
+
+
+def test_small_weights_change_by_a_small_share_of_their_size(cli):
+    model = models.mlp(input_shape=(1, 12, 12))
+    start = model.state_dict()
+    start["1.weight"] /= 1000  # An exporter that folds in a batch norm can do this.
+    model.load_state_dict(start)
+    model.save("start")
+    assert cli("train --data tiny.npz --pretrained start --epochs 1 --save m").status == 0
+    change = nn.load("m").state_dict()["1.weight"] - start["1.weight"]
+    assert 0 < np.abs(change).max() < start["1.weight"].std() / 1000
+
+
+def test_fine_tuning_resumes_exactly_or_with_all_rates_scaled(cli):
+    models.mlp(input_shape=(1, 12, 12)).save("start")
+    for options in (
+        "--pretrained start --lr 0.01 --epochs 2 --save whole",
+        "--pretrained start --lr 0.01 --epochs 1 --save part",
+        "--resume part --lr 0.005 --epochs 1 --save slower",
+        "--resume part --lr 0.01 --epochs 1 --save part",
+    ):
+        assert cli(f"train --data tiny.npz {options}").status == 0
+    assert_same_state(nn.load("part"), nn.load("whole"))
+    usual, slower = (nn.Trainer.load(path).optimizer for path in ("part", "slower"))
+    assert slower.lr == usual.lr / 2
+    assert slower.groups == {name: {"lr": own["lr"] / 2} for name, own in usual.groups.items()}
 
 
 @pytest.fixture
