@@ -84,7 +84,6 @@ class OperationCases:
     """The inputs that may be the very tensor that is written."""
     rearranges: bool = False
     """Whether equal formulas disagree on if an infinite input gives infinity or NaN."""
-    multiplies: bool = False
     gathers: bool = False
     """Whether it reads only as much of ``x`` as it writes."""
     derivative: Derivative | None = None
@@ -129,9 +128,6 @@ class OperationCases:
         if own[-1].kind == own[-1].VAR_KEYWORD:  # The rest go to the public method.
             optional += [name for name in self.kernel.settings if name not in required + optional]
         return required, optional
-
-
-Operation, Results, Run = OperationCases, Outputs, Caller
 
 
 @cache

@@ -179,9 +179,6 @@ def work(params: Params) -> int:
     return int(taps(params) * params["channels"] * params["filters"] * params.get("groups", 1))
 
 
-multiply_adds = work
-
-
 def _passes(axes: int) -> Iterator[OperationCases]:
     forward = f"conv{axes}d_forward"
     derivatives = {
