@@ -120,13 +120,21 @@ def _example(op, dtype, n, c):
         "batch_norm_nhwc_backward": {**{f: t(n, 5, c) for f in ("dy", "x", "y")}, **stats, **CLIP},
         "pack_filters": {"w": t(9 * n, c, 2, 3)},
     }
-    return examples[op] if op in examples else from_the_checker(op, dtype)
+    if op in examples:
+        return examples[op]
+    if not (n and c):
+        pytest.skip(f"{op} has no example of its own, and the checker tries empty tensors")
+    return from_the_checker(op, dtype)
 
 
 def from_the_checker(op, dtype):
     """Return a small case of the checker's, which serves an operation with no example above."""
-    case = next(case for case in list_cases(op) if case.effort >= 12)
-    return Case(op, case.params, np.dtype(dtype).name).arguments()
+    for case in list_cases(op):
+        args = Case(op, case.params, np.dtype(dtype).name).arguments()
+        found = tensors(args).values()
+        if all(t.size >= 4 and min(t.shape) > 1 and t.dtype in (dtype, "int64") for t in found):
+            return args
+    raise LookupError(f"{op} needs an example in tests/ops/examples.py")
 
 
 def _windowed(op, t, rng, n, c):

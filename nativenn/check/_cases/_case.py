@@ -43,7 +43,7 @@ _FIXED_LAYOUTS = ("plain", "plain", "no out", "reused", "fenced")
 _CHANGING_LAYOUTS = ("broadcast", "same inputs")
 _CASE_KEYS = ("dtype", "values", "layout")
 
-# Limits on `Case.effort`.
+# These limits on `Case.effort` divide the cases into small, medium and large ones.
 SMALL = 5_000
 _MEDIUM = 80_000
 
@@ -170,7 +170,7 @@ def fixed_cases(operation: str) -> Collection[Case]:
     cases: dict[Case, None] = {}
     for entry in op.fixed():
         params = {name: value for name, value in entry.items() if name not in _CASE_KEYS}
-        # Its own seed keeps a case as it is when others are added.
+        # Each case has a seed of its own, so it stays the same when others are added.
         seed = zlib.crc32(repr(sorted(entry.items())).encode()) % 10**6
         layouts = [entry.get("layout", _FIXED_LAYOUTS[seed % len(_FIXED_LAYOUTS)])]
         if layouts == ["in place"]:

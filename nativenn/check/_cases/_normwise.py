@@ -14,11 +14,11 @@ from nativenn.check._cases._operation import Outputs
 from nativenn.check._judging.rounding import Array, Rounding, size
 
 # The rounding units of the transforms, for kernels of up to three taps a side and for longer ones.
-# Those of volumes magnify errors once more.
+# The transforms of volumes have one more axis, which magnifies errors again.
 _UNITS, _LONG_UNITS, _VOLUME_FACTOR = 1024, 4096, 8
-# How much they magnify the errors of the sum between them.
+# The transforms magnify by this much the errors of the sum between them.
 _GAIN = 4
-# No value on the way is this many times larger, or smaller, than those that it is made of.
+# No intermediate value is this many times larger, or smaller, than those that it is made of.
 _RANGE = 2.0**24
 
 

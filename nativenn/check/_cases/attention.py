@@ -47,7 +47,8 @@ def _mask(draw: Draw, kind: str, shape: Shape) -> Array:
     keys = np.arange(shape[3])
     if kind == "bias":
         return draw(shape, "normal")
-    if kind == "rising":  # so steeply that exp overflows unless the largest score is followed
+    # A rising mask is so steep that exp overflows unless a kernel tracks the largest score.
+    if kind == "rising":
         return draw.cast(draw(shape, "normal") + 200 * keys / max(shape[3], 1))
     if kind == "holes":
         mask = draw(shape, "masked")

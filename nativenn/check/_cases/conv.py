@@ -162,7 +162,7 @@ def pass_bound(which: str, axes: int, r: Rounding, call: SimpleNamespace, want: 
     special = (~np.isfinite(other)).astype(np.float64)
     if not special.any():
         return bound
-    # Zero times infinity is left open, so a result is too if such a value misses the real input.
+    # Padding times infinity is unspecified, so any value passes where such a product occurs.
     met = operation(np.ones_like(padded), special, *shape)
     if which == "forward":
         held = special.sum(tuple(range(1, axes + 2))).reshape((-1, *spatial))

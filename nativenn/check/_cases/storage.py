@@ -46,7 +46,7 @@ def _source(draw: Draw, shape: Shape, source: str | None, form: str) -> Array:
     if form == "transposed":
         return _typed(draw, shape[::-1], source).T
     if form in ("channels last", "channels last and reversed") and len(shape) > 2:
-        # So image decoders give it, in RGB or in BGR order.
+        # Image decoders give this layout, in RGB or in BGR order.
         pixels = _typed(draw, (shape[0], *shape[2:], shape[1]), source)
         return np.moveaxis(pixels if form == "channels last" else pixels[..., ::-1], -1, 1)
     return _typed(draw, shape, source)

@@ -16,9 +16,9 @@ from nativenn.check._judging.propagation import function_error
 from nativenn.check._judging.rounding import Array, Rounding, size
 
 _PROBES = 8
-# In mean sizes of a probe: four standard deviations, were every step as bad as it may be.
+# The unit is a probe's mean size. This is four standard deviations if every step rounds its worst.
 _MARGIN = 5
-# Once a chaotic layer has moved an argument this far, slopes say nothing, and the sample is open.
+# Once a chaotic layer has moved an argument this far, slopes say nothing, so any result passes.
 _LINEAR = 0.25
 
 

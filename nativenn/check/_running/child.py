@@ -22,7 +22,7 @@ def serve(runner: CaseRunner, pipe: Connection) -> None:
     """Answer requests for as long as the parent lives. The parent handles Ctrl-C, and crashes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.disable()
-    gc.freeze()  # or a collection would copy every page of the parent's objects
+    gc.freeze()  # Otherwise a collection would copy every page of the parent's objects.
     if sys.platform == "linux":
         _tune_linux()
     threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()

@@ -50,7 +50,7 @@ def _spawn(runner: CaseRunner, pipe: Connection) -> Any:
 
 
 def _spawn_without_main(runner: CaseRunner, pipe: Connection) -> Any:
-    """A spawned child runs the program's script again, which one written for a fork cannot bear."""
+    """Hide the main script, which a spawned child would run again. It may lack a main guard."""
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         return _spawn(runner, pipe)

@@ -136,7 +136,7 @@ def _requests(cases: list[Case], labels: list[str]) -> list[tuple[Case, list[str
 
 def _failure(workers: Workers, runs: list[_Attempt], passed: list[Case], policy: Policy) -> Failure:
     """Sum up the runs that failed in one way."""
-    # What rounding cannot explain comes first. An empty tensor says little about a fault.
+    # Prefer a failure that rounding cannot explain. An empty tensor says little about a fault.
     shown = min(runs, key=lambda run: (run.verdict.rounding, not run.case.effort))
     problem, rounding = shown.verdict.problem or "", shown.verdict.rounding
     hung = problem == HUNG

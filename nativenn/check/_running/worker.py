@@ -102,7 +102,7 @@ class _Worker:
         try:
             setup = self._setup(seconds)
         except ChildProcessError:
-            # An oracle that manages in a new process was undone by what ran before it.
+            # An oracle that works in a new process crashed because of an earlier case.
             setup = self._setup(seconds)
             detail = "the process died between calls, so an earlier case has corrupted memory"
             verdicts[labels[0]] = Verdict(problem=CRASHED, detail=detail)
@@ -128,7 +128,8 @@ class _Worker:
     def _dispatch(self, count: int) -> None:
         """Send the newest ``count`` cases, or all of them to a new child."""
         if self._child is None:
-            uninterrupted(self._start)  # or a child could be running that nobody knows of
+            # An interrupt here could leave a child running that nobody knows of.
+            uninterrupted(self._start)
             count = len(self.queue)
         with contextlib.suppress(ConnectionError):  # The wait for a reply says why it has gone.
             for i in range(-count, 0):
