@@ -56,9 +56,10 @@ class Setup:
             self.trainer = self._resume(backend)
         else:
             self.settings = {**defaults, **given}
-            self.trainer = (
-                self._fine_tune(weights.path, backend) if weights else self._start(backend)
-            )
+            if weights:
+                self.trainer = self._fine_tune(weights.path, backend)
+            else:
+                self.trainer = self._start(backend)
         self.name = self.settings["model"] or "model"
         self.metadata[SETTINGS_KEY] = self.settings
         names, (classes,) = self.data.class_names, self.trainer.model.output_shape

@@ -92,31 +92,45 @@ class _Reader:
         children = self.children(folder)
         if len(children) == 1:
             return self._within_only_child(folder)
-        inner = {name: self._classes_in(path) for name, path in children.items()}
-        roles = {name: _parse(name).role for name in children}
-        if all(_are_split_names(self.children(path)) for path in children.values()):
+        data_sets = [path for path in children.values() if self._holds_splits_of_classes(path)]
+        if not data_sets and all(_are_split_names(self.children(p)) for p in children.values()):
             return self._splits_within_classes(children)
 
+        inner = {name: self._classes_in(path) for name, path in children.items()}
+        roles = {name: _parse(name).role for name in children}
         training = [name for name in children if roles[name] == "train" and len(inner[name]) > 1]
         testing = [name for role in ("val", "test") for name in children if roles[name] == role]
-        others = [name for name in children if name not in testing]
         if training:
             return self._beside_training_split(folder, training, testing)
-        if all(roles.values()) and len({_parse(name).rest for name in children}) == 1:
+        if data_sets:
+            raise ValueError(
+                f"{folder} could mean two things: the classes {_names(children)}, or the data set "
+                f"in {data_sets[0]}. For the first, move those folders into a new folder named "
+                "train. For the second, give its path"
+            )
+        if _are_split_names(children):
             raise ValueError(
                 f"{folder} has {_names(children)}, but those need a folder for each class, and "
                 "the one for training needs at least two"
             )
+        others = [name for name in children if name not in testing]
         for name in testing:
             if inner[name] and inner[name].keys() <= set(others):
                 return {other: children[other] for other in others}, inner[name]
             if len(others) == 1 and len(inner[name].keys() & inner[others[0]].keys()) > 1:
                 return self._splits(folder, others[0], testing)
 
+        labelled = [inner[name] for name in children if not _names_unlabelled_images(name)]
         most = max(inner.values(), key=len)
-        if all(len(found) > 1 and found.keys() <= most.keys() for found in inner.values()):
+        if len(labelled) > 1 and all(len(found.keys() & most.keys()) > 1 for found in labelled):
             self._refuse_ambiguous(folder, most)
         return children, {}
+
+    def _holds_splits_of_classes(self, folder: Path) -> bool:
+        splits = self.children(folder)
+        if len(splits) < 2 or not _are_split_names(splits):
+            return False
+        return any(len(self._classes_in(split)) > 1 for split in splits.values())
 
     def _within_only_child(self, folder: Path) -> tuple[ClassFolders, ClassFolders]:
         ((name, only),) = self.children(folder).items()
@@ -159,7 +173,7 @@ class _Reader:
         others = [
             name
             for name in children
-            if name not in (train, *partners) and not re.fullmatch(_WITHOUT_LABELS, name.lower())
+            if name not in (train, *partners) and not _names_unlabelled_images(name)
         ]
         if set(partners) & set(alike) or not others:
             return self._splits(folder, train, partners)
@@ -238,6 +252,10 @@ class _Reader:
             if path.name not in self.children(parent)
         ]
         return [PassedOver("no images", empty, "folder")] if empty else []
+
+
+def _names_unlabelled_images(name: str) -> bool:
+    return re.fullmatch(_WITHOUT_LABELS, name.lower()) is not None
 
 
 def _could_name_a_class(name: str) -> bool:

@@ -89,6 +89,9 @@ def test_images_that_are_not_used_are_counted(folders, test, left_out, tmp_path)
     [
         ("cat/in,out dog/in,out", "'cat', 'dog'", "'in', 'out'"),
         ("2023/a,b,c 2024/a,b", "'2023', '2024'", "'a', 'b', 'c'"),
+        ("2023/a,b,c 2024/a,b,d", "'2023', '2024'", "'a', 'b', 'c'"),
+        ("A/a,b B/a,b pred", "'A', 'B', 'pred'", "'a', 'b'"),
+        ("test/a,b val/a,b", "'test', 'val'", "'a', 'b'"),
         ("car train/diesel,steam", "'car', 'train'", "'diesel', 'steam'"),
         ("bus/new,old car/new,old train/new,old", "'bus', 'car', 'train'", "'new', 'old'"),
         ("car/old,suv train/old,steam", "'car', 'train'", "'old', 'steam'"),
@@ -101,6 +104,12 @@ def test_a_layout_with_two_meanings_is_refused_with_both(folders, outer, inner, 
     # The message's advice settles it.
     lay_out(tmp_path / "moved/train", folders)
     assert ", ".join(map(repr, datasets.load(tmp_path / "moved").class_names)) == outer
+
+
+@pytest.mark.parametrize("beside", ["docs", "zoo/train/a,b zoo/test/a,b"])
+def test_a_whole_data_set_is_not_taken_for_a_class(beside, tmp_path):
+    with pytest.raises(ValueError, match=r"the classes .*'pets'.*, or the data set in .*pets\."):
+        datasets.load(lay_out(tmp_path, f"pets/train/a,b pets/test/a,b {beside}"))
 
 
 def test_links_are_followed_without_looping(tmp_path):
