@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Chain",
+    "Length",
     "Tensor",
     "Unsupported",
     "compile",
@@ -37,6 +38,7 @@ _SUBPACKAGES = (
 _LAZY_NAMES = {
     "Chain": "_dispatch.chain",
     "Tensor": "ops._transforms",
+    "Length": "_lengths",
     "Unsupported": "traits",
     "compile": "ops._transforms",
     "get_backend": "_dispatch.registry",
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
     from nativenn._dispatch.chain import Chain
     from nativenn._dispatch.registry import get_backend, list_backends
     from nativenn._graph.tensor import Tensor
+    from nativenn._lengths import Length
     from nativenn.ops._transforms import compile, grad, value_and_grad
     from nativenn.traits import Unsupported
 else:

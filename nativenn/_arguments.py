@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from nativenn._lengths import Length, present
+
 Shape = tuple[int, ...]
 
 FLOAT32, FLOAT64, INT64 = np.dtype("float32"), np.dtype("float64"), np.dtype("int64")
@@ -24,15 +26,16 @@ MAX_ELEMENTS = sys.maxsize // 8
 
 
 def integer(op: str, name: str, value: Any, low: int = 0, high: int = MAX_ELEMENTS) -> int:
-    """Return ``value`` as an ``int`` from ``low`` to ``high``."""
+    """Return ``value`` as an ``int`` from ``low`` to ``high``. A `Length` stays one."""
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{op}: {name} must be an integer, not {describe(value)}")
-        value = operator.index(value)
+        if not isinstance(value, Length):
+            value = int(operator.index(value))
     if not low <= value <= high:
         rule = f"at least {low}" if value < low else f"at most {high}"
         raise ValueError(f"{op}: {name} is {_digits(value)}, but must be {rule}")
-    return int(value)
+    return value  # type: ignore[no-any-return]
 
 
 def real(op: str, name: str, value: Any) -> float:
@@ -125,7 +128,8 @@ def shape_of(op: str, name: str, value: Any) -> Shape:
 
 def check_size(op: str, shape: Shape) -> None:
     """Refuse a shape whose offsets would overflow, even if an axis of length 0 hides that."""
-    if (math.prod(shape) or math.prod(filter(None, shape))) > MAX_ELEMENTS:
+    size = math.prod(shape)
+    if size > MAX_ELEMENTS or (not present(size) and math.prod(filter(None, shape)) > MAX_ELEMENTS):
         raise ValueError(f"{op}: shape {shape} is too large: its size overflows 64 bits")
 
 

@@ -13,7 +13,8 @@ import nativenn
 
 ROOT = Path(nativenn.__file__).parent
 
-# The private files at the top, such as the argument checks, count as one part, "_". All may use it.
+# The private files at the top, such as the argument checks, and the lengths count as one part,
+# "_". All may use it.
 MAY_IMPORT = {
     "_": set(),
     "traits": set(),
@@ -59,7 +60,7 @@ MODULES = set(map(module_of, FILES))
 def part_of(module):
     names = module.split(".")[1:]
     part = ".".join(names[:2]) if names[0] == "backends" else names[0]
-    return part if (ROOT / names[0]).is_dir() else "_"
+    return part if (ROOT / names[0]).is_dir() and part != "_lengths" else "_"
 
 
 def names_in_python(text):
@@ -92,7 +93,9 @@ def imports_of(file):
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_imports_point_one_way(part):
     folder = ROOT.joinpath(*part.split("."))
-    files = [*ROOT.glob("_[a-z]*.py")] if part == "_" else [f for f in FILES if folder in f.parents]
+    files = [f for f in FILES if folder in f.parents]
+    if part == "_":
+        files = [*ROOT.glob("_[a-z]*.py"), *ROOT.glob("_lengths/*.py")]
     assert files
     for file in files:
         used = {part_of(module) for module in imports_of(file) - {"nativenn"}}
@@ -101,7 +104,7 @@ def test_imports_point_one_way(part):
 
 def test_every_package_has_a_rule():
     packages = {part_of(module_of(path)) for path in ROOT.glob("*/**/__init__.py")}
-    assert packages - {"backends"} == MAY_IMPORT.keys() - {"_"}
+    assert packages - {"backends", "_"} == MAY_IMPORT.keys() - {"_"}
 
 
 def test_no_modules_import_each_other_in_a_circle():

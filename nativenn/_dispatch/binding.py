@@ -18,6 +18,15 @@ def bind(backend: Backend[Any], call: KernelCall) -> BoundCall:
     return bound if call.result is None else StoredResult(bound, call.result)
 
 
+def binder(backend: Backend[Any], call: KernelCall) -> Callable[..., BoundCall]:
+    """Return a function that binds calls like ``call``, given their arguments. None is a cell."""
+    require_trait(backend, call)
+    if isinstance(backend, Composite) or must_take_apart(backend, call):
+        hook, operation = call.hook, call.operation
+        return lambda *args: route(backend, KernelCall(hook, *args, operation=operation))
+    return partial(partial, getattr(backend, call.hook))
+
+
 def require_trait(backend: Backend[Any], call: KernelCall) -> None:
     """Name the trait of ``call`` if the backend lacks it."""
     trait = HOOKS[call.hook].kernel.trait

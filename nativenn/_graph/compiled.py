@@ -1,5 +1,6 @@
 """Running a function of arrays as a graph."""
 
+import math
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,19 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._arguments import FLOAT32, FLOAT64, FLOATS, describe, real_array
-from nativenn._graph.lower import allocate
-from nativenn._graph.replay import LARGE, Plan, Replay
-from nativenn._graph.tensor import Tensor
+from nativenn._arguments import FLOAT32, FLOAT64, FLOATS, Shape, describe, real_array
+from nativenn._graph.plan import Plan
+from nativenn._graph.plan_cache import Shapes
+from nativenn._graph.replay import LARGE, Replay
+from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import stray, tracing
 from nativenn._graph.trees import Structure, flatten, unflatten
 from nativenn._graph.workspace import Workspace, Workspaces
+from nativenn._lengths import Length
 
 
 def is_array(value: object) -> bool:
     """Say whether an argument is data, and not a constant."""
     converts = hasattr(value, "__array__") or hasattr(value, "__dlpack__")
-    return converts and not isinstance(value, (np.generic, type))
+    return converts and not isinstance(value, (np.generic, type, Length))
 
 
 def as_array(op: str, value: object) -> NDArray[Any]:
@@ -43,11 +46,11 @@ class _Interface(NamedTuple):
 
 
 class Runner:
-    """Traces functions once for each shape of their arguments, and replays them on a backend."""
+    """Traces functions and replays them on a backend, for arguments of any shapes."""
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
-        self._idle = Workspaces(partial(Workspace, backend, {}))
+        self._idle = Workspaces(backend, partial(Workspace, backend, {}))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self._backend,)
@@ -63,34 +66,40 @@ class Runner:
         """Return ``f(*args, **kwargs)``. Different functions need different ``key``s."""
         leaves, structure = flatten((args, kwargs))
         signature: list[Hashable] = []
+        shapes: list[Shape] = []
         for i, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
                 raise stray(name)
             if is_array(leaf):
                 leaves[i] = array = as_array(name, leaf)
-                signature.append((array.shape, array.dtype))
+                signature.append(array.dtype)
+                shapes.append(array.shape)
             else:
                 signature.append(_constant_key(name, leaf))
         key = (key, structure, *signature)
         workspace = self._idle.take()
         try:
-            replay = workspace.get(key)
+            replay = workspace.get(key, tuple(shapes))
             if replay is None:
-                replay = workspace.bind(key, partial(self._plan, f, leaves, structure))
+                make = partial(self._plan, f, leaves, structure)
+                replay = workspace.bind(key, tuple(shapes), make)
             return self._replay(replay, leaves)
         finally:
             self._idle.append(workspace)
 
-    def _plan(self, f: Callable[..., object], leaves: list[Any], structure: Structure) -> Plan:
-        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)}
+    def _plan(
+        self, f: Callable[..., object], leaves: list[Any], structure: Structure, shapes: Shapes
+    ) -> Plan:
+        places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)]
+        arrays = {i: Spec(shape, leaves[i].dtype) for i, shape in zip(places, shapes, strict=True)}
         floats = {i: array for i, array in arrays.items() if array.dtype in FLOATS}
         dtype = max((array.dtype for array in floats.values()), default=FLOAT64)
-        borrowed_inputs = [i for i, array in floats.items() if array.size >= LARGE]
+        borrowed_inputs = [i for i, array in floats.items() if math.prod(array.shape) >= LARGE]
         borrowed_outputs = []
         with tracing(dtype, self._backend) as trace:
             traced = list(leaves)
             for i, array in arrays.items():
-                traced[i] = trace.input(("x", i), array, outside=i in borrowed_inputs)
+                traced[i] = trace.input(("x", i), array, external=i in borrowed_inputs)
             args, kwargs = unflatten(structure, traced)
             results, result_structure = flatten(f(*args, **kwargs))
             for i, result in enumerate(results):
@@ -98,7 +107,7 @@ class Runner:
                     results[i] = result = trace.constant(as_array("a result", result).copy())
                 if isinstance(result, Tensor):
                     is_borrowed = bool(borrowed_inputs) or result.size >= LARGE
-                    trace.output(("y", i), result, outside=is_borrowed)
+                    trace.output(("y", i), result, external=is_borrowed)
                     if is_borrowed:
                         borrowed_outputs.append(i)
         interface = _Interface(results, result_structure, borrowed_inputs, borrowed_outputs)
@@ -106,20 +115,20 @@ class Runner:
 
     def _replay(self, replay: Replay, leaves: list[Any]) -> Any:
         backend = self._backend
-        results, structure, borrowed_inputs, borrowed_outputs = replay.notes
+        results, structure, borrowed_inputs, borrowed_outputs = replay.interface
         try:
             for i in borrowed_inputs:
-                replay.lent["x", i] = backend.asarray(np.require(leaves[i], None, ["C", "A"]))
+                replay.borrowed["x", i] = backend.asarray(np.require(leaves[i], None, ["C", "A"]))
             for i in borrowed_outputs:
-                replay.lent["y", i] = allocate(backend, results[i])
+                replay.borrowed["y", i] = replay.allocate(backend, results[i])
             replay.feed("x", leaves)
             replay.run()
             arrays = {i: replay.to_numpy(t).copy() for i, t in replay.ports["y"].items()}
             for i in borrowed_outputs:
-                arrays[i] = replay.to_numpy(replay.lent["y", i])
+                arrays[i] = replay.to_numpy(replay.borrowed["y", i])
         finally:
-            replay.give_back()
-        values = list(results)
+            replay.release()
+        values = list(replay.evaluated(results))
         for i, array in arrays.items():
             values[i] = array.astype(results[i].dtype, copy=False)
         return unflatten(structure, values)

@@ -14,8 +14,6 @@ from nativenn._dispatch.owners import is_one_complete_layer
 from nativenn._graph.node import Node
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 
-__all__ = ["Cell"]
-
 Backend: TypeAlias = traits.Backend[Any]
 BackendTensor: TypeAlias = traits.Tensor
 """A tensor with values, as a lowering gets it. A value that is a Python object is a `Cell`."""
@@ -74,11 +72,14 @@ def copier(backend: Backend, dst: BackendTensor, src: BackendTensor) -> BoundCal
 def lower(backend: Backend, node: Node, find: Callable[[Tensor], Any]) -> list[BoundCall]:
     """Return the calls that compute a node, on the tensors that ``find`` gives for its values."""
     try:
-        return [_bound(backend, call) for call in _calls(backend, node, find)]
+        return [_bound(backend, call) for call in calls_of(backend, node, find)]
     except traits.Unsupported as error:
-        raise traits.Unsupported(
-            f"{node.op.name}: {error}, which {_user_of(node)} needs. {_REMEDY}"
-        ) from None
+        raise unsupported(node, error) from None
+
+
+def unsupported(node: Node, error: traits.Unsupported) -> traits.Unsupported:
+    """Return the error for a missing trait, with the layer or the line that needs it."""
+    return traits.Unsupported(f"{node.op.name}: {error}, which {_user_of(node)} needs. {_REMEDY}")
 
 
 def kernel_calls(backend: Backend, node: Node) -> list[KernelCall]:
@@ -88,7 +89,7 @@ def kernel_calls(backend: Backend, node: Node) -> list[KernelCall]:
     """
     if node.op.lowering_rule is None or node.op.effect:
         return []
-    return [call for call in _calls(backend, node, _placeholder) if isinstance(call, KernelCall)]
+    return [call for call in calls_of(backend, node, _placeholder) if isinstance(call, KernelCall)]
 
 
 def check_supported(graph: Iterable[Node], backend: Backend, op: str = "Model") -> None:
@@ -120,9 +121,10 @@ def _bound(backend: Backend, call: KernelCall | BoundCall) -> BoundCall:
     return bind(backend, call) if isinstance(call, KernelCall) else call
 
 
-def _calls(
+def calls_of(
     backend: Backend, node: Node, find: Callable[[Tensor], Any]
 ) -> Iterable[KernelCall | BoundCall]:
+    """Return what a node's lowering yields, given the tensors that ``find`` has for its values."""
     op, out = node.op, node.result(map(find, node.outputs))
     inputs = [None if t is None else find(t) for t in node.inputs]
     if op.host_rule and not (op.lowering_rule and node.inputs[0].dtype.kind == "f"):

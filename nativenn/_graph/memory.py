@@ -1,17 +1,15 @@
-"""Planning memory: what works in place, and where each value lies in the arena."""
+"""Planning memory: how long each value lives, what works in place, and what shares a buffer."""
 
-from bisect import bisect_left, insort
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from numpy.typing import NDArray
 
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Graph, Node
 from nativenn._graph.tensor import PYTHON, Tensor
 from nativenn._graph.trace import Port
-
-_CACHE_LINE = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -23,84 +21,86 @@ class Buffer:
     last: int
     port: Port | None = None
     """Set if the memory is the caller's."""
-    constant: Any = None
-    offset: int = 0
+    constant: NDArray[Any] | None = None
 
     @property
-    def pooled(self) -> bool:
-        """Whether it lies in the arena."""
+    def in_arena(self) -> bool:
+        """Whether it is scratch memory, which other buffers may use before and after."""
         return self.port is None and self.constant is None and self.value.dtype != PYTHON
 
 
 class Memory:
     """A graph in its final order, with a buffer for each value.
 
-    If the stages after the first are ``repeatable``, they leave what it made as it is.
+    Sizes count as equal if their formulas are, so that the buffers serve any lengths.
     """
 
     def __init__(self, graph: Graph, repeatable: bool) -> None:
-        rank = {INPUT: 0, OUTPUT: 3}
-        self.graph = Graph(sorted(graph, key=lambda n: (n.stage, rank.get(n.op, 2 - n.op.early))))
+        self.graph = Graph(sorted(graph, key=_running_order))
         self.buffers: dict[Tensor, Buffer] = {}
         self._find_lifetimes(repeatable)
         self._deliver_directly()
         self._share_equal_sizes()
-        self.sizes = _overlay([b for b in dict.fromkeys(self.buffers.values()) if b.pooled])
-        """The number of elements of each type that the arena needs."""
+        self.scratch = [b for b in dict.fromkeys(self.buffers.values()) if b.in_arena]
+        """The buffers that lie in the arena."""
 
     def _find_lifetimes(self, repeatable: bool) -> None:
         graph, buffers = self.graph, self.buffers
         # The caller writes a stage's inputs before it starts, so they must not share.
         loaded = {node.stage: i + 1 for i, node in enumerate(graph) if node.op is INPUT}
         for i, node in enumerate(graph):
-            for buffer in (buffers[t] for t in node.reads()):
-                kept = repeatable and graph[buffer.first].stage != node.stage
-                buffer.last = max(buffer.last, len(graph) if kept else i)
+            for t in node.reads():
+                buffer = buffers[t]
+                must_stay = repeatable and graph[buffer.first].stage != node.stage
+                buffer.last = max(buffer.last, len(graph) if must_stay else i)
             for t in node.outputs:
                 buffers[t] = buffers[node.inputs[0]] if node.op.view else Buffer(t, i, i)
                 if node.op is INPUT:
                     buffers[t].last = loaded[node.stage]
-                    buffers[t].port = node.options["port"] if node.options["outside"] else None
+                    buffers[t].port = node.options["port"] if node.options["external"] else None
                 elif node.op is CONSTANT:
                     buffers[t].constant = node.options["array"]
 
     def _deliver_directly(self) -> None:
         """Let an output be computed in the caller's tensor, unless that is still to be read."""
-        old = {buffer.port: buffer for buffer in self.buffers.values() if buffer.port}
+        inputs = {buffer.port: buffer for buffer in self.buffers.values() if buffer.port}
         for node in self.graph:
-            if node.op is OUTPUT and node.options["outside"]:
-                buffer, before = self.buffers[node.inputs[0]], old.get(node.options["port"])
-                maker = self.graph[buffer.first]
-                free = before is None or before.last < buffer.first
-                free = free or before is self._overwritable(maker, buffer.first, buffer, before)
-                if free and buffer.pooled and maker.stage == node.stage and maker.op is not INPUT:
-                    buffer.port = node.options["port"]
+            if node.op is not OUTPUT or not node.options["external"]:
+                continue
+            buffer, old = self.buffers[node.inputs[0]], inputs.get(node.options["port"])
+            maker = self.graph[buffer.first]
+            is_free = (
+                old is None
+                or old.last < buffer.first
+                or self._may_overwrite(maker, buffer.first, buffer, old)
+            )
+            if is_free and buffer.in_arena and maker.stage == node.stage and maker.op is not INPUT:
+                buffer.port = node.options["port"]
 
-    def _overwritable(self, node: Node, i: int, new: Buffer, old: Buffer | None) -> Buffer | None:
-        """Return ``old`` if the node may make its first result, ``new``, in that buffer."""
+    def _may_overwrite(self, node: Node, i: int, new: Buffer, old: Buffer) -> bool:
+        """Say whether the node at place ``i`` may make its first result, ``new``, in ``old``."""
         out = node.outputs[0]
-        if old is None or old.last != i or new.value is not out:
-            return None
+        if old.last != i or new.value is not out:
+            return False
         uses = [(k, t) for k, t in enumerate(node.inputs) if self.buffers.get(t) is old]
-        alike = (
-            k < node.op.in_place and (t.shape, t.dtype) == (out.shape, out.dtype) for k, t in uses
-        )
-        return old if uses and all(alike) else None
+        layouts = {(t.shape, t.dtype) for _, t in uses}
+        return layouts == {(out.shape, out.dtype)} and all(k < node.op.in_place for k, _ in uses)
 
     def _share_equal_sizes(self) -> None:
         """Reuse the buffer of that size which was freed last.
 
         It is likely in cache, and since threads split equal tensors alike, in the right core's.
         """
-        free: dict[Any, list[Buffer]] = defaultdict(list)
+        free: dict[Hashable, list[Buffer]] = defaultdict(list)
         ending: dict[int, list[Buffer]] = defaultdict(list)
         shared: dict[Buffer, Buffer] = {}
         for i, node in enumerate(self.graph):
             for new in (self.buffers[t] for t in node.outputs if not node.op.view):
-                if not new.pooled:
+                if not new.in_arena:
                     continue
-                dying = (b for b in reversed(ending[i]) if self._overwritable(node, i, new, b))
-                if (old := next(dying, None)) is not None:
+                overwritable = (b for b in ending[i][::-1] if self._may_overwrite(node, i, new, b))
+                old = next(overwritable, None)
+                if old is not None:
                     ending[i].remove(old)
                     shared[new] = shared[old]
                 else:
@@ -113,20 +113,10 @@ class Memory:
         self.buffers = {t: shared.get(buffer, buffer) for t, buffer in self.buffers.items()}
 
 
-def _overlay(buffers: list[Buffer]) -> dict[np.dtype[Any], int]:
-    """Give each buffer an offset: in the smallest gap that a finished one has left, if any fits."""
-    sizes: dict[np.dtype[Any], int] = defaultdict(int)
-    gaps: dict[np.dtype[Any], list[tuple[int, int]]] = defaultdict(list)
-    events = [(b.first, False, b) for b in buffers] + [(b.last, True, b) for b in buffers]
-    for _, finished, buffer in sorted(events, key=lambda event: event[:2]):
-        dtype = buffer.value.dtype
-        size = buffer.value.size + -buffer.value.size % (_CACHE_LINE // dtype.itemsize)
-        if finished:
-            insort(gaps[dtype], (size, buffer.offset))
-        elif (at := bisect_left(gaps[dtype], (size, 0))) < len(gaps[dtype]):
-            room, buffer.offset = gaps[dtype].pop(at)
-            insort(gaps[dtype], (room - size, buffer.offset + size))
-        else:
-            buffer.offset = sizes[dtype]
-            sizes[dtype] += size
-    return dict(sizes)
+def _running_order(node: Node) -> tuple[int, int]:
+    """Within a stage, the inputs come first, then the early nodes, and the outputs last."""
+    if node.op is INPUT:
+        return node.stage, 0
+    if node.op is OUTPUT:
+        return node.stage, 3
+    return node.stage, 1 if node.op.early else 2

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from nativenn._dispatch.kernel_call import BoundCall, KernelCall
 from nativenn._graph.tensor import Tensor
+from nativenn._lengths import symbols_in
 
 Calls = Iterator[KernelCall | BoundCall]
 """What a lowering yields: calls of hooks, and functions that do Python's work."""
@@ -96,6 +97,10 @@ class Node:
     def reads(self) -> list[Tensor]:
         """Return the inputs that are present."""
         return [t for t in self.inputs if t is not None] if self.inputs else []
+
+    def depends_on_lengths(self) -> bool:
+        """Say whether its options or its results' shapes hold a `Length`."""
+        return bool(symbols_in((self.options, [t.shape for t in self.outputs])))
 
     def result(self, values: Iterable[_Value]) -> _Value | tuple[_Value, ...]:
         """Return one value for each output as the rules take them: alone, or as a tuple."""

@@ -1,13 +1,11 @@
 """Tracing: running a function on tensors, and noting the operations that it applies."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
-from types import FrameType
 from typing import Any, Generic, Literal, ParamSpec, TypeVar, cast, overload
 
 import numpy as np
@@ -16,6 +14,7 @@ from numpy.typing import NDArray
 from nativenn._arguments import MAX_AXES, check_size
 from nativenn._dispatch.kernel_call import KernelCall
 from nativenn._dispatch.owners import is_one_complete_layer, must_take_apart, owner
+from nativenn._frames import users_line
 from nativenn._graph.lower import Backend, kernel_calls
 from nativenn._graph.node import (
     CONSTANT,
@@ -33,8 +32,6 @@ from nativenn.traits._kernel import HOOKS
 
 Port = tuple[str, Any]
 """The name of an input or an output: its group, and its name or number in that."""
-
-_NOT_THE_USERS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
 
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
@@ -87,13 +84,13 @@ class Trace:
             self.producers[t] = node
         self.graph.append(node)
 
-    def input(self, port: Port, spec: Shaped, *, outside: bool = False) -> Tensor:
-        """Return a new input. Its memory is the plan's, unless the caller keeps it ``outside``."""
-        return self.add(INPUT, (), [spec], {"port": port, "outside": outside})[0]
+    def input(self, port: Port, spec: Shaped, *, external: bool = False) -> Tensor:
+        """Return a new input. Its memory is the plan's, or if it is ``external`` the caller's."""
+        return self.add(INPUT, (), [spec], {"port": port, "external": external})[0]
 
-    def output(self, port: Port, t: Tensor, *, outside: bool = False) -> None:
+    def output(self, port: Port, t: Tensor, *, external: bool = False) -> None:
         """Deliver ``t`` by the end of this stage. An input's port can take its new value."""
-        self.add(OUTPUT, (t,), [], {"port": port, "outside": outside})
+        self.add(OUTPUT, (t,), [], {"port": port, "external": external})
 
     def constant(self, array: NDArray[Any]) -> Tensor:
         """Return a tensor with the values of ``array``, which nobody may change."""
@@ -139,14 +136,6 @@ def stray(op: str) -> ValueError:
         f"{op}: this Tensor was made in another call of a traced function, and has no values; "
         "return it from that function to get an array"
     )
-
-
-def users_line() -> str:
-    """Name the innermost line that is running outside this package."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-        frame = frame.f_back
-    return "" if frame is None else f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
 
 @dataclass(eq=False, kw_only=True)

@@ -1,98 +1,138 @@
-"""Keeping plans for many shapes on one arena."""
+"""One thread's arena, and the replays that are bound to it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from nativenn._graph.arena import ArenaLayout
 from nativenn._graph.lower import Backend, can_cut, stored_as
-from nativenn._graph.replay import Held, Plan, Replay
-from nativenn._graph.watching import watching
+from nativenn._graph.plan import Plan
+from nativenn._graph.plan_cache import CachedPlan, PlanCache, Shapes
+from nativenn._graph.replay import Finders, Placement, Replay
 
-MAX_PLANS = 512
 MAX_UNSHARED = 8
+"""How many replays are kept if each has tensors of its own."""
 MAX_IDLE_BYTES = 256 * 2**20
+"""An arena above this size is let go when another shape comes."""
+
+# The bound calls of all replays. One that is dropped is bound again with no new trace.
+_MAX_BOUND_BYTES = 8 * 2**20
+_BYTES_PER_BOUND_STEP, _BYTES_PER_STEP, _BYTES_PER_REPLAY = 700, 40, 4000
 
 
-class Workspace(dict[Hashable, Replay]):
-    """The replays that are ready to run, by key. One caller uses it at a time.
+class Workspace:
+    """The replays that are ready to run. One caller uses it at a time, but may share ``plans``.
 
     They share an arena, so running one overwrites what another has left. With tensors that cannot
     be cut into parts, each replay has buffers of its own, and few are kept.
     """
 
-    def __init__(self, backend: Backend, held: Held) -> None:
-        self._backend, self._held = backend, held
-        self._plans: dict[Hashable, Plan] = {}
+    def __init__(self, backend: Backend, finders: Finders, plans: PlanCache | None = None) -> None:
+        self._backend, self._finders = backend, finders
+        self._plans = plans or PlanCache(backend)
+        self._replays: dict[tuple[Hashable, Shapes], Replay] = {}
+        self._latest: dict[CachedPlan, Replay] = {}
+        self._bound_bytes = 0
         self._arena: dict[np.dtype[Any], Any] = {}
-        self._cuts = can_cut(backend, backend.empty(0))
+        self._has_arena = can_cut(backend, backend.empty(0))
 
-    def get(self, key: Hashable) -> Replay | None:  # type: ignore[override]
-        """Return the replay for ``key``, if there is one and it is up to date."""
-        replay = dict.get(self, key)
-        if replay is not None and replay.plan.conditions and self._forget_if_outdated(key):
+    def get(self, key: Hashable, shapes: Shapes = ()) -> Replay | None:
+        """Return the replay for ``key`` at these shapes, if there is one and it is up to date."""
+        replay = self._replays.get((key, shapes))
+        if replay is not None and replay.plan.conditions and replay.plan.is_outdated():
+            self._plans.drop(replay.placement.cached)
             return None
         return replay
 
-    def bind(self, key: Hashable, make: Callable[[], Plan]) -> Replay:
-        """Return a new replay of the plan for ``key``, which is made if it is not known."""
-        self._forget_if_outdated(key)
-        plan = self._plans.get(key)
-        if plan is None:
-            with watching() as watchlist:
-                plan = make()
-            if watchlist.captures:
-                plan.conditions.append(lambda: not watchlist.has_changed())
-            self._plans[key] = plan
-            if len(self._plans) > MAX_PLANS:
-                self._forget(next(iter(self._plans)))
-            # One huge batch does not hold on to its memory for good.
-            if sum(block.nbytes for block in self._arena.values()) > MAX_IDLE_BYTES:
-                self.clear()
-                self._arena.clear()
-        if self._cuts:
-            self._reserve(plan)
-        # Custom layers keep tensors of their own too. Two always fit: a full batch and a last one.
-        while (plan.opaque or not self._cuts) and (
-            len(self) >= MAX_UNSHARED
-            or (len(self) > 1 and sum(r.plan.bytes for r in self.values()) > MAX_IDLE_BYTES)
-        ):
-            del self[next(iter(self))]
-        self[key] = replay = Replay(self._backend, plan, self._arena, self._held)
+    def bind(
+        self, key: Hashable, shapes: Shapes, make: Callable[[Shapes], Plan], batched: bool = False
+    ) -> Replay:
+        """Return a new replay. If no plan for ``key`` serves these shapes, ``make`` traces one.
+
+        It gets the shapes with lengths in them, as `PlanCache.find` says.
+        """
+        cached, values = self._plans.find(key, shapes, make, batched)
+        self._forget([plan for plan in self._latest if plan.is_dropped])
+        # One huge batch does not hold on to its memory for good.
+        if sum(block.nbytes for block in self._arena.values()) > MAX_IDLE_BYTES:
+            self._forget(list(self._latest))
+            self._arena = {}
+        placement = self._placement(cached, values)
+        unshared = cached.plan.opaque or not self._has_arena
+        self._make_room(unshared)
+        previous = None if unshared else self._latest.get(cached)
+        replay = Replay(self._backend, placement, values, previous)
+        self._discard((key, shapes))
+        self._replays[key, shapes] = self._latest[cached] = replay
+        self._bound_bytes += _bytes_of(replay)
         return replay
 
-    def _forget_if_outdated(self, key: Hashable) -> bool:
-        """Drop a plan whose conditions fail, as when a global that it read has changed."""
-        plan = self._plans.get(key)
-        if plan is None or all(holds() for holds in plan.conditions):
-            return False
-        self._forget(key)
-        return True
+    def _placement(self, cached: CachedPlan, values: Sequence[Any]) -> Placement:
+        latest = self._latest.get(cached)
+        outgrown = latest.placement.layout if latest is not None and self._has_arena else None
+        if latest is not None and outgrown is not None:
+            if outgrown.fits(values):
+                return latest.placement
+            self._forget([cached])
+        del latest  # It would keep the old arena while a new one is allocated.
+        buffers, sizes = cached.plan.memory.scratch, cached.schedule.scratch_sizes
+        layout = ArenaLayout(buffers, sizes, values, outgrown)
+        if self._has_arena:
+            self._reserve(layout)
+        return Placement(cached, layout, self._arena, self._finders)
 
-    def _forget(self, key: Hashable) -> None:
-        self.pop(key, None)
-        self._plans.pop(key, None)
-
-    def _reserve(self, plan: Plan) -> None:
-        for dtype, size in plan.memory.sizes.items():
-            if dtype not in self._arena or len(self._arena[dtype]) < size:
-                if self._arena.pop(dtype, None) is not None:
-                    self.clear()
+    def _reserve(self, layout: ArenaLayout) -> None:
+        for dtype, size in layout.sizes.items():
+            if dtype in self._arena and len(self._arena[dtype]) < size:
+                self._forget(list(self._latest))
+                self._arena = {kind: block for kind, block in self._arena.items() if kind != dtype}
+            if dtype not in self._arena:
                 self._arena[dtype] = self._backend.empty(size, stored_as(dtype))
+
+    def _make_room(self, unshared: bool) -> None:
+        """Drop the oldest replays. Two always fit: a full batch and a last one."""
+        while len(self._replays) > 1 and self._is_full(unshared):
+            self._discard(next(iter(self._replays)))
+
+    def _is_full(self, unshared: bool) -> bool:
+        if not unshared:
+            return self._bound_bytes > _MAX_BOUND_BYTES
+        own_bytes = sum(replay.placement.layout.bytes for replay in self._replays.values())
+        return len(self._replays) >= MAX_UNSHARED or own_bytes > MAX_IDLE_BYTES
+
+    def _forget(self, plans: list[CachedPlan]) -> None:
+        """Drop all replays of these plans."""
+        if plans:
+            for key, replay in list(self._replays.items()):
+                if replay.placement.cached in plans:
+                    self._discard(key)
+
+    def _discard(self, key: tuple[Hashable, Shapes]) -> None:
+        replay = self._replays.pop(key, None)
+        if replay is not None:
+            self._bound_bytes -= _bytes_of(replay)
+            if self._latest.get(replay.placement.cached) is replay:
+                del self._latest[replay.placement.cached]
+
+
+def _bytes_of(replay: Replay) -> int:
+    steps = len(replay.placement.cached.schedule.steps)
+    return _BYTES_PER_REPLAY + _BYTES_PER_STEP * steps + _BYTES_PER_BOUND_STEP * replay.steps_bound
 
 
 _Space = TypeVar("_Space", bound=Workspace)
 
 
 class Workspaces(list[_Space]):
-    """Idle workspaces. A caller takes one and appends it again, so no two threads share."""
+    """Idle workspaces with the same plans. A caller takes one and appends it again."""
 
-    def __init__(self, make: Callable[[], _Space]) -> None:
-        self._make = make
+    def __init__(self, backend: Backend, make: Callable[[PlanCache], _Space]) -> None:
+        self._plans, self._make = PlanCache(backend), make
 
     def take(self) -> _Space:
         """Return a workspace that nobody else is using."""
         try:
             return self.pop()
         except IndexError:
-            return self._make()
+            return self._make(self._plans)

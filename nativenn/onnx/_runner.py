@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from nativenn import nn
 from nativenn._arguments import converted, real_array
 from nativenn._graph.lower import allocate
-from nativenn._graph.replay import Plan, Replay
+from nativenn._graph.plan import Plan
+from nativenn._graph.replay import Replay
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn.nn._model.network import Shapes
@@ -58,7 +59,7 @@ class Runner:
         key = tuple(map(self._shape_of, self.inputs, arrays)), names
         space = model._idle.take()
         try:
-            replay = space.get(key) or space.bind(key, lambda: self._plan(*key))
+            replay = space.get(key) or space.bind(key, (), lambda _: self._plan(*key))
             space.runtime.batch = next(self._runs)
             return _answer(model.backend, replay, arrays)
         finally:
@@ -74,7 +75,7 @@ class Runner:
                 for i, name in enumerate(names):
                     t = outputs[name] if isinstance(outputs, dict) else outputs
                     results.append(_Result(t, np.dtype(self.outputs[name].dtype or t.dtype)))
-                    current().output(("y", i), t, outside=t.size >= _LARGE)
+                    current().output(("y", i), t, external=t.size >= _LARGE)
                 return network.preparation.plan(current().graph, results)
         except UnsupportedModel:
             raise
@@ -84,20 +85,22 @@ class Runner:
 
 def _answer(backend: Any, replay: Replay, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
     """Run a plan. A large result is computed in the array that the caller gets."""
-    small, lent, results = replay.ports["y"], replay.lent, replay.notes
+    small, borrowed, results = replay.ports["y"], replay.borrowed, replay.interface
     try:
         for i, result in enumerate(results):
             if i not in small:
-                lent["y", i] = allocate(backend, result.value)
+                borrowed["y", i] = allocate(backend, result.value)
         replay.feed("x", arrays)
         replay.run()
         return [
-            replay.to_numpy(small[i] if i in small else lent["y", i]).astype(dtype, copy=i in small)
+            replay.to_numpy(small[i] if i in small else borrowed["y", i]).astype(
+                dtype, copy=i in small
+            )
             for i, (_, dtype) in enumerate(results)
         ]
     finally:
-        if lent:
-            replay.give_back()
+        if borrowed:
+            replay.release()
 
 
 def _array(port: Port, given: object) -> NDArray[Any]:

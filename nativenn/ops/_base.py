@@ -20,9 +20,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from nativenn._arguments import FLOATS, INT64, Shape, broadcast_shape, describe
 from nativenn._dispatch.registry import get_backend
+from nativenn._frames import users_line
 from nativenn._graph.compiled import Runner, as_array
 from nativenn._graph.tensor import FUNCTIONS, Spec, Tensor
-from nativenn._graph.trace import ACTIVE, current, operation, users_line
+from nativenn._graph.trace import ACTIVE, current, operation
 
 BOOL = np.dtype(bool)
 _FLOAT_TYPES = set(FLOATS)

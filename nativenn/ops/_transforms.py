@@ -119,10 +119,10 @@ def scalar(op: str, what: str, value: Any) -> Tensor:
 
 
 def deliver_gradients(seeds: list[tuple[Tensor, Tensor]], sources: dict[Port, Tensor]) -> None:
-    """Make the gradient of each of ``sources`` an output, at the outside port that names it."""
+    """Make the gradient of each of ``sources`` an output, at the external port that names it."""
     found = gradients(seeds, list(sources.values()))
     for (port, x), g in zip(sources.items(), found, strict=True):
-        current().output(port, zeros_like(x) if g is None else g, outside=True)
+        current().output(port, zeros_like(x) if g is None else g, external=True)
 
 
 def compile(f: Function, *, backend: Any = "native") -> Function:

@@ -8,7 +8,8 @@ import pytest
 import nativenn
 from nativenn import ops
 from nativenn._graph import passes
-from nativenn._graph.replay import Plan
+from nativenn._graph.arena import ArenaLayout
+from nativenn._graph.plan import Plan
 from nativenn._graph.tensor import Spec
 from nativenn._graph.trace import tracing
 from nativenn._graph.trees import flatten
@@ -24,6 +25,11 @@ def planned(f, *shapes, backend="native"):
         for i, y in enumerate(flatten(f(*inputs))[0]):
             trace.output(("y", i), y)
     return Plan(trace.graph, trace.backend, None).memory
+
+
+def arena_of(f, *shapes):
+    buffers = planned(f, *shapes).scratch
+    return ArenaLayout(buffers, [buffer.value.size for buffer in buffers])
 
 
 def kernels(f, *shapes, **options):
@@ -46,7 +52,17 @@ def test_a_chain_with_broadcasts_and_masks_is_one_pass_in_place():
         return ops.where((y > 0) & ~(x > 1), y, ops.exp(y))
 
     assert kernels(f, (64, 32), (32,)) == ["elementwise_chain"]
-    assert planned(f, (64, 32), (32,)).sizes == {FLOAT: 64 * 32 + 32}
+    assert arena_of(f, (64, 32), (32,)).sizes == {FLOAT: 64 * 32 + 32}
+
+
+def test_the_arena_is_little_more_than_what_is_live_at_once():
+    def grow(x):
+        y = x
+        for _ in range(100):
+            y = ops.concat([y, x])
+        return y
+
+    assert arena_of(grow, (1024,)).sizes[FLOAT] <= 1.3 * (100 + 101 + 1) * 1024
 
 
 def test_a_chain_ends_where_another_kernel_reads_it():

@@ -229,7 +229,7 @@ class HashedByValue:
 
 @pytest.mark.parametrize("config", [Config(), Slotted(2), HashedByValue(2)])
 def test_an_argument_that_changes(config, monkeypatch):
-    monkeypatch.setattr("nativenn._graph.workspace.MAX_PLANS", 2)
+    monkeypatch.setattr("nativenn._graph.plan_cache.MAX_BYTES", 0)
     f = nativenn.value_and_grad(lambda x, options: ops.sum(x) * options["config"].scale)
     for config.scale in (2, 5, 6, 7, 2):
         value, grad = f(X, options={"config": config})

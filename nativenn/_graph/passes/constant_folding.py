@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from nativenn._graph.lower import Backend, allocate, lower, upload
 from nativenn._graph.node import CONSTANT, INPUT, Graph, Node
 from nativenn._graph.passes.target import Target
-from nativenn._graph.tensor import PYTHON, Tensor
+from nativenn._graph.tensor import PYTHON, Spec, Tensor
+from nativenn._lengths import fixed
 
 
 def fold_constants(graph: Graph, target: Target) -> Graph:
@@ -38,7 +39,8 @@ def known_value(
 ) -> NDArray[Any] | None:
     """Compute a value now, or return ``None`` if it depends on an input that is not ``known``.
 
-    ``known`` also keeps what is computed on the way, for the next call.
+    ``known`` also keeps what is computed on the way, for the next call. Any length that the value
+    follows from is fixed.
     """
     waiting = [value]
     while waiting:
@@ -64,6 +66,7 @@ def _can_fold(node: Node, known: dict[Tensor, NDArray[Any]]) -> bool:
         bool(inputs)
         and not node.op.effect
         and all(map(known.__contains__, inputs))
+        and not node.depends_on_lengths()
         and all(t.dtype != PYTHON for t in node.outputs)
         and sum(t.size for t in node.outputs) <= sum(t.size for t in inputs)
     )
@@ -73,10 +76,13 @@ def _evaluate(
     node: Node, known: dict[Tensor, NDArray[Any]], backend: Backend
 ) -> list[NDArray[Any]]:
     """Return the results of a node whose inputs are ``known``."""
+    if node.depends_on_lengths():
+        node = replace(node, options=fixed(node.options))
+    shapes = {t: fixed(t.shape) for t in node.outputs}
     if node.op.view:
-        return [known[node.inputs[0]].reshape(node.outputs[0].shape)]
+        return [known[node.inputs[0]].reshape(shapes[node.outputs[0]])]
     tensors = {t: upload(backend, known[t]) for t in node.reads()}
-    tensors |= {t: allocate(backend, t) for t in node.outputs}
+    tensors |= {t: allocate(backend, Spec(shape, t.dtype)) for t, shape in shapes.items()}
     for call in lower(backend, node, tensors.__getitem__):
         call()
     return [backend.to_numpy(tensors[t]).astype(t.dtype) for t in node.outputs]

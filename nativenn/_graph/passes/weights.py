@@ -24,7 +24,8 @@ class WeightOnly:
         if node.op is INPUT:
             belongs = node.options["port"] in self._target.weights
         else:
-            belongs = not node.op.effect and all(map(self._places.__contains__, node.reads()))
+            reads_weights = all(map(self._places.__contains__, node.reads()))
+            belongs = reads_weights and not node.op.effect and not node.depends_on_lengths()
         if belongs:
             for t in node.outputs:
                 self._places[t] = len(self._nodes)

@@ -10,7 +10,8 @@ import numpy as np
 from nativenn._arguments import FLOAT64
 from nativenn._graph.gradients import downstream, gradients
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Graph, Node, Origin
-from nativenn._graph.replay import Plan, Replay
+from nativenn._graph.plan import Plan
+from nativenn._graph.replay import Replay
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import tracing
 from nativenn._graph.workspace import Workspace
@@ -143,7 +144,7 @@ class Segment:
                 workspace = Workspace(traced.backend, {})
             else:
                 workspace = ModelWorkspace(traced.store)
-            self._replays[sources] = workspace.bind(None, lambda: self._plan(sources))
+            self._replays[sources] = workspace.bind(None, (), lambda _: self._plan(sources))
         replay = self._replays[sources]
         traced.load(changes, self.inputs)
         replay.feed("x", [changes.get(t, traced.values[t]) for t in self.inputs])
@@ -155,7 +156,7 @@ class Segment:
         with tracing(FLOAT64, traced.backend) as trace:
             for i, t in enumerate(self.inputs):
                 if t not in traced.params:
-                    port = {"port": ("x", i), "outside": False}
+                    port = {"port": ("x", i), "external": False}
                     trace.append(Node(INPUT, (), (t,), port, Origin(), 0))
             for node in self._nodes:
                 for t in node.reads():

@@ -26,7 +26,7 @@ DrawKey = tuple[int, int]
 @lru_cache(maxsize=4096)
 def _input_node(name: str, shape: Shape, dtype: np.dtype[Any], stage: int) -> Node:
     """Return the input node of a tensor. Plans share it, since it is a third of a plan's size."""
-    options = {"port": ("tensor", name), "outside": True}
+    options = {"port": ("tensor", name), "external": True}
     return Node(INPUT, (), (Tensor(shape, dtype),), options, Origin(), stage)
 
 
@@ -47,7 +47,7 @@ class Tracer:
         self.training, self.backward, self.frozen = training, backward, frozen
         self.building = rng is not None
         self._rng = rng
-        self.runtime = current().input(("runtime", 0), Spec((), PYTHON), outside=True)
+        self.runtime = current().input(("runtime", 0), Spec((), PYTHON), external=True)
         """The input that gives random seeds, and the contexts of custom layers."""
         self.outputs: dict[str, Any] = {}
         """What each layer returned last, by its name."""
@@ -81,7 +81,7 @@ class Tracer:
     def store_updates(self) -> None:
         """Make the new state an output."""
         for name, value in self._updated.items():
-            current().output(("tensor", name), value, outside=True)
+            current().output(("tensor", name), value, external=True)
 
 
 class Scope:

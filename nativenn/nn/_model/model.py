@@ -89,7 +89,7 @@ class Model:
         self._root, self._columns = self._network.root, Columns()
         self._training = ModelWorkspace(self._store)
         self._last_forward: _LastForward | None = None
-        self._idle = Workspaces(partial(ModelWorkspace, self._store))
+        self._idle = Workspaces(self.backend, partial(ModelWorkspace, self._store))
 
     @property
     def backend(self) -> Any:
@@ -140,7 +140,7 @@ class Model:
                     workspace.runtime.batch = 0
                     replay.feed("x", (x,))
                     replay.run()
-                    return replay.notes.fetch(replay)
+                    return replay.interface.fetch(replay)
             x = self._columns.aligned("predict", x)
             return predict("predict", self._network, workspace, x, batch_size)
         finally:
@@ -164,7 +164,7 @@ class Model:
     def _differentiating(self, shapes: Shapes, training: bool) -> Replay:
         workspace, key = self._training, (shapes, training)
         plan = partial(self._network.differentiating, shapes, training)
-        return workspace.get(key) or workspace.bind(key, plan)
+        return workspace.get(key) or workspace.bind(key, (), lambda _: plan())
 
     def _one_batch(self, op: str, x: Any) -> tuple[list[NDArray[Any]], Shapes]:
         """Return the arrays of a batch in the order of the inputs, with their shapes."""
@@ -189,7 +189,7 @@ class Model:
             if training:
                 self._store.touch()
         self._last_forward = _LastForward(replay, shapes, self._store.changes)
-        return replay.notes.fetch(replay)
+        return replay.interface.fetch(replay)
 
     def backward(self, dy: Any, *, input_grad: bool = False) -> Any:
         """Overwrite the gradients, given that of the last `forward`'s output, in its structure.
@@ -212,13 +212,13 @@ class Model:
                 raise ValueError(
                     "backward: the model has no input of floats, so none has a gradient"
                 )
-        replay.feed(f"dy{stage}", replay.notes.checked_gradients(dy))
+        replay.feed(f"dy{stage}", replay.interface.checked_gradients(dy))
         dx = {("dx", i): allocate(self.backend, Spec(shapes[i], self.dtype)) for i in floats}
         try:
-            replay.lent.update(dx)
+            replay.borrowed.update(dx)
             replay.run(stage)
         finally:
-            replay.give_back()
+            replay.release()
         found = {i: replay.to_numpy(dx["dx", i]) for i in floats}
         if input_grad and self._inputs.names:
             return {self._inputs.names[i]: grad for i, grad in found.items()}
@@ -234,7 +234,7 @@ class Model:
             replay = prediction_replay(self._network, ModelWorkspace(self._store), shapes)
             return profile(self.backend, replay, [("x", arrays)])
         replay = self._copy()._differentiating(shapes, True)
-        ones = [np.ones(t.shape, t.dtype) for t in replay.notes.tensors]
+        ones = [np.ones(t.shape, t.dtype) for t in replay.interface.tensors]
         return profile(self.backend, replay, [("x", arrays), ("dy1", ones)])
 
     def parameters(self) -> dict[str, Any]:

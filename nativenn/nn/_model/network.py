@@ -16,7 +16,9 @@ from nativenn._arguments import Shape, describe, real_array
 from nativenn._dispatch.kernel_call import Cell
 from nativenn._graph.gradients import downstream
 from nativenn._graph.lower import Backend, check_supported
-from nativenn._graph.replay import Plan, Replay
+from nativenn._graph.plan import Plan
+from nativenn._graph.plan_cache import PlanCache
+from nativenn._graph.replay import Replay
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import Port, current, tracing
 from nativenn._graph.trees import Structure, flatten, leaves_like, unflatten
@@ -48,7 +50,7 @@ Shapes = tuple[Shape, ...]
 class ModelWorkspace(Workspace):
     """A workspace whose plans read and write a model's tensors."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, plans: PlanCache | None = None) -> None:
         cell = Cell()
         self.runtime = cell.value = Runtime(store)
         finders = {
@@ -57,7 +59,7 @@ class ModelWorkspace(Workspace):
             "grad": store.grad,
             "prepared": lambda find: find(),
         }
-        super().__init__(store.backend, finders)
+        super().__init__(store.backend, finders, plans)
 
 
 @dataclass

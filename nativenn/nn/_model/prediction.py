@@ -25,7 +25,9 @@ def prediction_replay(
 ) -> Replay:
     """Return the replay that predicts for a batch of these shapes."""
     key = shapes + features
-    return workspace.get(key) or workspace.bind(key, lambda: network.predicting(shapes, features))
+    return workspace.get(key) or workspace.bind(
+        key, (), lambda _: network.predicting(shapes, features)
+    )
 
 
 def predict(
@@ -50,7 +52,7 @@ def predict(
     replay = prediction_replay(network, workspace, shapes, features)
     replay.feed("x", arrays)
     replay.run()
-    return replay.notes.fetch(replay)
+    return replay.interface.fetch(replay)
 
 
 def _predict_in_batches(
@@ -69,7 +71,7 @@ def _predict_in_batches(
             _check_same_samples(op, network, previous or shapes, shapes)
             previous = shapes
             replay = prediction_replay(network, workspace, shapes, features)
-            outputs: Outputs = replay.notes
+            outputs: Outputs = replay.interface
             if not results:
                 results = [np.empty((table.count, *t.shape[1:]), t.dtype) for t in outputs.tensors]
             _check_joinable(op, outputs, results, samples=shapes[0][0])
@@ -108,7 +110,7 @@ def _empty_outputs(op: str, network: Network, table: Table, features: Features) 
         arrays[name] = np.empty((0, *(1 if length is None else length for length in sample)))
     _, shapes = inputs.arrange(op, arrays if table.named else arrays[""])
     one_sample = tuple((1, *shape[1:]) for shape in shapes)
-    outputs: Outputs = network.predicting(one_sample, features).notes
+    outputs: Outputs = network.predicting(one_sample, features).interface
     empty = [np.empty((0, *t.shape[1:]), t.dtype) for t in outputs.tensors]
     return unflatten(outputs.structure, empty)
 

@@ -14,9 +14,10 @@ from nativenn._graph.passes import optimise
 from nativenn._graph.passes.dead_code import remove_dead_code
 from nativenn._graph.passes.target import Target
 from nativenn._graph.passes.weights import WeightOnly
-from nativenn._graph.replay import Plan
+from nativenn._graph.plan import Plan
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.workspace import Workspace
+from nativenn._lengths import hashing_by_formula
 from nativenn.nn._model.store import Store
 from nativenn.ops._indexing import fetched_by
 from nativenn.ops._packing import INVERSES, pack_columns, pack_filters
@@ -38,9 +39,11 @@ class Prepared:
         self.version: object = None
         """The store's version that it was made from, unless that may have changed unseen."""
 
-    def plan(self, backend: Backend, outside: bool) -> Plan:
-        """Plan its nodes. The result lies in the arena, or else in a tensor that is lent."""
-        output = Node(OUTPUT, (self.value,), (), {"port": _RESULT, "outside": outside}, Origin(), 0)
+    def plan(self, backend: Backend, external: bool, shapes: object = ()) -> Plan:
+        """Plan its nodes. The result lies in the arena, or else in a borrowed tensor."""
+        output = Node(
+            OUTPUT, (self.value,), (), {"port": _RESULT, "external": external}, Origin(), 0
+        )
         return Plan(Graph([*self._nodes, output]), backend, None, optimised=True)
 
     def recover(self, backend: Backend) -> NDArray[Any]:
@@ -99,7 +102,7 @@ class Preparation:
         self._known = WeakValueDictionary[Hashable, Prepared]()
         self._workspace: Workspace | None = None
 
-    def plan(self, graph: Graph, notes: Any) -> Plan:
+    def plan(self, graph: Graph, interface: Any) -> Plan:
         """Plan a graph that has no backward pass."""
         store = self._store
         assumptions, version = _Assumptions(store), store.version
@@ -110,8 +113,9 @@ class Preparation:
             if group == "tensor" and name not in self._volatile
         }
         target = Target(store.backend, weights, assumptions.tests)
-        graph = self._with_prepared_inputs(optimise(graph, target), target)
-        plan = Plan(graph, store.backend, notes, optimised=True)
+        with hashing_by_formula():
+            graph = self._with_prepared_inputs(optimise(graph, target), target)
+        plan = Plan(graph, store.backend, interface, optimised=True)
         if assumptions.tests:
             assumptions.confirm(version)
             plan.conditions.append(assumptions.hold)
@@ -143,7 +147,7 @@ class Preparation:
                 (t,) = node.outputs
                 needed.append(self._find(t, weight_only.ancestry(t)))
                 port = "prepared", partial(self._tensor, needed[-1], needed)
-                rest[i] = replace(node, op=INPUT, options={"port": port, "outside": True})
+                rest[i] = replace(node, op=INPUT, options={"port": port, "external": True})
         if needed:
             refresh = partial(self._refresh, needed)
             rest.insert(0, Node(_PREPARE, (), (), {"call": refresh}, Origin(), 0))
@@ -171,8 +175,8 @@ class Preparation:
         """Make a tensor in a model whose weights nobody holds, and free one that it can restore."""
         store, backend = self._store, self._store.backend
         space = Workspace(backend, {"tensor": store.peek})
-        replay = space.bind(None, partial(prepared.plan, backend, outside=True))
-        replay.lent[_RESULT] = made = allocate(backend, prepared.value)
+        replay = space.bind(None, (), partial(prepared.plan, backend, True))
+        replay.borrowed[_RESULT] = made = allocate(backend, prepared.value)
         replay.run()
         prepared.tensor, prepared.version = made, store.version
         if prepared.reversible:
@@ -194,8 +198,8 @@ class Preparation:
         # The largest comes first, since a workspace that grows binds all its plans anew.
         for prepared in sorted(stale, key=lambda p: -p.value.size):
             held = any(map(store.loans.is_held, prepared.sources))
-            make = partial(prepared.plan, backend, outside=False)
-            replay = space.get(prepared) or space.bind(prepared, make)
+            make = partial(prepared.plan, backend, False)
+            replay = space.get(prepared) or space.bind(prepared, (), make)
             replay.run()
             if prepared.tensor is None:
                 prepared.tensor = allocate(backend, prepared.value)

@@ -92,7 +92,7 @@ class Evaluator:
                     right += batch_right
                     answers += batch_answers
                 if metrics:
-                    kept.append((mapped(np.copy, given_y), replay.notes.outputs.fetch(replay)))
+                    kept.append((mapped(np.copy, given_y), replay.interface.outputs.fetch(replay)))
         finally:
             model._idle.append(workspace)
         if not seen:

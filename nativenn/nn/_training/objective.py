@@ -1,11 +1,11 @@
 """A model and a loss as one graph."""
 
 from collections.abc import Hashable
-from functools import partial
 from typing import Any
 
 from nativenn._arguments import INT64, Shape
-from nativenn._graph.replay import Plan, Replay
+from nativenn._graph.plan import Plan
+from nativenn._graph.replay import Replay
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import current
 from nativenn._graph.trees import flatten, unflatten
@@ -161,8 +161,10 @@ def load_batch(
     key = (shapes, layout, id(loss), weights is None)
     replay = workspace.get(key)
     if replay is None:
-        replay = workspace.bind(key, partial(_plan, op, network, loss, shapes, batch, training))
-    y, targets, divisor, weight = replay.notes.prepare(y, weights)
+        replay = workspace.bind(
+            key, (), lambda _: _plan(op, network, loss, shapes, batch, training)
+        )
+    y, targets, divisor, weight = replay.interface.prepare(y, weights)
     replay.feed("x", inputs)
     replay.feed("target", targets)
     return replay, y, divisor, weight

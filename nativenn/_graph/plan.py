@@ -1,0 +1,40 @@
+"""A traced graph, made ready to run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nativenn._graph.lower import Backend
+from nativenn._graph.memory import Memory
+from nativenn._graph.node import OUTPUT, Graph
+from nativenn._graph.passes import optimise
+from nativenn._graph.passes.target import Target
+from nativenn._lengths import hashing_by_formula
+
+
+class Plan:
+    """A graph after the passes, with its memory planned. It serves every thread.
+
+    ``interface`` tells whoever traced it how its ports stand for their inputs and outputs. If the
+    stages after the first are ``repeatable``, they leave what the first made as it is.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        backend: Backend,
+        interface: Any,
+        repeatable: bool = False,
+        optimised: bool = False,
+    ) -> None:
+        with hashing_by_formula():
+            graph = graph if optimised else optimise(graph, Target(backend))
+            self.memory = Memory(graph, repeatable)
+        self.interface = interface
+        self.conditions: list[Callable[[], bool]] = []
+        """The plan is right only for as long as each of these holds."""
+        self.opaque = any(node.op.effect and node.op is not OUTPUT for node in graph)
+        """Whether it runs a user's Python, which may keep tensors of its own."""
+
+    def is_outdated(self) -> bool:
+        """Say whether a condition fails, as when a global that the trace read has changed."""
+        return not all(holds() for holds in self.conditions)

@@ -1,0 +1,18 @@
+"""Lengths that may vary between the runs of one plan. Any package may import these."""
+
+from nativenn._lengths.length import Length, hashing_by_formula, larger, present, smaller
+from nativenn._lengths.nested import evaluated, fixed, symbols_in
+from nativenn._lengths.scope import Condition, LengthScope
+
+__all__ = [
+    "Condition",
+    "Length",
+    "LengthScope",
+    "evaluated",
+    "fixed",
+    "hashing_by_formula",
+    "larger",
+    "present",
+    "smaller",
+    "symbols_in",
+]

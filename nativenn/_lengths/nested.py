@@ -1,0 +1,68 @@
+"""Finding the lengths in a shape, a node's options, or any such nesting of plain values."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from nativenn._lengths.length import Length
+
+_Nested = TypeVar("_Nested")
+
+_PLAIN = {int, float, bool, str, type(None)}
+
+
+def symbols_in(value: object) -> int:
+    """Return a bit for each free axis that ``value`` depends on."""
+    if type(value) in _PLAIN:
+        return 0
+    if isinstance(value, Length):
+        return value._symbols
+    symbols = 0
+    for part in _parts(value):
+        symbols |= symbols_in(part)
+    return symbols
+
+
+def evaluated(value: _Nested, values: Sequence[Any]) -> _Nested:
+    """Return ``value`` with a number for each length, given `LengthScope.evaluate`'s ``values``."""
+    if isinstance(value, Length):
+        return values[value._index]  # type: ignore[no-any-return]
+    return _replaced(value, lambda length: values[length._index])  # type: ignore[no-any-return]
+
+
+def fixed(value: _Nested) -> _Nested:
+    """Return ``value`` with each length fixed at its present value."""
+    return _replaced(value, lambda length: length.scope.fix(length))  # type: ignore[no-any-return]
+
+
+def _replaced(value: Any, number_for: Callable[[Length], Any]) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, Length):
+        return number_for(value)
+    old = _parts(value)
+    new = [_replaced(part, number_for) for part in old]
+    return value if all(map(operator.is_, new, old)) else _rebuilt(value, new)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, (tuple, list)):
+        return value
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    # A frozen dataclass is a value, as a window is. Any other object is left alone.
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        is_frozen = value.__dataclass_params__.frozen  # type: ignore[attr-defined]
+        return [getattr(value, f.name) for f in dataclasses.fields(value)] if is_frozen else ()
+    return ()
+
+
+def _rebuilt(value: Any, parts: list[Any]) -> Any:
+    if isinstance(value, dict):
+        return dict(zip(value, parts, strict=True))
+    if type(value) in (tuple, list):
+        return type(value)(parts)
+    return type(value)(*parts)
