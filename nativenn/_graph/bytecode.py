@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import dropwhile, takewhile
 from types import CodeType
 
 _VARIABLE_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"}
@@ -14,6 +15,7 @@ _STORES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"}
 # These come after the key in `d[key]`, `d[key] = value` and `d[key] += value`.
 _SUBSCRIPTS = {"BINARY_SUBSCR", "STORE_SUBSCR", "COPY", "DUP_TOP_TWO"}
 _IGNORED = {"EXTENDED_ARG", "NOP", "SWAP", "ROT_TWO"}
+_REFLECTION = {"vars", "asdict", "astuple", "__dict__"}
 _APPENDING_METHODS = {"append", "extend", "add"}
 _CONTAINER_METHODS = {*dir(dict), *dir(list), *dir(set)}
 
@@ -25,7 +27,10 @@ class Names:
     variables: set[str] = field(default_factory=set)
     """The globals and the variables of closures that it reads."""
     attributes: set[str] = field(default_factory=set)
-    """The attributes that it reads, and the strings that it might pass to `getattr`."""
+    optional_attributes: set[str] = field(default_factory=set)
+    """The constant names that it gives to `getattr` or `hasattr`."""
+    reads_any_attribute: bool = False
+    """Whether it uses `vars` or its kin, or `getattr` with a name that it computes."""
     assigned: set[str] = field(default_factory=set)
     imported: set[str] = field(default_factory=set)
     keys: dict[str, set[Hashable]] = field(default_factory=lambda: defaultdict(set))
@@ -37,6 +42,8 @@ class Names:
         """Add the names of more code."""
         self.variables |= other.variables
         self.attributes |= other.attributes
+        self.optional_attributes |= other.optional_attributes
+        self.reads_any_attribute |= other.reads_any_attribute
         self.assigned |= other.assigned
         self.imported |= other.imported
         self.used_whole |= other.used_whole
@@ -57,16 +64,16 @@ def names_in(code: CodeType) -> Names:
                 read = names.variables if opname in _VARIABLE_LOADS else names.attributes
                 read.add(argument)
                 _note_items(names, argument, following)
+            if argument in ("getattr", "hasattr"):
+                _note_lookup(names, instructions[position + 1 :])
+            elif argument in _REFLECTION:
+                names.reads_any_attribute = True
         elif opname in _STORES:
             names.assigned.add(argument)
         elif opname == "IMPORT_NAME":
             names.imported.add(argument)
         elif opname == "LOAD_CONST" and isinstance(argument, CodeType):
             names.include(names_in(argument))
-    if names.variables & {"getattr", "hasattr"}:
-        strings = {constant for constant in code.co_consts if isinstance(constant, str)}
-        names.attributes |= strings
-        names.used_whole |= strings
     return names
 
 
@@ -81,6 +88,22 @@ def _is_increment(name: str, following: Sequence[dis.Instruction]) -> bool:
         and store.opname in _STORES
         and store.argval == name
     )
+
+
+def _note_lookup(names: Names, arguments: Sequence[dis.Instruction]) -> None:
+    """Note the attribute in ``getattr(config.model, "beta")``, given what follows ``getattr``."""
+    after_owner = dropwhile(lambda step: step.opname == "LOAD_ATTR", arguments[1:])
+    name = next(after_owner, None)
+    # In `f"layer{i}"` and `"layer" + suffix`, the constant is only the start of the name.
+    builders = ("FORMAT", "BINARY", "LOAD_ATTR", "LOAD_METHOD", "PUSH_NULL", "LOAD_GLOBAL")
+    in_call = takewhile(lambda step: "CALL" not in step.opname, after_owner)
+    is_computed = any(step.opname.startswith(builders) for step in in_call)
+    if name and name.opname == "LOAD_CONST" and isinstance(name.argval, str) and not is_computed:
+        names.optional_attributes.add(name.argval)
+        names.attributes.add(name.argval)
+        names.used_whole.add(name.argval)
+    else:
+        names.reads_any_attribute = True
 
 
 def _note_items(names: Names, name: str, following: Sequence[dis.Instruction]) -> None:

@@ -27,7 +27,6 @@ _MAX_FUNCTIONS = 512
 _LIBRARIES = {"nativenn", "numpy", *sys.stdlib_module_names}
 _IMPLICIT_METHODS = ("__call__", "__getitem__", "__float__")
 _CONSTRUCTORS = ("__init__", "__post_init__")
-_REFLECTION = {"getattr", "hasattr", "vars", "asdict", "astuple", "__dict__"}
 _LEAVES = (type(None), Number, str, bytes, np.generic, Tensor)
 MISSING = object()
 
@@ -114,7 +113,8 @@ class Search:
         except Exception:  # an empty cell, or a missing attribute in a branch that does not run
             return
         if is_stable:
-            self._queue.append((value, name))
+            if value is not MISSING:
+                self._queue.append((value, name))
             if not (issubclass(type(value), ModuleType) and _is_library(vars(value))):
                 self.captures[place] = Capture(read, value, name)
 
@@ -163,18 +163,16 @@ class Search:
         self._capture_variables(function.__globals__, names.variables - set(code.co_freevars))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if name in names.variables and name != "__class__":
-                self._capture(
-                    (id(cell), "cell", None), partial(getattr, cell, "cell_contents"), name
-                )
+                read = partial(getattr, cell, "cell_contents")
+                self._capture((id(cell), "cell", None), read, name)
         self._follow(function.__defaults__, *(function.__kwdefaults__ or {}).values())
         self._follow(*map(sys.modules.get, names.imported))
         self._capture_variables(vars(function), self.names.attributes)
 
     def _capture_variables(self, namespace: Mapping[str, object], names: set[str]) -> None:
         for name in sorted(names & namespace.keys()):
-            self._capture(
-                (id(namespace), "variable", name), partial(getitem, namespace, name), name
-            )
+            read = partial(getitem, namespace, name)
+            self._capture((id(namespace), "variable", name), read, name)
 
     def _visit_items(self, container: object, name: str | None) -> None:
         """Capture the items that the code indexes by constants, or all if it may read any."""
@@ -206,7 +204,7 @@ class Search:
         own = {} if is_class else getattr(owner, "__dict__", {})
         self._follow(own.get("__wrapped__"))
         names = set(self.names.attributes)
-        if not _REFLECTION.isdisjoint(names | self.names.variables):
+        if self.names.reads_any_attribute:
             self._capture_member((id(own), "contents", None), own.__len__)
             names |= own.keys()
         implicit = {*_IMPLICIT_METHODS, *_CONSTRUCTORS} if is_class else set(_IMPLICIT_METHODS)
@@ -223,6 +221,7 @@ class Search:
         fallback = None if is_class else getattr(type(owner), "__getattr__", None)
         if fallback is not None and not is_library_code(fallback):
             stored |= names - descriptors
+        stored |= self.names.optional_attributes - descriptors
         for name in sorted(stored):
-            read = partial(getattr, owner, name)
+            read = partial(getattr, owner, name, MISSING)
             self._capture_member((id(owner), "attribute", name), read, name)
