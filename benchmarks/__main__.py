@@ -12,6 +12,7 @@ import nativenn
 from benchmarks import (
     contention,
     estimators,
+    layering,
     modules,
     networks,
     onnx_models,
@@ -21,6 +22,7 @@ from benchmarks import (
     relatives,
     report,
     sequences,
+    short_calls,
     sweep,
     transformers,
 )
@@ -85,7 +87,14 @@ GROUPS = {
     "conv3d": ("3-D convolution", operations.volumes, spread()),
 }
 # These time their own work, and return its figures.
-MODULES = {"sweep": sweep, "onnx": onnx_shapes, "process": process, "contention": contention}
+MODULES = {
+    "layers": layering,
+    "calls": short_calls,
+    "sweep": sweep,
+    "onnx": onnx_shapes,
+    "process": process,
+    "contention": contention,
+}
 
 
 def main():

@@ -6,6 +6,7 @@ import numpy as np
 
 from benchmarks.race import assert_agree, paired_ratio
 from benchmarks.report import Figure
+from benchmarks.sequences import CLASSES, WORDS, Encoder
 from nativenn import Chain, models, nn, optim, traits
 from nativenn.backends.native import NativeBackend
 from nativenn.bench import measure
@@ -42,12 +43,11 @@ USED = {"a chain's gemm": lambda: Chain(OnlyGemm, "native"), "a subclass's pooli
 
 
 def resnet18(backend):
-    return models.resnet18(10, input_shape=(3, 128, 128), backend=backend)
+    return models.resnet18(CLASSES, input_shape=(3, 128, 128), backend=backend)
 
 
 def encoder(backend):
-    blocks = [nn.TransformerEncoderLayer(4, 512) for _ in range(4)]
-    return nn.Model([*blocks, nn.Flatten(), nn.Linear(10)], (64, 128), backend=backend)
+    return nn.Model(Encoder(128, 4, 4), nn.Input((64,), "int64"), backend=backend)
 
 
 def shares(make, backends, batch, training, rounds):
@@ -56,8 +56,11 @@ def shares(make, backends, batch, training, rounds):
         name: make(backend()) for name, backend in {"native": NativeBackend, **backends}.items()
     }
     rng = np.random.default_rng(0)
-    x = rng.random((batch, *built["native"].input_shape), np.float32)
-    y = rng.integers(0, 10, batch)
+    if make is encoder:
+        x = rng.integers(WORDS, size=(batch, 64))
+    else:
+        x = rng.random((batch, 3, 128, 128), np.float32)
+    y = rng.integers(CLASSES, size=batch)
     sides = {}
     for name, model in built.items():
         assert_agree(name, model.predict(x), built["native"].predict(x))

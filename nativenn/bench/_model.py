@@ -82,10 +82,7 @@ def bench_model(
             ]
             for name, backend in sides.items()
         }
-        jobs = [
-            Job(op, partial(copy.deepcopy, call), KERNELS[op].multiply_adds(call) or None)
-            for call in calls.values()
-        ]
+        jobs = [Job(op, partial(copy.deepcopy, call)) for call in calls.values()]
         timed = time_jobs(sides, jobs, rows, schedule)
         results.results += timed
         if progress is not None:

@@ -13,7 +13,7 @@ import nativenn
 from nativenn import models, nn, optim, traits
 from nativenn._graph.workspace import MAX_UNSHARED
 from nativenn.backends.numpy import NumpyBackend
-from nativenn.traits._call import Call
+from nativenn.traits._call import CheckedCall
 from nativenn.traits._kernel import TRAITS
 from tests.bounds import assert_exact, assert_within
 from tests.graph.backends import Checked
@@ -121,7 +121,7 @@ def test_a_steady_step_allocates_no_tensors():
 def test_a_steady_step_repeats_no_checks(monkeypatch):
     trainer, x, y = _step(models.small_cnn(backend="numpy"))
     trainer.model.predict(x)
-    monkeypatch.setattr(Call, "__init__", None)
+    monkeypatch.setattr(CheckedCall, "__init__", None)
     assert math.isfinite(trainer.step(x, y))
     assert trainer.model.predict(x).shape == (2, 10)
 

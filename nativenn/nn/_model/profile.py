@@ -13,6 +13,7 @@ from nativenn._dispatch.kernel_call import BoundCall
 from nativenn._graph.lower import Backend, kernel_calls
 from nativenn._graph.node import OUTPUT, Node
 from nativenn._graph.replay import Replay
+from nativenn._graph.tensor import Tensor
 from nativenn.ops._indexing import fetched_by
 from nativenn.ops._passes.epilogue import fused_steps
 from nativenn.ops._table import elementwise_chain
@@ -49,6 +50,8 @@ class Profile:
     """The kernels of a pass in the order that they run. It prints as a table, and their sums."""
 
     rows: tuple[Row, ...]
+    fixed_by: tuple[str, ...] = ()
+    """The lines of your code that fixed a free `Length`, so that each value is traced anew."""
 
     @property
     def seconds(self) -> float:
@@ -68,7 +71,10 @@ class Profile:
         sums = [("kernel", "calls", "time", "share", "rate")]
         for rows in sorted(kinds.values(), key=lambda rows: -sum(row.seconds for row in rows)):
             sums.append((rows[0].kernel, str(len(rows)), *self._figures(rows)))
-        return f"{_table(steps, '<<<<>>>')}\n\n{_table(sums, '<>>>>')}"
+        parts = [_table(steps, "<<<<>>>"), _table(sums, "<>>>>")]
+        for line in self.fixed_by:
+            parts.append(f"A length is fixed at {line}, so each other length is traced anew.")
+        return "\n\n".join(parts)
 
     def _figures(self, rows: list[Row]) -> tuple[str, str, str]:
         """Return the time, the share and the rate of some rows together."""
@@ -105,8 +111,20 @@ def profile(backend: Backend, replay: Replay, feeds: list[tuple[str, list[Any]]]
             for node, calls in kernels:
                 if node.stage == stage:
                     times[node].append(_time(backend, calls))
-    rows = (_row(backend, node, calls, statistics.median(times[node])) for node, calls in kernels)
-    return Profile(tuple(rows))
+    rows = [
+        _row(backend, _at_present_lengths(node, replay), calls, statistics.median(times[node]))
+        for node, calls in kernels
+    ]
+    return Profile(tuple(rows), tuple(dict.fromkeys(replay.placement.cached.fixed_by)))
+
+
+def _at_present_lengths(node: Node, replay: Replay) -> Node:
+    def sized(t: Tensor) -> Tensor:
+        return Tensor(replay.evaluated(t.shape), t.dtype)
+
+    inputs = tuple(None if t is None else sized(t) for t in node.inputs)
+    outputs, options = tuple(map(sized, node.outputs)), replay.evaluated(node.options)
+    return replace(node, inputs=inputs, outputs=outputs, options=options)
 
 
 def _time(backend: Backend, calls: list[BoundCall]) -> float:
