@@ -9,7 +9,7 @@ from nativenn._arguments import describe, non_negative
 from nativenn._dispatch.kernel_call import KernelCall
 from nativenn._interrupts import uninterrupted
 from nativenn.optim._settings import CHECKS, Groups, Rate, checked_groups
-from nativenn.optim._update import Inputs, State, Update
+from nativenn.optim._update import Scalars, State, Update
 from nativenn.traits import Unsupported
 
 
@@ -33,11 +33,11 @@ class Optimizer:
         self.steps = 0
         self._model: Any = None
         self._states: dict[str, State] = {}
-        self._plan: _Plan | None = None
+        self._binder: _Binder | None = None
         self._rules()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_plan": None}
+        return {**vars(self), "_binder": None}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in CHECKS:
@@ -53,10 +53,10 @@ class Optimizer:
         """
         if model is not self._model:
             self._attach(model)
-        store, plan = model._store, self._plan
-        if plan is None or plan.store is not store or plan.frozen is not store.frozen:
-            plan = self._plan = _Plan(self, store)
-        uninterrupted(self._apply, plan.update_for(self), store)
+        store, binder = model._store, self._binder
+        if binder is None or binder.store is not store or binder.frozen is not store.frozen:
+            binder = self._binder = _Binder(self, store)
+        uninterrupted(self._apply, binder.update_for(self), store)
 
     def _apply(self, update: Update, store: Any) -> None:
         store.changes += 1
@@ -72,7 +72,7 @@ class Optimizer:
         # The dicts are checked again, since they can be changed in place.
         for settings in ({}, *checked_groups(self, self.groups or {}).values()):
             rule = object.__new__(type(self))
-            vars(rule).update(vars(self), **settings, _plan=None)
+            vars(rule).update(vars(self), **settings, _binder=None)
             rule._check()
             rules.append(rule)
         return rules
@@ -108,10 +108,10 @@ class Optimizer:
         """Refuse settings that do not go together."""
 
     def _numbers(self, lr: float) -> dict[str, float]:
-        """Return the values of the `Inputs` that `_calls` uses."""
+        """Return the values of the `Scalars` that `_calls` uses."""
         raise NotImplementedError("use Sgd, RmsProp, Adam or AdamW")
 
-    def _calls(self, param: Any, grad: Any, state: State, inputs: Inputs) -> Iterator[KernelCall]:
+    def _calls(self, param: Any, grad: Any, state: State, inputs: Scalars) -> Iterator[KernelCall]:
         """Yield the calls that update one parameter.
 
         Which they are may depend on whether each setting is zero, but not on its value.
@@ -123,11 +123,11 @@ class _Group(NamedTuple):
     """Parameters that share their settings. The first group has those that no prefix names."""
 
     rule: Optimizer
-    inputs: Inputs
+    inputs: Scalars
     own_lr: Rate | None
 
 
-class _Plan:
+class _Binder:
     """Keeps an optimizer's `Update` in line with its settings, for one set of frozen parameters."""
 
     def __init__(self, optimizer: Optimizer, store: Any) -> None:
@@ -161,7 +161,7 @@ class _Plan:
         if structure == self._structure:
             inputs = [group.inputs for group in self._groups]
         else:
-            inputs = [Inputs() for _ in rules]
+            inputs = [Scalars() for _ in rules]
             self._update = None
         own_rates = [None, *(settings.get("lr") for settings in given.values())]
         self._constant_lr = None

@@ -12,7 +12,7 @@ from nativenn import traits
 from nativenn._dispatch.kernel_call import KernelCall
 from nativenn.optim._optimizer import Optimizer
 from nativenn.optim._settings import Rate
-from nativenn.optim._update import Inputs, State
+from nativenn.optim._update import Scalars, State
 
 
 @dataclass(eq=False, kw_only=True)
@@ -32,7 +32,7 @@ class Sgd(Optimizer):
     def _numbers(self, lr: float) -> dict[str, float]:
         return {"lr": lr, "momentum": self.momentum, "weight_decay": self.weight_decay}
 
-    def _calls(self, param: Any, grad: Any, state: State, inputs: Inputs) -> Iterator[KernelCall]:
+    def _calls(self, param: Any, grad: Any, state: State, inputs: Scalars) -> Iterator[KernelCall]:
         yield KernelCall(
             "_sgd_step",
             param,
@@ -66,7 +66,7 @@ class Adam(Optimizer):
             "weight_decay": self.weight_decay,
         }
 
-    def _calls(self, param: Any, grad: Any, state: State, inputs: Inputs) -> Iterator[KernelCall]:
+    def _calls(self, param: Any, grad: Any, state: State, inputs: Scalars) -> Iterator[KernelCall]:
         yield KernelCall(
             "_adam_step",
             param,
@@ -121,7 +121,7 @@ class RmsProp(Optimizer):
             "momentum": self.momentum,
         }
 
-    def _calls(self, param: Any, grad: Any, state: State, inputs: Inputs) -> Iterator[KernelCall]:
+    def _calls(self, param: Any, grad: Any, state: State, inputs: Scalars) -> Iterator[KernelCall]:
         if self.weight_decay:
             decayed = state.scratch()
             yield KernelCall("_copy", decayed, grad)

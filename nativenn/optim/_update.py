@@ -33,7 +33,7 @@ class State(dict[str, Any]):
         return self._backend.empty(self._shape, self._dtype)
 
 
-class Inputs(dict[str, float | Cell]):
+class Scalars(dict[str, float | Cell]):
     """The numbers that the calls of one group of parameters take, by name.
 
     Reading a cell costs about as much as updating a small tensor. So a number is bound as it is

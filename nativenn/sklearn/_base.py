@@ -22,7 +22,7 @@ FEATURES: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.flo
 _OPTIMIZERS = {"adam": optim.Adam, "adamw": optim.AdamW, "sgd": optim.Sgd, "rmsprop": optim.RmsProp}
 
 
-class Network(BaseEstimator):  # type: ignore[misc]
+class NetworkEstimator(BaseEstimator):  # type: ignore[misc]
     def __init__(
         self,
         layers: Any = (100,),

@@ -9,10 +9,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
 from nativenn import nn
-from nativenn.sklearn._base import FEATURES, Array, Network, sample_weights
+from nativenn.sklearn._base import FEATURES, Array, NetworkEstimator, sample_weights
 
 
-class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
+class Classifier(ClassifierMixin, NetworkEstimator):  # type: ignore[misc]
     """A network that is trained on cross-entropy, for labels of any type.
 
     ``layers`` is hidden widths, each with a ReLU, or layers, or a module; a linear layer to the
@@ -101,7 +101,7 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
         return probabilities
 
 
-class Regressor(RegressorMixin, Network):  # type: ignore[misc]
+class Regressor(RegressorMixin, NetworkEstimator):  # type: ignore[misc]
     """A network that is trained on the mean squared error, for one target or several.
 
     It takes the settings of `Classifier`, but for ``class_weight``.

@@ -116,7 +116,7 @@ def test_a_changing_rate_binds_the_update_no_more_after_its_first_change():
     updates = []
     for _ in range(9):
         optimizer.step(model)
-        updates.append(optimizer._plan.update_for(optimizer))
+        updates.append(optimizer._binder.update_for(optimizer))
     assert len(set(updates)) == 1
 
 

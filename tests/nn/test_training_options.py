@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from nativenn import nn, ops, optim
+from nativenn import nn, ops, optim, traits
+from nativenn.backends.numpy import NumpyBackend
 from tests.bounds import assert_exact, assert_rounded, assert_within
 from tests.nn.support import (
     SAME_FORMULA,
@@ -92,6 +93,19 @@ def test_an_infinite_slope_at_a_finite_loss_names_its_parameter(backend):
     before = model.state_dict()
     with pytest.raises(nn.NonFiniteLoss, match=r"that of '0\.weight'"):
         nn.Trainer(model, root, optim.Adam()).step([[0]], [0])
+    assert_same_state(model, before)
+
+
+def test_a_backend_that_cannot_sum_still_has_its_gradients_checked():
+    able = (traits.Linear, traits.Tanh, traits.Mse, traits.Sgd)
+    hooks = {
+        name: getattr(NumpyBackend, name) for trait in able for name in trait.__abstractmethods__
+    }
+    backend = type("Small", able, hooks | {"_scaled_diff": NumpyBackend._scaled_diff})()
+    model = nn.Model([nn.Linear(1), nn.Tanh()], 1, backend=backend)
+    before = model.state_dict()
+    with pytest.raises(nn.NonFiniteLoss, match="a gradient is not finite"):
+        nn.Trainer(model, nn.MseLoss(), optim.Sgd()).step([[np.inf]], [0])
     assert_same_state(model, before)
 
 

@@ -17,7 +17,7 @@ _CLIPPING_EPS = 1e-6  # PyTorch's clip_grad_norm_ adds this to the norm.
 _LEAST_FACTOR = 1e-30
 
 
-class Gradients:
+class LiveGradients:
     """The live gradients of the parameters that learn while ``frozen`` are the frozen ones."""
 
     def __init__(self, store: Store) -> None:
@@ -116,7 +116,7 @@ class Accumulator:
         self.local_divisor: float | None = None
         """If the means are of this rank's parts alone, the sum of those parts' divisors."""
 
-    def blend_into(self, gradients: Gradients, divisor: float, ranks: int) -> float:
+    def blend_into(self, gradients: LiveGradients, divisor: float, ranks: int) -> float:
         """Turn a batch's gradients into the mean with the earlier ones. Return its divisor."""
         earlier = self.divisor / ranks if self.local_divisor is None else self.local_divisor
         if not earlier:
@@ -132,7 +132,7 @@ class Accumulator:
         return total
 
     def add(
-        self, gradients: Gradients, divisor: float, weight: float, local_divisor: float | None
+        self, gradients: LiveGradients, divisor: float, weight: float, local_divisor: float | None
     ) -> None:
         """Count a batch, and keep the gradients that `blend_into` has left."""
         backend, grads = gradients.backend, gradients.tensors

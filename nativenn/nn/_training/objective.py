@@ -90,11 +90,13 @@ class _BuiltInObjective(Objective):
     loss: BuiltInLoss
 
     def __init__(self, loss: BuiltInLoss, output: object, y: Batch, weights: Array | None) -> None:
-        self.loss, self._output_shape = loss, _output_shape(loss, output)
         y = _one_array(loss, y)
+        super().__init__(loss, len(y))
+        self._output_shape = _output_shape(loss, output)
         self._check = loss._target_check(y, self._output_shape)
         self._is_traced = _is_traced(loss)
         arrays, _, weight = loss._weigh(self._check(y), self._output_shape, weights)
+        # Without factors, every batch of this plan weighs the same.
         self._fixed_weight = weight if len(arrays) == 1 else None
 
     def prepare(self, y: Any, weights: Array | None) -> tuple[Any, list[Array], float, float]:

@@ -37,7 +37,7 @@ class TrainingState(NamedTuple):
     metrics: Metrics
 
 
-def describe(
+def to_section(
     loss: Loss, optimizer: optim.Optimizer, run: TrainingState
 ) -> tuple[dict[str, Any], Arrays]:
     """Return the trainer's section of the description, and its tensors."""
@@ -185,7 +185,7 @@ def read_state(file: Checkpoint, model: Model, metrics: Metrics) -> TrainingStat
 def _read_group(
     file: Checkpoint, group: str, like: Mapping[str, Any], names: Iterable[Any]
 ) -> Arrays:
-    """Return a group's tensors, which must be these, and each like the model's of its name."""
+    """Return a group's tensors, which must have these names and match those in ``like``."""
     unknown = [name for name in names if name not in like]
     if unknown:
         raise ValueError(f"it has {group} values for {listed(unknown)}, which the model lacks")
@@ -209,21 +209,31 @@ def read_optimizer(
         prefix: _decoded(own, given.pop(prefix, {}), f"as groups={{{prefix!r}: {{'lr': ...}}}}")
         for prefix, own in dict(saved.get("groups", {})).items()
     }
-    optimizer.groups = kept | given or None
+    optimizer.groups = (kept | given) or None
     optimizer._attach(model)
     optimizer.steps = integer("trainer", "steps", saved["steps"])
-    params, entries, group = model._store.params, dict(saved["state"]), "optimizer"
+    _read_optimizer_states(file, model, optimizer)
+    return optimizer
+
+
+def _read_optimizer_states(file: Checkpoint, model: Model, optimizer: optim.Optimizer) -> None:
+    saved = _section(file)
+    params, entries = model._store.params, dict(saved["state"])
     unknown = entries.keys() - params.keys()
     if unknown:
         raise ValueError(f"it has optimizer state for {min(unknown)!r}, which is no parameter")
-    names = {f"{group}/{n}/{key}": (n, key) for n, e in entries.items() for key in e["tensors"]}
-    file.expect(group, {full: (params[n].shape, model.dtype) for full, (n, _) in names.items()})
+    owners = {
+        f"optimizer/{name}/{key}": (name, key)
+        for name, entry in entries.items()
+        for key in entry["tensors"]
+    }
+    expected = {full: (params[name].shape, model.dtype) for full, (name, _) in owners.items()}
+    file.expect("optimizer", expected)
     for name, entry in entries.items():
         steps = integer("trainer", "steps", entry["steps"])
         optimizer._states[name] = State(model.backend, params[name], steps)
-    for full, (name, key) in sorted(names.items()):
+    for full, (name, key) in sorted(owners.items()):
         file.load(model.backend, full, optimizer._states[name][key])
-    return optimizer
 
 
 def _class_named(what: str, classes: dict[str, Any], name: Any) -> Any:

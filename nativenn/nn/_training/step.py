@@ -9,7 +9,7 @@ from nativenn._interrupts import uninterrupted
 from nativenn.nn._model.model import Model
 from nativenn.nn._training.backup import Backup
 from nativenn.nn._training.batches import AnyBatch, checked_batch
-from nativenn.nn._training.gradients import Accumulator, Gradients, clipping_factor
+from nativenn.nn._training.gradients import Accumulator, LiveGradients, clipping_factor
 from nativenn.nn._training.losses import Loss
 from nativenn.nn._training.objective import load_batch
 from nativenn.nn._training.ranks import Ranks
@@ -62,7 +62,7 @@ class Stepper:
         self.accumulator = Accumulator()
         # These hold bound calls, so they are made on first need and never pickled.
         self._backup: Backup | None = None
-        self._gradients: Gradients | None = None
+        self._gradients: LiveGradients | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_backup": None, "_gradients": None}
@@ -90,7 +90,7 @@ class Stepper:
         store, accumulator = self.model._store, self.accumulator
         gradients = self._gradients
         if gradients is None or gradients.frozen is not store.frozen:
-            gradients = self._gradients = Gradients(store)
+            gradients = self._gradients = LiveGradients(store)
         if self._backup is None and store.state:
             self._backup = Backup(self.model._root, store)
         if self._backup is not None:
@@ -159,7 +159,7 @@ class Stepper:
         return value, divisor, weight, samples
 
     def _run_on_ranks(
-        self, ranks: Ranks, gradients: Gradients, loss: Loss, batch: AnyBatch, keep_local: bool
+        self, ranks: Ranks, gradients: LiveGradients, loss: Loss, batch: AnyBatch, keep_local: bool
     ) -> tuple[BatchResult, float | None]:
         """Run both passes, and average over the ranks.
 
@@ -194,7 +194,7 @@ class Stepper:
         return result, local_divisor if keep_local else None
 
     def _update(
-        self, optimizer: Optimizer, gradients: Gradients, divisor: float, weight: float
+        self, optimizer: Optimizer, gradients: LiveGradients, divisor: float, weight: float
     ) -> bool:
         """Check, clip and apply the gradients, unless they weigh nothing. Say whether it did."""
         accumulator = self.accumulator
@@ -223,7 +223,7 @@ class Stepper:
         self.accumulator.clear()
 
 
-def _require_finite(gradients: Gradients) -> None:
+def _require_finite(gradients: LiveGradients) -> None:
     failures = gradients.finite.failures()
     if failures:
         raise _NotFinite(f"a gradient is not finite (that of {failures[0]!r})")

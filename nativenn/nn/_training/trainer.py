@@ -18,7 +18,13 @@ from nativenn.nn._layers.base import Part
 from nativenn.nn._model.load import read_model
 from nativenn.nn._model.model import Model
 from nativenn.nn._training import resume
-from nativenn.nn._training.batches import EMPTY_BATCH, AnyBatch, training_stream, validation_data
+from nativenn.nn._training.batches import (
+    EMPTY_BATCH,
+    AnyBatch,
+    DataSet,
+    training_stream,
+    validation_data,
+)
 from nativenn.nn._training.evaluation import Evaluator, Metrics, checked_metrics
 from nativenn.nn._training.losses import BuiltInLoss, Loss
 from nativenn.nn._training.objective import checked_data
@@ -145,7 +151,7 @@ class Trainer:
         With ``comm``, each rank passes the same arrays and takes its share of every batch of
         ``batch_size``. A stream holds that rank's batches alone.
         """
-        op, model, ranks = "fit", self._model, self._ranks
+        op, model = "fit", self._model
         epochs, size = integer(op, "epochs", epochs), integer(op, "batch_size", batch_size, 1)
         shuffle = flag(op, "shuffle", shuffle)
         shown = flag(op, "progress", progress) and self._is_first_rank()
@@ -170,14 +176,7 @@ class Trainer:
         for _ in range(epochs):
             if patience and self._best and self._best.epochs_since >= patience:
                 break
-            batches: Iterable[AnyBatch]
-            if data is None:
-                batches = training_stream(x, model._columns, ranks)
-                count = operator.length_hint(x) or None
-            else:
-                seed = np.random.SeedSequence(model._store.seed, spawn_key=(self.epoch,))
-                batches = data.x.ahead(data.epoch(size, seed if shuffle else None, ranks))
-                count = -(-data.count // size)
+            batches, count = self._epoch_batches(x if data is None else data, size, shuffle)
             with closing(Progress(f"epoch {self.epoch + 1}", count, shown)) as bar:
                 results = {"loss": expecting_updates(self._train, batches, bar)}
                 if held_out:
@@ -190,6 +189,18 @@ class Trainer:
             model._store.assign(self._best.tensors, strict=True)
         self._best = None
         return {name: list(values) for name, values in self.history.items()}
+
+    def _epoch_batches(
+        self, data: DataSet | Iterable[Any], size: int, shuffle: bool
+    ) -> tuple[Iterable[AnyBatch], int | None]:
+        """Return the batches of the next epoch, and their number if it is known."""
+        if not isinstance(data, DataSet):
+            batches = training_stream(data, self._model._columns, self._ranks)
+            return batches, operator.length_hint(data) or None
+        seed = None
+        if shuffle:
+            seed = np.random.SeedSequence(self._model._store.seed, spawn_key=(self.epoch,))
+        return data.x.ahead(data.epoch(size, seed, self._ranks)), math.ceil(data.count / size)
 
     def _train(self, batches: Iterable[AnyBatch], bar: Progress) -> float:
         """Return the mean loss of an epoch, which leaves no batch waiting for an update."""
@@ -252,7 +263,7 @@ class Trainer:
             run = resume.TrainingState(
                 self.epoch, self.history, self._best, self._stepper, self._metrics
             )
-            section, tensors = resume.describe(self.loss, self.optimizer, run)
+            section, tensors = resume.to_section(self.loss, self.optimizer, run)
             self._model._write(path, {"trainer": section}, tensors, metadata)
 
     @classmethod
