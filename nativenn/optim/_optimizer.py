@@ -173,14 +173,18 @@ class _Binder:
 
     def _assign_inputs(self, optimizer: Optimizer) -> None:
         lr, step = optimizer.lr, optimizer.steps + 1
-        self._constant_lr, has_schedule = None, False
+        # Both are put back at the end, so that an error or Ctrl-C here leaves nothing stale.
+        update = self._update
+        self._update = self._constant_lr = None
+        has_schedule = False
         for rule, inputs, own_lr in self._groups:
             rate = lr if own_lr is None else own_lr
             if callable(rate):
                 has_schedule = True
                 rate = non_negative(type(optimizer).__name__, f"lr({step})", rate(step))
             if not inputs.assign(rule._numbers(rate)):
-                self._update = None
+                update = None
+        self._update = update
         if not has_schedule:
             self._constant_lr = lr
 

@@ -74,13 +74,11 @@ class LiveGradients:
         sizes = [math.prod(grad.shape) for grad in self.tensors.values()]
         shared = backend.zeros(max(sizes, default=0), self._dtype)
         for grad, size in zip(self.tensors.values(), sizes, strict=True):
-            if size:
-                zeros = (
-                    shared[:size] if can_cut(backend, shared) else backend.zeros(size, self._dtype)
-                )
-                calls.append(
-                    (size, bind(backend, KernelCall("_mse", grad.reshape((size,)), zeros)))
-                )
+            if not size:
+                continue
+            zeros = shared[:size] if can_cut(backend, shared) else backend.zeros(size, self._dtype)
+            mean_square = bind(backend, KernelCall("_mse", grad.reshape((size,)), zeros))
+            calls.append((size, mean_square))
         return calls
 
     def norm(self) -> float:
