@@ -98,7 +98,12 @@ def test_an_infinite_slope_at_a_finite_loss_names_its_parameter(backend):
 
 def test_a_backend_that_cannot_sum_still_has_its_gradients_checked():
     able = (traits.Linear, traits.Tanh, traits.Mse, traits.Sgd)
-    names = ["_scaled_diff", "_tanh_grad", *(n for t in able for n in t.__abstractmethods__)]
+    names = [
+        "_scaled_diff",
+        "_tanh_grad",
+        "_bias_grad",
+        *(n for t in able for n in t.__abstractmethods__),
+    ]
     backend = type("Small", able, {name: getattr(NumpyBackend, name) for name in names})()
     model = nn.Model([nn.Linear(1), nn.Tanh()], 1, backend=backend)
     before = model.state_dict()
