@@ -41,7 +41,7 @@ class ArenaLayout:
         self.sizes: dict[np.dtype[Any], int] = defaultdict(int)
         """The number of elements of each type that the arena needs."""
         self._place(buffers)
-        self.bytes = sum(size * dtype.itemsize for dtype, size in self.sizes.items())
+        self.bytes: int = sum(size * dtype.itemsize for dtype, size in self.sizes.items())
 
     def fits(self, values: Sequence[Any]) -> bool:
         """Say whether every buffer has room at these values of the lengths."""
