@@ -8,6 +8,7 @@ from nativenn.ops._arithmetic import abs, clip, maximum, minimum, square, where
 from nativenn.ops._attention import attention
 from nativenn.ops._base import stop_gradient
 from nativenn.ops._conv import conv, conv_transpose
+from nativenn.ops._creation import arange, eye, full, ones, ones_like, tril, triu, zeros, zeros_like
 from nativenn.ops._elementwise import (
     cos,
     elu,
@@ -27,7 +28,7 @@ from nativenn.ops._elementwise import (
     sqrt,
     tanh,
 )
-from nativenn.ops._indexing import flip, pad, take, take_along_axis
+from nativenn.ops._indexing import flip, take, take_along_axis
 from nativenn.ops._losses import cross_entropy
 from nativenn.ops._movement import (
     broadcast_to,
@@ -40,6 +41,7 @@ from nativenn.ops._movement import (
     swapaxes,
     transpose,
 )
+from nativenn.ops._padding import pad
 from nativenn.ops._pool import avg_pool, max_pool
 from nativenn.ops._products import linear, matmul
 from nativenn.ops._random import dropout, random_normal, random_uniform
@@ -50,6 +52,7 @@ from nativenn.ops._softmax import log_softmax, softmax
 
 __all__ = [
     "abs",
+    "arange",
     "argmax",
     "attention",
     "avg_pool",
@@ -66,7 +69,9 @@ __all__ = [
     "erf",
     "exp",
     "expand_dims",
+    "eye",
     "flip",
+    "full",
     "gelu",
     "group_norm",
     "hard_sigmoid",
@@ -86,6 +91,8 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "ones",
+    "ones_like",
     "pad",
     "random_normal",
     "random_uniform",
@@ -109,6 +116,10 @@ __all__ = [
     "take_along_axis",
     "tanh",
     "transpose",
+    "tril",
+    "triu",
     "var",
     "where",
+    "zeros",
+    "zeros_like",
 ]

@@ -1,5 +1,6 @@
 """The operators of `Tensor`, and choices between elements. Integers and booleans go to NumPy."""
 
+import numbers
 from collections.abc import Callable
 
 import numpy as np
@@ -128,6 +129,8 @@ def power(x: Operand, exponent: Operand) -> Tensor:
     """Return ``x ** exponent``. For a small whole exponent, it is a product."""
     if not is_number(exponent):
         a, b = alike("power", x, exponent)
+        if a.dtype.kind != "f" and isinstance(exponent, numbers.Integral) and exponent < 0:
+            a, b = floats("power", x, exponent)
         return _power(a, b) if a.dtype.kind == "f" else ufunc("power", a, b)
     if isinstance(exponent, int) and exponent >= 0 and tensor("power", x).dtype.kind != "f":
         return ufunc("power", *alike("power", x, exponent))

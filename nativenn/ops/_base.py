@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import (
     Any,
     Concatenate,
@@ -16,14 +16,17 @@ from typing import (
 )
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from nativenn._arguments import FLOATS, INT64, Shape, broadcast_shape, describe
 from nativenn._dispatch.registry import get_backend
 from nativenn._frames import users_line
 from nativenn._graph.compiled import Runner, as_array
+from nativenn._graph.lower import Backend, BackendTensor
+from nativenn._graph.node import Calls
 from nativenn._graph.tensor import FUNCTIONS, Spec, Tensor
 from nativenn._graph.trace import ACTIVE, current, operation
+from nativenn._lengths import Length, present, symbols_in
 
 BOOL = np.dtype(bool)
 _FLOAT_TYPES = set(FLOATS)
@@ -89,7 +92,7 @@ def alike(op: str, *operands: Operand, floating: bool = False) -> list[Tensor]:
     types = {x.dtype if type(x) is Tensor else None for x in operands}
     if len(types) == 1 and types <= _FLOAT_TYPES:
         return cast("list[Tensor]", list(operands))
-    given = [x if isinstance(x, Tensor) else as_array(op, x) for x in operands]
+    given = [x if isinstance(x, Tensor) else present_array(op, x) for x in operands]
     float_types = [x.dtype for x in given if isinstance(x, Tensor) and x.dtype in FLOATS]
     if float_types:
         dtype = max(float_types)
@@ -97,44 +100,101 @@ def alike(op: str, *operands: Operand, floating: bool = False) -> list[Tensor]:
         dtype = current().dtype
     else:
         dtype = _integer_type(operands, [x.dtype for x in given])
-    with np.errstate(over="ignore"):
-        return [
-            astype(x, dtype) if isinstance(x, Tensor) else current().constant(x.astype(dtype))
-            for x in given
-        ]
+    return [
+        astype(x, dtype) if isinstance(x, Tensor) else _constant(operand, x, dtype)
+        for operand, x in zip(operands, given, strict=True)
+    ]
 
 
 def _integer_type(operands: Sequence[Operand], types: list[np.dtype[Any]]) -> np.dtype[Any]:
     """Return the common type, which one of Python's integers widens only if it does not fit."""
-    typed = [dtype for x, dtype in zip(operands, types, strict=True) if type(x) is not int]
+    typed = [dtype for x, dtype in zip(operands, types, strict=True) if not _is_python_integer(x)]
     dtype = np.result_type(*typed) if typed else INT64
     for x in operands:
-        if type(x) is int and (
-            dtype == BOOL or not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
-        ):
+        if dtype == INT64 or not _is_python_integer(x):
+            continue
+        if dtype == BOOL or not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max:
             dtype = np.result_type(dtype, INT64)
     return dtype
 
 
+def _is_python_integer(x: Any) -> TypeGuard[int]:
+    return type(present(x)) is int
+
+
+def present_array(op: str, x: object) -> NDArray[Any]:
+    """Return an array-like as an array, with the present value of each `Length` in it."""
+    return as_array(op, _present_values(x) if symbols_in(x) else x)
+
+
+def _present_values(x: Any) -> Any:
+    return list(map(_present_values, x)) if isinstance(x, (tuple, list)) else present(x)
+
+
+def numbers_in(x: Any) -> list[Any]:
+    """Return the numbers of an array-like, in order. A `Length` stays one."""
+    if isinstance(x, (tuple, list)):
+        return [number for entry in x for number in numbers_in(entry)]
+    # Arithmetic refuses a length whose trace has ended.
+    return [x * 1] if isinstance(x, Length) else np.ravel(x).tolist()
+
+
+def as_constant(op: str, x: object, dtype: np.dtype[Any]) -> Tensor:
+    """Return a number or nested lists of them as a tensor. Lengths among them stay free."""
+    return _constant(x, present_array(op, x), dtype)
+
+
+def _constant(x: object, array: NDArray[Any], dtype: np.dtype[Any]) -> Tensor:
+    if symbols_in(x):
+        return lengths_op(values=tuple(numbers_in(x)), shape=array.shape, dtype=dtype)
+    with np.errstate(over="ignore"):
+        return current().constant(array.astype(dtype))
+
+
+@operation(early=True)
+def lengths_op(values: tuple[float, ...], shape: Shape, dtype: np.dtype[Any]) -> Spec:
+    """A small tensor of numbers, of which some are lengths."""
+    return Spec(shape, dtype)
+
+
+@lengths_op.lowering
+def _lower_lengths(
+    backend: Backend, out: BackendTensor, values: Sequence[float], shape: Shape, dtype: DTypeLike
+) -> Calls:
+    # The values are still lengths only when a plan asks which hooks this calls, and runs nothing.
+    array = np.array(list(map(present, values))).reshape(shape)
+    with np.errstate(over="ignore"):
+        array = array.astype(dtype)
+    yield partial(backend._load, out, array)
+
+
 def filled(shape: Shape, value: float, dtype: np.dtype[Any]) -> Tensor:
-    """Return a constant, which takes no memory until a plan is bound."""
+    """Return a constant, which takes no memory until a plan is bound. Lengths stay free."""
+    if symbols_in((shape, value)):
+        return FUNCTIONS["broadcast_to"](as_constant("full", value, dtype), shape)
     return current().constant(np.broadcast_to(np.array(value, dtype), shape))
 
 
 def is_number(x: Operand) -> TypeGuard[float]:
-    """Say whether ``x`` is one number that is known while tracing."""
-    return isinstance(x, numbers.Real)
+    """Say whether ``x`` is one number that is known while tracing, and the same at every length."""
+    return isinstance(x, numbers.Real) and not isinstance(x, Length)
+
+
+def tensor_type(op: str, dtype: DTypeLike) -> np.dtype[Any]:
+    """Return ``dtype`` as one that a tensor may have."""
+    wanted = np.dtype(dtype)
+    if not (wanted in FLOATS or (wanted.kind in "biu" and wanted.isnative)):
+        raise TypeError(
+            f"{op}: dtype is {describe(str(wanted))}, but must be float32, float64, an integer "
+            "type or bool"
+        )
+    return wanted
 
 
 @public
 def astype(x: Operand, dtype: DTypeLike) -> Tensor:
     """Return ``x`` in another type."""
-    x, wanted = tensor("astype", x), np.dtype(dtype)
-    if not (wanted in FLOATS or (wanted.kind in "biu" and wanted.isnative)):
-        raise TypeError(
-            f"astype: dtype is {describe(str(wanted))}, but must be float32, float64, an integer "
-            "type or bool"
-        )
+    x, wanted = tensor("astype", x), tensor_type("astype", dtype)
     if x.dtype == wanted:
         return x
     mask = mask_behind(x)

@@ -13,18 +13,18 @@ from nativenn._arguments import (
     Shape,
     axis_of,
     broadcast_shape,
-    choice,
-    describe,
     first_outside,
-    real,
     subscript,
 )
 from nativenn._graph.node import Gradients, Node
 from nativenn._graph.tensor import Axes, Spec, Tensor
 from nativenn._graph.trace import operation, recorded
+from nativenn._lengths import Length
+from nativenn._lengths.sameness import same, same_shape
 from nativenn.ops._arithmetic import where
-from nativenn.ops._base import Operand, filled, numpy, passing, public, tensor
+from nativenn.ops._base import Operand, numpy, passing, public, tensor
 from nativenn.ops._movement import axes_of
+from nativenn.ops._slices import Part, from_front, part_of
 from nativenn.traits.movement import taken_shape
 
 
@@ -55,15 +55,11 @@ def _place_in_numpy(x: NDArray[Any], shape: Shape, starts: Shape, steps: Shape) 
     return whole
 
 
-def _sliced(x: Tensor, parts: list[range]) -> Tensor:
-    if parts == [range(length) for length in x.shape]:
+def _sliced(x: Tensor, parts: list[Part]) -> Tensor:
+    shape, steps = tuple(part.length for part in parts), tuple(part.step for part in parts)
+    if same_shape(shape, x.shape) and all(same(step, 1) for step in steps):
         return x
-    return slice_op(
-        x,
-        shape=tuple(map(len, parts)),
-        starts=tuple(part.start if part else 0 for part in parts),
-        steps=tuple(part.step if len(part) > 1 else 1 for part in parts),
-    )
+    return slice_op(x, shape=shape, starts=tuple(part.start for part in parts), steps=steps)
 
 
 @public
@@ -71,38 +67,9 @@ def flip(x: Operand, axis: Axes = None) -> Tensor:
     """Reverse the order of the elements along these axes, or along all."""
     x = tensor("flip", x)
     axes = axes_of("flip", axis, x.shape)
-    return _sliced(x, [range(n)[:: -1 if i in axes else 1] for i, n in enumerate(x.shape)])
-
-
-@public
-def pad(
-    x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: float = 0
-) -> Tensor:
-    """Pad by one width for all, or by ``(before, after)`` for all axes or for each.
-
-    The modes are NumPy's ``"constant"``, ``"edge"``, ``"reflect"``, ``"symmetric"`` and ``"wrap"``.
-    """
-    x, widths = tensor("pad", x), np.asarray(pad_width)
-    choice("pad", "mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
-    fits = widths.shape in [(), (1,), (2,), *((n, k) for n in (1, x.ndim) for k in (1, 2))]
-    if not (fits and widths.dtype.kind in "iu" and (widths >= 0).all()):
-        raise ValueError(
-            f"pad: pad_width is {pad_width}, but for shape {x.shape} it must be a width, a pair of "
-            f"them or {x.ndim} pairs, none negative"
-        )
-    pairs = np.broadcast_to(widths, (x.ndim, 2)).tolist()
-    if mode != "constant":
-        for axis, pair in enumerate(pairs):
-            if any(pair):
-                x = take(x, np.pad(np.arange(x.shape[axis]), pair, mode), axis)  # type: ignore[call-overload]
-        return x
-    shape = tuple(length + sum(pair) for length, pair in zip(x.shape, pairs, strict=True))
-    spacing = {"starts": tuple(before for before, _ in pairs), "steps": (1,) * x.ndim}
-    padded = place(x, shape=shape, **spacing)
-    if not real("pad", "constant_values", constant_values):
-        return padded
-    inside = place(filled(x.shape, 1, np.dtype(bool)), shape=shape, **spacing)
-    return where(inside, padded, filled((), constant_values, x.dtype))
+    steps = [-1 if i in axes else 1 for i in range(x.ndim)]
+    pairs = zip(x.shape, steps, strict=True)
+    return _sliced(x, [part_of(n, slice(None, None, step)) for n, step in pairs])
 
 
 def positions(op: str, indices: Operand, length: int, lowest: int | None = None) -> Tensor:
@@ -114,12 +81,15 @@ def positions(op: str, indices: Operand, length: int, lowest: int | None = None)
         hint = "; for a mask, write ops.where" if indices.dtype.kind == "b" else ""
         raise TypeError(f"{op}: the indices are {indices.dtype}, but must be integers{hint}")
     lowest = -length if lowest is None else lowest
-    return in_range(f"{op}: index", indices, length, f"an axis of length {length}", lowest)
+    return in_range(f"{op}: index", indices, length, "an axis of length {length}", lowest)
 
 
 @recorded
 def in_range(what: str, values: Tensor, length: int, owner: str, lowest: int = 0) -> Tensor:
-    """As `positions`, for an integer tensor. ``what`` and ``owner`` word the error."""
+    """As `positions`, for an integer tensor. ``what`` and ``owner`` word the error.
+
+    ``owner`` may have the fields ``{length}`` and ``{last}``, which are filled in if it is raised.
+    """
     options = (what, length, owner, lowest)
     return numpy(values, function=_checked, spec=Spec(values.shape, INT64), options=options)
 
@@ -132,6 +102,7 @@ def _checked(
         return wide
     wrong = indices[(indices < lowest) | (indices >= length)]
     if wrong.size:
+        owner = owner.format(length=length, last=length - 1)
         raise OutOfRange(
             f"{what} {wrong[0]} is out of range for {owner}, which takes {lowest} to {length - 1}"
         )
@@ -183,7 +154,7 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
 
 def embedding(op: str, table: Tensor, ids: Tensor, padding_id: int | None) -> Tensor:
     """Return the rows of ``table`` at integer ``ids``. Those at ``padding_id`` pass no gradient."""
-    ids = in_range(f"{op}: id", ids, table.shape[0], f"a table of {table.shape[0]} rows")
+    ids = in_range(f"{op}: id", ids, table.shape[0], "a table of {length} rows")
     rows = take_op(table, ids, axis=0)
     if padding_id is None:
         return rows
@@ -246,20 +217,21 @@ def _is_integer(entry: Any) -> bool:
 @recorded
 def _subscripted(x: Tensor, entries: list[Any]) -> Tensor:
     """Return ``x[entries]``, for an integer or a slice for each axis, and any ``None``s."""
-    parts: list[range] = []
+    parts: list[Part] = []
     shape: list[int] = []
     for entry in entries:
         if entry is None:
             shape.append(1)
             continue
-        whole = range(x.shape[len(parts)])
+        length = x.shape[len(parts)]
         if isinstance(entry, slice):
-            parts.append(_part(whole, entry))
-            shape.append(len(parts[-1]))
-        elif int(entry) in range(-len(whole), len(whole)):
-            parts.append(whole[int(entry) :][:1])
-        else:
+            parts.append(part_of(length, entry))
+            shape.append(parts[-1].length)
+            continue
+        at = entry if isinstance(entry, Length) else int(entry)
+        if not -length <= at < length:
             raise OutOfRange(f"index: {entry} is outside axis {len(parts)} of shape {x.shape}")
+        parts.append(Part(from_front(at, length), 1))
     return _sliced(x, parts).reshape(shape)
 
 
@@ -270,13 +242,3 @@ def _spelled_out(key: tuple[Any, ...], shape: Shape) -> list[Any]:
     if left < 0 or len(dots) > 1:
         raise IndexError(f"index: there are too many indices, or '...', for shape {shape}")
     return [*key[: dots[0]], *[slice(None)] * left, *key[dots[0] + 1 :]]
-
-
-def _part(whole: range, entry: slice) -> range:
-    for limit in (entry.start, entry.stop, entry.step):
-        if not (limit is None or isinstance(limit, numbers.Integral)):
-            raise TypeError(
-                f"index: a slice's limits decide a shape, so they must be integers, not "
-                f"{describe(limit)}"
-            )
-    return whole[entry]

@@ -22,7 +22,10 @@ from nativenn._graph.lower import Backend, BackendTensor
 from nativenn._graph.node import Calls, Gradients
 from nativenn._graph.tensor import Axes, Spec, Tensor
 from nativenn._graph.trace import current, operation
+from nativenn._lengths import larger, smaller
+from nativenn._lengths.sameness import same, same_shape
 from nativenn.ops._base import Operand, alike, filled, numpy, public, tensor
+from nativenn.ops._slices import from_front
 from nativenn.ops._table import Function
 from nativenn.traits.elementwise import concat_shape, split_shapes
 from nativenn.traits.movement import transposed_shape
@@ -65,7 +68,7 @@ def reshape(x: Operand, shape: int | Sequence[int]) -> Tensor:
             found = tuple(x.size // known if n == -1 else n for n in wanted)
     if -1 in found or math.prod(found) != x.size:
         raise ValueError(f"reshape: a tensor of shape {x.shape} does not fit shape {wanted}")
-    return x if found == x.shape else reshape_op(x, shape=found)
+    return x if same_shape(found, x.shape) else reshape_op(x, shape=found)
 
 
 @public
@@ -75,7 +78,7 @@ def squeeze(x: Operand, axis: Axes = None) -> Tensor:
     axes = axes_of("squeeze", axis, x.shape)
     if axis is not None and any(x.shape[i] != 1 for i in axes):
         raise ValueError(f"squeeze: axis {axis} of shape {x.shape} does not have length 1")
-    return x.reshape([n for i, n in enumerate(x.shape) if n != 1 or i not in axes])
+    return x.reshape([n for i, n in enumerate(x.shape) if i not in axes or n != 1])
 
 
 @public
@@ -116,7 +119,7 @@ def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
     axes = permutation("transpose", range(x.ndim)[::-1] if axes is None else axes, x.shape)
     x, earlier = transposed_from(x)
     axes = tuple(earlier[axis] for axis in axes)
-    moving = [axis for axis in axes if x.shape[axis] != 1]
+    moving = [axis for axis in axes if not same(x.shape[axis], 1)]
     if moving == sorted(moving):
         return x.reshape([x.shape[axis] for axis in axes])
     return transpose_op(x, axes=axes)
@@ -134,9 +137,9 @@ def swapaxes(x: Operand, axis1: int, axis2: int) -> Tensor:
 def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tensor:
     """Repeat ``x`` along the axes that it lacks or has once."""
     x, shape = tensor("broadcast_to", x), shape_of("broadcast_to", "shape", shape)
-    if broadcast_shape("broadcast_to", x.shape, shape) != shape:
+    if broadcast_shape("broadcast_to", shape, x.shape) != shape:
         raise ValueError(f"broadcast_to: shape {x.shape} does not broadcast to {shape}")
-    if x.size == math.prod(shape) != 0 or x.shape == shape:
+    if same(x.size, math.prod(shape)):
         return x.reshape(shape)
     if x.dtype.kind == "f":
         return _copy.op(x, shape=shape)
@@ -192,8 +195,8 @@ def concat(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
 def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     parts = _several("stack", tensors)
-    shapes = dict.fromkeys(t.shape for t in parts)
-    if len(shapes) > 1:
+    if any(t.shape != parts[0].shape for t in parts):
+        shapes = dict.fromkeys(t.shape for t in parts)
         raise ValueError(f"stack: shapes {' and '.join(map(str, shapes))} must be equal")
     axis = axis_of("stack", axis, (*parts[0].shape, len(parts)))
     return concat([expand_dims(t, axis) for t in parts], axis)
@@ -219,13 +222,17 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
     axis = axis_of("split", axis, x.shape)
     length = x.shape[axis]
     if is_sequence(cuts):
-        marks = [integer("split", "an index", n, -length) for n in _entries(cuts)]
+        indices = [integer("split", "an index", n, -length) for n in _entries(cuts)]
+        marks = [smaller(from_front(n, length), length) for n in indices]
     else:
-        count = integer("split", "the number of sections", cuts, 1, max(length, 2**16))
+        count = integer("split", "the number of sections", cuts, 1, larger(length, 2**16))
         if length % count:
             raise ValueError(f"split: axis {axis} of shape {x.shape} has no {count} equal parts")
         marks = [length // count * i for i in range(1, count)]
-    parts = [range(length)[start:stop] for start, stop in pairwise([0, *marks, length])]
-    if x.dtype.kind == "f" and len(parts) > 1 and sum(map(len, parts)) == length:
-        return list(split_op(x, sizes=tuple(map(len, parts)), axis=axis))
-    return [x[(slice(None),) * axis + (slice(part.start, part.stop),)] for part in parts]
+    parts = list(pairwise([0, *marks, length]))
+    if x.dtype.kind == "f" and len(parts) > 1 and all(start <= stop for start, stop in parts):
+        sizes = [stop - start for start, stop in parts]
+        if not is_sequence(cuts):
+            sizes = [sizes[0]] * len(sizes)  # One formula for all, so that they are seen to match.
+        return list(split_op(x, sizes=tuple(sizes), axis=axis))
+    return [x[(slice(None),) * axis + (slice(start, stop),)] for start, stop in parts]

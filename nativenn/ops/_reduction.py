@@ -9,6 +9,8 @@ from nativenn._arguments import INT64, Shape, axis_of, flag, non_negative
 from nativenn._graph.node import Gradients, Rule
 from nativenn._graph.tensor import Axes, Spec, Tensor
 from nativenn._graph.trace import Primitive, operation
+from nativenn._lengths import larger
+from nativenn._lengths.sameness import same
 from nativenn.ops._arithmetic import where
 from nativenn.ops._base import Operand, floats, passing, public, stop_gradient, tensor
 from nativenn.ops._elementwise import exp, log
@@ -46,7 +48,7 @@ def _reduce(op: Primitive[Tensor], x: Tensor, axes: Shape) -> Tensor:
         neighbours = list(run)
         first, end = neighbours[-1], neighbours[0] + 1
         length = math.prod(shape[first:end])
-        if reduced and length != 1:
+        if reduced and not same(length, 1):
             x = op(x.reshape(*shape[:first], length, *shape[end:]), axis=first)
             shape[first:end] = [1] * len(neighbours)
     return x.reshape(shape)
@@ -89,7 +91,7 @@ def var(x: Operand, axis: Axes = None, *, ddof: float = 0, keepdims: bool = Fals
     axes = axes_of("var", axis, x.shape)
     freedom = math.prod(x.shape[i] for i in axes) - non_negative("var", "ddof", ddof)
     squares = (x - mean(x, axes, keepdims=True)) ** 2
-    return sum(squares, axes, keepdims=keepdims) / (freedom if freedom > 0 else 0)
+    return sum(squares, axes, keepdims=keepdims) / larger(freedom, 0.0)
 
 
 def _extreme(name: str, op: Primitive[Tensor], x: Operand, axis: Axes, keepdims: bool) -> Tensor:
@@ -123,7 +125,7 @@ def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tenso
     (x,) = floats("logsumexp", x)
     axes = axes_of("logsumexp", axis, x.shape)
     top: Tensor | float = 0
-    if x.size:
+    if all(x.shape[i] for i in axes):
         largest = max(stop_gradient(x), axes, keepdims=True)
         top = where(abs(largest) == math.inf, 0, largest)
     return _finish("logsumexp", log(sum(exp(x - top), axes, keepdims=True)) + top, axes, keepdims)

@@ -9,6 +9,7 @@ from nativenn._graph.lower import Backend, BackendTensor, copy_call
 from nativenn._graph.node import Calls, Gradients, Operation
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import Primitive
+from nativenn._lengths.sameness import same
 from nativenn.ops._base import Operand, floats
 from nativenn.traits._kernel import HOOKS
 
@@ -58,7 +59,7 @@ class Function:
     ) -> Calls:
         general = KernelCall(_ANY_FUNCTION, out, self._name, inputs)
         small = _SMALL_HOOKS.get(self._name)
-        fits = small is not None and all(t.shape == out.shape for t in inputs)
+        fits = small is not None and all(_fills(t.shape, out.shape) for t in inputs)
         if small is None or not fits or _general_comes_first(backend, small.name):
             yield general
         elif len(small.parameters) > len(inputs):
@@ -73,6 +74,16 @@ class Function:
         else:
             yield copy_call(backend, out, inputs[0])
             yield KernelCall(small.name, out, inputs[1])
+
+
+def _fills(shape: Shape, result: Shape) -> bool:
+    """Say whether an operand has the result's shape, and is not broadcast to it."""
+    return len(shape) == len(result) and not any(map(_is_broadcast, shape, result))
+
+
+def _is_broadcast(own: int, result: int) -> bool:
+    """An axis that is always 1 counts as broadcast even at those lengths where the result's is."""
+    return not same(result, 1) if same(own, 1) else own != result
 
 
 def _shapes(inputs: tuple[Tensor, ...], shape: Shape) -> list[Shape]:
@@ -103,7 +114,9 @@ def _lower_chain(
 def sum_to(dy: Tensor, shape: Shape) -> Tensor:
     """Return the gradient of a value of ``shape`` that was broadcast to that of ``dy``."""
     lengths = zip(padded(shape, dy.ndim), dy.shape, strict=True)
-    axes = tuple(axis for axis, (own, broadcast) in enumerate(lengths) if own != broadcast)
+    axes = tuple(
+        axis for axis, (own, broadcast) in enumerate(lengths) if _is_broadcast(own, broadcast)
+    )
     return (dy.sum(axes) if axes else dy).reshape(shape)
 
 
