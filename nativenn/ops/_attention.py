@@ -11,8 +11,11 @@ from nativenn._graph.lower import Backend, BackendTensor
 from nativenn._graph.node import Calls, Gradients, Rule
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
+from nativenn._lengths import larger
+from nativenn._lengths.sameness import same
 from nativenn.ops._arithmetic import where
 from nativenn.ops._base import Operand, filled, floats, public, stop_gradient, tensor
+from nativenn.ops._creation import arange
 from nativenn.ops._movement import transposed_from
 from nativenn.ops._random import dropout_seed, seeded_dropout
 from nativenn.ops._softmax import softmax
@@ -93,7 +96,7 @@ def _ordered(t: Tensor, heads: Heads) -> Tensor:
 def _by_group(a: Tensor, b: Tensor) -> Tensor:
     """Return ``a @ b``, where each head of ``b`` serves a run of the heads of ``a``."""
     (batch, heads, rows, width), groups = a.shape, b.shape[1]
-    product = a.reshape(batch, groups, heads // max(groups, 1) * rows, width) @ b
+    product = a.reshape(batch, groups, heads // larger(groups, 1) * rows, width) @ b
     return product.reshape(batch, heads, rows, b.shape[3])
 
 
@@ -102,8 +105,8 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None, heads: Heads) -> Tensor:
     if mask is not None:
         scores = scores + mask
     if heads.causal:
-        last = tensor("attention", np.arange(heads.keys - heads.queries, heads.keys))
-        scores = where(np.arange(heads.keys) <= last[:, None], scores, -math.inf)
+        last = arange(heads.keys - heads.queries, heads.keys)
+        scores = where(arange(heads.keys) <= last[:, None], scores, -math.inf)
     if not heads.keys:
         return scores
     blind = stop_gradient(scores).max(-1, keepdims=True) == -math.inf
@@ -122,7 +125,7 @@ def additive(op: str, mask: Operand, dtype: np.dtype[Any]) -> Operand:
 
 
 def _swaps_freely(t: Tensor) -> bool:
-    return 1 in t.shape[1:3] or transposed_from(t)[1] == SWAP
+    return any(same(length, 1) for length in t.shape[1:3]) or transposed_from(t)[1] == SWAP
 
 
 @public

@@ -204,6 +204,6 @@ def transposed_size(
         return tuple(n * s for n, s in zip(spatial, strides, strict=True))
     settings = zip(spatial, strides, pairs, kernels, dilations, extras, strict=True)
     size = tuple((n - 1) * s + d * (k - 1) + 1 - sum(pair) + e for n, s, pair, k, d, e in settings)
-    if min(size) < 1:
+    if any(length < 1 for length in size):
         raise ValueError(f"{op}: padding {padding} leaves an output of size {size}")
     return size

@@ -3,7 +3,6 @@
 Those kernels return a Python float, which `as_tensor` turns into a scalar where one is needed.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from nativenn._graph.lower import Backend, BackendTensor
 from nativenn._graph.node import CONSTANT, Calls
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import current, operation
+from nativenn._lengths import larger
 from nativenn.ops._base import Operand, floats, passing, public
 from nativenn.ops._indexing import positions
 
@@ -131,7 +131,7 @@ def _mse(a: Tensor, b: Tensor) -> Spec:
 
 @_mse.gradient
 def _mse_gradient(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
-    scale = 2 / max(math.prod(a.shape), 1)
+    scale = 2 / larger(a.size, 1)
     return [_chain_rule(dy, _scaled_diff(a, b, scale=sign * scale)) for sign in (1, -1)]
 
 

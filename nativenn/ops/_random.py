@@ -112,12 +112,12 @@ def _lower_draw(
     backend: Backend, out: BackendTensor, runtime: Cell, key: Hashable, method: str, shape: Shape
 ) -> Calls:
     # A uniform draw in float64 could round up to 1.
-    values = np.empty(shape, numpy_type(out.dtype) if method == "random" else np.float64)
+    dtype = numpy_type(out.dtype) if method == "random" else np.float64
     generator = np.random.Generator(np.random.PCG64(0))
 
     def draw() -> None:
         generator.bit_generator.state = runtime.value.state(key)
-        backend._load(out, getattr(generator, method)(dtype=values.dtype, out=values))
+        backend._load(out, getattr(generator, method)(shape, dtype))
 
     yield draw
 

@@ -6,13 +6,12 @@ The last result is what the gradient needs, and is left out where there is none.
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from nativenn._arguments import Shape
 from nativenn._graph.node import Gradients
 from nativenn._graph.tensor import Shaped, Spec, Tensor
 from nativenn._graph.trace import operation, recorded
 from nativenn.ops._arithmetic import where
+from nativenn.ops._creation import arange
 from nativenn.ops._elementwise import sigmoid, tanh
 from nativenn.ops._movement import or_zeros, split, stack
 from nativenn.ops._products import bias_grad, linear, weight_grad
@@ -23,7 +22,7 @@ Tensors = Sequence[Tensor]
 
 def real_steps(lengths: Tensor, steps: int) -> Tensor:
     """Return booleans ``(T, N, 1)`` that are false in the padding."""
-    return lengths[:, None] > np.arange(steps)[:, None, None]
+    return lengths[:, None] > arange(steps)[:, None, None]
 
 
 def _results(shape: Shape, states: Tensors, saved: int) -> list[Shaped]:
@@ -34,7 +33,10 @@ def _results(shape: Shape, states: Tensors, saved: int) -> list[Shaped]:
 def unrolled(
     step: Callable[..., Tensors], x: Tensor, states: Tensors, lengths: Tensor | None, reverse: bool
 ) -> Sequence[Tensor | None]:
-    """Return the results of ``step(x[t], *states) -> states`` over time. Nothing is saved."""
+    """Return the results of ``step(x[t], *states) -> states`` over time. Nothing is saved.
+
+    The graph has nodes for each step, so this fixes their number.
+    """
     times = range(len(x))
     inputs = split(x, len(times))
     real = None if lengths is None else real_steps(lengths, len(times))

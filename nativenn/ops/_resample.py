@@ -19,6 +19,8 @@ from nativenn._graph.lower import Backend, BackendTensor
 from nativenn._graph.node import Calls, Gradients
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
+from nativenn._lengths import smaller
+from nativenn._lengths.sameness import same_shape
 from nativenn.ops._base import Operand, floats, public
 from nativenn.ops._window import spatial_shape
 from nativenn.traits.resample import MODES, interpolated_shape
@@ -94,8 +96,14 @@ def new_size(op: str, spatial: Shape, size: Any, scale_factor: Any) -> Shape:
     if size is None:
         factors = scale_factor if is_sequence(scale_factor) else (scale_factor,) * len(spatial)
         scaled = zip(spatial, sequence(op, "scale_factor", factors, len(spatial)), strict=True)
-        size = [math.floor(length * factor) for length, factor in scaled]
+        size = [_scaled(length, factor) for length, factor in scaled]
     return per_axis(op, "the new size", size, len(spatial), 1)
+
+
+def _scaled(length: int, factor: float) -> int:
+    """A whole factor gives a plain product, which is seen to equal other lengths."""
+    is_whole = isinstance(factor, float) and factor.is_integer()
+    return math.floor(length * (int(factor) if is_whole else factor))
 
 
 @operation()
@@ -115,7 +123,7 @@ def _reframe_gradients(
 def _lower_reframe(
     backend: Backend, out: BackendTensor, x: BackendTensor, size: Shape, to: Shape, start: Shape
 ) -> Calls:
-    block = tuple(map(min, size, x.shape[2:]))
-    if block != size:
+    block = tuple(map(smaller, size, x.shape[2:]))
+    if not same_shape(block, size):
         yield KernelCall("_fill_scalar", out, 0.0)
     yield KernelCall("_copy_with_padding2d", out, x, to, start, block)
