@@ -153,18 +153,22 @@ def permutation(op: str, axes: Any, shape: Shape) -> Shape:
 
 def broadcast_shape(op: str, *shapes: Shape) -> Shape:
     """Return the shape that all of ``shapes`` broadcast to."""
-    if shapes.count(shapes[0]) == len(shapes):
-        return tuple(shapes[0])
     result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, length in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
+            known = result[axis]
+            # Comparing a free length adds a condition, so a plain 1 on either side is tried first.
+            if length is known or (type(length) is int and length == 1):
+                continue
+            if type(known) is int and known == 1:
                 result[axis] = length
-            elif length not in (1, result[axis]):
-                raise ValueError(
-                    f"{op}: shapes {' and '.join(map(str, shapes))} do not broadcast; counted from "
-                    "the end, their lengths must be equal or 1"
-                )
+            elif length != known and length != 1:
+                if known != 1:
+                    raise ValueError(
+                        f"{op}: shapes {' and '.join(map(str, shapes))} do not broadcast; counted "
+                        "from the end, their lengths must be equal or 1"
+                    )
+                result[axis] = length
     return tuple(result)
 
 

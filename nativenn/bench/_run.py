@@ -116,7 +116,6 @@ class Job(NamedTuple):
     operation: str
     arguments: Callable[[], Arguments]
     """Makes them, with new NumPy arrays for the tensors."""
-    multiply_adds: int | None = None
 
 
 class _Prepared(NamedTuple):

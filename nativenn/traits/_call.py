@@ -182,9 +182,6 @@ class CheckedCall:
         return wide
 
 
-Call = CheckedCall
-
-
 def unary(backend: Any, op: str, out: T | None, x: T) -> tuple[T, T]:
     """Check an element-wise operation of ``x``, and return its output and ``x`` for the hook."""
     if backend._are_plain(out, x):
