@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from nativenn._arguments import Shape
+from nativenn._lengths import fixed
 from nativenn.nn._layers.base import Part
 from nativenn.nn._layers.context import Context, InitContext
 from nativenn.nn._layers.opaque import opaque_forward, private_copy
@@ -51,8 +52,12 @@ class Layer(Part):
         with scope.blaming(x):
             if not x.ndim:
                 raise ValueError("it needs a batch axis")
-            sample = sample_shape("output_shape", "its result", self.output_shape(x.shape[1:]))
-            scope.declare(x.shape[1:])
+            # A subclass's methods get plain numbers, which fixes a sample's free lengths.
+            sample = x.shape[1:]
+            if type(self).output_shape is not Layer.output_shape:
+                sample = self.output_shape(fixed(sample))
+            sample = sample_shape("output_shape", "its result", sample)
+            scope.declare(() if type(self).init is Layer.init else fixed(x.shape[1:]))
         output, _ = opaque_forward(
             private_copy(x, scope.runtime),
             scope.runtime,

@@ -47,7 +47,7 @@ class Parameter:
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     """Say whether an array of ``shape`` can stand for one of the shape ``target``."""
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(n in (1, length) for n, length in pairs)
+    return len(shape) <= len(target) and all(n in (length, 1) for n, length in pairs)
 
 
 class Module(Part):

@@ -135,7 +135,7 @@ class Model:
         try:
             # An array of a known shape skips the checks, which take longer than a small model.
             if type(x) is np.ndarray and batch_size is None and x.dtype.kind in "fiub":
-                replay = workspace.get((x.shape,))
+                replay = workspace.get((), (x.shape,))
                 if replay is not None and self._inputs.plain:
                     workspace.runtime.batch = 0
                     replay.feed("x", (x,))
@@ -162,9 +162,13 @@ class Model:
         return found
 
     def _differentiating(self, shapes: Shapes, training: bool) -> Replay:
-        workspace, key = self._training, (shapes, training)
-        plan = partial(self._network.differentiating, shapes, training)
-        return workspace.get(key) or workspace.bind(key, (), lambda _: plan())
+        workspace, network = self._training, self._network
+        return workspace.get(training, shapes) or workspace.bind(
+            training,
+            shapes,
+            partial(network.differentiating, training=training),
+            network.frees_batch,
+        )
 
     def _one_batch(self, op: str, x: Any) -> tuple[list[NDArray[Any]], Shapes]:
         """Return the arrays of a batch in the order of the inputs, with their shapes."""
@@ -212,7 +216,7 @@ class Model:
                 raise ValueError(
                     "backward: the model has no input of floats, so none has a gradient"
                 )
-        replay.feed(f"dy{stage}", replay.interface.checked_gradients(dy))
+        replay.feed(f"dy{stage}", replay.interface.checked_gradients(replay, dy))
         dx = {("dx", i): allocate(self.backend, Spec(shapes[i], self.dtype)) for i in floats}
         try:
             replay.borrowed.update(dx)
@@ -231,10 +235,14 @@ class Model:
         """
         arrays, shapes = self._one_batch("profile", x)
         if not flag("profile", "training", training):
-            replay = prediction_replay(self._network, ModelWorkspace(self._store), shapes)
-            return profile(self.backend, replay, [("x", arrays)])
+            workspace = self._idle.take()
+            try:
+                replay = prediction_replay(self._network, workspace, shapes)
+                return profile(self.backend, replay, [("x", arrays)])
+            finally:
+                self._idle.append(workspace)
         replay = self._copy()._differentiating(shapes, True)
-        ones = [np.ones(t.shape, t.dtype) for t in replay.interface.tensors]
+        ones = [np.ones(*spec) for spec in replay.interface.specs(replay)]
         return profile(self.backend, replay, [("x", arrays), ("dy1", ones)])
 
     def parameters(self) -> dict[str, Any]:

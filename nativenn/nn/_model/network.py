@@ -19,7 +19,7 @@ from nativenn._graph.lower import Backend, check_supported
 from nativenn._graph.plan import Plan
 from nativenn._graph.plan_cache import PlanCache
 from nativenn._graph.replay import Replay
-from nativenn._graph.tensor import Tensor
+from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import Port, current, tracing
 from nativenn._graph.trees import Structure, flatten, leaves_like, unflatten
 from nativenn._graph.watching import watch, watching
@@ -30,6 +30,7 @@ from nativenn.nn._layers.custom import Layer
 from nativenn.nn._layers.module import SEALED, Module
 from nativenn.nn._layers.scope import Scope, Tracer
 from nativenn.nn._layers.tree import LayerInfo, layer_tree
+from nativenn.nn._model.findings import Findings
 from nativenn.nn._model.inputs import Inputs
 from nativenn.nn._model.preparation import Preparation
 from nativenn.nn._model.rows import Splitter, Traced
@@ -77,6 +78,10 @@ class Outputs:
             current().output(("y", i), t)
         return outputs
 
+    def specs(self, replay: Replay) -> list[Spec]:
+        """Return their shapes and types in a replay."""
+        return [Spec(replay.evaluated(t.shape), t.dtype) for t in self.tensors]
+
     def fetch(self, replay: Replay) -> Any:
         """Return copies of their values, as the layers arranged them."""
         found = replay.ports["y"]
@@ -85,11 +90,11 @@ class Outputs:
         arrays = (replay.to_numpy(found[i]).astype(t.dtype) for i, t in enumerate(self.tensors))
         return unflatten(self.structure, arrays)
 
-    def checked_gradients(self, dy: Any) -> list[NDArray[Any]]:
+    def checked_gradients(self, replay: Replay, dy: Any) -> list[NDArray[Any]]:
         """Return the gradients of the outputs in order. ``None`` stands for zeros among several."""
         arrays = []
         given = leaves_like("backward: dy", self.structure, dy)
-        for t, leaf in zip(self.tensors, given, strict=True):
+        for t, leaf in zip(self.specs(replay), given, strict=True):
             if leaf is None and self.structure is not None:
                 array = np.zeros(t.shape)
             else:
@@ -121,7 +126,9 @@ class Network:
         self.root, self.inputs, self.store = layer_tree(top), inputs, store
         self.growth: float | None = None
         """How many times larger than the inputs the largest activation is, once that is known."""
-        self._trial_output: Any = None
+        self.frees_batch = not inputs.declared
+        """Whether the first plan has a free batch. An imported graph often runs at one shape."""
+        self._trial_output: Spec | None = None
         self._forget_traces()
         layers = list(self.root.walk())
         self._has_modules = any(_is_general_module(info.layer) for info in layers)
@@ -136,7 +143,8 @@ class Network:
 
     def _forget_traces(self) -> None:
         """Drop what has been learned from traces, and note the globals that new ones will read."""
-        self._trial_shapes: Shapes | None = None
+        self._trial_samples: Shapes | None = None
+        self._outputs = Findings[Spec | None]()
         # A circle of references would keep the tensors of a dropped model until a collection.
         self._splitter = Splitter(partial(Network._traced_for_proof, weakref.proxy(self)))
         with watching() as self._watchlist:
@@ -167,7 +175,9 @@ class Network:
             values = downstream(current().graph, traced.inputs, through_integers=True)
             if rng is not None:
                 check_supported(current().graph, self.store.backend)
-        self._trial_shapes, self._trial_output = shapes, traced.output
+        if rng is not None:
+            self._trial_samples = tuple(shape[1:] for shape in shapes)
+            self._trial_output = spec_of(traced.output)
         self.growth = max(t.size for t in values) / max(sum(map(math.prod, shapes)), 1)
         return self.growth
 
@@ -230,13 +240,19 @@ class Network:
             outputs = [known[name] for name in features if name in known] or traced.output
             return Traced(current().graph, traced.inputs, flatten(outputs)[0])
 
-    def output_for(self, shapes: Shapes) -> Any:
-        """Return the output's tensors for a few samples of these shapes, or say what fails."""
-        batches = tuple((_TRIAL_BATCH, *shape[1:]) for shape in shapes)
-        if batches == self._trial_shapes and not self._watchlist.has_changed():
+    def output_for(self, shapes: Shapes) -> Spec | None:
+        """Return `spec_of` the output for a few samples of these shapes, or say what fails."""
+        if self._watchlist.has_changed():
+            self._forget_traces()
+        samples = tuple(shape[1:] for shape in shapes)
+        if samples == self._trial_samples:
             return self._trial_output
-        with self.tracing(batches, training=True) as traced:
-            return traced.output
+        return self._outputs.get(None, samples, self._trace_output)
+
+    def _trace_output(self, samples: Shapes) -> Spec | None:
+        shapes = tuple((_TRIAL_BATCH, *sample) for sample in samples)
+        with self.tracing(shapes, training=True) as traced:
+            return spec_of(traced.output)
 
     def learning(self, traced: ForwardTrace) -> dict[Port, Tensor]:
         """Return the parameters that are not frozen, by the ports of their gradients."""
@@ -271,6 +287,11 @@ class Network:
                 seeds = [(y, trace.input((f"dy{trace.stage}", i), y)) for i, y in floats]
                 deliver_gradients(seeds, sources)
             return Plan(trace.graph, self.store.backend, outputs, repeatable=True)
+
+
+def spec_of(output: object) -> Spec | None:
+    """Return the shape and the type of a model's output, unless it has several."""
+    return Spec(output.shape, output.dtype) if isinstance(output, Tensor) else None
 
 
 def _is_general_module(layer: Part) -> bool:

@@ -1,6 +1,7 @@
 """Predicting for any number of samples, a batch at a time."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from nativenn._arguments import integer
 from nativenn._graph.replay import Replay
+from nativenn._graph.tensor import Spec
 from nativenn._graph.trees import unflatten
 from nativenn.nn._model.data import Table
 from nativenn.nn._model.network import ModelWorkspace, Network, Outputs, Shapes
@@ -24,9 +26,8 @@ def prediction_replay(
     network: Network, workspace: ModelWorkspace, shapes: Shapes, features: Features = ()
 ) -> Replay:
     """Return the replay that predicts for a batch of these shapes."""
-    key = shapes + features
-    return workspace.get(key) or workspace.bind(
-        key, (), lambda _: network.predicting(shapes, features)
+    return workspace.get(features, shapes) or workspace.bind(
+        features, shapes, partial(network.predicting, features=features), network.frees_batch
     )
 
 
@@ -43,7 +44,7 @@ def predict(
     if network.inputs.has_samples(x):
         table = Table(f"{op}: x", x)
         if not table.count:
-            return _empty_outputs(op, network, table, features)
+            return _empty_outputs(op, network, workspace, table, features)
         size = choose_batch_size(op, network, table, batch_size, features)
         if size < table.count:
             return _predict_in_batches(op, network, workspace, table, size, features)
@@ -72,9 +73,10 @@ def _predict_in_batches(
             previous = shapes
             replay = prediction_replay(network, workspace, shapes, features)
             outputs: Outputs = replay.interface
+            specs = outputs.specs(replay)
             if not results:
-                results = [np.empty((table.count, *t.shape[1:]), t.dtype) for t in outputs.tensors]
-            _check_joinable(op, outputs, results, samples=shapes[0][0])
+                results = [np.empty((table.count, *t.shape[1:]), t.dtype) for t in specs]
+            _check_joinable(op, specs, results, samples=shapes[0][0])
         workspace.runtime.batch = i
         replay.feed("x", arrays)
         replay.run()
@@ -90,9 +92,11 @@ def _check_same_samples(op: str, network: Network, first: Shapes, second: Shapes
         raise ValueError(f"{op}: x has samples of shapes {named(earlier)} and {named(later)}")
 
 
-def _check_joinable(op: str, outputs: Outputs, results: list[NDArray[Any]], samples: int) -> None:
+def _check_joinable(
+    op: str, outputs: list[Spec], results: list[NDArray[Any]], samples: int
+) -> None:
     """Require the outputs of a batch to be rows of the results for all samples."""
-    for t, result in zip(outputs.tensors, results, strict=True):
+    for t, result in zip(outputs, results, strict=True):
         if t.shape != (samples, *result.shape[1:]):
             raise ValueError(
                 f"{op}: an output has shape {t.shape} for {samples} samples, so those of several "
@@ -100,7 +104,9 @@ def _check_joinable(op: str, outputs: Outputs, results: list[NDArray[Any]], samp
             )
 
 
-def _empty_outputs(op: str, network: Network, table: Table, features: Features) -> Any:
+def _empty_outputs(
+    op: str, network: Network, workspace: ModelWorkspace, table: Table, features: Features
+) -> Any:
     """Return outputs for no samples. An empty list has the shape that the model was built for."""
     inputs = network.inputs
     built_for = dict(zip(inputs.names or [""], inputs.shapes, strict=True))
@@ -110,8 +116,9 @@ def _empty_outputs(op: str, network: Network, table: Table, features: Features) 
         arrays[name] = np.empty((0, *(1 if length is None else length for length in sample)))
     _, shapes = inputs.arrange(op, arrays if table.named else arrays[""])
     one_sample = tuple((1, *shape[1:]) for shape in shapes)
-    outputs: Outputs = network.predicting(one_sample, features).interface
-    empty = [np.empty((0, *t.shape[1:]), t.dtype) for t in outputs.tensors]
+    replay = prediction_replay(network, workspace, one_sample, features)
+    outputs: Outputs = replay.interface
+    empty = [np.empty((0, *t.shape[1:]), t.dtype) for t in outputs.specs(replay)]
     return unflatten(outputs.structure, empty)
 
 

@@ -4,12 +4,16 @@ The proof compares traces for two numbers of rows. They must apply the same oper
 constants, so that nothing depends on that number. Each value that follows from the inputs must hold
 its rows along one axis, which no operation reads across and no constant varies along.
 
+Both numbers are free lengths, so all that the proof compares becomes a condition, and its verdict
+serves every other number of rows and shape of a sample that meets those.
+
 Whatever is not understood here counts as mixing the rows. That costs memory, and never a result.
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +25,10 @@ from nativenn._graph.gradients import downstream
 from nativenn._graph.node import CONSTANT, INPUT, Graph, Node
 from nativenn._graph.passes.constant_folding import known_value
 from nativenn._graph.tensor import Tensor
+from nativenn._lengths import larger, symbols_in
+from nativenn.nn._model.findings import Findings, Shapes
 from nativenn.nn._model.row_axes import Step, step_of
 
-Shapes = tuple[Shape, ...]
-
-_MAX_VERDICTS = 1024
 _MAX_INDICES = 2**26  # of one `take`, to be computed for a proof
 _MOVEMENTS = ("reshape", "transpose", "copy", "slice", "take", "numpy")
 
@@ -46,44 +49,40 @@ class Splitter:
 
     def __init__(self, trace: Callable[[Shapes, Any], Traced]) -> None:
         self._trace = trace
-        self._verdicts: dict[Hashable, bool] = {}
+        self._verdicts = Findings[bool](always_free=1)
 
     def can_split(self, shapes: Shapes, size: int, key: Hashable = ()) -> bool:
         """Say whether inputs of these shapes give the same results ``size`` rows at a time."""
-        question = shapes, size, key
-        verdict = self._verdicts.get(question)
-        if verdict is None:
-            if len(self._verdicts) >= _MAX_VERDICTS:
-                self._verdicts.clear()
-            verdict = self._verdicts[question] = self._prove(shapes, size, key)
-        return verdict
+        question = (shapes[0][0], size), *(shape[1:] for shape in shapes)
+        return self._verdicts.get(key, question, partial(self._prove, key))
 
-    def _prove(self, shapes: Shapes, size: int, key: Hashable) -> bool:
+    def _prove(self, key: Hashable, question: Shapes) -> bool:
+        (count, size), *samples = question
+
         def traced(rows: int) -> Traced | None:
             token = PROVING.set(True)
             try:
-                return self._trace(tuple((rows, *shape[1:]) for shape in shapes), key)
+                return self._trace(tuple((rows, *sample) for sample in samples), key)
             except (ValueError, IndexError):
                 return None
             finally:
                 PROVING.reset(token)
 
-        count = shapes[0][0]
         # All rows at once may pass a limit on sizes, which is a reason to split them.
-        rows = max(count, 3)
+        rows = larger(count, 3)
         whole = traced(rows)
         while whole is None and rows // 2 > max(size, 2):
             rows //= 2
             whole = traced(rows)
         if whole is None:
             return False
-        for piece in {size, count % size or size}:
+        for piece in (size, count % size) if count % size else (size,):
             # A single row has no axis to follow, so it is compared with a pair.
-            part = traced(max(piece, 2))
+            part = traced(larger(piece, 2))
             if part is None or not keeps_rows_apart(whole, part):
                 return False
             if piece == 1:
-                single = traced(1)
+                single = traced(piece)
                 if single is None or _outline(single) != _outline(part):
                     return False
         return True
@@ -123,7 +122,7 @@ class _Proof:
 
     def __init__(self, first: Traced, second: Traced, by_position: bool) -> None:
         self._first, self._second, self._by_position = first, second, by_position
-        self._counts = len(first.inputs[0]), len(second.inputs[0])
+        self._counts = first.inputs[0].shape[0], second.inputs[0].shape[0]
         self._twins: dict[Tensor | None, Tensor | None] = {None: None}
         self._rows: dict[Tensor | None, _Rows] = dict.fromkeys(first.inputs, _Rows(0, 1))
 
@@ -137,7 +136,8 @@ class _Proof:
             _require(self._are_twins(outputs, self._second.outputs))
         except _Mixed:
             return False
-        return all(self._rows.get(t) == _Rows(0, 1) and len(t) == self._counts[0] for t in outputs)
+        count = self._counts[0]
+        return all(self._rows.get(t) == _Rows(0, 1) and t.shape[0] == count for t in outputs)
 
     def _are_twins(self, values: Sequence[Tensor | None], others: Sequence[Tensor | None]) -> bool:
         # `==` would trace a comparison of the tensors.
@@ -215,6 +215,7 @@ def _needed_steps(traced: Traced) -> list[Step]:
     sources = [node.outputs[0] for node in graph if node.op is INPUT]
     variable = downstream(graph, sources, through_integers=True)
     data = downstream(graph, traced.inputs, through_integers=True)
+    count = traced.inputs[0].shape[0]
     needed, steps = set(traced.outputs), []
     for node in reversed(graph):
         if needed.isdisjoint(node.outputs):
@@ -222,12 +223,27 @@ def _needed_steps(traced: Traced) -> list[Step]:
         step = step_of(node, producers)
         if node.op.name == "take" and step.inputs[0] is node.inputs[0]:
             x, indices = node.inputs
-            if x in data and indices not in variable and indices.size <= _MAX_INDICES:
+            is_known = x in data and indices not in variable and indices.size <= _MAX_INDICES
+            if is_known and not _follows_sample_alone(indices, count, producers):
                 known = known_value(indices, producers, {}, get_backend("numpy"))
                 step = step._replace(inputs=(x,), indices=known)
         steps.append(step)
         needed.update(t for t in step.inputs if t is not None)
     return steps[::-1]
+
+
+def _follows_sample_alone(t: Tensor, count: int, producers: Mapping[Tensor, Node]) -> bool:
+    """Say whether a value follows from free lengths other than ``count``.
+
+    Computing it would fix those, and it cannot hold an index for each row.
+    """
+    symbols, waiting, seen = 0, [t], {t}
+    while waiting:
+        node = producers[waiting.pop()]
+        symbols |= symbols_in((node.options, [output.shape for output in node.outputs]))
+        waiting += set(node.reads()) - seen
+        seen.update(node.reads())
+    return bool(symbols) and not symbols & symbols_in(count)
 
 
 def _outline(traced: Traced) -> list[Any]:
@@ -251,13 +267,13 @@ def _outline(traced: Traced) -> list[Any]:
 def _carried(step: Step, given: list[_Rows | None], by_position: bool) -> list[_Rows]:
     """Return the rows of each result, given those of the inputs."""
     labels = step.input_labels
-    found = set()
+    found = []
     for i, rows in enumerate(given):
         if rows is not None:
             _require(i < len(labels) and rows.axis < len(labels[i]))
-            found.add((labels[i][rows.axis], rows.run))
-    _require(len(found) == 1)
-    ((label, run),) = found
+            found.append((labels[i][rows.axis], rows.run))
+    _require(found.count(found[0]) == len(found))
+    label, run = found[0]
     _require(label is not None and all(label in each for each in step.output_labels))
     for t, rows, own in zip(step.inputs, given, labels, strict=False):
         if t is not None and rows is None and label in own:

@@ -19,6 +19,7 @@ from nativenn.nn._training.objective import load_batch
 Metrics = Mapping[str, Callable[[Any, Any], Any]]
 
 _OP = "evaluate"
+_MAX_SAMPLE_SHAPES = 256
 
 
 def checked_metrics(metrics: Any) -> Metrics:
@@ -60,6 +61,8 @@ class Evaluator:
             size = choose_batch_size(_OP, self._model._network, data.x, size)
             given = data.x.ahead(data.in_order(size))
             if plain:
+                if len(self._batch_sizes) >= _MAX_SAMPLE_SHAPES:
+                    self._batch_sizes.clear()
                 self._batch_sizes[x.shape[1:]] = size
         return (checked_batch(_OP, *batch) for batch in given)
 

@@ -1,6 +1,7 @@
 """A model and a loss as one graph."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 from nativenn._arguments import INT64, Shape
@@ -11,7 +12,14 @@ from nativenn._graph.trace import current
 from nativenn._graph.trees import flatten, unflatten
 from nativenn.nn._layers.opaque import private_copy
 from nativenn.nn._model.data import Batch, as_batch
-from nativenn.nn._model.network import ForwardTrace, ModelWorkspace, Network, Outputs, Shapes
+from nativenn.nn._model.network import (
+    ForwardTrace,
+    ModelWorkspace,
+    Network,
+    Outputs,
+    Shapes,
+    spec_of,
+)
 from nativenn.nn._training.batches import CheckedBatch, DataSet, RawBatch, check_stream
 from nativenn.nn._training.losses.base import Array, BuiltInLoss
 from nativenn.nn._training.losses.opaque import call_loss
@@ -24,6 +32,8 @@ _CHECKED_AT_ONCE = 2**16
 
 Seeds = list[tuple[Tensor, Tensor]]
 """Where the backward pass starts: values, each with its gradient."""
+
+_Prepared = tuple[Any, list[Array], float, float]
 
 
 def _is_traced(loss: Loss) -> bool:
@@ -42,8 +52,8 @@ def _check_takes_weights(op: str, loss: Loss) -> None:
         )
 
 
-def _output_shape(loss: BuiltInLoss, output: object) -> Shape:
-    if not (isinstance(output, Tensor) and output.dtype.kind == "f"):
+def _output_shape(loss: BuiltInLoss, output: Spec | None) -> Shape:
+    if output is None or output.dtype.kind != "f":
         raise TypeError(
             f"{type(loss).__name__} takes one output of floats, which the model does not have; "
             "write a loss with @nn.loss"
@@ -58,7 +68,7 @@ def _one_array(loss: BuiltInLoss, y: Batch) -> Array:
 
 
 class Objective:
-    """What a plan that ends in a custom loss knows of it.
+    """What a plan that ends in a custom loss knows of it. ``targets`` has their traced shapes.
 
     The plan's key has the loss's ``id``, which no other object can get while this holds the loss.
     """
@@ -66,22 +76,23 @@ class Objective:
     outputs: Outputs
     """The model's outputs, which only a plan for evaluation keeps."""
 
-    def __init__(self, loss: Loss, samples: int) -> None:
+    def __init__(self, loss: Loss, y: Batch, targets: list[Spec]) -> None:
         self.loss = loss
-        self._samples = samples
+        self._samples = targets[0].shape[0]
+        self._structure, self._targets = flatten(y)[1], targets
 
-    def prepare(self, y: Any, weights: Array | None) -> tuple[Any, list[Array], float, float]:
+    def prepare(self, replay: Replay, y: Any, weights: Array | None) -> _Prepared:
         """Return the checked targets, the plan's ``target`` inputs, the divisor and the weight."""
-        arrays = list(y.values()) if isinstance(y, dict) else [y]
-        return y, arrays, self._samples, self._samples
+        samples = replay.evaluated(self._samples)
+        return y, list(y.values()) if isinstance(y, dict) else [y], samples, samples
 
-    def trace_targets(self, y: Batch, weights: Array | None) -> Any:
+    def trace_targets(self) -> Any:
         """Add those inputs to the current trace, and return them as the loss takes them."""
         tensors = [
-            _target_input(i, array, array.dtype.kind in "iu")
-            for i, array in enumerate(self.prepare(y, weights)[1])
+            _target_input(i, shape, dtype.kind in "iu")
+            for i, (shape, dtype) in enumerate(self._targets)
         ]
-        return unflatten(flatten(y)[1], tensors)
+        return unflatten(self._structure, tensors)
 
 
 class _BuiltInObjective(Objective):
@@ -89,34 +100,31 @@ class _BuiltInObjective(Objective):
 
     loss: BuiltInLoss
 
-    def __init__(self, loss: BuiltInLoss, output: object, y: Batch, weights: Array | None) -> None:
-        y = _one_array(loss, y)
-        super().__init__(loss, len(y))
-        self._output_shape = _output_shape(loss, output)
-        self._check = loss._target_check(y, self._output_shape)
-        self._is_traced = _is_traced(loss)
-        arrays, _, weight = loss._weigh(self._check(y), self._output_shape, weights)
-        # Without factors, every batch of this plan weighs the same.
-        self._fixed_weight = weight if len(arrays) == 1 else None
+    def __init__(self, loss: BuiltInLoss, output: object, y: Spec, is_weighted: bool) -> None:
+        self.loss, self._is_traced = loss, _is_traced(loss)
+        self._check, self._target = loss._target_check(y, _output_shape(loss, spec_of(output)))
+        self._factor_shapes = loss._factor_shapes(self._target, is_weighted)
+        self._count = None if self._factor_shapes else loss._count(self._target)
 
-    def prepare(self, y: Any, weights: Array | None) -> tuple[Any, list[Array], float, float]:
+    def prepare(self, replay: Replay, y: Any, weights: Array | None) -> _Prepared:
         y = self._check(y)
-        if self._fixed_weight is not None:
-            return y, [y], self._fixed_weight, self._fixed_weight
-        arrays, divisor, weight = self.loss._weigh(y, self._output_shape, weights)
+        if self._count is not None:
+            count = replay.evaluated(self._count)
+            return y, [y], count, count
+        arrays, divisor, weight = self.loss._with_factors(y, weights)
         return y, arrays if self._is_traced else [y], divisor, weight
 
-    def trace_targets(self, y: Batch, weights: Array | None) -> Any:
-        tensors = [
-            _target_input(i, array, self.loss._is_labels(array))
-            for i, array in enumerate(self.prepare(y, weights)[1])
-        ]
-        return tensors if self._is_traced else tensors[0]
+    def trace_targets(self) -> Any:
+        target = _target_input(0, self._target.shape, self.loss._is_labels(self._target))
+        if not self._is_traced:
+            return target
+        factors = enumerate(self._factor_shapes, 1)
+        return [target, *(_target_input(i, shape, False) for i, shape in factors)]
 
 
-def _target_input(number: int, array: Array, as_integers: bool) -> Tensor:
+def _target_input(number: int, shape: Shape, as_integers: bool) -> Tensor:
     trace = current()
-    return trace.input(("target", number), Spec(array.shape, INT64 if as_integers else trace.dtype))
+    return trace.input(("target", number), Spec(shape, INT64 if as_integers else trace.dtype))
 
 
 def checked_data(
@@ -138,7 +146,7 @@ def checked_data(
         size = _CHECKED_AT_ONCE // max(data.y.sample_size(), 1) + 1
         for chunk in data.y.chunks(size) if loss._classifies else [data.y.between(0, 1)]:
             targets = _one_array(loss, as_batch(op, chunk)[0])
-            loss._target_check(targets, (len(targets), *sample_shape))(targets)
+            loss._target_check(targets, (len(targets), *sample_shape)).apply(targets)
     return data
 
 
@@ -157,34 +165,41 @@ def load_batch(
     x, y, weights, _ = batch
     inputs, shapes = network.inputs.arrange(op, x)
     if isinstance(y, dict):
-        layout: Hashable = tuple([(name, a.shape, a.dtype.kind) for name, a in y.items()])
+        kinds: Hashable = tuple([(name, array.dtype.kind) for name, array in y.items()])
+        shapes += tuple([array.shape for array in y.values()])
     else:
-        layout = y.shape, y.dtype.kind
-    key = (shapes, layout, id(loss), weights is None)
-    replay = workspace.get(key)
+        kinds = y.dtype.kind
+        shapes += (y.shape,)
+    key = id(loss), kinds, weights is None
+    replay = workspace.get(key, shapes)
     if replay is None:
-        replay = workspace.bind(
-            key, (), lambda _: _plan(op, network, loss, shapes, batch, training)
-        )
-    y, targets, divisor, weight = replay.interface.prepare(y, weights)
+        make = partial(_plan, op, network, loss, batch, training)
+        replay = workspace.bind(key, shapes, make, network.frees_batch)
+    y, targets, divisor, weight = replay.interface.prepare(replay, y, weights)
     replay.feed("x", inputs)
     replay.feed("target", targets)
     return replay, y, divisor, weight
 
 
 def _plan(
-    op: str, network: Network, loss: Loss, shapes: Shapes, batch: CheckedBatch, training: bool
+    op: str, network: Network, loss: Loss, batch: CheckedBatch, training: bool, shapes: Shapes
 ) -> Plan:
-    _, y, weights, samples = batch
+    """``shapes`` has those of the inputs, and then those of the targets."""
+    _, y, weights, _ = batch
     if weights is not None:
         _check_takes_weights(op, loss)
-    with network.tracing(shapes, training=training, backward=training) as traced:
+    arrays = flatten(y)[0]
+    input_shapes, target_shapes = shapes[: -len(arrays)], shapes[-len(arrays) :]
+    targets = [Spec(shape, a.dtype) for shape, a in zip(target_shapes, arrays, strict=True)]
+    with network.tracing(input_shapes, training=training, backward=training) as traced:
         trace = current()
+        objective: Objective
         if isinstance(loss, BuiltInLoss):
-            objective: Objective = _BuiltInObjective(loss, traced.output, y, weights)
+            _one_array(loss, y)
+            objective = _BuiltInObjective(loss, traced.output, targets[0], weights is not None)
         else:
-            objective = Objective(loss, samples)
-        target = objective.trace_targets(y, weights)
+            objective = Objective(loss, y, targets)
+        target = objective.trace_targets()
         with traced.scope.entered("the loss"):
             number, seeds = _trace_loss(loss, traced, target, training)
             trace.output(("loss", 0), number)

@@ -18,13 +18,18 @@ from nativenn._arguments import (
     numpy_type,
     real_array,
 )
-from nativenn._graph.tensor import Tensor
+from nativenn._graph.tensor import Shaped, Spec, Tensor
+from nativenn._lengths import larger
 from nativenn.nn._training.losses.traced import TracedLoss
 
 Array = NDArray[Any]
 
-TargetCheck = Callable[[Array], Array]
-"""Checks the values of a batch of targets, and returns them in the loss's shape and type."""
+
+class TargetCheck(NamedTuple):
+    """Checks the values of targets at any lengths, and returns them as ``spec`` describes."""
+
+    apply: Callable[[Array], Array]
+    spec: Spec
 
 
 class WeightedTargets(NamedTuple):
@@ -113,7 +118,7 @@ class BuiltInLoss(TracedLoss):
         """Return the mean loss, and its gradient with respect to ``output``."""
         output = backend.asarray(output)
         y = backend.to_numpy(backend.asarray(target))
-        y = self._target_check(y, output.shape)(y)
+        y = self._target_check(y, output.shape).apply(y)
         if self._is_plain() and (self._is_labels(y) or not self._takes_labels):
             # One kernel needs no plan, and the output then stays on its device.
             target = backend.asarray(y, INT64 if self._takes_labels else output.dtype)
@@ -122,7 +127,7 @@ class BuiltInLoss(TracedLoss):
         dtype = numpy_type(output.dtype)
         if dtype.kind != "f":
             raise TypeError(f"{type(self).__name__}: the output is {output.dtype}, not floats")
-        arrays, _, weight = self._weigh(y, output.shape, None)
+        arrays, _, weight = self._weigh(y, None)
         if not weight:
             return math.nan, backend.zeros(output.shape, output.dtype)
         arrays = [a if self._is_labels(a) else converted("target", a, dtype) for a in arrays]
@@ -132,7 +137,7 @@ class BuiltInLoss(TracedLoss):
         """Say whether it is what its kernel computes, with no options."""
         return self._kernel is not None and not self._options
 
-    def _is_labels(self, array: Array) -> bool:
+    def _is_labels(self, array: Shaped) -> bool:
         """Say whether one of `_weigh`'s arrays stays int64. The others get the output's type."""
         return self._takes_labels and array.dtype == INT64
 
@@ -142,14 +147,29 @@ class BuiltInLoss(TracedLoss):
 
     def _terms_per_weight(self, terms_per_sample: int) -> int:
         """Return how many terms weigh 1. The two plain losses weigh a batch by its samples."""
-        return max(terms_per_sample, 1) if self._is_plain() else 1
+        return larger(terms_per_sample, 1) if self._is_plain() else 1
 
-    def _target_check(self, y: Array, output_shape: Shape) -> TargetCheck:
-        """Check the shape of ``y``, and return the check for all batches of that shape and kind."""
+    def _target_check(self, y: Shaped, output_shape: Shape) -> TargetCheck:
+        """Check the shape of ``y``, and return the check for the values of such targets."""
         raise NotImplementedError
 
-    def _weigh(self, y: Array, output_shape: Shape, sample_weight: Array | None) -> WeightedTargets:
-        """Weigh checked targets. A result without factors must follow from the shapes alone."""
+    def _factor_shapes(self, y: Shaped, is_weighted: bool) -> list[Shape]:
+        """Return the shapes of the factors that `_weigh` gives for such checked targets."""
+        raise NotImplementedError
+
+    def _count(self, y: Shaped) -> float:
+        """Return the divisor and the weight of checked targets that get no factors."""
+        raise NotImplementedError
+
+    def _weigh(self, y: Array, sample_weight: Array | None) -> WeightedTargets:
+        """Weigh checked targets."""
+        if self._factor_shapes(y, sample_weight is not None):
+            return self._with_factors(y, sample_weight)
+        count = self._count(y)
+        return WeightedTargets([y], count, count)
+
+    def _with_factors(self, y: Array, sample_weight: Array | None) -> WeightedTargets:
+        """Weigh checked targets that get factors."""
         raise NotImplementedError
 
     def _call_kernel(self, backend: Any, output: Any, target: Any, grad: Any) -> float:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from nativenn import ops, traits
 from nativenn._arguments import INT64, MAX_AXES, Shape, first_outside, integer, real
-from nativenn._graph.tensor import Tensor
+from nativenn._graph.tensor import Shaped, Spec, Tensor
 from nativenn.nn._training.losses.base import (
     Array,
     BuiltInLoss,
@@ -83,7 +83,7 @@ class CrossEntropyLoss(BuiltInLoss):
             raise ValueError(f"{_OP}: the output has shape {shape}, {rule}")
         return axis % len(shape)
 
-    def _target_check(self, y: Array, output_shape: Shape) -> TargetCheck:
+    def _target_check(self, y: Shaped, output_shape: Shape) -> TargetCheck:
         axis = self._axis(output_shape)
         before, classes, after = output_shape[:axis], output_shape[axis], output_shape[axis + 1 :]
         if self.weight is not None and len(self.weight) != classes:
@@ -92,10 +92,10 @@ class CrossEntropyLoss(BuiltInLoss):
             )
         shape = before + after
         check_labels = partial(_checked_labels, classes, self.ignore_index)
-        if y.shape == shape:
-            return check_labels
+        if len(y.shape) == len(shape) and y.shape == shape:
+            return TargetCheck(check_labels, Spec(shape, INT64))
         if y.shape == (*before, 1, *after):
-            return lambda batch: check_labels(batch.reshape(shape))
+            return TargetCheck(lambda batch: check_labels(batch.squeeze(axis)), Spec(shape, INT64))
         if y.shape != output_shape or y.dtype.kind != "f":
             message = (
                 f"{_OP}: the labels have shape {y.shape}, but logits of shape {output_shape} "
@@ -106,15 +106,26 @@ class CrossEntropyLoss(BuiltInLoss):
             raise ValueError(message)
         if self.ignore_index is not None and self.ignore_index >= 0:
             raise ValueError(f"{_OP}: ignore_index needs labels, but the targets are probabilities")
-        return partial(check_range, f"{_OP}: a probability is")
+        check = partial(check_range, f"{_OP}: a probability is")
+        return TargetCheck(check, Spec(output_shape, y.dtype))
 
-    def _weigh(self, y: Array, output_shape: Shape, sample_weight: Array | None) -> WeightedTargets:
+    def _positions(self, y: Shaped) -> Shape:
+        """Return the shape of checked targets without any axis of classes."""
+        if self._is_labels(y):
+            return y.shape
+        axis = self._axis(y.shape)
+        return y.shape[:axis] + y.shape[axis + 1 :]
+
+    def _factor_shapes(self, y: Shaped, is_weighted: bool) -> list[Shape]:
+        is_fused = not is_weighted and self._is_labels(y) and self._is_fused()
+        return [] if is_fused else [self._positions(y)] * 2
+
+    def _count(self, y: Shaped) -> float:
+        return y.shape[0] if self._is_plain() else math.prod(y.shape)
+
+    def _with_factors(self, y: Array, sample_weight: Array | None) -> WeightedTargets:
         """The factors are each position's share of the mean, with and without class weights."""
-        if sample_weight is None and self._is_labels(y) and self._is_fused():
-            count = len(y) if self._is_plain() else y.size
-            return WeightedTargets([y], count, count)
-        axis = self._axis(output_shape)
-        shape = output_shape[:axis] + output_shape[axis + 1 :]
+        shape = self._positions(y)
         shares = np.ones(shape)
         if sample_weight is not None:
             shares *= per_sample(sample_weight, len(shape))

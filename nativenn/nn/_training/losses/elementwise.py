@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from nativenn import ops, traits
 from nativenn._arguments import Shape, real
-from nativenn._graph.tensor import Tensor
+from nativenn._graph.tensor import Shaped, Spec, Tensor
 from nativenn.nn._training.losses.base import (
     Array,
     BuiltInLoss,
@@ -34,25 +34,32 @@ class _ElementwiseLoss(BuiltInLoss):
         """
         raise NotImplementedError
 
-    def _target_check(self, y: Array, output_shape: Shape) -> TargetCheck:
-        if y.shape == output_shape:
-            return lambda batch: batch
+    def _target_check(self, y: Shaped, output_shape: Shape) -> TargetCheck:
+        spec = Spec(output_shape, y.dtype)
+        if len(y.shape) == len(output_shape) and y.shape == output_shape:
+            return TargetCheck(lambda batch: batch, spec)
         if not is_column_of(y.shape, output_shape):
             raise ValueError(
                 f"{self._name}: the targets have shape {y.shape}, but the output has "
                 f"{output_shape}; they must be equal"
             )
-        return lambda batch: batch.reshape(output_shape)
+        if len(y.shape) < len(output_shape):
+            return TargetCheck(lambda batch: batch[..., None], spec)
+        return TargetCheck(lambda batch: batch[..., 0], spec)
 
-    def _weigh(self, y: Array, output_shape: Shape, sample_weight: Array | None) -> WeightedTargets:
-        width = math.prod(output_shape[1:])
-        if sample_weight is None:
-            arrays, total = [y], float(y.size)
-        else:
-            total = float(sample_weight.sum()) * width
-            arrays = [y, per_sample(sample_weight / (total or 1), y.ndim)]
+    def _factor_shapes(self, y: Shaped, is_weighted: bool) -> list[Shape]:
+        return [(y.shape[0], *[1] * (len(y.shape) - 1))] if is_weighted else []
+
+    def _count(self, y: Shaped) -> float:
+        return math.prod(y.shape) / self._terms_per_weight(math.prod(y.shape[1:]))
+
+    def _with_factors(self, y: Array, sample_weight: Array | None) -> WeightedTargets:
+        assert sample_weight is not None
+        width = math.prod(y.shape[1:])
+        total = float(sample_weight.sum()) * width
+        factors = per_sample(sample_weight / (total or 1), y.ndim)
         weight = total / self._terms_per_weight(width)
-        return WeightedTargets(arrays, weight, weight)
+        return WeightedTargets([y, factors], weight, weight)
 
     def _value(self, output: Tensor, target: list[Tensor]) -> Tensor:
         terms, slopes = self._terms(output, target[0])
@@ -128,7 +135,7 @@ class BCEWithLogitsLoss(_ElementwiseLoss):
         if pos_weight is not None:
             self._configure(pos_weight=checked_weights(f"{self._name}: pos_weight", pos_weight))
 
-    def _target_check(self, y: Array, output_shape: Shape) -> TargetCheck:
+    def _target_check(self, y: Shaped, output_shape: Shape) -> TargetCheck:
         shape, sample_shape = np.shape(self.pos_weight), (1, *output_shape[1:])
         pairs = zip(reversed(shape), reversed(sample_shape), strict=False)
         if len(shape) > len(output_shape) or any(length not in (1, n) for length, n in pairs):
@@ -136,8 +143,9 @@ class BCEWithLogitsLoss(_ElementwiseLoss):
                 f"{self._name}: pos_weight has shape {shape}, but must broadcast to one sample's "
                 f"logits, of shape {output_shape[1:]}"
             )
-        reshaped = super()._target_check(y, output_shape)
-        return lambda batch: check_range(f"{self._name}: a target is", reshaped(batch), 1)
+        reshaped, spec = super()._target_check(y, output_shape)
+        what = f"{self._name}: a target is"
+        return TargetCheck(lambda batch: check_range(what, reshaped(batch), 1), spec)
 
     def _terms(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         positive, negative = target * self._options.get("pos_weight", 1), 1 - target

@@ -105,7 +105,8 @@ def _crosses_samples(output: Any, target: Any, start: int) -> bool:
 
 def is_column_of(a: Shape, b: Shape) -> bool:
     """Say whether two shapes differ only in a last axis of length 1."""
-    return (*a, 1) == b or a == (*b, 1)
+    shorter, longer = sorted((a, b), key=len)
+    return len(longer) == len(shorter) + 1 and longer[-1] == 1 and longer[:-1] == shorter
 
 
 def loss(f: Callable[[Any, Any], Any]) -> Loss:
