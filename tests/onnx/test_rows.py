@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from nativenn import nn, optim
+from nativenn.nn._model.prediction import prediction_replay
 from nativenn.onnx import load, load_module
 from tests.bounds import assert_within
 from tests.onnx.support import OF_LARGEST, assert_alike, from_text, normal, saved, theirs
@@ -90,15 +91,15 @@ def graph(nodes, rows="seq"):
 
 
 def predicted(model, x, monkeypatch, **options):
-    """Return the outputs, and the most rows that one plan was made for."""
-    planned, plan = [], model._network.predicting
+    """Return the outputs, and the most rows that ran at once."""
+    counts = []
 
-    def predicting(shapes, *rest):
-        planned.append(shapes[0][0])
-        return plan(shapes, *rest)
+    def noting(network, workspace, shapes, features):
+        counts.append(shapes[0][0])
+        return prediction_replay(network, workspace, shapes, features)
 
-    monkeypatch.setattr(model._network, "predicting", predicting)
-    return model.predict(x, **options), max(planned)
+    monkeypatch.setattr("nativenn.nn._model.prediction.prediction_replay", noting)
+    return model.predict(x, **options), max(counts)
 
 
 @pytest.mark.parametrize("nodes", MIXING + APART)

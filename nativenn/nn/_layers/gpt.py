@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from nativenn import ops
 from nativenn._arguments import Shape, integer
 from nativenn._graph.tensor import Tensor
@@ -80,7 +78,7 @@ class GPT(Module):
                 f"gpt: a sample has shape {ids.shape[1:]}, but must be a row of at most "
                 f"length={self.length} ids"
             )
-        x = self.tokens(ids) + self.positions(np.arange(ids.shape[1]))
+        x = self.tokens(ids) + self.positions(ops.arange(ids.shape[1]))
         x = ops.dropout(x, self.dropout)
         for block in self.blocks:
             x = block(x, causal=True)

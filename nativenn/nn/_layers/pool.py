@@ -11,6 +11,7 @@ from nativenn._arguments import flag, per_axis, plain
 from nativenn._dispatch.registry import get_backend
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import recorded
+from nativenn._lengths import symbols_in
 from nativenn.nn._layers.base import built_in
 from nativenn.nn._layers.builtin import BuiltInLayer, checks_input
 from nativenn.nn._layers.window import WindowLayer
@@ -196,11 +197,13 @@ def _adaptive_avg_pool(x: Tensor, lengths: tuple[int | None, ...]) -> Tensor:
 
 def _uneven_means(x: Tensor, axis: int, count: int) -> Tensor:
     """Return the means of ``count`` windows along an axis whose length is no multiple of that."""
-    edges = np.arange(count + 1)[:, None] * x.shape[axis]
-    starts, stops = edges[:-1] // count, -(-edges[1:] // count)
-    places = starts + np.arange((stops - starts).max())
+    length, ones = x.shape[axis], (1,) * (x.ndim - 1 - axis)
+    # For a fixed length the places are constants, and for a free one they are found on each run.
+    arange = ops.arange if symbols_in(length) else np.arange
+    edges = arange(count + 1).reshape(count + 1, 1) * length
+    starts, stops = edges[:-1] // count, (edges[1:] + (count - 1)) // count
+    places = starts + arange(length // count + 2)
     windows = ops.take(x, np.minimum(places, stops - 1), axis)
-    inside = (places < stops).reshape(places.shape + (1,) * (x.ndim - 1 - axis))
-    real: Tensor = ops.where(inside, windows, 0)
-    means: Tensor = real.sum(axis + 1) / inside.sum(1)
+    real: Tensor = ops.where((places < stops).reshape(*places.shape, *ones), windows, 0)
+    means: Tensor = real.sum(axis + 1) / (stops - starts).reshape(count, *ones)
     return means

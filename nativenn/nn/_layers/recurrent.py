@@ -125,7 +125,7 @@ def _checked_lengths(scope: Scope, given: Any, batch: int, steps: int) -> Tensor
     if lengths.shape != (batch,):
         raise ValueError(f"lengths has shape {lengths.shape}, but must have {(batch,)}")
     what = f"{scope.info.label}: length"
-    checked: Tensor = in_range(what, lengths, steps + 1, f"a sequence of {steps} steps")
+    checked: Tensor = in_range(what, lengths, steps + 1, "a sequence of {last} steps")
     return checked
 
 
