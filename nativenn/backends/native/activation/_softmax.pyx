@@ -1,4 +1,4 @@
-"""Softmax and its kin, a block of lines at a time.
+"""Softmax, log-softmax and their gradients, a block of lines at a time.
 
 A contiguous line is vectorised along itself. Along any other axis, neighbouring lines are
 contiguous, and each takes one lane.
@@ -31,7 +31,7 @@ np.import_array()
 def softmax(
     Engine engine not None, np.ndarray out, np.ndarray x, np.ndarray d, int axis, bint logarithm
 ):
-    """The forward pass if d is None. Else the backward pass, with the forward result as x."""
+    """Run the forward pass if d is None, and else the backward pass, with its result as x."""
     cdef Job job = Job(
         engine.kernels(np.PyArray_ITEMSIZE(x)), data_of(out), data_of(x), data_of(d),
         layout_of(x, axis), logarithm,
@@ -61,7 +61,7 @@ cdef void run_blocks(const void* context, Range blocks, floating* _) noexcept no
 cdef void exponentiate(
     const Kernels* kernels, floating* out, floating* x, Lines lines, floating* tops, double* sums
 ) noexcept nogil:
-    """Find each line's maximum, and its sum of exp(x - maximum). Those go to out, unless NULL."""
+    """Find each line's maximum, and sum exp(x - maximum). Store the terms unless out is NULL."""
     cdef floating shifted[MAX_LINES]
     cdef floating* terms = shifted
     cdef Py_ssize_t i, j, at
@@ -86,15 +86,21 @@ cdef void exponentiate(
         at = lines.start + j * lines.step
         for i in range(lines.count):
             tops[i] = max(tops[i], x[at + i])
-    for j in range(lines.length):
-        at = lines.start + j * lines.step
-        for i in range(lines.count):
-            shifted[i] = x[at + i] - tops[i]
+    # Rows that follow each other without a gap share the vectors of one call.
+    cdef Py_ssize_t n = lines.count, together = MAX_LINES // n if n == lines.step else 1, rows, row
+    j = 0
+    while j < lines.length:
+        at, rows = lines.start + j * lines.step, min(together, lines.length - j)
+        for row in range(rows):
+            for i in range(n):
+                shifted[row * n + i] = x[at + row * n + i] - tops[i]
         if out:
             terms = out + at
-        kernels.exp_below(terms, shifted, 0, lines.count)
-        for i in range(lines.count):
-            sums[i] += terms[i]
+        kernels.exp_below(terms, shifted, 0, rows * n)
+        for row in range(rows):
+            for i in range(n):
+                sums[i] += terms[row * n + i]
+        j += rows
 
 
 cdef void exponentiate_short(

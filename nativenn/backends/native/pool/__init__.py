@@ -3,11 +3,11 @@
 import math
 
 from nativenn import traits
-from nativenn._arguments import Shape
 from nativenn.backends.native._base import Array, Native
 from nativenn.backends.native.pool import _pool
 from nativenn.backends.native.resample import _resample
 from nativenn.backends.native.resample._taps import averages
+from nativenn.backends.native.runtime._engine import Engine
 from nativenn.traits import Window
 
 _MUCH_OVERLAP = 25  # windows per input, from which one axis at a time is quicker
@@ -22,66 +22,35 @@ class NativePool(
     traits.AvgPool3d[Array],
 ):
     def _max_pool2d(self, out: Array, x: Array, window: Window) -> None:
-        _pool.pool(
-            self._engine, out.ravel(), x.ravel(), None, None, _pool.MAX, x.shape, out.shape, window
-        )
+        _pool.pool(self._engine, out, x, None, None, _pool.MAX, window)
 
     def _max_pool2d_with_indices(
         self, out: Array, indices: Array, x: Array, window: Window
     ) -> None:
-        _pool.pool(
-            self._engine,
-            out.ravel(),
-            x.ravel(),
-            None,
-            indices.ravel(),
-            _pool.MAX_INDICES,
-            x.shape,
-            out.shape,
-            window,
-        )
+        _pool.pool(self._engine, out, x, None, indices, _pool.MAX_INDICES, window)
 
     def _max_pool2d_backprop(
         self, out: Array, dy: Array, x: Array, indices: Array | None, window: Window
     ) -> None:
         if indices is None:
-            _pool.pool(
-                self._engine,
-                out.ravel(),
-                x.ravel(),
-                dy.ravel(),
-                None,
-                _pool.MAX_BACKWARD,
-                x.shape,
-                dy.shape,
-                window,
-            )
+            _pool.pool(self._engine, out, x, dy, None, _pool.MAX_BACKWARD, window)
         else:
-            planes = x.shape[0] * x.shape[1]
-            _pool.unpool(self._engine, out.ravel(), dy.ravel(), indices.ravel(), planes)
+            _pool.unpool(self._engine, out, dy, indices)
 
     def _avg_pool2d(self, out: Array, x: Array, window: Window, count_include_pad: bool) -> None:
-        self._average(out, x, window, count_include_pad, backward=False)
+        if _is_better_by_axes(x, out, window):
+            _average_by_axes(self._engine, out, x, window, count_include_pad, backward=False)
+        else:
+            _pool.pool(self._engine, out, x, None, None, _pool.MEAN, window, count_include_pad)
 
     def _avg_pool2d_backprop(
         self, out: Array, dy: Array, window: Window, count_include_pad: bool
     ) -> None:
-        self._average(out, dy, window, count_include_pad, backward=True)
-
-    def _average(
-        self, out: Array, source: Array, window: Window, count_padding: bool, *, backward: bool
-    ) -> None:
-        x, y = (out.shape, source.shape) if backward else (source.shape, out.shape)
-        target, flat = out.ravel(), source.ravel()
-        if not _is_better_by_axes(x, y, window):
-            inputs, dy = (None, flat) if backward else (flat, None)
-            kind = _pool.MEAN_BACKWARD if backward else _pool.MEAN
-            _pool.pool(self._engine, target, inputs, dy, None, kind, x, y, window, count_padding)
-            return
-        axes = zip(x[2:], y[2:], window.kernel, window.stride, window.padding, strict=True)
-        matrices = [averages(*axis, count_padding, backward, out.dtype) for axis in axes]
-        sizes, out_sizes = source.shape[2:], out.shape[2:]
-        _resample.resample(self._engine, target, flat, sizes, out_sizes, matrices, False)
+        if _is_better_by_axes(out, dy, window):
+            _average_by_axes(self._engine, out, dy, window, count_include_pad, backward=True)
+        else:
+            kind = _pool.MEAN_BACKWARD
+            _pool.pool(self._engine, out, None, dy, None, kind, window, count_include_pad)
 
     # The kernels take either number of spatial axes.
     _max_pool3d = _max_pool2d
@@ -91,9 +60,19 @@ class NativePool(
     _avg_pool3d_backprop = _avg_pool2d_backprop
 
 
-def _is_better_by_axes(x: Shape, y: Shape, window: Window) -> bool:
+def _is_better_by_axes(x: Array, y: Array, window: Window) -> bool:
     """Return whether to average along one axis at a time, as interpolation does."""
-    if math.prod(window.kernel) < _MUCH_OVERLAP:
+    taps = math.prod(window.kernel)
+    if taps < _MUCH_OVERLAP or taps * y.size < _MUCH_OVERLAP * x.size or not x.size:
         return False
-    taps = [m * kernel for m, kernel in zip(y[2:], window.kernel, strict=True)]
-    return math.prod(taps) >= _MUCH_OVERLAP * math.prod(x[2:]) and max(taps) <= _MOST_TAPS
+    return all(m * k <= _MOST_TAPS for m, k in zip(y.shape[2:], window.kernel, strict=True))
+
+
+def _average_by_axes(
+    engine: Engine, out: Array, source: Array, window: Window, count_padding: bool, backward: bool
+) -> None:
+    sizes, out_sizes = source.shape[2:], out.shape[2:]
+    x, y = (out_sizes, sizes) if backward else (sizes, out_sizes)
+    axes = zip(x, y, window.kernel, window.stride, window.padding, strict=True)
+    matrices = [averages(*axis, count_padding, backward, out.dtype) for axis in axes]
+    _resample.resample(engine, out.ravel(), source.ravel(), sizes, out_sizes, matrices, False)

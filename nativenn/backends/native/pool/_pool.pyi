@@ -15,9 +15,7 @@ def pool(
     dy: Array | None,
     indices: Array | None,
     kind: int,
-    x_shape: tuple[int, ...],
-    y_shape: tuple[int, ...],
     window: Window,
     count_padding: bool = False,
 ) -> None: ...
-def unpool(engine: Engine, dx: Array, dy: Array, indices: Array, planes: int) -> None: ...
+def unpool(engine: Engine, dx: Array, dy: Array, indices: Array) -> None: ...

@@ -8,14 +8,16 @@ A task is a plane. If the window leaves the last axis alone, as it does where ch
 task is one index of the first axis: a row of an image.
 """
 
+cimport numpy as np
 from cython cimport floating
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
+from .._arrays cimport data_of, for_type, size_of
 from .._geometry cimport Axis, Geometry, geometry_of, position, reach
 from .._sums cimport MAX_COLUMNS, sum_columns, sum_line
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
-from ..runtime._ranges cimport Range, address, inside, reserve
+from ..runtime._ranges cimport Range, inside, reserve
 from ..runtime._scratch cimport scratch_for
 from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport MAX_WINDOW_TAPS, Kernels, Matrix, Spacing, Window
@@ -29,7 +31,7 @@ cdef enum:
 cpdef enum:  # the kinds of pass
     MAX, MAX_INDICES, MAX_BACKWARD, MEAN, MEAN_BACKWARD
 
-cdef struct Span:
+cdef struct WindowSpan:
     Range outputs, taps
     Py_ssize_t counted  # the taps that an average divides by
 
@@ -37,7 +39,7 @@ cdef struct Job:
     const Kernels* kernels
     Geometry g
     void* x
-    void* y  # or its gradient
+    void* y  # in a backward pass, its gradient
     void* dx
     int64_t* indices
     int kind
@@ -51,31 +53,35 @@ cdef struct Job:
     Py_ssize_t values, offsets
 
 cdef struct Group:
-    Span d, h, w
+    WindowSpan d, h, w
     Py_ssize_t source, target  # of its first window, within a channel of x and of y
     Py_ssize_t taps
     double divisor
     ptrdiff_t* offsets
     Range own  # the taps whose gradients this task adds
 
+np.import_array()
+
 
 def pool(
     Engine engine not None,
-    floating[::1] out,
-    const floating[::1] x,
-    const floating[::1] dy,
-    int64_t[::1] indices,
+    np.ndarray out,
+    np.ndarray x,
+    np.ndarray dy,
+    np.ndarray indices,
     int kind,
-    tuple x_shape,
-    tuple y_shape,
     window,
     bint count_padding=False,
 ):
-    """One pass, with None for the tensors that it does not use."""
-    if out.shape[0] == 0:
+    """Run one pass. The tensors that it does not use are None."""
+    if size_of(out) == 0:
         return
     cdef Job job
-    job.kernels, job.g = engine.kernels(sizeof(floating)), geometry_of(x_shape, y_shape, window)
+    job.kernels = engine.kernels(np.PyArray_ITEMSIZE(out))
+    if dy is None:
+        job.g = geometry_of((<object>x).shape, (<object>out).shape, window)
+    else:
+        job.g = geometry_of((<object>out).shape, (<object>dy).shape, window)
     job.kind, job.count_padding = kind, count_padding
     job.in_pairs = job.g.w.kernel == 2 == job.g.w.stride and job.g.w.dilation == 1
     job.in_pairs = job.in_pairs and keeps_apart(&job.g.d) and keeps_apart(&job.g.h)
@@ -84,11 +90,11 @@ def pool(
     job.stacked = job.g.d.size == job.g.d.out == 1 and covers(&job.g.h) and job.g.h.out > 1
     job.stacked = job.stacked and (kind == MAX or kind == MEAN or job.covered)
     cdef Py_ssize_t planes = job.g.batch * job.g.channels, size = 0
-    job.spans[0] = reserve(&size, most_spans(&job.g.d) * sizeof(Span))
-    job.spans[1] = reserve(&size, most_spans(&job.g.h) * sizeof(Span))
-    job.spans[2] = reserve(&size, most_spans(&job.g.w) * sizeof(Span))
+    job.spans[0] = reserve(&size, most_spans(&job.g.d) * sizeof(WindowSpan))
+    job.spans[1] = reserve(&size, most_spans(&job.g.h) * sizeof(WindowSpan))
+    job.spans[2] = reserve(&size, most_spans(&job.g.w) * sizeof(WindowSpan))
     cdef Py_ssize_t values = 0 if kind == MAX or kind == MEAN else job.g.h.out * job.g.w.out
-    job.values = reserve(&size, values * sizeof(floating))
+    job.values = reserve(&size, values * job.kernels.itemsize)
     cdef Py_ssize_t taps = min(job.g.d.kernel, job.g.d.size) * min(job.g.h.kernel, job.g.h.size)
     job.by_rows = is_untouched(&job.g.w) and job.g.w.size > 1 and taps <= MOST_NUMBERED
     job.by_rows = job.by_rows and (job.g.d.size > 1 or taps > MAX_WINDOW_TAPS)
@@ -100,28 +106,25 @@ def pool(
     cdef Py_ssize_t tasks = planes * rows if job.by_rows else planes
     cdef double work = max(<double>job.g.out_volume * job.g.taps, job.g.volume)
     cdef int threads = min(engine.threads_for(planes * work, CHEAP_GRAIN), tasks)
-    job.x, job.y = address(x), address(out) if dy is None else address(dy)
-    job.dx = NULL if dy is None else address(out)
-    job.indices = NULL if indices is None else &indices[0]
-    body = <Body>pool_rows[floating] if job.by_rows else <Body>pool_planes[floating]
+    job.x, job.y = data_of(x), data_of(out if dy is None else dy)
+    job.dx = NULL if dy is None else data_of(out)
+    job.indices = <int64_t*>data_of(indices)
+    body = for_type(out, <Body>pool_planes[float], <Body>pool_planes[double])
+    if job.by_rows:
+        body = for_type(out, <Body>pool_rows[float], <Body>pool_rows[double])
     parallel_for(body, &job, tasks, threads, scratch_for(threads, size))
 
 
-def unpool(
-    Engine engine not None,
-    floating[::1] dx,
-    const floating[::1] dy,
-    const int64_t[::1] indices,
-    Py_ssize_t planes,
-):
-    """The backward pass of max pooling, from its indices."""
+def unpool(Engine engine not None, np.ndarray dx, np.ndarray dy, np.ndarray indices):
+    """Run the backward pass of max pooling from its indices."""
+    cdef Py_ssize_t planes = dx.shape[0] * dx.shape[1]
     if planes == 0:
         return
     cdef Job job
-    job.g.volume, job.g.out_volume = dx.shape[0] // planes, dy.shape[0] // planes
-    job.dx, job.y, job.indices = address(dx), address(dy), <int64_t*>&indices[0]
-    cdef int threads = engine.threads_for(dx.shape[0], CHEAP_GRAIN)
-    parallel_for(<Body>unpool_planes[floating], &job, planes, threads)
+    job.g.volume, job.g.out_volume = size_of(dx) // planes, size_of(dy) // planes
+    job.dx, job.y, job.indices = data_of(dx), data_of(dy), <int64_t*>data_of(indices)
+    body = for_type(dx, <Body>unpool_planes[float], <Body>unpool_planes[double])
+    parallel_for(body, &job, planes, engine.threads_for(size_of(dx), CHEAP_GRAIN))
 
 
 cdef void unpool_planes(const void* context, Range planes, floating* _) noexcept nogil:
@@ -156,17 +159,17 @@ cdef inline Py_ssize_t most_spans(const Axis* axis) noexcept nogil:
     return min(axis.out, 3 * axis.kernel)
 
 
-cdef Span span_at(const Axis* axis, Py_ssize_t output, bint count_padding) noexcept nogil:
+cdef WindowSpan span_at(const Axis* axis, Py_ssize_t output, bint count_padding) noexcept nogil:
     cdef Py_ssize_t start = position(axis, output, 0)
     cdef Range taps = inside(start, axis.dilation, axis.kernel, axis.size)
     cdef Py_ssize_t padded = min(axis.kernel, axis.size + axis.after - start)
-    return Span(Range(output, 1), taps, padded if count_padding else taps.size)
+    return WindowSpan(Range(output, 1), taps, padded if count_padding else taps.size)
 
 
-cdef Py_ssize_t find_spans(Span* spans, const Axis* axis, bint count_padding) noexcept nogil:
+cdef Py_ssize_t find_spans(WindowSpan* spans, const Axis* axis, bint count_padding) noexcept nogil:
     cdef Py_ssize_t found = 0, o
-    cdef Span span
-    cdef Span* last = NULL
+    cdef WindowSpan span
+    cdef WindowSpan* last = NULL
     for o in range(axis.out):
         span = span_at(axis, o, count_padding)
         if (
@@ -187,9 +190,9 @@ cdef void pool_planes(const void* context, Range planes, floating* memory) noexc
     cdef floating* dx = <floating*>job.dx
     cdef char* scratch = <char*>memory
     cdef const Geometry* g = &job.g
-    cdef Span* deep = <Span*>(scratch + job.spans[0])
-    cdef Span* down = <Span*>(scratch + job.spans[1])
-    cdef Span* across = <Span*>(scratch + job.spans[2])
+    cdef WindowSpan* deep = <WindowSpan*>(scratch + job.spans[0])
+    cdef WindowSpan* down = <WindowSpan*>(scratch + job.spans[1])
+    cdef WindowSpan* across = <WindowSpan*>(scratch + job.spans[2])
     cdef Py_ssize_t nd = find_spans(deep, &g.d, job.count_padding)
     cdef Py_ssize_t nh = find_spans(down, &g.h, job.count_padding)
     cdef Py_ssize_t nw = find_spans(across, &g.w, job.count_padding)
@@ -215,7 +218,7 @@ cdef void pool_planes(const void* context, Range planes, floating* memory) noexc
 
 
 cdef void pool_rows(const void* context, Range tasks, floating* memory) noexcept nogil:
-    """Going back, a task is a row of dx, so that no two threads add to the same element."""
+    """In a backward pass, a task is a row of dx, so no two threads add to the same element."""
     cdef const Job* job = <Job*>context
     cdef Py_ssize_t height = job.g.d.size if job.dx else job.g.d.out
     cdef Range rows
@@ -230,10 +233,10 @@ cdef void pool_band(const Job* job, Py_ssize_t plane, Range rows, floating* memo
     cdef const Geometry* g = &job.g
     cdef floating* dx = <floating*>job.dx
     cdef char* scratch = <char*>memory
-    cdef Span* down = <Span*>(scratch + job.spans[1])
+    cdef WindowSpan* down = <WindowSpan*>(scratch + job.spans[1])
     cdef Py_ssize_t count = find_spans(down, &g.h, job.count_padding), z, i, top, cleared = 0
     cdef Py_ssize_t width = g.h.size * g.w.size, extent = reach(&g.d, 1), due
-    cdef Span deep, across = Span(Range(0, g.w.out), Range(0, 1), 1)
+    cdef WindowSpan deep, across = WindowSpan(Range(0, g.w.out), Range(0, 1), 1)
     cdef Range own, outputs = rows
     cdef floating* band = NULL
     cdef Group group
@@ -262,7 +265,9 @@ cdef void pool_band(const Job* job, Py_ssize_t plane, Range rows, floating* memo
         memset(band + cleared * width, 0, (rows.size - cleared) * width * sizeof(floating))
 
 
-cdef void fill_group(Group* group, const Job* job, Span d, Span h, Span w) noexcept nogil:
+cdef void fill_group(
+    Group* group, const Job* job, WindowSpan d, WindowSpan h, WindowSpan w
+) noexcept nogil:
     """A group gets no table, and 0 for its taps, if its windows are better taken one by one."""
     cdef const Geometry* g = &job.g
     cdef Py_ssize_t kz, ky, kx
