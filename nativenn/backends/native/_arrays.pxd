@@ -13,7 +13,7 @@ cdef inline Py_ssize_t size_of(np.ndarray t) noexcept:
 
 cdef inline double bulk_of(np.ndarray t) noexcept:
     """The work of one pass over a tensor, where an element of eight bytes counts twice."""
-    return size_of(t) * (1 + (np.PyArray_ITEMSIZE(t) == sizeof(double)))
+    return 2 * size_of(t) if np.PyArray_ITEMSIZE(t) == sizeof(double) else size_of(t)
 
 
 cdef inline char* data_of(np.ndarray t) noexcept:

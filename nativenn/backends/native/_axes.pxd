@@ -3,21 +3,21 @@
 cdef enum:
     MAX_AXES = 64
 
-cdef struct Axis:  # with strides in bytes
+cdef struct StridedAxis:  # with strides in bytes
     Py_ssize_t length, dst, src
 
 cdef struct Axes:  # the innermost first
     int count
-    Axis axis[MAX_AXES]
+    StridedAxis axis[MAX_AXES]
 
 cdef struct Cursor:  # an element's offsets in bytes, and its index along each axis
     Py_ssize_t dst, src
     Py_ssize_t index[MAX_AXES]
 
 
-cdef inline void add_axis(Axes* axes, Axis outer) noexcept nogil:
+cdef inline void add_axis(Axes* axes, StridedAxis outer) noexcept nogil:
     """Add an axis around the others, or lengthen the last one if it only continues that."""
-    cdef Axis* last
+    cdef StridedAxis* last
     if outer.length == 1:
         return
     if axes.count:

@@ -25,8 +25,9 @@ def store(t: Array, elements: Iterable[float]) -> None:
 
 def rounded(elements: Vector, dtype: np.dtype[Any]) -> Vector:
     """Return the numbers as a tensor of this type would hold them."""
-    store(held := np.empty(len(elements), dtype), elements)
-    return values(held)
+    stored = np.empty(len(elements), dtype)
+    store(stored, elements)
+    return values(stored)
 
 
 def apply(out: Array, formula: Callable[..., float], *inputs: Array) -> None:

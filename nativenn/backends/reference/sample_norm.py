@@ -76,7 +76,8 @@ def forward(
     out: Array, x: Array, weight: Array, bias: Array | None, sets: Iterator[Set], eps: float
 ) -> None:
     """Without a bias, as in RMS norm, the mean counts as 0."""
-    xs, w, b = values(x), values(weight), [0.0] * weight.size if bias is None else values(bias)
+    xs, w = values(x), values(weight)
+    b = [0.0] * weight.size if bias is None else values(bias)
     ys = []
     for members in sets:
         xhats, _ = normalised([xs[i] for i, _ in members], eps, centred=bias is not None)

@@ -92,6 +92,7 @@ def _available(given: str | torch.device) -> torch.device:
             f"TorchBackend: device {given!r} needs a GPU, but PyTorch {torch.__version__} {why}"
         )
     index = int(number) if number else torch.cuda.current_device()
-    if index >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if index >= count:
         raise ValueError(f"TorchBackend: device is {given!r}, but the last is 'cuda:{count - 1}'")
     return torch.device("cuda", index)

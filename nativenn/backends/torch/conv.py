@@ -81,7 +81,7 @@ def _geometry(window: Window, groups: int) -> tuple[Pairs, tuple[Any, ...]]:
 
 
 def _gradient(which: int, dy: Tensor, x: Tensor, w: Tensor, geometry: tuple[Any, ...]) -> Tensor:
-    """Return that of ``x`` for 0 and that of ``w`` for 1, whose own values are not read."""
+    """Return the gradient of ``x`` for 0 and of ``w`` for 1. That tensor's values are not read."""
     tensors, wanted = map(aligned, (dy, x, w)), [which == 0, which == 1, False]
     with full_precision(dy):
         return torch.ops.aten.convolution_backward(*tensors, None, *geometry, wanted)[which]

@@ -1,7 +1,7 @@
 """Attention, a block of scores at a time, so that they stay in cache and memory stays linear.
 
-Going forward, each query keeps a running maximum and sum. Going back, a block's weights are found
-again from those two. Heads are matrices with a stride, and so are read where they lie.
+In the forward pass, each query keeps a running maximum and sum. The backward pass recomputes a
+block's weights from those two. Heads are matrices with a stride, and so are read in place.
 """
 
 cimport numpy as np
@@ -25,7 +25,7 @@ cdef enum:
     MAX_QUERIES = 96
     MAX_KEYS = 256
     SHORT = 512  # with fewer keys, a causal block has half the queries, which wastes less
-    SOFTMAX_COST = 32  # of a score, in multiply-adds
+    SOFTMAX_COST = 32  # the cost of one score, in multiply-adds
     BLOCK_BYTES = MAX_QUERIES * (MAX_KEYS + LINE_ELEMENTS) * 8
 
 cdef enum:
@@ -40,7 +40,7 @@ cdef struct Job:
     Operand of[MASK + 1]
     Py_ssize_t samples, heads, key_heads, group, queries, keys
     Py_ssize_t query_step, key_step, query_blocks, key_blocks, stride  # of a block of scores
-    Py_ssize_t parts  # into which the backward pass cuts each head of k, or 0 if it does not
+    Py_ssize_t parts  # the backward pass cuts each head of k into so many, unless this is 0
     bint causal, drops
     double scale
     Dropout dropout
@@ -49,14 +49,14 @@ cdef struct Space:
     Workspace products
     char scores[BLOCK_BYTES]
     char grads[BLOCK_BYTES]
-    double line[MAX_KEYS]  # of a mask or of dropout's factors
+    double line[MAX_KEYS]  # one row of a mask or of dropout's factors
     double tops[MAX_QUERIES]
     double sums[MAX_QUERIES]
 
 cdef struct Block:
     Py_ssize_t sample, head, key_head
     Range queries, keys
-    bint is_first  # of those that add to its keys' gradients
+    bint is_first  # whether no earlier block has added to these keys' gradients
 
 np.import_array()
 
@@ -221,7 +221,7 @@ cdef inline Py_ssize_t mask_row(
 
 
 cdef inline uint64_t position(const Job* job, const Block* b, Py_ssize_t row) noexcept nogil:
-    """That of a query's first score in the block, among all scores."""
+    """The flat index, among all scores, of a query's first score in the block."""
     cdef uint64_t query = (b.sample * job.heads + b.head) * job.queries + b.queries.start + row
     return query * job.keys + b.keys.start
 
@@ -256,7 +256,7 @@ cdef void forward(const void* context, Range tasks, floating* scratch) noexcept 
                 clear(job, &b, Y, 0, b.queries.size)
         y, stats = rows_of(job, Y, &b), <floating*>rows_of(job, STATS, &b).data
         for i in range(b.queries.size):
-            # A sum of 0 or NaN stands for the maximum too.
+            # Where the sum is 0 or NaN, the maximum is stored as that value too.
             stats[2 * i] = <floating>(space.tops[i] if space.sums[i] > 0 else space.sums[i])
             stats[2 * i + 1] = <floating>space.sums[i]
             if space.sums[i]:
@@ -265,7 +265,7 @@ cdef void forward(const void* context, Range tasks, floating* scratch) noexcept 
 
 
 cdef void weigh(const Job* job, const Block* b, floating* scores, Space* space) noexcept nogil:
-    """Turn scores into weights below the new maxima, and bring the earlier results to those."""
+    """Turn scores into weights below the new maxima, and rescale the earlier results."""
     cdef Matrix y = rows_of(job, Y, b)
     cdef Py_ssize_t i, n
     cdef double top, factor
@@ -288,8 +288,10 @@ cdef void weigh(const Job* job, const Block* b, floating* scores, Space* space) 
 
 
 cdef void backward(const void* context, Range tasks, floating* scratch) noexcept nogil:
-    """A task has a head of k and all its queries. Or else it has every so many blocks of keys, for
-    dk and dv, or of queries, for dq."""
+    """A task takes one head of k with all its queries, unless heads are cut into parts.
+
+    A part takes every n-th block of keys, for dk and dv, or of queries, for dq.
+    """
     cdef const Job* job = <Job*>context
     cdef Py_ssize_t cuts = max(2 * job.parts, 1), parts = max(job.parts, 1), task, part, i, j
     cdef unsigned mode = flush_subnormals()

@@ -8,7 +8,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.string cimport memcpy
 
 from .._arrays cimport bulk_of, size_of
-from .._axes cimport Axes, Axis, Cursor, add_axis, advance, seek
+from .._axes cimport Axes, StridedAxis, Cursor, add_axis, advance, seek
 from ..runtime._engine cimport CHEAP_GRAIN, COSTLY_GRAIN, Engine
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, ceil_div, elements_of, reserve
 from ..runtime._scratch cimport scratch_for
@@ -106,10 +106,10 @@ cdef void describe(Slot* slot, np.ndarray t, np.ndarray result, Py_ssize_t block
         own = i - (result.ndim - t.ndim)
         size *= result.shape[i]
         if own >= 0 and t.shape[own] > 1:
-            add_axis(&slot.axes, Axis(result.shape[i], 0, stride))
+            add_axis(&slot.axes, StridedAxis(result.shape[i], 0, stride))
             stride, period = stride * t.shape[own], size
         else:
-            add_axis(&slot.axes, Axis(result.shape[i], 0, 0))
+            add_axis(&slot.axes, StridedAxis(result.shape[i], 0, 0))
     slot.kind = BROADCAST
     if period <= block:
         slot.kind, slot.period = PERIODIC, period
@@ -139,7 +139,7 @@ cdef void run_blocks(const void* context, Range lines, char* scratch) noexcept n
 cdef inline char* locate(
     const Kernels* kernels, const Slot* slot, char* scratch, Range block
 ) noexcept nogil:
-    """Where a slot's elements for a block lie side by side."""
+    """Return the address of a slot's elements for one block, which are contiguous."""
     if slot.kind == WHOLE:
         return slot.data + block.start * kernels.itemsize
     if slot.kind == BROADCAST:
@@ -152,7 +152,7 @@ cdef inline char* locate(
 cdef void repeat(
     const Kernels* kernels, const Slot* slot, char* scratch, Py_ssize_t n
 ) noexcept nogil:
-    """Write out periods until n elements follow each place in the first."""
+    """Repeat an input's period until a block of n elements can start anywhere in the first."""
     cdef char* buffer = scratch + slot.buffer
     cdef Py_ssize_t done = slot.period * kernels.itemsize, end = done + (n - 1) * kernels.itemsize
     if slot.period == 1:
@@ -167,8 +167,8 @@ cdef void repeat(
 cdef char* expand(
     const Kernels* kernels, const Slot* slot, char* buffer, Range block, bint may_stay
 ) noexcept nogil:
-    """Return a block's elements: in `buffer`, or if they `may_stay`, where they are contiguous."""
-    cdef Axis inner = slot.axes.axis[0]
+    """Copy a block's elements to `buffer`. If they `may_stay`, contiguous ones are not copied."""
+    cdef StridedAxis inner = slot.axes.axis[0]
     cdef Cursor at
     seek(&at, &slot.axes, block.start)
     cdef Py_ssize_t skipped = at.index[0], done = 0, n

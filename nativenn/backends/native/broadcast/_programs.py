@@ -45,11 +45,15 @@ def _with_choices_joined(steps: dict[int, Any], results: tuple[int, ...]) -> dic
     """Make one step of a comparison and the choice between its operands, as in half of a clip."""
     masks = set()
     for value, (function, *operands) in steps.items():
-        if function == "where" and (test := steps.get(operands[0], ("",)))[0] == "less":
-            for joined, picked in ("the_less", operands[1:]), ("the_more", operands[:0:-1]):
-                if list(test[1:]) == picked:
-                    steps[value] = joined, *picked
-                    masks.add(operands[0])
+        if function != "where":
+            continue
+        mask, a, b = operands
+        if steps.get(mask) == ("less", a, b):
+            steps[value] = "the_less", a, b
+            masks.add(mask)
+        elif steps.get(mask) == ("less", b, a):
+            steps[value] = "the_more", b, a
+            masks.add(mask)
     unread = masks.difference(results, *(step[1:] for step in steps.values()))
     return {value: step for value, step in steps.items() if value not in unread}
 

@@ -36,7 +36,7 @@ cdef Py_ssize_t region_pixels(const Operands* at, const Geometry* g) noexcept:
 cdef ChannelBlocks channel_blocks_for(
     const Operands* at, const Geometry* g, Py_ssize_t pixels, Py_ssize_t outputs
 ) noexcept:
-    """For regions of at most so many pixels, each of which has so many `outputs`."""
+    """Lay out blocks for regions of at most `pixels` pixels, with `outputs` results for each."""
     cdef Py_ssize_t lanes = at.kernels.lanes, size = at.kernels.itemsize, total = 0
     cdef ChannelBlocks b
     b.at, b.tiles = at[0], input_tiles_for(g, pixels, True, lanes)
@@ -54,7 +54,7 @@ cdef ChannelBlocks channel_blocks_for(
 cdef int run(
     Engine engine, Body body, const ChannelBlocks* job, Py_ssize_t tasks, const Geometry* g
 ) except -1:
-    """`job` may be the first member of a larger struct, which the body knows of."""
+    """Run `body`, which may cast `job` to a larger struct whose first member it is."""
     cdef double work = <double>g.batch * g.channels * (<double>g.out_volume * g.taps + 8 * g.volume)
     cdef int threads = min(engine.threads_for(work, PRODUCT_GRAIN), tasks)
     parallel_for(body, job, tasks, threads, scratch_for(threads, job.scratch_bytes))

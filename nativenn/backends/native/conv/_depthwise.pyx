@@ -1,6 +1,6 @@
 """Depthwise convolution. With one filter per channel there is no matrix to multiply.
 
-Each channel takes one lane (see _channel_blocks.pyx), so no stride or small image idles any.
+Each channel takes one lane (see _channel_blocks.pyx), so strides and small images leave none idle.
 """
 
 from cython cimport floating
@@ -17,7 +17,7 @@ from ._panels cimport SUMMED_TERMS
 
 cdef struct Job:
     ChannelBlocks blocks
-    Py_ssize_t taps, extra  # in scratch memory: their table, and what the pass needs of its own
+    Py_ssize_t taps, extra  # offsets in scratch memory: the table of taps, and the pass's own room
 
 
 cdef bint suits(const Operands* at, const Geometry* g) noexcept:
@@ -101,7 +101,7 @@ cdef void correlate_into(floating* dw, const Job* job, Range tasks, char* scratc
 
 
 cdef inline void add_products(const Region* r, double* totals, floating* sums) noexcept nogil:
-    """This is the forward sum, with the pixels and the taps in each other's place."""
+    """This is the forward sum, with the pixels and the taps swapped."""
     cdef Py_ssize_t lanes = r.blocks.at.kernels.lanes, done = 0, i
     cdef Panel p = r.panel
     p.c.data, p.rows, p.count = <char*>sums, r.panel.terms, r.panel.depth

@@ -17,7 +17,7 @@ cdef enum:
     MAX_PHASES = 64
 
 cdef struct Job:
-    ChannelBlocks blocks  # slide over dy, with one pixel for each cell
+    ChannelBlocks blocks  # these slide over dy, with one pixel for each cell
     Py_ssize_t sources  # in scratch memory
     InputTiles cells  # of dx
     Py_ssize_t ends[MAX_PHASES]  # of each phase's taps, which are sorted by phase
@@ -26,7 +26,7 @@ cdef struct Job:
 
 
 cdef bint try_backward_input(Engine engine, const Operands* at, const Geometry* g) except -1:
-    """Run, if this method suits the convolution."""
+    """Run the pass if this method suits the convolution, and return whether it did."""
     if not (is_depthwise(at, g) and phases_of(g) <= MAX_PHASES):
         return False
     cdef Geometry back = over_cells(g)

@@ -24,7 +24,7 @@ cdef enum:
     MIN_PIXELS = 128  # of a patch
     MAX_PIXELS = 1024
     DEPTH = 256  # terms in a block of channels, whose panel of filters stays in the L1 cache
-    TILE_BYTES = 256 << 10  # this and the next share the L2 cache
+    TILE_BYTES = 256 << 10  # the input tiles and the sums share the L2 cache
     SUM_BYTES = 256 << 10
 
 cdef struct Job:

@@ -38,7 +38,7 @@ cdef struct Job:
 cdef bint try_backward_filter(
     Engine engine, const Operands* at, const Geometry* g, double rival
 ) except -1:
-    """Run, if this method can, and reaches a larger share of the peak than `rival`."""
+    """Run the pass if this method is estimated to beat the speed `rival`. Return whether it did."""
     if not (1 < g.taps <= ROWS and is_compact(g, PIXELS)):
         return False
     cdef Job job = job_for(engine, at, g)

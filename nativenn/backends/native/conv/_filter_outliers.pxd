@@ -16,7 +16,9 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
 from .._geometry cimport Geometry, Operands
-from ..runtime._ranges cimport Range, ceil_div, elements_of, inside, reserve, round_up, share
+from ..runtime._ranges cimport (
+    CACHE_LINE, Range, ceil_div, elements_of, inside, reserve, round_up, share
+)
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport BLOCK_LANES, SURVEYED_PIXELS, Tallies
@@ -24,14 +26,14 @@ from ._tiling cimport ITEM, MAX_SPAN, Tiling, count_bits
 
 cdef enum:
     MAX_TAPS = 25
-    BAND_ROWS = 8  # of tiles, at the least
-    BAND_TILES = 64  # and so many tiles
+    BAND_ROWS = 8  # the fewest rows of tiles in a band
+    BAND_TILES = 64  # a band of a narrow image has more rows, up to so many tiles
 
 cdef struct Findings:  # of some bands, at the start of their part of the scratch memory
     double errors, squared_errors  # the sums of each tile's largest x times its largest dy
     double sizes  # the sum of all absolute values
     double tap_sums[MAX_TAPS]  # what each tap is sure to sum
-    double common_sum  # and what every tap sums besides
+    double common_sum  # what every tap is sure to sum besides
     Py_ssize_t groups[2]  # of pixels that were tallied, in x and in dy
 
 cdef struct Images:  # x or dy
@@ -59,7 +61,7 @@ cdef inline bint spoils_filter_gradient(
     const Operands* at, const Tiling* tiling, int threads
 ) except -1:
     cdef const Geometry* g = &tiling.g
-    cdef Py_ssize_t total = round_up(sizeof(Findings), 64), pixels, i
+    cdef Py_ssize_t total = round_up(sizeof(Findings), CACHE_LINE), pixels, i
     cdef Survey survey
     cdef Images* images
     survey.at, survey.tiling, survey.parts = at, tiling, threads
@@ -159,9 +161,10 @@ cdef inline void survey_band(
 ) noexcept nogil:
     cdef const Tiling* tiling = survey.tiling
     cdef Py_ssize_t top = rows.start * tiling.down, pixels, row, column, i
-    cdef Py_ssize_t first[2]  # row whose peaks are at hand, in x and in dy
+    cdef Py_ssize_t first[2]  # the first row of the band, in x and in dy
     cdef Strength strengths[2]
     cdef const Images* t
+    cdef const char* data
     cdef Tallies tallies
     cdef Range own
     for i in range(2):
@@ -172,9 +175,9 @@ cdef inline void survey_band(
             continue
         tallies = tallies_of(found, t)
         found.groups[i] += ceil_div(pixels, SURVEYED_PIXELS)
+        data = t.data + (image * t.height + first[i]) * t.width * t.channels * ITEM
         found.sizes += survey.at.kernels.survey(
-            <char*>found + t.peaks, &tallies,
-            t.data + (image * t.height + first[i]) * t.width * t.channels * ITEM, pixels, t.channels,
+            <char*>found + t.peaks, &tallies, data, pixels, t.channels
         )
     for row in range(rows.start, rows.start + rows.size):
         for column in range(tiling.columns):
@@ -191,7 +194,7 @@ cdef inline void survey_band(
 cdef inline Strength strength_of(
     const Images* t, const float* peaks, Py_ssize_t first, Py_ssize_t top, Py_ssize_t left
 ) noexcept nogil:
-    """Measure the tile whose corner is at ``top`` and ``left``. ``peaks`` start in row ``first``."""
+    """Measure the tile whose corner is at `top` and `left`. `peaks` start in row `first`."""
     cdef Py_ssize_t start = max(-left, 0), end = min(t.across, t.width - left), i, j
     cdef float weakest = INFINITY, strongest = 0, low, high
     cdef const float* row

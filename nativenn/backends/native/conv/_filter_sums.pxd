@@ -72,15 +72,17 @@ cdef inline void deliver(
 cdef inline int run_shares(
     Body body, Shares* s, int threads, Py_ssize_t scratch_bytes, double work
 ) except -1:
-    """`s` is the first member of a larger struct, which the body knows of."""
+    """Run `body`, which casts `s` to the larger struct whose first member it is."""
     cdef Py_ssize_t n = s.groups * s.filters * s.channels * s.taps
-    cdef Py_ssize_t copy = reserve(&scratch_bytes, (s.batches > 1) * n * s.kernels.itemsize)
+    cdef Py_ssize_t copy = reserve(&scratch_bytes, n * s.kernels.itemsize if s.batches > 1 else 0)
     cdef Scratch scratch = scratch_for(threads, scratch_bytes)
     s.copies, s.copy_stride = scratch.part(0) + copy, scratch.stride
     cdef Py_ssize_t tasks = s.batches * s.groups * s.channel_parts * s.filter_parts
     parallel_for(body, s, tasks, threads, scratch, work)
+    if s.batches == 1:
+        return 0
     threads = min(threads, n * s.batches // (2 * CHEAP_GRAIN) + 1)
-    return parallel_for(add_copies, s, (s.batches > 1) * ceil_div(n, LINE_ELEMENTS), threads)
+    return parallel_for(add_copies, s, ceil_div(n, LINE_ELEMENTS), threads)
 
 
 cdef inline void add_copies(const void* context, Range lines, char* _) noexcept nogil:

@@ -13,7 +13,7 @@ from ..simd._kernels cimport BLOCK_LANES, Matrix, Spacing
 cdef void place_filters(
     Panel* p, const Filters* w, Range filters, Range channels, char* room
 ) noexcept nogil:
-    """With one filter in each lane."""
+    """Make the filters the b of a panel, with one filter in each lane."""
     cdef Py_ssize_t size = w.kernels.itemsize, whole = w.channels * w.taps, i, k
     cdef Py_ssize_t first = channels.start * w.taps, depth = channels.size * w.taps
     cdef Matrix source = Matrix(NULL, whole, NULL), block = Matrix(room, BLOCK_LANES, NULL)
@@ -46,7 +46,7 @@ cdef void place_filters(
 cdef void place_transposed(
     Panel* p, const Filters* w, Range channels, Range filters, const TapOrder* order, char* room
 ) noexcept nogil:
-    """With one channel in each lane, and a row for each filter and tap. They are not packed."""
+    """Make plain filters the b of a panel, with a lane per channel and a row per filter and tap."""
     cdef Py_ssize_t size = w.kernels.itemsize, taps = w.taps, k, t, i, lanes
     cdef Matrix source = Matrix(NULL, taps, NULL), block = Matrix(NULL, BLOCK_LANES, NULL)
     cdef Spacing rows = Spacing(room, NULL, BLOCK_LANES, w.channels, 1, filters.size, 0)

@@ -13,7 +13,7 @@ from ..runtime._ranges cimport Range, balancing_parts, ceil_div, even_step, rese
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport Epilogue, Matrix, Spacing, Span
-from ._patches cimport Tiling, blank_columns, col2im, im2col, outputs, stage, tiling_for
+from ._patches cimport Patching, blank_columns, col2im, im2col, outputs, stage, patching_for
 
 cdef enum:
     SHALLOW = 200  # taps in a block of channels, where the block's copies and panels fill the cache
@@ -27,7 +27,7 @@ ctypedef void (*Task)(const Job*, Py_ssize_t, Py_ssize_t, Py_ssize_t, char*) noe
 cdef struct Job:
     Task task
     Operands at
-    Tiling tiling
+    Patching patching
     Py_ssize_t channels, filters  # of one group
     double work
     int threads
@@ -46,7 +46,7 @@ cdef double forward_speed(const Operands* at, const Geometry* g) noexcept:
 
 
 cdef double reverse_speed(const Operands* at, const Geometry* g) noexcept:
-    """The same with `flipped`, where the filters are copied first, one element at a time."""
+    """Estimate that of `forward` with `flipped`, which first copies the filters one by one."""
     cdef double pixels = g.batch * g.out_volume
     return forward_speed(at, g) * pixels / (pixels + 256) if g.taps > 1 and g.channels else 0
 
@@ -77,7 +77,7 @@ cdef int forward(Engine engine, const Operands* at, const Geometry* g, bint flip
 
 cdef void flip(const Job* job, const char* w, Py_ssize_t size) noexcept:
     """Swap the filters and the channels of each group, and reverse the taps."""
-    cdef Py_ssize_t taps = job.tiling.g.taps, i, k, tap, end
+    cdef Py_ssize_t taps = job.patching.g.taps, i, k, tap, end
     for i in range(job.at.groups * job.channels):
         for k in range(job.filters):
             end = (i // job.channels * job.filters + k) * job.channels + i % job.channels + 1
@@ -90,7 +90,7 @@ cdef int backward_input(Engine engine, const Operands* at, const Geometry* g) ex
     cdef Job job = job_for(engine, at, g, DEEP)
     # The patches of one image add to the same inputs, so one task has them all.
     cdef Scratch scratch = scratch_for(job.threads, job.scratch_bytes)
-    run(&job, input_task, job.tiling.cuts.images, job.channels, scratch)
+    run(&job, input_task, job.patching.cuts.images, job.channels, scratch)
     return 0
 
 
@@ -108,7 +108,7 @@ cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) e
     cdef Spacing partial = Spacing(NULL, at.w, 0, 0, 1, 1, n)
     job.first_scratch, job.scratch_stride = scratch.part(0), scratch.stride
     for turn in range(turns):
-        job.patches = share(job.tiling.cuts.patches, turns, turn)
+        job.patches = share(job.patching.cuts.patches, turns, turn)
         run(&job, filter_task, batches, job.channels, scratch)
         for batch in range(turn == 0, batches):
             partial.dense = scratch.part(batch) + job.partial
@@ -118,11 +118,11 @@ cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) e
 
 cdef Job job_for(Engine engine, const Operands* at, const Geometry* g, Py_ssize_t depth) except *:
     cdef Job job
-    job.at, job.tiling = at[0], tiling_for(at.kernels, g, at.groups, depth)
+    job.at, job.patching = at[0], patching_for(at.kernels, g, at.groups, depth)
     job.channels, job.filters = g.channels // at.groups, g.out_channels // at.groups
     job.work = <double>g.batch * g.out_volume * g.channels * g.taps * max(job.filters, 4)
     job.threads = engine.threads_for(job.work, PRODUCT_GRAIN)
-    job.patches, job.scratch_bytes = Range(0, job.tiling.cuts.patches), job.tiling.scratch_bytes
+    job.patches, job.scratch_bytes = Range(0, job.patching.cuts.patches), job.patching.scratch_bytes
     job.workspace = reserve(&job.scratch_bytes, sizeof(Workspace))
     return job
 
@@ -148,15 +148,15 @@ cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept no
 cdef inline Range next_channels(const Job* job, Range channels, Py_ssize_t done) noexcept nogil:
     """The next block of `channels`, which are cut into nearly equal blocks."""
     cdef Py_ssize_t left = channels.size - done
-    return Range(channels.start + done, min(even_step(left, job.tiling.channel_step, 1), left))
+    return Range(channels.start + done, min(even_step(left, job.patching.channel_step, 1), left))
 
 
 cdef inline Matrix weights(
     const Job* job, char* w, Py_ssize_t group, Range filters, Range channels
 ) noexcept nogil:
-    cdef Py_ssize_t taps = job.tiling.g.taps, stride = job.channels * taps
+    cdef Py_ssize_t taps = job.patching.g.taps, stride = job.channels * taps
     cdef Py_ssize_t start = filters.start * stride + (channels.start - group * job.channels) * taps
-    return Matrix(w + start * job.tiling.kernels.itemsize, stride, NULL)
+    return Matrix(w + start * job.patching.kernels.itemsize, stride, NULL)
 
 
 cdef inline Range part_in_group(
@@ -169,7 +169,7 @@ cdef inline Range part_in_group(
 cdef void forward_task(
     const Job* job, Py_ssize_t batch, Py_ssize_t group, Py_ssize_t part, char* scratch
 ) noexcept nogil:
-    cdef const Tiling* t = &job.tiling
+    cdef const Patching* t = &job.patching
     cdef Patch patch = patch_at(&t.g, &t.cuts, batch)
     cdef Range filters = part_in_group(job, job.filters, group, part)
     cdef Range channels = Range(group * job.channels, job.channels), block
@@ -197,7 +197,7 @@ cdef void forward_task(
 cdef void input_task(
     const Job* job, Py_ssize_t batch, Py_ssize_t group, Py_ssize_t part, char* scratch
 ) noexcept nogil:
-    cdef const Tiling* t = &job.tiling
+    cdef const Patching* t = &job.patching
     cdef Range patches = share(t.cuts.patches, job.batches, batch)
     cdef Range filters = Range(group * job.filters, job.filters)
     cdef Range channels = part_in_group(job, job.channels, group, part), block
@@ -231,7 +231,7 @@ cdef void input_task(
 cdef void filter_task(
     const Job* job, Py_ssize_t batch, Py_ssize_t group, Py_ssize_t part, char* scratch
 ) noexcept nogil:
-    cdef const Tiling* t = &job.tiling
+    cdef const Patching* t = &job.patching
     cdef Range patches = share(job.patches.size, job.batches, batch)
     cdef Range filters = Range(group * job.filters, job.filters)
     cdef Range channels = part_in_group(job, job.channels, group, part), block

@@ -12,7 +12,7 @@ from ..simd._kernels cimport Spacing
 
 
 cdef bint is_compact(const Geometry* g, Py_ssize_t pixels) noexcept:
-    """Whether an input tile is no larger than that matrix. Wide steps make it larger."""
+    """Whether an input tile is no larger than the im2col matrix. Wide strides make it larger."""
     cdef Cuts cuts = cuts_of(g, pixels, 1)
     cdef Patch patch = patch_at(g, &cuts, 0)
     cdef double size = span(&g.d, patch.depths) * span(&g.h, patch.rows) * span(&g.w, patch.columns)
@@ -20,7 +20,7 @@ cdef bint is_compact(const Geometry* g, Py_ssize_t pixels) noexcept:
 
 
 cdef inline double span(const Axis* axis, Range outputs) noexcept:
-    """`reach`, where it may overflow."""
+    """Compute `reach` in floating point, for lengths that may overflow an integer."""
     return (outputs.size - 1.0) * axis.stride + (axis.kernel - 1.0) * axis.dilation + 1
 
 
@@ -34,7 +34,7 @@ cdef Cuts cuts_of(const Geometry* g, Py_ssize_t pixels, Py_ssize_t images) noexc
 cdef InputTiles input_tiles_for(
     const Geometry* g, Py_ssize_t pixels, bint one_image, Py_ssize_t unit
 ) noexcept:
-    """For patches of at most so many pixels, with `unit` elements at each position."""
+    """Lay out tiles for patches of at most `pixels` pixels, with `unit` elements at each."""
     cdef Py_ssize_t images = 1 if one_image else max(pixels // g.out_volume, 1)
     cdef InputTiles b
     b.g, b.cuts, b.column = g[0], cuts_of(g, pixels, images), unit
@@ -68,7 +68,7 @@ cdef Interior interior_of(const InputTiles* b, const Patch* patch) noexcept nogi
 cdef void list_terms(
     const InputTiles* b, Py_ssize_t channels, ptrdiff_t* offsets, bint flipped
 ) noexcept nogil:
-    """The taps in each of so many tiles."""
+    """List the offset of each tap in each of some consecutive tiles."""
     cdef const Geometry* g = &b.g
     cdef Py_ssize_t tap = 0, kz, ky, kx, start
     for kz in range(g.d.kernel):
@@ -82,7 +82,7 @@ cdef void list_terms(
 
 
 cdef void list_pixels(const InputTiles* b, const Patch* patch, ptrdiff_t* offsets) noexcept nogil:
-    """Where each window starts."""
+    """List the offset at which each window starts."""
     cdef const Geometry* g = &b.g
     cdef Py_ssize_t columns = patch.columns.size, step = g.w.stride * b.column, i, z, y, x, start
     for i in range(patch.images.size):

@@ -102,7 +102,7 @@ cdef void choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
         job.channel_step = min(even_step(job.channels, unit, 16 if unit > 8 else 1), unit)
         job.width = round_up(job.lanes, BLOCK_LANES) if job.lanes <= 1.5 * narrowest else narrowest
         # An odd number of cache lines spreads the pixels over the cache's sets.
-        unit = job.channel_step + 16 * (job.channel_step % 64 == 0)
+        unit = job.channel_step if job.channel_step % 64 else job.channel_step + 16
         # Filters that are copied for each patch need larger ones.
         pixels = PIXELS if job.at.packed else 3 * PIXELS // min(job.phases, 3)
         pixels = max(min(pixels, cache // 4 // (unit * size * min(job.sweep.w.step, 4))), 16)

@@ -49,7 +49,9 @@ cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) e
 
     cdef Py_ssize_t channels = most_channels(s), pixels = job.sweep.pixels
     # An odd number of cache lines spreads the pixels over the cache's sets.
-    cdef Py_ssize_t unit = s.width if job.depthwise else channels + 16 * (channels % 32 == 0)
+    cdef Py_ssize_t unit = channels if channels % 32 else channels + 16
+    if job.depthwise:
+        unit = s.width
     lay_out(&job.sweep, unit, False)
     job.panel_sums = channels * g.taps * s.width * size
     job.tile = reserve(&total, job.sweep.size * size)

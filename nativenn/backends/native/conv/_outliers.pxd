@@ -37,7 +37,7 @@ cdef struct Sample:  # the first filters, since reading all would take as long a
 cdef inline Weighting weighting_of(
     const Filters* w, const Geometry* g, bint flipped, float* gains
 ) noexcept nogil:
-    """``gains`` is room for a number for each channel."""
+    """`gains` is room for a number for each channel."""
     cdef Sample sample = sample_of(w, g, flipped)
     cdef Weighting found = unmasked_taps(&sample, g)
     cdef Py_ssize_t row = found.rows.start + found.rows.size // 2, c

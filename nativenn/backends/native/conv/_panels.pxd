@@ -6,12 +6,12 @@ from ..runtime._ranges cimport CACHE_LINE, ceil_div, round_up
 from ..simd._kernels cimport TILE_ROWS, Ahead, Finish, Kernels, Panel
 
 cdef enum:
-    SUMMED_TERMS = 512  # that go into one sum, so that it does not drift
-    SUMMED_BLOCKS = 256  # and so many of those into the next
+    SUMMED_TERMS = 512  # the most terms in one running sum, so that it does not drift
+    SUMMED_BLOCKS = 256  # the most such sums in a running sum of the next level
 
 
 cdef inline double panel_speed(const Kernels* kernels, Py_ssize_t filters) noexcept:
-    """The share of the peak. Loads limit a register tile of one vector."""
+    """Estimate the share of the peak. Loads limit a register tile of one vector."""
     return (0.92 if filters > kernels.lanes else 0.7) * filters / round_up(filters, kernels.lanes)
 
 
@@ -33,7 +33,10 @@ cdef inline Panel blank_panel() noexcept nogil:
 cdef inline Finish finish_part(
     const Finish* whole, const char* c, Py_ssize_t at, Py_ssize_t column, bint first, bint last
 ) noexcept nogil:
-    """For some terms of the sums at c, which lie so many bytes into the result and its row."""
+    """Return how to finish one block of the terms of the sums at c.
+
+    c lies `at` bytes into the result, and `column` bytes into its row.
+    """
     cdef Finish part = whole[0] if last else adding(NULL)
     part.addend = c if not first else whole.addend + at if whole.addend else NULL
     if part.bias:

@@ -26,8 +26,8 @@ cdef enum:
     IN_PLACE_PIXELS = 1024
 
 cdef struct Runs:
-    Py_ssize_t count  # taps this far apart share a run,
-    Py_ssize_t shift  # and start this many rows apart in it
+    Py_ssize_t count  # taps that are this far apart share a run
+    Py_ssize_t shift  # such taps start this many rows apart in their run
     Py_ssize_t pitch, size  # the sizes of a row, and of the whole copy
 
 ctypedef void (*Mover)(const Spacing*) noexcept nogil
@@ -50,13 +50,13 @@ cdef inline Py_ssize_t run_rows(
     return rows + (h.kernel - 1 - run) // runs.count * runs.shift
 
 
-cdef Tiling tiling_for(
+cdef Patching patching_for(
     const Kernels* kernels, const Geometry* g, Py_ssize_t groups, Py_ssize_t depth
 ) noexcept nogil:
     """Cut the output into patches, and the channels into blocks of about `depth` taps in all."""
     cdef Py_ssize_t size = kernels.itemsize, filters = max(g.out_channels // groups, 1)
     cdef Py_ssize_t channels = g.channels // groups, plane = g.h.out * g.w.out
-    cdef Tiling t
+    cdef Patching t
     t.kernels, t.g = kernels, g[0]
     t.padded = g.d.before | g.d.after | g.h.before | g.h.after | g.w.before | g.w.after
     cdef Py_ssize_t slices = 1
@@ -77,12 +77,12 @@ cdef Tiling tiling_for(
     t.scratch_bytes = 0
     t.copies = reserve(&t.scratch_bytes, copies * runs.size * size)
     t.offsets = reserve(&t.scratch_bytes, t.channel_step * g.taps * sizeof(ptrdiff_t))
-    t.stage = reserve(&t.scratch_bytes, (slices > 1) * filters * (slices * plane + 32) * size)
+    t.stage = reserve(&t.scratch_bytes, filters * (slices * plane + 32) * size if slices > 1 else 0)
     return t
 
 
 cdef Matrix im2col(
-    const Tiling* t, const Patch* patch, const char* x, Range channels, char* scratch
+    const Patching* t, const Patch* patch, const char* x, Range channels, char* scratch
 ) noexcept nogil:
     """Return the patch's im2col matrix for some channels of x."""
     if t.in_place:
@@ -93,21 +93,21 @@ cdef Matrix im2col(
 
 
 cdef Matrix blank_columns(
-    const Tiling* t, const Patch* patch, Range channels, char* scratch
+    const Patching* t, const Patch* patch, Range channels, char* scratch
 ) noexcept nogil:
     """Return a matrix like `im2col`'s, of zeros. Its rows overlap, so they can only be added to."""
     return lay_out(t, patch, channels, scratch, True)
 
 
 cdef void col2im(
-    const Tiling* t, const Patch* patch, char* dx, Range channels, char* scratch
+    const Patching* t, const Patch* patch, char* dx, Range channels, char* scratch
 ) noexcept nogil:
     """The adjoint of `im2col`: add the copies to dx."""
     move(t, patch, dx, channels, scratch + t.copies, t.kernels.scatter_add)
 
 
 cdef Matrix lay_out(
-    const Tiling* t, const Patch* patch, Range channels, char* scratch, bint clear
+    const Patching* t, const Patch* patch, Range channels, char* scratch, bint clear
 ) noexcept nogil:
     cdef const Axis* h = &t.g.h
     cdef Runs runs = runs_for(h, patch.rows.size, patch.slices * patch.columns.size)
@@ -129,7 +129,7 @@ cdef Matrix lay_out(
 
 
 cdef void move(
-    const Tiling* t, const Patch* patch, char* x, Range channels, char* copies, Mover mover
+    const Patching* t, const Patch* patch, char* x, Range channels, char* copies, Mover mover
 ) noexcept nogil:
     """Pair each block of the copies with the block of x that it shows, padding aside."""
     cdef const Geometry* g = &t.g
@@ -155,7 +155,7 @@ cdef void move(
 
 
 cdef inline void move_planes(
-    const Tiling* t,
+    const Patching* t,
     const Patch* patch,
     Spacing* s,
     char* x,
@@ -181,7 +181,7 @@ cdef inline void move_planes(
 
 
 cdef Matrix outputs(
-    const Tiling* t, const Patch* patch, char* y, Range filters, char* scratch
+    const Patching* t, const Patch* patch, char* y, Range filters, char* scratch
 ) noexcept nogil:
     """Return the matrix of the patch's outputs, one filter to a row: in y, or else staged."""
     if patch.slices > 1:
@@ -190,7 +190,7 @@ cdef Matrix outputs(
 
 
 cdef inline Matrix rows_of(
-    const Tiling* t, const Patch* patch, char* y, Py_ssize_t channels, Range part
+    const Patching* t, const Patch* patch, char* y, Py_ssize_t channels, Range part
 ) noexcept nogil:
     """The patch in some of the `channels` of a tensor that has the output's spatial size."""
     cdef const Geometry* g = &t.g
@@ -200,7 +200,7 @@ cdef inline Matrix rows_of(
 
 
 cdef void stage(
-    const Tiling* t, const Patch* patch, char* y, Range filters, char* scratch, bint inward
+    const Patching* t, const Patch* patch, char* y, Range filters, char* scratch, bint inward
 ) noexcept nogil:
     """If the patch's outputs are staged, copy them from y (`inward`) or to y."""
     if patch.slices == 1:

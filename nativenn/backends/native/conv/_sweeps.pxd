@@ -2,7 +2,7 @@ from .._geometry cimport Axis, Cuts, Geometry, Patch
 from ..runtime._ranges cimport Range
 from ..simd._kernels cimport Kernels
 
-cdef struct Line:  # one axis of a sweep
+cdef struct SweptAxis:  # one axis of a sweep
     Axis axis  # of the convolution
     bint backward
     Py_ssize_t sources, targets  # the lengths of what is read and of what is written
@@ -13,7 +13,7 @@ cdef struct Line:  # one axis of a sweep
 
 cdef struct Sweep:
     const Kernels* kernels
-    Line h, w
+    SweptAxis h, w
     Geometry grid  # whose outputs are the cells
     Cuts cuts
     Py_ssize_t pixels  # the cells that a patch can have, whatever the batch

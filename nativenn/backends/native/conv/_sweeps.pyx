@@ -1,8 +1,8 @@
 """How a convolution with channels last, or its input gradient, walks over its images.
 
-The result falls into *cells*, and a *phase* is one place in a cell. Going forward, a cell is one
-pixel. Going backward it is as large as the stride, and each phase meets only some of the taps.
-Either way, a cell reads its source around `cell * step`, at an offset for each tap.
+The result falls into *cells*, and a *phase* is one place in a cell. In the forward pass, a cell
+is one pixel. In the backward pass it is as large as the stride, and each phase meets only some of
+the taps. A cell reads its source around `cell * step`, at an offset for each tap.
 
 A patch of cells reads an input tile: a padded copy of some channels of what it sees. There, or in
 the source itself if nothing is padded, a term lies at the sum of its cell's and its tap's offsets.
@@ -15,18 +15,18 @@ from ..runtime._ranges cimport ceil_div, inside, round_up
 from ..simd._kernels cimport Spacing
 
 
-cdef inline Py_ssize_t offset(const Line* line, Py_ssize_t tap) noexcept nogil:
+cdef inline Py_ssize_t offset(const SweptAxis* line, Py_ssize_t tap) noexcept nogil:
     cdef Py_ssize_t forward = tap * line.axis.dilation - line.axis.before
     return (phase(line, tap) - forward) // line.axis.stride if line.backward else forward
 
 
-cdef inline Py_ssize_t phase(const Line* line, Py_ssize_t tap) noexcept nogil:
+cdef inline Py_ssize_t phase(const SweptAxis* line, Py_ssize_t tap) noexcept nogil:
     cdef Py_ssize_t stride = line.axis.stride if line.backward else 1
     return ((tap * line.axis.dilation - line.axis.before) % stride + stride) % stride
 
 
-cdef Line line_of(Axis a, bint backward) noexcept:
-    cdef Line line
+cdef SweptAxis line_of(Axis a, bint backward) noexcept:
+    cdef SweptAxis line
     line.axis, line.backward = a, backward
     line.sources, line.targets = (a.out, a.size) if backward else (a.size, a.out)
     line.step, line.phases = 1 if backward else a.stride, min(a.stride, a.size) if backward else 1
@@ -37,7 +37,7 @@ cdef Line line_of(Axis a, bint backward) noexcept:
 
 
 cdef Sweep sweep_of(const Kernels* kernels, const Geometry* g, bint backward) noexcept:
-    """It still needs `cut` and `lay_out`."""
+    """Start a sweep, which the caller completes with `cut` and `lay_out`."""
     cdef Sweep s
     s.kernels, s.h, s.w = kernels, line_of(g.h, backward), line_of(g.w, backward)
     s.channels, s.grid = g.out_channels if backward else g.channels, g[0]
@@ -46,7 +46,7 @@ cdef Sweep sweep_of(const Kernels* kernels, const Geometry* g, bint backward) no
 
 
 cdef void cut(Sweep* s, Py_ssize_t pixels, int parts) noexcept:
-    """Make patches of at most so many cells, and if there are few, a multiple of `parts`."""
+    """Make patches of at most `pixels` cells. If they are few, make a multiple of `parts`."""
     cdef Py_ssize_t columns = min(s.w.cells, max(pixels // min(s.h.cells, 4), 1))
     cdef Py_ssize_t rows = min(s.h.cells, max(pixels // columns, 1))
     cdef Py_ssize_t images = max(pixels // s.grid.out_volume, 1)
@@ -61,11 +61,11 @@ cdef void cut(Sweep* s, Py_ssize_t pixels, int parts) noexcept:
         s.cuts.patches = s.cuts.images * s.cuts.rows * s.cuts.columns
 
 
-cdef inline bint stays_inside(const Line* line) noexcept:
+cdef inline bint stays_inside(const SweptAxis* line) noexcept:
     return line.nearest >= 0 and (line.cells - 1) * line.step + line.farthest < line.sources
 
 
-cdef inline void measure(Line* line) noexcept:
+cdef inline void measure(SweptAxis* line) noexcept:
     cdef double span = (line.most - 1.0) * line.step + line.farthest - line.nearest + 1
     line.apart = span > line.most * line.axis.kernel
     line.extent = line.most * line.axis.kernel if line.apart else <Py_ssize_t>span
@@ -92,7 +92,7 @@ cdef Py_ssize_t phase_of(const Sweep* s, Py_ssize_t tap) noexcept nogil:
     return y * s.w.phases + x if y < s.h.phases and x < s.w.phases else s.h.phases * s.w.phases
 
 
-cdef inline Py_ssize_t along(const Line* line, Py_ssize_t tap) noexcept nogil:
+cdef inline Py_ssize_t along(const SweptAxis* line, Py_ssize_t tap) noexcept nogil:
     return tap * line.most if line.apart else offset(line, tap) - line.nearest
 
 
@@ -148,7 +148,7 @@ cdef const char* tile_of(
 cdef void copy_row(
     const Sweep* s, char* to, const char* row, Py_ssize_t left, Range channels
 ) noexcept nogil:
-    cdef const Line* w = &s.w
+    cdef const SweptAxis* w = &s.w
     cdef Py_ssize_t size = s.kernels.itemsize, pixel = s.column * size, run, start, end
     cdef Py_ssize_t length = w.most if w.apart else w.extent, step = w.step if w.apart else 1
     cdef Spacing copy = Spacing(NULL, NULL, s.column, step * s.channels, 1, 0, channels.size)

@@ -35,7 +35,7 @@ cdef struct Tiling:
 cdef struct Corner:  # the first output of a tile
     Py_ssize_t image, top, left
 
-cdef struct Outputs:  # some of one tile
+cdef struct Outputs:  # some of the outputs of one tile
     Corner corner
     unsigned chosen  # a bit for each, as in a Transform
 

@@ -29,7 +29,7 @@ from ._tiling cimport (
 
 cdef enum:
     MAX_TILES = 48  # of a block, which share the cost of transforming the filters
-    KEPT_TILES = 18  # where that is only paid once
+    KEPT_TILES = 18  # of a block, where the filters are transformed only once
     MAX_DEPTH = 256  # channels in a block
     ALL_OUTPUTS = 0xFFFF
 

@@ -18,7 +18,7 @@ from ._tiling cimport ITEM, aim, aim_at_taps, corner_of
 
 cdef enum:
     TILES = 48  # of a block
-    MAX_TILES = 64  # of a block that is the only one
+    MAX_TILES = 64  # so many tiles still make a single block
 
 cdef struct Job:
     Shares shares
@@ -59,7 +59,7 @@ cdef bint try_backward_filter(Engine engine, const Operands* at, const Tiling* t
 
     channels = round_up(most_channels(s), BLOCK_LANES)
     job.plane, job.sum_plane = tiles * BLOCK_LANES | 16, BLOCK_LANES * s.width | 16
-    job.panel_totals = (s.units > s.batches) * channels * g.taps * s.width * ITEM
+    job.panel_totals = channels * g.taps * s.width * ITEM if s.units > s.batches else 0
     job.inputs = reserve(&total, channels // BLOCK_LANES * job.plane * spectrum)
     job.outputs = reserve(&total, s.width // BLOCK_LANES * job.plane * spectrum)
     job.sums = reserve(&total, job.sum_plane * spectrum)

@@ -24,7 +24,7 @@ np.import_array()
 def dropout(
     Engine engine not None, np.ndarray out, np.ndarray x, np.ndarray mask, double rate, seed
 ):
-    """With a seed it writes the mask, if there is one. Without, it reads that."""
+    """With a seed, draw the mask, and store it if `mask` is given. Without one, read `mask`."""
     cdef Job job = Job(
         engine.kernels(np.PyArray_ITEMSIZE(x)), data_of(out), data_of(x), <uint8_t*>data_of(mask),
         size_of(x), dropout_of(rate, seed or 0), seed is not None,

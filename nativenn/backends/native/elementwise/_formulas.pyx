@@ -1,6 +1,6 @@
-"""The families' formulas that take settings or update in place, behind one entry.
+"""The element-wise formulas that take settings or update in place.
 
-Entries take long to compile. The C compiler vectorises these loops.
+They share one entry point, since each adds to the build time. The C compiler vectorises the loops.
 """
 
 cimport numpy as np

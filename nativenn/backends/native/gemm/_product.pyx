@@ -45,7 +45,7 @@ cdef Py_ssize_t packed_size(const Kernels* kernels, Py_ssize_t n, Py_ssize_t k) 
 cdef void multiply_packed(
     const Product* p, Workspace* space, char* panels, bint filled
 ) noexcept nogil:
-    """For many products by one b, none with a transposed a. The first fills `panels`."""
+    """Run one of many products by the same b. The first fills `panels`. No a is transposed."""
     by_tiles(p, space, panels, filled)
 
 
@@ -85,7 +85,7 @@ cdef Product transposed(const Product* p) noexcept nogil:
 cdef inline void begin_block(
     TileRow* s, const Product* p, Py_ssize_t column, Py_ssize_t done
 ) noexcept nogil:
-    """Set the epilogue for the terms after the first `done`. Only the last block has it all."""
+    """Set the epilogue for the terms after the first `done`. Only the last block finishes it."""
     s.epilogue = Epilogue(p.epilogue.alpha, 1 if done else p.epilogue.beta, NULL, NULL, False)
     if done + s.depth == p.k:
         s.epilogue.relu, s.epilogue.row_bias = p.epilogue.relu, p.epilogue.row_bias
@@ -110,7 +110,7 @@ cdef void by_tiles(const Product* p, Workspace* space, char* kept, bint filled) 
     cdef TileRow s
     if packed or p.b.offsets:
         # A transposed a is read anew for each block of columns, so it gets wide, shallow blocks.
-        # Those have whole rows of b more often, which stream best.
+        # Such blocks more often hold whole rows of b, which stream best.
         room = PANEL_BYTES if p.trans_a else BLOCK_BYTES
         depth = min(max(room // round_up(p.n, width), DEPTH_BYTES) // size, MAX_DEPTH)
         depth = even_step(p.k, SHALLOW if p.trans_a else depth, 16)
@@ -235,7 +235,7 @@ cdef inline Py_ssize_t share_among_tiles(TileRow* s, const Product* p) noexcept 
 
 
 cdef inline bint stays_cached(const Matrix* m, Py_ssize_t rows, Py_ssize_t size) noexcept nogil:
-    """Whether a column of m does. Each factor of 2 in the stride halves its room in the cache."""
+    """Whether a column of m stays in the cache. Each factor of 2 in the stride halves its room."""
     cdef Py_ssize_t stride = m.stride * size
     return not m.offsets and stride <= NEAR_ROWS and rows * (stride & -stride) <= IN_PLACE_BYTES
 

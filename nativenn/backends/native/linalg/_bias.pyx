@@ -16,9 +16,9 @@ cdef struct Job:
     void* tensor
     void* vector
     Layout layout
-    Py_ssize_t step  # channels that make a task
-    Py_ssize_t parts  # or else, ranges of samples that do
-    char* sums  # of each of those
+    Py_ssize_t step  # the channels of one task
+    Py_ssize_t parts  # the number of tasks, where they take ranges of samples
+    char* sums  # the partial sums of each such task
     Py_ssize_t stride
 
 np.import_array()

@@ -20,7 +20,7 @@ cdef struct Grid:  # each c of a stack is cut into so many parts each way
 cdef struct Split:  # a task sums one of `parts` ranges of the terms
     const Product* product
     Py_ssize_t parts
-    char* sums  # of all parts but the first, which goes to c
+    char* sums  # those of all parts but the first, which sums into c
     Py_ssize_t stride
 
 cdef enum:
@@ -67,7 +67,7 @@ def gemm(
         body = for_type(out, <Body>multiply_tiny[float], <Body>multiply_tiny[double])
         parallel_for(body, &p, stack, threads)
         return
-    # Under a few rows, reading b takes longer than the arithmetic.
+    # With only a few rows, reading b takes longer than the arithmetic.
     threads = engine.threads_for(<double>stack * max(p.m, 4) * p.n * k, PRODUCT_GRAIN)
     # Rows that element-wise kernels share out would otherwise move to one core and back.
     cdef double largest = max(bulk_of(out), bulk_of(a), bulk_of(b) if trans_a else 0)
@@ -104,7 +104,7 @@ cdef void multiply_tiny(const void* context, Range stack, floating* _) noexcept 
 cdef bint is_deep(const Product* p, int threads) noexcept:
     """Whether each thread should sum some of the terms, and so read whole rows of the factors.
 
-    Those stream best where b is read in place. For a weight's gradient they are some of the
+    Whole rows stream best where b is read in place. For a weight's gradient they are some of the
     samples, which that thread is likely to have written, and neither factor is packed twice.
     """
     cdef bint small = p.m * p.n * p.kernels.itemsize <= SPLIT_BYTES

@@ -16,8 +16,8 @@ from ..simd._kernels cimport Kernels
 
 cdef struct Job:  # a task sums one of `parts` ranges of blocks
     const Kernels* kernels
-    void* a  # or the logits
-    void* b  # or their gradient
+    void* a  # for cross-entropy, the logits
+    void* b  # for cross-entropy, the gradient of the logits
     const int64_t* labels
     Layout layout
     Py_ssize_t count  # of terms

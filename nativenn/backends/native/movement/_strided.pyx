@@ -4,7 +4,7 @@ cimport numpy as np
 from libc.string cimport memmove, memset
 
 from .._arrays cimport bulk_of, layout_of, size_of
-from .._axes cimport Axes, Axis, Cursor, add_axis, advance, seek
+from .._axes cimport Axes, StridedAxis, Cursor, add_axis, advance, seek
 from .._sums cimport Layout
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
 from ..runtime._ranges cimport LINE_ELEMENTS, Range, balancing_parts, ceil_div, even_step
@@ -20,7 +20,7 @@ cdef struct Job:
     const Kernels* kernels
     char* dst
     char* src
-    Axis across, down  # the two innermost axes
+    StridedAxis across, down  # the two innermost axes
     Py_ssize_t width, height  # of a tile
     bint transposing
     Axes axes  # first those of the elements, and then those of the tiles
@@ -36,7 +36,7 @@ def copy(Engine engine not None, np.ndarray dst, np.ndarray src):
     if size_of(dst) == 0:
         return
     for i in reversed(range(dst.ndim)):
-        add_axis(&job.axes, Axis(dst.shape[i], dst.strides[i], src.strides[i]))
+        add_axis(&job.axes, StridedAxis(dst.shape[i], dst.strides[i], src.strides[i]))
     run(engine, &job, dst)
 
 
@@ -48,7 +48,7 @@ def copy_part(
     tuple steps,
     bint backward,
 ):
-    """Copy a slice out of `whole`, or `backward` into it, among zeros."""
+    """Copy a slice out of `whole`. With `backward`, copy it in and clear the rest."""
     cdef Py_ssize_t size = size_of(whole), spaced
     cdef char* corner = whole.data
     cdef Job job
@@ -62,9 +62,9 @@ def copy_part(
         corner += <Py_ssize_t>starts[i] * whole.strides[i]
         spaced = <Py_ssize_t>steps[i] * whole.strides[i]
         if backward:
-            add_axis(&job.axes, Axis(part.shape[i], spaced, part.strides[i]))
+            add_axis(&job.axes, StridedAxis(part.shape[i], spaced, part.strides[i]))
         else:
-            add_axis(&job.axes, Axis(part.shape[i], part.strides[i], spaced))
+            add_axis(&job.axes, StridedAxis(part.shape[i], part.strides[i], spaced))
     job.dst, job.src = corner if backward else part.data, part.data if backward else corner
     run(engine, &job, part)
 
@@ -73,7 +73,7 @@ def copy_blocks(Engine engine not None, np.ndarray whole, tuple parts, int axis,
     """Copy the consecutive parts of `whole` along an axis out of it, or, in `joining`, into it."""
     cdef Layout layout = layout_of(whole, axis)
     cdef Py_ssize_t unit = np.PyArray_ITEMSIZE(whole), wide = layout.channels * layout.inner * unit
-    cdef Py_ssize_t narrow  # bytes in a part's row, as `wide` counts those in one of the whole
+    cdef Py_ssize_t narrow  # the bytes in a row of one part. `wide` has those of the whole
     cdef char* block = whole.data
     cdef np.ndarray part
     cdef Job job
@@ -81,13 +81,13 @@ def copy_blocks(Engine engine not None, np.ndarray whole, tuple parts, int axis,
         if size_of(part) == 0:
             continue
         narrow, job.axes.count = part.shape[axis] * layout.inner * unit, 0
-        add_axis(&job.axes, Axis(narrow // unit, unit, unit))
+        add_axis(&job.axes, StridedAxis(narrow // unit, unit, unit))
         if joining:
             job.dst, job.src = block, part.data
-            add_axis(&job.axes, Axis(layout.outer, wide, narrow))
+            add_axis(&job.axes, StridedAxis(layout.outer, wide, narrow))
         else:
             job.dst, job.src = part.data, block
-            add_axis(&job.axes, Axis(layout.outer, narrow, wide))
+            add_axis(&job.axes, StridedAxis(layout.outer, narrow, wide))
         run(engine, &job, part)
         block += narrow
 
@@ -101,10 +101,10 @@ cdef int run(Engine engine, Job* job, np.ndarray moved) except -1:
     cdef int threads = engine.threads_for(bulk_of(moved), CHEAP_GRAIN)
     job.kernels = engine.kernels(np.PyArray_ITEMSIZE(moved))
     choose_plane(job)
-    cdef Axis across = job.across, down = job.down
+    cdef StridedAxis across = job.across, down = job.down
     if job.transposing:
         most = max(TILE_SIDE, TILE // down.length)
-    else:  # runs stay as long as they can, which memmove likes
+    else:  # memmove is quickest on long runs
         most = ceil_div(across.length, balancing_parts(size // across.length, threads, threads))
     job.width = even_step(across.length, most, LINE_ELEMENTS)
     job.height = even_step(down.length, max(TILE // job.width, 1), 16 if job.transposing else 1)
@@ -116,11 +116,11 @@ cdef int run(Engine engine, Job* job, np.ndarray moved) except -1:
 
 cdef void choose_plane(Job* job) noexcept:
     """If the tensors are contiguous along different axes, those two make the plane."""
-    cdef Axis* axis = job.axes.axis
+    cdef StridedAxis* axis = job.axes.axis
     cdef Py_ssize_t unit = job.kernels.itemsize
     cdef int i
     while job.axes.count < 2:
-        axis[job.axes.count] = Axis(1, 0, 0)
+        axis[job.axes.count] = StridedAxis(1, 0, 0)
         job.axes.count += 1
     job.transposing = False
     for i in range(1, job.axes.count if axis[0].dst == unit and axis[0].src != unit else 0):
@@ -131,8 +131,8 @@ cdef void choose_plane(Job* job) noexcept:
     job.across, job.down = axis[0], axis[1]
 
 
-cdef inline Axis tiled(Axis axis, Py_ssize_t step) noexcept:
-    return Axis(ceil_div(axis.length, step), axis.dst * step, axis.src * step)
+cdef inline StridedAxis tiled(StridedAxis axis, Py_ssize_t step) noexcept:
+    return StridedAxis(ceil_div(axis.length, step), axis.dst * step, axis.src * step)
 
 
 cdef void copy_tiles(const void* context, Range tiles, char* _) noexcept nogil:
@@ -153,7 +153,7 @@ cdef inline void copy_tile(
     const Job* job, char* dst, char* src, Py_ssize_t rows, Py_ssize_t columns
 ) noexcept nogil:
     cdef Py_ssize_t unit = job.kernels.itemsize, r
-    cdef Axis across = job.across, down = job.down
+    cdef StridedAxis across = job.across, down = job.down
     cdef Matrix target, source
     if job.transposing:
         target, source = Matrix(dst, down.dst // unit, NULL), Matrix(src, across.src // unit, NULL)
@@ -169,7 +169,9 @@ cdef inline void copy_tile(
             copy_spaced(dst + r * down.dst, src + r * down.src, across, sizeof(double))
 
 
-cdef inline void copy_spaced(char* dst, const char* src, Axis axis, size_t unit) noexcept nogil:
+cdef inline void copy_spaced(
+    char* dst, const char* src, StridedAxis axis, size_t unit
+) noexcept nogil:
     cdef Py_ssize_t i
     for i in range(axis.length):
         memmove(dst + i * axis.dst, src + i * axis.src, unit)

@@ -21,10 +21,10 @@ cdef enum:
     SMALL_PLANE = 64
     ENOUGH_ROWS = 16  # to repay giving each column of a small plane its channel's numbers
 
-cdef enum:  # the vectors in scratch memory. Each part of the rows has its own of the first four
+cdef enum:  # the vectors in scratch memory. Each task has its own copy of the first four
     SUMS, PRODUCTS, RECENT_SUMS, RECENT_PRODUCTS, CENTRES, MEAN, SCALE, SHIFT, SLOPE, VECTORS
 
-cdef struct Job:  # with those tensors that its pass has
+cdef struct Job:  # the tensors that a pass lacks are NULL
     const Kernels* kernels
     Layout layout
     Batch batch
@@ -38,7 +38,7 @@ cdef struct Job:  # with those tensors that its pass has
     bint training, by_rows
     int threads
     double* vectors
-    Py_ssize_t length  # of each of those
+    Py_ssize_t length  # of each vector
 
 np.import_array()
 
@@ -125,7 +125,7 @@ def backward(
 
 
 cdef Scratch prepare(Job* job, Engine engine, np.ndarray x, int axis):
-    """Start a job, and return the memory that it needs to be kept."""
+    """Start a job, and return its scratch memory, which the caller must keep alive."""
     cdef Layout layout = layout_of(x, axis)
     memset(job, 0, sizeof(Job))
     job.kernels, job.layout = engine.kernels(np.PyArray_ITEMSIZE(x)), layout
@@ -161,7 +161,7 @@ cdef inline void find_factors(
     const Job* job, Py_ssize_t c, double total, double product,
     floating* scale, floating* shift, floating* slope,
 ) noexcept nogil:
-    """From a channel's sums of dy and of dy * (x - mean), to the factors of `batch_grad`."""
+    """Turn a channel's sums of dy and of dy * (x - mean) into the factors of `batch_grad`."""
     cdef double count = job.layout.outer * job.layout.inner
     cdef double inverse = 1 / sqrt((<floating*>job.var)[c] + job.eps)
     (<floating*>job.dbias)[c] = <floating>total
@@ -242,7 +242,7 @@ cdef void add_sums(const Job* job, double* totals, const double* more) noexcept 
 
 
 cdef int single_moments(const Job* job, float* mean, float* var, const float* x) except -1:
-    """One pass will do: about any of a channel's own elements, float64 has digits to spare."""
+    """Take one pass, centred on an element of each channel. float64 has digits to spare there."""
     cdef Py_ssize_t c, inner = job.layout.inner
     cdef double fraction = 1.0 / (job.layout.outer * inner), offset, square
     for c in range(job.layout.channels):

@@ -15,7 +15,7 @@ from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport Kernels, Line
 
 cdef enum:
-    PASSES = 2  # over a set, which is the work that repays a thread
+    PASSES = 2  # over each set, for estimating the work
     # Sums in the tensors' own type take this many terms, before they are added to those in float64.
     SHORT_LINE = 1024
     FEW_SAMPLES = 128
@@ -137,7 +137,7 @@ cdef inline void sum_run(const Job* job, const Line* line, Range run, double* su
 cdef inline void sum_set(
     const Job* job, const Line* line, double* sums, double* own
 ) noexcept nogil:
-    """Going back with shared weights, `own` gets each channel's sums of dy and of dy * xhat."""
+    """In a backward pass with shared weights, `own` gets the sums of dy and of dy * xhat."""
     cdef Py_ssize_t c
     cdef double part[4]
     cdef double weight

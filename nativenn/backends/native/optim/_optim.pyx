@@ -1,4 +1,4 @@
-"""One-pass parameter updates. They flush subnormal results, which their state decays to."""
+"""One-pass parameter updates. Their state decays towards 0, so they flush subnormal results."""
 
 cimport numpy as np
 from cython cimport floating

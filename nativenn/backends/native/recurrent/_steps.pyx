@@ -21,9 +21,9 @@ from ..simd._kernels cimport (
 
 cdef enum:
     CACHED_BYTES = 384 << 10  # of weights, which stay in the smallest usual L2 cache
-    MANY_SAMPLES = 48  # for each thread, which hide the wait for weights that do not
+    MANY_SAMPLES = 48  # per thread, which hide the wait for weights that are not cached
     CELL_COST = 64  # of a gate's activation, in multiply-adds
-    FEW_STEPS = 3  # which do not repay packing
+    FEW_STEPS = 3  # so few steps do not repay packing the weights
     BAND = 96  # samples whose products are made at once
 
 cdef struct Job:
@@ -245,7 +245,7 @@ cdef void step_forward(const Job* job, Part* part, Py_ssize_t turn, Range band) 
 
 
 cdef void step_back(const Job* job, Part* part, Py_ssize_t turn, Range band) noexcept nogil:
-    """It starts with the product of the turn before, which needs the gradients of all units."""
+    """Start with the product of the step before, which needs the gradients of all units."""
     cdef Py_ssize_t wide = job.gates * job.hidden, t, sample, i
     cdef Product p
     cdef Step s
@@ -266,7 +266,7 @@ cdef void step_back(const Job* job, Part* part, Py_ssize_t turn, Range band) noe
             times_weight(job, part, &p, 0)
             part.packed = True
     t = time_of(job, turn)
-    for sample in range(band.start, band.start + band.size * (turn < job.steps)):
+    for sample in range(band.start, band.start + band.size if turn < job.steps else band.start):
         s = step_of(job, part, t, sample)
         if t < length_of(job, sample):
             job.kernels.steps[job.gates - 3][1](&s)

@@ -38,7 +38,7 @@ cdef struct Job:
     void* x
     Layout layout
     Py_ssize_t width, strips, parts
-    Result* partial  # for each element of out, that of each part
+    Result* partial  # each part's result, for each element of out
 
 np.import_array()
 
@@ -50,7 +50,7 @@ def reduce(Engine engine not None, np.ndarray out, np.ndarray x, int axis, int k
     cdef Layout layout = layout_of(x, axis)
     cdef int threads = engine.threads_for(bulk_of(x), CHEAP_GRAIN)
     cdef Py_ssize_t most = MAX_COLUMNS, results = layout.outer * layout.inner, i
-    if kind == CUMSUM:  # whose axis cannot be cut
+    if kind == CUMSUM:  # a running sum cannot be cut along its axis
         most = min(most, ceil_div(layout.inner, balancing_parts(layout.outer, threads, threads)))
     cdef Py_ssize_t width = even_step(layout.inner, most, LINE_ELEMENTS)
     cdef Job job = Job(
@@ -76,7 +76,7 @@ cdef void run_tasks(const void* context, Range tasks, floating* _) noexcept nogi
     cdef Py_ssize_t outer = tasks.start // job.strips // job.parts, _task, at
     cdef Range rows, columns
     cdef const floating* x = <floating*>job.x
-    if inner == 1 and job.parts == 1:  # short lines feel any bookkeeping
+    if inner == 1 and job.parts == 1:  # the bookkeeping of parts would slow short lines
         for outer in range(tasks.start, tasks.start + tasks.size):
             if job.kind == CUMSUM:
                 accumulate_line(<floating*>job.out + outer * n, x + outer * n, n)
@@ -238,4 +238,4 @@ cdef inline floating add_to(double* total, double* lost, floating term) noexcept
     else:
         added = total[0] - before
         lost[0] += (before - (total[0] - added)) + (term - added)
-        return total[0] + (lost[0] if lost[0] == lost[0] else 0)  # an infinity makes it NaN
+        return total[0] + (lost[0] if lost[0] == lost[0] else 0)  # an infinite sum makes `lost` NaN

@@ -16,7 +16,7 @@ from ..simd._kernels cimport Kernels, Matrix, Taps
 cdef enum:
     TASK_SIZE = 32768  # elements
     MIN_BAND = 16
-    FEW_ROWS = 4  # that do not repay being transposed
+    FEW_ROWS = 4  # so few rows do not repay being transposed
 
 cdef struct Job:
     const Kernels* kernels

@@ -44,7 +44,7 @@ cdef struct Helper:
     Atomic hired
     pthread_t thread
     pthread_mutex_t mutex
-    pthread_cond_t changed  # the state has
+    pthread_cond_t changed  # wakes whoever sleeps until `state` changes
     char last_gap[APART]
 
 cdef struct Queue:
@@ -61,7 +61,7 @@ cdef struct Loop:
     fenv_t mode  # the caller's rounding and treatment of subnormals
     Queue* queues
 
-# The GIL guards these, and the hiring of a helper.
+# The GIL guards these variables, and the hiring of a helper.
 cdef Helper helpers[MAX_THREADS]
 cdef public int started "nativenn_threads_started" = 0  # threadpoolctl knows the library by it
 cdef int most_shared, most

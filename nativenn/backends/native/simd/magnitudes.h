@@ -22,7 +22,9 @@ static double capped_sum(const Pixels *p, const void *gains, double cap) {
     return capped_rectangle(p, p->rows, p->columns, gains, cap);
 }
 
-INLINE vec zipped_peak(vec a, vec b) { return greater(SHUFFLE(a, b, ZIP, 0), SHUFFLE(a, b, ZIP, 1)); }
+INLINE vec zipped_peak(vec a, vec b) {
+    return greater(SHUFFLE(a, b, ZIP, 0), SHUFFLE(a, b, ZIP, 1));
+}
 
 /* Lane i of the result is the largest lane of v[i], for i below 4. */
 INLINE vec lane_peaks(const vec *v) {
