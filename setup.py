@@ -68,7 +68,7 @@ if CHECKED:
 MODULE_FLAGS = {
     **dict.fromkeys(("_bias", "_norm", "_softmax"), ("-funroll-loops",)),
     **dict.fromkeys(
-        ("_conv", "_engine", "_matmul", "_memoryviews", "_scratch", "_storage", "_thread_pool"),
+        ("_conv", "_engine", "_matmul", "_scratch", "_storage", "_support", "_thread_pool"),
         ("-Os",),
     ),
 }
@@ -140,8 +140,8 @@ def extensions() -> list[Extension]:
         )
         for path in sorted(NATIVE.rglob("*.pyx"))
     ]
-    # One copy of Cython's memoryview support serves all the modules.
-    shared = Extension(f"{PACKAGE}.runtime._memoryviews", [str(RUNTIME / "_memoryviews.c")])
+    # One copy of Cython's support code serves all the modules.
+    shared = Extension(f"{PACKAGE}.runtime._support", [str(RUNTIME / "_support.c")])
     return cythonize(
         [shared, *modules],
         nthreads=os.cpu_count(),

@@ -107,12 +107,10 @@ class NativeConv(
         _conv.backward_filter(self._engine, WINOGRAD, out, x, dy, window, 1)
 
     def _im2col(self, out: Array, x: Array, window: Window) -> None:
-        _im2col.convert(self._engine, out.ravel(), x.ravel(), x.shape, out.shape, window, True)
+        _im2col.convert(self._engine, x, out, window, True)
 
     def _col2im(self, out: Array, cols: Array, window: Window) -> None:
-        _im2col.convert(
-            self._engine, out.ravel(), cols.ravel(), out.shape, cols.shape, window, False
-        )
+        _im2col.convert(self._engine, out, cols, window, False)
 
 
 def _forward(

@@ -1,11 +1,13 @@
 """The whole im2col matrix, for callers who ask for it. Convolution never builds one."""
 
+cimport numpy as np
 from cython cimport floating
 from libc.string cimport memset
 
+from .._arrays cimport data_of, for_type, size_of
 from .._geometry cimport Geometry, geometry_of, position
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
-from ..runtime._ranges cimport Range, address, inside
+from ..runtime._ranges cimport Range, inside
 from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport Kernels, Spacing
 
@@ -16,25 +18,20 @@ cdef struct Job:
     void* cols
     bint to_columns
 
+np.import_array()
 
-def convert(
-    Engine engine not None,
-    floating[::1] out,
-    const floating[::1] source,
-    tuple x_shape,
-    tuple cols_shape,
-    window,
-    bint to_columns,
-):
-    """im2col if `to_columns`, else col2im. `cols_shape` is (N, C, kh, kw, OH, OW)."""
-    cdef Job job
-    job.kernels, job.to_columns = engine.kernels(sizeof(floating)), to_columns
-    job.g = geometry_of(x_shape, cols_shape[:2] + cols_shape[4:], window)
-    job.x, job.cols = address(out), address(source)
-    if to_columns:
-        job.x, job.cols = job.cols, job.x
-    cdef int threads = engine.threads_for(out.shape[0] + source.shape[0], CHEAP_GRAIN)
-    parallel_for(<Body>convert_planes[floating], &job, job.g.batch * job.g.channels, threads)
+
+def convert(Engine engine not None, np.ndarray x, np.ndarray cols, window, bint to_columns):
+    """Run im2col if `to_columns`, and else col2im. `cols` is (N, C, kh, kw, OH, OW)."""
+    cdef tuple shape = (<object>cols).shape
+    cdef Job job = Job(
+        engine.kernels(np.PyArray_ITEMSIZE(x)),
+        geometry_of((<object>x).shape, shape[:2] + shape[4:], window), data_of(x), data_of(cols),
+        to_columns,
+    )
+    cdef int threads = engine.threads_for(size_of(x) + size_of(cols), CHEAP_GRAIN)
+    body = for_type(x, <Body>convert_planes[float], <Body>convert_planes[double])
+    parallel_for(body, &job, job.g.batch * job.g.channels, threads)
 
 
 cdef void convert_planes(const void* context, Range planes, floating* _) noexcept nogil:
@@ -53,7 +50,7 @@ cdef void convert_plane(
     cdef Spacing s = Spacing(NULL, NULL, g.w.out, g.h.stride * g.w.size, g.w.stride, 0, 0)
     cdef Py_ssize_t ky, kx, top
     cdef Range down, across
-    if not to_columns:
+    if not to_columns and g.volume:
         memset(x, 0, g.volume * sizeof(floating))
     for ky in range(g.h.kernel):
         down = inside(position(&g.h, 0, ky), g.h.stride, g.h.out, g.h.size)

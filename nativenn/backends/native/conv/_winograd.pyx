@@ -222,6 +222,7 @@ cdef void transform_filters(
 cdef void sum_panel(
     const Job* job, Py_ssize_t tiles, Range filters, Py_ssize_t index, bint ready, char* scratch
 ) noexcept nogil:
+    """Sum the products at every frequency. With `ready`, the filters' spectra are still there."""
     cdef Py_ssize_t frequencies = job.tiling.frequencies, channels = job.tiling.g.channels
     cdef Py_ssize_t depths = ceil_div(channels, job.depth), plane = job.filter_plane * ITEM, j, f
     cdef Range own = panel_at(job, filters, index), block

@@ -75,4 +75,4 @@ def _average_by_axes(
     x, y = (out_sizes, sizes) if backward else (sizes, out_sizes)
     axes = zip(x, y, window.kernel, window.stride, window.padding, strict=True)
     matrices = [averages(*axis, count_padding, backward, out.dtype) for axis in axes]
-    _resample.resample(engine, out.ravel(), source.ravel(), sizes, out_sizes, matrices, False)
+    _resample.resample(engine, out, source, matrices, False)

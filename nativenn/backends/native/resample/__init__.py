@@ -44,7 +44,7 @@ def _apply(
         for n, m in zip(*forward, strict=True)
     ]
     doubling = mode == "nearest" and not adjoint and out_sizes[-1] == 2 * sizes[-1]
-    _resample.resample(engine, out.ravel(), x.ravel(), sizes, out_sizes, matrices, doubling)
+    _resample.resample(engine, out, x, matrices, doubling)
 
 
 def _block(t: Array, corner: Shape, size: Shape) -> Array:

@@ -5,8 +5,6 @@ def resample(
     engine: Engine,
     out: Array,
     x: Array,
-    sizes: tuple[int, ...],
-    out_sizes: tuple[int, ...],
     matrices: list[tuple[Array, Array, Array] | None],
     doubling: bool,
 ) -> None: ...

@@ -4,11 +4,13 @@ Both directions gather, so no two threads add to the same element. A task takes 
 channels, or a band of one large channel, through all the passes while it is in cache.
 """
 
+cimport numpy as np
 from cython cimport floating
 from libc.string cimport memcpy
 
+from .._arrays cimport data_of, for_type, size_of
 from ..runtime._engine cimport CHEAP_GRAIN, Engine
-from ..runtime._ranges cimport Range, address, ceil_div, reserve, share
+from ..runtime._ranges cimport Range, ceil_div, reserve, share
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport Kernels, Matrix, Taps
@@ -31,47 +33,42 @@ cdef struct Job:
     Py_ssize_t lanes  # rows that the pass along the last axis transposes at once
     Py_ssize_t[2] buffers, tiles  # where they lie in scratch memory
 
+np.import_array()
 
-def resample(
-    Engine engine not None,
-    floating[::1] out,
-    const floating[::1] x,
-    tuple sizes,
-    tuple out_sizes,
-    list matrices,
-    bint doubling,
-):
-    """Each of up to three axes has its (starts, indices, weights), or None if it stays as it is.
+
+def resample(Engine engine not None, np.ndarray out, np.ndarray x, list matrices, bint doubling):
+    """Each spatial axis has its (starts, indices, weights), or None if it stays as it is.
 
     `doubling` says that the last axis's matrix only repeats each element.
     """
-    if out.shape[0] == 0:
+    if size_of(out) == 0:
         return
     cdef Job job
-    cdef const ptrdiff_t[::1] starts, indices
-    cdef const floating[::1] weights
     cdef Py_ssize_t axis, i
-    job.kernels, job.out, job.x = engine.kernels(sizeof(floating)), <char*>&out[0], <char*>&x[0]
+    job.kernels, job.out, job.x = engine.kernels(np.PyArray_ITEMSIZE(x)), out.data, x.data
     for axis in range(3):
         job.sizes[axis], job.out_sizes[axis], job.taps[axis] = 1, 1, Taps(NULL, NULL, NULL)
-    for i in range(len(sizes)):
+    for i in range(len(matrices)):
         # Large inputs are cut along the first of the three, so an image's height goes there.
-        axis = 2 if i == len(sizes) - 1 else i
-        job.sizes[axis], job.out_sizes[axis] = sizes[i], out_sizes[i]
+        axis = 2 if i == len(matrices) - 1 else i
+        job.sizes[axis], job.out_sizes[axis] = x.shape[2 + i], out.shape[2 + i]
         if matrices[i] is not None:
             starts, indices, weights = matrices[i]
-            job.taps[axis] = Taps(&starts[0], &indices[0], <char*>address(weights))
-    job.planes = x.shape[0] // (job.sizes[0] * job.sizes[1] * job.sizes[2])
+            job.taps[axis] = Taps(
+                <ptrdiff_t*>data_of(starts), <ptrdiff_t*>data_of(indices), data_of(weights)
+            )
+    job.planes = x.shape[0] * x.shape[1]
     job.doubling = doubling
     order_passes(&job)
     if job.passes == 0:
-        memcpy(job.out, job.x, x.shape[0] * sizeof(floating))
+        memcpy(job.out, job.x, np.PyArray_NBYTES(x))
         return
 
-    cdef int threads = engine.threads_for(out.shape[0] + x.shape[0], CHEAP_GRAIN)
-    if job.passes == 1 and job.order[0] == 2 and x.shape[0] <= FEW_ROWS * job.sizes[2]:
-        job.planes = x.shape[0] // job.sizes[2]
-        parallel_for(<Body>along_signals[floating], &job, job.out_sizes[2], threads)
+    cdef int threads = engine.threads_for(size_of(out) + size_of(x), CHEAP_GRAIN)
+    if job.passes == 1 and job.order[0] == 2 and size_of(x) <= FEW_ROWS * job.sizes[2]:
+        job.planes = size_of(x) // job.sizes[2]
+        body = for_type(x, <Body>along_signals[float], <Body>along_signals[double])
+        parallel_for(body, &job, job.out_sizes[2], threads)
         return
     cdef Scratch scratch = scratch_for(threads, plan_tasks(&job, threads))
     parallel_for(run_tasks, &job, job.chunks * job.bands, threads, scratch)

@@ -68,7 +68,8 @@ def _compressed(
     if adjoint:
         outputs, order = np.repeat(np.arange(len(kept)), counts), np.argsort(columns, kind="stable")
         counts, columns, weights = np.bincount(columns, minlength=n), outputs[order], weights[order]
-    return np.concatenate([[0], np.cumsum(counts)]), columns, weights
+    starts = np.concatenate([[0], np.cumsum(counts)])
+    return starts.astype(np.intp, copy=False), columns.astype(np.intp, copy=False), weights
 
 
 def _taps(n: int, m: int, mode: str, align_corners: bool) -> tuple[Array, Array]:

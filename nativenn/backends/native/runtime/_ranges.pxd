@@ -1,7 +1,5 @@
 # Cutting work and memory into parts.
 
-from cython cimport floating
-
 cdef enum:
     CACHE_LINE = 64
     LINE_ELEMENTS = 16  # a whole number of cache lines, in either float type
@@ -74,8 +72,3 @@ cdef inline Py_ssize_t reserve(Py_ssize_t* total, Py_ssize_t size) noexcept nogi
     cdef Py_ssize_t start = total[0]
     total[0] += round_up(size, CACHE_LINE)
     return start
-
-
-cdef inline floating* address(const floating[::1] view) noexcept:
-    """Where a view starts. None gives NULL, and so does an empty view."""
-    return NULL if view is None or view.shape[0] == 0 else <floating*>&view[0]
