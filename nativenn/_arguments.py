@@ -44,6 +44,8 @@ def real(op: str, name: str, value: Any) -> float:
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a real number, not {describe(value)}")
+    if isinstance(value, Length):
+        return value * 1.0  # type: ignore[no-any-return]
     try:
         return float(value)
     except OverflowError:

@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nativenn._arguments import Shape, flag, probability, real, seed_of
+from nativenn._lengths import larger, present
+from nativenn._lengths.sameness import same
 from nativenn.traits._call import CheckedCall, Tensor
 from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
@@ -167,32 +169,40 @@ def resolve_heads(
     """Check the settings, and the shapes of tensors of any kind. ``swapped`` is ``interleaved``."""
     swapped = flag(op, "interleaved", swapped)
     layout = "(N, length, heads, width)" if swapped else "(N, heads, length, width)"
-    given = f"{op}: q, k and v have shapes {q.shape}, {k.shape} and {v.shape}"
+
+    def misfit(rule: str) -> ValueError:
+        shapes = f"{q.shape}, {k.shape} and {v.shape}"
+        return ValueError(f"{op}: q, k and v have shapes {shapes}, but {rule}")
+
     if any(len(t.shape) != 4 for t in (q, k, v)):
-        raise ValueError(f"{given}, but each must be {layout}")
+        raise misfit(f"each must be {layout}")
     batch, heads, queries, width = _in_order(q.shape, swapped)
     key_heads, keys = _in_order(k.shape, swapped)[1:3]
     if k.shape[:3] != v.shape[:3] or (k.shape[0], k.shape[3]) != (batch, width):
-        raise ValueError(
-            f"{given}, but as {layout}, k needs the batch and width of q, and v may differ from k "
-            "only in its width"
+        raise misfit(
+            f"as {layout}, k needs the batch and width of q, and v may differ from k only in its "
+            "width"
         )
     left_over = heads % key_heads if key_heads else heads
     if left_over:
-        raise ValueError(f"{given}, but the {key_heads} heads of k must divide the {heads} of q")
+        raise misfit(f"the {key_heads} heads of k must divide the {heads} of q")
     scores = (batch, heads, queries, keys)
     if mask is not None and not (
-        len(mask.shape) == 4 and all(n in (1, m) for n, m in zip(mask.shape, scores, strict=True))
+        len(mask.shape) == 4 and all(map(_broadcasts, mask.shape, scores))
     ):
         raise ValueError(
             f"{op}: mask has shape {mask.shape}, but needs four axes that broadcast to {scores}"
         )
-    scale = 1 / math.sqrt(max(width, 1)) if scale is None else real(op, "scale", scale)
-    if not math.isfinite(scale):
+    scale = 1 / larger(width, 1) ** 0.5 if scale is None else real(op, "scale", scale)
+    if not math.isfinite(present(scale)):
         raise ValueError(f"{op}: scale is {scale}, but must be finite")
     dropout = probability(op, "dropout", dropout)
     sizes = batch, heads, key_heads, queries, keys, width, v.shape[3]
     return Heads(*sizes, flag(op, "causal", causal), scale, dropout, swapped)
+
+
+def _broadcasts(length: int, wanted: int) -> bool:
+    return same(length, 1) or length in (wanted, 1)
 
 
 def result_shapes(heads: Heads) -> tuple[Shape, Shape]:

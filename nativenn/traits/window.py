@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from nativenn._arguments import Shape, choice, is_sequence, per_axis, sequence
+from nativenn._lengths import larger, smaller
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -90,7 +91,7 @@ def _resolve(
     axes = len(spatial)
     kernel = per_axis(op, "the kernel size", kernel, axes, 1)
     if pooling and stride is None:
-        stride = tuple(min(k, MAX_STEP) for k in kernel)
+        stride = tuple(smaller(k, MAX_STEP) for k in kernel)
     stride = per_axis(op, "stride", stride, axes, 1, MAX_STEP)
     padding = padding_pairs(op, padding, axes)
     dilation = per_axis(op, "dilation", dilation, axes, 1, MAX_STEP)
@@ -99,10 +100,12 @@ def _resolve(
     pairs, lengths = [], []
     for axis, (n, k, s, d) in enumerate(zip(spatial, kernel, stride, dilation, strict=True)):
         extent = d * (k - 1) + 1
-        before, after = _pair(op, _same(n, s, extent)) if padding is None else padding[axis]
-        count = (before + n + after - extent + (s - 1 if ceil_mode else 0)) // s + 1
-        if ceil_mode and (count - 1) * s >= before + n:
-            count -= 1
+        if padding is None:
+            before, after = _pair(op, _same(n, s, extent))
+            count = (n - 1) // s + 1
+        else:
+            before, after = padding[axis]
+            count = _count_windows(before + n, after, s, extent, ceil_mode)
         if count < 1:
             raise ValueError(
                 f"{op}: kernel {kernel} with dilation {dilation} spans {extent} along spatial "
@@ -123,8 +126,19 @@ def _resolve(
 _cached_resolve = lru_cache(maxsize=512)(_resolve)
 
 
+def _count_windows(end: int, after: int, stride: int, extent: int, ceil_mode: bool) -> int:
+    """The input ends at ``end``, counted from the start of the padding."""
+    if not ceil_mode:
+        return (end + after - extent) // stride + 1
+    count = (end + after - extent + stride - 1) // stride + 1
+    if after + stride <= extent:
+        return count
+    # The last window is dropped if it starts past the input.
+    return larger(count - 1, smaller(count, (end - 1) // stride + 1))
+
+
 def _same(n: int, stride: int, extent: int) -> tuple[int, int]:
-    total = max(0, (n - 1) // stride * stride + extent - n)
+    total = larger(0, (n - 1) // stride * stride + extent - n)
     return total // 2, total - total // 2
 
 
