@@ -165,7 +165,7 @@ class Setup:
                 f"{listed(data.class_names)}; for other classes, give it as --pretrained"
             )
         if fine_tuning:
-            _scale_rates(optimizer, self.settings["lr"] / optimizer.groups[head_of(model)]["lr"])
+            _scale_rates(optimizer, head_of(model), self.settings["lr"])
         elif not callable(optimizer.lr):
             self.settings["lr"] = optimizer.lr
         return trainer
@@ -187,7 +187,9 @@ def _rates(model: nn.Model, lr: float) -> tuple[float, dict[str, Any]]:
     return body_lr, groups
 
 
-def _scale_rates(optimizer: Any, factor: float) -> None:
+def _scale_rates(optimizer: Any, head: str, lr: float) -> None:
+    """Give the head the rate ``lr``, and change the other rates in proportion."""
+    factor = lr / optimizer.groups[head]["lr"]
     optimizer.lr *= factor
     optimizer.groups = {
         prefix: {**group, "lr": group["lr"] * factor} for prefix, group in optimizer.groups.items()
