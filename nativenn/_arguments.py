@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from nativenn._lengths import Length, present
+from nativenn._lengths import Length, larger, present
+from nativenn._lengths.sameness import same
 
 Shape = tuple[int, ...]
 
@@ -39,7 +40,7 @@ def integer(op: str, name: str, value: Any, low: int = 0, high: int = MAX_ELEMEN
 
 
 def real(op: str, name: str, value: Any) -> float:
-    """Return ``value`` as a Python ``float``, which never widens a float32 expression."""
+    """Return ``value`` as a Python ``float``, which never widens float32. A `Length` stays free."""
     if type(value) is float:
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -131,7 +132,9 @@ def shape_of(op: str, name: str, value: Any) -> Shape:
 def check_size(op: str, shape: Shape) -> None:
     """Refuse a shape whose offsets would overflow, even if an axis of length 0 hides that."""
     size = math.prod(shape)
-    if size > MAX_ELEMENTS or (not present(size) and math.prod(filter(None, shape)) > MAX_ELEMENTS):
+    if not present(size):
+        size = math.prod([larger(length, 1) for length in shape])
+    if size > MAX_ELEMENTS:
         raise ValueError(f"{op}: shape {shape} is too large: its size overflows 64 bits")
 
 
@@ -159,19 +162,27 @@ def broadcast_shape(op: str, *shapes: Shape) -> Shape:
     for shape in shapes:
         for axis, length in enumerate(shape, len(result) - len(shape)):
             known = result[axis]
-            # Comparing a free length adds a condition, so a plain 1 on either side is tried first.
-            if length is known or (type(length) is int and length == 1):
+            if length is known:
                 continue
             if type(known) is int and known == 1:
                 result[axis] = length
-            elif length != known and length != 1:
-                if known != 1:
-                    raise ValueError(
-                        f"{op}: shapes {' and '.join(map(str, shapes))} do not broadcast; counted "
-                        "from the end, their lengths must be equal or 1"
-                    )
-                result[axis] = length
+                continue
+            if present(known) == 1 and present(length) != 1:
+                result[axis], length = length, known
+            if not broadcasts_to(length, result[axis]):
+                raise ValueError(
+                    f"{op}: shapes {' and '.join(map(str, shapes))} do not broadcast; counted from "
+                    "the end, their lengths must be equal or 1"
+                )
     return tuple(result)
+
+
+def broadcasts_to(length: int, wanted: int) -> bool:
+    """Say whether an axis is as long as ``wanted``, or has length 1.
+
+    Only the comparison that holds becomes a condition, so a plan also serves where both do.
+    """
+    return same(length, 1) or length == (wanted if present(length) == present(wanted) else 1)
 
 
 def subscript(shape: Shape, starts: Shape, steps: Shape) -> tuple[Any, ...]:

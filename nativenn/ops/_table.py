@@ -9,6 +9,7 @@ from nativenn._graph.lower import Backend, BackendTensor, copy_call
 from nativenn._graph.node import Calls, Gradients, Operation
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import Primitive
+from nativenn._lengths import present
 from nativenn._lengths.sameness import same
 from nativenn.ops._base import Operand, floats
 from nativenn.traits._kernel import HOOKS
@@ -83,7 +84,12 @@ def _fills(shape: Shape, result: Shape) -> bool:
 
 def _is_broadcast(own: int, result: int) -> bool:
     """An axis that is always 1 counts as broadcast even at those lengths where the result's is."""
-    return not same(result, 1) if same(own, 1) else own != result
+    if same(own, 1):
+        return not same(result, 1)
+    # Only the equality that holds becomes a condition, so a plan also serves where both do.
+    if present(own) == present(result):
+        return own != result
+    return own == 1
 
 
 def _shapes(inputs: tuple[Tensor, ...], shape: Shape) -> list[Shape]:

@@ -126,7 +126,7 @@ def deliver_gradients(seeds: list[tuple[Tensor, Tensor]], sources: dict[Port, Te
 
 
 def compile(f: Function, *, backend: Any = "native") -> Function:
-    """Return ``f`` as a graph, which is traced once for each shape of its arguments.
+    """Return ``f`` as a graph, whose trace serves arguments of any lengths.
 
     Arguments and results are arrays, or tuples, lists and dicts of them, and ``f`` sees a `Tensor`
     for each array. Other arguments are constants, and so are the globals and other values that

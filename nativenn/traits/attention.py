@@ -5,9 +5,8 @@ from abc import abstractmethod
 from functools import partial
 from typing import Any, NamedTuple
 
-from nativenn._arguments import Shape, flag, probability, real, seed_of
+from nativenn._arguments import Shape, broadcasts_to, flag, probability, real, seed_of
 from nativenn._lengths import larger, present
-from nativenn._lengths.sameness import same
 from nativenn.traits._call import CheckedCall, Tensor
 from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T, Unsupported
@@ -188,7 +187,7 @@ def resolve_heads(
         raise misfit(f"the {key_heads} heads of k must divide the {heads} of q")
     scores = (batch, heads, queries, keys)
     if mask is not None and not (
-        len(mask.shape) == 4 and all(map(_broadcasts, mask.shape, scores))
+        len(mask.shape) == 4 and all(map(broadcasts_to, mask.shape, scores))
     ):
         raise ValueError(
             f"{op}: mask has shape {mask.shape}, but needs four axes that broadcast to {scores}"
@@ -199,10 +198,6 @@ def resolve_heads(
     dropout = probability(op, "dropout", dropout)
     sizes = batch, heads, key_heads, queries, keys, width, v.shape[3]
     return Heads(*sizes, flag(op, "causal", causal), scale, dropout, swapped)
-
-
-def _broadcasts(length: int, wanted: int) -> bool:
-    return same(length, 1) or length in (wanted, 1)
 
 
 def result_shapes(heads: Heads) -> tuple[Shape, Shape]:

@@ -3,6 +3,7 @@
 import gc
 import math
 import weakref
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -11,12 +12,15 @@ from hypothesis import strategies as st
 
 import nativenn
 from nativenn import models, nn, optim, traits
+from nativenn._graph import memory, passes
+from nativenn._graph.passes.dead_code import remove_dead_code
 from nativenn._graph.workspace import MAX_UNSHARED
 from nativenn.backends.numpy import NumpyBackend
 from nativenn.traits._call import CheckedCall
 from nativenn.traits._kernel import TRAITS
-from tests.bounds import assert_exact, assert_within
+from tests.bounds import assert_within
 from tests.graph.backends import Checked
+from tests.graph.test_random_graphs import assert_alike
 from tests.nn.support import SAME_FORMULA, Gain, assert_same_state, every_layer
 
 
@@ -144,8 +148,20 @@ def test_memory_is_bounded_over_many_batch_sizes_without_the_collector():
     assert max(sizes) < 2 * sizes[third - 1]
 
 
-class Unrecorded(nn.Sequential):
-    """A subclass, so its layers run call by call on fresh tensors, with nothing fused."""
+@contextmanager
+def plain_plans():
+    """Plan with no passes, and with a buffer of its own for every value."""
+    find_lifetimes = memory.Memory._find_lifetimes
+
+    def for_ever(self, repeatable):
+        find_lifetimes(self, repeatable)
+        for buffer in self.buffers.values():
+            buffer.last = len(self.graph)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passes, "PASSES", [remove_dead_code])
+        patch.setattr(memory.Memory, "_find_lifetimes", for_ever)
+        yield
 
 
 _leaves = st.sampled_from(
@@ -169,24 +185,25 @@ _blocks = st.recursive(
 
 
 @given(st.lists(_blocks, min_size=1, max_size=5), st.randoms(use_true_random=False))
-def test_sharing_buffers_changes_no_result(layers, random):
-    planned, plain = (
-        nn.Model([kind(layers)], (2, 4), backend="numpy", dtype="float64")
-        for kind in (nn.Sequential, Unrecorded)
-    )
+def test_passes_and_shared_buffers_change_no_result(layers, random):
+    x, y = np.random.default_rng(0).normal(size=(2, 3, 2, 4))
+    planned, plain = (nn.Model(layers, (2, 4), backend="numpy", dtype="float64") for _ in range(2))
     for name in planned.parameters():
         if random.random() < 0.3:
             planned.freeze(name), plain.freeze(name)
-    x, y = np.random.default_rng(0).normal(size=(2, 3, 2, 4))
-    trainers = [nn.Trainer(model, nn.MseLoss(), optim.Sgd(lr=0.01)) for model in (planned, plain)]
-    for _ in range(2):
-        assert trainers[0].step(x, y) == trainers[1].step(x, y)
-        assert_exact(planned.predict(x), plain.predict(x))
-        assert_exact(planned.forward(x, training=True), plain.forward(x, training=True))
-        planned.backward(x)
-        assert_exact(planned.backward(y, input_grad=True), plain.backward(y, input_grad=True))
-        assert_same_state(planned.gradients(), plain.gradients())
-    assert_same_state(planned, plain)
+
+    def results(model):
+        trainer, found = nn.Trainer(model, nn.MseLoss(), optim.Sgd(lr=0.01)), []
+        for _ in range(2):
+            found += [trainer.step(x, y), model.predict(x), model.forward(x, training=True)]
+            model.backward(x)
+            found.append(model.backward(y, input_grad=True))
+            found += [np.array(gradient) for gradient in model.gradients().values()]
+        return [*found, *model.state_dict().values()]
+
+    with plain_plans():
+        expected = results(plain)
+    assert_alike(results(planned), expected)
 
 
 class Boxed:
