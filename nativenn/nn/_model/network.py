@@ -132,6 +132,10 @@ class Network:
         self._forget_traces()
         layers = list(self.root.walk())
         self._has_modules = any(_is_general_module(info.layer) for info in layers)
+        self.has_users_modules = any(
+            isinstance(info.layer, Module) and not is_library_class(type(info.layer))
+            for info in layers
+        )
         self._declare_tensors()
         custom = [info for info in layers if isinstance(info.layer, Layer)]
         _check_traits(store.backend, custom)

@@ -26,9 +26,13 @@ def prediction_replay(
     network: Network, workspace: ModelWorkspace, shapes: Shapes, features: Features = ()
 ) -> Replay:
     """Return the replay that predicts for a batch of these shapes."""
-    return workspace.get(features, shapes) or workspace.bind(
-        features, shapes, partial(network.predicting, features=features), network.frees_batch
-    )
+    replay = workspace.get(features, shapes)
+    if replay is not None:
+        return replay
+    # A free length makes a trace slower, which a process that answers once would not gain back.
+    # Users' modules see one from the start, so that their faults with it do not wait for traffic.
+    batched = network.frees_batch and network.has_users_modules
+    return workspace.bind(features, shapes, partial(network.predicting, features=features), batched)
 
 
 def predict(
