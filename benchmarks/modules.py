@@ -31,7 +31,7 @@ def negative_elbo(output, x):
     logits, mean, log_var = output
     reconstruction = ops.sum(ops.softplus(logits) - x * logits)
     divergence = ops.sum(mean**2 + ops.exp(log_var) - log_var - 1) / 2
-    return (reconstruction + divergence) / len(x)
+    return (reconstruction + divergence) / x.shape[0]
 
 
 class TorchVAE(torch.nn.Module):
