@@ -26,7 +26,7 @@ class Embeddings(nn.Module):
         self.LayerNorm = NORM
 
     def forward(self, ids):
-        places = self.position_embeddings(np.arange(ids.shape[1]))
+        places = self.position_embeddings(ops.arange(ids.shape[1]))
         first_sentence = self.token_type_embeddings(np.array([0]))
         return self.LayerNorm(self.word_embeddings(ids) + places + first_sentence)
 
