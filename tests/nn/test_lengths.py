@@ -349,6 +349,27 @@ def test_a_length_that_is_kept_in_a_module_is_a_change_like_any_other():
         model.predict(np.ones((2, 6)))
 
 
+def shifted(layer, x):
+    return layer(x) + np.arange(x.shape[1])[:, None]
+
+
+def total_error(output, target):
+    return ((output - target) ** 2).sum() / len(target)
+
+
+def test_a_profile_names_the_lines_that_fix_lengths():
+    in_module, in_loss = (
+        f"{__file__}, line {f.__code__.co_firstlineno + 1}" for f in (shifted, total_error)
+    )
+    model = nn.Model(Calls(shifted, nn.Linear(2)), (3, 2))
+    trainer = nn.Trainer(model, nn.loss(total_error), optim.Sgd())
+    short, long = np.ones((2, 3, 2)), np.ones((2, 5, 2))
+    assert model.profile(short).fixed_by == ()
+    assert model.profile(long).fixed_by == (in_module,)
+    trainer.step(short, short), trainer.step(long, long)
+    assert set(model.profile(long, training=True).fixed_by) == {in_module, in_loss}
+
+
 def positions(layer, x):
     first = ops.zeros((x.shape[0], 1, 4))
     x = ops.concat([first, x], axis=1) + ops.arange(x.shape[1] + 1)[:, None] / x.shape[1]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -243,7 +244,10 @@ class Model:
                 self._idle.append(workspace)
         replay = self._copy()._differentiating(shapes, True)
         ones = [np.ones(*spec) for spec in replay.interface.specs(replay)]
-        return profile(self.backend, replay, [("x", arrays), ("dy1", ones)])
+        found = profile(self.backend, replay, [("x", arrays), ("dy1", ones)])
+        # The model's own plans also know the loss, and the axes that have varied in training.
+        lines = dict.fromkeys([*found.fixed_by, *self._training.fixed_by()])
+        return replace(found, fixed_by=tuple(lines))
 
     def parameters(self) -> dict[str, Any]:
         """Return the live backend tensors that training changes, frozen ones too, by name.

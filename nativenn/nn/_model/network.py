@@ -62,6 +62,10 @@ class ModelWorkspace(Workspace):
         }
         super().__init__(store.backend, finders, plans)
 
+    def fixed_by(self) -> list[str]:
+        """Return the lines that fixed a length in any plan that is bound here."""
+        return [line for cached in self._latest for line in cached.fixed_by]
+
 
 @dataclass
 class Outputs:
