@@ -46,7 +46,7 @@ def real(op: str, name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a real number, not {describe(value)}")
     if isinstance(value, Length):
-        return value * 1.0  # type: ignore[no-any-return]
+        return value * 1.0
     try:
         return float(value)
     except OverflowError:

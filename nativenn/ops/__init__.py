@@ -8,7 +8,7 @@ from nativenn.ops._arithmetic import abs, clip, maximum, minimum, square, where
 from nativenn.ops._attention import attention
 from nativenn.ops._base import stop_gradient
 from nativenn.ops._conv import conv, conv_transpose
-from nativenn.ops._creation import arange, eye, full, ones, ones_like, tril, triu, zeros, zeros_like
+from nativenn.ops._creation import arange, eye, full, ones, tril, triu, zeros
 from nativenn.ops._elementwise import (
     cos,
     elu,
@@ -34,12 +34,14 @@ from nativenn.ops._movement import (
     broadcast_to,
     concat,
     expand_dims,
+    ones_like,
     reshape,
     split,
     squeeze,
     stack,
     swapaxes,
     transpose,
+    zeros_like,
 )
 from nativenn.ops._padding import pad
 from nativenn.ops._pool import avg_pool, max_pool

@@ -1,5 +1,6 @@
 """What all the functions share: running at once on arrays, constants, and types."""
 
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
@@ -23,13 +24,15 @@ from nativenn._dispatch.registry import get_backend
 from nativenn._frames import users_line
 from nativenn._graph.compiled import Runner, as_array
 from nativenn._graph.lower import Backend, BackendTensor
-from nativenn._graph.node import Calls
+from nativenn._graph.node import Calls, Rule
 from nativenn._graph.tensor import FUNCTIONS, Spec, Tensor
 from nativenn._graph.trace import ACTIVE, current, operation
 from nativenn._lengths import Length, present, symbols_in
 
 BOOL = np.dtype(bool)
 _FLOAT_TYPES = set(FLOATS)
+# Each bound shape keeps so many elements that follow from its lengths. More are made on each run.
+_MOST_KEPT = 128
 Operand: TypeAlias = Tensor | ArrayLike
 """A tensor, an array-like or a number."""
 
@@ -157,15 +160,25 @@ def lengths_op(values: tuple[float, ...], shape: Shape, dtype: np.dtype[Any]) ->
     return Spec(shape, dtype)
 
 
-@lengths_op.lowering
-def _lower_lengths(
-    backend: Backend, out: BackendTensor, values: Sequence[float], shape: Shape, dtype: DTypeLike
-) -> Calls:
-    # The values are still lengths only when a plan asks which hooks this calls, and runs nothing.
-    array = np.array(list(map(present, values))).reshape(shape)
+def made_by(make: Callable[..., NDArray[Any]]) -> Rule:
+    """Return the lowering of an operation without inputs, whose result is ``make(**options)``."""
+
+    def lower(backend: Backend, out: BackendTensor, **options: Any) -> Calls:
+        # The options hold lengths only when a plan asks which hooks this calls, and runs nothing.
+        if symbols_in(options) or math.prod(out.shape) > _MOST_KEPT:
+            yield lambda: backend._load(out, make(**options))
+        else:
+            yield partial(backend._load, out, make(**options))
+
+    return lower
+
+
+def _lengths_in_numpy(values: Sequence[float], shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
     with np.errstate(over="ignore"):
-        array = array.astype(dtype)
-    yield partial(backend._load, out, array)
+        return np.array(values).astype(dtype).reshape(shape)
+
+
+lengths_op.lowering(made_by(_lengths_in_numpy))
 
 
 def filled(shape: Shape, value: float, dtype: np.dtype[Any]) -> Tensor:

@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -19,6 +19,7 @@ from nativenn.ops._base import (
     as_constant,
     filled,
     is_number,
+    made_by,
     public,
     tensor,
     tensor_type,
@@ -30,7 +31,7 @@ _P = ParamSpec("_P")
 
 def _of_numbers(f: Callable[_P, Any]) -> Callable[_P, Any]:
     """As `public`, for a function that takes no tensor. Outside a trace it needs no plan."""
-    traced = public(f)
+    traced = public(cast(Callable[..., Any], f))
 
     @wraps(f)
     def function(*args: _P.args, **kwargs: _P.kwargs) -> Any:
@@ -56,11 +57,16 @@ def arange_op(start: float, step: float, count: int, dtype: np.dtype[Any]) -> Sp
     return Spec((count,), dtype)
 
 
-@arange_op.on_host
 def _arange_in_numpy(start: float, step: float, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    if type(start) is int and type(step) is int:
-        return np.arange(start, start + count * step, step, INT64).astype(dtype, copy=False)
-    return (start + step * np.arange(count, dtype=FLOAT64)).astype(dtype, copy=False)
+    is_whole = type(start) is int and type(step) is int
+    values: NDArray[Any] = np.arange(count, dtype=INT64 if is_whole else FLOAT64)
+    with np.errstate(all="ignore"):
+        if (start, step) != (0, 1):
+            values = start + step * values
+        return values.astype(dtype, copy=False)
+
+
+arange_op.lowering(made_by(_arange_in_numpy))
 
 
 def _finite(name: str, value: Any) -> Any:
@@ -91,7 +97,7 @@ def arange(
     if not all(isinstance(n, numbers.Integral) for n in (start, stop, step)):
         count = math.ceil((stop - start) / step)
     else:
-        count = (stop - start + step + (-1 if step > 0 else 1)) // step  # type: ignore[assignment]
+        count = (stop - start + step + (-1 if step > 0 else 1)) // step
         dtype = INT64 if dtype is None else dtype
     (count,) = shape_of("arange", "the result", larger(count, 0))
     wanted = _type_or_float("arange", dtype)
@@ -134,25 +140,6 @@ def full(shape: int | Sequence[int], fill_value: Operand, dtype: DTypeLike | Non
     return _full("full", shape, fill_value, _type_or_float("full", dtype))
 
 
-def _like(op: str, x: Operand, value: int, dtype: DTypeLike | None) -> Tensor:
-    """A broadcast, unlike a constant, need never be written if a chain reads it."""
-    x = tensor(op, x)
-    wanted = x.dtype if dtype is None else tensor_type(op, dtype)
-    return broadcast_to(filled((), value, wanted), x.shape)
-
-
-@public
-def zeros_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
-    """Return zeros of the shape of ``x``, and by default of its type."""
-    return _like("zeros_like", x, 0, dtype)
-
-
-@public
-def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
-    """Return ones of the shape of ``x``, and by default of its type."""
-    return _like("ones_like", x, 1, dtype)
-
-
 def _diagonals(op: str, shape: Shape, k: int) -> tuple[Any, Any]:
     """Return each element's column, and the column where diagonal ``k`` crosses its row."""
     rows, columns = shape
@@ -178,7 +165,8 @@ def _triangle(op: str, x: Operand, k: int) -> Tensor:
     # As in NumPy, a vector is each row of a square.
     column, crossing = _diagonals(op, x.shape[-2:] if x.ndim > 1 else x.shape * 2, k)
     kept = column <= crossing if op == "tril" else column >= crossing
-    return where(kept, x, filled((), 0, x.dtype))
+    triangle: Tensor = where(kept, x, filled((), 0, x.dtype))
+    return triangle
 
 
 @public

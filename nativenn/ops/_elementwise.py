@@ -11,7 +11,7 @@ from nativenn.ops._table import Function
 
 _sqrt = Function("sqrt", lambda dy, y, x: dy / (2 * y))
 _exp = Function("exp", lambda dy, y, x: dy * y)
-_expm1 = Function("expm1", lambda dy, y, x: dy * _exp(x))
+expm1_op = Function("expm1", lambda dy, y, x: dy * _exp(x))
 _log = Function("log", lambda dy, y, x: dy / x)
 _log1p = Function("log1p", lambda dy, y, x: dy / (1 + x))
 _sin = Function("sin", lambda dy, y, x: dy * _cos(x))
@@ -132,7 +132,7 @@ def elu(x: Operand, alpha: float = 1.0) -> Tensor:
     return _formula(
         "elu",
         x,
-        lambda x: where(x > 0, x, alpha * _expm1(x)),
+        lambda x: where(x > 0, x, alpha * expm1_op(x)),
         lambda x: where(x > 0, 1, alpha * _exp(clip(x, None, 0))),
     )
 

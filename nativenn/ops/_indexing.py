@@ -228,7 +228,7 @@ def _subscripted(x: Tensor, entries: list[Any]) -> Tensor:
             parts.append(part_of(length, entry))
             shape.append(parts[-1].length)
             continue
-        at = entry if isinstance(entry, Length) else int(entry)
+        at: Any = entry if isinstance(entry, Length) else int(entry)
         if not -length <= at < length:
             raise OutOfRange(f"index: {entry} is outside axis {len(parts)} of shape {x.shape}")
         parts.append(Part(from_front(at, length), 1))

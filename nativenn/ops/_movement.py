@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nativenn._arguments import (
     Shape,
@@ -24,7 +25,7 @@ from nativenn._graph.tensor import Axes, Spec, Tensor
 from nativenn._graph.trace import current, operation
 from nativenn._lengths import larger, smaller
 from nativenn._lengths.sameness import same, same_shape
-from nativenn.ops._base import Operand, alike, filled, numpy, public, tensor
+from nativenn.ops._base import Operand, alike, filled, numpy, public, tensor, tensor_type
 from nativenn.ops._slices import from_front
 from nativenn.ops._table import Function
 from nativenn.traits.elementwise import concat_shape, split_shapes
@@ -146,9 +147,23 @@ def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tensor:
     return numpy(x, function=np.broadcast_to, spec=Spec(shape, x.dtype), options=(shape,))
 
 
-def zeros_like(x: Tensor) -> Tensor:
-    """Return zeros, which a chain need never write."""
-    return broadcast_to(filled((), 0, x.dtype), x.shape)
+def _like(op: str, x: Operand, value: int, dtype: DTypeLike | None) -> Tensor:
+    """A broadcast, unlike a constant, need never be written if a chain reads it."""
+    x = tensor(op, x)
+    wanted = x.dtype if dtype is None else tensor_type(op, dtype)
+    return broadcast_to(filled((), value, wanted), x.shape)
+
+
+@public
+def zeros_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
+    """Return zeros of the shape of ``x``, and by default of its type."""
+    return _like("zeros_like", x, 0, dtype)
+
+
+@public
+def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
+    """Return ones of the shape of ``x``, and by default of its type."""
+    return _like("ones_like", x, 1, dtype)
 
 
 def or_zeros(gradients: Gradients, values: Sequence[Tensor]) -> list[Tensor]:

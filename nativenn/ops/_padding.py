@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from nativenn._arguments import INT64, choice, real
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import current, operation
-from nativenn._lengths import Length, larger, symbols_in
+from nativenn._lengths import larger, symbols_in
 from nativenn._lengths.sameness import same
 from nativenn.ops._arithmetic import where
-from nativenn.ops._base import BOOL, Operand, filled, numbers_in, present_array, public, tensor
+from nativenn.ops._base import Operand, filled, made_by, numbers_in, present_array, public, tensor
 from nativenn.ops._indexing import place, take_op
-from nativenn.ops._movement import concat
+from nativenn.ops._movement import concat, ones_like
 
 
 @public
@@ -34,9 +34,9 @@ def pad(
     shape = tuple(length + sum(pair) for length, pair in zip(x.shape, pairs, strict=True))
     spacing = {"starts": tuple(before for before, _ in pairs), "steps": (1,) * x.ndim}
     padded = place(x, shape=shape, **spacing)
-    if not (isinstance(constant_values, Length) or real("pad", "constant_values", constant_values)):
+    if same(real("pad", "constant_values", constant_values), 0):
         return padded
-    inside = place(filled(x.shape, 1, BOOL), shape=shape, **spacing)
+    inside = place(ones_like(x), shape=shape, **spacing) > 0
     return where(inside, padded, filled((), constant_values, x.dtype))
 
 
@@ -64,7 +64,7 @@ def _extended(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tenso
         sources = source_places(np.arange(-before, length + after), length, mode)
         return take_op(x, current().constant(sources), axis=axis)
 
-    # A free axis gets indices for its borders alone, since they are computed on each run.
+    # A free axis gets indices for its borders alone, since no shape may keep a long array.
     def border(start: int, count: int) -> Tensor:
         return take_op(x, border_op(start=start, count=count, length=length, mode=mode), axis=axis)
 
@@ -96,6 +96,8 @@ def border_op(start: int, count: int, length: int, mode: str) -> Spec:
     return Spec((count,), INT64)
 
 
-@border_op.on_host
 def _border_in_numpy(start: int, count: int, length: int, mode: str) -> NDArray[Any]:
     return np.asarray(source_places(np.arange(start, start + count), length, mode))
+
+
+border_op.lowering(made_by(_border_in_numpy))

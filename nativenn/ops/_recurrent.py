@@ -22,7 +22,8 @@ Tensors = Sequence[Tensor]
 
 def real_steps(lengths: Tensor, steps: int) -> Tensor:
     """Return booleans ``(T, N, 1)`` that are false in the padding."""
-    return lengths[:, None] > arange(steps)[:, None, None]
+    times: Tensor = arange(steps)
+    return lengths[:, None] > times[:, None, None]
 
 
 def _results(shape: Shape, states: Tensors, saved: int) -> list[Shaped]:
