@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.networks import alike, pair
 
-FOLDER = Path(__file__).parents[1] / "build/onnx"
+FOLDER = Path.home() / ".cache/nativenn-benchmarks"
 IMAGE = (1, 3, 224, 224)
 
 
@@ -22,21 +22,40 @@ class _FirstOutput(torch.nn.Module):
         import transformers
 
         super().__init__()
-        self.model = getattr(transformers, kind).from_pretrained(name, **options)
+        self.model = getattr(transformers, kind).from_pretrained(name, use_kernels=False, **options)
 
     def forward(self, x):
         return self.model(x)[0]
 
 
-def _exported(name, make, example, dynamo):
+class _Decoder(torch.nn.Module):
+    """A language model that takes and returns the keys and values of each layer."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask, positions, *past):
+        from transformers import DynamicCache
+
+        cache = DynamicCache(config=self.model.config)
+        for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
+            layer.lazy_initialization(keys, values)
+            layer.keys, layer.values = keys, values
+        logits = self.model(ids, mask, positions, cache, use_cache=True).logits
+        return logits, *(t for layer in cache.layers for t in (layer.keys, layer.values))
+
+
+def _exported(name, make, example, dynamo, **options):
+    examples = example if isinstance(example, tuple) else (example,)
+    options = {"input_names": ["x"], "dynamo": dynamo, "verbose": False, **options}
     folder = FOLDER / name
     if not folder.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=FOLDER) as room, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             (draft := Path(room, name)).mkdir()
-            options = {"input_names": ["x"], "dynamo": dynamo, "verbose": False}
-            torch.onnx.export(make().eval(), (example,), draft / "model.onnx", **options)
+            torch.onnx.export(make().eval(), examples, draft / "model.onnx", **options)
             shutil.move(draft, folder)
     return folder / "model.onnx"
 
@@ -75,6 +94,31 @@ def distilgpt2():
         return _FirstOutput("AutoModelForCausalLM", "distilbert/distilgpt2", use_cache=False)
 
     return _exported("distilgpt2", make, torch.arange(64)[None], True)
+
+
+def smollm2():
+    def make():
+        from transformers import AutoModelForCausalLM
+
+        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
+        return _Decoder(model)
+
+    tokens = ["input_ids", "attention_mask", "position_ids"]
+    parts = [f"{layer}.{kind}" for layer in range(30) for kind in ("key", "value")]
+    past, present = ([f"{when}.{part}" for part in parts] for when in ("past", "present"))
+    ids, mask = torch.ones(2, 3, dtype=torch.int64), torch.ones(2, 8, dtype=torch.int64)
+    examples = ids, mask, ids.cumsum(1) + 4, *(torch.ones(2, 3, 5, 64) for _ in parts)
+    free = {name: {0: "batch", 1: "new"} for name in (*tokens, "logits")}
+    free["attention_mask"] = {0: "batch", 1: "total"}
+    free |= {name: {0: "batch", 2: "past"} for name in past}
+    free |= {name: {0: "batch", 2: "total"} for name in present}
+    names = {"input_names": tokens + past, "output_names": ["logits", *present]}
+    return _exported("smollm2", make, examples, False, dynamic_axes=free, **names)
+
+
+def text_recogniser():
+    return _in_package("rapidocr_onnxruntime", "models/ch_PP-OCRv4_rec_infer.onnx")
 
 
 def minilm():

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from nativenn._arguments import Shape, converted, real_array
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import current
+from nativenn._lengths import Length, present
 from nativenn.nn._model.inputs import Inputs
 from nativenn.onnx._batches import fixed_batch, is_batched
 from nativenn.onnx._description import Port, widened
@@ -73,6 +74,20 @@ def sample_shape(port: Port, batched: bool) -> tuple[int | None, ...] | None:
     return tuple(length if type(length) is int else None for length in lengths)
 
 
+def _shared(port: Port, shape: Shape, named: dict[str, int]) -> Shape:
+    """Give free axes of one name one `Length` for as long as they are equal.
+
+    Their formulas then match, as those of a decoder's keys and values do in all its layers.
+    """
+    lengths = list(shape)
+    for axis, (n, name) in enumerate(zip(shape, port.shape or (), strict=False)):
+        if isinstance(name, str) and isinstance(n, Length):
+            first = named.setdefault(name, n)
+            if present(first) == present(n) and first == n:
+                lengths[axis] = first
+    return tuple(lengths)
+
+
 class GraphInputs(Inputs):
     """One input is given as an array or in a dict, and several in a dict."""
 
@@ -99,12 +114,15 @@ class GraphInputs(Inputs):
 
     def trace(self, shapes: Sequence[Shape]) -> list[Tensor]:
         trace, given = current(), []
+        named: dict[str, int] = {}
         for i, (port, shape) in enumerate(zip(self._ports, shapes, strict=True)):
             if isinstance(shape, Decided):
                 given.append(trace.constant(shape.values))
             else:
                 dtype = widened(port.dtype)
-                spec = Spec(shape, trace.dtype if dtype == self._float_type else dtype)
+                spec = Spec(
+                    _shared(port, shape, named), trace.dtype if dtype == self._float_type else dtype
+                )
                 given.append(trace.input(("x", i), spec))
         return given
 

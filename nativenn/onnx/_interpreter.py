@@ -1,4 +1,4 @@
-"""Tracing a described graph. Values that follow from shapes and constants are plain arrays."""
+"""Tracing a described graph. Values that follow from shapes and constants are no tensors."""
 
 import math
 from collections.abc import Sequence
@@ -18,9 +18,12 @@ from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._matching import Match, Matcher
 from nativenn.onnx._operators import OPERATORS
 from nativenn.onnx._operators.context import RUN, Run
+from nativenn.onnx._operators.length_arrays import LengthArray
+from nativenn.onnx._shape_arithmetic import on_lengths
 
 # An operator runs at once on arrays up to this size, such as shapes. Larger ones are traced.
 _SMALL = 64
+_NOT_DATA = ("known", "outline", "unconverted")
 
 
 def deciding(description: Description) -> set[str]:
@@ -77,7 +80,7 @@ class Program:
                 _run(self._steps, values, run)
             for port in description.outputs:
                 values[port.name] = run.tensor(values[port.name])
-            run.settle()
+            run.finish()
         finally:
             trace.origin = outer
             RUN.reset(token)
@@ -94,7 +97,7 @@ class _Step(NamedTuple):
     known: tuple[int, ...] = ()
     """The places of the inputs whose values must be known while tracing."""
     data: tuple[int, ...] = ()
-    """The places of the inputs that are read as values, and not as `Known` or `Outline`."""
+    """The places of the inputs that become tensors, unless the operator runs at once."""
 
 
 def _steps(nodes: Sequence[Node], matcher: Matcher | None) -> list[_Step]:
@@ -109,7 +112,7 @@ def _steps(nodes: Sequence[Node], matcher: Matcher | None) -> list[_Step]:
         roles = dict(enumerate(OPERATORS[what.op].roles))
         given = [(i, roles.get(i)) for i, name in enumerate(what.inputs) if name]
         known = tuple(i for i, role in given if role == "known")
-        data = tuple(i for i, role in given if role not in ("known", "outline"))
+        data = tuple(i for i, role in given if role not in _NOT_DATA)
         steps.append(_Step(what, origin, inner, known, data))
     return steps
 
@@ -141,21 +144,33 @@ def _apply(node: Node, step: _Step, values: dict[str, Any], run: Run) -> None:
     operator, operands = OPERATORS[node.op], [values[name] for name in node.inputs]
     for i in step.known:
         operands[i] = run.known(operands[i])
-    data = (operands[i] for i in step.data)
-    if not operator.on_arrays or any(type(x) is Tensor or x.size > _SMALL for x in data):
-        for i in step.data:
-            operands[i] = run.tensor(operands[i])
+    data = [operands[i] for i in step.data]
+    is_small = not any(type(x) is Tensor or x.size > _SMALL for x in data)
+    results = None
+    if is_small and LengthArray in map(type, data):
+        results = on_lengths(node, operands, run)
+    if results is None:
+        # An array cannot have a free shape.
+        is_free = any(type(operands[i]) is LengthArray for i in (*step.data, *step.known))
+        if is_free or not (is_small and operator.on_arrays):
+            for i in step.data:
+                operands[i] = run.tensor(operands[i])
+        results = _call(node, step, operands, values, run)
+    if operator.results == math.inf and len(results) < len(node.outputs):
+        raise ValueError(f"it gives {len(results)} results for {len(node.outputs)} outputs")
+    for name, y in zip(node.outputs, results, strict=False):
+        if name:
+            values[name] = y if type(y) in (Tensor, LengthArray) else np.asarray(y)
+
+
+def _call(node: Node, step: _Step, operands: list[Any], values: dict[str, Any], run: Run) -> Any:
+    """Return the results of the operator's own function."""
 
     def branch(key: str) -> list[Any]:
         _run(step.inner[key], values, run)
         return [values[name] for name in node.attributes[key].outputs]
 
     attributes = {key: partial(branch, key) for key in step.inner} or node.attributes
+    operator = OPERATORS[node.op]
     results = operator.function(*operands, **attributes)
-    if operator.results == math.inf and len(results) < len(node.outputs):
-        raise ValueError(f"it gives {len(results)} results for {len(node.outputs)} outputs")
-    if operator.results == 1:
-        results = [results]
-    for name, y in zip(node.outputs, results, strict=False):
-        if name:
-            values[name] = y if type(y) is Tensor else np.asarray(y)
+    return [results] if operator.results == 1 else results

@@ -36,7 +36,7 @@ def load(path: Path, *, backend: Any = "native", outputs: Sequence[str] | None =
 
 def load_module(path: Path, *, outputs: Sequence[str] | None = None) -> nn.Module:
     """As `load`, but return a module whose parameters start at the file's values."""
-    if not _is_checkpoint(path):
+    if not is_checkpoint(path):
         description, values = _read(path, outputs)
         return OnnxGraph.of(description, {name: array.copy() for name, array in values.items()})
     model = model_in(path, get_backend("numpy"), outputs)
@@ -45,7 +45,7 @@ def load_module(path: Path, *, outputs: Sequence[str] | None = None) -> nn.Modul
 
 def model_in(source: Path | bytes, backend: Any, outputs: Sequence[str] | None = None) -> nn.Model:
     """Return the model of an ONNX file, of its contents, or of a converted checkpoint."""
-    if not isinstance(source, bytes) and _is_checkpoint(source):
+    if not isinstance(source, bytes) and is_checkpoint(source):
         model = nn.load(source, backend=backend)
         if type(model.layers) is not OnnxGraph or not model._inputs.declared:
             raise ValueError(
@@ -68,7 +68,7 @@ def model_of(description: Description, values: dict[str, NDArray[Any]], backend:
 
 def referenced_files(path: Path) -> list[str]:
     """Return the real path of every file that a tensor in an ONNX file names, existing or not."""
-    if _is_checkpoint(path):
+    if is_checkpoint(path):
         return []
     path = expanded(path)
     with _naming_the_file(path):
@@ -88,7 +88,7 @@ def needing_onnx(name: str) -> Any:
         ) from error
 
 
-def _is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: Path) -> bool:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"load: path must be a string or a path, not {describe(path)}")
     path = expanded(path)

@@ -10,15 +10,16 @@ from functools import partial
 from itertools import permutations
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nativenn import ops
+from nativenn._arguments import INT64, broadcast_shape
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
-from nativenn.onnx._description import Node
+from nativenn.onnx._description import HALVES, TYPES, Node
 from nativenn.onnx._matching import Named, Pattern, Patterns
 from nativenn.onnx._operators.context import RUN, literal
-from nativenn.onnx._operators.table import Value, are_arrays, is_float
+from nativenn.onnx._operators.length_arrays import array_of
+from nativenn.onnx._operators.table import Value, are_arrays, integers, is_float
 from nativenn.ops._movement import transposed_from
 
 _HIDDEN = 1e30  # A key whose mask is this far below another's has no weight at all.
@@ -31,7 +32,7 @@ def _known_number(value: Value, like: Value) -> float | None:
     """Return a known value that is one number, unless it would add axes to ``like``."""
     if value.size != 1 or value.ndim > like.ndim:
         return None
-    array = RUN.get().decided(value)
+    array = RUN.get().constant(value)
     return None if array is None else float(array.item())
 
 
@@ -43,7 +44,7 @@ def _layer_norm(
     nodes: Sequence[Node], x: Value, eps: Value, axes: Value, same_axes: Value, **vectors: Value
 ) -> Tensor | None:
     run = RUN.get()
-    over_last_axis = all(run.known(a).tolist() in ([-1], [x.ndim - 1]) for a in (axes, same_axes))
+    over_last_axis = all(integers(run.known(a)) in ([-1], [x.ndim - 1]) for a in (axes, same_axes))
     keeps_axes = all(node.attributes.get("keepdims", 1) for node in nodes)
     vectors_fit = all(vector.shape == x.shape[-1:] for vector in vectors.values())
     if not (over_last_axis and keeps_axes and vectors_fit and x.size and is_float(x)):
@@ -54,6 +55,25 @@ def _layer_norm(
     tensors = {key: run.tensor(vector) for key, vector in vectors.items()}
     y: Tensor = ops.layer_norm(run.tensor(x), **tensors, eps=number)
     return y
+
+
+def _rms_norm(
+    nodes: Sequence[Node], x: Value, eps: Value, axes: Value, weight: Value = None
+) -> Tensor | None:
+    run = RUN.get()
+    over_last_axis = integers(run.known(axes)) in ([-1], [x.ndim - 1])
+    keeps_axes = all(node.attributes.get("keepdims", 1) for node in nodes)
+    casts = [TYPES[node.attributes["to"]] for node in nodes if node.op == "Cast"]
+    keeps_type = all(kind not in HALVES and run.type_for(kind) == x.dtype for kind in casts)
+    if not (over_last_axis and keeps_axes and keeps_type and x.size and is_float(x)):
+        return None
+    number = _known_number(eps, x)
+    if number is None or not number > 0:
+        return None
+    x, weight = run.tensor(x), None if weight is None else run.tensor(weight)
+    if weight is None or weight.shape == x.shape[-1:]:
+        return ops.rms_norm(x, weight, eps=number)  # type: ignore[no-any-return]
+    return ops.rms_norm(x, eps=number) * weight  # type: ignore[no-any-return]
 
 
 def _gelu(nodes: Sequence[Node], x: Value, approximate: str = "none") -> Tensor | None:
@@ -77,7 +97,7 @@ def _attention(
     if not (q.shape[:-2] == keys.shape[:-2] == v.shape[:-2] and q.size and v.size and is_float(q)):
         return None
     scores = (*q.shape[:-1], keys.shape[-1])
-    if mask is not None and np.broadcast_shapes(mask.shape, scores) != scores:
+    if mask is not None and broadcast_shape("its mask", mask.shape, scores) != scores:
         return None
     numbers = {key: _known_number(value, q) for key, value in scaling.items()}
     factor, divisor = numbers.get("factor", 1.0), numbers.get("divisor", 1.0)
@@ -85,7 +105,11 @@ def _attention(
         return None
     q, q_factor = _unscaled(run.tensor(q))
     keys, k_factor = _unscaled(run.tensor(keys))
-    heads = [t[None] if t.ndim == 3 else t for t in (q, _swapped(keys), run.tensor(v))]
+    k, v = _swapped(keys), run.tensor(v)
+    fewer_k, fewer_v = _unrepeated(k), _unrepeated(v)
+    if fewer_k.shape[:2] == fewer_v.shape[:2]:
+        k, v = fewer_k, fewer_v
+    heads = [t[None] if t.ndim == 3 else t for t in (q, k, v)]
     if mask is not None:
         mask = run.once(_plain_mask, run.tensor(mask))
     if mask is not None and "IsNaN" not in attributes:
@@ -120,9 +144,22 @@ def _swapped(keys: Tensor) -> Tensor:
     return keys.mT
 
 
+def _unrepeated(t: Tensor) -> Tensor:
+    """Return keys or values from before each head was repeated for its group of queries."""
+    for copies in _behind(t, "reshape") if t.ndim == 4 else ():
+        for source in _behind(copies, "copy"):
+            if copies.ndim != 5 or source.ndim != 5:
+                continue
+            batch, groups, _, length, width = copies.shape
+            is_one_each = source.shape == (batch, groups, 1, length, width)
+            if is_one_each and (t.shape[0], *t.shape[2:]) == (batch, length, width):
+                return source.reshape(batch, groups, length, width)
+    return t
+
+
 def _plain_mask(mask: Tensor) -> Tensor | None:
     """Drop a mask of zeros. In others, put ``-inf`` for the lowest float, so that it is skipped."""
-    known = RUN.get().decided(mask)
+    known = RUN.get().constant(mask)
     if known is not None and not known.any():
         return None
     # A mask for each head is as large as the scores, and would cost more than it saves.
@@ -141,7 +178,7 @@ def _with_nan_where_blind(mask: Tensor) -> Tensor:
 
 def _embedding(nodes: Sequence[Node], ids: Value, classes: Value, table: Value) -> Tensor | None:
     """The product of one-hot rows and a table, where an id outside the table gives zeros."""
-    classes, count = literal(classes), len(table)
+    classes, count = literal(classes), table.shape[0]
     if classes is None or not classes.shape[-1:] == (classes.size,) == (count,):
         return None
     ids_fit = ids.dtype.kind == "i" and ids.shape[-1:] == (1,) and classes.ndim <= ids.ndim
@@ -155,19 +192,23 @@ def _embedding(nodes: Sequence[Node], ids: Value, classes: Value, table: Value) 
     return rows
 
 
-def _length(nodes: Sequence[Node], x: Value, axis: Value, added: Value) -> NDArray[np.int64] | None:
+def _length(nodes: Sequence[Node], x: Value, axis: Value, added: Value) -> Value:
     """One entry of a shape, as a vector."""
     if not are_arrays(axis, added) or axis.ndim or added.tolist() != [0]:
         return None
     gather = nodes[1]
     if gather.attributes.get("axis", 0) != 0 or not -x.ndim <= axis.item() < x.ndim:
         return None
-    return np.array([x.shape[axis.item()]], np.int64)
+    return array_of([x.shape[axis.item()]], (1,), INT64)
 
 
 _CENTRED = ("Sub", "x", ("ReduceMean", "x", "axes"))
 _VARIANCE = ("ReduceMean", [("Pow", _CENTRED, 2), ("Mul", _CENTRED, _CENTRED)], "same_axes")
 _STANDARD = ("Div", _CENTRED, ("Sqrt", ("Add", _VARIANCE, "eps")))
+
+_MEAN_SQUARE = ("ReduceMean", [("Pow", "x", 2), ("Mul", "x", "x")], "axes")
+_ROOT = ("Sqrt", ("Add", _MEAN_SQUARE, "eps"))
+_OVER_ROOT = [("Mul", "x", [("Div", 1, _ROOT), ("Reciprocal", _ROOT)]), ("Div", "x", _ROOT)]
 
 _TWICE_CHANCE = ("Add", ("Erf", [("Div", "x", 2**0.5), ("Mul", "x", 0.5**0.5)]), 1)
 _CUBIC = [
@@ -194,6 +235,8 @@ def _half_x_times(other: Pattern, function: Callable[..., Tensor | None]) -> Pat
 PATTERNS: Patterns = [
     (("Add", ("Mul", _STANDARD, "weight"), "bias"), _layer_norm),
     (_STANDARD, _layer_norm),
+    (("Mul", [("Cast", _OVER_ROOT), *_OVER_ROOT], "weight"), _rms_norm),
+    *((pattern, _rms_norm) for pattern in _OVER_ROOT),
     *_half_x_times(_TWICE_CHANCE, _gelu),
     *_half_x_times(_TWICE_BY_TANH, partial(_gelu, approximate="tanh")),
     (("MatMul", ("Cast", ("Equal", "ids", "classes")), "table"), _embedding),

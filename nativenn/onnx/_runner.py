@@ -1,6 +1,9 @@
 """Running an imported model on a session's feed."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -9,11 +12,12 @@ from numpy.typing import NDArray
 
 from nativenn import nn
 from nativenn._arguments import converted, real_array
-from nativenn._graph.lower import allocate
+from nativenn._graph.node import INPUT
 from nativenn._graph.plan import Plan
 from nativenn._graph.replay import Replay
 from nativenn._graph.tensor import Tensor
-from nativenn._graph.trace import current
+from nativenn._graph.trace import Trace, current
+from nativenn._lengths import Length
 from nativenn.nn._model.network import Shapes
 from nativenn.onnx._description import Description, Port
 from nativenn.onnx._errors import Fail, InvalidArgument, UnsupportedModel
@@ -28,6 +32,12 @@ class _Result(NamedTuple):
     declared: np.dtype[Any]
 
 
+class _Interface(NamedTuple):
+    results: list[_Result]
+    borrowed_inputs: list[int]
+    """The inputs that kernels read where they are."""
+
+
 class Runner:
     """Plans and runs any of a model's outputs. ``lengths`` fixes free lengths by their names."""
 
@@ -38,6 +48,8 @@ class Runner:
         self.outputs = {port.name: self.with_lengths(port) for port in self.description.outputs}
         self.input_types = {port.name: np.dtype(port.dtype) for port in self.inputs}
         self._shape_of = GraphInputs(model.layers._graph).shape_of
+        weights = sum(math.prod(port.shape or ()) for port in self.description.weights)
+        self._is_heavy = weights >= _LARGE * (len(self.inputs) + len(self.outputs))
         self._runs = count()  # Random draws differ from one run to the next.
 
     def with_lengths(self, port: Port) -> Port:
@@ -56,16 +68,18 @@ class Runner:
             if type(x) is not np.ndarray or x.dtype != dtype:
                 x = _array(port, x)
             arrays.append(unwrap_scalar(port, x))
-        key = tuple(map(self._shape_of, self.inputs, arrays)), names
+        shapes = tuple(map(self._shape_of, self.inputs, arrays))
         space = model._idle.take()
         try:
-            replay = space.get(key) or space.bind(key, (), lambda _: self._plan(*key))
+            replay = space.get(names, shapes) or space.bind(
+                names, shapes, partial(self._plan, names)
+            )
             space.runtime.batch = next(self._runs)
             return _answer(model.backend, replay, arrays)
         finally:
             model._idle.append(space)
 
-    def _plan(self, shapes: Shapes, names: tuple[str, ...]) -> Plan:
+    def _plan(self, names: tuple[str, ...], shapes: Shapes) -> Plan:
         for port, shape in zip(self.inputs, shapes, strict=True):
             check_shape("run", port, tuple(shape))
         network, results = self.model._network, []
@@ -75,21 +89,47 @@ class Runner:
                 for i, name in enumerate(names):
                     t = outputs[name] if isinstance(outputs, dict) else outputs
                     results.append(_Result(t, np.dtype(self.outputs[name].dtype or t.dtype)))
-                    current().output(("y", i), t, external=t.size >= _LARGE)
-                return network.preparation.plan(current().graph, results)
+                    current().output(("y", i), t, external=self._is_borrowed(t))
+                interface = _Interface(results, self._borrow_inputs(current()))
+                return network.preparation.plan(current().graph, interface)
         except UnsupportedModel:
             raise
         except ValueError as error:
             raise Fail(str(error)) from error
 
+    def _is_borrowed(self, t: Tensor) -> bool:
+        """Say whether kernels use the caller's array for a value, in place of a copy.
+
+        Asking a free size would cost a trace when it passes the limit. A heavy model spares that,
+        since binding is a trifle beside its run.
+        """
+        return (self._is_heavy and isinstance(t.size, Length)) or t.size >= _LARGE
+
+    def _borrow_inputs(self, trace: Trace) -> list[int]:
+        """Make the large inputs external, if they need no conversion, and return their numbers."""
+        borrowed = []
+        for place, node in enumerate(trace.graph):
+            if node.op is not INPUT or node.options["port"][0] != "x":
+                continue
+            (t,), i = node.outputs, node.options["port"][1]
+            if t.dtype.kind == "f" and t.dtype == self.inputs[i].dtype and self._is_borrowed(t):
+                trace.graph[place] = replace(node, options={**node.options, "external": True})
+                borrowed.append(i)
+        return borrowed
+
 
 def _answer(backend: Any, replay: Replay, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
     """Run a plan. A large result is computed in the array that the caller gets."""
-    small, borrowed, results = replay.ports["y"], replay.borrowed, replay.interface
+    small, borrowed = replay.ports["y"], replay.borrowed
+    results, borrowed_inputs = replay.interface
     try:
+        for i in borrowed_inputs:
+            x = arrays[i]
+            is_plain = x.flags.c_contiguous and x.flags.aligned
+            borrowed["x", i] = backend.asarray(x if is_plain else x.copy())
         for i, result in enumerate(results):
             if i not in small:
-                borrowed["y", i] = allocate(backend, result.value)
+                borrowed["y", i] = replay.allocate(backend, result.value)
         replay.feed("x", arrays)
         replay.run()
         return [

@@ -93,7 +93,7 @@ def exported(torch, make, path, dynamo, **options):
     ("make", "opset"),
     [(cnn, 11), (cnn, 20), (cnn, 0), (transformer, 14), (transformer, 0), (recurrent, 9)],
 )
-def test_results_and_the_inputs_gradient(torch, make, opset, tmp_path):
+def test_results_at_any_length_and_the_inputs_gradient(torch, make, opset, tmp_path, traces):
     options = {"opset_version": opset} if opset else {}
     module, shapes = exported(torch, make, path := tmp_path / "m.onnx", not opset, **options)
     model = load(path)
@@ -103,6 +103,15 @@ def test_results_and_the_inputs_gradient(torch, make, opset, tmp_path):
         assert_alike(model.predict(normal(*shape)), theirs(path, {"x": normal(*shape)}))
         assert_alike(model.forward(normal(*shape), training=True), y.detach().numpy())
         assert_alike(model.backward(dy, input_grad=True), x.grad.numpy())
+    session, other = InferenceSession(path), ort.InferenceSession(path)
+    free = np.not_equal(*shapes)
+    for step in range(12):
+        if step == 2:
+            traces.clear()
+        x = normal(*(shapes[0] + free * (3 + step * (1 + np.arange(free.size)) % 7)).tolist())
+        assert_alike(session.run(None, {"x": x}), other.run(None, {"x": x}))
+        assert_alike(model.predict(x), other.run(None, {"x": x}))
+    assert len(traces) <= 2, "One choice of a kernel may follow a length, in each of the two."
 
 
 @pytest.mark.parametrize("make", [cnn, transformer])
@@ -147,12 +156,13 @@ def tokens(rng, count, length):
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids % 2}
 
 
-def test_minilm(download, rng):
+def test_minilm(download, rng, traces):
     path = download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     ours, other = InferenceSession(path), ort.InferenceSession(path)
-    for shape in [(1, 32), (9, 5), (2, 100)]:
+    for shape in [(1, 32), (9, 5), (2, 100), (3, 17)]:
         feed = tokens(rng, *shape)
         assert_alike(ours.run(None, feed), other.run(None, feed))
+    assert len(traces) == 2
     with pytest.raises(ValueError, match="index 31000 is out of range"):
         ours.run(None, feed | {"input_ids": np.full(shape, 31000)})
 

@@ -15,7 +15,6 @@ from nativenn import nn, ops, optim
 from nativenn.cli import main
 from nativenn.nn._checkpoint import file
 from nativenn.onnx import InferenceSession, export, load, load_module
-from nativenn.onnx._interpreter import Program
 from tests.bounds import PRINTED, assert_exact, assert_within
 from tests.nn.support import assert_same_state
 from tests.onnx.support import (
@@ -108,14 +107,6 @@ def test_threads_share_a_session():
         results = list(pool.map(lambda x: session.run(None, feed(x))[0], inputs))
     for x, y in zip(inputs, results, strict=True):
         assert_exact(y, session.run(None, feed(x))[0])
-
-
-def test_two_hundred_lengths_are_each_traced_once(monkeypatch):
-    session, traces, trace = InferenceSession(small()), [], Program.trace
-    monkeypatch.setattr(Program, "trace", lambda *given: traces.append(1) or trace(*given))
-    for length in [*range(2, 202)] * 2:
-        session.run(None, feed(normal(1, 2, length)))
-    assert len(traces) == 200
 
 
 def test_weights_are_parameters_under_their_own_names(tmp_path, backend):

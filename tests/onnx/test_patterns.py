@@ -35,6 +35,8 @@ TENSORS |= {"crossed": np.array([-1, 4, 3])}
 NORM = """m = ReduceMean <axes = [-1]> (x) c = Sub(x, m) p = Pow(c, two)
     v = ReduceMean <axes = [3]> (p) e = Add(v, eps) s = Sqrt(e)
     n = Div(c, s) t = Mul(g, n) y = Add(t, b)"""
+RMS = """p = Pow(x, two) m = ReduceMean <axes = [-1]> (p) e = Add(m, eps) s = Sqrt(e)
+    r = Div(one, s) n = Mul(x, r) c = Cast <to = 1> (n) y = Mul(g, c)"""
 GELU = "d = Div(x, root) e = Erf(d) p = Add(e, one) t = Mul(x, p) y = Mul(t, half)"
 BY_TANH = """c = Pow(x, three) d = Mul(c, cubic) e = Add(x, d) f = Mul(e, slope) t = Tanh(f)
     p = Add(t, one) h = Mul(x, half) y = Mul(h, p)"""
@@ -65,6 +67,18 @@ CASES = [
     (changed(NORM, ("[-1]", "[-1, -2]")), "layer_norm", False),
     (changed(NORM, ("Add(v, eps)", "Add(v, v)")), "layer_norm", False),
     (changed(NORM, ("Pow(c, two)", "Abs(c)")), "layer_norm", False),
+    (RMS, "rms_norm", True),
+    (
+        changed(RMS, ("Div(one, s)", "Reciprocal(s)"), ("Pow(x, two)", "Mul(x, x)")),
+        "rms_norm",
+        True,
+    ),
+    (changed(RMS, ("r = Div(one, s) n = Mul(x, r)", "n = Div(x, s)")), "rms_norm", True),
+    (changed(RMS, ("Mul(g, c)", "Mul(c, column)")), "rms_norm", True),
+    (changed(RMS, ("Mul(g, c)", "Add(g, c)")), "rms_norm", True),
+    (changed(RMS, ("[-1]", "[-2]")), "rms_norm", False),
+    (changed(RMS, ("Div(one, s)", "Div(two, s)")), "rms_norm", False),
+    (changed(RMS, ("Mul(g, c)", "Mul(r, c)")), "rms_norm", False),
     (GELU, "gelu", True),
     (changed(GELU, ("Div(x, root)", "Mul(inverse, x)")), "gelu", True),
     (changed(GELU, ("Mul(x, p) y = Mul(t, half)", "Mul(x, half) y = Mul(p, t)")), "gelu", True),
@@ -139,7 +153,7 @@ def test_a_spelling(nodes, kernel, fuses, opset, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "nodes", [NORM, GELU, BY_TANH, BY_HEADS, changed(ATTENTION, ("lowest", "column"))]
+    "nodes", [NORM, RMS, GELU, BY_TANH, BY_HEADS, changed(ATTENTION, ("lowest", "column"))]
 )
 def test_gradients_are_those_of_the_small_operators(nodes, tmp_path, monkeypatch):
     path = saved(tmp_path, from_text(f"(float[N, 2, 3, 4] x) => (y) {{ {nodes} }}", 11, **TENSORS))

@@ -14,7 +14,7 @@ from nativenn.onnx._batches import takes_any_batch
 from nativenn.onnx._description import Description, widened
 from nativenn.onnx._export.merge import described
 from nativenn.onnx._export.probes import Axis, input_names, probes
-from nativenn.onnx._loading import _is_checkpoint, needing_onnx
+from nativenn.onnx._loading import is_checkpoint, needing_onnx
 from nativenn.onnx._module import Imported, OnnxGraph
 
 _TRIAL_LENGTH = 32
@@ -67,7 +67,7 @@ def _check_target(model: nn.Model, path: str) -> None:
     """Refuse to replace a file of weights, for which an ONNX file cannot stand in."""
     if not os.path.isfile(path):
         return
-    if _is_checkpoint(path):
+    if is_checkpoint(path):
         raise ValueError(
             f"export: {path!r} is a checkpoint or a safetensors file, which would be lost; choose "
             "another name, or delete it first"

@@ -1,5 +1,6 @@
 """What the operators share while a graph is traced: its float type, known values, and limits."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._graph.node import CONSTANT
+from nativenn._graph.node import CONSTANT, INPUT, Node
 from nativenn._graph.passes.constant_folding import known_value
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
+from nativenn._lengths import Length, larger, present
 from nativenn.onnx._description import widened
 from nativenn.onnx._errors import UnsupportedModel
+from nativenn.onnx._operators.length_arrays import LengthArray
+from nativenn.ops._base import as_constant
 
 # A value may have this many elements, or `GROWTH` times as many as the inputs and weights have.
 ELEMENTS, GROWTH = 2**26, 1024
@@ -27,7 +31,10 @@ class Run:
 
     def __init__(self, dtype: np.dtype[Any], elements: int) -> None:
         self._trace, self._dtype = current(), dtype
-        self._most, self._spent = max(ELEMENTS, GROWTH * elements), 0
+        self._most, self._spent = larger(ELEMENTS, GROWTH * elements), 0
+        self._largest_fixed = 0
+        self._free_sizes: dict[int, int] = {}
+        self._free_counts = Counter[int]()
         self._counted = len(self._trace.graph)
         self._known: dict[Tensor, NDArray[Any]] = {}
         self._made: dict[object, dict[Tensor, Any]] = {}
@@ -41,9 +48,10 @@ class Run:
         """Return a tensor as it is, and an array as a constant."""
         if type(value) is Tensor:
             return value
-        if value.dtype == self._dtype != self._trace.dtype:
-            value = value.astype(self._trace.dtype)
-        return self._trace.constant(value)
+        dtype = self._trace.dtype if value.dtype == self._dtype else value.dtype
+        if type(value) is LengthArray:
+            return as_constant("a shape", value.entries, dtype).reshape(value.shape)
+        return self._trace.constant(value.astype(dtype, copy=False))
 
     def once(self, f: Callable[[Tensor], Any], t: Tensor) -> Any:
         """Return ``f(t)``, which is traced only once however many layers ask for it."""
@@ -52,15 +60,39 @@ class Run:
             made[t] = f(t)
         return made[t]
 
+    def constant(self, value: Any) -> NDArray[Any] | None:
+        """Return a value as an array, if it depends on no input, weight or free length."""
+        if type(value) is LengthArray or self._follows_from(value, _varies):
+            return None
+        return self._computed(value)  # type: ignore[no-any-return]
+
     def decided(self, value: Any) -> Any:
-        """Return a value as an array, or ``None`` if it depends on the inputs or the weights."""
+        """Return a value as a `Known` one, or ``None`` if it depends on the inputs or the weights.
+
+        The lengths that a tensor follows from are fixed.
+        """
+        return None if self._follows_from(value, _is_input) else self._computed(value)
+
+    def _follows_from(self, value: Any, test: Callable[[Node], bool]) -> bool:
+        """Say whether a value comes of a node that passes the test."""
+        waiting, seen = [value] if type(value) is Tensor else [], set[Node]()
+        while waiting:
+            node = self._trace.producers[waiting.pop()]
+            if node not in seen:
+                if test(node):
+                    return True
+                seen.add(node)
+                waiting += [t for t in node.reads() if t not in self._known]
+        return False
+
+    def _computed(self, value: Any) -> Any:
         if type(value) is not Tensor:
             return value
         self.settle()
         return known_value(value, self._trace.producers, self._known, self._trace.backend)
 
     def known(self, value: Any) -> Any:
-        """Return a value that decides a shape as an array."""
+        """Return a value that decides a shape as a `Known` one."""
         array = self.decided(value)
         if array is None:
             raise UnsupportedModel(
@@ -71,13 +103,13 @@ class Run:
 
     def afford(self, elements: int, what: str = "it") -> None:
         """Refuse a value past the limits, before any memory is taken for it."""
-        self._spent += elements
-        if elements > self._most or self._spent > TOGETHER * self._most:
-            raise ValueError(
-                f"{what} asks for a tensor of {elements:,} elements, which is too large: for "
-                f"inputs and weights of this size, the limit is {self._most:,}, and "
-                f"{TOGETHER * self._most:,} for all tensors together"
-            )
+        if isinstance(elements, Length):
+            self._free_sizes[id(elements)] = elements
+            self._free_counts[id(elements)] += 1
+        else:
+            self._largest_fixed = max(self._largest_fixed, elements)
+        self._spent += present(elements)
+        _check_limits(what, present(elements), self._spent, present(self._most))
 
     def settle(self) -> None:
         """Count the values that have been traced since the last call."""
@@ -86,6 +118,32 @@ class Run:
             if not node.op.view:
                 for t in node.outputs:
                     self.afford(t.size, node.origin.layer)
+
+    def finish(self) -> None:
+        """Make the limits conditions on the free lengths. Sizes of one formula share theirs."""
+        self.settle()
+        spent, largest = self._spent, self._largest_fixed
+        for key, size in self._free_sizes.items():
+            spent += self._free_counts[key] * (size - present(size))
+            largest = larger(largest, size)
+        _check_limits("it", largest, spent, self._most)
+
+
+def _check_limits(what: str, elements: int, spent: int, most: int) -> None:
+    if elements > most or spent > TOGETHER * most:
+        raise ValueError(
+            f"{what} asks for a tensor of {elements:,} elements, which is too large: for "
+            f"inputs and weights of this size, the limit is {most:,}, and "
+            f"{TOGETHER * most:,} for all tensors together"
+        )
+
+
+def _is_input(node: Node) -> bool:
+    return node.op is INPUT
+
+
+def _varies(node: Node) -> bool:
+    return node.op is INPUT or node.depends_on_lengths()
 
 
 RUN: ContextVar[Run] = ContextVar("run")

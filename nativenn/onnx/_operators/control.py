@@ -4,19 +4,17 @@ import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
-import numpy as np
-
 from nativenn import ops
 from nativenn.onnx._description import TYPES
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators.context import RUN
-from nativenn.onnx._operators.table import Known, Outline, Value, operator
+from nativenn.onnx._operators.table import Known, Outline, Unconverted, Value, operator
 
 FloatType = Literal[0, 1, 11]
 
 
 @operator(results=math.inf, limit="If floats decide it, both branches must give equal shapes")
-def If(condition: Value, *, then_branch: Any, else_branch: Any) -> Any:
+def If(condition: Unconverted, *, then_branch: Any, else_branch: Any) -> Any:
     run = RUN.get()
     decided = run.decided(condition)
     if decided is not None:
@@ -35,7 +33,7 @@ def Dropout(
     if training_mode is not None and training_mode.item() and (ratio is None or ratio.item()):
         raise UnsupportedModel("training_mode is not supported; export the model in eval mode")
     yield x
-    yield np.broadcast_to(True, x.shape)
+    yield ops.ones(x.shape, bool)
 
 
 def _typed(draws: Any, like: Outline, dtype: int) -> Any:

@@ -84,7 +84,7 @@ def _row_places(x: Value, indices: Value, batch_dims: int) -> Any:
     if batch != x.shape[:batch_dims] or indices.shape[-1] > len(lengths):
         raise ValueError("its indices do not fit its data")
     afford(math.prod(batch))
-    places = np.arange(math.prod(batch)).reshape(batch + (1,) * (indices.ndim - 1 - batch_dims))
+    places = ops.arange(math.prod(batch)).reshape(batch + (1,) * (indices.ndim - 1 - batch_dims))
     for i, length in enumerate(lengths[: indices.shape[-1]]):
         places = places * length + positions("its indices", indices[..., i], length)
     return ops.broadcast_to(places, indices.shape[:-1])
@@ -94,7 +94,8 @@ def _scattered(x: Value, axes: int, places: Value, updates: Value, reduction: st
     rows, places = as_matrix(x, axes), places.reshape(places.size)
     updates = updates.reshape(places.size, rows.shape[1])
     if reduction == "none":
-        sources = on_host(_sources, places, spec=Spec((len(rows),), INT64), options=(len(rows),))
+        count = rows.shape[0]
+        sources = on_host(_sources, places, spec=Spec((count,), INT64), options=(count,))
         rows = ops.take(ops.concat([rows, updates]), sources, 0)
     elif reduction == "add" and is_float(x):
         rows = rows + take_grad(updates, places, axis=0, shape=rows.shape)
@@ -119,10 +120,10 @@ def _reduced(rows: Any, places: Any, updates: Any, reduction: str) -> Any:
 
 @operator()
 def OneHot(indices: Value, depth: Known, values: Value, *, axis: int = -1) -> Any:
-    count = integer("OneHot", "depth", int(depth.item()), 1)
+    count = integer("OneHot", "depth", math.floor(depth.item()), 1)
     afford(count)
     ids = ops.expand_dims(indices.astype(INT64), axis)
-    classes = np.arange(count).reshape(-1, *[1] * (ids.ndim - 1 - axis % ids.ndim))
+    classes = ops.arange(count).reshape(count, *[1] * (ids.ndim - 1 - axis % ids.ndim))
     ids = ops.where(ids < 0, ids + count, ids)
     return ops.where(ids == classes, values[1], values[0])
 

@@ -7,9 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from nativenn import ops
-from nativenn._arguments import axis_of, broadcast_shape, integer, shape_of
+from nativenn._arguments import INT64, MAX_ELEMENTS, axis_of, broadcast_shape, integer, shape_of
+from nativenn._lengths import larger, smaller, symbols_in
+from nativenn._lengths.sameness import same
 from nativenn.onnx._description import widened
-from nativenn.onnx._operators.context import afford, literal
+from nativenn.onnx._operators.context import RUN, afford, literal
+from nativenn.onnx._operators.length_arrays import array_of
 from nativenn.onnx._operators.table import (
     Flag,
     Ints,
@@ -32,12 +35,13 @@ define("Identity", lambda x: x, on_arrays=True)
 
 @operator(on_arrays=True)
 def Shape(x: Outline, *, start: int = 0, end: int | None = None) -> Any:
-    return np.array(x.shape[start:end], np.int64)
+    lengths = x.shape[start:end]
+    return array_of(lengths, (len(lengths),), INT64)
 
 
 @operator(on_arrays=True)
 def Size(x: Outline) -> Any:
-    return np.array(x.size, np.int64)
+    return array_of([x.size], (), INT64)
 
 
 @operator(on_arrays=True)
@@ -45,13 +49,18 @@ def ConstantOfShape(shape: Known, *, value: tuple[Any, ...] = ("float32", 0.0)) 
     dtype, number = value
     lengths = shape_of("ConstantOfShape", "shape", integers(shape))
     afford(math.prod(lengths))
-    return np.broadcast_to(np.array(number, widened(dtype)), lengths)
+    entry = np.array(number, widened(dtype))
+    if symbols_in(lengths):
+        return ops.broadcast_to(RUN.get().tensor(entry), lengths)
+    return np.broadcast_to(entry, lengths)
 
 
 @operator(on_arrays=True)
 def Range(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> Any:
-    first, step = start.item(), delta.item()
-    count = max(math.ceil((limit.item() - first) / step), 0)
+    first, last, step = start.item(), limit.item(), delta.item()
+    if symbols_in((first, last, step)):
+        return ops.arange(first, last, step, RUN.get().type_for(start.dtype.name))
+    count = max(math.ceil((last - first) / step), 0)
     afford(count)
     return (first + np.arange(count) * step).astype(start.dtype)
 
@@ -60,7 +69,10 @@ def Range(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> A
 def Reshape(x: Value, shape: Known, *, allowzero: Flag = 0) -> Any:
     lengths = integers(shape)
     if not allowzero:
-        lengths = [length or x.shape[axis] for axis, length in enumerate(lengths)]
+        for axis, length in enumerate(lengths):
+            # A length that is the input's own stays that if it is 0, so no condition is needed.
+            if not (axis < x.ndim and same(length, x.shape[axis])) and length == 0:
+                lengths[axis] = x.shape[axis]
     return x.reshape(lengths)
 
 
@@ -99,7 +111,7 @@ def Split(x: Value, split: Known = None, *, axis: int = 0, num_outputs: int = 0)
         size = (length + count - 1) // count
         return ops.split(x, [size * i for i in range(1, count)], axis)
     sizes = integers(split)
-    if sum(sizes) != length or min(sizes) < 0:
+    if sum(sizes) != length or any(size < 0 for size in sizes):
         raise ValueError(f"the sizes {sizes} do not add up to the length, {length}")
     return ops.split(x, [*accumulate(sizes[:-1])], axis)
 
@@ -114,7 +126,7 @@ def Expand(x: Value, shape: Known) -> Any:
 def Tile(x: Value, repeats: Known) -> Any:
     for axis, (count, n) in enumerate(zip(integers(repeats), x.shape, strict=True)):
         rows = as_matrix(x, axis)
-        copies = ops.broadcast_to(rows[:, None], (len(rows), count, rows.shape[1]))
+        copies = ops.broadcast_to(rows[:, None], (rows.shape[0], count, rows.shape[1]))
         x = copies.reshape(*x.shape[:axis], count * n, *x.shape[axis + 1 :])
     return x
 
@@ -129,7 +141,7 @@ def Slice(x: Value, starts: Known, ends: Known, axes: Known = None, steps: Known
     ):
         axis = axis_of("Slice", axis, x.shape)
         # Going backwards from before the start, ONNX keeps the first element, and Python none.
-        key[axis] = slice(max(start, -x.shape[axis]), end, step)
+        key[axis] = slice(larger(start, -x.shape[axis]) if step < 0 else start, end, step)
     return x[tuple(key)]
 
 
@@ -149,11 +161,11 @@ def Pad(
         length = x.shape[axis]
         new = integer("Pad", "a padded length", before + length + after)
         afford(new)
-        # A negative width crops.
-        x = along(axis, x, slice(max(-before, 0), max(length + after, 0)))
-        before = min(max(before, 0), new)
+        if before < 0 or after < 0:  # A negative width crops.
+            x = along(axis, x, slice(larger(-before, 0), larger(length + after, 0)))
+            before = smaller(larger(before, 0), new)
         widths[axis] = before, new - before - x.shape[axis]
-    if not any(map(any, widths)):
+    if all(same(before + after, 0) for before, after in widths):
         return x
     padded = ops.pad(x, widths, mode)
     if mode != "constant" or value is None or not value.size:
@@ -169,9 +181,8 @@ def Pad(
 def Trilu(x: Value, k: Known = None, *, upper: Flag = 1) -> Any:
     rows, columns = x.shape[-2:]
     afford(rows * columns + rows + columns)
-    above = np.arange(columns) - np.arange(rows)[:, None]
-    offset = 0 if k is None else k.item()
-    return ops.where(above >= offset if upper else above <= offset, x, filled((), 0, x.dtype))
+    offset = 0 if k is None else smaller(larger(k.item(), -MAX_ELEMENTS), MAX_ELEMENTS)
+    return ops.triu(x, offset) if upper else ops.tril(x, offset)
 
 
 @operator()

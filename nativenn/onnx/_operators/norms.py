@@ -95,7 +95,7 @@ def LpNormalization(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Any:
 
 @operator()
 def LRN(x: Value, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int) -> Any:
-    squares = (x * x).reshape(len(x), 1, x.shape[1], math.prod(x.shape[2:]))
+    squares = (x * x).reshape(x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))
     size = integer("LRN", "size", size, 1, 2**16)
     around = (size - 1) // 2, size // 2
     means = ops.avg_pool(squares, (size, 1), 1, (around, 0)).reshape(x.shape)

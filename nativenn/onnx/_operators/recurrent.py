@@ -55,7 +55,7 @@ def _directions(
     if [t.shape for t in (w, r, b, *states)] != shapes + [(count, batch, hidden)] * len(states):
         raise ValueError(f"its weights or states do not fit {count} x {hidden} units")
     if lengths is not None:
-        lengths = in_range("a length", lengths.reshape(batch), steps + 1, f"{steps} steps")
+        lengths = in_range("a length", lengths.reshape(batch), steps + 1, "{last} steps")
     results = [
         run(i, x, [w[i], r[i], *ops.split(b[i], 2)], [t[i] for t in states], lengths, reverse)
         for i, reverse in enumerate(reverses)

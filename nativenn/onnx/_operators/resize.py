@@ -1,14 +1,18 @@
 """`Resize`. It runs as `ops.interpolate` if that samples the same places, or else axis by axis."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from nativenn import ops
-from nativenn._arguments import FLOAT64, axis_of, integer
+from nativenn._arguments import FLOAT64, INT64, axis_of, integer
+from nativenn._graph.tensor import Spec
+from nativenn._lengths import symbols_in
 from nativenn.onnx._operators.context import afford
+from nativenn.onnx._operators.length_arrays import entries_of, held_by, whole_if_exact
 from nativenn.onnx._operators.table import (
     Flag,
     Ints,
@@ -19,6 +23,7 @@ from nativenn.onnx._operators.table import (
     map_on_host,
     operator,
 )
+from nativenn.ops._base import BOOL, numpy
 
 Placing = Literal[
     "half_pixel",
@@ -38,10 +43,23 @@ _ROUNDED: dict[str, Any] = {
     "ceil": np.ceil,
 }
 _KEYS = -0.75  # the coefficient of the trait's cubic
+_CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+_EXACT_PLACES = 2**21  # Up to this length, float32's rounding takes no place past a whole number.
 _SLACK = 1e-5  # more than float64 loses in blending 32-bit integers
 
 
-@dataclass
+class _Sampling(NamedTuple):
+    """Where the outputs lie, and how neighbouring inputs are blended."""
+
+    placing: str
+    mode: str
+    rounding: str
+    cubic_coefficient: float
+    antialias: int
+    exclude_outside: int
+
+
+@dataclass(frozen=True)
 class _Axis:
     """One axis that goes from length ``old`` to ``new``."""
 
@@ -53,9 +71,10 @@ class _Axis:
     exact: float
     """The new length before it was rounded down."""
 
-    def places(self, placing: str, dtype: Any) -> Any:
+    def places(self, sampling: _Sampling) -> Any:
         """Return where each output lies among the inputs."""
-        afford(self.new)
+        # Which neighbour is nearest can hang on the last bit, and ONNX Runtime works in float32.
+        placing, dtype = sampling.placing, np.float32 if sampling.mode == "nearest" else np.float64
         at, scale, last = np.arange(self.new, dtype=dtype), dtype(self.scale), self.old - 1
         if placing == "asymmetric":
             return at / scale
@@ -95,31 +114,50 @@ def Resize(
     crops = placing == "tf_crop_and_resize"
     found = _axes(x, axes, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
     changed = [a for a in found if (a.new, a.scale, a.region) != (a.old, 1, (0, 1))]
-    # Which neighbour is nearest can hang on the last bit, and ONNX Runtime works in float32.
-    precision = np.float32 if mode == "nearest" else np.float64
-    places = [(axis, axis.places(placing, precision)) for axis in changed]
-    samples = places
-    if mode == "nearest":
-        rounded = _ROUNDED[nearest_mode]
-        samples = [(axis, rounded(at).clip(0, axis.old - 1).astype(int)) for axis, at in places]
+    for axis in changed:
+        afford(axis.new)
+    sampling = _Sampling(placing, mode, nearest_mode, cubic_coeff_a, antialias, exclude_outside)
     unusual = mode == "cubic" and (exclude_outside or cubic_coeff_a != _KEYS)
-    y = None if crops or antialias or unusual else _by_trait(x, samples, mode)
+    y = None if crops or antialias or unusual else _by_trait(x, changed, sampling)
     if y is not None:
         return y
     if mode == "nearest":
         y = x
-        for axis, at in samples:
-            y = ops.take(y, at, axis.index)
+        for axis in changed:
+            y = ops.take(y, _table(_nearest, axis, sampling, INT64), axis.index)
     else:
-        y = _filtered(x, samples, _Filter(mode, cubic_coeff_a, antialias, exclude_outside))
+        y = _filtered(x, changed, sampling)
     if crops:
         fill = np.array(extrapolation_value, x.dtype if is_float(x) else FLOAT64)
         if not is_float(x):
             fill = _as_integers(fill, x.dtype, False).astype(x.dtype)
-        for axis, at in places:
-            inside = (at >= 0) & (at <= axis.old - 1)
-            y = ops.where(_along(inside, axis, x), y, fill)
+        for axis in changed:
+            y = ops.where(_along(_table(_is_inside, axis, sampling, BOOL), axis, x), y, fill)
     return y
+
+
+def _table(
+    function: Callable[[_Axis, _Sampling], Any],
+    axis: _Axis,
+    sampling: _Sampling,
+    dtype: np.dtype[Any],
+    *columns: int,
+) -> Any:
+    """Return a function's row for each output. That of a free axis is computed on each run."""
+    if not symbols_in(axis):
+        return function(axis, sampling)
+    return numpy(
+        function=function, spec=Spec((axis.new, *columns), dtype), options=(axis, sampling)
+    )
+
+
+def _nearest(axis: _Axis, sampling: _Sampling) -> Any:
+    return _ROUNDED[sampling.rounding](axis.places(sampling)).clip(0, axis.old - 1).astype(int)
+
+
+def _is_inside(axis: _Axis, sampling: _Sampling) -> Any:
+    at = axis.places(sampling)
+    return (at >= 0) & (at <= axis.old - 1)
 
 
 def _axes(x: Value, axes: Ints, roi: Any, scales: Any, sizes: Any, policy: str) -> list[_Axis]:
@@ -127,62 +165,75 @@ def _axes(x: Value, axes: Ints, roi: Any, scales: Any, sizes: Any, policy: str) 
     old = [integer("Resize", "a length", x.shape[i], int(i > 0)) for i in places]
     if sizes is not None and sizes.size:
         new = integers(sizes)
-        factors = [m / n if n else 1 for m, n in zip(new, old, strict=True)]
+        factors = [m / n if m != n and n else 1 for m, n in zip(new, old, strict=True)]
         if policy != "stretch":
             factors = [min(factors) if policy == "not_larger" else max(factors)] * len(old)
             new = [math.floor(factors[0] * n + 0.5) for n in old]
         exact: list[Any] = new
-    elif scales is not None and scales.size == len(old) and (scales > 0).all():
-        factors, exact = scales.tolist(), (scales * np.array(old, scales.dtype)).tolist()
+    elif scales is not None and scales.size == len(old) and all(s > 0 for s in entries_of(scales)):
+        factors = [whole_if_exact(scale) for scale in entries_of(scales)]
+        lengths = [held_by(scales.dtype, n) for n in old]
+        exact = [held_by(scales.dtype, s * n) for s, n in zip(factors, lengths, strict=True)]
         new = [math.floor(length) for length in exact]
     else:
         raise ValueError("it needs a size or a positive scale for each axis")
-    regions = [(0, 1)] * len(old) if roi is None else [*map(tuple, roi.reshape(2, -1).T.tolist())]
+    corners = [0] * len(old) + [1] * len(old) if roi is None else entries_of(roi)
+    regions = zip(corners[: len(old)], corners[len(old) :], strict=True)
     new = [integer("Resize", "a new length", length) for length in new]
     return [_Axis(*each) for each in zip(places, old, new, factors, regions, exact, strict=True)]
 
 
-def _by_trait(x: Value, pairs: list[tuple[_Axis, Any]], mode: str) -> Any:
+def _by_trait(x: Value, axes: list[_Axis], sampling: _Sampling) -> Any:
     """Return the result of `ops.interpolate`, or ``None`` if that would read other places."""
-    size = {axis.index: axis.new for axis, _ in pairs}
-    if not (pairs and is_float(x) and 3 <= x.ndim <= 5 and min(size) >= 2 and all(size.values())):
+    size = {axis.index: axis.new for axis in axes}
+    if not (axes and is_float(x) and 3 <= x.ndim <= 5 and min(size) >= 2 and all(size.values())):
         return None
-
-    def alike(axis: _Axis, at: Any, aligned: bool) -> bool:
-        steps = np.arange(axis.new)
-        if mode == "nearest":
-            return bool((at == steps * axis.old // axis.new).all())
-        ours = (steps + 0.5) * axis.old / axis.new - 0.5
-        if aligned:
-            ours = steps * (axis.old - 1) / max(axis.new - 1, 1)
-        return bool(abs(at - ours).max() < 1e-6)
-
     lengths = [size.get(i, x.shape[i]) for i in range(2, x.ndim)]
     for aligned in (False, True):
-        if all(alike(axis, at, aligned) for axis, at in pairs):
-            return ops.interpolate(x, lengths, mode=mode, align_corners=aligned)
+        if all(_samples_as_trait(axis, sampling, aligned) for axis in axes):
+            return ops.interpolate(x, lengths, mode=sampling.mode, align_corners=aligned)
     return None
 
 
-class _Filter(NamedTuple):
-    """How neighbouring inputs are blended."""
+def _samples_as_trait(axis: _Axis, sampling: _Sampling, aligned: bool) -> bool:
+    if symbols_in(axis):
+        return _always_samples_as_trait(axis, sampling, aligned)
+    steps = np.arange(axis.new)
+    if sampling.mode == "nearest":
+        return bool((_nearest(axis, sampling) == steps * axis.old // axis.new).all())
+    ours = (steps + 0.5) * axis.old / axis.new - 0.5
+    if aligned:
+        ours = steps * (axis.old - 1) / max(axis.new - 1, 1)
+    return bool(abs(axis.places(sampling) - ours).max() < 1e-6)
 
-    mode: str
-    cubic_coefficient: float
-    antialias: int
-    exclude_outside: int
+
+def _always_samples_as_trait(axis: _Axis, sampling: _Sampling, aligned: bool) -> bool:
+    """Decide by the settings, since the places of a free axis cannot be compared one by one."""
+    centred = sampling.placing in _CENTRED and axis.new > 1
+    if sampling.mode != "nearest":
+        if aligned:
+            return sampling.placing == "align_corners"
+        return centred and axis.scale == axis.new / axis.old
+    floored = (sampling.placing, sampling.rounding) == ("asymmetric", "floor")
+    repeats = floored or (centred and sampling.rounding.startswith("round"))
+    factor = axis.new // axis.old
+    is_multiple = repeats and axis.new == factor * axis.old and axis.scale == factor
+    return is_multiple and axis.new <= _EXACT_PLACES
 
 
-def _filtered(x: Value, samples: list[tuple[_Axis, Any]], settings: _Filter) -> Any:
+def _filtered(x: Value, axes: list[_Axis], sampling: _Sampling) -> Any:
     """Blend along one axis after another.
 
     Integers are rounded as ONNX Runtime does it. A cubic or antialiased filter rounds after each
     axis, from the last to the first, and a plain linear one truncates at the end.
     """
-    to_nearest = settings.mode == "cubic" or bool(settings.antialias)
+    to_nearest = sampling.mode == "cubic" or bool(sampling.antialias)
     y = x if is_float(x) else x.astype(FLOAT64)
-    for axis, at in sorted(samples, key=lambda sample: sample[0].index, reverse=not is_float(x)):
-        taps, weights = _taps(axis, at, settings)
+    for axis in sorted(axes, key=lambda axis: axis.index, reverse=not is_float(x)):
+        width = 2 * _reach(axis, sampling)
+        afford(axis.new * width)
+        taps = _table(_taps, axis, sampling, INT64, width)
+        weights = _table(_weights, axis, sampling, y.dtype, width)
         y = ops.sum(ops.take(y, taps, axis.index) * _along(weights, axis, x), axis.index + 1)
         if to_nearest and not is_float(x):
             y = map_on_host(_as_integers, y, options=(x.dtype, True))
@@ -191,23 +242,38 @@ def _filtered(x: Value, samples: list[tuple[_Axis, Any]], settings: _Filter) -> 
     return y.astype(x.dtype)
 
 
-def _taps(axis: _Axis, at: Any, settings: _Filter) -> tuple[Any, Any]:
-    """Return the inputs that each output blends, and their weights, which add up to 1."""
-    stretch = 1 / min(axis.scale, 1) if settings.antialias else 1
-    reach = math.ceil((1 if settings.mode == "linear" else 2) * stretch)
-    afford(len(at) * 2 * reach)
-    taps = np.floor(at).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
-    t = abs(taps - at[:, None]) / stretch
-    if settings.mode == "linear":
+def _stretch(axis: _Axis, sampling: _Sampling) -> float:
+    return 1 / axis.scale if sampling.antialias and axis.scale < 1 else 1
+
+
+def _reach(axis: _Axis, sampling: _Sampling) -> int:
+    return math.ceil((1 if sampling.mode == "linear" else 2) * _stretch(axis, sampling))
+
+
+def _neighbours(axis: _Axis, sampling: _Sampling) -> Any:
+    reach = _reach(axis, sampling)
+    return np.floor(axis.places(sampling)).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
+
+
+def _taps(axis: _Axis, sampling: _Sampling) -> Any:
+    """Return the inputs that each output blends."""
+    return _neighbours(axis, sampling).clip(0, axis.old - 1)
+
+
+def _weights(axis: _Axis, sampling: _Sampling) -> Any:
+    """Return the weights of each output's taps, which add up to 1."""
+    taps = _neighbours(axis, sampling)
+    t = abs(taps - axis.places(sampling)[:, None]) / _stretch(axis, sampling)
+    if sampling.mode == "linear":
         weights = np.maximum(1 - t, 0)
     else:
-        a = settings.cubic_coefficient
+        a = sampling.cubic_coefficient
         near = ((a + 2) * t - (a + 3)) * t * t + 1
         far = a * (((t - 5) * t + 8) * t - 4)
         weights = np.where(t <= 1, near, np.where(t < 2, far, 0))
-    if settings.exclude_outside:
+    if sampling.exclude_outside:
         weights = weights * ((taps >= 0) & (taps < axis.old))
-    return taps.clip(0, axis.old - 1), weights / weights.sum(1, keepdims=True)
+    return weights / weights.sum(1, keepdims=True)
 
 
 def _along(array: Any, axis: _Axis, x: Value) -> Any:

@@ -14,12 +14,15 @@ import numpy as np
 from nativenn._arguments import broadcast_shape
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
+from nativenn.onnx._operators.length_arrays import LengthArray, entries_of
 from nativenn.ops._base import numpy
 
 Value = Any
 """A tensor. An operator that runs ``on_arrays`` gets small known values as arrays."""
 Known = Annotated[Any, "known"]
-"""An array, since its values decide a shape."""
+"""An array, since its values decide a shape. If it holds free lengths, it is a `LengthArray`."""
+Unconverted = Annotated[Any, "unconverted"]
+"""A tensor, an array or a `LengthArray`, whichever the value is."""
 Outline = Annotated[Any, "outline"]
 """A value of which only the shape and the type are read."""
 Weight = Annotated[Any, "weight"]
@@ -88,8 +91,8 @@ def operator(**facts: Any) -> Callable[[_Function], _Function]:
 
 
 def are_arrays(*values: Value) -> bool:
-    """Say whether none of the values is a tensor."""
-    return not any(type(value) is Tensor for value in values)
+    """Say whether all of the values are NumPy's."""
+    return not any(type(value) in (Tensor, LengthArray) for value in values)
 
 
 def on_host(function: Any, *operands: Value, spec: Spec, options: Any = ()) -> Any:
@@ -123,7 +126,7 @@ def integers(array: Any) -> list[int]:
     """Return the entries of a known value, which lists lengths or axes."""
     if array.dtype.kind not in "iu" or array.size > 2**16:
         raise ValueError(f"it needs a few integers, but has {array.dtype} of shape {array.shape}")
-    return array.reshape(-1).tolist()  # type: ignore[no-any-return]
+    return entries_of(array)
 
 
 def as_matrix(x: Value, axis: int) -> Any:

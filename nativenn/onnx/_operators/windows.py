@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nativenn import ops
+from nativenn._lengths import larger
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators.context import afford
 from nativenn.onnx._operators.table import Flag, Ints, Value, Weight, operator
@@ -42,7 +43,7 @@ def _padding(
     totals = []
     for length, size, stride, dilation in zip(x.shape[2:], kernel, strides, dilations, strict=True):
         last_start = (length - 1) // stride * stride
-        totals.append(max(last_start + dilation * (size - 1) + 1 - length, 0))
+        totals.append(larger(last_start + dilation * (size - 1) + 1 - length, 0))
     return _halves(totals, auto)
 
 
@@ -90,9 +91,11 @@ def ConvTranspose(
     strides, dilations = _per_axis(x, strides, dilations)
     extras, pairs = np.array(output_padding or (0,) * axes), _pairs(pads, auto_pad, axes)
     if output_shape or auto_pad.startswith("SAME"):
-        spatial, reach = np.array(x.shape[2:]), np.multiply(dilations, np.array(w.shape[2:]) - 1)
-        wanted = output_shape[-axes:] or spatial * strides
-        excess = (spatial - 1) * strides + reach + 1 + extras - wanted
+        reach = np.multiply(dilations, np.array(w.shape[2:]) - 1)
+        # "Same" padding asks for each length times its stride, and so does not depend on it.
+        excess = reach + 1 + extras - strides
+        if output_shape:
+            excess += np.array(x.shape[2:]) * strides - output_shape[-axes:]
         pairs = _halves(np.maximum(excess, 0), auto_pad)
         if output_shape:
             extras = extras + np.maximum(-excess, 0)
