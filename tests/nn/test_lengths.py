@@ -394,6 +394,12 @@ def test_new_counts_and_lengths_need_no_new_proof_or_trial(body, is_cut, rng, tr
         assert i < 3 or traces == []
 
 
+def insisting(layer, x):
+    if not isinstance(x.shape[0], int):
+        raise ValueError("the batch must be an int")
+    return 2 * x
+
+
 @pytest.mark.parametrize(
     ("body", "counts"),
     [
@@ -402,6 +408,7 @@ def test_new_counts_and_lengths_need_no_new_proof_or_trial(body, is_cut, rng, tr
         (lambda _, x: x * (x.shape[0] % 4), {300: True, 302: False, 304: True, 303: False}),
         (lambda _, x: -x if x.shape[0] > 400 else x, {300: True, 500: False, 310: True}),
         (lambda _, x: x + ops.arange(x.shape[0])[:, None], {300: False, 512: False}),
+        (insisting, {300: True, 257: True}),
         (lambda _, x: x[ops.arange(x.shape[0])], {300: True, 257: True}),
     ],
 )

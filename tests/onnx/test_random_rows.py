@@ -41,6 +41,14 @@ STEPS = [
     lambda x, axis: ops.attention(*[ops.expand_dims(x, axis % 2)] * 3).reshape(x.shape),
     lambda x, axis: ops.layer_norm(x),
     lambda x, axis: ops.max_pool(x, 3, 1, 1),
+    lambda x, axis: x + ops.arange(x.shape[axis]).reshape(-1, *[1] * (2 - axis)) / 100,
+    lambda x, axis: ops.take(x, ops.arange(x.shape[axis]), axis),
+    lambda x, axis: ops.take(x, ops.arange(x.shape[axis] - 1, -1, -1), axis),
+    lambda x, axis: x + ops.full(x.shape, x.shape[axis]),
+    lambda x, axis: x + ops.ones(x.shape) + ops.zeros_like(x),
+    lambda x, axis: ops.tril(x, axis),
+    lambda x, axis: x @ ops.eye(x.shape[2], k=axis),
+    lambda x, axis: ops.pad(x, [(0, 0), (0, 0), (2, 0)], "reflect")[..., :-2],
 ]
 
 
@@ -59,9 +67,12 @@ class Program(nn.Module):
 
 def test_a_random_program_gives_the_results_of_one_pass():
     x, split = normal(ROWS, 2, 4), 0
+    # The second has other lengths, which are then free, and the third may share its verdict.
+    others = normal(ROWS + 5, 3, 5), normal(ROWS + 9, 4, 3)
     for seed in range(100):
         model = nn.Model(Program(seed), x.shape[1:])
-        assert_alike(model.predict(x), model.predict(x, batch_size=ROWS))
+        for batch in (x, *others) if seed % 3 == 0 else (x,):
+            assert_alike(model.predict(batch), model.predict(batch, batch_size=len(batch)))
         split += model._network.can_split((x.shape,), 256, ())
     assert 15 < split < 85  # Both verdicts are well represented.
 

@@ -64,6 +64,8 @@ class Splitter:
             try:
                 return self._trace(tuple((rows, *sample) for sample in samples), key)
             except (ValueError, IndexError):
+                if symbols_in(question):
+                    raise  # The lengths may be at fault, so plain numbers are tried next.
                 return None
             finally:
                 PROVING.reset(token)
