@@ -13,6 +13,7 @@ from benchmarks import (
     contention,
     estimators,
     layering,
+    lengths_training,
     modules,
     networks,
     onnx_models,
@@ -89,6 +90,7 @@ GROUPS = {
 # These time their own work, and return its figures.
 MODULES = {
     "layers": layering,
+    "mixed": lengths_training,
     "calls": short_calls,
     "sweep": sweep,
     "onnx": onnx_shapes,

@@ -1,6 +1,7 @@
 """Turning a node into calls on a backend's tensors."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,8 +12,9 @@ from nativenn._arguments import Shape, numpy_type
 from nativenn._dispatch.binding import bind
 from nativenn._dispatch.kernel_call import BoundCall, Cell, KernelCall
 from nativenn._dispatch.owners import is_one_complete_layer
-from nativenn._graph.node import Node
+from nativenn._graph.node import CONSTANT, Node
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
+from nativenn._lengths import fixed
 
 Backend: TypeAlias = traits.Backend[Any]
 BackendTensor: TypeAlias = traits.Tensor
@@ -75,6 +77,24 @@ def lower(backend: Backend, node: Node, find: Callable[[Tensor], Any]) -> list[B
         return [_bound(backend, call) for call in calls_of(backend, node, find)]
     except traits.Unsupported as error:
         raise unsupported(node, error) from None
+
+
+def run_now(backend: Backend, node: Node, tensors: dict[Tensor, Any]) -> None:
+    """Compute a node from the tensors of its inputs, and add those of its results.
+
+    Any length that it depends on is fixed.
+    """
+    if node.op is CONSTANT:
+        tensors[node.outputs[0]] = upload(backend, node.options["array"])
+    elif node.op.view:
+        tensors[node.outputs[0]] = tensors[node.inputs[0]].reshape(fixed(node.outputs[0].shape))
+    else:
+        for t in node.outputs:
+            tensors[t] = allocate(backend, Spec(fixed(t.shape), t.dtype))
+        if node.depends_on_lengths():
+            node = replace(node, options=fixed(node.options))
+        for call in lower(backend, node, tensors.__getitem__):
+            call()
 
 
 def unsupported(node: Node, error: traits.Unsupported) -> traits.Unsupported:

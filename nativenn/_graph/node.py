@@ -99,8 +99,8 @@ class Node:
         return [t for t in self.inputs if t is not None] if self.inputs else []
 
     def depends_on_lengths(self) -> bool:
-        """Say whether its options or its results' shapes hold a `Length`."""
-        return bool(symbols_in((self.options, [t.shape for t in self.outputs])))
+        """Say whether its options hold a `Length`."""
+        return bool(self.options) and self.op is not CONSTANT and bool(symbols_in(self.options))
 
     def result(self, values: Iterable[_Value]) -> _Value | tuple[_Value, ...]:
         """Return one value for each output as the rules take them: alone, or as a tuple."""

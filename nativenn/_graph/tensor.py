@@ -36,6 +36,17 @@ class Spec(NamedTuple):
     dtype: np.dtype[Any]
 
 
+def _size_of(shape: Shape) -> int:
+    """Multiply the fixed lengths first, which makes fewer formulas."""
+    size, free = 1, []
+    for length in shape:
+        if type(length) is int:
+            size *= length
+        else:
+            free.append(length)
+    return math.prod(free, start=size) if free else size
+
+
 def _operator(name: str, *, swapped: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
     def method(self: "Tensor", other: Any) -> Any:
         if other is None or isinstance(other, str):
@@ -55,10 +66,11 @@ class Tensor:
     Operators, indexing and methods are NumPy's. `nativenn.ops` has the other functions.
     """
 
-    __slots__ = ("dtype", "shape")
+    __slots__ = ("_size", "dtype", "shape")
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = shape, dtype
+        self._size = _size_of(shape)
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype})"
@@ -71,7 +83,7 @@ class Tensor:
     @property
     def size(self) -> int:
         """The number of elements."""
-        return math.prod(self.shape)
+        return self._size
 
     @property
     def T(self) -> "Tensor":

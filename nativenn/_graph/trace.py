@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar, cast, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._arguments import MAX_AXES, check_size
+from nativenn._arguments import MAX_AXES, MAX_ELEMENTS, check_size
 from nativenn._dispatch.kernel_call import KernelCall
 from nativenn._dispatch.owners import is_one_complete_layer, must_take_apart, owner
 from nativenn._frames import users_line
@@ -28,6 +28,7 @@ from nativenn._graph.node import (
     Rule,
 )
 from nativenn._graph.tensor import Shaped, Tensor
+from nativenn._lengths import present
 from nativenn.traits._kernel import HOOKS
 
 Port = tuple[str, Any]
@@ -72,7 +73,8 @@ class Trace:
         origin = self.origin if self.origin.line else Origin(self.origin.layer, users_line())
         node = Node(op, inputs, outputs, options, origin, self.stage)
         for t in outputs:
-            check_size(op.name, t.shape)
+            if t.size > MAX_ELEMENTS or not present(t.size):
+                check_size(op.name, t.shape)
             if len(t.shape) > MAX_AXES:
                 raise ValueError(f"{op.name}: the result has {t.ndim} axes, but {MAX_AXES} work")
         self.append(node)

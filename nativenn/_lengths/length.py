@@ -33,6 +33,8 @@ def _operand(value: object) -> object:
 
 def _arithmetic(op: str) -> tuple[Callable[["Length", Any], Any], ...]:
     def forward(self: "Length", other: Any) -> Any:
+        if type(other) is int:
+            return self.scope.compute(op, self, other)
         number = _operand(int(other) if type(other) is bool else other)
         return NotImplemented if number is None else self.scope.compute(op, self, number)
 

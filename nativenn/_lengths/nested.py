@@ -5,22 +5,23 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from nativenn._lengths.length import Length
 
 _Nested = TypeVar("_Nested")
 
-_PLAIN = {int, float, bool, str, type(None)}
+_PLAIN = {int, float, bool, str, type(None), np.ndarray}
 
 
 def symbols_in(value: object) -> int:
     """Return a bit for each free axis that ``value`` depends on."""
-    if type(value) in _PLAIN:
-        return 0
     if isinstance(value, Length):
         return value._symbols
     symbols = 0
     for part in _parts(value):
-        symbols |= symbols_in(part)
+        if type(part) not in _PLAIN:
+            symbols |= symbols_in(part)
     return symbols
 
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from nativenn._graph.node import CONSTANT, INPUT, Graph, Node
 from nativenn._graph.passes.target import Target
 from nativenn._graph.tensor import Tensor
+from nativenn._lengths.sameness import same_shape
 
 # Larger constants are not compared, since reading them would cost more than a second copy does.
 _SMALL_CONSTANT = 4096
@@ -17,7 +18,7 @@ def merge_common_subexpressions(graph: Graph, target: Target) -> Graph:
     kept = Graph()
     for node in graph:
         node = node.renamed(names)
-        if node.op.view and node.inputs[0].shape == node.outputs[0].shape:
+        if node.op.view and same_shape(node.inputs[0].shape, node.outputs[0].shape):
             names[node.outputs[0]] = node.inputs[0]
             continue
         first = seen.setdefault(_identity(node), node)

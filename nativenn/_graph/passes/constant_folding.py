@@ -6,10 +6,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from nativenn._graph.lower import Backend, allocate, lower, upload
+from nativenn._graph.lower import Backend, run_now, upload
 from nativenn._graph.node import CONSTANT, INPUT, Graph, Node
 from nativenn._graph.passes.target import Target
-from nativenn._graph.tensor import PYTHON, Spec, Tensor
+from nativenn._graph.tensor import PYTHON, Tensor
 from nativenn._lengths import fixed
 
 
@@ -20,7 +20,7 @@ def fold_constants(graph: Graph, target: Target) -> Graph:
     for node in graph:
         if node.op is CONSTANT:
             known[node.outputs[0]] = node.options["array"]
-        elif _can_fold(node, known):
+        elif not known.keys().isdisjoint(node.inputs) and _can_fold(node, known):
             arrays = _evaluate(node, known, target.backend)
             for t, array in zip(node.outputs, arrays, strict=True):
                 known[t] = array
@@ -63,9 +63,8 @@ def known_value(
 def _can_fold(node: Node, known: dict[Tensor, NDArray[Any]]) -> bool:
     inputs = node.reads()
     return (
-        bool(inputs)
+        all(map(known.__contains__, inputs))
         and not node.op.effect
-        and all(map(known.__contains__, inputs))
         and not node.depends_on_lengths()
         and all(t.dtype != PYTHON for t in node.outputs)
         and sum(t.size for t in node.outputs) <= sum(t.size for t in inputs)
@@ -76,13 +75,8 @@ def _evaluate(
     node: Node, known: dict[Tensor, NDArray[Any]], backend: Backend
 ) -> list[NDArray[Any]]:
     """Return the results of a node whose inputs are ``known``."""
-    if node.depends_on_lengths():
-        node = replace(node, options=fixed(node.options))
-    shapes = {t: fixed(t.shape) for t in node.outputs}
     if node.op.view:
-        return [known[node.inputs[0]].reshape(shapes[node.outputs[0]])]
+        return [known[node.inputs[0]].reshape(fixed(node.outputs[0].shape))]
     tensors = {t: upload(backend, known[t]) for t in node.reads()}
-    tensors |= {t: allocate(backend, Spec(shape, t.dtype)) for t, shape in shapes.items()}
-    for call in lower(backend, node, tensors.__getitem__):
-        call()
+    run_now(backend, node, tensors)
     return [backend.to_numpy(tensors[t]).astype(t.dtype) for t in node.outputs]

@@ -11,6 +11,6 @@ def remove_dead_code(graph: Graph, target: Target) -> Graph:
     kept = []
     for node in reversed(graph):
         if node.op.effect or not needed.isdisjoint(node.outputs):
-            needed.update(node.reads())
+            needed.update(node.inputs)
             kept.append(node)
     return Graph(reversed(kept))

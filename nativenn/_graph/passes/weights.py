@@ -21,16 +21,19 @@ class WeightOnly:
 
     def add(self, node: Node) -> bool:
         """Take in the graph's next node, and say whether it depends on the weights alone."""
+        places = self._places
+        for t in node.inputs:
+            if t not in places and t is not None:
+                return False
         if node.op is INPUT:
-            belongs = node.options["port"] in self._target.weights
-        else:
-            reads_weights = all(map(self._places.__contains__, node.reads()))
-            belongs = reads_weights and not node.op.effect and not node.depends_on_lengths()
-        if belongs:
-            for t in node.outputs:
-                self._places[t] = len(self._nodes)
-            self._nodes.append(node)
-        return belongs
+            if node.options["port"] not in self._target.weights:
+                return False
+        elif node.op.effect or node.depends_on_lengths():
+            return False
+        for t in node.outputs:
+            places[t] = len(self._nodes)
+        self._nodes.append(node)
+        return True
 
     def ancestry(self, *tensors: Tensor) -> list[Node]:
         """Return the nodes that compute these values, in order."""

@@ -8,13 +8,14 @@ from weakref import WeakValueDictionary
 
 from numpy.typing import NDArray
 
-from nativenn._graph.lower import Backend, allocate, copier
+from nativenn._graph.lower import Backend, allocate, copier, run_now
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Graph, Node, Operation, Origin
 from nativenn._graph.passes import optimise
 from nativenn._graph.passes.dead_code import remove_dead_code
 from nativenn._graph.passes.target import Target
 from nativenn._graph.passes.weights import WeightOnly
 from nativenn._graph.plan import Plan
+from nativenn._graph.plan_cache import Shapes
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.workspace import Workspace
 from nativenn._lengths import hashing_by_formula
@@ -24,7 +25,6 @@ from nativenn.ops._packing import INVERSES, pack_columns, pack_filters
 
 _PREPARE = Operation("prepare", several=True, early=True)
 _PREPARE.lowering(lambda backend, out, call: [call])
-_RESULT = "y", 0
 
 
 class Prepared:
@@ -39,12 +39,21 @@ class Prepared:
         self.version: object = None
         """The store's version that it was made from, unless that may have changed unseen."""
 
-    def plan(self, backend: Backend, external: bool, shapes: object = ()) -> Plan:
-        """Plan its nodes. The result lies in the arena, or else in a borrowed tensor."""
-        output = Node(
-            OUTPUT, (self.value,), (), {"port": _RESULT, "external": external}, Origin(), 0
-        )
+    def plan(self, backend: Backend, shapes: Shapes = ()) -> Plan:
+        """Plan its nodes, for when they run again and again. The result lies in the arena."""
+        options = {"port": ("y", 0), "external": False}
+        output = Node(OUTPUT, (self.value,), (), options, Origin(), 0)
         return Plan(Graph([*self._nodes, output]), backend, None, optimised=True)
+
+    def compute_once(self, store: Store) -> Any:
+        """Return it as a new tensor, which is quicker than planning it."""
+        tensors: dict[Tensor, Any] = {}
+        for node in self._nodes:
+            if node.op is INPUT:
+                tensors[node.outputs[0]] = store.peek(node.options["port"][1])
+            else:
+                run_now(store.backend, node, tensors)
+        return tensors[self.value]
 
     def recover(self, backend: Backend) -> NDArray[Any]:
         """Return the weight that it is made of, if it is `reversible`."""
@@ -174,11 +183,7 @@ class Preparation:
     def _replace_weight(self, prepared: Prepared) -> None:
         """Make a tensor in a model whose weights nobody holds, and free one that it can restore."""
         store, backend = self._store, self._store.backend
-        space = Workspace(backend, {"tensor": store.peek})
-        replay = space.bind(None, (), partial(prepared.plan, backend, True))
-        replay.borrowed[_RESULT] = made = allocate(backend, prepared.value)
-        replay.run()
-        prepared.tensor, prepared.version = made, store.version
+        prepared.tensor, prepared.version = prepared.compute_once(store), store.version
         if prepared.reversible:
             store.release(prepared.sources[0], partial(prepared.recover, backend))
 
@@ -198,7 +203,7 @@ class Preparation:
         # The largest comes first, since a workspace that grows binds all its plans anew.
         for prepared in sorted(stale, key=lambda p: -p.value.size):
             held = any(map(store.loans.is_held, prepared.sources))
-            make = partial(prepared.plan, backend, False)
+            make = partial(prepared.plan, backend)
             replay = space.get(prepared) or space.bind(prepared, (), make)
             replay.run()
             if prepared.tensor is None:

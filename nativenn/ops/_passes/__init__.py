@@ -26,5 +26,8 @@ PASSES += [
     pack_matrices,
     fuse_epilogue,
     pack_conv_filters,
+    # The rewrites compute new values from weights and constants.
+    merge_common_subexpressions,
+    fold_constants,
     fuse_elementwise,
 ]

@@ -4,7 +4,6 @@ from collections.abc import Hashable
 
 from nativenn._arguments import Shape
 from nativenn._graph.node import Graph, Node
-from nativenn._graph.passes.constant_folding import fold_constants
 from nativenn._graph.passes.target import Target
 from nativenn.ops._conv import conv_filter_grad, conv_op, conv_transpose_op
 from nativenn.ops._passes.channels_last_forms import FORMS
@@ -23,7 +22,7 @@ def channels_last(graph: Graph, target: Target) -> Graph:
     rewritten = rewrite(graph, target, {op: [layouts.choose] for op in FORMS})
     if not layouts.has_convolution:
         return graph
-    return fold_constants(place_transposes(rewritten, target), target)
+    return place_transposes(rewritten, target)
 
 
 class _Layouts:

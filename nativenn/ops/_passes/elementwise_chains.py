@@ -7,6 +7,7 @@ from nativenn._graph.lower import Backend, kernel_calls
 from nativenn._graph.node import Graph, Node
 from nativenn._graph.passes.target import Target
 from nativenn._graph.tensor import Tensor
+from nativenn._lengths.sameness import match_now
 from nativenn.ops._table import CHAIN_HOOK, MAX_STEPS, elementwise_chain
 
 
@@ -62,7 +63,7 @@ def _may_join(backend: Backend, node: Node) -> bool:
 
 def _can_merge(graph: Graph, first: _Group, second: _Group) -> bool:
     a, b = graph[first.places[0]], graph[second.places[0]]
-    alike = (a.stage, a.outputs[0].shape) == (b.stage, b.outputs[0].shape)
+    alike = a.stage == b.stage and match_now(a.outputs[0].shape, b.outputs[0].shape)
     return alike and len(first.places) + len(second.places) <= MAX_STEPS
 
 

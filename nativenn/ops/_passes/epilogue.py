@@ -10,6 +10,7 @@ from typing import NamedTuple
 from nativenn._graph.node import Node, Operation
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
+from nativenn._lengths.sameness import match_now, same, same_shape
 from nativenn.ops._arithmetic import add_op, maximum_op, minimum_op, multiply_op, where_op
 from nativenn.ops._conv import conv_op
 from nativenn.ops._conv_nhwc import conv_nhwc, conv_transpose_nhwc
@@ -94,7 +95,7 @@ def _add_to_bias(rewriter: Rewriter, node: Node) -> Replacement:
 def _add_residual(rewriter: Rewriter, node: Node) -> Replacement:
     """The kernel of either term moves to the sum's place, where the other term is ready."""
     earlier, later = sorted(node.inputs, key=rewriter.place)
-    if earlier.shape != later.shape:
+    if not match_now(earlier.shape, later.shape):
         return None
     for t, residual in (later, earlier), (earlier, later):
         kernel = rewriter.exclusive_source(t)
@@ -109,7 +110,7 @@ def _add_in_product(rewriter: Rewriter, node: Node) -> Replacement:
     """A plain product adds to the earlier term, as where the gradients of branches meet."""
     total, later = sorted(node.inputs, key=rewriter.place)
     product = rewriter.exclusive_source(later)
-    if product is None or product.op is not matmul_op or total.shape != later.shape:
+    if product is None or product.op is not matmul_op or not match_now(total.shape, later.shape):
         return None
     current().origin = product.origin
     return matmul_add(total, *product.inputs, **product.options)
@@ -165,10 +166,12 @@ def _ends_with_bias(kernel: Node) -> bool:
 def _per_channel(rewriter: Rewriter, node: Node) -> tuple[Node, Tensor] | None:
     """Match a kernel's result and a weight with one element, or one for each of its channels."""
     y, vector = sorted(node.inputs, key=rewriter.weight_only.__contains__)
-    along_channels = vector.size == 1 or (vector.size,) == vector.shape[-1:] == y.shape[-1:]
-    if not (vector in rewriter.weight_only and along_channels and y.size == node.outputs[0].size):
+    if vector not in rewriter.weight_only or not same(y.size, node.outputs[0].size):
+        return None
+    is_row = vector.shape[-1:] == (vector.size,) and same_shape(vector.shape[-1:], y.shape[-1:])
+    if not (is_row or vector.size == 1):
         return None
     kernel = rewriter.exclusive_source(y)
     if kernel is None or not (_epilogue_of(kernel).bias and _ends_with_bias(kernel)):
         return None
-    return (kernel, vector) if kernel.outputs[0].shape[-1:] == y.shape[-1:] else None
+    return (kernel, vector) if same_shape(kernel.outputs[0].shape[-1:], y.shape[-1:]) else None

@@ -1,6 +1,6 @@
 """Replacing nodes by what a rule traces in their place, where the backend's layers allow it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
@@ -9,8 +9,6 @@ from nativenn._arguments import FLOAT64
 from nativenn._dispatch.owners import is_one_complete_layer, may_take_over, owner
 from nativenn._graph.lower import kernel_calls
 from nativenn._graph.node import Graph, Node, Operation
-from nativenn._graph.passes.common_subexpressions import merge_common_subexpressions
-from nativenn._graph.passes.constant_folding import fold_constants
 from nativenn._graph.passes.dead_code import remove_dead_code
 from nativenn._graph.passes.target import Target
 from nativenn._graph.passes.weights import WeightOnly
@@ -51,12 +49,7 @@ def rewrite(graph: Graph, target: Target, rules: dict[Operation, list[RewriteRul
         rewriter = Rewriter(graph, target, trace)
         for node in graph:
             rewriter.visit(node, rules.get(node.op, ()))
-    if not rewriter.replaced:
-        return graph
-    graph = remove_dead_code(trace.graph, target)
-    if rewriter.made_weights:
-        graph = fold_constants(merge_common_subexpressions(graph, target), target)
-    return graph
+    return remove_dead_code(trace.graph, target) if rewriter.replaced else graph
 
 
 def retrace(node: Node, *inputs: Tensor | None, **options: Any) -> Tensor:
@@ -79,10 +72,8 @@ class Rewriter:
         self.has_backward_pass = graph.has_backward_pass()
         self.weight_only = WeightOnly(target)
         self.replaced: dict[Tensor, Tensor] = {}
-        self.made_weights = False
-        """Whether a replacement computes anything from the weights alone."""
         self._reads = Counter(chain.from_iterable(node.inputs for node in graph))
-        self._places: dict[Tensor, int] = {}
+        self._places: dict[Node, int] = {}
         self._anything_goes = is_one_complete_layer(target.backend)
 
     def producer(self, t: Tensor) -> Node:
@@ -91,7 +82,7 @@ class Rewriter:
 
     def place(self, t: Tensor) -> int:
         """Return a number that is higher for a value that is made later."""
-        return self._places[t]
+        return self._places[self.producer(t)]
 
     def reads(self, t: Tensor) -> int:
         """Count how often the whole graph reads ``t``."""
@@ -116,7 +107,9 @@ class Rewriter:
 
     def visit(self, node: Node, rules: Sequence[RewriteRule]) -> None:
         """Append the next node of the graph, or what the first rule that fits makes of it."""
-        trace, node = self._trace, node.renamed(self.replaced)
+        trace = self._trace
+        if self.replaced:
+            node = node.renamed(self.replaced)
         for rule in rules:
             trace.stage, trace.origin = node.stage, node.origin
             start = len(trace.graph)
@@ -130,13 +123,15 @@ class Rewriter:
         self._enter(node)
 
     def _enter(self, node: Node) -> bool:
-        for t in node.outputs:
-            self._places[t] = len(self._places)
+        self._places[node] = len(self._places)
         return self.weight_only.add(node)
 
     def _replace(self, node: Node, results: Sequence[Tensor], traced: list[Node]) -> bool:
         new = _needed_for(results, traced)
-        change = Counter(t for each in new for t in each.reads())
+        change: dict[Tensor, int] = defaultdict(int)
+        for each in new:
+            for t in each.inputs:
+                change[t] += 1
         for old, result in zip(node.outputs, results, strict=True):
             change[result] += self._reads[old]
         gone = self._left_unread(node, change)
@@ -145,10 +140,9 @@ class Rewriter:
             return False
         self._reads.update(change)
         self.replaced.update(zip(node.outputs, results, strict=True))
-        self.made_weights |= bool(of_weights)
         return True
 
-    def _left_unread(self, node: Node, change: Counter[Tensor]) -> list[Node]:
+    def _left_unread(self, node: Node, change: dict[Tensor, int]) -> list[Node]:
         """Return ``node`` and the nodes that only it needs, and take their reads off ``change``."""
         gone = [node]
         for dropped in gone:  # which grows meanwhile
@@ -179,6 +173,6 @@ def _needed_for(results: Sequence[Tensor], nodes: list[Node]) -> list[Node]:
     needed, kept = set(results), []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):
-            needed.update(node.reads())
+            needed.update(node.inputs)
             kept.append(node)
     return kept[::-1]
