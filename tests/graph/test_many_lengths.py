@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 
 import nativenn
-from nativenn import ops
+from nativenn import nn, ops
 from nativenn._graph import plan_cache, workspace
 from tests.bounds import assert_exact
 from tests.graph.backends import BACKENDS
+from tests.graph.convnets import RandomNet
 from tests.graph.length_programs import KINDS, LENGTHS, LengthProgram, inputs_of
+from tests.graph.test_channels_last import with_statistics
 from tests.graph.test_random_graphs import assert_alike
 
 MEGABYTE = 2**20
@@ -61,6 +63,26 @@ def test_so_it_does_on_every_backend(seed, kind, name):
         pytest.importorskip("torch")
     backend = BACKENDS[name]() if name in BACKENDS else name
     assert_equals_fresh_traces(LengthProgram(f"{name}{seed}", kind, steps=4), backend)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_convolutional_network_equals_a_fresh_one_at_each_size(seed):
+    net = RandomNet(seed, axes=1 if seed % 4 == 2 else 2, steps=6)
+
+    def build():
+        model = nn.Model(net, net.shape, dtype="float64")
+        return with_statistics(model, np.random.default_rng(seed))
+
+    def results(model, x):
+        predicted, ys = model.predict(x), model.forward(x)
+        dx = model.backward(tuple(np.cos(np.asarray(y)) for y in ys), input_grad=True)
+        return [*predicted, dx, *model.gradients().values()]
+
+    shared = build()
+    for batch, *size in (2, 6, 6), (3, 9, 7), (1, 4, 13), (2, 1, 2), (5, 17, 16):
+        shape = batch, net.shape[0], *size[: len(net.shape) - 1]
+        x = np.random.default_rng(size).normal(size=shape)
+        assert_alike(results(shared, x), results(build(), x))
 
 
 @pytest.mark.parametrize("seed", range(20, 30))
