@@ -25,9 +25,9 @@ lint: build $(VENV)/.lint
 	PATH=$(BIN):$$PATH cython-lint $(CYTHON)
 	$(BIN)/mypy
 
-# Their dependencies would bring telemetry and CUDA, and neither needs them here.
+# Their dependencies would bring telemetry, OpenCV and CUDA, which nothing here needs.
 bench: build $(VENV)/.bench
-	$(PIP) --no-deps openvino silero-vad
+	$(PIP) --no-deps openvino rapidocr-onnxruntime silero-vad
 	$(BIN)/python -m benchmarks $(ARGS)
 
 build: $(VENV)/.built

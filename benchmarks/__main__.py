@@ -13,6 +13,7 @@ from benchmarks import (
     contention,
     estimators,
     layering,
+    lengths,
     lengths_training,
     modules,
     networks,
@@ -90,6 +91,7 @@ GROUPS = {
 # These time their own work, and return its figures.
 MODULES = {
     "layers": layering,
+    "lengths": lengths,
     "mixed": lengths_training,
     "calls": short_calls,
     "sweep": sweep,

@@ -82,6 +82,14 @@ def mobilenet_v2():
     return _exported("mobilenet_v2", make, torch.ones(IMAGE), True)
 
 
+def mobilenet_v2_of_any_size():
+    def make():
+        return alike(*pair("mobilenet_v2"))[1]
+
+    free = {"x": {2: "height", 3: "width"}}
+    return _exported("mobilenet_v2_any", make, torch.ones(IMAGE), False, dynamic_axes=free)
+
+
 def dinov2():
     def make():
         return _FirstOutput("AutoModel", "facebook/dinov2-small")

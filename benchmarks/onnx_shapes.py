@@ -1,4 +1,4 @@
-"""What it costs a new process to open MiniLM, and to run it at many lengths."""
+"""What it costs a new process to open MiniLM and answer once."""
 
 import sys
 import tempfile
@@ -34,13 +34,6 @@ options.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
 session = ort.InferenceSession({!r}, options)
 """
 _FIRST_ANSWER = "timed(32); print(time.perf_counter() - start)"
-_LENGTHS = """
-resident = lambda: int(open("/proc/self/statm").read().split()[1])
-timed(32)
-before = resident()
-extras = [timed(length) - timed(length) for length in range(1, 202) if length != 32]
-print(1000 * np.median(extras), resident() / before)
-"""
 
 
 def cold_start(path, rounds):
@@ -71,6 +64,3 @@ def figures(rounds):
     )
     if sys.platform == "linux":
         yield from cold_start(path, rounds)
-        extra, growth = map(float, python(ours + _LENGTHS).split())
-        yield Figure("MiniLM: milliseconds more for the first call at a length", extra, most=30)
-        yield Figure("MiniLM: memory after 200 lengths, over that after one", growth, most=1.2)

@@ -1,4 +1,4 @@
-"""What exporters spell out in small operators: norms, GELU, attention, embeddings and lengths.
+"""What exporters spell out in small operators: norms, activations, attention and the like.
 
 Each becomes one step, which is quicker to plan and to run. Shapes are not known when a pattern is
 found, so its function may still return ``None``, and then the small operators run.
@@ -81,6 +81,15 @@ def _gelu(nodes: Sequence[Node], x: Value, approximate: str = "none") -> Tensor 
     if not (x.ndim and is_float(x)):
         return None
     y: Tensor = ops.gelu(RUN.get().tensor(x), approximate)
+    return y
+
+
+def _hard_swish(nodes: Sequence[Node], x: Value) -> Tensor | None:
+    """A division would take as long as all the other steps together."""
+    if not (x.ndim and is_float(x)):
+        return None
+    x = RUN.get().tensor(x)
+    y: Tensor = x * ops.clip(x + 3, 0, 6) * (1 / 6)
     return y
 
 
@@ -239,6 +248,7 @@ PATTERNS: Patterns = [
     *((pattern, _rms_norm) for pattern in _OVER_ROOT),
     *_half_x_times(_TWICE_CHANCE, _gelu),
     *_half_x_times(_TWICE_BY_TANH, partial(_gelu, approximate="tanh")),
+    (("Div", ("Mul", "x", ("Clip", ("Add", "x", 3), 0, 6)), 6), _hard_swish),
     (("MatMul", ("Cast", ("Equal", "ids", "classes")), "table"), _embedding),
     (("MatMul", [_GUARDED, *_SOFTMAX], "v"), _attention),
     (("Unsqueeze", ("Gather", ("Shape", "x"), "axis"), "added"), _length),

@@ -18,7 +18,7 @@ from tests.onnx.support import (
     theirs,
 )
 
-NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "three": 3, "eps": 1e-5}
+NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "three": 3, "six": 6, "eps": 1e-5}
 NUMBERS |= {"root": 2**0.5, "inverse": 0.5**0.5, "cubic": 0.044715, "slope": (2 / np.pi) ** 0.5}
 TENSORS = {name: np.array(number, "f4") for name, number in NUMBERS.items()}
 TENSORS |= {
@@ -38,6 +38,7 @@ NORM = """m = ReduceMean <axes = [-1]> (x) c = Sub(x, m) p = Pow(c, two)
 RMS = """p = Pow(x, two) m = ReduceMean <axes = [-1]> (p) e = Add(m, eps) s = Sqrt(e)
     r = Div(one, s) n = Mul(x, r) c = Cast <to = 1> (n) y = Mul(g, c)"""
 GELU = "d = Div(x, root) e = Erf(d) p = Add(e, one) t = Mul(x, p) y = Mul(t, half)"
+HARD_SWISH = "a = Add(x, three) c = Clip(a, zero, six) m = Mul(x, c) y = Div(m, six)"
 BY_TANH = """c = Pow(x, three) d = Mul(c, cubic) e = Add(x, d) f = Mul(e, slope) t = Tanh(f)
     p = Add(t, one) h = Mul(x, half) y = Mul(h, p)"""
 ATTENTION = """k = Transpose <perm = [0, 1, 3, 2]> (x) p = MatMul(x, k) s = Div(p, two)
@@ -87,6 +88,9 @@ CASES = [
     (changed(GELU, ("Div(x, root)", "Div(x, two)")), "gelu", False),
     (changed(GELU, ("Mul(x, p)", "Mul(d, p)")), "gelu", False),
     (changed(GELU, ("y = Mul(t, half)", "u = Mul(t, half) y = Add(u, e)")), "gelu", False),
+    (HARD_SWISH, "divide", False),
+    (changed(HARD_SWISH, ("Add(x, three)", "Add(x, two)")), "divide", True),
+    (changed(HARD_SWISH, ("Mul(x, c)", "Mul(a, c)")), "divide", True),
     (BY_TANH, "sigmoid", True),
     (changed(BY_TANH, ("c = Pow(x, three)", "s = Mul(x, x) c = Mul(s, x)")), "sigmoid", True),
     (
