@@ -196,8 +196,10 @@ def test_passes_and_shared_buffers_change_no_result(layers, random):
         trainer, found = nn.Trainer(model, nn.MseLoss(), optim.Sgd(lr=0.01)), []
         for _ in range(2):
             found += [trainer.step(x, y), model.predict(x), model.forward(x, training=True)]
-            model.backward(x)
+            # Each backward pass must leave what the forward pass saved for the next.
             found.append(model.backward(y, input_grad=True))
+            model.backward(x)
+            found.append(model.backward(x, input_grad=True))
             found += [np.array(gradient) for gradient in model.gradients().values()]
         return [*found, *model.state_dict().values()]
 
