@@ -408,6 +408,8 @@ def insisting(layer, x):
         (lambda _, x: x * (x.shape[0] % 4), {300: True, 302: False, 304: True, 303: False}),
         (lambda _, x: -x if x.shape[0] > 400 else x, {300: True, 500: False, 310: True}),
         (lambda _, x: x + ops.arange(x.shape[0])[:, None], {300: False, 512: False}),
+        (lambda _, x: x * np.array([2, 3 if x.shape[0] > 1 else 4]), {258: True, 257: False}),
+        (lambda _, x: ops.leaky_relu(x, 0.1 if x.shape[0] > 1 else 0.2), {258: True, 257: False}),
         (insisting, {300: True, 257: True}),
         (lambda _, x: x[ops.arange(x.shape[0])], {300: True, 257: True}),
     ],

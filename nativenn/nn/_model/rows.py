@@ -249,20 +249,20 @@ def _follows_sample_alone(t: Tensor, count: int, producers: Mapping[Tensor, Node
 
 
 def _outline(traced: Traced) -> list[Any]:
-    """Return the operations on the rows, the numbers that they use, and a row's output shapes.
+    """Return the operations, the numbers that they use, and a row's output shapes.
 
     Movements are left out, since an axis of length 1 turns many of them into reshapes.
     """
-    data = downstream(traced.graph, traced.inputs, through_integers=True)
-    producers = traced.graph.producers()
     outline: list[Any] = [t.shape[1:] for t in traced.outputs]
     for step in _needed_steps(traced):
-        if step.node.op.name in _MOVEMENTS or data.isdisjoint(step.inputs):
-            continue
-        outline.append(step.node.op)
-        for t in step.inputs:
-            if t is not None and not t.ndim and producers[t].op is CONSTANT:
-                outline.append(producers[t].options["array"].tobytes())
+        node = step.node
+        if node.op is CONSTANT:
+            # A constant may repeat once for each row.
+            outline.append(np.unique(node.options["array"]).tobytes())
+        elif not node.inputs:
+            outline.append((node.op, step.settings))
+        elif node.op.name not in _MOVEMENTS:
+            outline.append((node.op, [n for n in step.settings.values() if type(n) is float]))
     return outline
 
 
