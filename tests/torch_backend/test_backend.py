@@ -127,6 +127,8 @@ def test_a_gpu_is_waited_for_and_checked_in_spawned_processes(be, torch, monkeyp
     assert (gpu.name, waits) == ("torch-cuda", [torch.device("cuda:0")])
     with pytest.raises(ValueError, match="the last is 'cuda:0'"):
         type(be)("cuda:1")
+    # A chain asks its members for an empty tensor.
+    monkeypatch.setattr(type(gpu), "_empty", lambda self, shape, dtype: torch.empty(shape))
     monkeypatch.setattr("multiprocessing.get_context", lambda how: sys.exit(how))
     for backend, against in (gpu, "numpy"), ("numpy", gpu), (nativenn.Chain("numpy", gpu), "numpy"):
         with pytest.raises(SystemExit, match="spawn"):

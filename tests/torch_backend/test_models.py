@@ -132,8 +132,13 @@ def test_only_the_batch_integers_and_the_loss_cross_in_a_steady_step(name, tmp_p
     with Kernels():
         trainer.step(x, y)
     floats = [array.shape for array in crossed if array.dtype.kind == "f"]
-    masks_from_ids = [(6, 4, 1), (4, 1, 1, 6)] * (name == "module")
-    assert floats == [x.shape] * (x.dtype.kind == "f") + masks_from_ids + [()]
+    masks_from_ids = [(6, 4, 1), (4, 6, 1), (4, 1, 1, 6)] * (name == "module")
+    loss_at = floats.index(())
+    assert sorted(floats[:loss_at]) == sorted([x.shape] * (x.dtype.kind == "f") + masks_from_ids)
+    # After the loss come the sums that show the running variances and the gradients to be finite.
+    *variance_sums, gradient_sums = floats[loss_at + 1 :]
+    assert [len(shape) for shape in variance_sums] in ([], [1])
+    assert gradient_sums == (len(trainer.model.gradients()),)
 
 
 @pytest.mark.parametrize("name", ["images", "volumes", "lines"])

@@ -108,7 +108,7 @@ def winograd_layers(*options: Option) -> Iterator[Params]:
 def _with_outliers(options: tuple[Option, ...]) -> Iterator[Params]:
     """Values that must not reach a result outside their windows. Zeros must give exactly 0."""
     plain = widths_of(48, 48) | {"batch": 2, "values": "normal", "dtype": "float32"}
-    shapes = [
+    shapes: Option = [
         {"kernel": 3, "size": (11, 14), "padding": 1},
         {"kernel": 5, "size": (12, 11), "padding": 2},
         {"kernel": (1, 3), "size": (1, 102), "padding": (0, 1)},
