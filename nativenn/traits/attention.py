@@ -62,7 +62,8 @@ class Attention(Backend[T]):
 
     ``mask`` has four axes, and broadcasts to the scores ``(N, H, L, S)``. Where it is ``-inf``, the
     key is hidden. ``causal`` also hides key ``j`` from query ``i`` if ``j > i + S - L``. A query
-    that sees no key gives zeros. Whether a hidden NaN or infinity spreads is left open.
+    that sees no key gives zeros. A query and a key that is hidden from it never affect each other's
+    results or gradients, even if they hold NaN or an infinity.
 
     ``dropout`` and ``seed`` drop weights as `Dropout` would in a tensor of the scores' shape.
     """

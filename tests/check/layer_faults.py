@@ -116,6 +116,21 @@ def values_have_half_precision(y, stats, q, k, v, *rest):
     base._attention(y, stats, q, k, rounded(v, 11) if v.dtype == np.float32 else v, *rest)
 
 
+@layer_fault("attention")
+def hidden_values_are_multiplied_by_zero(y, stats, q, k, v, mask, heads, seed):
+    base._attention(y, stats, q, k, v, mask, heads, seed)
+    if heads.heads == heads.key_heads:
+        y += (0 * v).sum(1 if heads.interleaved else 2, keepdims=True)
+
+
+@layer_fault("attention_backward")
+def hidden_keys_are_multiplied_by_zero(dq, dk, dv, dy, q, k, *rest):
+    base._attention_backward(dq, dk, dv, dy, q, k, *rest)
+    heads = rest[-2]
+    if heads.heads == heads.key_heads:
+        dq += (0 * k).sum(1 if heads.interleaved else 2, keepdims=True)
+
+
 @layer_fault("attention_backward")
 def gradient_drops_other_weights(*arguments):
     base._attention_backward(*arguments[:-1], arguments[-1] % 2**32)

@@ -117,3 +117,27 @@ def test_refusals(backend, change, message):
     args = {"q": np.ones((1, 4, 2, 3)), "k": np.ones((1, 2, 5, 3)), "v": np.ones((1, 2, 5, 3))}
     with pytest.raises(ValueError, match=f"^attention: .*{message}"):
         backend.attention(**args | change)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, "largest"])
+@pytest.mark.parametrize("by_mask", [False, True])
+@pytest.mark.parametrize("name", ["q", "k", "v", "dy"])
+def test_hidden_values_reach_nothing(backend, dtype, rng, name, by_mask, value):
+    """Query 2 sees keys 0 to 2. Key 3 is seen by queries 3 to 5."""
+    tensors = dict(zip(("q", "k", "v", "dy"), rng.normal(size=(4, 1, 2, 6, 3)), strict=True))
+    tensors = {key: t.astype(dtype) for key, t in tensors.items()}
+    mask = np.where(np.tri(6), 0, -np.inf).astype(dtype)[None, None]
+    options = {"mask": mask} if by_mask else {"causal": True}
+
+    def unaffected(q, k, v, dy):
+        y, stats = backend.attention(q, k, v, **options)
+        dq, dk, dv = backend.attention_backward(dy, q, k, v, y, stats, **options)
+        if name in ("k", "v"):
+            return [t[:, :, :3] for t in (y, stats, dq)]
+        return [t[:, :, 3:] for t in (y, stats, dq, dk, dv)]
+
+    expected = unaffected(**tensors)
+    row = 3 if name in ("k", "v") else 2
+    tensors[name][:, :, row] = np.finfo(dtype).max if value == "largest" else value
+    for result, clean in zip(unaffected(**tensors), expected, strict=True):
+        assert_rounded(result, clean, scale=4)

@@ -29,14 +29,14 @@ class Attention(traits.Attention[Array]):
     ) -> None:
         q, k, v = (_for_each_head(t, heads) for t in (q, k, v))
         for rows in _blocks(heads):
-            scores = _scores(q, k, mask, heads, rows, stats.dtype)
+            scores, hidden = _scores(q, k, mask, heads, rows, stats.dtype)
             top = scores.max(3, keepdims=True, initial=-np.inf)
             top[top == -np.inf] = 0
             powers = np.exp(scores - top)
             total = sum_along(powers, 3)
             stats[:, :, rows] = np.concatenate([top, total], 3)
             weights = _dropped(_weights(powers, total), heads, rows, seed)
-            _in_order(y, heads)[:, :, rows] = product(weights, v)
+            _in_order(y, heads)[:, :, rows] = _seen_product(weights, v, hidden)
 
     @quiet
     def _attention_backward(
@@ -57,15 +57,17 @@ class Attention(traits.Attention[Array]):
         dy, q, k, v, y = (_for_each_head(t, heads) for t in (dy, q, k, v, y))
         key_sums, value_sums = np.zeros(k.shape), np.zeros(v.shape)
         for rows in _blocks(heads):
-            scores, above = _scores(q, k, mask, heads, rows, stats.dtype), dy[:, :, rows]
+            scores, hidden = _scores(q, k, mask, heads, rows, stats.dtype)
+            above = dy[:, :, rows]
             top, total = np.split(stats[:, :, rows], 2, 3)
             p = _weights(np.exp(np.minimum(scores - top, 0)), total)
             kept = _dropped(p, heads, rows, seed)
             dscores = kept * product(above, v.swapaxes(2, 3))
             dscores -= p * sum_along(above * y[:, :, rows], 3)
-            _in_order(dq, heads)[:, :, rows] = heads.scale * product(dscores, k)
-            key_sums += product(dscores.swapaxes(2, 3), q[:, :, rows])
-            value_sums += product(kept.swapaxes(2, 3), above)
+            _in_order(dq, heads)[:, :, rows] = heads.scale * _seen_product(dscores, k, hidden)
+            hidden = hidden.swapaxes(2, 3)
+            key_sums += _seen_product(dscores.swapaxes(2, 3), q[:, :, rows], hidden)
+            value_sums += _seen_product(kept.swapaxes(2, 3), above, hidden)
         _store_by_group(_in_order(dk, heads), heads.scale * key_sums)
         _store_by_group(_in_order(dv, heads), value_sums)
 
@@ -95,15 +97,31 @@ def _blocks(heads: Heads) -> Iterator[slice]:
 
 def _scores(
     q: Array, k: Array, mask: Array | None, heads: Heads, rows: slice, dtype: np.dtype[np.floating]
-) -> Array:
+) -> tuple[Array, Array]:
+    """Return the scores of some queries, and booleans that broadcast to them: which are hidden."""
     scores = heads.scale * product(q[:, :, rows], k.swapaxes(2, 3))
+    hidden: Array = np.zeros((1, 1, 1, 1), bool)
     if mask is not None:
-        scores += mask if mask.shape[2] == 1 else mask[:, :, rows]
+        mask = mask if mask.shape[2] == 1 else mask[:, :, rows]
+        scores += mask
+        hidden = mask == -np.inf
     if heads.causal:
         last = np.arange(rows.start, rows.stop)[:, None] + heads.keys - heads.queries
-        np.copyto(scores, -np.inf, where=np.arange(heads.keys) > last)
+        hidden = hidden | (np.arange(heads.keys) > last)
+    if hidden.any():
+        np.copyto(scores, -np.inf, where=hidden)
     # The largest must be stored exactly: under a mask of -1e9, float32 would be off by 32.
-    return wide(scores.astype(dtype, copy=False))
+    return wide(scores.astype(dtype, copy=False)), hidden
+
+
+def _seen_product(a: Array, b: Array, hidden: Array) -> Array:
+    """Return ``a @ b`` without the terms whose element of ``a`` is hidden."""
+    total = product(a, b)
+    if not hidden.any() or np.isfinite(total).all():  # Then those terms were zeros.
+        return total
+    a, wild = np.where(hidden, 0, a), ~np.isfinite(b)
+    reached = wide(np.broadcast_to(~hidden, a.shape)) @ wide(wild) > 0
+    return np.where(reached, product(a, b), product(a, np.where(wild, 0, b)))
 
 
 def _weights(powers: Array, total: Array) -> Array:

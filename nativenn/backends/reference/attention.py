@@ -1,4 +1,4 @@
-"""Attention, one query at a time."""
+"""Attention, one query at a time. Each sum runs over the keys that its query sees."""
 
 import itertools
 import math
@@ -15,6 +15,8 @@ from nativenn.traits import Heads
 
 Query = tuple[int, int, int]
 """A sample, a head and a position."""
+Seen = dict[int, float]
+"""The keys that a query sees, each with what the mask adds to its score."""
 
 
 class Attention(traits.Attention[Array]):
@@ -32,13 +34,14 @@ class Attention(traits.Attention[Array]):
         y, q, k, v = in_order(heads, y, q, k, v)
         for group, queries in groups(heads):
             for query in queries:
-                row = scores(values(q[query]), k[group], mask, heads, query)
+                seen = seen_keys(mask, heads, query)
+                row = scores(values(q[query]), k[group][list(seen)], seen, heads)
                 top = reduce(maximum, row, -math.inf)
                 top = 0.0 if top == -math.inf else top
                 norm = total(exp(score - top) for score in row)
                 store(stats[query], [top, norm])
-                kept = dropped(weights(row, top, norm), heads, query, seed)
-                store(y[query], combined(kept, v[group]))
+                kept = dropped(weights(row, top, norm), seen, heads, query, seed)
+                store(y[query], combined(kept, v[group][list(seen)]))
 
     def _attention_backward(
         self,
@@ -57,22 +60,25 @@ class Attention(traits.Attention[Array]):
     ) -> None:
         dq, dk, dv, dy, q, k, v, y = in_order(heads, dq, dk, dv, dy, q, k, v, y)
         for group, queries in groups(heads):
-            kept, dproducts = [], []
+            # For each key, the queries that see it, with their factors in dk and in dv.
+            viewers: list[list[tuple[Query, float, float]]] = [[] for _ in range(heads.keys)]
             for query in queries:
-                row = scores(values(q[query]), k[group], mask, heads, query)
-                ps, above = weights(row, *values(stats[query])), values(dy[query])
-                dps = dropped(
-                    [dot(above, value) for value in v[group].tolist()], heads, query, seed
-                )
+                seen = seen_keys(mask, heads, query)
+                keys, above = k[group][list(seen)], values(dy[query])
+                ps = weights(scores(values(q[query]), keys, seen, heads), *values(stats[query]))
+                dkept = [dot(above, value) for value in v[group][list(seen)].tolist()]
+                dps = dropped(dkept, seen, heads, query, seed)
                 expected = dot(above, values(y[query]))
                 dscores = [p * (dp - expected) for p, dp in zip(ps, dps, strict=True)]
-                kept.append(dropped(ps, heads, query, seed))
-                dproducts.append([heads.scale * d for d in dscores])
-                store(dq[query], combined(dproducts[-1], k[group]))
-            asked, aboves = (stacked(t, queries) for t in (q, dy))
-            for j in range(heads.keys):
-                store(dk[group][j], combined([row[j] for row in dproducts], asked))
-                store(dv[group][j], combined([row[j] for row in kept], aboves))
+                dproducts = [heads.scale * d for d in dscores]
+                store(dq[query], combined(dproducts, keys))
+                kept = dropped(ps, seen, heads, query, seed)
+                for j, dproduct, weight in zip(seen, dproducts, kept, strict=True):
+                    viewers[j].append((query, dproduct, weight))
+            for j, terms in enumerate(viewers):
+                seeing = [query for query, _, _ in terms]
+                store(dk[group][j], combined([d for _, d, _ in terms], stacked(q, seeing)))
+                store(dv[group][j], combined([p for _, _, p in terms], stacked(dy, seeing)))
 
 
 def in_order(heads: Heads, *tensors: Array) -> list[Array]:
@@ -97,14 +103,18 @@ def combined(factors: Vector, matrix: Array) -> Vector:
     return [dot(factors, column) for column in matrix.T.tolist()]
 
 
-def scores(q: Vector, keys: Array, mask: Array | None, heads: Heads, query: Query) -> Vector:
-    row = [heads.scale * dot(q, key) for key in keys.tolist()]
+def seen_keys(mask: Array | None, heads: Heads, query: Query) -> Seen:
+    shifts = [0.0] * heads.keys
     if mask is not None:
-        shifts = np.broadcast_to(mask, (heads.batch, heads.heads, heads.queries, heads.keys))
-        row = [score + shift for score, shift in zip(row, values(shifts[query]), strict=True)]
-    if heads.causal:
-        last = query[2] + heads.keys - heads.queries
-        row = [score if j <= last else -math.inf for j, score in enumerate(row)]
+        shape = heads.batch, heads.heads, heads.queries, heads.keys
+        shifts = values(np.broadcast_to(mask, shape)[query])
+    last = query[2] + heads.keys - heads.queries if heads.causal else heads.keys
+    return {j: shift for j, shift in enumerate(shifts) if j <= last and shift != -math.inf}
+
+
+def scores(q: Vector, keys: Array, seen: Seen, heads: Heads) -> Vector:
+    pairs = zip(keys.tolist(), seen.values(), strict=True)
+    row = [heads.scale * dot(q, key) + shift for key, shift in pairs]
     # The largest must be stored exactly: under a mask of -1e9, float32 would be off by 32.
     return rounded(row, keys.dtype)
 
@@ -114,9 +124,10 @@ def weights(row: Vector, top: float, norm: float) -> Vector:
     return [exp(minimum(score - top, 0.0)) / norm if norm else 0.0 for score in row]
 
 
-def dropped(row: Vector, heads: Heads, query: Query, seed: int) -> Vector:
+def dropped(row: Vector, seen: Seen, heads: Heads, query: Query, seed: int) -> Vector:
     if not heads.dropout:
         return row
     n, h, i = query
     first = ((n * heads.heads + h) * heads.queries + i) * heads.keys
-    return [p * dropout_factor(first + j, heads.dropout, seed) for j, p in enumerate(row)]
+    pairs = zip(seen, row, strict=True)
+    return [p * dropout_factor(first + j, heads.dropout, seed) for j, p in pairs]

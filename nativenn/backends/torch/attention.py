@@ -33,12 +33,12 @@ class Attention(traits.Attention[Tensor]):
             y.zero_(), stats.zero_()
             return
         y, q, k, v = (_grouped(t, heads) for t in (y, q, k, v))
-        for rows, scores, factors in _blocks(q, k, mask, heads, seed):
+        for rows, scores, hidden, factors in _blocks(q, k, mask, heads, seed):
             top = scores.amax(-1, keepdim=True)
             powers = scores.sub_(top.masked_fill_(top == -math.inf, 0)).exp_()
             total = powers.sum(-1, keepdim=True)
             stats[:, :, rows] = torch.cat([top, total], -1).flatten(1, 2)
-            y[..., rows, :] = product(_weights(powers, total) * factors, v)
+            y[..., rows, :] = _seen_product(_weights(powers, total) * factors, v, hidden)
 
     def _attention_backward(
         self,
@@ -61,15 +61,16 @@ class Attention(traits.Attention[Tensor]):
         dq, dk, dv, dy, q, k, v, y = (_grouped(t, heads) for t in (dq, dk, dv, dy, q, k, v, y))
         top, total = stats.unflatten(1, q.shape[1:3]).split(1, -1)
         key_sums, value_sums = (torch.zeros_like(t, dtype=torch.float64) for t in (k, v))
-        for rows, scores, factors in _blocks(q, k, mask, heads, seed):
+        for rows, scores, hidden, factors in _blocks(q, k, mask, heads, seed):
             at = (..., rows, slice(None))
             weights = _weights(scores.sub_(top[at]).clamp_max_(0).exp_(), total[at])
             kept = weights * factors
             dscores = product(dy[at], v.mT).mul_(kept)
             dscores -= weights * (dy[at] * y[at]).sum(-1, keepdim=True)
-            dq[at] = product(dscores, k).mul_(heads.scale)
-            key_sums += product(dscores.mT, q[at]).sum(2, keepdim=True)
-            value_sums += product(kept.mT, dy[at]).sum(2, keepdim=True)
+            dq[at] = _seen_product(dscores, k, hidden).mul_(heads.scale)
+            hidden = None if hidden is None else hidden.mT
+            key_sums += _seen_product(dscores.mT, q[at], hidden).sum(2, keepdim=True)
+            value_sums += _seen_product(kept.mT, dy[at], hidden).sum(2, keepdim=True)
         dk.copy_(key_sums.mul_(heads.scale))
         dv.copy_(value_sums)
 
@@ -82,8 +83,8 @@ def _grouped(t: Tensor, heads: Heads) -> Tensor:
 
 def _blocks(
     q: Tensor, k: Tensor, mask: Tensor | None, heads: Heads, seed: int
-) -> Iterator[tuple[slice, Tensor, Tensor | float]]:
-    """Yield some queries, their scores, and what dropout multiplies their weights by."""
+) -> Iterator[tuple[slice, Tensor, Tensor | None, Tensor | float]]:
+    """Yield some queries, their scores, which of those are hidden, and dropout's factors."""
     batch, count, _, queries, keys, *_ = heads
     step = max(_BLOCK_SCORES // (batch * count * keys), _FEWEST_QUERIES)
     firsts = torch.arange(batch * count * queries, device=q.device).view(*q.shape[:4], 1) * keys
@@ -91,18 +92,31 @@ def _blocks(
     for start in range(0, queries, step):
         rows = slice(start, start + step)
         scores = product(q[..., rows, :], k.mT).mul_(heads.scale)
+        hidden = None
         if mask is not None:
-            scores += mask.expand(batch, count, queries, keys)[:, :, rows].unflatten(
-                1, q.shape[1:3]
-            )
+            shifts = mask if mask.shape[2] == 1 else mask[:, :, rows]
+            shifts = shifts.unflatten(1, q.shape[1:3] if mask.shape[1] > 1 else (1, 1))
+            scores += shifts
+            hidden = shifts == -math.inf
         if heads.causal:
-            last = torch.arange(keys - queries, keys, device=q.device)[rows, None]
-            scores.masked_fill_(columns > last, -math.inf)
+            later = columns > torch.arange(keys - queries, keys, device=q.device)[rows, None]
+            hidden = later if hidden is None else hidden | later
+        if hidden is not None:
+            scores.masked_fill_(hidden, -math.inf)
+        factors: Tensor | float = 1.0
         if heads.dropout:
-            positions = firsts[..., rows, :] + columns
-            yield rows, scores, dropout_factors(positions, heads.dropout, seed, q.dtype)
-        else:
-            yield rows, scores, 1.0
+            factors = dropout_factors(firsts[..., rows, :] + columns, heads.dropout, seed, q.dtype)
+        yield rows, scores, hidden, factors
+
+
+def _seen_product(a: Tensor, b: Tensor, hidden: Tensor | None) -> Tensor:
+    """Return ``a @ b`` without the terms whose element of ``a`` is hidden."""
+    total = product(a, b)
+    if hidden is None or total.sum().isfinite():  # Then those terms were zeros.
+        return total
+    a, wild = a.masked_fill(hidden, 0), ~b.isfinite()
+    reached = product((~hidden).expand_as(a).to(a.dtype), wild.to(a.dtype)) > 0
+    return torch.where(reached, product(a, b), product(a, b.masked_fill(wild, 0)))
 
 
 def _weights(powers: Tensor, total: Tensor) -> Tensor:

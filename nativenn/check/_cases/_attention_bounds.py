@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nativenn.check._cases._operation import Outputs, vectorised
 from nativenn.check._judging.rounding import EXP, Array, Rounding, finite, size
@@ -56,18 +57,30 @@ class _Scores:
         error = np.where(self.hidden, 0.0, r.tiny - high * np.expm1(-slack))
         return np.exp(np.minimum(exponent, _CEILING)), error
 
-    def unsettled(self, *others: Array) -> Array:
-        """Return infinity for each head whose results the contract leaves open, and else 0.
+    def unsettled(self, *of_queries: Array) -> Array:
+        """Return ``(N, H, L, 1)``, which is true for each query whose results are left open.
 
-        Equal formulas disagree on what infinity gives, and a hidden NaN may or may not spread.
+        Equal formulas disagree on what an infinity gives, and on whether dropout drops a NaN. What
+        is hidden from a query does not count.
         """
         call = self._call
-        hides = self.hidden.any() or self.heads.dropout
-        wild = (lambda t: ~np.isfinite(t)) if hides else np.isinf
-        found = [self.per_head(wild(t)) for t in (call.q, call.k, call.v, *others)]
+
+        def wild(t: Array) -> Array:
+            return np.asarray(~np.isfinite(t) if self.heads.dropout else np.isinf(t))
+
+        def rows(t: Array) -> Array:
+            return np.asarray(self.per_head(wild(t)).any(3, keepdims=True))
+
+        pairs = (rows(call.k) | rows(call.v)).swapaxes(2, 3)
+        for t in (call.q, *of_queries):
+            pairs = pairs | rows(t)
         if call.mask is not None:
-            found.append(wild(call.mask) & (call.mask != -np.inf))
-        return np.where(sum(t.any((2, 3), keepdims=True) for t in found), np.inf, 0.0)
+            pairs = pairs | wild(call.mask)
+        return np.asarray((pairs & ~self.hidden).any(3, keepdims=True))
+
+
+def _open_where(unsettled: ArrayLike) -> Array:
+    return np.where(unsettled, np.inf, 0.0)
 
 
 def _product(r: Rounding, a: Array, b: Array, error: Array | None = None) -> tuple[Array, Array]:
@@ -93,7 +106,7 @@ def forward_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
     total_error += (total + total_error) * np.expm1(np.minimum(top_error, _CEILING))
     # A running maximum may pass over NaN, which the sum then shows.
     top_error = np.where(np.isnan(want["out[1]"][..., :1]), np.inf, top_error + r.tiny)
-    stats, unsettled = np.concatenate([top_error, total_error], 3), scores.unsettled()
+    stats, unsettled = np.concatenate([top_error, total_error], 3), _open_where(scores.unsettled())
     return {"out[0]": scores.ordered(y + unsettled), "out[1]": stats + unsettled}
 
 
@@ -110,13 +123,14 @@ def backward_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs
     dscores = scale * p * gap
     error = abs(scale) * (p_error * np.abs(gap) + (p + p_error) * gap_error + r.tiny) + r.tiny
     unsettled = scores.unsettled(call.dy, call.y)
+    unsettled_keys = scores.per_group(unsettled & ~scores.hidden).any(2, keepdims=True)
 
     def over_queries(a: Array, b: Array, error: Array) -> Array:
         a, b, error = map(scores.per_group, (a, b, error))
         _, bound = _product(r, a.swapaxes(2, 3), b, error.swapaxes(2, 3))
-        return np.asarray(bound + scores.per_group(unsettled).sum(2, keepdims=True))
+        return np.asarray(bound + _open_where(unsettled_keys).swapaxes(2, 3))
 
-    dq = _product(r, dscores, scores.k, error)[1] + unsettled
+    dq = _product(r, dscores, scores.k, error)[1] + _open_where(unsettled)
     dk = over_queries(dscores, scores.q, error)
     dv = over_queries(p * scores.kept, dy, p_error * scores.kept)
     return {f"out[{i}]": scores.ordered(bound) for i, bound in enumerate((dq, dk, dv))}

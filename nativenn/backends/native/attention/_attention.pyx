@@ -2,11 +2,14 @@
 
 In the forward pass, each query keeps a running maximum and sum. The backward pass recomputes a
 block's weights from those two. Heads are matrices with a stride, and so are read in place.
+
+A hidden key has a weight of 0, which keeps it out of a product unless it holds NaN or an infinity.
+So a task whose results are not finite runs again, *carefully*: in loops that skip hidden keys.
 """
 
 cimport numpy as np
 from cython cimport floating
-from libc.math cimport INFINITY, exp
+from libc.math cimport INFINITY, exp, isfinite
 from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
@@ -42,6 +45,7 @@ cdef struct Job:
     Py_ssize_t query_step, key_step, query_blocks, key_blocks, stride  # of a block of scores
     Py_ssize_t parts  # the backward pass cuts each head of k into so many, unless this is 0
     bint causal, drops
+    bint hides  # whether there is a mask, or attention is causal
     double scale
     Dropout dropout
 
@@ -52,11 +56,13 @@ cdef struct Space:
     double line[MAX_KEYS]  # one row of a mask or of dropout's factors
     double tops[MAX_QUERIES]
     double sums[MAX_QUERIES]
+    bint spoiled  # whether a product of this task has met NaN or an infinity
 
 cdef struct Block:
     Py_ssize_t sample, head, key_head
     Range queries, keys
     bint is_first  # whether no earlier block has added to these keys' gradients
+    bint careful
 
 np.import_array()
 
@@ -78,8 +84,9 @@ def attend(Engine engine not None, heads, uint64_t seed, np.ndarray mask, tuple 
     job.kernels = engine.kernels(np.PyArray_ITEMSIZE(q))
     job.group = job.heads // max(job.key_heads, 1)
     job.drops, job.dropout = rate > 0, dropout_of(rate, seed)
-    cdef bint narrow = job.causal and job.keys < SHORT
-    job.query_step = even_step(job.queries, MAX_QUERIES // (1 + narrow), TILE_ROWS)
+    job.hides = job.causal or mask is not None
+    cdef Py_ssize_t most = MAX_QUERIES // 2 if job.causal and job.keys < SHORT else MAX_QUERIES
+    job.query_step = even_step(job.queries, most, TILE_ROWS)
     job.key_step = even_step(job.keys, MAX_KEYS, 4 * LINE_ELEMENTS)
     job.query_blocks = ceil_div(job.queries, job.query_step)
     job.key_blocks = max(ceil_div(job.keys, job.key_step), 1)
@@ -157,8 +164,8 @@ cdef inline bint trim(const Job* job, Block* b, floating* _) noexcept nogil:
     for row in reversed(range(b.queries.size if job.of[MASK].row else 1)):
         if b.keys.size == most:
             break
-        n, mask = most, <floating*>rows_of(job, MASK, b).data + row * job.of[MASK].row
-        while n > b.keys.size and mask[b.keys.start + n - 1] == -INFINITY:
+        n, mask = most, <floating*>mask_at(job, b, row)
+        while n > b.keys.size and mask[n - 1] == -INFINITY:
             n -= 1
         b.keys.size = n
     return b.keys.size > 0
@@ -177,19 +184,63 @@ cdef void find_scores(
 
 
 cdef void add_product(
-    const Job* job, const Block* b, int out, char* scores, int right, double scale, Space* space
+    const Job* job, const Block* b, int out, floating* scores, int right, double scale, Space* space
 ) noexcept nogil:
     """out += scale * scores @ right, where the scores are transposed if out has the keys' rows."""
     cdef bint by_keys = out in (DK, DV)
     cdef int fetched = V if out == DV else K if out == DK else Y
     cdef bint first = b.is_first if by_keys else b.keys.start == 0
     cdef Product p = Product(
-        job.kernels, Matrix(scores, job.stride, NULL), rows_of(job, right, b), rows_of(job, out, b),
-        b.keys.size if by_keys else b.queries.size, job.of[out].width,
+        job.kernels, Matrix(<char*>scores, job.stride, NULL), rows_of(job, right, b),
+        rows_of(job, out, b), b.keys.size if by_keys else b.queries.size, job.of[out].width,
         b.queries.size if by_keys else b.keys.size, by_keys, False,
         Epilogue(scale, not first, NULL, NULL, False), ahead(job, b, fetched),
     )
+    if b.careful:
+        if first:
+            clear(job, b, out, 0, p.m)
+        add_seen_terms(job, b, &p, scores)
+        return
     multiply(&p, &space.products)
+    if job.hides and p.n:
+        space.spoiled |= not has_finite_edges(&p, <floating*>p.c.data)
+
+
+cdef inline bint has_finite_edges(const Product* p, const floating* c) noexcept nogil:
+    """NaN or an infinity shows in the first column if it is in a, and the first row if in b."""
+    cdef bint finite = isfinite(p.kernels.sum(c, p.n))
+    cdef Py_ssize_t i
+    for i in range(p.m):
+        finite &= c[i * p.c.stride] - c[i * p.c.stride] == 0
+    return finite
+
+
+cdef void add_seen_terms(
+    const Job* job, const Block* b, const Product* p, const floating* scores
+) noexcept nogil:
+    """Add the terms of `add_product` that pair a query with a key that it sees."""
+    cdef const floating* mask = NULL
+    cdef const floating* term
+    cdef floating* total
+    cdef floating factor
+    cdef Py_ssize_t query, key, i
+    for query in range(b.queries.size):
+        if job.of[MASK].data:
+            mask = <floating*>mask_at(job, b, query)
+        for key in range(seen(job, b, query)):
+            if mask and mask[key * job.of[MASK].column] == -INFINITY:
+                continue
+            factor = <floating>p.epilogue.alpha * scores[query * job.stride + key]
+            total = <floating*>p.c.data + (key if p.trans_a else query) * p.c.stride
+            term = <floating*>p.b.data + (query if p.trans_a else key) * p.b.stride
+            for i in range(p.n):
+                total[i] += factor * term[i]
+
+
+cdef inline char* mask_at(const Job* job, const Block* b, Py_ssize_t row) noexcept nogil:
+    """The mask's element for one of the block's queries and its first key."""
+    cdef Py_ssize_t at = row * job.of[MASK].row + b.keys.start * job.of[MASK].column
+    return rows_of(job, MASK, b).data + at * job.kernels.itemsize
 
 
 cdef void clear(
@@ -205,16 +256,18 @@ cdef inline Py_ssize_t mask_row(
     const Job* job, const Block* b, Py_ssize_t row, floating* scores, Space* space
 ) noexcept nogil:
     """Add the mask to a query's scores, clear those of later keys, and return how many it sees."""
-    cdef Py_ssize_t n = seen(job, b, row)
+    cdef Py_ssize_t n = seen(job, b, row), i
     cdef const floating* mask
     if job.of[MASK].data:
-        mask = <floating*>rows_of(job, MASK, b).data + row * job.of[MASK].row
-        if job.of[MASK].column:
-            mask += b.keys.start
-        else:
+        mask = <floating*>mask_at(job, b, row)
+        if not job.of[MASK].column:
             job.kernels.fill(space.line, mask, n)
             mask = <floating*>space.line
         job.kernels.add(scores, scores, mask, NULL, n)
+        if b.careful:
+            for i in range(n):
+                if mask[i] == -INFINITY:
+                    scores[i] = -INFINITY
     if n < b.keys.size:
         memset(scores + n, 0, (b.keys.size - n) * sizeof(floating))
     return n
@@ -244,16 +297,11 @@ cdef void forward(const void* context, Range tasks, floating* scratch) noexcept 
         i = task // job.query_blocks
         b.sample, b.head, b.key_head = i // job.heads, i % job.heads, i % job.heads // job.group
         b.queries = elements_of(Range(task % job.query_blocks, 1), job.query_step, job.queries)
-        for i in range(b.queries.size):
-            space.tops[i], space.sums[i] = -INFINITY, 0
-        for i in range(job.key_blocks):
-            b.keys = elements_of(Range(i, 1), job.key_step, job.keys)
-            if trim(job, &b, scratch):
-                find_scores(job, &b, Q, K, job.scale, space.scores, space)
-                weigh(job, &b, <floating*>space.scores, space)
-                add_product(job, &b, Y, space.scores, V, 1, space)
-            elif i == 0:
-                clear(job, &b, Y, 0, b.queries.size)
+        b.careful = space.spoiled = False
+        sum_values(job, &b, scratch)
+        if space.spoiled:
+            b.careful = True
+            sum_values(job, &b, scratch)
         y, stats = rows_of(job, Y, &b), <floating*>rows_of(job, STATS, &b).data
         for i in range(b.queries.size):
             # Where the sum is 0 or NaN, the maximum is stored as that value too.
@@ -262,6 +310,24 @@ cdef void forward(const void* context, Range tasks, floating* scratch) noexcept 
             if space.sums[i]:
                 scale_row(<floating*>y.data + i * y.stride, job.of[Y].width, 1 / stats[2 * i + 1])
     restore_subnormals(mode)
+
+
+cdef void sum_values(const Job* job, Block* b, floating* scratch) noexcept nogil:
+    """Take a block of queries through all keys. Their results are left to be divided."""
+    cdef Space* space = <Space*>scratch
+    cdef Py_ssize_t i
+    for i in range(b.queries.size):
+        space.tops[i], space.sums[i] = -INFINITY, 0
+    for i in range(job.key_blocks):
+        b.keys = elements_of(Range(i, 1), job.key_step, job.keys)
+        if trim(job, b, scratch):
+            find_scores(job, b, Q, K, job.scale, space.scores, space)
+            weigh(job, b, <floating*>space.scores, space)
+            add_product(job, b, Y, <floating*>space.scores, V, 1, space)
+        elif i == 0:
+            clear(job, b, Y, 0, b.queries.size)
+    if job.hides and not job.of[Y].width:  # There are only statistics, so no product has told.
+        space.spoiled = True
 
 
 cdef void weigh(const Job* job, const Block* b, floating* scores, Space* space) noexcept nogil:
@@ -288,42 +354,53 @@ cdef void weigh(const Job* job, const Block* b, floating* scores, Space* space) 
 
 
 cdef void backward(const void* context, Range tasks, floating* scratch) noexcept nogil:
+    cdef Space* space = <Space*>scratch
+    cdef unsigned mode = flush_subnormals()
+    cdef Py_ssize_t task
+    for task in range(tasks.start, tasks.start + tasks.size):
+        space.spoiled = False
+        sum_gradients(<Job*>context, task, False, scratch)
+        if space.spoiled:
+            sum_gradients(<Job*>context, task, True, scratch)
+    restore_subnormals(mode)
+
+
+cdef void sum_gradients(
+    const Job* job, Py_ssize_t task, bint careful, floating* scratch
+) noexcept nogil:
     """A task takes one head of k with all its queries, unless heads are cut into parts.
 
     A part takes every n-th block of keys, for dk and dv, or of queries, for dq.
     """
-    cdef const Job* job = <Job*>context
-    cdef Py_ssize_t cuts = max(2 * job.parts, 1), parts = max(job.parts, 1), task, part, i, j
-    cdef unsigned mode = flush_subnormals()
+    cdef Py_ssize_t cuts = max(2 * job.parts, 1), parts = max(job.parts, 1), part, i, j
     cdef bint for_keys, for_queries
     cdef Range keys
     cdef Block b
-    for task in range(tasks.start, tasks.start + tasks.size):
-        b.sample, b.key_head = task // cuts // job.key_heads, task // cuts % job.key_heads
-        part, for_keys = task % cuts // 2, task % cuts % 2 == 0
-        for_queries = not (for_keys and job.parts)
-        for j in range(job.key_blocks):
-            if not for_queries and j % parts != part:
+    b.careful = careful
+    b.sample, b.key_head = task // cuts // job.key_heads, task // cuts % job.key_heads
+    part, for_keys = task % cuts // 2, task % cuts % 2 == 0
+    for_queries = not (for_keys and job.parts)
+    for j in range(job.key_blocks):
+        if not for_queries and j % parts != part:
+            continue
+        b.keys = keys = elements_of(Range(j, 1), job.key_step, job.keys)
+        b.is_first = True
+        for i in range(job.group * job.query_blocks):
+            if not for_keys and i % parts != part:
                 continue
-            b.keys = keys = elements_of(Range(j, 1), job.key_step, job.keys)
-            b.is_first = True
-            for i in range(job.group * job.query_blocks):
-                if not for_keys and i % parts != part:
-                    continue
-                b.head, b.keys = b.key_head * job.group + i // job.query_blocks, keys
-                b.queries = elements_of(Range(i % job.query_blocks, 1), job.query_step, job.queries)
-                if trim(job, &b, scratch):
-                    if for_keys and b.is_first:
-                        clear(job, &b, DK, b.keys.size, keys.size)
-                        clear(job, &b, DV, b.keys.size, keys.size)
-                    go_back(job, &b, for_keys, for_queries, scratch)
-                    b.is_first = False
-                elif for_queries and j == 0:
-                    clear(job, &b, DQ, 0, b.queries.size)
-            if for_keys and b.is_first:
-                clear(job, &b, DK, 0, keys.size)
-                clear(job, &b, DV, 0, keys.size)
-    restore_subnormals(mode)
+            b.head, b.keys = b.key_head * job.group + i // job.query_blocks, keys
+            b.queries = elements_of(Range(i % job.query_blocks, 1), job.query_step, job.queries)
+            if trim(job, &b, scratch):
+                if for_keys and b.is_first:
+                    clear(job, &b, DK, b.keys.size, keys.size)
+                    clear(job, &b, DV, b.keys.size, keys.size)
+                go_back(job, &b, for_keys, for_queries, scratch)
+                b.is_first = False
+            elif for_queries and j == 0:
+                clear(job, &b, DQ, 0, b.queries.size)
+        if for_keys and b.is_first:
+            clear(job, &b, DK, 0, keys.size)
+            clear(job, &b, DV, 0, keys.size)
 
 
 cdef void go_back(
@@ -354,7 +431,7 @@ cdef void go_back(
         )
         scores, grads, stats = scores + job.stride, grads + job.stride, stats + 2
     if for_keys:
-        add_product(job, b, DV, space.scores, DY, 1, space)
-        add_product(job, b, DK, space.grads, Q, job.scale, space)
+        add_product(job, b, DV, <floating*>space.scores, DY, 1, space)
+        add_product(job, b, DK, <floating*>space.grads, Q, job.scale, space)
     if for_queries:
-        add_product(job, b, DQ, space.grads, K, job.scale, space)
+        add_product(job, b, DQ, <floating*>space.grads, K, job.scale, space)

@@ -46,6 +46,11 @@ def blocks() -> Iterator[Params]:
         yield from cover({"shape": shape}, each("mask", None, *MASKS), _CAUSAL, apart=edges)
         yield from cover({"shape": shape, "mask": "left padding"} | IN_FLOAT64[0], _DROPOUT)
     yield from together([{"shape": (2, 2, 7, 19, 5), "group": 2, "mask": "holes"}], _AXES)
+    # NaN and infinities, which must not reach a query that they are hidden from.
+    hiding: list[Params] = [{"causal": True}, *each("mask", "holes", "padding", "left padding")]
+    for shape in ((2, 2, 12, 16, 16), (1, 2, 21, 9, 3), (1, 1, 110, 270, 3)):
+        special = each("values", "special", "last NaN")
+        yield from cover({"shape": shape}, hiding, special, _GROUPS, _LAYOUTS)
     for axes in ("L", "S", "LS"):
         yield {"shape": (1, 1, 133, 290, 3), "mask": "left padding", "mask_axes": axes}
     yield {"shape": (4, 2, 3, 300, 3), "mask": "padding"}  # each query ends at a key of its own
