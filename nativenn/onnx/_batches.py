@@ -10,6 +10,7 @@ from nativenn._arguments import INT64, Shape
 from nativenn._graph.gradients import downstream
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import current, recorded, tracing
+from nativenn._lengths import Length, fixed, present
 from nativenn.nn._model.row_axes import by_row
 from nativenn.nn._model.rows import PROVING, Traced, keeps_rows_apart, reads_no_other_row
 from nativenn.onnx._description import Description, Node, Port, rewritten, walk
@@ -82,23 +83,35 @@ def takes_any_batch(program: Program, freed: Program, given: dict[str, Any], cou
     """Say whether ``freed`` treats ``count`` samples like those ``given`` as ``program`` would.
 
     It does if it keeps them apart, and its values differ from those of ``program`` only in the
-    length of their first axes.
+    length of their first axes. A free ``count`` stays free only if that holds for its formula too.
     """
+    # A single sample has no axis to follow, so two stand in for it.
+    rows, other = max(present(count), 2), max(fixed_batch(program.description), 2)
+    if other == rows:
+        other += 1
+    holds = _treats_alike(program, freed, given, present(count), (rows, other))
+    if isinstance(count, Length):
+        stays_free = holds and count > 1
+        if not (stays_free and _treats_alike(program, freed, given, count, (count, count + 1))):
+            fixed(count)
+    return holds
+
+
+def _treats_alike(
+    program: Program, freed: Program, given: dict[str, Any], count: int, compared: tuple[int, int]
+) -> bool:
+    """Check the shapes for ``count`` samples, and the rows on traces for those ``compared``."""
     batch = fixed_batch(program.description)
     try:
         _, few = _trial(program, given, batch)
-        traced, many = _trial(freed, given, count)
-        # A single sample has no axis to follow, so two stand in for it.
-        if count == 1:
-            traced, _ = _trial(freed, given, 2)
-        other = max(batch, 2)
-        if other == max(count, 2):
-            other += 1
-        compared, _ = _trial(freed, given, other)
+        first, many = _trial(freed, given, count)
+        if compared[0] != count:
+            first, _ = _trial(freed, given, compared[0])
+        second, _ = _trial(freed, given, compared[1])
     except ValueError:
         return False
     alike = all(s[:1] == (batch,) and many.get(n) == (count, *s[1:]) for n, s in few.items())
-    return alike and keeps_rows_apart(traced, compared)
+    return alike and keeps_rows_apart(first, second)
 
 
 def _trial(

@@ -134,7 +134,7 @@ class OnnxGraph(Module):
         given |= weights_in(scope)
         if not graph.batch:
             return self._named(onnx_graph(graph, given))
-        count = len(given[ports[0].name])
+        count = given[ports[0].name].shape[0]
         # A proof that rows stay apart compares several counts, which must all take the same way.
         if count == graph.batch and not PROVING.get():
             return self._named(onnx_graph(graph, given))

@@ -254,6 +254,28 @@ def test_an_imported_model_trains_on_new_lengths_without_a_trace(tmp_path, trace
     assert len(traces) == TWO_PLANS
 
 
+def test_a_fixed_batch_becomes_free_in_a_model(tmp_path, traces):
+    text = "(float[1, 2, N] x) => (y) { a = Conv(x, filters) y = Reshape(a, flat) }"
+    path = saved(tmp_path, from_text(text, filters=normal(2, 2, 3), flat=np.array([1, -1])))
+    model, theirs = load(path), runtime(path)
+    for step, (count, n) in enumerate(zip(range(2, 20), range(30, 4, -1), strict=False)):
+        if step == 2:
+            traces.clear()
+        x = normal(count, 2, n)
+        rows = [theirs.run(None, {"x": row[None]})[0] for row in x]
+        assert_alike(model.predict(x), np.concatenate(rows))
+    assert not traces
+
+
+def test_a_fixed_batch_stays_free_only_as_far_as_its_branches_agree(tmp_path):
+    branches = "then_branch = t () => (a) { a = Relu(x) }, else_branch = e () => (b) { b = Neg(x) }"
+    text = f"""(float[1, 3] x) => (y) {{
+        s = Shape(x) n = Gather(s, i0) c = Less(n, i6) y = If <{branches}> (c) }}"""
+    model = load(saved(tmp_path, from_text(text, **TENSORS)))
+    for count in (2, 3, 4, 5, 6, 7, 9, 8, 1):
+        assert_exact(model.predict(normal(count, 3)), np.maximum(normal(count, 3), 0))
+
+
 def decoder(t):
     """One layer of Llama's kind: an RMS norm, rotary positions, and heads that share keys."""
 
