@@ -51,8 +51,10 @@ def _installed() -> dict[str, str]:
 
 
 def _load(name: str) -> object:
-    target = name if ":" in name else _BUILT_IN.get(name) or _installed().get(name)
-    if (target := target or _ON_REQUEST.get(name)) is None:
+    target: str | None = name
+    if ":" not in name:
+        target = _BUILT_IN.get(name) or _installed().get(name) or _ON_REQUEST.get(name)
+    if target is None:
         raise ValueError(
             f"get_backend: no backend is named {name!r}; use one of "
             f"{', '.join([*list_backends(), *_ON_REQUEST])}, or 'pkg.module:Class'"

@@ -59,7 +59,8 @@ def _attention_gradients(
     # Only a mask that learns keeps these nodes, which hold all the scores.
     dy, y, q, k, v = (_ordered(t, heads) for t in (dresults[0], results[0], q, k, v))
     dweights = seeded_dropout(_by_group(dy, v.mT), seed, heads.dropout)
-    dscores = _weights(q, k, mask, heads) * (dweights - (dy * y).sum(-1, keepdims=True))
+    weights = _weights(_by_group(q, k.mT), mask, heads)
+    dscores = where(weights == 0, 0, weights * (dweights - (dy * y).sum(-1, keepdims=True)))
     return *grads, sum_to(dscores, mask.shape)
 
 
@@ -85,8 +86,25 @@ def _attention_in_steps(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, heads: Heads
 ) -> tuple[Tensor, None]:
     q, k, v = (_ordered(t, heads) for t in (q, k, v))
-    weights = seeded_dropout(_weights(q, k, mask, heads), seed, heads.dropout)
-    return _ordered(_by_group(weights, v), heads), None
+    if mask is None and not heads.causal:
+        weights = seeded_dropout(_weights(_by_group(q, k.mT), None, heads), seed, heads.dropout)
+        return _ordered(_by_group(weights, v), heads), None
+    # A hidden key has the weight 0, and 0 times NaN is NaN. So the products that gradients pass
+    # through take finite numbers alone, and the plain ones say where the others are seen.
+    plain = stop_gradient(_by_group(q, k.mT))
+    products = where(_is_finite(plain), _by_group(_finite_part(q), _finite_part(k).mT), plain)
+    weights = seeded_dropout(_weights(products, mask, heads), seed, heads.dropout)
+    seen = _by_group(stop_gradient(weights), (~_is_finite(v)).astype(v.dtype)) != 0
+    y = where(seen, stop_gradient(_by_group(weights, v)), _by_group(weights, _finite_part(v)))
+    return _ordered(y, heads), None
+
+
+def _is_finite(t: Tensor) -> Tensor:
+    return abs(t) < math.inf
+
+
+def _finite_part(t: Tensor) -> Tensor:
+    return where(_is_finite(t), t, 0)
 
 
 def _ordered(t: Tensor, heads: Heads) -> Tensor:
@@ -100,10 +118,10 @@ def _by_group(a: Tensor, b: Tensor) -> Tensor:
     return product.reshape(batch, heads, rows, b.shape[3])
 
 
-def _weights(q: Tensor, k: Tensor, mask: Tensor | None, heads: Heads) -> Tensor:
-    scores = _by_group(q, k.mT) * heads.scale
+def _weights(products: Tensor, mask: Tensor | None, heads: Heads) -> Tensor:
+    scores = products * heads.scale
     if mask is not None:
-        scores = scores + mask
+        scores = where(mask == -math.inf, -math.inf, scores + mask)
     if heads.causal:
         last = arange(heads.keys - heads.queries, heads.keys)
         scores = where(arange(heads.keys) <= last[:, None], scores, -math.inf)

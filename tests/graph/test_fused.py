@@ -108,6 +108,26 @@ def test_known_answers_of_attention(backend):
     assert_exact(_averages(backend, [[]], 1, 2)[0], [0, 0])
 
 
+@on("native", "decomposing")
+@pytest.mark.parametrize("spoiled", [1, 2])
+@pytest.mark.parametrize("hiding", [{"causal": True}, {"mask": np.tri(4, dtype=bool)}])
+def test_a_hidden_nan_reaches_no_result_or_gradient(backend, hiding, spoiled, rng):
+    def results(qkv):
+        def earlier(qkv):
+            return ops.attention(*qkv, **hiding)[:, :, :3]
+
+        y = ops.attention(*qkv, **hiding)
+        return y, nativenn.grad(lambda qkv: earlier(qkv).sum())(qkv)[0][:, :, :3]
+
+    qkv = list(rng.normal(size=(3, 1, 2, 4, 5)))
+    y, dq = nativenn.compile(results, backend=backend)(qkv)
+    qkv[spoiled][:, :, 3] = np.nan
+    spoiled_y, spoiled_dq = nativenn.compile(results, backend=backend)(qkv)
+    assert_within(spoiled_y[:, :, :3], y[:, :, :3], SAME_FORMULA)
+    assert_within(spoiled_dq, dq, SAME_FORMULA)
+    assert np.isnan(spoiled_y[:, :, 3]).all()
+
+
 @pytest.mark.parametrize(("queries", "heads"), [(3, 2), (1, 2), (3, 1)])
 def test_the_heads_of_a_linear_layer_are_never_copied(queries, heads):
     def f(q, k, v, dy):
