@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import Shape, converted, real_array
-from nativenn._graph.tensor import Tensor
+from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import current
+from nativenn._lengths import present
 from nativenn.nn._layers.base import built_in
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.module import Module
@@ -134,6 +135,11 @@ class OnnxGraph(Module):
         given |= weights_in(scope)
         if not graph.batch:
             return self._named(onnx_graph(graph, given))
+        if current().recorder is not None:  # An export has one graph for every batch.
+            specs = {name: Spec(tuple(map(present, t.shape)), t.dtype) for name, t in given.items()}
+            if not takes_any_batch(graph, graph.freed, specs, graph.batch + 1):
+                raise ValueError(f"the ONNX graph takes {graph.batch} samples, and may mix them")
+            return self._named(onnx_graph(graph.freed, given))
         count = given[ports[0].name].shape[0]
         # A proof that rows stay apart compares several counts, which must all take the same way.
         if count == graph.batch and not PROVING.get():

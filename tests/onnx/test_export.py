@@ -1,6 +1,7 @@
 """Exported models give our results in ONNX Runtime, at other sizes than they were built for."""
 
 import inspect
+import math
 
 import numpy as np
 import pytest
@@ -38,7 +39,7 @@ def shaken(model):
 
 
 # Each is applied to (N, 4, H, W), and all of N, H and W stay free.
-W, V, TABLE = normal(6, 2, 3, 2), normal(4), normal(100, 90)
+W, V, TABLE = normal(6, 2, 3, 2), normal(4), normal(100, 1)
 FUNCTIONS = {
     "unary": lambda x: [
         f(x)
@@ -74,13 +75,13 @@ FUNCTIONS = {
         *(ops.softmax(x, 2), ops.log_softmax(x), ops.var(x, (2, 3), ddof=1)),
     ],
     "shapes": lambda x: [
-        *(ops.reshape(x, (len(x), -1)), x.reshape(-1, x.shape[2] * x.shape[3]), x.T),
-        x.reshape(len(x) * 2, x.shape[3], 2 * x.shape[2]),
+        *(ops.reshape(x, (x.shape[0], -1)), x.reshape(-1, x.shape[2] * x.shape[3]), x.T),
+        x.reshape(x.shape[0] * 2, x.shape[3], 2 * x.shape[2]),
         *(ops.transpose(x, (0, 2, 3, 1)), ops.swapaxes(x, 1, -1), ops.squeeze(x[:, :1], 1)),
         *(ops.expand_dims(x, (0, 3)), ops.broadcast_to(x[:, :1, :1], (3, *x.shape))),
     ],
     "joining": lambda x: [
-        *(ops.concat([x, np.ones((len(x), 1, *x.shape[2:]))], 1), ops.stack([x, -x], -1)),
+        *(ops.concat([x, ops.ones((x.shape[0], 1, *x.shape[2:]))], 1), ops.stack([x, -x], -1)),
         *ops.split(x, 2, 1),
         *ops.split(x, [1, -2], 2),
         *ops.split(x, [x.shape[3] // 2], 3),
@@ -151,19 +152,28 @@ FUNCTIONS = {
     ],
     "a loss": lambda x: ops.cross_entropy(x, ops.argmax(-x, 1)),
     "numbers of lengths": lambda x: [
-        *(x / x.shape[2], x * x.shape[3] ** -0.5, x / np.sqrt(x.shape[2]), x + x.size),
-        x * (x.shape[2] - x.shape[3]),
+        *(x / x.shape[2], x * x.shape[3] ** -0.5, x / x.shape[2] ** 0.5, x + x.size),
+        *(x * f(x.shape[2] - x.shape[3]) for f in FORMULAS),
+        ops.concat([x[0, 0, 0], [x.shape[2], 3, x.shape[3] / 4]]),
     ],
-    "arrays of lengths": lambda x: [
-        *(x + np.arange(x.shape[3]), x * np.linspace(-1, 1, x.shape[2])[:, None]),
-        *(x + TABLE[: x.shape[2], : x.shape[3]], x + TABLE[None, : x.shape[2], :1]),
-        *(x + np.arange(x.shape[3])[::-1], x + np.zeros(x.shape), x[:, :, list(range(x.shape[2]))]),
+    "tensors of lengths": lambda x: [
+        *(x + ops.arange(x.shape[3]), x * ops.arange(-1, 1, 2 / (x.shape[2] - 0.5))[:, None]),
         *(
-            x * np.tril(np.ones(x.shape[2:])),
-            ops.where(np.triu(np.ones(x.shape[2:], bool), 1), x, 9),
+            ops.arange(x.shape[2], x.shape[3], -3),
+            ops.arange(0, 50, x.shape[2]),
+            ops.arange(0.5, 3),
         ),
+        *(ops.zeros(x.shape), ops.ones(x.shape[2], bool), ops.full((2, x.shape[3]), x.shape[2])),
+        *(ops.zeros_like(x), ops.ones_like(x, "int32"), ops.eye(*x.shape[2:], 1)),
+        *(ops.tril(x), ops.triu(x, x.shape[2] - 5), x + ops.take(TABLE, ops.arange(x.shape[2]), 0)),
     ],
 }
+# Each is applied to a number of either sign.
+FORMULAS = [
+    *(lambda n: n // 3, lambda n: n % 3, lambda n: n // -4, lambda n: 7 % (2 * n + 1), abs),
+    *(lambda n: n // 0.1, lambda n: n % -2.5, lambda n: math.floor(n / 3), lambda n: n**2),
+    *(lambda n: math.ceil(n * 0.3), lambda n: 1.1**n),
+]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -324,26 +334,6 @@ def test_parameters_keep_their_names_and_constants_stay_constants(path):
     del state["norm.num_batches_tracked"]
     assert again.parameters().keys() == model.parameters().keys()
     assert_same_state(dict(sorted(again.state_dict().items())), dict(sorted(state.items())))
-
-
-@pytest.mark.parametrize(
-    ("layers", "message"),
-    [
-        ([nn.Flatten(), nn.Linear(2)], "axis 1 of 'input' cannot stay free.*takes no other length"),
-        (Applying(lambda x: sum(ops.swapaxes(x, 0, 1))), "axis 1 .* runs other operations"),
-        (Applying(lambda x: x + np.sin(np.arange(x.shape[1]))[:, None]), "axis 1 .* NumPy made"),
-        (Applying(lambda x: x * np.log(x.shape[1])), "axis 1 .* in an unknown way"),
-        (Applying(lambda x: x * min(x.shape[1], 10)), "axis 1 .* in an unknown way"),
-        (Applying(lambda x: x if x.shape[1] < 10 else -x), "axis 1 .* runs other operations"),
-        (Applying(lambda x: x.reshape(2, 20)), "the batch axis cannot stay free"),
-        (Applying(lambda x: x + np.sin(np.arange(len(x)))[:, None, None]), "the batch axis cannot"),
-    ],
-)
-def test_an_axis_that_cannot_stay_free_leaves_the_old_file(layers, message, path):
-    path.write_bytes(b"old")
-    with pytest.raises(ValueError, match=message):
-        export(nn.Model(layers, (5, 4)), path, dynamic_axes={"input": [1]})
-    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
 
 
 def test_what_cannot_be_exported(path):

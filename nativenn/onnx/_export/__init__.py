@@ -1,6 +1,6 @@
-"""Exporting a model. A trace has fixed shapes, so it is made at several, and those are compared.
+"""Exporting a model. It is traced with a `Length` for each free axis, and their formulas are kept.
 
 ```text
-probes: trace at several lengths -> merge: find what varies -> rules: write each step as nodes
+recorder: the calls of one trace -> graph, rules: their nodes -> branches: one graph for all paths
 ```
 """

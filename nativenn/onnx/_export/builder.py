@@ -1,35 +1,46 @@
-"""Adding nodes and constants to an ONNX graph, also for numbers and arrays that vary."""
+"""Adding nodes and constants to an ONNX graph, and the formulas of lengths as nodes."""
 
-from functools import reduce
+import hashlib
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._arguments import FLOAT64, INT64
-from nativenn.onnx._description import CODES, OPSET, Names, Node, trimmed
-from nativenn.onnx._export.arrays import varying_array
-from nativenn.onnx._export.varying import (
-    DIGITS,
-    Formula,
-    Lengths,
-    Symbol,
-    Varying,
-    across,
-    first,
-    fixed,
-    shape_across,
-)
+from nativenn._arguments import FLOAT64, INT64, Shape
+from nativenn._lengths import Length, fixed, present, symbols_in
+from nativenn.onnx._description import CODES, OPSET, Description, Names, Node, rewritten, trimmed
+from nativenn.ops._base import numbers_in, present_array
 
-_SMALL = 16  # A constant of up to this many elements is stored once, however often it is used.
+_OPERATORS = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "**": "Pow"}
+_OPERATORS |= {"min": "Min", "max": "Max", "<": "Less", "==": "Equal"}
 
-# How a number that varies may follow from an integer: operators on that, and their inverse.
-_FORMS: list[tuple[tuple[str, ...], Any]] = [
-    ((), lambda v: v),
-    (("Reciprocal",), lambda v: 1 / v),
-    (("Sqrt",), lambda v: v * v),
-    (("Sqrt", "Reciprocal"), lambda v: 1 / (v * v)),
-]
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """A value of the ONNX graph. Any of its lengths may be a `Length`."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+class NoFormula(Exception):
+    """A length can only be read from the shape of a value that this graph lacks."""
+
+
+def shape_of_operand(x: Any) -> Shape:
+    """Return the shape of a tensor, a symbol or an array-like, without fixing a length in it."""
+    return x.shape if hasattr(x, "shape") else present_array("export", x).shape
+
+
+def type_of_operand(x: Any) -> np.dtype[Any]:
+    """Return the type of a symbol or an array-like."""
+    return x.dtype if type(x) is Symbol else present_array("export", x).dtype
 
 
 class Builder:
@@ -43,8 +54,11 @@ class Builder:
         self.dtype, self.opset = dtype, OPSET
         self.nodes: list[Node] = []
         self.constants: dict[str, NDArray[Any]] = {}
-        self.names, self.lengths = Names(), Lengths()
-        self._shared: dict[Any, str] = {}
+        self.names = Names()
+        self._stored: dict[Any, str] = {}
+        # These go by a length's identity, since its hash would fix it.
+        self._axes: dict[int, tuple[Symbol, int]] = {}
+        self._computed: dict[int, str] = {}
         self.begin("", Symbol("", dtype, ()))
 
     def begin(self, layer: str, result: Symbol) -> None:
@@ -67,12 +81,22 @@ class Builder:
         return outputs
 
     def constant(self, array: NDArray[Any]) -> str:
-        """Store an array."""
-        key = (array.dtype, array.shape, array.tobytes()) if array.size <= _SMALL else object()
-        if key not in self._shared:
-            self._shared[key] = name = self.names.fresh(f"{self.prefix}/constant")
+        """Store an array, once however often it is used."""
+        key = array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+        if key not in self._stored:
+            self._stored[key] = name = self.names.fresh(f"{self.prefix}/constant")
             self.constants[name] = array
-        return self._shared[key]
+        return self._stored[key]
+
+    def copied(
+        self, graph: Description, given: dict[str, str]
+    ) -> tuple[tuple[Node, ...], dict[str, str]]:
+        """Return another graph's nodes with new names, and those names. Store its constants."""
+        names = given | {name: self.constant(array) for name, array in graph.constants.items()}
+        fresh = sorted(graph.names() - names.keys() - {""})
+        names |= {"": "", **{name: self.names.fresh(f"{self.prefix}/{name}") for name in fresh}}
+        self.opset = max(self.opset, graph.opset)
+        return rewritten(graph.nodes, lambda node: [node.renamed(names.__getitem__)]), names
 
     def cast(self, name: str, given: Any, wanted: Any) -> str:
         """Convert a value, if those types differ."""
@@ -83,69 +107,87 @@ class Builder:
         dtype = self.result.dtype if dtype is None else dtype
         if type(x) is Symbol:
             return self.cast(x.name, x.dtype, dtype)
-        if isinstance(x, tuple) and any(type(entry) is Varying for entry in x):
-            x = across(lambda *entries: np.array(entries), *x)
-        if type(x) is Varying:
-            make = varying_array if isinstance(x.values[0], np.ndarray) else Builder._number
-            return make(self, x, np.dtype(dtype))
+        if isinstance(x, Length):
+            return self("Squeeze", self._number(x, dtype), [0])
+        if symbols_in(x):
+            parts = [self._number(number, dtype) for number in numbers_in(x)]
+            return self("Reshape", self("Concat", *parts, axis=0), list(shape_of_operand(x)))
         with np.errstate(over="ignore"):
-            return self.constant(np.asarray(fixed(x)).astype(dtype))
+            return self.constant(np.asarray(x).astype(dtype))
 
     def symbol(self, x: Any, dtype: Any = None) -> Symbol:
         """As `typed`, with the operand's shape."""
         dtype = np.dtype(self.result.dtype if dtype is None else dtype)
-        shapes = x.values if type(x) is Varying else [x]
-        shape = x.shape if type(x) is Symbol else shape_across(list(map(np.shape, shapes)))
-        return Symbol(self.typed(x, dtype), dtype, shape)
+        return Symbol(self.typed(x, dtype), dtype, shape_of_operand(x))
 
     def widest(self, *operands: Any) -> np.dtype[Any]:
         """Return a type to compute in. Runtimes have few kernels for small integers."""
         floats = [x.dtype for x in operands if type(x) is Symbol and x.dtype.kind == "f"]
         if floats:
             return max(floats)
-        given = (first(x) for x in operands if type(x) is not Symbol)
-        return self.dtype if any(np.asarray(x).dtype.kind == "f" for x in given) else INT64
+        return self.dtype if any(type_of_operand(x).kind == "f" for x in operands) else INT64
 
     def ints(self, entries: Any) -> str:
-        """Return a vector of integers, of which some may vary."""
-        if not any(type(entry) is Varying for entry in entries):
+        """Return a vector of integers, of which some may be lengths."""
+        if not symbols_in(entries):
             return self.constant(np.array(entries, INT64))
-        parts = [self._length(n) if type(n) is Varying else [n] for n in entries]
-        return self("Concat", *parts, axis=0) if len(parts) > 1 else str(parts[0])
+        parts = [self._number(n, INT64) for n in entries]
+        return self("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
 
     def range(self, start: Any, stop: Any) -> str:
         """Return such int64 values."""
         return self("Range", *(self.typed(n, INT64) for n in (start, stop, 1)))
 
-    def _length(self, length: Varying) -> str:
-        formula = self.lengths.formula(length)
-        if formula is None:
-            raise length.unexplained("takes a number that follows from it in an unknown way")
-        return self._computed(formula)
+    def note_lengths(self, symbol: Symbol) -> None:
+        """Let a value's shape give its lengths, which takes fewer nodes than their formulas."""
+        for axis, length in enumerate(symbol.shape):
+            if isinstance(length, Length):
+                self._axes.setdefault(id(length), (symbol, axis))
 
-    def _computed(self, formula: Formula) -> str:
-        if formula not in self._shared:
-            if isinstance(formula, int):
-                name = self.ints([formula])
-            elif type(formula[0]) is Symbol:
-                name = self("Shape", formula[0], start=formula[1], end=formula[1] + 1)
-            else:
-                op, *operands = formula
-                name = reduce(lambda a, b: self(op, a, b), map(self._computed, operands))
-            self._shared[formula] = name
-        return self._shared[formula]
+    def comparison(self, op: str, a: Any, b: Any) -> str:
+        """Return ``a < b`` or ``a == b`` for two numbers."""
+        dtype = np.result_type(_number_type(a), _number_type(b))
+        return self(_OPERATORS[op], self._number(a, dtype), self._number(b, dtype))
 
-    def _number(self, number: Varying, dtype: np.dtype[Any]) -> str:
-        """Return a scalar that is a formula's integer, its root or the inverse of either."""
-        values = np.array(number.values, FLOAT64)
-        for operators, inverse in _FORMS:
-            with np.errstate(all="ignore"):
-                whole = inverse(values)
-                counts = np.rint(whole)
-            if not np.allclose(whole, counts, DIGITS, 0) or (operators and values.min() <= 0):
-                continue
-            formula = self.lengths.formula(Varying(tuple(map(int, counts))))
-            if formula:
-                name = self.cast(self("Squeeze", self._computed(formula), [0]), INT64, dtype)
-                return reduce(lambda x, op: self(op, x), operators, name)
-        raise number.unexplained("takes a number that follows from it in an unknown way")
+    def _number(self, number: Any, dtype: Any) -> str:
+        """Return a number as a vector of one element."""
+        if not isinstance(number, Length):
+            return self.typed([number], dtype)
+        if id(number) not in self._computed:
+            self._computed[id(number)] = self._formula(number)
+        return self.cast(self._computed[id(number)], _number_type(number), dtype)
+
+    def _formula(self, length: Length) -> str:
+        """Compute a length as Python does, in int64 or float64."""
+        if id(length) in self._axes:
+            symbol, axis = self._axes[id(length)]
+            return self("Shape", symbol, start=axis, end=axis + 1)
+        op, *operands = length.formula
+        if op == "measured":
+            raise NoFormula
+        if op == "floor":
+            return self.cast(self("Floor", self._number(operands[0], FLOAT64)), FLOAT64, INT64)
+        dtype = _number_type(length)
+        a, b = (self._number(operand, dtype) for operand in operands)
+        if op in _OPERATORS:
+            return self(_OPERATORS[op], a, b)
+        # Python rounds a quotient down, and ONNX towards zero.
+        if dtype == INT64:
+            if op == "//" and all(map(_is_never_negative, operands)):
+                return self("Div", a, b)
+            rest = self("Mod", a, b)
+            return rest if op == "%" else self("Div", self("Sub", a, rest), b)
+        rest = self("Mod", a, b, fmod=1)
+        signs_differ = self("Less", self("Mul", rest, b), self._number(0, dtype))
+        rest = self("Where", signs_differ, self("Add", rest, b), rest)
+        return rest if op == "%" else self("Round", self("Div", self("Sub", a, rest), b))
+
+
+def _number_type(number: Any) -> np.dtype[Any]:
+    return INT64 if type(present(number)) is int else FLOAT64
+
+
+def _is_never_negative(number: Any) -> bool:
+    if isinstance(number, Length):
+        return bool(number.formula[0] == "axis")
+    return bool(number >= 0)

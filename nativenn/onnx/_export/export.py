@@ -12,8 +12,8 @@ from nativenn._graph.trace import tracing
 from nativenn.nn._names import listed
 from nativenn.onnx._batches import takes_any_batch
 from nativenn.onnx._description import Description, widened
-from nativenn.onnx._export.merge import described
-from nativenn.onnx._export.probes import Axis, input_names, probes
+from nativenn.onnx._export.axes import Axis, FreeAxes, input_names
+from nativenn.onnx._export.branches import described
 from nativenn.onnx._loading import is_checkpoint, needing_onnx
 from nativenn.onnx._module import Imported, OnnxGraph
 
@@ -45,7 +45,7 @@ def export(
     else:
         shapes = zip(input_names(model), model._inputs.shapes, strict=True)
         ranks = {name: len(shape) + 1 for name, shape in shapes}
-        description = described(model, probes(model, _free_axes(dynamic_axes, ranks)))
+        description = described(FreeAxes(model, _free_axes(dynamic_axes, ranks)))
     replace(path, write(description, model._store.arrays(), metadata))
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import INT64
-from nativenn.onnx._export.builder import Builder
-from nativenn.onnx._export.rules.table import RULES, axes_of, rule
-from nativenn.onnx._export.varying import Symbol, fixed
+from nativenn._lengths import Length
+from nativenn.onnx._export.builder import Builder, Symbol
+from nativenn.onnx._export.rules.table import BROADCASTS, RULES, axes_of, rule
 from nativenn.ops._base import BOOL
 from nativenn.traits._functions import FUNCTIONS
 
@@ -60,6 +60,13 @@ RULES |= {
     "copy": lambda b, x, shape: b("Expand", x, list(shape)),
     "in_range": lambda b, what, values, *limits: b.typed(values),
 }
+
+_BROADCASTING = (
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "maximum"),
+    *("minimum", "less", "less_equal", "greater", "greater_equal", "equal", "not_equal"),
+    *("bitwise_and", "bitwise_or", "where", "clip"),
+)
+BROADCASTS |= dict.fromkeys(_BROADCASTING, lambda *given: [x for x in given if x is not None])
 
 
 @rule
@@ -130,8 +137,25 @@ def _reduction(op: str, b: Builder, x: Any, axis: Any, keepdims: bool = False) -
     return b.cast(b(op, x, axes, keepdims=int(keepdims)) if axes else x.name, work, b.result.dtype)
 
 
-for _name in ("Sum", "Mean", "Max", "Min", "LogSumExp"):
+for _name in ("Sum", "Max", "Min", "LogSumExp"):
     RULES[_name.lower()] = partial(_reduction, f"Reduce{_name}")
+
+
+@rule
+def mean(b: Builder, x: Any, axis: Any, keepdims: bool) -> str:
+    """The mean of an empty slice is NaN, which ``ReduceMean`` does not promise."""
+    x = b.symbol(x)
+    lengths = [x.shape[i] for i in axes_of(x, axis)]
+    if not any(map(_is_clamped, lengths)):
+        return _reduction("ReduceMean", b, x, axis, keepdims)
+    return b("Div", _reduction("ReduceSum", b, x, axis, keepdims), b.typed(math.prod(lengths)))
+
+
+def _is_clamped(length: Any) -> bool:
+    if not isinstance(length, Length):
+        return False
+    op, *operands = length.formula
+    return op in ("min", "max") or any(map(_is_clamped, operands))
 
 
 @rule
@@ -153,5 +177,5 @@ def cumsum(b: Builder, x: Any, axis: Any) -> str:
     x = b.typed(x, work)
     if axis is None:
         x, axis = b("Reshape", x, [-1]), 0
-    sums = b("CumSum", x, b.typed(fixed(axis), INT64))
+    sums = b("CumSum", x, b.typed(axis, INT64))
     return b.cast(sums, work, b.result.dtype)

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import INT64
-from nativenn.onnx._description import rewritten, widened
-from nativenn.onnx._export.builder import Builder
-from nativenn.onnx._export.rules.table import RULES, rule
-from nativenn.onnx._export.varying import Symbol, Varying, across, first, fixed
+from nativenn._graph.tensor import Spec
+from nativenn._lengths import fixed
+from nativenn._lengths.sameness import same
+from nativenn.onnx._description import widened
+from nativenn.onnx._export.builder import Builder, Symbol, shape_of_operand, type_of_operand
+from nativenn.onnx._export.rules.table import BROADCASTS, RULES, rule
 from nativenn.onnx._interpreter import Program
 from nativenn.onnx._operators.recurrent import GRU_ORDER, LSTM_ORDER, gate_rows
 from nativenn.ops._base import BOOL
@@ -27,6 +29,9 @@ def matmul(b: Builder, x: Any, y: Any, trans_a: bool = False, trans_b: bool = Fa
     left = _swapped(b, x) if trans_a else b.typed(x)
     right = _swapped(b, y) if trans_b else b.typed(y)
     return b("MatMul", left, right)
+
+
+BROADCASTS["matmul"] = lambda *pair: [Spec(shape_of_operand(x)[:-2], INT64) for x in pair]
 
 
 @rule
@@ -68,7 +73,8 @@ def rms_norm(b: Builder, x: Any, weight: Any, eps: float) -> str:
 def group_norm(b: Builder, x: Any, groups: int, weight: Any, bias: Any, eps: float) -> str:
     """ONNX's own operator finds the variance in one pass, which loses digits."""
     x, column = b.typed(x), [-1] + [1] * (b.result.ndim - 2)
-    sets = b("Reshape", x, [0, fixed(groups), -1])
+    sets = b("Reshape", x, [0, groups, -1])
+    groups = fixed(groups)
     vectors = b.typed(np.ones(groups)), b.typed(np.zeros(groups))
     y = b("Reshape", b("InstanceNormalization", sets, *vectors, epsilon=eps), b("Shape", x))
     for op, vector in ("Mul", weight), ("Add", bias):
@@ -82,23 +88,21 @@ def attention(
 ) -> str:
     q, k, v = map(b.symbol, (q, k, v))
     keys, values, never = _swapped(b, k), v.name, b.typed(-math.inf)
-    if q.shape[1] != k.shape[1]:
-        heads = b.ints(np.arange(fixed(q.shape[1])) // (q.shape[1] // fixed(k.shape[1])))
+    if not same(q.shape[1], k.shape[1]):
+        heads = b("Div", b.range(0, q.shape[1]), [q.shape[1] // k.shape[1]])
         keys, values = (b("Gather", t, heads, axis=1) for t in (keys, values))
-    scale = across(lambda width: width**-0.5, q.shape[3]) if scale is None else scale
+    scale = q.shape[3] ** -0.5 if scale is None else scale
     scores = b("Mul", b("MatMul", q, keys), b.typed(scale))
     if mask is not None:
-        sample = first(mask)
-        if (sample.dtype if type(sample) is Symbol else np.asarray(sample).dtype) == BOOL:
+        if type_of_operand(mask) == BOOL:
             scores = b("Add", scores, b("Where", b.typed(mask, BOOL), b.typed(0), never))
         else:
             scores = b("Add", scores, b.typed(mask))
     if causal:
-        count, queries = b.typed(k.shape[2], INT64), b.typed(q.shape[2], INT64)
-        last = b("Range", b("Sub", count, queries), count, b.typed(1, INT64))
+        last = b.range(k.shape[2] - q.shape[2], k.shape[2])
         seen = b("LessOrEqual", b.range(0, k.shape[2]), b("Unsqueeze", last, [1]))
         scores = b("Add", scores, b("Where", seen, b.typed(0), never))
-    if mask is None and not (causal and q.shape[2] != k.shape[2]):
+    if mask is None and (not causal or same(q.shape[2], k.shape[2])):
         return b("MatMul", b("Softmax", scores), values)
     # A query that sees no key gives zeros, where a softmax would give NaN.
     blind, zero = b("Equal", b("ReduceMax", scores, [-1]), never), b.typed(0)
@@ -139,19 +143,13 @@ def _direction(reverse: bool) -> str:
 
 
 @rule
-def onnx_graph(b: Builder, program: Any, given: dict[str, Any]) -> list[str]:
+def onnx_graph(b: Builder, program: Program, given: dict[str, Any]) -> list[str]:
     """An imported graph's nodes are copied as they are, with new names for their values."""
-    # A graph with a fixed batch runs as it came for that size, and set free for the others.
-    programs: tuple[Program, ...] = program.values if type(program) is Varying else (program,)
-    description = next(p.description for p in programs if not getattr(p, "batch", 0))
+    description, own = program.description, program.dtype
     ports = description.given()
-    names = {port.name: b.typed(given[port.name], widened(port.dtype)) for port in ports}
-    names |= {name: b.constant(array) for name, array in description.constants.items()}
-    fresh = sorted(description.names() - names.keys() - {""})
-    names |= {"": "", **{name: b.names.fresh(f"{b.prefix}/{name}") for name in fresh}}
-    b.nodes += rewritten(description.nodes, lambda node: [node.renamed(names.__getitem__)])
-    b.opset = max(b.opset, description.opset)
-    own = programs[0].dtype
+    sources = {port.name: b.typed(given[port.name], widened(port.dtype)) for port in ports}
+    nodes, names = b.copied(description, sources)
+    b.nodes += nodes
     return [
         b.cast(names[port.name], own, b.dtype) if port.dtype == own else names[port.name]
         for port in description.outputs

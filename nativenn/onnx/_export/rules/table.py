@@ -1,14 +1,17 @@
 """The table of rules, by the name of the function or the operation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from nativenn._arguments import is_sequence
-from nativenn.onnx._export.varying import Symbol, fixed
+from nativenn.onnx._export.builder import Symbol
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
+
+BROADCASTS: dict[str, Callable[..., Sequence[Any]]] = {}
+"""For a function that broadcasts, what gives its result's first axes, given its arguments."""
 
 
 def rule(function: _Rule) -> _Rule:
@@ -19,5 +22,5 @@ def rule(function: _Rule) -> _Rule:
 
 def axes_of(x: Symbol, axis: Any) -> list[int]:
     """Return one axis, several, or for ``None`` all, counted from the front."""
-    given = range(x.ndim) if axis is None else fixed(axis) if is_sequence(axis) else [fixed(axis)]
+    given = range(x.ndim) if axis is None else axis if is_sequence(axis) else [axis]
     return [int(i) % x.ndim for i in given]

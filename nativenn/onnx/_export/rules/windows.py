@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._arguments import FLOAT64, INT64, is_sequence
+from nativenn._arguments import INT64, is_sequence
 from nativenn._dispatch.registry import get_backend
-from nativenn.onnx._export.builder import Builder
+from nativenn._lengths import Length, fixed, present, symbols_in
+from nativenn._lengths.sameness import same, same_shape
+from nativenn.onnx._export.builder import Builder, Symbol
 from nativenn.onnx._export.rules.table import rule
-from nativenn.onnx._export.varying import Symbol, Varying, first, fixed
 from nativenn.traits.window import Pairs, Window, resolve_window
 
 
@@ -17,8 +18,8 @@ def _each(setting: Any, axes: int) -> tuple[Any, ...]:
 
 
 def _window(x: Symbol, *settings: Any, **pooling: bool) -> Window:
-    """Return the window over ``x`` in the first probe. Only ``"same"`` pads others differently."""
-    spatial = tuple(first(length) for length in x.shape[2:])
+    """Return the window at the present lengths. Only ``"same"`` pads others differently."""
+    spatial = tuple(map(present, x.shape[2:]))
     return resolve_window("export", spatial, *fixed(settings), **pooling)[0]
 
 
@@ -37,12 +38,12 @@ def _attributes(window: Window) -> dict[str, Any]:
 
 
 def _is_free(x: Symbol) -> bool:
-    return any(type(length) is Varying for length in x.shape[2:])
+    return bool(symbols_in(x.shape[2:]))
 
 
 def _padding_varies(x: Symbol, window: Window, padding: Any) -> bool:
     axes = zip(x.shape[2:], window.kernel, window.stride, strict=True)
-    return padding == "same" and any(type(n) is Varying and min(k, s) > 1 for n, k, s in axes)
+    return padding == "same" and any(isinstance(n, Length) and min(k, s) > 1 for n, k, s in axes)
 
 
 def _suits_auto_pad(window: Window) -> bool:
@@ -125,9 +126,8 @@ def conv_transpose(
     return b("ConvTranspose", x, weight, bias, group=groups, **attributes)
 
 
-def _is_global(b: Builder, x: Symbol, kernel: Any, padding: Any) -> bool:
-    covers = _each(kernel, x.ndim - 2) == x.shape[2:] and set(b.result.shape[2:]) == {1}
-    return covers and padding in (0, "valid")
+def _is_global(x: Symbol, kernel: Any, padding: Any) -> bool:
+    return same_shape(_each(kernel, x.ndim - 2), x.shape[2:]) and fixed(padding) in (0, "valid")
 
 
 @rule
@@ -135,7 +135,7 @@ def max_pool(
     b: Builder, x: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> str:
     x = b.symbol(x)
-    if _is_global(b, x, kernel, padding) and _is_free(x):
+    if _is_global(x, kernel, padding) and _is_free(x):
         return b("GlobalMaxPool", x)
     window = _window(x, kernel, stride, padding, dilation, ceil_mode=ceil_mode, pooling=True)
     attributes = _attributes(window)
@@ -161,7 +161,7 @@ def avg_pool(
     count_include_pad: bool,
 ) -> str:
     x = b.symbol(x)
-    if _is_global(b, x, kernel, padding):
+    if _is_global(x, kernel, padding):
         return b("GlobalAveragePool", x)
     window = _window(x, kernel, stride, padding, 1, ceil_mode=ceil_mode, pooling=True)
     attributes, counts = _attributes(window), int(fixed(count_include_pad))
@@ -190,11 +190,12 @@ def avg_pool(
 
 @rule
 def adaptive_avg_pool(b: Builder, x: Symbol, lengths: Any) -> str:
+    lengths = fixed(lengths)
     if lengths == (1, 1):
         return b("GlobalAveragePool", x)
     y = x.name
     for axis, count in enumerate(lengths, 2):
-        if count is not None and count != x.shape[axis]:
+        if count is not None and not same(count, x.shape[axis]):
             # Input i is in window j if i + 1 > j * n / m, and i < (j + 1) * n / m.
             n, m = b.typed(x.shape[axis], INT64), b.typed(count, INT64)
             starts = b("Mul", b.range(0, x.shape[axis]), m)
@@ -217,15 +218,11 @@ def _along(b: Builder, x: str, matrix: str, axis: int, axes: int) -> str:
 @rule
 def interpolate(b: Builder, x: Any, size: Any, factor: Any, mode: str, align_corners: bool) -> str:
     x, axes = b.symbol(x), b.result.ndim - 2
-    factors = None if factor is None else fixed(_each(factor, axes))
+    factors = None if factor is None or symbols_in(factor) else _each(factor, axes)
     if mode == "nearest" and factors and all(f == int(f) for f in factors):
         placing = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         return b("Resize", x, None, b.typed((1, 1, *factors), "float32"), **placing)
-    if factors and _is_free(x):
-        old = b.cast(b("Shape", x, start=2), INT64, FLOAT64)
-        lengths = b.cast(b("Mul", old, b.typed(factors, FLOAT64)), FLOAT64, INT64)
-    else:
-        lengths = b.ints(b.result.shape[2:])
+    lengths = b.ints(b.result.shape[2:])
     if mode == "linear" or (mode == "cubic" and axes == 2):
         corners = "align_corners" if align_corners else "half_pixel"
         sizes = b("Concat", b("Shape", x, end=2), lengths, axis=0)
@@ -239,8 +236,8 @@ def interpolate(b: Builder, x: Any, size: Any, factor: Any, mode: str, align_cor
             places = b("Div", b("Mul", steps, b.typed(x.shape[axis], INT64)), new)
             y = b("Gather", y, places, axis=axis)
         else:
-            units, new = np.eye(fixed(x.shape[axis]))[None], fixed(b.result.shape[axis])
+            units, count = np.eye(fixed(x.shape[axis]))[None], fixed(b.result.shape[axis])
             resample = get_backend("numpy").interpolate
-            (taps,) = resample(units, new, mode=mode, align_corners=align_corners)
+            (taps,) = resample(units, count, mode=mode, align_corners=align_corners)
             y = _along(b, y, b.typed(taps.T), axis, x.ndim)
     return y
