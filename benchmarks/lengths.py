@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks import onnx_files as files
 from benchmarks.onnx_models import tokens
 from benchmarks.peers import ONNX, runtime
-from benchmarks.process import PRINT_PEAK, python
+from benchmarks.process import python
 from benchmarks.race import assert_agree
 from benchmarks.report import Figure
 from nativenn.onnx import InferenceSession
@@ -29,6 +29,7 @@ if {alone}:
     shapes = shapes[-1:]
 for i in np.random.default_rng(0).permutation(len(shapes)):
     session.run(None, {{"x": np.ones(shapes[i], "f4")}})
+print(*[line.split()[1] for line in open("/proc/self/status") if "VmRSS" in line])
 """
 
 
@@ -97,10 +98,9 @@ def stream(name, path, feeds, least):
 def memory():
     path = str(files.mobilenet_v2_of_any_size())
     many, one = (
-        float(python(_MEMORY.format(path=path, alone=alone) + PRINT_PEAK)) / 1024
-        for alone in (False, True)
+        float(python(_MEMORY.format(path=path, alone=alone))) / 1024 for alone in (False, True)
     )
-    title = f"Peak memory after 5,000 shapes, over the largest alone ({many:.0f} and {one:.0f} MB)"
+    title = f"Memory after 5,000 shapes, over the largest alone ({many:.0f} and {one:.0f} MB)"
     return Figure(title, many / one, most=1.2)
 
 
