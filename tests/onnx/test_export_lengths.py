@@ -79,7 +79,7 @@ def test_the_last_two_queries_of_one(path):
     assert_exports(nn.Model(module, (8, 4)), path, sequences(1, 2, 3, 9), FREE)
 
 
-@pytest.mark.parametrize("built", [1, 2, 5])
+@pytest.mark.parametrize("built", [2, 5])
 @pytest.mark.parametrize(
     "function",
     [
@@ -87,16 +87,18 @@ def test_the_last_two_queries_of_one(path):
         lambda x: (y := x[:, None] * x[:, :, None]).reshape(x.shape[0], -1) / y.shape[1],
         lambda x: (y := x[:, -1:, None] @ x[..., None]) + y.shape[1],
         lambda x: ops.concat([x[:, -4::-1], x[:, :-4:-2], x[:, x.shape[1] - 4 :: -1]], 1),
+        lambda x: (y := ops.concat(ops.split(x, [1, -2], 1), 1)) / y.shape[1],
         lambda x: x[:, x.shape[1] // 2 - 1] + x[:, -x.shape[1]],
     ],
 )
 def test_lengths_that_broadcast_or_clamp_only_sometimes(function, built, path):
-    try:
-        model = nn.Model(Applying(function), (built, 4))
-    except ValueError:
-        assert built == 1
-        model = nn.Model(Applying(function), (3, 4))
+    model = nn.Model(Applying(function), (built, 4))
     assert_exports(model, path, sequences(2, 3, 4, 7), FREE)
+
+
+def test_a_model_that_was_built_for_length_one(path):
+    module = Applying(lambda x: (y := x[:, None] * x[:, :, None]).mean(1) / y.shape[2])
+    assert_exports(nn.Model(module, (1, 4)), path, sequences(1, 2, 7), FREE)
 
 
 def test_slices_that_are_empty_at_length_one(path):
@@ -167,6 +169,8 @@ def test_a_branch_becomes_an_if(module, path):
         (lambda x: x + TABLE[: x.shape[1]], r"axis 1 .* {line}takes .* ops\.take"),
         (lambda x: sum(ops.swapaxes(x, 0, 1)), "axis 1 .* {line}takes"),
         (lambda x: x * 2 ** (x.shape[1] - 3), "axis 1 .* {line}takes"),
+        (lambda x: x.astype("int8") + 60 * x.shape[1], "axis 1 .* {line}takes"),
+        (lambda x: x.astype("int64") ** (x.shape[1] - 3), "axis 1 .* {line}takes"),
         (lambda x: x if x.shape[1] < 2000 else x * int(x.shape[1]), "axis 1 .* {line}takes"),
         (lambda x: x if x.shape[1] < 9 else x[0], "axis 1 .* {line}branches .* differ"),
         (lambda x: x if x.shape[1] < 9 else x @ TABLE, "axis 1 .* {line}branches .* be traced"),

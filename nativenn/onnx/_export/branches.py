@@ -20,7 +20,7 @@ from nativenn.onnx._export.lengths import Answers, Decision, ExportScope
 from nativenn.onnx._export.recorder import Recorder
 
 _MAX_PATHS = 16
-_MAX_TRACES = 1000
+_MAX_TRACES = 500
 
 _FIXED = (
     "takes it for a plain number, as len, int, range, NumPy and f-strings do; write x.shape[0] for "

@@ -14,7 +14,7 @@ from nativenn._graph.node import INPUT, Node
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn._graph.trees import flatten, mapped
-from nativenn._lengths import Length, larger, present, smaller, symbols_in
+from nativenn._lengths import Length, fixed, larger, present, smaller, symbols_in
 from nativenn._lengths.sameness import same
 from nativenn.onnx._description import Description
 from nativenn.onnx._export.builder import shape_of_operand
@@ -69,6 +69,13 @@ class Recorder:
             given, results = _arguments(f, args, kwargs), flatten(own)[0]
             if name in BROADCASTS:
                 own.shape = _broadcast_shape(own.shape, BROADCASTS[name](*given))
+                if own.dtype != bool:
+                    fixed(_lengths_that_decide_the_type(name, given))
+            elif name == "split" and shape_of_operand(given[1]):
+                for t in results:  # At other lengths, two of the indices may cross.
+                    shape = list(t.shape)
+                    shape[given[2]] = larger(shape[given[2]], 0)
+                    t.shape = tuple(shape)
             elif name == "onnx_graph":
                 program, tensors = given
                 if lengths.fixes[fixes:] or any(n.branches() for n in program.description.nodes):
@@ -132,6 +139,17 @@ def _plain(value: Any) -> Any:
     if isinstance(value, (Tensor, Length, type)):
         return value
     return np.asarray(value) if isinstance(value, range) or hasattr(value, "__array__") else value
+
+
+def _lengths_that_decide_the_type(name: str, operands: Sequence[Any]) -> list[Any]:
+    """A number widens integers that cannot hold it, and a negative power of them has floats."""
+    types = [x.dtype for x in operands if isinstance(x, Tensor) and x.dtype != bool]
+    if not types or any(dtype.kind == "f" for dtype in types):
+        return []
+    whole = [n for n in operands if symbols_in(n) and type(present(n)) is int]
+    if not any(dtype in (np.int32, np.int64) for dtype in types):
+        return whole
+    return [n for n in whole if name == "power" and n is operands[1] and larger(n, 0) is not n]
 
 
 def _broadcast_shape(traced: Shape, operands: Sequence[Any]) -> Shape:
