@@ -2,7 +2,7 @@
 
 ``NATIVENN_THREADS=0`` builds without threads.
 ``NATIVENN_CHECKED=1`` builds for finding memory faults: with bounds checks, AddressSanitizer,
-UBSan, and AVX-512's tiles as one more instruction set that runs on any CPU.
+UBSan, and two more instruction sets that run on any CPU: AVX-512's tiles, and a byte dot product.
 """
 
 import os
@@ -17,6 +17,7 @@ import numpy as np
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 PACKAGE = "nativenn.backends.native"
 NATIVE = Path(*PACKAGE.split("."))
@@ -44,16 +45,38 @@ class InstructionSet(NamedTuple):
     name: str
     vector_bytes: int
     tile_vectors: int  # a tile is six rows of these: 2 fit 16 registers, and 4 fit 32
-    features: tuple[str, ...] = ()  # as both -m and __builtin_cpu_supports name them
+    features: tuple[str, ...] = ()  # as -m names them
+    floats: str = (
+        ""  # the set whose float kernels it shares, if it only adds a dot product of bytes
+    )
+
+    def with_byte_dot(self, name: str, *features: str) -> "InstructionSet":
+        return self._replace(name=name, features=(*self.features, *features), floats=self.name)
+
+    @property
+    def flags(self) -> list[str]:
+        if "dotprod" in self.features:
+            return ["-march=armv8.2-a+dotprod"]
+        # These keep unaligned loads whole, and allow PREFETCHW, which older CPUs pass over.
+        tuning = ["-mtune=haswell", "-mprfchw"] if self.features else []
+        return [*(f"-m{feature}" for feature in self.features), *tuning]
 
 
 # The last one that the CPU supports is the default.
-INSTRUCTION_SETS = [InstructionSet("baseline", 16, 2 if "x86_64" in TARGETS else 4)]
+BASELINE = InstructionSet("baseline", 16, 2 if "x86_64" in TARGETS else 4)
+INSTRUCTION_SETS = [BASELINE]
 if CHECKED:
-    INSTRUCTION_SETS.insert(0, InstructionSet("avx512_tiles", 64, 4))
+    TILES = InstructionSet("avx512_tiles", 64, 4)
+    INSTRUCTION_SETS[:0] = [TILES, BASELINE.with_byte_dot("byte_dot_tiles")]
 if X86:
-    INSTRUCTION_SETS.append(InstructionSet("avx2", 32, 2, ("avx2", "fma")))
-    INSTRUCTION_SETS.append(InstructionSet("avx512", 64, 4, ("avx512f", "fma")))
+    AVX2 = InstructionSet("avx2", 32, 2, ("avx2", "fma", "f16c"))
+    AVX512 = InstructionSet("avx512", 64, 4, ("avx512f", "avx512bw", "fma"))
+    INSTRUCTION_SETS += [AVX2, AVX2.with_byte_dot("avx_vnni", "avxvnni")]
+    INSTRUCTION_SETS += [AVX512, AVX512.with_byte_dot("avx512_vnni", "avx512vnni")]
+if {"aarch64", "arm64"} >= TARGETS:
+    INSTRUCTION_SETS.append(BASELINE.with_byte_dot("neon_dot", "dotprod"))
+# runtime/instruction_sets.h tests for these, and __builtin_cpu_supports for the others.
+OWN_TESTS = ("f16c", "avxvnni", "dotprod")
 
 # None of these changes a result. They free the compiler to vectorise comparisons and sqrt.
 FLAGS = ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-fstrict-aliasing", "-fno-wrapv"]
@@ -82,10 +105,12 @@ class BuildNative(build_ext):
     def build_extensions(self) -> None:
         work = Path(self.build_temp)
         work.mkdir(parents=True, exist_ok=True)
-        self.write_instruction_sets(work / "each_instruction_set.h")
-        jobs = [(work, isa, bits) for isa in INSTRUCTION_SETS for bits in (32, 64)]
+        sets = [isa for isa in INSTRUCTION_SETS if not isa.floats or self.knows(work, isa)]
+        self.write_instruction_sets(work / "each_instruction_set.h", sets)
+        jobs = [(isa, kind) for kind in ("32", "64") for isa in sets if not isa.floats]
+        jobs += [(isa, "quantized") for isa in sets]
         with ThreadPoolExecutor(self.parallel) as pool:
-            kernels = list(pool.map(lambda job: self.compile_kernels(*job), jobs))
+            kernels = list(pool.map(lambda job: self.compile_kernels(work, *job), jobs))
         for extension in self.extensions:
             own = MODULE_FLAGS.get(extension.name.rpartition(".")[2], ())
             extension.extra_compile_args = [*FLAGS, *own]
@@ -96,37 +121,57 @@ class BuildNative(build_ext):
                 extension.depends = [*extension.depends, *kernels]
         super().build_extensions()
 
-    def write_instruction_sets(self, header: Path) -> None:
-        """List each instruction set as X(name, whether this CPU and its OS support it)."""
+    def knows(self, work: Path, isa: InstructionSet) -> bool:
+        """Say whether the compiler has a set's flags. GCC before 11 lacks AVX-VNNI."""
+        probe = work / "probe.c"
+        probe.write_text("int probe;\n")
+        try:
+            self.compiler.compile([str(probe)], str(work), extra_postargs=isa.flags)
+        except CompileError:
+            return False
+        return True
+
+    def write_instruction_sets(self, header: Path, sets: list[InstructionSet]) -> None:
+        """List each as X(name, whose float kernels, whether this CPU and its OS support it)."""
         rows = []
-        for isa in INSTRUCTION_SETS:
-            tests = [f'__builtin_cpu_supports("{feature}")' for feature in isa.features]
-            rows.append(f"X({isa.name}, {' && '.join(tests) or 1})")
+        for isa in sets:
+            tests = [
+                f"has_{feature}()"
+                if feature in OWN_TESTS
+                else f'__builtin_cpu_supports("{feature}")'
+                for feature in isa.features
+            ]
+            rows.append(f"X({isa.name}, {isa.floats or isa.name}, {' && '.join(tests) or 1})")
         header.write_text(f"#define EACH_INSTRUCTION_SET(X) {' '.join(rows)}\n")
 
-    def compile_kernels(self, work: Path, isa: InstructionSet, bits: int) -> str:
-        table = f"nativenn_{isa.name}_{bits}"
-        source, folder = str(SIMD / "kernels.c"), str(work / table)
-        (target,) = self.compiler.object_filenames([source], output_dir=folder)
-        changed = max(path.stat().st_mtime for path in [Path(__file__), *SIMD.glob("*.[ch]")])
+    def compile_kernels(self, work: Path, isa: InstructionSet, kind: str) -> str:
+        """Compile the micro-kernels for floats of "32" or "64" bits, or the "quantized" ones."""
+        table = f"nativenn_{isa.name}_{kind}"
+        macros = {
+            "TABLE": table,
+            "VECTOR_BYTES": isa.vector_bytes,
+            "TILE_VECTORS": isa.tile_vectors,
+        }
+        if kind == "quantized":
+            source, contraction = SIMD / "quantized" / "quantized.c", "off"
+            macros["BYTE_DOT"] = int(bool(isa.floats))
+        else:
+            source, contraction = SIMD / "kernels.c", "fast"
+            macros["REAL_BITS"] = kind
+        folder = str(work / table)
+        (target,) = self.compiler.object_filenames([str(source)], output_dir=folder)
+        read = [Path(__file__), *SIMD.glob("*.h"), *source.parent.glob("*.[ch]")]
+        changed = max(path.stat().st_mtime for path in read)
         if self.force or not os.path.exists(target) or os.path.getmtime(target) < changed:
-            macros = {
-                "TABLE": table,
-                "REAL_BITS": bits,
-                "VECTOR_BYTES": isa.vector_bytes,
-                "TILE_VECTORS": isa.tile_vectors,
-            }
-            flags = [*FLAGS, "-ffp-contract=fast", "-Wno-psabi"]
+            flags = [*FLAGS, f"-ffp-contract={contraction}", "-Wno-psabi", *isa.flags]
             flags += [] if CHECKED else ["-O2"]  # the kernels are unrolled and vectorised by hand
-            flags += [f"-m{feature}" for feature in isa.features]
-            # These keep unaligned loads whole, and allow PREFETCHW, which older CPUs pass over.
-            flags += ["-mtune=haswell", "-mprfchw"] if isa.features else []
-            self.compiler.compile([source], folder, list(macros.items()), extra_postargs=flags)
+            self.compiler.compile([str(source)], folder, list(macros.items()), extra_postargs=flags)
         return target
 
 
 def extensions() -> list[Extension]:
-    headers = [str(SIMD / "kernels.h"), *map(str, RUNTIME.glob("*.h"))]
+    tables = [SIMD / "kernels.h", SIMD / "quantized" / "quantized.h"]
+    headers = [*map(str, tables), *map(str, RUNTIME.glob("*.h"))]
     folders = [str(SIMD), str(RUNTIME), np.get_include()]
     macros = [
         ("NPY_NO_DEPRECATED_API", OLDEST_NUMPY),

@@ -12,6 +12,7 @@ import numpy as np
 import nativenn
 
 _VECTORS = {"avx2": (32, ["-mavx2", "-mfma"]), "avx512": (64, ["-mavx512f", "-mfma"])}
+_VECTORS |= {"avx_vnni": _VECTORS["avx2"], "avx512_vnni": _VECTORS["avx512"]}
 _CHAINS, _STEPS = 12, 400_000
 
 

@@ -20,12 +20,14 @@ from nativenn.traits.elementwise import (
     Scale,
     Sub,
 )
+from nativenn.traits.integer import IntegerProduct
 from nativenn.traits.linalg import Bias, Gemm, Linear
 from nativenn.traits.loss import CrossEntropy, Mse
 from nativenn.traits.movement import Gather, Slice, Transpose
 from nativenn.traits.norm import BatchNorm, ChannelsLastBatchNorm
 from nativenn.traits.optim import Adam, Sgd
 from nativenn.traits.pool import AvgPool2d, AvgPool3d, MaxPool2d, MaxPool3d
+from nativenn.traits.quantized import Quantized
 from nativenn.traits.recurrent import Gru, Lstm
 from nativenn.traits.reduction import Reduce
 from nativenn.traits.resample import Interpolate, PaddingCopy2d
@@ -59,6 +61,7 @@ __all__ = [
     "Gru",
     "Heads",
     "Im2col",
+    "IntegerProduct",
     "Interpolate",
     "LayerNorm",
     "Linear",
@@ -69,6 +72,7 @@ __all__ = [
     "Mse",
     "Mul",
     "PaddingCopy2d",
+    "Quantized",
     "ReLU",
     "Reduce",
     "RmsNorm",

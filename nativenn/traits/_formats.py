@@ -252,10 +252,10 @@ def pack_integers(
 
 def separated(packed: Array, filters: int) -> Array:
     """Return ``(filters, ..., steps * n)`` for panels ``(panels, ..., steps, 16, n)``."""
-    panels, *taps, steps, _, width = packed.shape
+    panels, *taps, steps, lanes, width = packed.shape
     whole_lanes = np.ascontiguousarray(packed).view(f"u{width * packed.itemsize}")[..., 0]
     lines = np.ascontiguousarray(np.moveaxis(whole_lanes, -1, 1))
-    return lines.reshape(panels * LANES, *taps, steps)[:filters].view(packed.dtype)
+    return lines.reshape(panels * lanes, *taps, steps)[:filters].view(packed.dtype)
 
 
 def _interleaved(lines: Array, width: int, out: Array | None = None) -> Array:

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import nativenn
 from nativenn.backends.native import NativeBackend
+from nativenn.traits._formats import FORMATS, pack_integers, pack_weight, quantize_weight
 
 USABLE = NativeBackend().info()["usable instruction sets"].split(", ")
 ORACLE = nativenn.get_backend("numpy")
@@ -333,3 +334,38 @@ def test_gathers_of_many_short_lines(agree, dtype, seed):
     indices = rng.integers(channels, size=channels)
     dy = integers(rng, dtype, lines, channels)
     agree("take_backward", dy, indices, dy.shape, axis=1)
+
+
+def test_integer_products(agree, seed):
+    rng = np.random.default_rng(seed)
+    size, kernel, geometry = window(rng, 2)
+    groups, channels, filters = 1 + seed % 3 // 2, length(rng, 24), length(rng, 150)
+    images = (2, *size, groups * channels), (groups * filters, *kernel, channels)
+    m, k, n = length(rng, 700), length(rng, 1500), length(rng, 600)
+    for op, (x, w), options in [
+        ("integer_conv2d", images, {"kernel_size": kernel, "groups": groups, **geometry}),
+        ("integer_linear", ((m, k), (n, k)), {}),
+    ]:
+        x = rng.integers(256, size=x).astype(("uint8", "int8", "float32")[(seed + m) % 3])
+        weight = pack_integers(
+            rng.integers(256, size=w, dtype="uint8"), 7, groups=options.get("groups", 1)
+        )
+        agree(op, x, np.float32([1, 5]), *weight, None, dtype="int32", **options)
+        scales = rng.random(w[0], np.float32) / 1e4
+        agree(op, x, np.float32([1, 5]), *weight, scales, dtype="uint8", out_zero=9, **options)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_products_with_fewer_bits(agree, seed, format):
+    rng = np.random.default_rng(seed)
+    size, kernel, geometry = window(rng, 2)
+    channels, k, by_row = length(rng, 40), length(rng, 1500), format == "int8" and seed % 2 == 0
+    for op, x, shape, options in [
+        ("quantized_conv2d", (1, *size, channels), (length(rng, 90), *kernel, channels), geometry),
+        ("quantized_linear", (length(rng, 500), k), (length(rng, 200), k), {}),
+    ]:
+        x, w = integers(rng, "float32", *x), integers(rng, "float32", *shape)
+        # With these in each block, every scale is 1.
+        x[..., ::32], w[..., ::32] = 127, -8 if format == "int4" else 127
+        weight = pack_weight(*quantize_weight(w, format, by_filter=by_row), format)
+        agree(op, x, *weight, format=format, filters=len(w), by_row=by_row, **options)

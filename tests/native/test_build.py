@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-X86 = [("baseline", 2), ("avx2", 2), ("avx512", 4)]
-ARM = [("baseline", 4)]
+X86 = [("baseline", 2), ("avx2", 2), ("avx_vnni", 2), ("avx512", 4), ("avx512_vnni", 4)]
+ARM = [("baseline", 4), ("neon_dot", 4)]
 
 
 @pytest.mark.parametrize(

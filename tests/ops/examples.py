@@ -7,6 +7,7 @@ import pytest
 
 import nativenn
 from nativenn.check import Case, list_cases
+from nativenn.traits._formats import pack_integers, pack_weight
 from nativenn.traits._kernel import KERNELS
 from nativenn.traits.recurrent import GRU_SAVED, LSTM_SAVED
 
@@ -38,6 +39,8 @@ def _example(op, dtype, n, c):
     def like(*names):
         return {name: t(n, c, 5) for name in names}
 
+    if op.startswith(("quantized", "integer")):
+        return _fewer_bits(op, rng, dtype, n, c)
     if op.startswith(("conv2d_nhwc", "winograd")):
         return _channels_last(op, t, n, c)
     if op.startswith(("conv", "max_pool", "avg_pool")):
@@ -118,6 +121,8 @@ def _example(op, dtype, n, c):
         "take_backward": {"dy": t(n, c, 2, 2), "input_shape": (n, c, 5), **picks},
         "batch_norm_nhwc": {"x": t(n, 5, c), **stats, "bias": t(c), "residual": t(n, 5, c), **CLIP},
         "batch_norm_nhwc_backward": {**{f: t(n, 5, c) for f in ("dy", "x", "y")}, **stats, **CLIP},
+        "dynamic_quantizer": like("x"),
+        "requantize": {**like("x", "other"), **CLIP},
         "pack_filters": {"w": t(9 * n, c, 2, 3)},
     }
     if op in examples:
@@ -170,6 +175,31 @@ def _channels_last(op, t, n, c):
         return {"x": t(*x), "dy": t(*y), "filter_shape": w, **geometry}
     epilogue = {"bias": t(4), "residual": t(*y), **CLIP}
     return {"x": t(*x), "w": t(*w), "filters": 4, **epilogue, **geometry}
+
+
+def _fewer_bits(op, rng, dtype, n, c):
+    """These work in float32 in both types, so their examples have values that never round."""
+
+    def t(*shape):
+        return (rng.integers(-127, 128, shape) / 128).astype(dtype)
+
+    is_conv = "conv" in op
+    x, y = (t(n, 4, 5, c), (n, 2, 3, 20)) if is_conv else (t(n, 5, c), (n, 5, 20))
+    x[..., :1] = 127 / 128
+    values = rng.integers(1, 8, (20, 3, 3, c) if is_conv else (20, c)).astype("int8")
+    scales = np.float32(2.0 ** rng.integers(-5, -2, 20))
+    options = {"bias": t(20), "residual": t(*y), **CLIP}
+    options |= {"stride": 2, "padding": 1} if is_conv else {}
+    if op.startswith("integer"):
+        w, offsets = pack_integers(values, 2, bias=5)
+        weight = {"w": w, "offsets": offsets, "scales": scales.astype(dtype), "signed": False}
+        options |= {"kernel_size": 3} if is_conv else {}
+        return {"x": x, "quantizer": np.array([1 / 64, 100], dtype), **weight, **options}
+    w, scales = pack_weight(values, scales[:, None], "int8")
+    weight = {"w": w, "scales": scales.astype(dtype), "format": "int8"}
+    if op == "quantized_take":
+        return {**weight, "indices": rng.integers(20, size=(n, 5)), "shape": (20, c)}
+    return {"x": x, **weight, "filters": 20, "by_row": False, **options}
 
 
 def _attention(op, t, n, c):

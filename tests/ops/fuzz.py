@@ -178,6 +178,7 @@ def check(backend, oracle, op, seed):
         assert_all_exact(results, expected)
     elif comparable:
         narrow = any(t.dtype == "float32" for t in tensors(args).values())
+        narrow |= op.startswith("quantized")  # These compute in float32 in either type.
         assert_all_rounded(results, expected, "float32" if narrow else "float64")
     return "answer"
 

@@ -77,7 +77,7 @@ def test_tensor_must_be_a_plain_array(backend, op):
             assert_refused(backend, op, replaced(args, name, wrong), TypeError, name, "tensor")
 
 
-@operations(lambda op, args: len(tensors(args)) > 1)
+@operations(lambda op, args: len(tensors(args)) > 1 and op != "dynamic_quantizer")
 def test_tensor_of_another_shape_is_never_broadcast(backend, op):
     """Only the entries of ``inputs`` are, and then not beyond the shape of ``out``."""
     args = with_out(op)

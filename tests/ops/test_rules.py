@@ -126,7 +126,7 @@ def test_nan_and_infinity_propagate(backend, op, dtype):
         assert_all_rounded(results, expected, dtype)
 
 
-@operations(lambda op, args: op != "argmax")
+@operations(lambda op, args: op not in ("argmax", "dynamic_quantizer"))
 def test_nan_is_never_hidden(backend, op):
     args = mapped(example(op), lambda t: np.full_like(t, NAN) if t.dtype.kind == "f" else t)
     assert np.isnan(run(backend, op, args)[0]).any()

@@ -12,6 +12,7 @@ from nativenn.backends.native.movement import NativeMovement
 from nativenn.backends.native.norm import NativeNorm
 from nativenn.backends.native.optim import NativeOptim
 from nativenn.backends.native.pool import NativePool
+from nativenn.backends.native.quantized import NativeQuantized
 from nativenn.backends.native.recurrent import NativeRecurrent
 from nativenn.backends.native.reduction import NativeReduction
 from nativenn.backends.native.resample import NativeResample
@@ -38,6 +39,7 @@ class NativeBackend(
     NativeMovement,
     NativeAttention,
     NativeRecurrent,
+    NativeQuantized,
 ):
     """Every trait, vectorised for this CPU and threaded."""
 

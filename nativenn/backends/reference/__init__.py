@@ -10,12 +10,14 @@ from nativenn.backends.reference.broadcast import Broadcast
 from nativenn.backends.reference.channels_last import ChannelsLast
 from nativenn.backends.reference.conv import Conv
 from nativenn.backends.reference.elementwise import Elementwise
+from nativenn.backends.reference.integer import Integers
 from nativenn.backends.reference.linalg import Linalg
 from nativenn.backends.reference.loss import Loss
 from nativenn.backends.reference.movement import Movement
 from nativenn.backends.reference.norm import Norm
 from nativenn.backends.reference.optim import Optim
 from nativenn.backends.reference.pool import Pool
+from nativenn.backends.reference.quantized import FewerBits
 from nativenn.backends.reference.recurrent import Recurrent
 from nativenn.backends.reference.reduction import Reduction
 from nativenn.backends.reference.resample import Resample
@@ -41,6 +43,8 @@ class ReferenceBackend(
     Broadcast,
     Reduction,
     Movement,
+    FewerBits,
+    Integers,
 ):
     """Every trait, written to be read and not to be fast."""
 

@@ -1,6 +1,7 @@
 """Arithmetic that gives NaN or infinity, as IEEE 754 does, where Python would raise."""
 
 import math
+import struct
 from collections.abc import Iterable
 from itertools import starmap
 from operator import mul
@@ -15,6 +16,14 @@ def total(terms: Iterable[float]) -> float:
         return math.nan
     except OverflowError:  # of a partial sum, which later terms may bring back
         return total(term * 2.0**-64 for term in terms) * 2.0**64
+
+
+def single(x: float) -> float:
+    """Round to float32. A sum, product or quotient of two such then rounds as it does there."""
+    try:
+        return float(struct.unpack("<f", struct.pack("<f", x))[0])
+    except OverflowError:
+        return math.copysign(math.inf, x)
 
 
 def dot(a: Iterable[float], b: Iterable[float]) -> float:

@@ -14,12 +14,14 @@ from nativenn.backends.torch.broadcast import Broadcast
 from nativenn.backends.torch.channels_last import ChannelsLast
 from nativenn.backends.torch.conv import Conv
 from nativenn.backends.torch.elementwise import Elementwise
+from nativenn.backends.torch.integer import Integers
 from nativenn.backends.torch.linalg import Linalg
 from nativenn.backends.torch.loss import Loss
 from nativenn.backends.torch.movement import Movement
 from nativenn.backends.torch.norm import Norm
 from nativenn.backends.torch.optim import Optim
 from nativenn.backends.torch.pool import Pool
+from nativenn.backends.torch.quantized import FewerBits
 from nativenn.backends.torch.recurrent import Recurrent
 from nativenn.backends.torch.reduction import Reduction
 from nativenn.backends.torch.resample import Resample
@@ -45,6 +47,8 @@ class TorchBackend(
     Broadcast,
     Reduction,
     Movement,
+    FewerBits,
+    Integers,
 ):
     """Every trait, on `torch.Tensor`. ``device`` is ``"cpu"``, ``"cuda"`` or ``"cuda:N"``."""
 

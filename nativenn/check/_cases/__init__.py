@@ -13,6 +13,7 @@ from nativenn.check._cases import (
     norm,
     optim,
     pool,
+    quantized,
     recurrent,
     reduction,
     resample,
@@ -24,6 +25,7 @@ from nativenn.check._cases._operation import OperationCases
 _FAMILIES = (
     *(storage, linalg, elementwise, activation, loss, optim, conv, pool, resample, norm),
     *(broadcast, reduction, movement, sample_norm, attention, recurrent, channels_last),
+    quantized,
 )
 
 CATALOG: dict[str, OperationCases] = {

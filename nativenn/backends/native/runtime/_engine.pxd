@@ -1,4 +1,5 @@
 from ..simd._kernels cimport Kernels
+from ..simd._quantized cimport QuantizedKernels
 
 # The least work, in elements or multiply-adds, that repays waking one more thread. The first is
 # less than a lone call would want: a tensor that a product has shared out should stay on its cores.
@@ -14,6 +15,7 @@ cdef class Engine:
     cdef Py_ssize_t cache  # the bytes of one core's L2 cache
     cdef const Kernels* for_float
     cdef const Kernels* for_double
+    cdef const QuantizedKernels* quantized
 
     cdef const Kernels* kernels(self, size_t itemsize) noexcept
     cdef int threads_for(self, double work, double grain) except -1

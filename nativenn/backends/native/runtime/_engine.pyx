@@ -12,6 +12,7 @@ cdef extern from "instruction_sets.h":
         const char* name
         const Kernels* for_float
         const Kernels* for_double
+        const QuantizedKernels* quantized
         bint supported
 
     InstructionSet instruction_set(int index)
@@ -41,6 +42,7 @@ cdef class Engine:
         cdef InstructionSet entry = instruction_set(list(known).index(isa))
         self.isa, self.fixed_threads, self.cache = isa, threads, cache_bytes()
         self.for_float, self.for_double = entry.for_float, entry.for_double
+        self.quantized = entry.quantized
 
     @property
     def threads(self):

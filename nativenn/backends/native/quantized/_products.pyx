@@ -1,0 +1,252 @@
+"""Products and convolutions with packed weights of fewer bits.
+
+A task is some rows of the result, for some columns of one group. It lays out its rows of inputs,
+which stay in the L2 cache, and passes them over 64 filters at a time. Meanwhile its first tiles
+fetch the next 64.
+"""
+
+cimport numpy as np
+from libc.stdint cimport int32_t
+from libc.string cimport memset
+
+from .._arrays cimport data_of, size_of
+from .._geometry cimport Axis, axis_of
+from ..runtime._engine cimport COSTLY_GRAIN, PRODUCT_GRAIN, Engine
+from ..runtime._ranges cimport Range, aligned_share, ceil_div, reserve, round_up
+from ..runtime._scratch cimport scratch_for
+from ..runtime._thread_pool cimport parallel_for
+from ..simd._quantized cimport (
+    AS_FLOAT, AS_INT8, AS_INT32, BLOCK_TERMS, BYTE_TILE_COLUMNS, BYTE_TILE_ROWS, EXACT,
+    PANEL_FILTERS, Block, ByteTile, Ending,
+)
+from ._elements cimport element_of, kind_of, zero_point
+from ._rows cimport Source, fill_rows, quantize_pixel, reads_one_pixel
+
+cdef enum:
+    FLOAT_RUN = 256  # terms in one running sum of floats
+    MOST_ROWS = 192  # of a task
+    FEW_WEIGHTS = 32768  # bytes, which cost so little to read again that tasks are small
+    ROW_COST = 12  # of laying out one input, over that of reading one weight
+    READ_COST = 8  # of reading one weight, in multiply-adds
+    TILE_PANELS = BYTE_TILE_COLUMNS // PANEL_FILTERS
+
+cdef struct Job:
+    Source source
+    ByteTile tile  # and the ending, both as at the first row and column
+    Ending ending
+    Py_ssize_t batch, rows, groups, filters  # the filters of one group
+    Py_ssize_t row_parts, column_parts
+    Py_ssize_t blocks_at, spare_at, sums_at  # in the scratch, which starts with the rows
+
+np.import_array()
+
+
+def quantized(
+    Engine engine not None, np.ndarray out, np.ndarray x, np.ndarray w, np.ndarray scales,
+    np.ndarray bias, np.ndarray residual, format, bint by_row, tuple clip, window,
+):
+    cdef Job job
+    if not describe(&job, engine, out, x, w, 1, bias, residual, clip, window):
+        return
+    cdef Source* s = &job.source
+    cdef Py_ssize_t steps = w.shape[w.ndim - 3], taps = s.h.kernel * s.w.kernel
+    s.kind, s.by_row = kind_of(format), by_row
+    job.tile.steps = taps * steps
+    if scales is None:
+        s.pixels = x.data
+        s.run = s.pixel_bytes = s.channels * sizeof(float)
+        job.tile.block_steps = FLOAT_RUN
+    else:
+        s.floats = <float*>x.data if s.channels else NULL
+        s.run = s.pixel_bytes = round_up(s.channels, BLOCK_TERMS)
+        s.pixel_blocks = min(s.run, 1) if by_row else s.run // BLOCK_TERMS
+        s.staged = s.kernels.input_bytes[<int>s.kind] == 2
+        job.tile.blocks_per_row = taps * s.pixel_blocks
+        job.tile.block_steps = steps // max(s.pixel_blocks, 1)
+        if scales.shape[1] == 1:
+            job.ending.scales = <float*>scales.data
+        else:
+            job.tile.scales = <float*>scales.data
+    run(&job, engine)
+
+
+def integer(
+    Engine engine not None, np.ndarray out, np.ndarray x, np.ndarray quantizer, np.ndarray w,
+    np.ndarray offsets, np.ndarray scales, np.ndarray bias, np.ndarray residual, bint is_signed,
+    tuple clip, int out_zero, window,
+):
+    cdef Job job
+    if not describe(&job, engine, out, x, w, w.shape[0], bias, residual, clip, window):
+        return
+    cdef Source* s = &job.source
+    cdef Ending* ending = &job.ending
+    cdef bint has_floats = element_of(x) == AS_FLOAT
+    cdef int lowest = -128 if element_of(x) == AS_INT8 or has_floats and is_signed else 0
+    s.kind, s.staged, s.keeps_nan = EXACT, True, ending.element == AS_FLOAT
+    s.scale = (<float*>quantizer.data)[0]
+    s.zero = zero_point((<float*>quantizer.data)[1], lowest) - lowest - 128
+    s.pixel_bytes, s.run = s.channels, s.channels // job.groups
+    if has_floats and s.channels:
+        s.floats, s.pixel_blocks = <float*>x.data, 1
+    else:
+        s.pixels, s.flip = x.data, lowest + 128
+    s.fill = s.zero ^ s.flip
+    job.tile.steps = job.tile.block_steps = w.shape[2]
+    job.tile.blocks_per_row = 1
+    ending.scales, ending.out_zero, ending.x_zero = <float*>data_of(scales), out_zero, s.zero
+    ending.w_zeros = <int32_t*>offsets.data
+    ending.totals = ending.w_zeros + ending.stride
+    ending.integer_bias = ending.totals + ending.stride
+    run(&job, engine)
+
+
+cdef bint describe(
+    Job* job, Engine engine, np.ndarray out, np.ndarray x, np.ndarray w, Py_ssize_t groups,
+    np.ndarray bias, np.ndarray residual, tuple clip, window,
+) except -1:
+    """Fill in what all formats share, and say whether there is any work."""
+    if size_of(out) == 0:
+        return False
+    memset(job, 0, sizeof(Job))
+    cdef Source* s = &job.source
+    cdef Ending* ending = &job.ending
+    s.kernels, s.channels = engine.quantized, x.shape[x.ndim - 1]
+    ending.stride = out.shape[out.ndim - 1]
+    job.rows, job.groups, job.filters = size_of(out) // ending.stride, groups, ending.stride // groups
+    if window is None or s.channels == 0:
+        job.batch, s.h, s.w = 1, Axis(1, 1, 1, 1, 0, 0, 1), Axis(job.rows, job.rows, 1, 1, 0, 0, 1)
+    else:
+        inputs, outputs = (0, 0, x.shape[1], x.shape[2]), (0, 0, out.shape[1], out.shape[2])
+        job.batch = x.shape[0]
+        s.h, s.w = axis_of(inputs, outputs, window, 0), axis_of(inputs, outputs, window, 1)
+    job.tile.w = w.data
+    job.tile.panel_bytes = size_of(w) // (groups * ceil_div(job.filters, PANEL_FILTERS))
+    ending.out, ending.element = out.data, element_of(out)
+    ending.bias, ending.residual = <float*>data_of(bias), <float*>data_of(residual)
+    ending.low, ending.high = clip
+    return True
+
+
+cdef int run(Job* job, Engine engine) except -1:
+    cdef Source* s = &job.source
+    cdef Py_ssize_t row_bytes = s.h.kernel * s.w.kernel * s.run, size = 0
+    cdef double work = <double>(job.rows + READ_COST) * job.ending.stride * row_bytes
+    if s.pixel_blocks or s.kind == EXACT:
+        work /= 2
+    else:
+        work /= sizeof(float)
+    cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
+    if s.floats and not (reads_one_pixel(s) and job.groups == 1):
+        quantized_pixels = quantize_all(job, engine)  # which owns their memory until we return
+    job.tile.x_stride = round_up(row_bytes, 64)
+    if s.staged:
+        job.tile.x_stride *= s.kernels.input_bytes[<int>s.kind]
+    cut(job, threads, engine.cache)
+    cdef Py_ssize_t rows = aligned_share(job.rows, job.row_parts, 0, BYTE_TILE_ROWS).size
+    reserve(&size, rows * job.tile.x_stride)
+    job.blocks_at = reserve(&size, rows * job.tile.blocks_per_row * sizeof(Block))
+    job.spare_at = reserve(&size, row_bytes)
+    job.sums_at = reserve(&size, BYTE_TILE_ROWS * BYTE_TILE_COLUMNS * sizeof(float))
+    cdef Py_ssize_t tasks = job.row_parts * job.groups * job.column_parts
+    return parallel_for(multiply, job, tasks, threads, scratch_for(threads, size), work)
+
+
+cdef void cut(Job* job, int threads, Py_ssize_t cache) noexcept:
+    """Tasks side by side each lay out the same rows, and those above each other read the same
+    weights. So each factor of the thread count cuts whichever repeats less."""
+    cdef Py_ssize_t tiles = ceil_div(job.rows, BYTE_TILE_ROWS)
+    cdef Py_ssize_t strips = ceil_div(job.filters, BYTE_TILE_COLUMNS)
+    cdef Py_ssize_t most = min(cache // 4 // max(job.tile.x_stride, 1), MOST_ROWS)
+    if job.tile.panel_bytes * ceil_div(job.filters, PANEL_FILTERS) <= FEW_WEIGHTS:
+        most = min(most, 4 * BYTE_TILE_ROWS)
+    cdef Py_ssize_t needed = ceil_div(tiles, max(most // BYTE_TILE_ROWS, 4))
+    cdef Py_ssize_t down = 1, across = 1, factor = 2
+    while threads > 1:
+        while threads % factor:
+            factor += 1
+        threads //= factor
+        if across * factor > strips or needed >= down * factor:
+            down *= factor
+        elif tiles >= down * factor and job.rows * ROW_COST * across > job.filters * down:
+            down *= factor
+        else:
+            across *= factor
+    job.row_parts, job.column_parts = min(round_up(needed, down), tiles), across
+
+
+cdef np.ndarray quantize_all(Job* job, Engine engine):
+    """Make the source one of bytes, and return the array that holds them."""
+    cdef Source* s = &job.source
+    cdef Py_ssize_t pixels = job.batch * s.h.size * s.w.size
+    cdef Py_ssize_t block_bytes = round_up(pixels * s.pixel_blocks * sizeof(Block), 64)
+    cdef np.npy_intp size = block_bytes + pixels * s.pixel_bytes + 64
+    cdef np.ndarray memory = np.PyArray_EMPTY(1, &size, np.NPY_UINT8, 0)
+    cdef char* start = memory.data + -<size_t>memory.data % 64
+    s.blocks, s.pixels = <Block*>start, start + block_bytes
+    parallel_for(quantize_some, s, pixels, engine.threads_for(pixels * s.channels, COSTLY_GRAIN))
+    s.floats = NULL
+    return memory
+
+
+cdef void quantize_some(const void* context, Range pixels, char* _) noexcept nogil:
+    cdef const Source* s = <Source*>context
+    cdef Py_ssize_t i
+    for i in range(pixels.start, pixels.start + pixels.size):
+        quantize_pixel(s, i, s.pixels + i * s.pixel_bytes, s.blocks + i * s.pixel_blocks)
+
+
+cdef void multiply(const void* context, Range tasks, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t task, group, part, first
+    cdef Range rows, columns
+    for task in range(tasks.start, tasks.start + tasks.size):
+        part = task // job.column_parts
+        group = part % job.groups
+        rows = aligned_share(job.rows, job.row_parts, part // job.groups, BYTE_TILE_ROWS)
+        columns = aligned_share(
+            job.filters, job.column_parts, task % job.column_parts, BYTE_TILE_COLUMNS
+        )
+        fill_rows(
+            &job.source, rows, group, scratch, job.tile.x_stride, <Block*>(scratch + job.blocks_at),
+            job.tile.blocks_per_row, scratch + job.spare_at,
+        )
+        first = columns.start
+        while first < columns.start + columns.size:
+            multiply_strip(job, rows, group, first, scratch)
+            first += BYTE_TILE_COLUMNS
+
+
+cdef void multiply_strip(
+    const Job* job, Range rows, Py_ssize_t group, Py_ssize_t first, char* scratch
+) noexcept nogil:
+    """The 64 columns from `first` of one group."""
+    cdef ByteTile tile = job.tile
+    cdef Ending ending = job.ending
+    cdef Py_ssize_t panels = ceil_div(job.filters, PANEL_FILTERS), panel = first // PANEL_FILTERS
+    cdef Py_ssize_t column = group * job.filters + first, row = 0, index = 0, at
+    cdef Py_ssize_t out_bytes = 4 if ending.element in (AS_FLOAT, AS_INT32) else 1
+    tile.columns, tile.sums = min(job.filters - first, BYTE_TILE_COLUMNS), scratch + job.sums_at
+    tile.w += (group * panels + panel) * tile.panel_bytes
+    if tile.scales:
+        tile.scales += first * tile.blocks_per_row
+    if ending.scales:
+        ending.scales += column
+    if ending.bias:
+        ending.bias += column
+    if ending.w_zeros:
+        ending.w_zeros += column
+        ending.totals += column
+        ending.integer_bias += column
+    while row < rows.size:
+        tile.rows, tile.x = min(rows.size - row, BYTE_TILE_ROWS), scratch + row * tile.x_stride
+        tile.blocks = <Block*>(scratch + job.blocks_at) + row * tile.blocks_per_row
+        tile.ahead = tile.w
+        if index < TILE_PANELS and panel + TILE_PANELS + index < panels:
+            tile.ahead += (TILE_PANELS + index) * tile.panel_bytes
+        at = (rows.start + row) * ending.stride + column
+        ending.out = job.ending.out + at * out_bytes
+        if ending.residual:
+            ending.residual = job.ending.residual + at
+        job.source.kernels.tile[<int>job.source.kind](&tile)
+        job.source.kernels.finish(&tile, &ending)
+        row, index = row + BYTE_TILE_ROWS, index + 1

@@ -1,0 +1,68 @@
+# quantized/quantized.h, which says what these do.
+
+from libc.stdint cimport int32_t, uint32_t
+
+
+cdef extern from "quantized/quantized.h":
+    enum:
+        BYTE_TILE_ROWS, BYTE_TILE_COLUMNS, PANEL_FILTERS, BLOCK_TERMS
+
+    ctypedef enum WeightKind:
+        BFLOAT16, FLOAT16, INT8, INT4, EXACT
+
+    ctypedef enum Element:
+        AS_FLOAT, AS_UINT8, AS_INT8, AS_INT32
+
+    ctypedef struct Block:
+        float scale
+        uint32_t sum
+
+    ctypedef struct ByteTile:
+        ptrdiff_t rows, columns
+        const char* x
+        ptrdiff_t x_stride
+        const Block* blocks
+        ptrdiff_t blocks_per_row
+        const char* w
+        ptrdiff_t panel_bytes, steps, block_steps
+        const float* scales
+        const char* ahead
+        void* sums
+
+    ctypedef struct Ending:
+        char* out
+        Element element
+        ptrdiff_t stride
+        const float* scales
+        const float* bias
+        const float* residual
+        float low, high
+        int out_zero
+        const int32_t* w_zeros
+        const int32_t* totals
+        const int32_t* integer_bias
+        int x_zero
+
+    ctypedef struct Values:
+        char* data
+        Element element
+        float scale
+        int zero
+
+    ctypedef void (*Tiler)(const ByteTile*) noexcept nogil
+
+    ctypedef struct QuantizedKernels:
+        int input_bytes[5]
+        int start_factors[5]
+        Tiler tile[5]
+        void (*finish)(const ByteTile*, const Ending*) noexcept nogil
+        void (*quantize)(char*, Block*, const float*, ptrdiff_t, int, int) noexcept nogil
+        int (*quantize_as)(char*, const float*, ptrdiff_t, float, int) noexcept nogil
+        uint32_t (*stage)(char*, const char*, ptrdiff_t, int) noexcept nogil
+        void (*span)(float*, const float*, ptrdiff_t) noexcept nogil
+        void (*requantize)(
+            const Values*, const Values*, const Values*, float, float, ptrdiff_t, ptrdiff_t
+        ) noexcept nogil
+        void (*widen)(
+            float*, const char*, ptrdiff_t, WeightKind, const float*, ptrdiff_t
+        ) noexcept nogil

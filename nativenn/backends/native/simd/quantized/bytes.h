@@ -1,0 +1,150 @@
+/* Vectors of narrow numbers. All that differs between instruction sets is in this file.
+ *
+ * Weights are unsigned and inputs signed, so that the weights' offset comes out with the inputs'
+ * sum. With BYTE_DOT, one instruction adds four products of bytes to each lane. Without it, both
+ * factors are widened to 16 bits: x86's older product of bytes saturates, except for int4. */
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
+typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef int16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES)));
+
+INLINE words load_words(const void *p) {
+    words v;
+    memcpy(&v, p, sizeof v);
+    return v;
+}
+
+INLINE void store_words(void *p, words v) { memcpy(p, &v, sizeof v); }
+INLINE words all_words(uint32_t x) { return (words){EACH_LANE(SAME, x)}; }
+INLINE vec to_float(words v) { return __builtin_convertvector((mask)v, vec); }
+
+INLINE words broadcast(const char *p) {
+    uint32_t x;
+    memcpy(&x, p, sizeof x);
+    return all_words(x);
+}
+
+/* This file is compiled without contraction, since the exact kernels round each step. */
+INLINE vec multiply_add(vec a, vec b, vec c) {
+#if defined(X86) && defined(__FMA__)
+    return X86(fmadd)(a, b, c);
+#elif defined(__aarch64__) && VECTOR_BYTES == 16
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+/* The products are written in assembly, because GCC copies each sum to and fro around the
+ * intrinsics, and then runs out of registers. */
+#if BYTE_DOT && defined(__ARM_FEATURE_DOTPROD)
+enum { DOT_OFFSET = 128 }; /* its factors are both signed, so it takes int8 weights less this */
+INLINE words byte_dot(words sum, words w, words x) {
+    return (words)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
+}
+#else
+enum { DOT_OFFSET = 0 };
+INLINE words byte_dot(words sum, words w, words x) {
+#if defined(__AVX512VNNI__)
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+#elif defined(__AVXVNNI__)
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+#else /* a stand-in, with which the checked build runs these paths on any CPU */
+    for (int shift = 0; shift < 32; shift += 8)
+        sum += (w >> shift & 255) * (words)((mask)(x << (24 - shift)) >> 24);
+#endif
+    return sum;
+}
+#endif
+
+/* Adds two products of int16 to each lane. */
+INLINE words pair_dot(words sum, words w, words x) {
+#if defined(X86) && VECTOR_BYTES > 16
+    words products;
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sum), "=&v"(products)
+            : "v"(w), "v"(x));
+    return sum;
+#elif defined(X86)
+    return (words)in_register((vec)(sum + (words)_mm_madd_epi16((__m128i)w, (__m128i)x)));
+#elif defined(__aarch64__) && VECTOR_BYTES == 16
+    const int16x8_t a = (int16x8_t)w, b = (int16x8_t)x;
+    return sum + (words)vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+#else
+    return sum + (words)(((mask)w >> 16) * ((mask)x >> 16)) +
+           (words)(((mask)(w << 16) >> 16) * ((mask)(x << 16) >> 16));
+#endif
+}
+
+/* Adds two products of bytes to each int16. A block of int4 adds 16, of at most 15 * 127. */
+#if !BYTE_DOT && defined(X86) && VECTOR_BYTES > 16
+#define NIBBLE_DOT 1
+INLINE words nibble_dot(words sum, words w, words x) {
+    words products;
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+            : "+v"(sum), "=&v"(products)
+            : "v"(w), "v"(x));
+    return sum;
+}
+#else
+#define NIBBLE_DOT 0
+#define nibble_dot byte_dot
+#endif
+
+/* These read or write one 16-bit number, or one byte, for each lane. */
+#define ELEMENT(i, p) (p)[i]
+#if defined(X86) && VECTOR_BYTES == 64
+INLINE words load_halves(const void *p) { return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
+INLINE vec load_float16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE words load_bytes(const void *p) { return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(p)); }
+INLINE void store_bytes(void *p, words v) { _mm_storeu_si128(p, _mm512_cvtepi32_epi8((__m512i)v)); }
+#elif defined(X86) && VECTOR_BYTES == 32
+INLINE words load_halves(const void *p) { return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
+INLINE vec load_float16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE words load_bytes(const void *p) {
+    int64_t eight;
+    memcpy(&eight, p, sizeof eight);
+    return (words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(eight));
+}
+INLINE void store_bytes(void *p, words v) {
+    const __m256i fours = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+    const __m128i both =
+        _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
+    memcpy(p, &both, LANES);
+}
+#else
+INLINE words load_halves(const void *p) {
+    uint16_t each[LANES];
+    memcpy(each, p, sizeof each);
+    return (words){EACH_LANE(ELEMENT, each)};
+}
+INLINE vec load_float16(const void *p) {
+#if defined(__aarch64__) && VECTOR_BYTES == 16
+    return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p)));
+#else
+    const words bits = load_halves(p), size = bits & 0x7fff;
+    const words normal = ((size << 13) + (112 << 23)) | ((words)((mask)size >= 0x7c00) & 0x7f800000);
+    const vec either = choose((mask)size < 0x400, to_float(size) * 0x1p-24f, (vec)normal);
+    return (vec)((words)either | (bits ^ size) << 16);
+#endif
+}
+INLINE words load_bytes(const void *p) { return (words){EACH_LANE(ELEMENT, (const uint8_t *)p)}; }
+INLINE void store_bytes(void *p, words v) {
+    UNROLLED for (int i = 0; i < LANES; i++) ((uint8_t *)p)[i] = v[i];
+}
+#endif
+
+INLINE words load_n_bytes(const char *p, ptrdiff_t n) {
+    if (n == LANES) return load_bytes(p);
+    char part[LANES] = {0};
+    return load_bytes(memcpy(part, p, n));
+}
+
+INLINE void store_n_bytes(char *p, words v, ptrdiff_t n) {
+    char part[LANES];
+    store_bytes(n == LANES ? p : part, v);
+    if (n < LANES) memcpy(p, part, n);
+}

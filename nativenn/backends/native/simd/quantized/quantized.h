@@ -1,0 +1,79 @@
+/* The micro-kernels for weights of fewer bits. Their floats are float32. */
+#ifndef NATIVENN_QUANTIZED_H
+#define NATIVENN_QUANTIZED_H
+#include <stddef.h>
+#include <stdint.h>
+
+enum { BYTE_TILE_ROWS = 6, BYTE_TILE_COLUMNS = 64, PANEL_FILTERS = 16, BLOCK_TERMS = 32 };
+
+/* The formats of weights. EXACT is int8's layout, with sums that stay integers. */
+typedef enum { BFLOAT16, FLOAT16, INT8, INT4, EXACT, WEIGHT_KINDS } WeightKind;
+typedef enum { AS_FLOAT, AS_UINT8, AS_INT8, AS_INT32 } Element;
+
+/* Some quantised inputs: their scale, and the sum of their int8 values. */
+typedef struct {
+    float scale;
+    uint32_t sum;
+} Block;
+
+typedef struct {
+    ptrdiff_t rows, columns; /* at most BYTE_TILE_ROWS and BYTE_TILE_COLUMNS */
+    const char *x;           /* floats, int8, or what `stage` has widened */
+    ptrdiff_t x_stride;
+    const Block *blocks; /* with a `sum` that has been multiplied by `start_factors` */
+    ptrdiff_t blocks_per_row;
+    const char *w; /* the first panel */
+    ptrdiff_t panel_bytes, steps, block_steps;
+    const float *scales; /* the first panel's for each block, or NULL */
+    const char *ahead;   /* weights to fetch for a later tile, at the pace of one panel */
+    void *sums;          /* BYTE_TILE_COLUMNS floats for each row, or int32 for EXACT */
+} ByteTile;
+
+/* What becomes of a tile's sums. Each pointer is at the tile's first column, or is NULL. */
+typedef struct {
+    char *out;
+    Element element;
+    ptrdiff_t stride; /* of out and residual, in elements */
+    const float *scales, *bias, *residual;
+    float low, high;
+    int out_zero;
+    /* For EXACT: the three rows of `offsets`, and the inputs' zero point as int8. */
+    const int32_t *w_zeros, *totals, *integer_bias;
+    int x_zero;
+} Ending;
+
+/* Floats, or bytes that stand for (byte - zero) * scale. */
+typedef struct {
+    char *data;
+    Element element;
+    float scale;
+    int zero;
+} Values;
+
+typedef void (*Tiler)(const ByteTile *);
+
+typedef struct {
+    /* The bytes of one input in a tile. Where that is 2, rows go through `stage`. */
+    int input_bytes[WEIGHT_KINDS];
+    /* Times a block's sum, this takes the weights' offset out of its products. */
+    int start_factors[WEIGHT_KINDS];
+    Tiler tile[WEIGHT_KINDS];
+    void (*finish)(const ByteTile *, const Ending *);
+    /* Quantises a row in blocks of BLOCK_TERMS, or whole, and pads it with zeros to such blocks.
+     * Each sum is multiplied by `factor`. */
+    void (*quantize)(char *to, Block *, const float *x, ptrdiff_t count, int is_whole, int factor);
+    /* Quantises to int8, and says whether there was a NaN. */
+    int (*quantize_as)(char *to, const float *x, ptrdiff_t count, float scale, int zero);
+    /* Copies bytes as int8 with the bits of `flip` inverted, or widens them, and returns their sum.
+     * It writes zeros up to a whole vector, of at most 64 inputs. */
+    uint32_t (*stage)(char *to, const char *x, ptrdiff_t count, int flip);
+    /* Finds the least and the greatest of 0 and the numbers. */
+    void (*span)(float range[2], const float *x, ptrdiff_t count);
+    /* Elements `start` to `start + count`. `b->data` may be NULL. */
+    void (*requantize)(const Values *out, const Values *a, const Values *b, float low, float high,
+                       ptrdiff_t start, ptrdiff_t count);
+    /* Widens the first terms of the filter whose first lane is at `w`. */
+    void (*widen)(float *to, const char *w, ptrdiff_t count, WeightKind, const float *scales,
+                  ptrdiff_t scale_stride);
+} QuantizedKernels;
+#endif

@@ -1,0 +1,82 @@
+/* Compares one build of the tiles for fewer bits with plain loops. It needs no Python, so
+ * .ci/portability runs it under emulation for the instruction sets that the CPU lacks. */
+#include "../../nativenn/backends/native/simd/quantized/quantized.c"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { TERMS = 96, BLOCKS = TERMS / BLOCK_TERMS, ROWS = BYTE_TILE_ROWS, COLUMNS = BYTE_TILE_COLUMNS };
+
+static float x[ROWS][TERMS], out[ROWS][COLUMNS], sums[ROWS][COLUMNS], ones[COLUMNS * BLOCKS];
+static int w[COLUMNS][TERMS];
+static char inputs[ROWS][4 * TERMS], packed[COLUMNS * TERMS * 2];
+static Block blocks[ROWS * BLOCKS];
+
+/* Draws the weights, which are whole numbers, and returns a panel's bytes. */
+static int pack(WeightKind kind) {
+    const int panel_bytes = PANEL_FILTERS * TERMS * (IS_FLOAT(kind) ? 4 : kind == INT4 ? 1 : 2) / 2;
+    memset(packed, 0, sizeof packed);
+    for (int c = 0; c < COLUMNS; c++)
+        for (int k = 0; k < TERMS; k++) {
+            char *panel = packed + c / PANEL_FILTERS * panel_bytes;
+            const int lane = c % PANEL_FILTERS, code = rand() % 256;
+            w[c][k] = kind == INT4 ? code % 16 - 8 : code - 128;
+            const uint32_t bits = ((words)splat(w[c][k]))[0];
+            const uint16_t half = kind == BFLOAT16 || !bits
+                                      ? bits >> 16
+                                      : (bits >> 16 & 0x8000) | (((bits >> 13) - (112 << 10)) & 0x7fff);
+            if (IS_FLOAT(kind)) memcpy(panel + k * 32 + lane * 2, &half, 2);
+            else if (kind == INT4) panel[k / 8 * 64 + lane * 4 + k % 4] |= code % 16 << (k & 4);
+            else panel[k / 4 * 64 + lane * 4 + k % 4] = code;
+        }
+    return panel_bytes;
+}
+
+/* Each block has 127, so that every scale is 1. */
+static void draw_row(int r, WeightKind kind) {
+    char bytes[TERMS], *to = TABLE.input_bytes[kind] == 1 && kind != EXACT ? inputs[r] : bytes;
+    for (int k = 0; k < TERMS; k++) x[r][k] = k % BLOCK_TERMS ? rand() % 255 - 127 : 127;
+    if (IS_FLOAT(kind)) {
+        memcpy(inputs[r], x[r], sizeof x[r]);
+    } else if (kind == EXACT) {
+        TABLE.quantize_as(to, x[r], TERMS, 1, 0);
+        blocks[r] = (Block){1, TABLE.stage(inputs[r], to, TERMS, 0)};
+    } else {
+        TABLE.quantize(to, blocks + r * BLOCKS, x[r], TERMS, 0, TABLE.start_factors[kind]);
+        if (to == bytes) TABLE.stage(inputs[r], to, TERMS, 0);
+    }
+}
+
+static bool is_right(WeightKind kind, int rows, int columns) {
+    int32_t w_zeros[COLUMNS], zeros[COLUMNS] = {0};
+    for (int c = 0; c < COLUMNS; c++) w_zeros[c] = 128;
+    for (int r = 0; r < rows; r++) draw_row(r, kind);
+    const int panel_bytes = pack(kind), steps = panel_bytes / (IS_FLOAT(kind) ? 32 : 64);
+    const ByteTile tile = {
+        rows, columns, inputs[0], sizeof inputs[0], blocks, BLOCKS, packed, panel_bytes, steps,
+        kind == EXACT ? steps : steps / BLOCKS, rows % 2 ? ones : NULL, packed, sums,
+    };
+    const Ending ending = {
+        (char *)out, AS_FLOAT, COLUMNS, .low = -INFINITY, .high = INFINITY,
+        .w_zeros = kind == EXACT ? w_zeros : NULL, .totals = zeros, .integer_bias = zeros,
+    };
+    TABLE.tile[kind](&tile);
+    TABLE.finish(&tile, &ending);
+    for (int r = 0; r < rows; r++)
+        for (int c = 0; c < columns; c++) {
+            float wanted = 0;
+            for (int k = 0; k < TERMS; k++) wanted += x[r][k] * w[c][k];
+            if (out[r][c] != wanted) return false;
+        }
+    return true;
+}
+
+int main(void) {
+    for (int i = 0; i < COLUMNS * BLOCKS; i++) ones[i] = 1;
+    for (int kind = 0; kind < WEIGHT_KINDS; kind++)
+        for (int rows = 1; rows <= ROWS; rows++)
+            for (int columns = 1; columns <= COLUMNS; columns += 7)
+                if (!is_right(kind, rows, columns))
+                    return printf("kind %d is wrong at %d by %d\n", kind, rows, columns), 1;
+    puts("the tiles are right");
+}
