@@ -71,9 +71,9 @@ def _rms_norm(
     if number is None or not number > 0:
         return None
     x, weight = run.tensor(x), None if weight is None else run.tensor(weight)
-    if weight is None or weight.shape == x.shape[-1:]:
-        return ops.rms_norm(x, weight, eps=number)  # type: ignore[no-any-return]
-    return ops.rms_norm(x, eps=number) * weight  # type: ignore[no-any-return]
+    is_vector = weight is None or (weight.ndim == 1 and weight.size == x.shape[-1])
+    y: Tensor = ops.rms_norm(x, weight if is_vector else None, eps=number)
+    return y if is_vector else y * weight
 
 
 def _gelu(nodes: Sequence[Node], x: Value, approximate: str = "none") -> Tensor | None:

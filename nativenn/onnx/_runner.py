@@ -71,9 +71,9 @@ class Runner:
         shapes = tuple(map(self._shape_of, self.inputs, arrays))
         space = model._idle.take()
         try:
-            replay = space.get(names, shapes) or space.bind(
-                names, shapes, partial(self._plan, names)
-            )
+            replay = space.get(names, shapes)
+            if replay is None:
+                replay = space.bind(names, shapes, partial(self._plan, names))
             space.runtime.batch = next(self._runs)
             return _answer(model.backend, replay, arrays)
         finally:

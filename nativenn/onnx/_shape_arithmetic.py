@@ -62,6 +62,10 @@ def _truncated_quotient(a: Any, b: Any) -> Any:
     return a // b if a >= 0 else -(-a // b)
 
 
+def _remainder(a: Any, b: Any, fmod: int = 0) -> Any:
+    return a - b * _truncated_quotient(a, b) if fmod else a % b
+
+
 def _clipped(x: Any, low: Any = None, high: Any = None) -> Any:
     x = x if low is None else larger(x, low)
     return x if high is None else smaller(x, high)
@@ -93,7 +97,7 @@ _ON_ANY_NUMBERS: dict[str, _Rule] = {
 _ON_INTEGERS: dict[str, _Rule] = {
     **_ON_ANY_NUMBERS,
     "Div": _truncated_quotient,
-    "Mod": lambda a, b, fmod=0: a - b * _truncated_quotient(a, b) if fmod else a % b,
+    "Mod": _remainder,
 }
 # Each is one operation in float64, whose result rounds to that of the same one in float32.
 _ON_FLOATS: dict[str, _Rule] = {

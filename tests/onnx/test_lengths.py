@@ -1,5 +1,7 @@
 """A file is planned a few times, and then gives ONNX Runtime's results at any length."""
 
+import random
+import re
 import tracemalloc
 import warnings
 
@@ -39,10 +41,10 @@ def assert_alike_on(model, feeds):
         assert_alike(ours.run(None, feed), theirs.run(None, feed))
 
 
-def of_length(nodes):
+def of_length(nodes, outputs="y"):
     """Return a graph of ``x`` whose nodes have its shape, and its last length ``n`` and ``f``."""
     start = "s = Shape(x) n = Gather(s, i2) v = Unsqueeze(n, v0) f = Cast <to = 1> (n)"
-    return from_text(f"(float[1, 2, N] x) => (y) {{ {start} {nodes} }}", **TENSORS)
+    return from_text(f"(float[1, 2, N] x) => ({outputs}) {{ {start} {nodes} }}", **TENSORS)
 
 
 def signals(lengths=LENGTHS):
@@ -91,6 +93,42 @@ ARITHMETIC = [
 def test_arithmetic_on_a_shape_is_a_formula(nodes, traces):
     assert_alike_on(of_length(f"{nodes} y = Range(i0, m, i1)"), signals())
     assert len(traces) == TWO_PLANS
+
+
+def random_arithmetic(choose):
+    """Return some nodes, each of which may read the length and the results before it."""
+    values = {"int": ["n", "i3", "i_2"], "float": ["f", "tenth", "third"], "bool": ["b"]}
+    # No divisor is 0, and nothing overflows, so that the two runtimes must agree.
+    forms = [
+        *(("int", f"{op}(int, int)") for op in ("Add", "Sub", "Min", "Max")),
+        *(("int", f"{op}(int, {b})") for op in ("Div", "Mod", "Mul") for b in ("n", "i_2")),
+        *(("float", f"{op}(float, float)") for op in ("Add", "Sub", "Min", "Max")),
+        *(("float", f"{op}(float, {b})") for op in ("Div", "Mul") for b in ("f", "third")),
+        *(("float", f"{op}(float)") for op in ("Floor", "Ceil", "Neg")),
+        *(("bool", f"{op}({x}, {x})") for op in ("Less", "Equal") for x in ("int", "float")),
+        ("float", "Cast <to = 1> (int)"),
+        ("int", "Cast <to = 7> (float)"),
+        ("int", "Where(bool, int, int)"),
+    ]
+    nodes = ["b = Less(n, i7)"]
+    for i in range(7):
+        kind, form = choose(forms)
+        call = re.sub("int|float|bool", lambda found: choose(values[found[0]][-4:]), form)
+        nodes.append(f"t{i} = {call}")
+        values[kind].append(f"t{i}")
+    return nodes
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_arithmetic_has_the_bits_of_the_files_types(seed):
+    chance = random.Random(seed)
+    nodes = random_arithmetic(chance.choice)
+    model = of_length(" ".join(nodes), ", ".join(node.split()[0] for node in nodes))
+    ours, theirs = InferenceSession(model), runtime(model)
+    for feed in signals([*chance.sample(range(1, 300), 15), 1, 7, 10]):
+        for y, expected in zip(ours.run(None, feed), theirs.run(None, feed), strict=True):
+            assert y.dtype == expected.dtype
+            assert y == expected
 
 
 PADS = "p = Concat <axis = 0> (v0, v0, v3, v0, v0, v2)"
@@ -224,10 +262,10 @@ def test_axes_of_one_name_may_still_differ():
     assert_alike_on(model, [{"a": normal(m), "b": normal(n, seed=1)} for m, n in pairs])
 
 
-def test_borrowed_inputs_are_read_anew_and_never_written_or_returned(monkeypatch):
+def test_borrowed_inputs_are_read_anew_and_never_written_or_returned(monkeypatch, backend):
     monkeypatch.setattr(_runner, "_LARGE", 4)
     text = "(float[N, 3] x) => (y, z) { a = Relu(x) y = Neg(a) z = Identity(x) }"
-    session = InferenceSession(from_text(text))
+    session = InferenceSession(from_text(text), backend=backend)
     for x in normal(4, 3), normal(5, 3), normal(5, 3, seed=1), normal(3, 5).T, normal(10, 3)[::2]:
         before = x.copy()
         x.flags.writeable = False

@@ -74,7 +74,8 @@ class _Axis:
     def places(self, sampling: _Sampling) -> Any:
         """Return where each output lies among the inputs."""
         # Which neighbour is nearest can hang on the last bit, and ONNX Runtime works in float32.
-        placing, dtype = sampling.placing, np.float32 if sampling.mode == "nearest" else np.float64
+        dtype: Any = np.float32 if sampling.mode == "nearest" else np.float64
+        placing = sampling.placing
         at, scale, last = np.arange(self.new, dtype=dtype), dtype(self.scale), self.old - 1
         if placing == "asymmetric":
             return at / scale
