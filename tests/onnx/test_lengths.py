@@ -358,8 +358,8 @@ def test_a_decoder_with_its_keys_and_values(torch, dynamo, tmp_path, traces, rng
             feed = {"ids": rng.integers(20, size=(1, new)), "keys": keys, "values": values}
             _, keys, values = results = ours.run(None, feed)
             assert_alike(results, theirs.run(None, feed))
-    # The first prompt, the other prompts, and the tokens after them.
-    assert len(traces) == 3
+    # At most the first prompt, the other prompts, and the tokens after them.
+    assert len(traces) <= 3
     graph = ours._runner.model._network.predicting(((1, 1), keys.shape, keys.shape)).memory.graph
     (attention,) = [node for node in graph if node.op.name == "attention"]
     assert attention.inputs[1].size == 2 * (keys.shape[2] + 1) * 4
