@@ -21,6 +21,7 @@ from benchmarks import (
     onnx_shapes,
     operations,
     process,
+    quantized,
     relatives,
     report,
     sequences,
@@ -96,6 +97,7 @@ MODULES = {
     "calls": short_calls,
     "sweep": sweep,
     "onnx": onnx_shapes,
+    "quantized": quantized,
     "process": process,
     "contention": contention,
 }

@@ -1,4 +1,4 @@
-"""Turn an ONNX file into a checkpoint, or a checkpoint into an ONNX file."""
+"""Turn an ONNX file into a checkpoint or the reverse, or give a model's weights fewer bits."""
 
 import argparse
 import os
@@ -9,31 +9,42 @@ from nativenn.cli._outputs import check_outputs
 from nativenn.cli._terminal import printable
 
 _SUFFIXES = {".onnx", ".safetensors"}
+_FORMATS = ("int8", "int4", "bfloat16", "float16")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     parser.add_argument("source", help="an .onnx or a .safetensors file")
     parser.add_argument("target", help="the file to write, with the other suffix")
+    parser.add_argument(
+        "--weights",
+        choices=_FORMATS,
+        metavar="FORMAT",
+        help=f"quantize to {', '.join(_FORMATS)}; the target may then have either suffix",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     """Write the model in the other format, with its class names and its scaling."""
-    from nativenn import onnx
+    from nativenn import nn, onnx
     from nativenn.cli._metadata import metadata_of, onnx_properties
 
     source, target = map(expanded, (args.source, args.target))
     suffixes = [os.path.splitext(path)[1].lower() for path in (source, target)]
-    if set(suffixes) != _SUFFIXES:
+    if args.weights and not _SUFFIXES.issuperset(suffixes):
+        raise ValueError(f"{source!r} and {target!r} must each end in .onnx or in .safetensors")
+    if not args.weights and set(suffixes) != _SUFFIXES:
         raise ValueError(
             f"of {source!r} and {target!r}, one must end in .onnx and the other in .safetensors"
         )
     check_outputs([("the target", target)], {"the source": model_files(source)})
     model = open_model(source, "native")
     metadata = metadata_of(source, model.layers)
-    if is_onnx(source):
-        model.save(target, metadata)
-    else:
+    if args.weights:
+        model = nn.quantize(model, args.weights)
+    if is_onnx(target):
         onnx.export(model, target, metadata=onnx_properties(metadata))
+    else:
+        model.save(target, metadata)
     print(printable(f"wrote {target} ({os.path.getsize(target):,} bytes)"))
     return 0

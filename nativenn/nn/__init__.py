@@ -48,6 +48,7 @@ from nativenn.nn._layers.shape import Flatten, Interpolate, Reshape, Transpose, 
 from nativenn.nn._model.inputs import Input
 from nativenn.nn._model.load import load
 from nativenn.nn._model.model import Model
+from nativenn.nn._model.quantize import quantize
 from nativenn.nn._training.losses import (
     BCEWithLogitsLoss,
     CrossEntropyLoss,
@@ -125,5 +126,6 @@ __all__ = [
     "ZeroPadding2d",
     "load",
     "loss",
+    "quantize",
     "read_metadata",
 ]

@@ -88,6 +88,18 @@ def _shared(port: Port, shape: Shape, named: dict[str, int]) -> Shape:
     return tuple(lengths)
 
 
+def trial_shape(port: Port, length: int) -> Shape:
+    """Return a shape that a port may take. Free axes get ``length``, unless their names hint."""
+
+    def guess(name: str) -> int:
+        # Some exporters leave even the three channels of an image free.
+        if "channel" in name:
+            return 3
+        return 0 if name == "past_sequence_length" else length
+
+    return tuple(n if type(n) is int else guess(str(n)) for n in port.shape or ())
+
+
 class GraphInputs(Inputs):
     """One input is given as an array or in a dict, and several in a dict."""
 
@@ -111,6 +123,15 @@ class GraphInputs(Inputs):
 
     def encode(self) -> None:
         """Return nothing to save, since a checkpoint has the inputs in its graph."""
+
+    def trial_shapes(self, length: int) -> tuple[Shape, ...]:
+        shapes = []
+        for port in self._ports:
+            shape = trial_shape(port, length)
+            if self.batched:
+                shape = (self.batch, *shape[1:])
+            shapes.append(self.shape_of(port, np.broadcast_to(1, shape)))
+        return tuple(shapes)
 
     def trace(self, shapes: Sequence[Shape]) -> list[Tensor]:
         trace, given = current(), []

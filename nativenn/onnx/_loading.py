@@ -18,6 +18,7 @@ from nativenn._graph.tensor import Spec
 from nativenn._graph.trace import tracing
 from nativenn.onnx._description import Description, Port, widened
 from nativenn.onnx._errors import InvalidGraph, InvalidProtobuf, UnsupportedModel
+from nativenn.onnx._inputs import trial_shape
 from nativenn.onnx._interpreter import Program
 from nativenn.onnx._module import OnnxGraph
 
@@ -164,8 +165,6 @@ def _trial(program: Program, length: int) -> dict[str, Any]:
     description, given = program.description, {}
     with tracing(program.dtype, get_backend("numpy")) as trace:
         for port in description.given():
-            # Some exporters leave even the three channels of an image free.
-            free = [3 if "channel" in str(n) else length for n in port.shape]
-            shape = tuple(n if type(n) is int else m for n, m in zip(port.shape, free, strict=True))
+            shape = trial_shape(port, length)
             given[port.name] = trace.input(("x", port.name), Spec(shape, widened(port.dtype)))
         return program.trace(given)

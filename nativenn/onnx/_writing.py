@@ -48,7 +48,8 @@ def written(
         raise ValueError(f"export: the model takes {size:,} bytes, and a file holds {MAX_FILE:,}")
     for name, tensor in stored.items():
         graph.initializer.append(numpy_helper.from_array(tensor.array, name))
-        graph.initializer[-1].data_type = CODES[tensor.dtype]
+        if tensor.dtype in HALVES:
+            graph.initializer[-1].data_type = CODES[tensor.dtype]
         graph.initializer[-1].doc_string = _MARKS[tensor.role]
     return bytes(model.SerializeToString())
 

@@ -123,6 +123,22 @@ def test_converting_keeps_the_class_names_and_the_scaling(cli, pics):
     assert b"pics" not in Path("b.onnx").read_bytes()
 
 
+def test_converting_quantizes_to_either_kind_of_file(cli):
+    pytest.importorskip("onnx")
+    model, x = nn.Model([nn.Linear(256)], 256), np.ones((1, 256))
+    model.save("a.safetensors", {"classes": ["x"]})
+    assert cli("convert a.safetensors a.onnx").status == 0
+    for source, target in itertools.product(
+        ["a.safetensors", "a.onnx"], ["b.safetensors", "b.onnx"]
+    ):
+        assert cli(f"convert --weights int8 {source} {target}").status == 0
+        assert os.path.getsize(target) < 0.3 * os.path.getsize(source)
+        assert nn.read_metadata("b.safetensors") == {"classes": ["x"]}
+        assert np.array_equal(nn.load("b.safetensors").predict(x), nn.quantize(model).predict(x))
+    assert "must each end in" in cli("convert --weights int8 a.onnx b.bin").err
+    assert cli("convert --weights int8 a.onnx a.onnx").status == 2
+
+
 def test_a_bad_file_does_not_stop_the_others(cli, pics):
     constant_model().save("m", {"nativenn train": {}})
     Image.open("pics/red/0.png").save("pics/red/cut.jpg")

@@ -245,7 +245,7 @@ def _nested(depth):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d, t: d.update(version=3), "version 3, which is newer"),
+        (lambda d, t: d.update(version=4), "version 4, which is newer"),
         (lambda d, t: d.update(version="1"), "version, 1, is not valid"),
         (lambda d, t: d.pop("model"), "lacks 'model'"),
         (lambda d, t: t.pop("conv.bias"), "missing tensors 'conv.bias'"),

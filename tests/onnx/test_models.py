@@ -318,6 +318,6 @@ def test_a_checkpoints_graph_is_distrusted(tmp_path, change, message):
         section, tensors = opened.section("model"), {n: opened.tensor(n) for n in opened.names}
     change(graph := json.loads(section["layers"]["settings"]["graph"]))
     section["layers"]["settings"]["graph"] = json.dumps(graph)
-    file.save(path, {"model": section}, tensors, None)
+    file.save(path, {"model": section}, tensors, None, {}.get)
     with pytest.raises(ValueError, match=message):
         nn.load(path)

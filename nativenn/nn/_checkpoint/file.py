@@ -1,11 +1,12 @@
 """The checkpoint file: safetensors, with a JSON description under one metadata key."""
 
 import json
+import math
 import os
 import re
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -16,13 +17,24 @@ from numpy.typing import NDArray
 from nativenn._arguments import Shape, describe
 from nativenn._files import Path, expanded, replacing_by_name
 from nativenn._graph.lower import can_cut
+from nativenn.nn._checkpoint.quantized import (
+    HalfTensor,
+    StoredWeight,
+    read_encodings,
+    scales_name,
+    stored_tensors,
+)
 from nativenn.nn._checkpoint.reader import DTYPES, TensorFile, opened
 from nativenn.nn._names import mismatch
+from nativenn.ops._quantized import Encoding
 
-VERSION = 2
+VERSION = 3
+# A model without quantized weights needs no more, and so opens in earlier releases too.
+_PLAIN_VERSION = 2
 KEY = "nativenn"
 MAX_DESCRIPTION = 2**24
 _KINDS = ("F32", "F64", "I64")
+_HALVES = {"F16": "float16", "BF16": "bfloat16"}
 # The tensors in these groups belong to a trainer or a module's arguments, not to the state dict.
 _OTHER_GROUPS = ("optimizer/", "gathered/", "best/", "loss/", "argument/")
 _WIDEST_CHECKSUM = str(2**32 - 1)
@@ -33,8 +45,12 @@ def save(
     sections: dict[str, Any],
     tensors: dict[str, NDArray[Any]],
     metadata: Mapping[str, Any] | None,
+    read_quantized: Callable[[str], StoredWeight],
 ) -> None:
-    """Replace ``path`` by a checkpoint, or leave it as it is."""
+    """Replace ``path`` by a checkpoint, or leave it as it is.
+
+    ``read_quantized`` gives each weight that the model's section lists as quantized.
+    """
     if not (metadata is None or isinstance(metadata, Mapping)):
         raise TypeError(f"save: metadata must be a dict, not {describe(metadata)}")
     if expanded(path).lower().endswith(".onnx"):
@@ -42,7 +58,9 @@ def save(
             f"save: {expanded(path)!r} will be a checkpoint; for ONNX, use nativenn.onnx.export"
         )
         warnings.warn(message, stacklevel=4)
-    description = {"version": VERSION, **sections, "metadata": dict(metadata or {})}
+    encodings = read_encodings(sections["model"].get("quantized", {}))
+    version = VERSION if encodings else _PLAIN_VERSION
+    description = {"version": version, **sections, "metadata": dict(metadata or {})}
     try:
         description = json.loads(json.dumps(description, default=_json_value))
     except RecursionError:
@@ -54,8 +72,32 @@ def save(
             f"but at most {MAX_DESCRIPTION:,} fit"
         )
     with replacing_by_name(path) as new:
-        _save_file(new, tensors, {KEY: text})
+        _save_file(new, tensors | _placeholders(encodings), {KEY: text})
+        if encodings:
+            _fill_in_quantized(new, encodings, read_quantized)
         _fill_in_checksum(new)
+
+
+def _placeholders(encodings: Mapping[str, Encoding]) -> dict[str, NDArray[Any]]:
+    """Return zeros for the quantized tensors. Those must be unpacked, which is done one by one."""
+    specs = [spec for item in encodings.items() for spec in stored_tensors(*item).items()]
+    sizes = [math.prod(shape) * dtype.itemsize for _, (shape, dtype) in specs]
+    zeros = np.zeros(max(sizes, default=0), np.uint8)
+    return {name: np.ndarray(shape, dtype, zeros) for name, (shape, dtype) in specs}
+
+
+def _fill_in_quantized(
+    path: str, names: Iterable[str], read_quantized: Callable[[str], StoredWeight]
+) -> None:
+    with opened(path) as written:
+        entries = written.entries
+    with open(path, "r+b") as file:
+        for name in names:
+            weight = read_quantized(name)
+            for key, array in (name, weight.values), (scales_name(name), weight.scales):
+                if array is not None:
+                    file.seek(entries[key].start)
+                    file.write(np.ascontiguousarray(array).data)
 
 
 def _save_file(path: str, tensors: dict[str, NDArray[Any]], metadata: dict[str, str]) -> None:
@@ -137,6 +179,25 @@ class Checkpoint:
         if not isinstance(section, dict):
             raise ValueError(f"its {name!r} section is not a JSON object")
         return section
+
+    def encodings(self) -> dict[str, Encoding]:
+        """Return those of the model's quantized weights, whose tensors are required to fit."""
+        encodings = read_encodings(self.section("model").get("quantized", {}))
+        for item in encodings.items():
+            for name, (shape, dtype) in stored_tensors(*item).items():
+                entry = self._entries.get(name)
+                kind = f"{dtype.kind.upper()}{8 * dtype.itemsize}"
+                if entry is None or (entry.kind, entry.shape) != (kind, shape):
+                    raise ValueError(
+                        f"its description disagrees with its tensors: {name!r} should be {kind} of "
+                        f"shape {shape}"
+                    )
+                self._expected.add(name)
+        return encodings
+
+    def quantized(self, name: str, encoding: Encoding) -> StoredWeight:
+        """Read a weight that `encodings` has listed."""
+        return StoredWeight(encoding, *map(self._file.array, stored_tensors(name, encoding)))
 
     def expect(self, group: str, wanted: dict[str, tuple[Shape, np.dtype[Any]]]) -> None:
         """Require exactly these tensors among those named ``group/...``; ``""`` is the model's."""
@@ -235,14 +296,21 @@ def read_weights(path: Path) -> dict[str, Any]:
     """Return the tensors of a plain safetensors file, or the model's in a checkpoint."""
     with opened(path) as file:
         names = list(file.entries)
+        quantized = {}
         if KEY in file.metadata:
-            Checkpoint(file).verify()
-            names = [name for name in names if not name.startswith(_OTHER_GROUPS)]
-        return {name: _weight(file, name) for name in names}
+            checkpoint = Checkpoint(file)
+            checkpoint.verify()
+            encodings = checkpoint.encodings()
+            quantized = {name: checkpoint.quantized(name, encodings[name]) for name in encodings}
+            scales = set(map(scales_name, encodings))
+            names = [n for n in names if not n.startswith(_OTHER_GROUPS) and n not in scales]
+        return {name: quantized.get(name) or _weight(file, name) for name in names}
 
 
-def _weight(file: TensorFile, name: str) -> NDArray[Any] | UnreadableTensor:
+def _weight(file: TensorFile, name: str) -> NDArray[Any] | HalfTensor | UnreadableTensor:
     kind, shape, _, _ = file.entries[name]
+    if kind in _HALVES:
+        return HalfTensor(_HALVES[kind], file.array(name).view(np.uint16))
     return file.array(name) if kind in DTYPES else UnreadableTensor(name, kind, shape)
 
 

@@ -68,14 +68,11 @@ class TensorFile:
             yield piece
 
     def array(self, name: str) -> NDArray[Any]:
-        """Read a tensor of one of `DTYPES`. One of bfloat16 comes as float32."""
+        """Read a tensor of one of `DTYPES`. One of bfloat16 comes as its bits."""
         kind, shape, start, end = self.entries[name]
         raw = np.empty(end - start, np.uint8)
         self._read_into(raw.data, start)
-        array = raw.view(DTYPES[kind])
-        if kind == "BF16":  # the upper half of a float32
-            array = (array.astype(np.uint32) << 16).view(np.float32)
-        return array.reshape(shape)
+        return raw.view(DTYPES[kind]).reshape(shape)
 
     def _read_into(self, buffer: memoryview, offset: int) -> None:
         self._file.seek(offset)

@@ -98,6 +98,10 @@ class Inputs:
         named = {entry["name"]: Input(entry["shape"], entry["dtype"]) for entry in saved["inputs"]}
         return named[None] if list(named) == [None] else named
 
+    def trial_shapes(self, length: int) -> tuple[Shape, ...]:
+        """Return the shapes of some batch that the model may take, with free axes of ``length``."""
+        return tuple((2, *shape) for shape in self.shapes)
+
     def trace(self, shapes: Sequence[Shape]) -> list[Tensor]:
         """Add a batch of these shapes to the current trace, as the group ``x``."""
         trace = current()

@@ -26,8 +26,8 @@ def load(
     """Return the model in a file that `Model.save` or `Trainer.save` wrote.
 
     ``custom`` lists the classes of its custom layers and modules: nothing that a file names is
-    imported or run. ``dtype`` converts the parameters, and ``winograd`` replaces the saved setting.
-    A damaged file raises `ValueError`.
+    imported or run. ``dtype`` converts the parameters, and float64 widens quantized ones.
+    ``winograd`` replaces the saved setting. A damaged file raises `ValueError`.
     """
     backend, classes = get_backend(backend), custom_classes(custom)
     dtype = None if dtype is None else storage_type("load", dtype)
@@ -52,6 +52,14 @@ def read_model(
     dtype = saved["dtype"] if dtype is None else dtype
     winograd = saved.get("winograd", True) if winograd is None else winograd
     model._build(layers, Inputs.decode(saved["input_shape"]), backend, dtype, seed, winograd)
-    file.expect("", {name: (t.shape, t.dtype) for name, t in model._root.tensors().items()})
-    model._restore(saved, file.load)
+    encodings, declared = file.encodings(), model._root.tensors()
+    quantizable = model._network.quantizable() if encodings else {}
+    for name, encoding in encodings.items():
+        if quantizable.get(name) != encoding.shape:
+            raise ValueError(
+                f"its architecture has no weight {name[:60]!r} of shape {encoding.shape} that can "
+                "be quantized"
+            )
+    file.expect("", {n: (t.shape, t.dtype) for n, t in declared.items() if n not in encodings})
+    model._restore(saved, file.load, encodings, lambda name: file.quantized(name, encodings[name]))
     return model

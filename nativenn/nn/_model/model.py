@@ -1,7 +1,7 @@
 """`Model`: layers with their tensors, on one backend."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from nativenn._arguments import FLOATS, Shape, flag, integer, storage_type
+from nativenn._arguments import FLOAT32, FLOATS, Shape, flag, integer, storage_type
 from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
 from nativenn._graph.lower import allocate
@@ -17,6 +17,7 @@ from nativenn._graph.replay import Replay
 from nativenn._graph.tensor import Spec
 from nativenn._graph.workspace import Workspaces
 from nativenn.nn._checkpoint import file
+from nativenn.nn._checkpoint.quantized import StoredWeight, describe_encodings
 from nativenn.nn._checkpoint.settings import Encoder
 from nativenn.nn._layers.builtin import BuiltInLayer
 from nativenn.nn._layers.containers import LayerLike, Sequential, as_layer
@@ -252,7 +253,8 @@ class Model:
     def parameters(self) -> dict[str, Any]:
         """Return the live backend tensors that training changes, frozen ones too, by name.
 
-        While you hold a weight, or a view of one, each `predict` packs it anew.
+        While you hold a weight, or a view of one, each `predict` packs it anew. Quantized weights
+        are not among them.
         """
         return self._store.lend()
 
@@ -261,8 +263,11 @@ class Model:
         return {name: self._store.grad(name) for name in self._store.params}
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
-        """Return copies of the parameters and running statistics, named as PyTorch names them."""
-        return {name: array.copy() for name, array in self._store.arrays().items()}
+        """Return copies of the parameters and running statistics, named as PyTorch names them.
+
+        Quantized weights come in float32.
+        """
+        return {name: self._store.array(name).copy() for name in self._store.names}
 
     def load_state_dict(
         self, d: Mapping[str, Any] | Path, strict: bool = True
@@ -284,8 +289,15 @@ class Model:
         self._set_frozen(self._store.frozen | self._store.matching("freeze", prefixes))
 
     def unfreeze(self, *prefixes: str) -> None:
-        """Undo `freeze` for these names, or for all if none is given."""
-        self._set_frozen(self._store.frozen - self._store.matching("unfreeze", prefixes))
+        """Undo `freeze` for these names, or for all if none is given. Quantized weights stay so."""
+        store = self._store
+        for prefix in prefixes:
+            if store.matching("unfreeze", (prefix,)) <= store.packed.keys():
+                raise ValueError(
+                    f"unfreeze: {prefix!r} is quantized, and cannot learn; list it in the skip of "
+                    "nn.quantize"
+                )
+        self._set_frozen(store.frozen - store.matching("unfreeze", prefixes))
 
     def _set_frozen(self, names: Iterable[str]) -> None:
         self._store.set_frozen(names)
@@ -309,8 +321,8 @@ class Model:
         """Save the model beside other sections and tensors."""
         encoder = Encoder()
         saved = self._describe(encoder.encode(self._root.layer), self._inputs.encode())
-        tensors = self._store.arrays() | encoder.arrays | tensors
-        file.save(path, {"model": saved, **sections}, tensors, metadata)
+        tensors = self._store.plain_arrays() | encoder.arrays | tensors
+        file.save(path, {"model": saved, **sections}, tensors, metadata, self._store.packed.read)
 
     def _describe(self, layers: Any, inputs: Any) -> dict[str, Any]:
         """Return the model's section of a checkpoint, with its layers and inputs as given."""
@@ -325,13 +337,32 @@ class Model:
         }
         if not store.winograd:
             section["winograd"] = False
+        if store.packed:
+            section["quantized"] = describe_encodings(store.packed)
         if self._columns:
             section["columns"] = dict(self._columns)
         return section
 
-    def _restore(self, saved: dict[str, Any], fill: Callable[[Any, str, Any], None]) -> None:
-        """Create the tensors and counters of a model that is built."""
-        self._store.allocate(self._root, fill)
+    def _restore(
+        self,
+        saved: dict[str, Any],
+        fill: Callable[[Any, str, Any], None],
+        quantized: Collection[str],
+        read_quantized: Callable[[str], StoredWeight],
+    ) -> None:
+        """Create the tensors and counters of a model that is built. Float64 widens all weights."""
+        packed = quantized if self.dtype == FLOAT32 else ()
+
+        def fill_plain(backend: Any, name: str, tensor: Any) -> None:
+            if name in quantized:
+                backend.load(tensor, read_quantized(name).widened())
+            else:
+                fill(backend, name, tensor)
+
+        self._store.allocate(self._root, fill_plain, packed)
+        for name in self._store.names:
+            if name in packed:
+                self._store.packed.write(name, read_quantized(name))
         self._columns.restore(saved.get("columns", {}))
         self._store.passes = integer("model", "passes", saved["passes"])
         self._store.set_frozen(saved["frozen"])
@@ -344,10 +375,17 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         saved = self._describe(self._root.layer, self._inputs.given())
-        tensors = self._store.arrays()
+        packed = self._store.packed
+        saved["quantized"] = {name: packed.read(name) for name in packed}
+        tensors = self._store.plain_arrays()
         return {**saved, "winograd": self.winograd, "backend": self.backend, "tensors": tensors}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         keys = "layers", "input_shape", "backend", "dtype", "seed", "winograd"
         self._build(*(saved[key] for key in keys))
-        self._restore(saved, lambda backend, name, t: backend.load(t, saved["tensors"][name]))
+        self._restore(
+            saved,
+            lambda backend, name, t: backend.load(t, saved["tensors"][name]),
+            saved["quantized"],
+            saved["quantized"].__getitem__,
+        )

@@ -144,7 +144,8 @@ class Network:
         custom = [info for info in layers if isinstance(info.layer, Layer)]
         _check_traits(store.backend, custom)
         # A custom layer gets its live tensors, and may write to them whenever it likes.
-        self.preparation = Preparation(store, {name for info in custom for name in info.tensors()})
+        self._volatile = {name for info in custom for name in info.tensors()}
+        self.preparation = Preparation(store, self._volatile)
         for info in layers:
             if isinstance(info.layer, Module):
                 vars(info.layer)[SEALED] = True
@@ -262,6 +263,11 @@ class Network:
         with self.tracing(shapes, training=True) as traced:
             return spec_of(traced.output)
 
+    def quantizable(self) -> dict[str, Shape]:
+        """Return the shapes of the parameters that only traced operations read."""
+        parameters = self.root.parameters()
+        return {name: t.shape for name, t in parameters.items() if name not in self._volatile}
+
     def learning(self, traced: ForwardTrace) -> dict[Port, Tensor]:
         """Return the parameters that are not frozen, by the ports of their gradients."""
         return {
@@ -294,7 +300,8 @@ class Network:
                 floats = [(i, y) for i, y in enumerate(outputs.tensors) if y.dtype.kind == "f"]
                 seeds = [(y, trace.input((f"dy{trace.stage}", i), y)) for i, y in floats]
                 deliver_gradients(seeds, sources)
-            return Plan(trace.graph, self.store.backend, outputs, repeatable=True)
+            graph = self.store.packed.widened_in(trace.graph)
+            return Plan(graph, self.store.backend, outputs, repeatable=True)
 
 
 def spec_of(output: object) -> Spec | None:

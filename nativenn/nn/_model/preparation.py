@@ -22,6 +22,7 @@ from nativenn._lengths import hashing_by_formula
 from nativenn.nn._model.store import Store
 from nativenn.ops._indexing import fetched_by
 from nativenn.ops._packing import INVERSES, pack_columns, pack_filters
+from nativenn.ops._quantized import widen
 
 _PREPARE = Operation("prepare", several=True, early=True)
 _PREPARE.lowering(lambda backend, out, call: [call])
@@ -115,6 +116,7 @@ class Preparation:
         """Plan a graph that has no backward pass."""
         store = self._store
         assumptions, version = _Assumptions(store), store.version
+        graph = store.packed.widened_in(graph)
         ports = (node.options["port"] for node in graph if node.op is INPUT)
         weights = {
             (group, name): partial(assumptions.read_weight, name)
@@ -229,7 +231,7 @@ def _is_worth_keeping(node: Node, cost: _Cost) -> bool:
 
     A few rows of a table, or a broadcast, are quick to make, and differ for each shape of input.
     """
-    if node.op in (pack_filters, pack_columns):
+    if node.op in (pack_filters, pack_columns, widen):
         return True
     if not cost.reads or node.op.view or any(t.dtype.kind != "f" for t in node.outputs):
         return False

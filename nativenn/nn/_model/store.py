@@ -3,18 +3,20 @@
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from threading import RLock
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._arguments import describe, numpy_type, real_array
+from nativenn._arguments import Shape, describe, numpy_type, real_array
 from nativenn._graph.lower import upload
 from nativenn._interrupts import uninterrupted
+from nativenn.nn._checkpoint.quantized import NarrowWeight, StoredWeight
 from nativenn.nn._layers.tree import LayerInfo
 from nativenn.nn._model.loans import Loans
+from nativenn.nn._model.packed import PackedWeights
 from nativenn.nn._names import listed, mismatch, prefix_remedy
 
 
@@ -22,13 +24,16 @@ class Store:
     """Everything about a model that changes. Tensors are updated in place, never replaced.
 
     A model that only predicts may free a parameter of which it has a packed copy. The parameter is
-    unpacked again when someone asks for it.
+    unpacked again when someone asks for it. Quantized weights are in ``packed`` alone.
     """
 
     def __init__(self, backend: Any, dtype: np.dtype[Any], seed: int, winograd: bool) -> None:
         self.backend = backend
         self.dtype = dtype
         self.winograd = winograd
+        self.names: list[str] = []
+        """Those of the state dict, in its order."""
+        self.packed = PackedWeights(backend)
         self._tensors: dict[str, Any] = {}
         self._params: dict[str, Any] = {}
         self._released: dict[str, Callable[[], NDArray[Any]]] = {}
@@ -77,6 +82,8 @@ class Store:
 
     def pin(self, name: str) -> Any:
         """Return one tensor, and never free it."""
+        if name in self.packed.tensors:
+            return self.packed.tensors[name]
         with self.lock:
             self._pinned.add(name)
             self._unpack(self._released.keys() & {name})
@@ -84,6 +91,8 @@ class Store:
 
     def peek(self, name: str) -> Any:
         """Return a tensor that the caller only reads. A freed parameter comes as a copy."""
+        if name in self.packed.tensors:
+            return self.packed.tensors[name]
         with self.lock:
             recover = self._released.get(name)
             return self._tensors[name] if recover is None else upload(self.backend, recover())
@@ -115,9 +124,19 @@ class Store:
         self.attempts += 1
         self.touch()
 
-    def allocate(self, root: LayerInfo, fill: Callable[[Any, str, Any], None] | None) -> None:
-        """Create the tensors of ``root``, with initial values or by ``fill(backend, name, t)``."""
+    def allocate(
+        self,
+        root: LayerInfo,
+        fill: Callable[[Any, str, Any], None] | None,
+        quantized: Collection[str] = (),
+    ) -> None:
+        """Create the tensors of ``root``, with initial values or by ``fill(backend, name, t)``.
+
+        The caller writes the ``quantized`` ones to ``packed``.
+        """
         trained, declared = root.parameters(), root.tensors()
+        self.names = list(declared)
+        declared = {name: t for name, t in declared.items() if name not in quantized}
         for name, t in declared.items():
             tensor = self.backend.empty(t.shape, t.dtype)
             self._tensors[name] = tensor
@@ -147,11 +166,11 @@ class Store:
 
     def set_frozen(self, names: Iterable[str]) -> None:
         """Freeze these tensors, and clear their gradients. State follows its layer's parameters."""
-        frozen = set(names)
-        unknown = frozen - self._tensors.keys()
+        frozen = {*names, *self.packed}
+        unknown = frozen.difference(self.names)
         if unknown:
             raise ValueError(f"there are no tensors named {listed(unknown)} to freeze")
-        with_parameters = {_owner(name) for name in self._params}
+        with_parameters = {_owner(name) for name in (*self._params, *self.packed)}
         learning = {_owner(name) for name in self._params.keys() - frozen}
         for name in self.state:
             if _owner(name) in learning:
@@ -164,14 +183,14 @@ class Store:
 
     def matching(self, op: str, prefixes: tuple[str, ...]) -> set[str]:
         """Return the names that start with one of ``prefixes``, or all if there is none."""
-        found = set() if prefixes else set(self._tensors)
+        found = set() if prefixes else set(self.names)
         for prefix in prefixes:
             if not isinstance(prefix, str):
                 raise TypeError(f"{op}: a prefix must be a string, not {describe(prefix)}")
             start = prefix.removesuffix(".") + "." if prefix else ""
-            names = {name for name in self._tensors if f"{name}.".startswith(start)}
+            names = {name for name in self.names if f"{name}.".startswith(start)}
             if not names:
-                tops = dict.fromkeys(name.partition(".")[0] for name in self._tensors)
+                tops = dict.fromkeys(name.partition(".")[0] for name in self.names)
                 raise ValueError(
                     f"{op}: no parameter is named {prefix!r} or lies under it; "
                     f"the layers with parameters are {listed(tops)}"
@@ -179,22 +198,46 @@ class Store:
             found |= names
         return found
 
+    def array(self, name: str) -> NDArray[Any]:
+        """Return a tensor's values, which may share its memory. A quantized weight is widened."""
+        if name in self.packed:
+            return self.packed.read(name).widened()
+        array: NDArray[Any] = self.backend.to_numpy(self.peek(name))
+        return array
+
     def arrays(self) -> dict[str, NDArray[Any]]:
-        """Return every tensor's values, which may share its memory."""
-        return {name: self.backend.to_numpy(self.peek(name)) for name in self._tensors}
+        """Return the `array` of each name."""
+        return {name: self.array(name) for name in self.names}
+
+    def plain_arrays(self) -> dict[str, NDArray[Any]]:
+        """As `arrays`, without the quantized weights."""
+        return {name: self.array(name) for name in self._tensors}
 
     def assign(self, values: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
         """Load a state dict whole or not at all. Return its missing and its unexpected names."""
         missing, unexpected = self._compare_names(values, strict)
         with self.lock:
             self._unpack(list(self._released))
-            arrays = {
-                name: _converted(name, values[name], tensor)
-                for name, tensor in self._tensors.items()
-                if name in values
-            }
-            uninterrupted(self._overwrite, arrays)
+            new = {name: self._checked(name, values[name]) for name in self.names if name in values}
+            uninterrupted(self._overwrite, new)
         return missing, unexpected
+
+    def _checked(self, name: str, value: object) -> Any:
+        """Return what to write to a tensor. A weight of fewer bits stays narrow until then."""
+        encoding = self.packed.get(name)
+        if encoding is None:
+            shape, dtype = self._tensors[name].shape, numpy_type(self._tensors[name].dtype)
+            if isinstance(value, NarrowWeight) and value.shape == shape and dtype.kind == "f":
+                return value
+            return _converted(name, value, shape, dtype)
+        if isinstance(value, StoredWeight) and value.encoding == encoding:
+            return value
+        array = _converted(name, value, encoding.shape, self.dtype)
+        # Rounding again could move the last bit of a scale.
+        present = self.packed.read(name)
+        if np.array_equal(array, present.widened()):
+            return present
+        return StoredWeight.of("load_state_dict", name, array, encoding)
 
     def _compare_names(
         self, values: Mapping[str, Any], strict: bool
@@ -207,11 +250,12 @@ class Store:
         # PyTorch excuses a missing counter too: older weights, torchvision's among them, have none.
         missing = [
             name
-            for name in self._tensors
+            for name in self.names
             if name not in values and not name.endswith(".num_batches_tracked")
         ]
-        unexpected = [name for name in values if name not in self._tensors]
-        no_name_fits = len(unexpected) == len(values) and bool(self._tensors)
+        known = set(self.names)
+        unexpected = [name for name in values if name not in known]
+        no_name_fits = len(unexpected) == len(values) and bool(known)
         if strict and (missing or unexpected):
             remedy = prefix_remedy(missing, unexpected)
             remedy = remedy or ("no name fits" if no_name_fits else "strict=False skips those")
@@ -221,22 +265,24 @@ class Store:
             warnings.warn(f"{op}: nothing was loaded, since no name fits; {remedy}", stacklevel=4)
         return missing, unexpected
 
-    def _overwrite(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def _overwrite(self, values: Mapping[str, Any]) -> None:
         self.changes += 1
         try:
-            for name, array in arrays.items():
-                self.backend.load(self._tensors[name], array)
+            for name, value in values.items():
+                if name in self.packed:
+                    self.packed.write(name, value)
+                else:
+                    self.backend.load(self._tensors[name], np.asarray(value))
         finally:
             self.touch()
 
 
-def _converted(name: str, value: object, tensor: Any) -> NDArray[Any]:
-    """Return ``value`` in the type of ``tensor``, as a copy: it may be another live parameter."""
+def _converted(name: str, value: object, shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return ``value`` in a tensor's type, as a copy: it may be another live parameter."""
     what = f"load_state_dict: {name!r}"
     array = real_array(what, value)
-    if array.shape != tensor.shape:
-        raise ValueError(f"{what} has shape {array.shape}, but the model needs {tensor.shape}")
-    dtype = numpy_type(tensor.dtype)
+    if array.shape != shape:
+        raise ValueError(f"{what} has shape {array.shape}, but the model needs {shape}")
     if dtype.kind != "f" and not np.all(np.isfinite(array) & (array == array.round())):
         raise ValueError(f"{what} must hold whole numbers")
     with np.errstate(over="ignore"):

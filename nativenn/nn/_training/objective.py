@@ -207,7 +207,8 @@ def _plan(
             params = network.learning(traced)
             trace.stage = 1
             deliver_gradients(seeds, params)
-            return Plan(trace.graph, network.store.backend, objective)
+            graph = network.store.packed.widened_in(trace.graph)
+            return Plan(graph, network.store.backend, objective)
         objective.outputs = Outputs.deliver(traced.output)
         return network.preparation.plan(trace.graph, objective)
 

@@ -20,5 +20,6 @@ class Best:
     def after(self, loss: float, model: Model) -> "Best":
         """Return what holds after another epoch. NaN is never an improvement."""
         if loss < self.loss:
-            return Best(loss, 0, model.state_dict())
+            plain = model._store.plain_arrays()
+            return Best(loss, 0, {name: array.copy() for name, array in plain.items()})
         return Best(self.loss, self.epochs_since + 1, self.tensors)

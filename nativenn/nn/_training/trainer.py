@@ -186,7 +186,7 @@ class Trainer:
             if on_epoch is not None:
                 on_epoch(self)
         if self._best and self._best.tensors:
-            model._store.assign(self._best.tensors, strict=True)
+            model._store.assign(self._best.tensors, strict=False)
         self._best = None
         return {name: list(values) for name, values in self.history.items()}
 

@@ -14,6 +14,7 @@ from nativenn.onnx._batches import takes_any_batch
 from nativenn.onnx._description import Description, widened
 from nativenn.onnx._export.axes import Axis, FreeAxes, input_names
 from nativenn.onnx._export.branches import described
+from nativenn.onnx._export.quantized import with_values
 from nativenn.onnx._loading import is_checkpoint, needing_onnx
 from nativenn.onnx._module import Imported, OnnxGraph
 
@@ -46,7 +47,7 @@ def export(
         shapes = zip(input_names(model), model._inputs.shapes, strict=True)
         ranks = {name: len(shape) + 1 for name, shape in shapes}
         description = described(FreeAxes(model, _free_axes(dynamic_axes, ranks)))
-    replace(path, write(description, model._store.arrays(), metadata))
+    replace(path, write(*with_values(description, model._store), metadata))
 
 
 def _checked_metadata(metadata: object) -> dict[str, str]:

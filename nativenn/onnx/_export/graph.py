@@ -26,8 +26,8 @@ class GraphWriter:
         self._symbols: dict[Tensor, Symbol] = {}
         self._weights: dict[str, Port] = {}
         b = self._b = Builder(model.dtype)
-        b.names.update(model._store.tensors)
-        both = model._store.tensors.keys() & set(input_names(model))
+        b.names.update(model._store.names)
+        both = set(model._store.names) & set(input_names(model))
         if both:
             raise ValueError(f"export: an input and a parameter are both named {min(both)!r}")
         pairs = zip(input_names(model), inputs, strict=True)

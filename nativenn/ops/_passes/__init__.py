@@ -11,6 +11,7 @@ from nativenn.ops._passes.epilogue import fuse_epilogue
 from nativenn.ops._passes.optional_results import drop_optional_results
 from nativenn.ops._passes.packing import pack_conv_filters, pack_matrices
 from nativenn.ops._passes.pooling_gradients import mask_before_unpooling, sum_before_unpooling
+from nativenn.ops._passes.quantized import use_quantized_kernels, widen_by_lookup
 
 PASSES += [
     merge_common_subexpressions,
@@ -22,6 +23,8 @@ PASSES += [
     remove_dead_code,
     fold_batch_norm,
     channels_last,
+    use_quantized_kernels,
+    widen_by_lookup,
     # Only a packed product has the whole epilogue, and only plain filters can take in a scale.
     pack_matrices,
     fuse_epilogue,

@@ -20,6 +20,7 @@ from nativenn.ops._norm import batch_norm
 from nativenn.ops._passes.folding_limits import is_moderate_scale
 from nativenn.ops._passes.rewriter import Patterns, Replacement, Rewriter, retrace
 from nativenn.ops._products import bias_add, linear_op
+from nativenn.ops._quantized import scaled_filters
 
 fold_batch_norm = Patterns(batch_norm)
 
@@ -49,7 +50,8 @@ def _fold_into_layer(rewriter: Rewriter, node: Node) -> Replacement:
     scale = weight / sqrt(var + eps)
     shift = (-mean if layer_bias is None else layer_bias - mean) * scale + bias
     if layer.op is not conv_transpose_op:
-        return retrace(layer, x, w * scale.reshape(-1, *[1] * (w.ndim - 1)), shift)
+        filters = scaled_filters(w, scale)
+        return None if filters is None else retrace(layer, x, filters, shift)
     groups = layer.options["groups"]
     by_group = w.reshape(groups, w.shape[0] // groups, w.shape[1], -1)
     scaled = (by_group * scale.reshape(groups, 1, w.shape[1], 1)).reshape(w.shape)

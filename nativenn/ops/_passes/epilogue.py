@@ -22,6 +22,7 @@ from nativenn.ops._passes.clips import clip_gradient_of, clip_of
 from nativenn.ops._passes.folding_limits import are_moderate_shifts, is_moderate_scale
 from nativenn.ops._passes.rewriter import Patterns, Replacement, Rewriter, retrace
 from nativenn.ops._products import RELU, linear_op, matmul_add, matmul_op
+from nativenn.ops._quantized import quantized_conv, quantized_linear, scaled_scales
 from nativenn.traits._epilogue import NO_CLIP, Clip
 
 
@@ -49,6 +50,8 @@ _EPILOGUES: dict[Operation, _Epilogue] = {
     conv_op: _Epilogue(takes_clip=_is_relu),
     packed_linear: _Epilogue(bias=True, residual=True, takes_clip=_is_interval),
     conv_nhwc: _Epilogue(bias=True, residual=True, takes_clip=_is_interval),
+    quantized_linear: _Epilogue(bias=True, residual=True, takes_clip=_is_interval),
+    quantized_conv: _Epilogue(bias=True, residual=True, takes_clip=_is_interval),
     conv_transpose_nhwc: _Epilogue(residual=True),
     batch_norm_nhwc: _Epilogue(residual=True, takes_clip=_is_interval),
 }
@@ -72,6 +75,22 @@ def _scale_filters(rewriter: Rewriter, node: Node) -> Replacement:
     w = w * scale.reshape(scale.size, *[1] * (w.ndim - 1))
     bias = None if bias is None else bias * scale
     return retrace(kernel, None, x, w, bias).reshape(node.outputs[0].shape)
+
+
+@fuse_epilogue.on(multiply_op.op)
+def _scale_quantized(rewriter: Rewriter, node: Node) -> Replacement:
+    """A scale for each channel goes into the scales of integer weights, and into the bias."""
+    found = _per_channel(rewriter, node)
+    if found is None or found[0].op not in (quantized_linear, quantized_conv):
+        return None
+    kernel, scale = found
+    _, x, w, scales, bias = kernel.inputs
+    if scales is None or not rewriter.weight_only.assume(is_moderate_scale, scale):
+        return None
+    current().origin = kernel.origin
+    scale = broadcast_to(scale.reshape(scale.size), kernel.outputs[0].shape[-1])
+    scales, bias = scaled_scales(scales, scale), None if bias is None else bias * scale
+    return retrace(kernel, None, x, w, scales, bias).reshape(node.outputs[0].shape)
 
 
 @fuse_epilogue.on(add_op.op)

@@ -1,0 +1,162 @@
+"""`quantize`: choosing a format for each weight from the way in which the network uses it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from nativenn._arguments import FLOAT32, Shape, choice, describe
+from nativenn._graph.node import INPUT, Graph, Node
+from nativenn._graph.tensor import Tensor
+from nativenn._graph.trace import current
+from nativenn._graph.trees import flatten
+from nativenn.nn._checkpoint.quantized import StoredWeight
+from nativenn.nn._model.model import Model
+from nativenn.nn._model.network import Network, Shapes
+from nativenn.ops._conv import conv_op
+from nativenn.ops._indexing import take_op
+from nativenn.ops._passes.quantized import weight_behind
+from nativenn.ops._products import linear_op, matmul_op
+from nativenn.ops._quantized import Encoding
+from nativenn.traits._formats import BLOCK, FORMATS
+from nativenn.traits.channels_last import LANES
+
+# Packing pads a weight to whole panels and blocks. It must still save a quarter of the bytes.
+_LARGEST_SHARE = 0.75
+# What the free lengths of an imported graph are tried at.
+_TRIAL_LENGTHS = (32, 224, 64, 448, 256, 512, 2, 1)
+
+
+def quantize(model: Model, format: str = "int8", *, skip: Iterable[str] | str = ()) -> Model:
+    """Return a float32 model like ``model``, whose large weights have fewer bits and are frozen.
+
+    ``format`` is ``"int8"``, ``"int4"``, ``"bfloat16"`` or ``"float16"``. The layers and parameters
+    that ``skip`` names stay as they are, and so do those that would gain nothing. It needs no data.
+    """
+    op = "quantize"
+    if not isinstance(model, Model):
+        raise TypeError(f"{op}: model must be an nn.Model, not {describe(model)}")
+    choice(op, "format", format, tuple(FORMATS))
+    if not isinstance(skip, Iterable):
+        raise TypeError(f"{op}: skip must list names of layers, and not be {describe(skip)}")
+    prefixes = (skip,) if isinstance(skip, str) else tuple(skip)
+    store = model._store
+    skipped = store.matching(op, prefixes) if prefixes else set()
+
+    twin, layers, inputs = Model.__new__(Model), model._root.layer, model._inputs.given()
+    twin._build(layers, inputs, model.backend, FLOAT32, store.seed, model.winograd)
+    chosen = _encodings(twin._network, format)
+    encodings = dict(store.packed) | {name: chosen[name] for name in chosen.keys() - skipped}
+
+    def narrowed(name: str) -> StoredWeight:
+        if store.packed.get(name) == encodings[name]:
+            return store.packed.read(name)
+        return StoredWeight.of(op, name, store.array(name), encodings[name])
+
+    twin._restore(
+        model._describe(layers, inputs),
+        lambda backend, name, tensor: backend.load(tensor, store.array(name)),
+        encodings,
+        narrowed,
+    )
+    return twin
+
+
+class _Use(NamedTuple):
+    """One reading of a weight by a node that has a quantized kernel."""
+
+    node: Node
+    by_columns: bool
+
+
+def _encodings(network: Network, format: str) -> dict[str, Encoding]:
+    """Encode each weight that only such kernels read, and all along the same axis."""
+    shapes = network.quantizable()
+    graph, uses = _traced_uses(network)
+    last = _last_layers(graph, {use.node for each in uses.values() for use in each if use})
+    encodings = {}
+    for name, each in uses.items():
+        kernels = [use for use in each if use is not None]
+        if name not in shapes or len(kernels) < len(each):
+            continue
+        if len({use.by_columns for use in kernels}) != 1:
+            continue
+        # No later layer averages out the errors of these.
+        is_sensitive = any(use.node.op is take_op or use.node in last for use in kernels)
+        own_format = "int8" if format == "int4" and is_sensitive else format
+        encoding = Encoding(own_format, shapes[name], kernels[0].by_columns)
+        if _gains(encoding):
+            encodings[name] = encoding
+    return encodings
+
+
+def _gains(encoding: Encoding) -> bool:
+    packed, scales = encoding.packed_shapes()
+    size = math.prod(packed) + FLOAT32.itemsize * math.prod(scales or (0,))
+    plain_size = FLOAT32.itemsize * math.prod(encoding.shape)
+    return encoding.kernel_shape[-1] >= BLOCK and 0 < size <= _LARGEST_SHARE * plain_size
+
+
+def _last_layers(graph: Graph, layers: set[Node]) -> set[Node]:
+    """Return those of ``layers`` whose results reach none of the others."""
+    feeding: set[Tensor] = set()
+    for node in reversed(graph):
+        if node in layers or not feeding.isdisjoint(node.outputs):
+            feeding.update(node.reads())
+    return {node for node in layers if feeding.isdisjoint(node.outputs)}
+
+
+def _traced_uses(network: Network) -> tuple[Graph, dict[str, list[_Use | None]]]:
+    """Trace a prediction, at the first lengths that the network takes."""
+    *others, last = dict.fromkeys(map(network.inputs.trial_shapes, _TRIAL_LENGTHS))
+    for shapes in others:
+        with suppress(ValueError, IndexError):
+            return _uses_at(network, shapes)
+    try:
+        return _uses_at(network, last)
+    except (ValueError, IndexError) as error:
+        raise ValueError(
+            "quantize: found no lengths at which this graph runs; put load_module's graph in an "
+            f"nn.Model with an input_shape, and quantize that ({error})"
+        ) from error
+
+
+def _uses_at(network: Network, shapes: Shapes) -> tuple[Graph, dict[str, list[_Use | None]]]:
+    """List the readings of each of the model's tensors, with ``None`` for any other kind."""
+    uses: dict[str, list[_Use | None]] = defaultdict(list)
+
+    def name_of(source: Node) -> str | None:
+        group, name = source.options["port"] if source.op is INPUT else ("", "")
+        return name if group == "tensor" else None
+
+    with network.tracing(shapes) as traced:
+        graph, needed = current().graph, set(flatten(traced.output)[0])
+        for node in reversed(graph):
+            if needed.isdisjoint(node.outputs):
+                continue
+            needed.update(node.reads())
+            if weight_behind(node.outputs[0])[0] is not node:
+                continue
+            for place, t in enumerate(node.inputs):
+                if t is None:
+                    continue
+                source, transposed = weight_behind(t)
+                name, by_columns = name_of(source), _by_columns(node, place, t.shape)
+                if name is not None:
+                    use = None if by_columns is None else _Use(node, by_columns != transposed)
+                    uses[name].append(use)
+    return graph, uses
+
+
+def _by_columns(node: Node, place: int, shape: Shape) -> bool | None:
+    """Say which way a quantized kernel would read this input of a node, if there is such a one."""
+    if node.op is conv_op and place == 1:
+        is_dense = node.options["groups"] == 1 and len(shape) <= 4 and shape[0] >= LANES
+        return False if is_dense else None
+    if len(shape) != 2:
+        return None
+    if node.op is matmul_op and place == 1:
+        return not node.options["trans_b"]
+    is_lookup = node.op is take_op and place == 0 and node.options["axis"] == 0
+    return False if is_lookup or (node.op is linear_op and place == 1) else None
