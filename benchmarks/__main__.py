@@ -22,6 +22,7 @@ from benchmarks import (
     operations,
     process,
     quantized,
+    quantized_files,
     relatives,
     report,
     sequences,
@@ -98,6 +99,7 @@ MODULES = {
     "sweep": sweep,
     "onnx": onnx_shapes,
     "quantized": quantized,
+    "qfiles": quantized_files,
     "process": process,
     "contention": contention,
 }

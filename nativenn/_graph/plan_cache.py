@@ -30,6 +30,7 @@ _ALWAYS_KEPT = 4
 _BYTES_PER_NODE = 1500
 # Plans share a constant of this size if its values are equal. A smaller one is not worth a search.
 _LARGE_CONSTANT_BYTES = 2**16
+_CACHE_LINE = 64
 
 
 class _Constant:
@@ -38,6 +39,10 @@ class _Constant:
     def __init__(self, array: NDArray[Any]) -> None:
         self.array = array
         self.tensor: Any = None
+        is_plain = array.flags.c_contiguous and array.flags.writeable and array.dtype.kind != "b"
+        is_large = array.nbytes >= _LARGE_CONSTANT_BYTES
+        self.is_shared = is_plain and is_large and not array.ctypes.data % _CACHE_LINE
+        """Whether the backend may use the array's own memory, as it does for a packed weight."""
 
 
 class CachedPlan:
@@ -68,7 +73,9 @@ class CachedPlan:
     def constant(self, buffer: Buffer) -> Any:
         """Return the backend's tensor for a constant."""
         constant = self.constants[buffer]
-        if constant.tensor is None:
+        if constant.tensor is None and constant.is_shared:
+            constant.tensor = self._backend._asarray(constant.array)
+        elif constant.tensor is None:
             constant.tensor = upload(self._backend, constant.array)
         return constant.tensor
 
@@ -197,8 +204,8 @@ class PlanCache:
         for age, cached in enumerate(reversed(list(self._by_last_use))):
             new = set(cached.constants.values()) - counted
             counted |= new
-            # Each constant is there twice: as an array, and as the backend's tensor.
-            total += 2 * sum(constant.array.nbytes for constant in new)
+            # Any other constant is there twice: as an array, and as the backend's tensor.
+            total += sum(each.array.nbytes * (1 if each.is_shared else 2) for each in new)
             total += _BYTES_PER_NODE * (len(cached.plan.memory.graph) + 10)
             if total > MAX_BYTES and age >= _ALWAYS_KEPT:
                 self.drop(cached)

@@ -19,13 +19,30 @@ MAX_NESTING = 16
 TYPES = {1: "float32", 11: "float64", 10: "float16", 16: "bfloat16", 9: "bool"}
 TYPES |= {3: "int8", 5: "int16", 6: "int32", 7: "int64"}
 TYPES |= {2: "uint8", 4: "uint16", 12: "uint32", 13: "uint64"}
+TYPES |= {21: "uint4", 22: "int4", 25: "uint2", 26: "int2"}
 CODES = {name: code for code, name in TYPES.items()}
 HALVES = ("float16", "bfloat16")
+NARROW_INTEGERS = {"uint4": 4, "int4": 4, "uint2": 2, "int2": 2}
+"""The bits of each integer type that has fewer than 8."""
+MICROSOFT = "com.microsoft."
+"""What the names of ONNX Runtime's own operators start with."""
 
 
 def widened(dtype: str) -> np.dtype[Any]:
     """Return the type in which values of an ONNX type are computed."""
+    if dtype in NARROW_INTEGERS:
+        return np.dtype("int8")
     return np.dtype("float32" if dtype in HALVES else dtype)
+
+
+def declared_type(dtype: str) -> np.dtype[Any]:
+    """Return the type of the arrays that a session takes and gives for an ONNX type."""
+    if dtype in NARROW_INTEGERS:
+        import ml_dtypes  # slow to import, and seldom needed
+
+        narrow: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype))
+        return narrow
+    return np.dtype(dtype)
 
 
 class Port(NamedTuple):
@@ -136,12 +153,20 @@ class Description:
     """The inputs that have an initializer. Each is a weight or a constant unless it is fed."""
     halves: dict[str, str] = field(default_factory=dict)
     """The type of each tensor that the file stored in half precision, and that is widened here."""
+    narrow_integers: dict[str, str] = field(default_factory=dict)
+    """Likewise for integers of under 8 bits."""
     files: tuple[str, ...] = ()
     """The real paths of the other files that the model's file keeps tensors in."""
 
     def given(self) -> tuple[Port, ...]:
         """Return the values that a trace is given."""
         return *self.inputs, *self.weights, *self.statistics
+
+    def typed_constants(self) -> dict[str, NDArray[Any]]:
+        """Return the constants, with integers of under 8 bits in their own types again."""
+        narrow = self.narrow_integers.items()
+        own = {name: dtype for name, dtype in narrow if name in self.constants}
+        return self.constants | {n: self.constants[n].astype(declared_type(own[n])) for n in own}
 
     def sources(self) -> list[str]:
         """Name the values that no node makes."""
@@ -172,6 +197,9 @@ class Description:
         parts["halves"] = dict(parts.get("halves", {}))
         if not all(dtype in HALVES for dtype in parts["halves"].values()):
             raise ValueError("its graph has an unknown type of half precision")
+        parts["narrow_integers"] = dict(parts.get("narrow_integers", {}))
+        if not all(dtype in NARROW_INTEGERS for dtype in parts["narrow_integers"].values()):
+            raise ValueError("its graph has an unknown type of integers")
         for port in (*parts["weights"], *parts["statistics"]):
             shape_of("OnnxGraph", f"the shape of {port.name!r}", port.shape)
         arrays = {name: np.asarray(array) for name, array in dict(constants).items()}

@@ -6,9 +6,9 @@ from nativenn.onnx._description import CODES, HALVES, TYPES, Description, Node, 
 from nativenn.onnx._ordering import ordered
 
 # The input whose type an operator's first result has, where that is not the first.
-_TYPED_BY = {"CastLike": 1, "Where": 1, "OneHot": 2}
+_TYPED_BY = {"CastLike": 1, "Where": 1, "OneHot": 2, "DequantizeLinear": 1}
 _NOT_FLOAT = {"ArgMax", "ArgMin", "Shape", "Size", "IsInf", "IsNaN", "Equal"}
-_NOT_FLOAT |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_NOT_FLOAT |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "QuantizeLinear"}
 _ONE_TYPED_RESULT = ("Dropout", "LayerNormalization", "MaxPool", "TopK")
 
 

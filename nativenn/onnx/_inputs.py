@@ -112,7 +112,8 @@ class GraphInputs(Inputs):
         self.batch = fixed_batch(program.description) or 1
         self.names = [port.name for port in self._ports if len(self._ports) != 1]
         self.shapes: list[Any] = [sample_shape(port, self.batched) for port in self._ports]
-        self.dtypes = [None if widened(p.dtype).kind == "f" else p.dtype for p in self._ports]
+        types = [widened(port.dtype) for port in self._ports]
+        self.dtypes = [None if dtype.kind == "f" else dtype.name for dtype in types]
         self.plain = self.dtypes == [None] and not self._deciders
 
     def named(self, values: list[Any]) -> Any:

@@ -69,7 +69,8 @@ class Program:
     def trace(self, given: dict[str, Any]) -> dict[str, Any]:
         """Return all values by name, ``given`` the inputs, the weights and the statistics."""
         description, trace = self.description, current()
-        run = Run(self.dtype, sum(value.size for value in given.values()))
+        data = *given.values(), *description.constants.values()
+        run = Run(self.dtype, sum(value.size for value in data))
         values: dict[str, Any] = {"": None, **description.constants}
         for port in description.given():
             value, dtype = given[port.name], run.type_for(port.dtype)

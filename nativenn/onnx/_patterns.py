@@ -18,6 +18,7 @@ from nativenn._graph.trace import current
 from nativenn.onnx._description import HALVES, TYPES, Node
 from nativenn.onnx._matching import Named, Pattern, Patterns
 from nativenn.onnx._operators.context import RUN, literal
+from nativenn.onnx._operators.integer_products import SCALED_PRODUCTS
 from nativenn.onnx._operators.length_arrays import array_of
 from nativenn.onnx._operators.table import Value, are_arrays, integers, is_float
 from nativenn.ops._movement import transposed_from
@@ -252,4 +253,5 @@ PATTERNS: Patterns = [
     (("MatMul", ("Cast", ("Equal", "ids", "classes")), "table"), _embedding),
     (("MatMul", [_GUARDED, *_SOFTMAX], "v"), _attention),
     (("Unsqueeze", ("Gather", ("Shape", "x"), "axis"), "added"), _length),
+    *SCALED_PRODUCTS,
 ]

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn.nn._names import listed
-from nativenn.onnx._description import HALVES, OPSET, TYPES, Description, Port
+from nativenn.onnx._description import HALVES, NARROW_INTEGERS, OPSET, TYPES, Description, Port
 from nativenn.onnx._errors import InvalidProtobuf
 from nativenn.onnx._external import files_named_in
+from nativenn.onnx._levels import with_explicit_levels
 from nativenn.onnx._nodes import NodeReader, standard_opset
 from nativenn.onnx._ordering import ordered
 from nativenn.onnx._parsing import parsed
@@ -19,6 +20,7 @@ from nativenn.onnx._support import check_support
 from nativenn.onnx._tensors import array_of, port_of
 from nativenn.onnx._upgrade import upgraded
 from nativenn.onnx._weights import with_weights
+from nativenn.traits._formats import _aligned
 
 # Before this version of the format, every initializer had to be listed as an input too.
 _OVERRIDABLE_SINCE = 4
@@ -38,8 +40,13 @@ def read(
         )
     reader = NodeReader(model, path, len(data))
     description = _graph(model, reader, outputs)
-    check_support(description)
     used = description.used()
+    for name in reader.stored.keys() & used:
+        kind = TYPES.get(getattr(reader.stored[name], "data_type", 0))
+        if kind in NARROW_INTEGERS:
+            description.narrow_integers[name] = kind
+    description = with_explicit_levels(description)
+    check_support(description)
     for name, tensor in reader.stored.items():
         if name not in used:
             continue
@@ -55,8 +62,15 @@ def read(
     description, values = with_weights(description, reader.origins)
     # A constant that is a part of the file's contents would keep all of them in memory.
     for name in description.constants.keys() & raw.keys():
-        description.constants[name] = description.constants[name].copy()
+        description.constants[name] = _aligned_copy(description.constants[name])
     return description, values
+
+
+def _aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
+    """A plan needs no copy of its own of a constant that starts on a cache line."""
+    copy = _aligned((array.nbytes,)).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def _graph(model: Any, reader: NodeReader, outputs: Sequence[str] | None) -> Description:

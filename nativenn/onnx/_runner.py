@@ -19,7 +19,7 @@ from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import Trace, current
 from nativenn._lengths import Length
 from nativenn.nn._model.network import Shapes
-from nativenn.onnx._description import Description, Port
+from nativenn.onnx._description import Description, Port, declared_type, widened
 from nativenn.onnx._errors import Fail, InvalidArgument, UnsupportedModel
 from nativenn.onnx._inputs import GraphInputs, check_names, check_shape, unwrap_scalar
 from nativenn.onnx._values import OrtValue
@@ -46,7 +46,7 @@ class Runner:
         self.description: Description = model.layers._graph.description
         self.inputs = [self.with_lengths(port) for port in self.description.inputs]
         self.outputs = {port.name: self.with_lengths(port) for port in self.description.outputs}
-        self.input_types = {port.name: np.dtype(port.dtype) for port in self.inputs}
+        self.input_types = {port.name: declared_type(port.dtype) for port in self.inputs}
         self._shape_of = GraphInputs(model.layers._graph).shape_of
         weights = sum(math.prod(port.shape or ()) for port in self.description.weights)
         self._is_heavy = weights >= _LARGE * (len(self.inputs) + len(self.outputs))
@@ -88,7 +88,8 @@ class Runner:
                 outputs = traced.output
                 for i, name in enumerate(names):
                     t = outputs[name] if isinstance(outputs, dict) else outputs
-                    results.append(_Result(t, np.dtype(self.outputs[name].dtype or t.dtype)))
+                    declared = declared_type(self.outputs[name].dtype or t.dtype.name)
+                    results.append(_Result(t, declared))
                     current().output(("y", i), t, external=self._is_borrowed(t))
                 interface = _Interface(results, self._borrow_inputs(current()))
                 return network.preparation.plan(current().graph, interface)
@@ -156,4 +157,4 @@ def _array(port: Port, given: object) -> NDArray[Any]:
         raise InvalidArgument(f"{what} is {array.dtype}, but the model takes {port}")
     if port.dtype == "float16":
         return array.astype(port.dtype)
-    return converted(what, array, np.dtype(port.dtype))
+    return converted(what, array, widened(port.dtype))

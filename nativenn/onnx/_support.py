@@ -9,8 +9,6 @@ from nativenn.onnx._operators import OPERATORS
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
-_QUANTISED = ("Quant", "quant", "QLinear", "Integer", "NBits", ".QGemm", ".QAttention")
-
 
 def check_support(description: Description) -> None:
     """Raise `UnsupportedModel`, or `ValueError` for a node that no runtime would take."""
@@ -25,11 +23,7 @@ def check_support(description: Description) -> None:
             if not untyped and (port.dtype not in CODES or port.dtype == "bfloat16"):
                 needs.append(f"the type {port.dtype} of the {side} {port.name!r}")
     if needs:
-        quantised = any(mark in op for op in lacking for mark in _QUANTISED)
-        reason = "it is a quantised model, and only float models run; use its float32 file. It"
-        raise UnsupportedModel(
-            f"{reason if quantised else 'it'} needs what nativenn lacks: {'; '.join(needs)}"
-        )
+        raise UnsupportedModel(f"it needs what nativenn lacks: {'; '.join(needs)}")
     for node in nodes:
         _check_operands(node)
 
@@ -61,7 +55,9 @@ def _check_operands(node: Node) -> None:
         if key not in node.attributes:
             raise ValueError(f"{node.label} lacks the attribute {key}")
     least = max(len(inputs), 1) if operator.variadic else operator.least
-    if len(inputs) < least or not all(inputs[:least]):
+    roles = dict(enumerate(operator.roles))
+    needed = [name for i, name in enumerate(inputs[:least]) if roles.get(i) != "omissible"]
+    if len(inputs) < least or not all(needed):
         raise ValueError(f"{node.label} lacks an input")
     if len(inputs) > len(operator.roles) and not operator.variadic:
         raise ValueError(f"{node.label} has more than {len(operator.roles)} inputs")

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import shape_of
-from nativenn.onnx._description import HALVES, TYPES, Port
+from nativenn.onnx._description import HALVES, NARROW_INTEGERS, TYPES, Port
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._external import external_data
 from nativenn.onnx._protobuf import proto
+from nativenn.ops._levels import unpacked
 
 TensorProto = proto.TensorProto
 
@@ -22,6 +23,7 @@ _FIELDS = {
     "uint32": "uint64_data",
     "uint64": "uint64_data",
 }
+_STORED_AS = {"bfloat16": "uint16"} | dict.fromkeys(NARROW_INTEGERS, "uint8")
 
 
 def type_name(code: int) -> str:
@@ -53,7 +55,7 @@ def _length(dim: Any) -> int | str | None:
 def array_of(
     name: str, tensor: Any, model_path: str | None, raw: memoryview | None = None
 ) -> NDArray[Any]:
-    """Return a tensor's values, with half precision widened. Its size is checked first.
+    """Return a tensor's values, widened as `widened` says. Its size is checked first.
 
     ``raw`` is its raw data, if parsing left that out of it.
     """
@@ -61,8 +63,9 @@ def array_of(
     if kind is None:
         raise UnsupportedModel(f"the tensor {name!r} has type {type_name(tensor.data_type)}")
     shape = shape_of(f"the tensor {name!r}", "its shape", list(tensor.dims))
-    stored = np.dtype("uint16" if kind == "bfloat16" else kind).newbyteorder("<")
-    size = math.prod(shape) * stored.itemsize
+    stored = np.dtype(_STORED_AS.get(kind, kind)).newbyteorder("<")
+    bits = NARROW_INTEGERS.get(kind, 8 * stored.itemsize)
+    size = -(-math.prod(shape) * bits // 8)
     data: bytes | memoryview
     if tensor.data_location == TensorProto.EXTERNAL:
         data = external_data(name, tensor, model_path, size)
@@ -76,6 +79,10 @@ def array_of(
         data = listed.astype("<u2" if kind in HALVES else stored).tobytes()
     if len(data) != size:
         raise ValueError(f"the tensor {name!r} has shape {shape}, but not that much data")
+    if bits < 8:
+        fields = unpacked(np.frombuffer(data, stored), bits, math.prod(shape)).view(np.int8)
+        sign = 0 if kind.startswith("u") else 2 ** (bits - 1)
+        return ((fields ^ sign) - sign).reshape(shape)
     array = np.frombuffer(data, stored).reshape(shape)
     if kind == "bfloat16":
         return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)

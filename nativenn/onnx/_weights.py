@@ -77,13 +77,13 @@ def with_weights(
 
 
 def _uses(description: Description) -> dict[str, str]:
-    """Return the role of each value that a node reads as a weight, a bias or a statistic."""
+    """Return the role of each value that a node reads as a weight, bias, statistic or constant."""
     nodes = list(walk(description.nodes))
     unbiased = {n.outputs[0] for n in nodes if n.op in _PRODUCTS and len(n.inputs) == 2}
-    uses: dict[str, str] = {}
+    uses = dict.fromkeys(_scales_of_integer_sums(nodes), "constant")
     for node in reversed(nodes):
         for name, role in zip(node.inputs, OPERATORS[node.op].roles, strict=False):
-            if role in ("weight", "statistic"):
+            if role in ROLES.values():
                 is_affine = role == "weight" and node.op.endswith("Normalization")
                 uses.setdefault(name, "affine" if is_affine else role)
         if node.op == "Add" and not unbiased.isdisjoint(node.inputs):
@@ -91,6 +91,15 @@ def _uses(description: Description) -> dict[str, str]:
         if node.op in _PASSING and node.outputs[0] in uses:
             uses.setdefault(node.inputs[0], uses[node.outputs[0]])
     return uses
+
+
+def _scales_of_integer_sums(nodes: list[Node]) -> list[str]:
+    """Name what turns the results of integer products into floats, and the factors of that."""
+    sums = {n.outputs[0] for n in nodes if n.op in ("MatMulInteger", "ConvInteger")}
+    sums |= {n.outputs[0] for n in nodes if n.op == "Cast" and n.inputs[0] in sums}
+    products = {n.outputs[0]: n.inputs for n in nodes if n.op == "Mul"}
+    scales = [name for pair in products.values() if not sums.isdisjoint(pair) for name in pair]
+    return scales + [factor for name in scales for factor in products.get(name, ())]
 
 
 def _is_mask(array: NDArray[Any]) -> bool:

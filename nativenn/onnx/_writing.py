@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from nativenn.onnx._description import (
     CODES,
     HALVES,
+    MICROSOFT,
     TYPES,
     Branch,
     Description,
@@ -18,6 +19,7 @@ from nativenn.onnx._description import (
     Node,
     Port,
     rewritten,
+    walk,
     widened,
 )
 from nativenn.onnx._loading import MAX_FILE
@@ -58,8 +60,11 @@ def _without_graph(description: Description, metadata: Mapping[str, str]) -> onn
     """Return a model that has only its names, versions and metadata."""
     about = description.about
     opsets = [helper.make_opsetid("", description.opset)]
+    ir_version = helper.find_min_ir_version_for(opsets)
+    if any(node.op.startswith(MICROSOFT) for node in walk(description.nodes)):
+        opsets.append(helper.make_opsetid(MICROSOFT.rstrip("."), 1))
     model = onnx.ModelProto(
-        ir_version=helper.find_min_ir_version_for(opsets),
+        ir_version=ir_version,
         opset_import=opsets,
         producer_name=about.get("producer_name") or "nativenn",
         domain=about.get("domain"),
@@ -83,7 +88,7 @@ class _Stored(NamedTuple):
 def _stored_tensors(
     description: Description, values: Mapping[str, NDArray[Any]]
 ) -> dict[str, _Stored]:
-    arrays = {name: (array, "constant") for name, array in description.constants.items()}
+    arrays = {name: (array, "constant") for name, array in description.typed_constants().items()}
     for role, ports in ("weight", description.weights), ("statistic", description.statistics):
         for port in ports:
             arrays[port.name] = values[port.name].astype(port.dtype, copy=False), role
@@ -156,7 +161,12 @@ class _Writer:
         # ONNX Runtime refuses two nodes of one name.
         name = None if node.name in self._labels else node.name
         self._labels.add(node.name)
-        proto = helper.make_node(node.op, node.inputs, node.outputs, name)
+        domain, _, op = node.op.rpartition(".")
+        if domain:  # `onnx` has no schema for it, but its attributes are plain numbers and text.
+            return helper.make_node(
+                op, node.inputs, node.outputs, name, None, domain, **node.attributes
+            )
+        proto = helper.make_node(op, node.inputs, node.outputs, name)
         declared: Any = onnx.defs.get_schema(node.op, self._opset).attributes
         for key, value in node.attributes.items():
             kind = int(declared[key].type)

@@ -8,6 +8,7 @@ import pytest
 
 import nativenn
 from nativenn.onnx import InferenceSession
+from nativenn.onnx._description import MICROSOFT
 from nativenn.onnx._operators import OPERATORS
 from tests.onnx.support import onnx
 from tests.onnx.table import PAGE, fresh_page
@@ -24,13 +25,17 @@ REFUSED = {
 
 
 @pytest.fixture(scope="module")
-def cases():
+def every_case():
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        found = collect_testcases(None)
-    return [case for case in found if is_listed(case.model.graph) and "_expanded" not in case.name]
+        return [case for case in collect_testcases(None) if "_expanded" not in case.name]
+
+
+@pytest.fixture(scope="module")
+def cases(every_case):
+    return [case for case in every_case if is_listed(case.model.graph)]
 
 
 def is_listed(graph):
@@ -68,12 +73,46 @@ def test_each_case_passes_or_is_refused_by_name(cases, backend):
     assert len(refusals) < 0.02 * len(cases)
 
 
+def with_constants(case):
+    """Return a case's model with all inputs but the first as initializers, and its feed."""
+    model, (inputs, _) = onnx.ModelProto(), case.data_sets[0]
+    model.CopyFrom(case.model)
+    first, *others = [value.name for value in model.graph.input]
+    for name, x in zip(others, inputs[1:], strict=True):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(as_array(x), name))
+    del model.graph.input[1:]
+    return model, {first: as_array(inputs[0])}
+
+
+@pytest.mark.parametrize("backend", ["native", "numpy", "reference"])
+def test_quantising_cases_pass_exactly_and_small_floats_are_refused_by_name(every_case, backend):
+    marks, passed = ("uantizeLinear", "QLinear", "Integer"), 0
+    for case in every_case:
+        if not any(mark in case.model.graph.node[-1].op_type for mark in marks):
+            continue
+        inputs, outputs = case.data_sets[0]
+        fed = {v.name: as_array(x) for v, x in zip(case.model.graph.input, inputs, strict=True)}
+        types = [as_array(value).dtype.name for value in (*inputs, *outputs)]
+        small = [name for name in types if name.startswith(("float8", "float6", "float4"))]
+        for model, feed in (case.model, fed), with_constants(case):
+            if small:
+                with pytest.raises(nativenn.Unsupported, match=small[0].replace("_", "")[:10]):
+                    InferenceSession(model.SerializeToString(), backend=backend)
+                continue
+            results = InferenceSession(model.SerializeToString(), backend=backend).run(None, feed)
+            for y, wanted in zip(results, map(as_array, outputs), strict=True):
+                assert (y.dtype, y.tolist()) == (wanted.dtype, wanted.tolist()), case.name
+            passed += 1
+    assert passed >= 60
+
+
 def test_only_random_operators_have_no_case(cases):
     seen = Counter(node.op_type for case in cases for node in case.model.graph.node)
-    assert OPERATORS.keys() - seen.keys() <= {"RandomNormalLike", "RandomUniformLike"}
+    standard = {name for name in OPERATORS if not name.startswith(MICROSOFT)}
+    assert standard - seen.keys() <= {"RandomNormalLike", "RandomUniformLike"}
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", [name for name in OPERATORS if not name.startswith(MICROSOFT)])
 def test_an_operator_has_the_inputs_and_no_other_attributes_than_onnx_gives_it(name):
     if not onnx.defs.has(name):
         pytest.skip("this version of onnx is older")

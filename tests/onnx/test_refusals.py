@@ -51,15 +51,6 @@ def test_a_cut_leaves_what_is_lacking_behind(tmp_path):
         load_module(path, outputs=["hiden"])
 
 
-def test_a_quantised_model_is_called_that():
-    text = """(float[N] x) => (float[N] y) {
-        q, s, z = DynamicQuantizeLinear(x)
-        y = DequantizeLinear(q, s, z)
-    }"""
-    with pytest.raises(nativenn.Unsupported, match=r"quantised model.*DequantizeLinear, Dynamic"):
-        InferenceSession(from_text(text))
-
-
 @pytest.mark.parametrize(
     ("opset", "message"), [(5, "Relu of opset 5, where opsets 7 to"), (999, "Relu of opset 999")]
 )

@@ -22,6 +22,7 @@ Labelling = tuple[Sequence[Labels], Sequence[Labels]]
 
 # Shapes and arrays are compared elsewhere, and the other options are new objects in each trace.
 _NOT_SETTINGS = ("shape", "spec", "array", "backward", "owner", "specs")
+_ELEMENTWISE = ("astype", "copy", "map_on_host", "requantize")
 
 
 class Step(NamedTuple):
@@ -66,7 +67,7 @@ def step_of(node: Node, producers: Mapping[Tensor, Node]) -> Step:
 
 def _is_elementwise(node: Node) -> bool:
     if node.op.name != "numpy":
-        return node.op.elementwise or node.op.name in ("astype", "copy", "map_on_host")
+        return node.op.elementwise or node.op.name in _ELEMENTWISE
     function = node.options["function"]
     if isinstance(function, np.ufunc):
         return function.signature is None
@@ -111,6 +112,12 @@ def _along_axis(node: Node) -> Labelling:
 def _along_last_axis(node: Node) -> Labelling:
     labels = range(node.inputs[0].ndim - 1)
     return [labels], [labels]
+
+
+def _after_residual(node: Node) -> Labelling:
+    """The first input is a residual, which only a pass fills in."""
+    labels = range(node.inputs[1].ndim - 1 if node.op.name == "integer_linear" else 1)
+    return [[], labels], [labels]
 
 
 def _by_sample(node: Node) -> Labelling:
@@ -174,6 +181,7 @@ _LABELLINGS: dict[str, Callable[[Node], Labelling]] = {
     **dict.fromkeys(("batch_norm", "group_norm", "interpolate", "reframe"), _by_sample),
     **dict.fromkeys(("slice", "place"), _slice),
     **dict.fromkeys(("lstm", "gru"), _recurrent),
+    **dict.fromkeys(("integer_linear", "integer_conv"), _after_residual),
     "bias_add": _by_sample,
     "by_row": _all_by_sample,
     "transpose": _transpose,

@@ -92,7 +92,8 @@ class Builder:
         self, graph: Description, given: dict[str, str]
     ) -> tuple[tuple[Node, ...], dict[str, str]]:
         """Return another graph's nodes with new names, and those names. Store its constants."""
-        names = given | {name: self.constant(array) for name, array in graph.constants.items()}
+        constants = graph.typed_constants()
+        names = given | {name: self.constant(array) for name, array in constants.items()}
         fresh = sorted(graph.names() - names.keys() - {""})
         names |= {"": "", **{name: self.names.fresh(f"{self.prefix}/{name}") for name in fresh}}
         self.opset = max(self.opset, graph.opset)

@@ -29,6 +29,10 @@ Weight = Annotated[Any, "weight"]
 """A tensor. If the file holds it, it is a parameter."""
 Statistic = Annotated[Any, "statistic"]
 """A tensor. If the file holds it, it is saved as a parameter is, and not trained."""
+Frozen = Annotated[Any, "constant"]
+"""A tensor. If the file holds it, it is a constant and no parameter, as a quantiser's scale is."""
+Omissible = Annotated[Any, "omissible"]
+"""A tensor or ``None``, though inputs that are needed follow it."""
 Flag = Literal[0, 1]
 Ints = tuple[int, ...]
 

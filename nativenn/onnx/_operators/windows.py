@@ -7,11 +7,13 @@ from typing import Any, Literal
 import numpy as np
 
 from nativenn import ops
+from nativenn._arguments import FLOAT32
 from nativenn._lengths import larger
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators.context import afford
 from nativenn.onnx._operators.table import Flag, Ints, Value, Weight, operator
 from nativenn.ops._base import filled
+from nativenn.ops._integer import BYTES, UNSCALED, from_bytes, to_bytes
 from nativenn.ops._products import bias_add
 from nativenn.traits.pool import pooling_geometry
 from nativenn.traits.window import Pairs
@@ -127,10 +129,12 @@ def MaxPool(
 ) -> Any:
     strides, dilations = _per_axis(x, strides, dilations)
     padding = _padding(x, kernel_shape, strides, dilations, pads, auto_pad)
+    # A kernel converts bytes, and keeps their layout. NumPy converts other integers.
+    floats = from_bytes(x, UNSCALED, FLOAT32) if x.dtype in BYTES else x
     y = ops.max_pool(
-        x, kernel_shape, strides, padding, dilation=dilations, ceil_mode=bool(ceil_mode)
+        floats, kernel_shape, strides, padding, dilation=dilations, ceil_mode=bool(ceil_mode)
     )
-    return y.astype(x.dtype)
+    return to_bytes(y, UNSCALED, x.dtype) if x.dtype in BYTES else y.astype(x.dtype)
 
 
 @operator(limit=_SOME_INPUT)

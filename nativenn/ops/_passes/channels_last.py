@@ -6,6 +6,7 @@ from nativenn._arguments import Shape
 from nativenn._graph.node import Graph, Node
 from nativenn._graph.passes.target import Target
 from nativenn.ops._conv import conv_filter_grad, conv_op, conv_transpose_op
+from nativenn.ops._integer import integer_conv
 from nativenn.ops._passes.channels_last_forms import FORMS
 from nativenn.ops._passes.layout import has_one_layout, is_last
 from nativenn.ops._passes.place_transposes import place_transposes
@@ -16,11 +17,11 @@ _CONVOLUTIONS = conv_op, conv_transpose_op, conv_filter_grad
 
 def channels_last(graph: Graph, target: Target) -> Graph:
     """Trace the channels-last form of such convolutions, and of the nodes that can follow them."""
-    if not graph.has(*_CONVOLUTIONS):
+    if not graph.has(*_CONVOLUTIONS, integer_conv):
         return graph
     layouts = _Layouts()
     rewritten = rewrite(graph, target, {op: [layouts.choose] for op in FORMS})
-    if not layouts.has_convolution:
+    if not (layouts.has_convolution or graph.has(integer_conv)):
         return graph
     return place_transposes(rewritten, target)
 

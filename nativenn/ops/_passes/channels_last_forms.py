@@ -11,7 +11,7 @@ from nativenn._dispatch.owners import may_take_over
 from nativenn._graph.node import Node, Operation
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
-from nativenn.ops import _conv, _conv_nhwc, _indexing, _movement, _norm, _pool, _resample
+from nativenn.ops import _conv, _conv_nhwc, _indexing, _integer, _movement, _norm, _pool, _resample
 from nativenn.ops._passes.layout import (
     from_last,
     from_volume,
@@ -140,6 +140,11 @@ def _elementwise(node: Node) -> Replacement:
     ]
     options = {"shape": moved(shape)} if "shape" in node.options else {}
     return from_last(retrace(node, *operands, **options))
+
+
+@_form_of(_integer.requantize)
+def _requantize(node: Node) -> Replacement:
+    return from_last(retrace(node, *map(to_last, node.inputs)))
 
 
 @_form_of(bias_add)

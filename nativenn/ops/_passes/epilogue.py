@@ -15,6 +15,7 @@ from nativenn.ops._arithmetic import add_op, maximum_op, minimum_op, multiply_op
 from nativenn.ops._conv import conv_op
 from nativenn.ops._conv_nhwc import conv_nhwc, conv_transpose_nhwc
 from nativenn.ops._elementwise import relu_op
+from nativenn.ops._integer import integer_conv, integer_linear
 from nativenn.ops._movement import broadcast_to
 from nativenn.ops._norm import batch_norm_grad_nhwc, batch_norm_nhwc
 from nativenn.ops._packing import packed_linear
@@ -52,6 +53,8 @@ _EPILOGUES: dict[Operation, _Epilogue] = {
     conv_nhwc: _Epilogue(bias=True, residual=True, takes_clip=_is_interval),
     quantized_linear: _Epilogue(bias=True, residual=True, takes_clip=_is_interval),
     quantized_conv: _Epilogue(bias=True, residual=True, takes_clip=_is_interval),
+    integer_linear: _Epilogue(bias=True, residual=True, takes_clip=_is_interval),
+    integer_conv: _Epilogue(bias=True, residual=True, takes_clip=_is_interval),
     conv_transpose_nhwc: _Epilogue(residual=True),
     batch_norm_nhwc: _Epilogue(residual=True, takes_clip=_is_interval),
 }
