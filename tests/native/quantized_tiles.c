@@ -48,20 +48,17 @@ static void draw_row(int r, WeightKind kind) {
 }
 
 static bool is_right(WeightKind kind, int rows, int columns) {
-    int32_t w_zeros[COLUMNS], zeros[COLUMNS] = {0};
-    for (int c = 0; c < COLUMNS; c++) w_zeros[c] = 128;
     for (int r = 0; r < rows; r++) draw_row(r, kind);
     const int panel_bytes = pack(kind), steps = panel_bytes / (IS_FLOAT(kind) ? 32 : 64);
     const ByteTile tile = {
         rows, columns, inputs[0], sizeof inputs[0], blocks, BLOCKS, packed, panel_bytes, steps,
         kind == EXACT ? steps : steps / BLOCKS, rows % 2 ? ones : NULL, packed, sums,
     };
-    const Ending ending = {
-        (char *)out, AS_FLOAT, COLUMNS, .low = -INFINITY, .high = INFINITY,
-        .w_zeros = kind == EXACT ? w_zeros : NULL, .totals = zeros, .integer_bias = zeros,
-    };
+    Ending ending = {.out = (char *)out, .stride = COLUMNS, .low = -INFINITY, .high = INFINITY};
+    for (int c = 0; c < COLUMNS; c++)
+        ending.scales[c] = 1, ending.factors[c] = TABLE.start_factors[EXACT] - 128;
     TABLE.tile[kind](&tile);
-    TABLE.finish(&tile, &ending);
+    TABLE.finish(&tile, &ending, kind == EXACT);
     for (int r = 0; r < rows; r++)
         for (int c = 0; c < columns; c++) {
             float wanted = 0;

@@ -6,8 +6,8 @@ fetch the next 64.
 """
 
 cimport numpy as np
-from libc.stdint cimport int32_t
-from libc.string cimport memset
+from libc.stdint cimport uint32_t
+from libc.string cimport memcpy, memset
 
 from .._arrays cimport data_of, size_of
 from .._geometry cimport Axis, axis_of
@@ -16,7 +16,7 @@ from ..runtime._ranges cimport Range, aligned_share, ceil_div, reserve, round_up
 from ..runtime._scratch cimport scratch_for
 from ..runtime._thread_pool cimport parallel_for
 from ..simd._quantized cimport (
-    AS_FLOAT, AS_INT8, AS_INT32, BLOCK_TERMS, BYTE_TILE_COLUMNS, BYTE_TILE_ROWS, EXACT,
+    AS_FLOAT, AS_INT8, AS_INT32, AS_UINT8, BLOCK_TERMS, BYTE_TILE_COLUMNS, BYTE_TILE_ROWS, EXACT,
     PANEL_FILTERS, Block, ByteTile, Ending,
 )
 from ._elements cimport element_of, kind_of, zero_point
@@ -34,6 +34,9 @@ cdef struct Job:
     Source source
     ByteTile tile  # and the ending, both as at the first row and column
     Ending ending
+    const float* scales  # of the filters. Each of these three may be NULL
+    const float* bias
+    const uint32_t* offsets
     Py_ssize_t batch, rows, groups, filters  # the filters of one group
     Py_ssize_t row_parts, column_parts
     Py_ssize_t blocks_at, spare_at, sums_at  # in the scratch, which starts with the rows
@@ -64,7 +67,7 @@ def quantized(
         job.tile.blocks_per_row = taps * s.pixel_blocks
         job.tile.block_steps = steps // max(s.pixel_blocks, 1)
         if scales.shape[1] == 1:
-            job.ending.scales = <float*>scales.data
+            job.scales = <float*>scales.data
         else:
             job.tile.scales = <float*>scales.data
     run(&job, engine)
@@ -93,10 +96,12 @@ def integer(
     s.fill = s.zero ^ s.flip
     job.tile.steps = job.tile.block_steps = w.shape[2]
     job.tile.blocks_per_row = 1
-    ending.scales, ending.out_zero, ending.x_zero = <float*>data_of(scales), out_zero, s.zero
-    ending.w_zeros = <int32_t*>offsets.data
-    ending.totals = ending.w_zeros + ending.stride
-    ending.integer_bias = ending.totals + ending.stride
+    job.scales, job.offsets = <float*>data_of(scales), <uint32_t*>offsets.data
+    if ending.element in (AS_UINT8, AS_INT8):
+        lowest = (-128 if ending.element == AS_INT8 else 0) - out_zero
+        ending.out_zero = out_zero
+        ending.low = min(max(ending.low, lowest), lowest + 255)
+        ending.high = min(max(ending.high, lowest), lowest + 255)
     run(&job, engine)
 
 
@@ -110,7 +115,7 @@ cdef bint describe(
     memset(job, 0, sizeof(Job))
     cdef Source* s = &job.source
     cdef Ending* ending = &job.ending
-    s.kernels, s.channels = engine.quantized, x.shape[x.ndim - 1]
+    s.kernels, s.channels, s.scale = engine.quantized, x.shape[x.ndim - 1], 1
     ending.stride = out.shape[out.ndim - 1]
     job.rows, job.groups, job.filters = size_of(out) // ending.stride, groups, ending.stride // groups
     if window is None or s.channels == 0:
@@ -122,7 +127,7 @@ cdef bint describe(
     job.tile.w = w.data
     job.tile.panel_bytes = size_of(w) // (groups * ceil_div(job.filters, PANEL_FILTERS))
     ending.out, ending.element = out.data, element_of(out)
-    ending.bias, ending.residual = <float*>data_of(bias), <float*>data_of(residual)
+    job.bias, ending.residual = <float*>data_of(bias), <float*>data_of(residual)
     ending.low, ending.high = clip
     return True
 
@@ -145,7 +150,7 @@ cdef int run(Job* job, Engine engine) except -1:
     cdef Py_ssize_t rows = aligned_share(job.rows, job.row_parts, 0, BYTE_TILE_ROWS).size
     reserve(&size, rows * job.tile.x_stride)
     job.blocks_at = reserve(&size, rows * job.tile.blocks_per_row * sizeof(Block))
-    job.spare_at = reserve(&size, row_bytes)
+    job.spare_at = reserve(&size, BYTE_TILE_ROWS * round_up(row_bytes, 64))
     job.sums_at = reserve(&size, BYTE_TILE_ROWS * BYTE_TILE_COLUMNS * sizeof(float))
     cdef Py_ssize_t tasks = job.row_parts * job.groups * job.column_parts
     return parallel_for(multiply, job, tasks, threads, scratch_for(threads, size), work)
@@ -229,14 +234,7 @@ cdef void multiply_strip(
     tile.w += (group * panels + panel) * tile.panel_bytes
     if tile.scales:
         tile.scales += first * tile.blocks_per_row
-    if ending.scales:
-        ending.scales += column
-    if ending.bias:
-        ending.bias += column
-    if ending.w_zeros:
-        ending.w_zeros += column
-        ending.totals += column
-        ending.integer_bias += column
+    describe_columns(&ending, job, column, tile.columns)
     while row < rows.size:
         tile.rows, tile.x = min(rows.size - row, BYTE_TILE_ROWS), scratch + row * tile.x_stride
         tile.blocks = <Block*>(scratch + job.blocks_at) + row * tile.blocks_per_row
@@ -248,5 +246,25 @@ cdef void multiply_strip(
         if ending.residual:
             ending.residual = job.ending.residual + at
         job.source.kernels.tile[<int>job.source.kind](&tile)
-        job.source.kernels.finish(&tile, &ending)
+        job.source.kernels.finish(&tile, &ending, job.source.kind == EXACT)
         row, index = row + BYTE_TILE_ROWS, index + 1
+
+
+cdef void describe_columns(
+    Ending* ending, const Job* job, Py_ssize_t first, Py_ssize_t count
+) noexcept nogil:
+    cdef const Source* s = &job.source
+    cdef const uint32_t* zeros
+    cdef const uint32_t* totals
+    cdef Py_ssize_t i, stride = ending.stride
+    cdef uint32_t offset = s.kernels.start_factors[<int>EXACT], zero = s.zero
+    cdef float scale = s.scale
+    for i in range(count):
+        ending.scales[i] = scale * job.scales[first + i] if job.scales else 1
+    if job.bias:
+        memcpy(ending.bias, job.bias + first, count * sizeof(float))
+    if job.offsets:
+        zeros, totals = job.offsets + first, job.offsets + stride + first
+        for i in range(count):
+            ending.factors[i] = offset - zeros[i]
+            ending.constants[i] = totals[stride + i] - zero * totals[i]

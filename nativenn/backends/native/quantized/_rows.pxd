@@ -4,11 +4,11 @@
 # bytes. Otherwise each pixel is quantised straight into its row.
 
 from libc.math cimport NAN
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 
 from .._geometry cimport Axis, position
-from ..runtime._ranges cimport Range, inside
-from ..simd._quantized cimport EXACT, Block, QuantizedKernels, WeightKind
+from ..runtime._ranges cimport Range, inside, round_up
+from ..simd._quantized cimport BYTE_TILE_ROWS, EXACT, Block, QuantizedKernels, WeightKind
 
 
 cdef struct Source:
@@ -38,40 +38,50 @@ cdef inline void quantize_pixel(
     elif s.kernels.quantize_as(to, x, s.channels, s.scale, s.zero) and s.keeps_nan:
         blocks.scale = NAN
     else:
-        blocks.scale = s.scale
+        blocks.scale = 1
 
 
 cdef inline void fill_rows(
     const Source* s, Range rows, Py_ssize_t group, char* to, Py_ssize_t stride, Block* blocks,
     Py_ssize_t blocks_per_row, char* spare,
 ) noexcept nogil:
-    """`spare` has room for one row before it is staged."""
+    """Rows are gathered in `spare`, a tile's at a time: to read each at once would stall."""
     cdef Py_ssize_t column = rows.start % s.w.out, line = rows.start // s.w.out
-    cdef Py_ssize_t image = line // s.h.out, taps = s.h.kernel * s.w.kernel, corner, _
+    cdef Py_ssize_t image = line // s.h.out, length = s.h.kernel * s.w.kernel * s.run
+    cdef Py_ssize_t padded = round_up(length, 64), left = rows.size, count, corner = 0, i
     cdef bint is_pointwise = reads_one_pixel(s)
-    cdef char* raw
+    cdef bint in_place = is_pointwise and s.staged and not s.floats and not s.blocks
+    cdef char* raw[BYTE_TILE_ROWS]
+    cdef Block* own
     line %= s.h.out
-    for _ in range(rows.size):
-        raw = spare if s.staged else to
-        if s.kind == EXACT:
-            blocks.scale = s.scale
-        if is_pointwise:
-            corner = (image * s.h.size + line * s.h.stride) * s.w.size + column * s.w.stride
-        if s.floats:
-            quantize_pixel(s, corner, raw, blocks)
-        elif is_pointwise and s.staged and not s.blocks:
-            raw = s.pixels + corner * s.pixel_bytes + group * s.run
-        elif s.run:
-            gather(s, image, line, column, group, raw, blocks)
-        if s.kind == EXACT:
-            blocks.sum = s.kernels.stage(to, raw, taps * s.run, s.flip)
-        elif s.staged:
-            s.kernels.stage(to, raw, taps * s.run, 0)
-        to, blocks, column = to + stride, blocks + blocks_per_row, column + 1
-        if column == s.w.out:
-            column, line = 0, line + 1
-            if line == s.h.out:
-                line, image = 0, image + 1
+    if s.staged and not in_place and length < padded:
+        for i in range(BYTE_TILE_ROWS):
+            memset(spare + i * padded + length, s.flip, padded - length)
+    while left:
+        count = min(left, BYTE_TILE_ROWS)
+        for i in range(count):
+            raw[i] = spare + i * padded if s.staged else to + i * stride
+            own = blocks + i * blocks_per_row
+            if s.kind == EXACT:
+                own.scale = 1
+            if is_pointwise:
+                corner = (image * s.h.size + line * s.h.stride) * s.w.size + column * s.w.stride
+            if s.floats:
+                quantize_pixel(s, corner, raw[i], own)
+            elif in_place:
+                raw[i] = s.pixels + corner * s.pixel_bytes + group * s.run
+            elif length:
+                gather(s, image, line, column, group, raw[i], own)
+            column += 1
+            if column == s.w.out:
+                column, line = 0, line + 1
+                if line == s.h.out:
+                    line, image = 0, image + 1
+        for i in range(count if s.staged else 0):
+            total = s.kernels.stage(to + i * stride, raw[i], length if in_place else padded, s.flip)
+            if s.kind == EXACT:
+                blocks[i].sum = total
+        to, blocks, left = to + count * stride, blocks + count * blocks_per_row, left - count
 
 
 cdef inline bint reads_one_pixel(const Source* s) noexcept nogil:
@@ -87,22 +97,35 @@ cdef inline void gather(
     cdef Py_ssize_t top = position(&s.h, line, 0), left = position(&s.w, column, 0)
     cdef Range down = inside(top, s.h.dilation, s.h.kernel, s.h.size)
     cdef Range across = inside(left, s.w.dilation, s.w.kernel, s.w.size)
-    cdef Py_ssize_t taps = s.h.kernel * s.w.kernel, i, j, k, tap, pixel
-    # Neighbouring taps are copied as one, where their pixels' bytes touch.
-    cdef Py_ssize_t joined = across.size if s.w.dilation == 1 and s.run == s.pixel_bytes else 1
+    cdef Py_ssize_t taps = s.h.kernel * s.w.kernel, i, j, k
     if down.size * across.size < taps:
         memset(to, s.fill, taps * s.run)
         if s.kind != EXACT:
             memset(blocks, 0, taps * s.pixel_blocks * sizeof(Block))
-    for i in range(down.start, down.start + down.size):
-        j = across.start
-        while j < across.start + across.size:
-            tap = i * s.w.kernel + j
-            pixel = (image * s.h.size + top + i * s.h.dilation) * s.w.size + left + j * s.w.dilation
-            memcpy(to + tap * s.run, s.pixels + pixel * s.pixel_bytes + group * s.run, joined * s.run)
-            j += joined
-            for k in range(joined * s.pixel_blocks):
-                if s.kind != EXACT:
-                    blocks[tap * s.pixel_blocks + k] = s.blocks[pixel * s.pixel_blocks + k]
-                elif s.blocks[pixel + k].scale != s.scale:
-                    blocks.scale = NAN
+    if not down.size * across.size:
+        return
+    # The first tap that meets the input, its pixel, and the pixels from one line to the next.
+    cdef Py_ssize_t tap = down.start * s.w.kernel + across.start
+    cdef Py_ssize_t pixel = (image * s.h.size + top + down.start * s.h.dilation) * s.w.size
+    pixel += left + across.start * s.w.dilation
+    cdef Py_ssize_t below = s.h.dilation * s.w.size if down.size > 1 else 0
+    cdef const char* first = s.pixels + pixel * s.pixel_bytes + group * s.run
+    cdef bint touching = s.w.dilation == 1 and s.run == s.pixel_bytes
+    if touching and across.size == s.w.kernel:
+        s.kernels.join(to + tap * s.run, first, down.size, across.size * s.run, below * s.run)
+    else:
+        for i in range(down.size):
+            s.kernels.join(
+                to + (tap + i * s.w.kernel) * s.run, first + i * below * s.pixel_bytes,
+                across.size, s.run, s.w.dilation * s.pixel_bytes,
+            )
+    cdef Py_ssize_t each = s.pixel_blocks
+    cdef const Block* theirs
+    for i in range(down.size if each else 0):
+        for j in range(across.size):
+            theirs = s.blocks + (pixel + i * below + j * s.w.dilation) * each
+            if s.kind != EXACT:
+                for k in range(each):
+                    blocks[(tap + i * s.w.kernel + j) * each + k] = theirs[k]
+            elif theirs.scale != 1:
+                blocks.scale = NAN

@@ -1,6 +1,6 @@
 # quantized/quantized.h, which says what these do.
 
-from libc.stdint cimport int32_t, uint32_t
+from libc.stdint cimport uint32_t
 
 
 cdef extern from "quantized/quantized.h":
@@ -30,18 +30,16 @@ cdef extern from "quantized/quantized.h":
         void* sums
 
     ctypedef struct Ending:
+        float scales[64]
+        float bias[64]
+        uint32_t factors[64]
+        uint32_t constants[64]
         char* out
-        Element element
-        ptrdiff_t stride
-        const float* scales
-        const float* bias
         const float* residual
+        ptrdiff_t stride
+        Element element
         float low, high
         int out_zero
-        const int32_t* w_zeros
-        const int32_t* totals
-        const int32_t* integer_bias
-        int x_zero
 
     ctypedef struct Values:
         char* data
@@ -55,7 +53,8 @@ cdef extern from "quantized/quantized.h":
         int input_bytes[5]
         int start_factors[5]
         Tiler tile[5]
-        void (*finish)(const ByteTile*, const Ending*) noexcept nogil
+        void (*finish)(const ByteTile*, const Ending*, int) noexcept nogil
+        void (*join)(char*, const char*, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*quantize)(char*, Block*, const float*, ptrdiff_t, int, int) noexcept nogil
         int (*quantize_as)(char*, const float*, ptrdiff_t, float, int) noexcept nogil
         uint32_t (*stage)(char*, const char*, ptrdiff_t, int) noexcept nogil

@@ -40,6 +40,15 @@ INLINE vec multiply_add(vec a, vec b, vec c) {
 
 /* The products are written in assembly, because GCC copies each sum to and fro around the
  * intrinsics, and then runs out of registers. */
+INLINE words float_dot(words sum, words w, words x) {
+#if defined(X86) && defined(__FMA__)
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+#else
+    return (words)multiply_add((vec)w, (vec)x, (vec)sum);
+#endif
+}
+
 #if BYTE_DOT && defined(__ARM_FEATURE_DOTPROD)
 enum { DOT_OFFSET = 128 }; /* its factors are both signed, so it takes int8 weights less this */
 INLINE words byte_dot(words sum, words w, words x) {
@@ -94,6 +103,14 @@ INLINE words nibble_dot(words sum, words w, words x) {
 #define nibble_dot byte_dot
 #endif
 
+/* Keeps the compiler from starting on all of a tile's sums at once, for which it lacks registers. */
+INLINE words in_turn(words v) {
+#ifdef X86
+    __asm__ volatile("" : "+v"(v) : : "memory");
+#endif
+    return v;
+}
+
 /* These read or write one 16-bit number, or one byte, for each lane. */
 #define ELEMENT(i, p) (p)[i]
 #if defined(X86) && VECTOR_BYTES == 64
@@ -147,4 +164,20 @@ INLINE void store_n_bytes(char *p, words v, ptrdiff_t n) {
     char part[LANES];
     store_bytes(n == LANES ? p : part, v);
     if (n < LANES) memcpy(p, part, n);
+}
+
+/* Short runs are the common ones, for which a call of memcpy costs more than the copy. */
+INLINE void copy_run(char *to, const char *from, ptrdiff_t count) {
+#if defined(X86) && VECTOR_BYTES == 64
+    for (; count > 64; count -= 64, to += 64, from += 64) store_words(to, load_words(from));
+    const __mmask64 rest = UINT64_MAX >> (64 - count);
+    _mm512_mask_storeu_epi8(to, rest, _mm512_maskz_loadu_epi8(rest, from));
+#else
+    if (count < 16 || count > 32) {
+        memcpy(to, from, count);
+    } else {
+        memcpy(to, from, 16);
+        memcpy(to + count - 16, from + count - 16, 16);
+    }
+#endif
 }

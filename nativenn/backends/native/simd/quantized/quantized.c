@@ -15,9 +15,10 @@
 const QuantizedKernels TABLE = {
     .input_bytes = {INPUT_BYTES(BFLOAT16), INPUT_BYTES(FLOAT16), INPUT_BYTES(INT8),
                     INPUT_BYTES(INT4), INPUT_BYTES(EXACT)},
-    .start_factors = {[INT8] = DOT_OFFSET - 128, [INT4] = -8},
+    .start_factors = {[INT8] = DOT_OFFSET - 128, [INT4] = -8, [EXACT] = DOT_OFFSET},
     .tile = {bfloat16_tile, float16_tile, int8_tile, int4_tile, exact_tile},
     .finish = finish,
+    .join = join,
     .quantize = quantize,
     .quantize_as = quantize_as,
     .stage = stage,

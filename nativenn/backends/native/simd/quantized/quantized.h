@@ -29,17 +29,18 @@ typedef struct {
     void *sums;          /* BYTE_TILE_COLUMNS floats for each row, or int32 for EXACT */
 } ByteTile;
 
-/* What becomes of a tile's sums. Each pointer is at the tile's first column, or is NULL. */
+/* What becomes of the sums of a tile's columns. */
 typedef struct {
+    float scales[BYTE_TILE_COLUMNS], bias[BYTE_TILE_COLUMNS];
+    /* For EXACT, each sum first gains its factor times the row's sum, and its constant. A row whose
+     * scale is NaN has NaN for floats. */
+    uint32_t factors[BYTE_TILE_COLUMNS], constants[BYTE_TILE_COLUMNS];
     char *out;
+    const float *residual; /* or NULL */
+    ptrdiff_t stride;      /* of those two, in elements */
     Element element;
-    ptrdiff_t stride; /* of out and residual, in elements */
-    const float *scales, *bias, *residual;
-    float low, high;
+    float low, high; /* which for bytes leave room for `out_zero` */
     int out_zero;
-    /* For EXACT: the three rows of `offsets`, and the inputs' zero point as int8. */
-    const int32_t *w_zeros, *totals, *integer_bias;
-    int x_zero;
 } Ending;
 
 /* Floats, or bytes that stand for (byte - zero) * scale. */
@@ -55,10 +56,13 @@ typedef void (*Tiler)(const ByteTile *);
 typedef struct {
     /* The bytes of one input in a tile. Where that is 2, rows go through `stage`. */
     int input_bytes[WEIGHT_KINDS];
-    /* Times a block's sum, this takes the weights' offset out of its products. */
+    /* Times a block's sum, this takes the weights' offset out of its products. EXACT's makes
+     * them those of unsigned weights. */
     int start_factors[WEIGHT_KINDS];
     Tiler tile[WEIGHT_KINDS];
-    void (*finish)(const ByteTile *, const Ending *);
+    void (*finish)(const ByteTile *, const Ending *, int is_exact);
+    /* Copies runs of at least one byte, which lie `stride` apart, end to end. */
+    void (*join)(char *to, const char *from, ptrdiff_t runs, ptrdiff_t bytes, ptrdiff_t stride);
     /* Quantises a row in blocks of BLOCK_TERMS, or whole, and pads it with zeros to such blocks.
      * Each sum is multiplied by `factor`. */
     void (*quantize)(char *to, Block *, const float *x, ptrdiff_t count, int is_whole, int factor);

@@ -4,10 +4,14 @@
 #define ROUNDER 0x1.8p23f
 INLINE words nearest(vec v) { return (words)(v + ROUNDER) - (words)splat(ROUNDER); }
 
-/* rint(v) + zero, held within the 256 numbers from `lowest`. NaN gives `zero`. */
+/* Its last byte is rint(v) + zero, with v held within two small limits. NaN gives `zero`. */
+INLINE words rounded_within(vec v, vec low, vec high, int zero) {
+    return (words)((vec)((mask)lesser(greater(v, low), high) & (v == v)) + ROUNDER) + zero;
+}
+
+/* The same, within the 256 numbers from `lowest`. */
 INLINE words to_levels(vec v, int zero, int lowest) {
-    v = (vec)((mask)v & (v == v));
-    return nearest(lesser(greater(v, splat(lowest - zero)), splat(lowest + 255 - zero))) + zero;
+    return rounded_within(v, splat(lowest - zero), splat(lowest + 255 - zero), zero);
 }
 
 INLINE int lowest_of(Element element) { return element == AS_INT8 ? -128 : 0; }
@@ -132,6 +136,10 @@ static uint32_t stage(char *to, const char *x, ptrdiff_t count, int flip) {
         sum = stage_vector(to + i * width, last ^ flips, sum);
     }
     return word_sum(sum);
+}
+
+static void join(char *to, const char *from, ptrdiff_t runs, ptrdiff_t bytes, ptrdiff_t stride) {
+    for (ptrdiff_t i = 0; i < runs; i++) copy_run(to + i * bytes, from + i * stride, bytes);
 }
 
 static void span(float range[2], const float *x, ptrdiff_t count) {

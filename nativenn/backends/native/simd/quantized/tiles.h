@@ -22,7 +22,7 @@ INLINE words weights_of(const char *p, int pass, WeightKind kind) {
 }
 
 INLINE words accumulate(words sum, words w, words x, WeightKind kind) {
-    if (IS_FLOAT(kind)) return (words)multiply_add((vec)w, (vec)x, (vec)sum);
+    if (IS_FLOAT(kind)) return float_dot(sum, w, x);
     if (IS_WIDENED(kind)) return pair_dot(sum, w, x);
     return kind == INT4 ? nibble_dot(sum, w, x) : byte_dot(sum, w, x);
 }
@@ -73,17 +73,24 @@ INLINE void tile_part(const ByteTile *t, ptrdiff_t column, int rows, int vectors
             held[r][v] = pair_dot(start, held[r][v], all_words(0x00010001));
         }
         if (kind == EXACT) EACH_SUM store_words(SUM_AT, held[r][v]);
-        else if (IS_FLOAT(kind)) EACH_SUM store(SUM_AT, load(SUM_AT) + (vec)held[r][v]);
+        else if (IS_FLOAT(kind)) EACH_SUM store(SUM_AT, (vec)in_turn(held[r][v]) + load(SUM_AT));
         else if (scales) {
-            EACH_SUM {
-                const float *own = scales + v / PANEL_VECTORS * per_row * PANEL_FILTERS;
-                const vec part = to_float(held[r][v]) * block[r * per_row].scale;
-                store(SUM_AT, multiply_add(part, load(own + v % PANEL_VECTORS * LANES), load(SUM_AT)));
+            UNROLLED for (int r = 0; r < rows; r++) {
+                const vec scale = splat(block[r * per_row].scale);
+                UNROLLED for (int v = 0; v < vectors; v++) {
+                    const float *panel_scales = scales + v / PANEL_VECTORS * per_row * PANEL_FILTERS;
+                    const vec part = to_float(in_turn(held[r][v])) * scale;
+                    const vec own = load(panel_scales + v % PANEL_VECTORS * LANES);
+                    store(SUM_AT, multiply_add(part, own, load(SUM_AT)));
+                }
             }
             scales += PANEL_FILTERS;
-        } else EACH_SUM {
+        } else UNROLLED for (int r = 0; r < rows; r++) {
             const vec scale = splat(block[r * per_row].scale);
-            store(SUM_AT, multiply_add(to_float(held[r][v]), scale, load(SUM_AT)));
+            UNROLLED for (int v = 0; v < vectors; v++) {
+                const vec part = to_float(in_turn(held[r][v]));
+                store(SUM_AT, multiply_add(part, scale, load(SUM_AT)));
+            }
         }
         if (has_blocks) block++;
         sums = (float *)hidden(sums); /* or the compiler would keep these in registers too */
@@ -117,44 +124,46 @@ TILE(int8_tile, INT8)
 TILE(int4_tile, INT4)
 TILE(exact_tile, EXACT)
 
-INLINE words load_n_words(const int32_t *p, ptrdiff_t n) {
-    words v = {0};
-    memcpy(&v, p, n * sizeof *p);
-    return v;
+INLINE void finish_vector(const Ending *e, char *out, const float *residual, words sums, Block row,
+                          ptrdiff_t i, ptrdiff_t n, bool is_exact, Element element) {
+    if (is_exact) sums += load_words(e->factors + i) * row.sum + load_words(e->constants + i);
+    if (element == AS_INT32) {
+        memcpy((int32_t *)out + i, &sums, n * sizeof(int32_t));
+        return;
+    }
+    vec y = (is_exact ? to_float(sums) : (vec)sums) * load(e->scales + i) + load(e->bias + i);
+    if (residual) y += load_n(residual + i, n);
+    const vec low = splat(e->low), high = splat(e->high);
+    if (element == AS_FLOAT) store_n((float *)out + i, clipped(y, low, high), n);
+    else store_n_bytes(out + i, rounded_within(y, low, high, e->out_zero), n);
 }
 
-INLINE void finish_vector(const ByteTile *t, const Ending *e, ptrdiff_t i, ptrdiff_t n,
-                          bool is_exact, Element element) {
-    const vec scales = e->scales ? load_n(e->scales + i, n) : splat(1);
-    const vec bias = e->bias ? load_n(e->bias + i, n) : splat(0);
-    words factors = {0}, constants = {0};
-    if (is_exact) {
-        factors = DOT_OFFSET - load_n_words(e->w_zeros + i, n);
-        constants = load_n_words(e->integer_bias + i, n) - load_n_words(e->totals + i, n) * e->x_zero;
-    }
-    for (ptrdiff_t r = 0; r < t->rows; r++) {
-        const ptrdiff_t at = r * e->stride + i;
-        words sums = load_words((const float *)t->sums + r * BYTE_TILE_COLUMNS + i);
-        if (is_exact) sums += factors * t->blocks[r].sum + constants;
-        if (element == AS_INT32) {
-            memcpy((int32_t *)e->out + at, &sums, n * sizeof(int32_t));
-            continue;
+INLINE void finish_rows(const ByteTile *t, const Ending *restrict e, bool is_exact, Element element) {
+    const ptrdiff_t size = element == AS_UINT8 ? 1 : 4, columns = t->columns, rows = t->rows;
+    for (ptrdiff_t r = 0; r < rows; r++) {
+        const float *sums = (const float *)t->sums + r * BYTE_TILE_COLUMNS;
+        const float *residual = e->residual ? e->residual + r * e->stride : NULL;
+        char *out = e->out + r * e->stride * size;
+        const Block row = is_exact ? t->blocks[r] : (Block){0};
+        /* The next tile's lines arrive while it is summed. */
+        const ptrdiff_t next = BYTE_TILE_ROWS * e->stride * size;
+        UNROLLED for (int line = 0; line < BYTE_TILE_COLUMNS * size; line += 64) {
+            __builtin_prefetch((const void *)((uintptr_t)out + next + line), 1);
+            if (residual && element == AS_FLOAT)
+                __builtin_prefetch((const void *)((uintptr_t)residual + next + line));
         }
-        vec y = (is_exact ? to_float(sums) * (t->blocks[r].scale * scales) : (vec)sums * scales) + bias;
-        if (e->residual) y += load_n(e->residual + at, n);
-        y = clipped(y, splat(e->low), splat(e->high));
-        if (element == AS_FLOAT) store_n((float *)e->out + at, y, n);
-        else store_n_bytes(e->out + at, to_levels(y, e->out_zero, lowest_of(e->element)), n);
+#define FINISH(n) finish_vector(e, out, residual, load_words(sums + i), row, i, n, is_exact, element)
+        if (is_exact && element == AS_FLOAT && row.scale != row.scale)
+            EACH_VECTOR(columns, store_n((float *)out + i, splat(NAN), n));
+        else if (columns == BYTE_TILE_COLUMNS)
+            UNROLLED for (ptrdiff_t i = 0; i < BYTE_TILE_COLUMNS; i += LANES) FINISH(LANES);
+        else EACH_VECTOR(columns, FINISH(n));
     }
 }
 
-static void finish(const ByteTile *tile, const Ending *ending) {
-    /* Copies, which no store to the result can change. */
-    const ByteTile t = *tile;
-    const Ending e = *ending;
-#define FINISH(...) EACH_VECTOR(t.columns, finish_vector(&t, &e, i, n, __VA_ARGS__))
-    if (!e.w_zeros) FINISH(false, AS_FLOAT);
-    else if (e.element == AS_FLOAT) FINISH(true, AS_FLOAT);
-    else if (e.element == AS_INT32) FINISH(true, AS_INT32);
-    else FINISH(true, AS_UINT8);
+static void finish(const ByteTile *t, const Ending *restrict e, int is_exact) {
+    if (!is_exact) finish_rows(t, e, false, AS_FLOAT);
+    else if (e->element == AS_FLOAT) finish_rows(t, e, true, AS_FLOAT);
+    else if (e->element == AS_INT32) finish_rows(t, e, true, AS_INT32);
+    else finish_rows(t, e, true, AS_UINT8);
 }
