@@ -24,6 +24,7 @@ from nativenn._lengths.sameness import same, same_shape
 from nativenn.ops._arithmetic import where
 from nativenn.ops._base import Operand, numpy, passing, public, tensor
 from nativenn.ops._movement import axes_of
+from nativenn.ops._quantized import quantized_take
 from nativenn.ops._slices import Part, from_front, part_of
 from nativenn.traits.movement import taken_shape
 
@@ -139,7 +140,7 @@ def fetched_by(node: Node) -> Sequence[Tensor]:
     """Return values that are as large as what a node fetches: for a part of a tensor, that part."""
     if node.op.view:
         return ()
-    return node.outputs if node.op in (take_op, slice_op) else node.reads()
+    return node.outputs if node.op in (take_op, quantized_take, slice_op) else node.reads()
 
 
 @public

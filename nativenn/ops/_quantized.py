@@ -58,7 +58,7 @@ class Encoding(NamedTuple):
         """Return the shapes of the bytes and of the scales in memory."""
         return packed_shapes(self.format, self.kernel_shape, self.by_filter)
 
-    def to_kernel_order(self, w: Array) -> Array:
+    def to_kernel_order(self, w: Any) -> Any:
         """Return a view of the weight that has `kernel_shape`."""
         return w.transpose(self.axes).reshape(self.kernel_shape)
 
@@ -93,12 +93,18 @@ def scaled_filters(w: Tensor, scale: Tensor) -> Tensor | None:
     packed, *scales = node.inputs
     if not scales or node.options["encoding"].by_columns:
         return None
-    return widen(packed, scaled_scales(scales[0], scale), **node.options)
+    scaled = scaled_scales(scales[0], scale)
+    return None if scaled is None else widen(packed, scaled, **node.options)
 
 
-def scaled_scales(scales: Tensor, scale: Tensor) -> Tensor:
-    """Return packed scales times one ``scale`` for each filter."""
-    panels = scales.shape[0]
+def scaled_scales(scales: Tensor, scale: Tensor) -> Tensor | None:
+    """Return packed scales times one ``scale`` for each filter, if each filter has only one.
+
+    A second copy of the scales of all blocks would add a fifth to the size of an int4 weight.
+    """
+    panels, blocks, _ = scales.shape
+    if blocks > 1:
+        return None
     spare = panels * LANES - scale.size
     if spare:
         scale = concat_op(scale, filled((spare,), 0, scale.dtype), axis=0)

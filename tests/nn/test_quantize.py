@@ -10,6 +10,8 @@ import pytest
 from nativenn import Chain, nn, ops, optim, traits
 from nativenn.backends.native import NativeBackend
 from nativenn.backends.numpy import NumpyBackend
+from nativenn.nn._checkpoint.quantized import HalfTensor
+from nativenn.nn._model.quantize import assemble
 from tests.bounds import assert_exact
 from tests.nn.quantized import (
     FLOAT_SUMS,
@@ -106,13 +108,12 @@ def test_a_custom_layer_keeps_its_tensors(rng):
     assert_near(quantized.predict(x), widened(model, quantized).predict(x), FLOAT_SUMS)
 
 
-@pytest.mark.parametrize("format", ["int8", "int4"])
-def test_norms_scales_and_residuals_join_the_kernels(format):
-    found = kernels(nn.quantize(images_model(), format))
+def test_norms_scales_and_residuals_join_the_kernels():
+    found = kernels(nn.quantize(images_model()))
     expected = ["quantized_conv+add", "quantized_conv", "quantized_linear", "quantized_linear"]
     assert [name for name in found if name.startswith("quantized")] == expected
     assert not any("norm" in name for name in found)
-    found = kernels(nn.quantize(tokens_model(), format))
+    found = kernels(nn.quantize(tokens_model()))
     expected = ["quantized_take", "quantized_conv", "quantized_linear+add", "quantized_linear"]
     assert [name for name in found if name.startswith("quantized")] == expected
 
@@ -278,3 +279,22 @@ def test_no_float32_copy_is_ever_held(format, share, tmp_path):
         tracemalloc.stop()
     assert held < share * size
     assert peak < held + 3 / 16 * size
+
+
+@MODELS
+@pytest.mark.parametrize("format", [*FORMATS, None])
+def test_a_model_is_assembled_from_16_bit_tensors(make, format):
+    model = make()
+    tensors = model.state_dict()
+    halves = {name: t.astype(np.float16) for name, t in tensors.items() if t.dtype.kind == "f"}
+    model.load_state_dict(halves)
+    tensors |= {name: HalfTensor("float16", t.view(np.uint16)) for name, t in halves.items()}
+    found = assemble("test", model.layers, model._inputs.given(), tensors.pop, format)
+    expected = model if format is None else nn.quantize(model, format)
+    assert formats_of(found) == formats_of(expected)
+    assert_same_state(found.state_dict(), expected.state_dict())
+
+
+def test_assembling_refuses_a_tensor_of_another_shape():
+    with pytest.raises(ValueError, match=r"'0\.bias' has shape \(1,\), but the model needs"):
+        assemble("test", [nn.Linear(32)], 32, lambda name: np.ones(1), "int8")

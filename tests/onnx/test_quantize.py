@@ -50,6 +50,7 @@ def test_onnx_runtime_runs_the_export(tmp_path, make, format, imported):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     (found,) = onnxruntime.InferenceSession(path, options).run(None, {"input": x})
     assert_near(found, expected, FLOAT_SUMS)
+    assert_near(onnx.load(path).predict(x), expected, bound_for(format))
 
 
 def test_an_imported_model_with_free_lengths_saves(tmp_path):

@@ -304,10 +304,11 @@ def read_weights(path: Path) -> dict[str, Any]:
             quantized = {name: checkpoint.quantized(name, encodings[name]) for name in encodings}
             scales = set(map(scales_name, encodings))
             names = [n for n in names if not n.startswith(_OTHER_GROUPS) and n not in scales]
-        return {name: quantized.get(name) or _weight(file, name) for name in names}
+        return {name: quantized.get(name) or read_weight(file, name) for name in names}
 
 
-def _weight(file: TensorFile, name: str) -> NDArray[Any] | HalfTensor | UnreadableTensor:
+def read_weight(file: TensorFile, name: str) -> NDArray[Any] | HalfTensor | UnreadableTensor:
+    """Read one tensor of a plain safetensors file. One of 16 bits is not widened."""
     kind, shape, _, _ = file.entries[name]
     if kind in _HALVES:
         return HalfTensor(_HALVES[kind], file.array(name).view(np.uint16))

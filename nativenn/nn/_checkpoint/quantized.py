@@ -31,7 +31,7 @@ class NarrowWeight(ABC):
 
 @dataclass(frozen=True)
 class HalfTensor(NarrowWeight):
-    """A 16-bit tensor of a plain safetensors file."""
+    """A 16-bit tensor of a plain safetensors file. Its parts and transposes are views."""
 
     format: str
     bits: NDArray[np.uint16]
@@ -43,6 +43,17 @@ class HalfTensor(NarrowWeight):
     def widened(self) -> NDArray[Any]:
         return FORMATS[self.format].widen(self.bits.reshape(-1)).reshape(self.shape)
 
+    def __getitem__(self, index: Any) -> "HalfTensor":
+        return HalfTensor(self.format, self.bits[index])
+
+    def transpose(self, axes: Shape | None = None) -> "HalfTensor":
+        """As an array's."""
+        return HalfTensor(self.format, self.bits.transpose(axes))
+
+    def reshape(self, shape: Shape) -> "HalfTensor":
+        """As an array's."""
+        return HalfTensor(self.format, self.bits.reshape(shape))
+
 
 @dataclass(frozen=True)
 class StoredWeight(NarrowWeight):
@@ -53,9 +64,13 @@ class StoredWeight(NarrowWeight):
     scales: NDArray[Any] | None = None
 
     @classmethod
-    def of(cls, op: str, name: str, w: NDArray[Any], encoding: Encoding) -> "StoredWeight":
-        """Round a float weight."""
+    def of(
+        cls, op: str, name: str, w: NDArray[Any] | HalfTensor, encoding: Encoding
+    ) -> "StoredWeight":
+        """Round a float weight. One of 16 bits is widened a few rows at a time, if at all."""
         ordered = encoding.to_kernel_order(w)
+        if isinstance(ordered, HalfTensor) and ordered.format == encoding.format:
+            return cls(encoding, np.ascontiguousarray(ordered.bits))
         try:
             found = quantize_weight(ordered, encoding.format, by_filter=encoding.by_filter)
         except ValueError as error:

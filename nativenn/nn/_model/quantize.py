@@ -2,16 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from nativenn._arguments import FLOAT32, Shape, choice, describe
 from nativenn._graph.node import INPUT, Graph, Node
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn._graph.trees import flatten
-from nativenn.nn._checkpoint.quantized import StoredWeight
+from nativenn.nn._checkpoint.quantized import HalfTensor, StoredWeight
+from nativenn.nn._layers.containers import LayerLike
 from nativenn.nn._model.model import Model
 from nativenn.nn._model.network import Network, Shapes
 from nativenn.ops._conv import conv_op
@@ -61,6 +64,45 @@ def quantize(model: Model, format: str = "int8", *, skip: Iterable[str] | str = 
         narrowed,
     )
     return twin
+
+
+def assemble(
+    op: str,
+    layers: LayerLike,
+    input_shape: Any,
+    read: Callable[[str], Any],
+    format: str | None,
+    *,
+    backend: Any = "native",
+    skip: Collection[str] = (),
+) -> Model:
+    """Return a float32 model whose tensors are read one at a time, and never all held in float32.
+
+    ``read(name)`` returns an array or a `HalfTensor`. With a ``format``, the result is what
+    `quantize` would make, but for the weights in ``skip``.
+    """
+    model = Model.__new__(Model)
+    model._build(layers, input_shape, backend, FLOAT32, 0, True)
+    declared = model._root.tensors()
+    encodings = {}
+    if format is not None:
+        choice(op, "format", format, tuple(FORMATS))
+        chosen = _encodings(model._network, format)
+        encodings = {name: chosen[name] for name in chosen.keys() - skip}
+
+    def checked(name: str) -> Any:
+        w, shape = read(name), declared[name].shape
+        if w.shape != shape:
+            raise ValueError(f"{op}: {name!r} has shape {w.shape}, but the model needs {shape}")
+        return w if isinstance(w, HalfTensor) else np.asarray(w)
+
+    model._restore(
+        {"passes": 0, "frozen": ()},
+        lambda backend, name, tensor: backend.load(tensor, np.asarray(checked(name))),
+        encodings,
+        lambda name: StoredWeight.of(op, name, checked(name), encodings[name]),
+    )
+    return model
 
 
 class _Use(NamedTuple):

@@ -92,7 +92,10 @@ def _scale_quantized(rewriter: Rewriter, node: Node) -> Replacement:
         return None
     current().origin = kernel.origin
     scale = broadcast_to(scale.reshape(scale.size), kernel.outputs[0].shape[-1])
-    scales, bias = scaled_scales(scales, scale), None if bias is None else bias * scale
+    scales = scaled_scales(scales, scale)
+    if scales is None:
+        return None
+    bias = None if bias is None else bias * scale
     return retrace(kernel, None, x, w, scales, bias).reshape(node.outputs[0].shape)
 
 
