@@ -94,6 +94,15 @@ class _Rewrite:
         spread = (self._add("Expand", self._add("Reshape", v, column), blocks) for v in vectors)
         self.inputs = [x, *(self._add("Reshape", v, flat) for v in spread)]
 
+    def dft(self) -> None:
+        """The axis was an attribute, and by default the one after the batch."""
+        x, length, *_ = *self.inputs, ""
+        self.inputs = [x, length, self._constant(self.attributes.pop("axis", 1))]
+
+    def hamming_window(self) -> None:
+        """Its two coefficients were fixed, and differed from today's defaults."""
+        self.attributes |= {"alpha": 25 / 46, "beta": 21 / 46}
+
     def scatter(self) -> None:
         """ScatterElements was named Scatter."""
         self.op = "ScatterElements"
@@ -106,8 +115,10 @@ def _moving(*keys: str) -> Callable[[_Rewrite], None]:
 CHANGES: dict[str, tuple[int, Callable[[_Rewrite], None]]] = {
     "BatchNormalization": (14, _Rewrite.batch_norm),
     "Clip": (11, _moving("min", "max")),
+    "DFT": (20, _Rewrite.dft),
     "Dropout": (12, _moving("ratio")),
     "GroupNormalization": (21, _Rewrite.group_norm),
+    "HammingWindow": (29, _Rewrite.hamming_window),
     "LogSoftmax": (13, _Rewrite.softmax),
     "Pad": (11, _moving("pads", "value")),
     "ReduceSum": (13, _moving("axes")),

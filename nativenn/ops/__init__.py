@@ -4,16 +4,18 @@ On a `nativenn.Tensor`, each adds to the graph that is being traced. On arrays, 
 """
 
 from nativenn.ops import _passes as _passes
-from nativenn.ops._arithmetic import abs, clip, maximum, minimum, square, where
+from nativenn.ops._arithmetic import abs, clip, maximum, minimum, sign, square, where
 from nativenn.ops._attention import attention
 from nativenn.ops._base import stop_gradient
 from nativenn.ops._conv import conv, conv_transpose
 from nativenn.ops._creation import arange, eye, full, ones, tril, triu, zeros
 from nativenn.ops._elementwise import (
-    cos,
+    ceil,
     elu,
     erf,
     exp,
+    expm1,
+    floor,
     gelu,
     hard_sigmoid,
     hard_swish,
@@ -21,13 +23,14 @@ from nativenn.ops._elementwise import (
     log,
     log1p,
     relu,
+    round,
     sigmoid,
     silu,
-    sin,
     softplus,
     sqrt,
     tanh,
 )
+from nativenn.ops._fourier import dft, stft
 from nativenn.ops._indexing import flip, take, take_along_axis
 from nativenn.ops._losses import cross_entropy
 from nativenn.ops._movement import (
@@ -51,28 +54,52 @@ from nativenn.ops._reduction import argmax, cumsum, logsumexp, max, mean, min, s
 from nativenn.ops._resample import interpolate
 from nativenn.ops._sample_norm import group_norm, layer_norm, rms_norm
 from nativenn.ops._softmax import log_softmax, softmax
+from nativenn.ops._trigonometry import (
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atanh,
+    cos,
+    cosh,
+    sin,
+    sinh,
+    tan,
+)
 
 __all__ = [
     "abs",
+    "acos",
+    "acosh",
     "arange",
     "argmax",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
     "attention",
     "avg_pool",
     "broadcast_to",
+    "ceil",
     "clip",
     "concat",
     "conv",
     "conv_transpose",
     "cos",
+    "cosh",
     "cross_entropy",
     "cumsum",
+    "dft",
     "dropout",
     "elu",
     "erf",
     "exp",
     "expand_dims",
+    "expm1",
     "eye",
     "flip",
+    "floor",
     "full",
     "gelu",
     "group_norm",
@@ -101,9 +128,12 @@ __all__ = [
     "relu",
     "reshape",
     "rms_norm",
+    "round",
     "sigmoid",
+    "sign",
     "silu",
     "sin",
+    "sinh",
     "softmax",
     "softplus",
     "split",
@@ -111,11 +141,13 @@ __all__ = [
     "square",
     "squeeze",
     "stack",
+    "stft",
     "stop_gradient",
     "sum",
     "swapaxes",
     "take",
     "take_along_axis",
+    "tan",
     "tanh",
     "transpose",
     "tril",

@@ -155,6 +155,13 @@ def abs(x: Operand) -> Tensor:
 
 
 @public
+def sign(x: Operand) -> Tensor:
+    """Return -1, 0 or 1, in the type of ``x``. NaN stays NaN."""
+    x = tensor("sign", x)
+    return _sign(x) if x.dtype.kind == "f" else ufunc("sign", x)
+
+
+@public
 def square(x: Operand) -> Tensor:
     """Return ``x * x``."""
     x = tensor("square", x)

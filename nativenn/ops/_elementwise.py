@@ -1,4 +1,4 @@
-"""Element-wise functions and activations. Integers are taken as floats."""
+"""Element-wise functions and activations. Integers are taken as floats, but for rounding."""
 
 import math
 from collections.abc import Callable
@@ -6,16 +6,16 @@ from collections.abc import Callable
 from nativenn._arguments import choice, real
 from nativenn._graph.tensor import Tensor
 from nativenn.ops._arithmetic import clip, where
-from nativenn.ops._base import Operand, filled, floats, passing, public
+from nativenn.ops._base import Operand, filled, floats, passing, public, tensor
 from nativenn.ops._table import Function
 
 _sqrt = Function("sqrt", lambda dy, y, x: dy / (2 * y))
 _exp = Function("exp", lambda dy, y, x: dy * y)
-expm1_op = Function("expm1", lambda dy, y, x: dy * _exp(x))
+_expm1 = Function("expm1", lambda dy, y, x: dy * _exp(x))
 _log = Function("log", lambda dy, y, x: dy / x)
 _log1p = Function("log1p", lambda dy, y, x: dy / (1 + x))
-_sin = Function("sin", lambda dy, y, x: dy * _cos(x))
-_cos: Function = Function("cos", lambda dy, y, x: -dy * _sin(x))
+_floor = Function("floor", None)
+_round = Function("round", None)
 _erf = Function("erf", lambda dy, y, x: dy * (2 / math.sqrt(math.pi) * _exp(-x * x)))
 _gelu = Function("gelu", lambda dy, y, x: _gelu_grad(x, dy))
 _gelu_grad: Function = Function(
@@ -45,12 +45,35 @@ def _gelu_curvature(x: Tensor) -> Tensor:
     return _exp(-0.5 * x * x) * (2 - x * x) * (1 / math.sqrt(2 * math.pi))
 
 
-def _formula(
+def formula(
     op: str, x: Operand, value: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """Return ``value(x)``, whose backward pass keeps ``x`` alone and none of the steps between."""
     (x,) = floats(op, x)
     return passing(value(x), x, backward=lambda dy, x: [None, dy * slope(x)])
+
+
+def _whole(op: str, x: Operand, rounding: Callable[[Tensor], Tensor]) -> Tensor:
+    x = tensor(op, x)
+    return rounding(x) if x.dtype.kind == "f" else x
+
+
+@public
+def floor(x: Operand) -> Tensor:
+    """Return the largest whole number that is not above ``x``, in the type of ``x``."""
+    return _whole("floor", x, _floor)
+
+
+@public
+def ceil(x: Operand) -> Tensor:
+    """Return the smallest whole number that is not below ``x``, in the type of ``x``."""
+    return _whole("ceil", x, lambda x: -_floor(-x))
+
+
+@public
+def round(x: Operand) -> Tensor:
+    """Return the nearest whole number, in the type of ``x``. A half goes to the even one."""
+    return _whole("round", x, _round)
 
 
 @public
@@ -66,6 +89,12 @@ def exp(x: Operand) -> Tensor:
 
 
 @public
+def expm1(x: Operand) -> Tensor:
+    """Return ``exp(x) - 1``, which keeps its digits near 0."""
+    return _expm1(x)
+
+
+@public
 def log(x: Operand) -> Tensor:
     """Return the natural logarithm."""
     return _log(x)
@@ -75,18 +104,6 @@ def log(x: Operand) -> Tensor:
 def log1p(x: Operand) -> Tensor:
     """Return ``log(1 + x)``, which keeps its digits near 0."""
     return _log1p(x)
-
-
-@public
-def sin(x: Operand) -> Tensor:
-    """Return the sine."""
-    return _sin(x)
-
-
-@public
-def cos(x: Operand) -> Tensor:
-    """Return the cosine."""
-    return _cos(x)
 
 
 @public
@@ -117,7 +134,7 @@ def relu(x: Operand) -> Tensor:
 def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
     """Return ``x`` where it is positive, and ``negative_slope * x`` elsewhere."""
     slope = real("leaky_relu", "negative_slope", negative_slope)
-    return _formula(
+    return formula(
         "leaky_relu",
         x,
         lambda x: where(x > 0, x, slope * x),
@@ -129,10 +146,10 @@ def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
 def elu(x: Operand, alpha: float = 1.0) -> Tensor:
     """Return ``x`` where it is positive, and ``alpha * (exp(x) - 1)`` elsewhere."""
     alpha = real("elu", "alpha", alpha)
-    return _formula(
+    return formula(
         "elu",
         x,
-        lambda x: where(x > 0, x, alpha * expm1_op(x)),
+        lambda x: where(x > 0, x, alpha * _expm1(x)),
         lambda x: where(x > 0, 1, alpha * _exp(clip(x, None, 0))),
     )
 
@@ -156,7 +173,7 @@ def gelu(x: Operand, approximate: str = "none") -> Tensor:
         p = chance(x)
         return p + _sigmoid_grad(p, x * (linear + 3 * cubic * (x * x)))
 
-    return _formula("gelu", x, lambda x: x * chance(x), slope)
+    return formula("gelu", x, lambda x: x * chance(x), slope)
 
 
 @public
@@ -167,19 +184,19 @@ def silu(x: Operand) -> Tensor:
         p = _sigmoid(x)
         return p + _sigmoid_grad(p, x)
 
-    return _formula("silu", x, lambda x: x * _sigmoid(x), slope)
+    return formula("silu", x, lambda x: x * _sigmoid(x), slope)
 
 
 @public
 def softplus(x: Operand) -> Tensor:
     """Return ``log(1 + exp(x))``, without overflow."""
-    return _formula("softplus", x, lambda x: relu_op(x) + _log1p(_exp(-abs(x))), _sigmoid)
+    return formula("softplus", x, lambda x: relu_op(x) + _log1p(_exp(-abs(x))), _sigmoid)
 
 
 @public
 def hard_sigmoid(x: Operand) -> Tensor:
     """Return ``clip(x / 6 + 0.5, 0, 1)``. Its gradient at -3 and 3 is 0."""
-    return _formula(
+    return formula(
         "hard_sigmoid",
         x,
         lambda x: clip(x + 3, 0, 6) / 6,
@@ -190,7 +207,7 @@ def hard_sigmoid(x: Operand) -> Tensor:
 @public
 def hard_swish(x: Operand) -> Tensor:
     """Return ``x * hard_sigmoid(x)``."""
-    return _formula(
+    return formula(
         "hard_swish",
         x,
         lambda x: x * hard_sigmoid(x),

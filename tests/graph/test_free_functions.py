@@ -18,7 +18,8 @@ _rng = np.random.default_rng(0)
 W, FILTERS = _rng.normal(size=(4, 4)), _rng.normal(size=(4, 4, 3))
 
 ELEMENTWISE = """abs cos elu erf exp gelu hard_sigmoid hard_swish leaky_relu log log1p relu sigmoid
-silu sin softplus sqrt square stop_gradient tanh"""
+silu sin softplus sqrt square stop_gradient tanh floor ceil round sign tan asin acos atan sinh cosh
+asinh acosh atanh expm1"""
 REDUCTIONS = "sum mean var max min logsumexp argmax cumsum softmax log_softmax"
 RANDOM = ["dropout", "random_normal", "random_uniform"]
 
@@ -69,6 +70,7 @@ CASES = {
     ],
     "conv_transpose": lambda x: ops.conv_transpose(x, FILTERS, stride=2, output_padding=1),
     "cross_entropy": lambda x: ops.cross_entropy(x, ops.argmax(-x, 1)),
+    "dft": lambda x: [ops.dft(x[..., None]), ops.dft(x[:, :2].mT, 0, inverse=True)],
     "expand_dims": lambda x: ops.expand_dims(x, (0, 2)),
     "eye": lambda x: x @ ops.eye(x.shape[2], x.shape[0], k=-1),
     "flip": ops.flip,
@@ -95,6 +97,7 @@ CASES = {
     "split": lambda x: [*ops.split(x, [2, x.shape[2] + 2], 2), *ops.split(x.reshape(-1), 4)],
     "squeeze": lambda x: ops.squeeze(x[:, :1], 1),
     "stack": lambda x: ops.stack([x, -x], 1),
+    "stft": lambda x: ops.stft(ops.concat([x] * 4, 2), W[0], 3),
     "swapaxes": lambda x: ops.swapaxes(x, 0, 2),
     "take": lambda x: [ops.take(x, [0, x.shape[2] - 1, -1], 2), ops.take(x, ops.arange(3))],
     "take_along_axis": lambda x: ops.take_along_axis(x, ops.argmax(x, 2, keepdims=True), 2),

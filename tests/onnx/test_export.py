@@ -47,9 +47,18 @@ FUNCTIONS = {
             *(ops.abs, ops.cos, ops.elu, ops.erf, ops.exp, ops.gelu, ops.hard_sigmoid),
             *(ops.hard_swish, ops.leaky_relu, ops.relu, ops.sigmoid, ops.silu, ops.sin),
             *(ops.softplus, ops.square, ops.stop_gradient, ops.tanh, ops.dropout),
+            *(ops.floor, ops.ceil, ops.round, ops.sign, ops.atan, ops.sinh, ops.cosh, ops.asinh),
         )
     ],
     "positive": lambda x: [ops.log(x * x + 1), ops.sqrt(abs(x)), ops.log1p(abs(x) * 1e-9)],
+    "bounded": lambda x: [
+        *(f(0.9 * ops.tanh(x)) for f in (ops.tan, ops.asin, ops.acos, ops.atanh)),
+        *(ops.acosh(2 + x * x), ops.expm1(x), ops.expm1(x * 1e-9)),
+    ],
+    "fourier": lambda x: [
+        *(ops.dft(x[..., None], 2), ops.dft(x[:, :2].transpose(0, 2, 3, 1), inverse=True)),
+        ops.stft(x.reshape(x.shape[0], -1), V, 3),
+    ],
     "settings": lambda x: [ops.gelu(x, "tanh"), ops.elu(x, 0.3), ops.leaky_relu(x, 0.2)],
     "operators": lambda x: [-x + 1, 2 - x, x * V[:, None, None], 3 / (x * x + 1), x**3, 2**x],
     "choices": lambda x: [

@@ -41,7 +41,7 @@ def cases(every_case):
 def is_listed(graph):
     types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
     operators = {node.op_type for node in graph.node}
-    return types <= PLAIN_TYPES and operators <= {"Constant", *OPERATORS}
+    return types <= PLAIN_TYPES and operators <= {"Constant", *OPERATORS} - {"Bernoulli"}
 
 
 def as_array(value):
@@ -109,7 +109,9 @@ def test_quantising_cases_pass_exactly_and_small_floats_are_refused_by_name(ever
 def test_only_random_operators_have_no_case(cases):
     seen = Counter(node.op_type for case in cases for node in case.model.graph.node)
     standard = {name for name in OPERATORS if not name.startswith(MICROSOFT)}
-    assert standard - seen.keys() <= {"RandomNormalLike", "RandomUniformLike"}
+    assert {OPERATORS[name].function.__module__ for name in standard - seen.keys()} == {
+        "nativenn.onnx._operators.random"
+    }
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATORS if not name.startswith(MICROSOFT)])

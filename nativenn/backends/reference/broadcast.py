@@ -76,11 +76,18 @@ def _above(pole: float, logarithm: Callable[[float], float]) -> Callable[[float]
     return extended
 
 
+def _to_whole(rounding: Callable[[float], int]) -> Callable[[float], float]:
+    """Extend a rounding to infinities and NaN, and keep the sign of a zero."""
+    return lambda x: math.copysign(rounding(x), x) if math.isfinite(x) else x
+
+
 DEFINITIONS: dict[str, Callable[..., float]] = {
     "copy": lambda x: x,
     "negative": operator.neg,
     "abs": abs,
     "sign": lambda x: 1.0 if x > 0 else -1.0 if x < 0 else x,
+    "floor": _to_whole(math.floor),
+    "round": _to_whole(round),
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -99,6 +106,7 @@ DEFINITIONS: dict[str, Callable[..., float]] = {
     "log1p": _above(-1, math.log1p),
     "sin": lambda x: math.nan if math.isinf(x) else math.sin(x),
     "cos": lambda x: math.nan if math.isinf(x) else math.cos(x),
+    "atan": math.atan,
     "erf": math.erf,
     "gelu": gelu,
     "gelu_grad": lambda x, d: d * gelu_slope(x),

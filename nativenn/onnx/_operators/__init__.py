@@ -11,9 +11,11 @@ from nativenn.onnx._operators import (  # noqa: F401 (each fills in its rows)
     norms,
     products,
     quantization,
+    random,
     recurrent,
     reductions,
     resize,
+    signals,
     windows,
 )
 from nativenn.onnx._operators.table import OPERATORS

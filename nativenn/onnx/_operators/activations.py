@@ -5,7 +5,6 @@ from typing import Any, Literal
 from nativenn import ops
 from nativenn._arguments import FLOAT64
 from nativenn.onnx._operators.table import Value, Weight, define, is_float, operator
-from nativenn.ops._elementwise import expm1_op
 
 define("Elu", lambda x, *, alpha=1.0: ops.elu(x, alpha))
 define("HardSigmoid", lambda x, *, alpha=0.2, beta=0.5: ops.clip(alpha * x + beta, 0, 1))
@@ -27,7 +26,7 @@ define("ThresholdedRelu", lambda x, *, alpha=1.0: ops.where(x > alpha, x, 0))
 def Celu(x: Value, *, alpha: float = 1.0) -> Any:
     # A positive input must not reach the exponential, whose overflow would spoil the gradient.
     below_zero = ops.where(x > 0, 0, x)
-    return ops.where(x > 0, x, alpha * expm1_op(below_zero / alpha))
+    return ops.where(x > 0, x, alpha * ops.expm1(below_zero / alpha))
 
 
 @operator()

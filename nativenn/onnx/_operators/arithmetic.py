@@ -51,11 +51,11 @@ _PLAIN: dict[str, Any] = {
 for _name, _function in _PLAIN.items():
     define(_name, _function, on_arrays=True)
 
-for _name in ("Cos", "Erf", "Exp", "Log", "Sin"):
+_NAMESAKES = "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Expm1 Log Log1p Sign Sin Sinh Tan"
+for _name in _NAMESAKES.split():
     define(_name, getattr(ops, _name.lower()))
 
 define("Reciprocal", lambda x: 1 / x)
-define("Tan", lambda x: ops.sin(x) / ops.cos(x))
 
 
 @operator(on_arrays=True)
@@ -88,11 +88,6 @@ def _integer_power(x: Any, y: Any) -> Any:
 
 
 @operator()
-def Sign(x: Value) -> Any:
-    return ops.where(x > 0, 1, ops.where(x < 0, -1, ops.stop_gradient(x))).astype(x.dtype)
-
-
-@operator()
 def IsInf(x: Value, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Any:
     # Nothing equals NaN.
     high = np.inf if detect_positive else np.nan
@@ -107,25 +102,17 @@ def Clip(x: Value, low: Value = None, high: Value = None) -> Any:
 
 @operator(on_arrays=True)
 def Round(x: Value) -> Any:
-    if are_arrays(x):
-        return np.rint(x)
-    # From `whole` on every float is an integer, so adding it rounds to the nearest even one.
-    whole = 2.0 ** np.finfo(x.dtype).nmant
-    x = ops.stop_gradient(x)
-    size = abs(x)
-    rounded = ops.where(size < whole, (size + whole) - whole, size)
-    return ops.where(x < 0, -rounded, rounded)
+    return np.rint(x) if are_arrays(x) else ops.round(x)
 
 
 @operator(on_arrays=True)
 def Floor(x: Value) -> Any:
-    nearest = Round(x)
-    return nearest - (nearest > x).astype(x.dtype)
+    return np.floor(x) if are_arrays(x) else ops.floor(x)
 
 
 @operator(on_arrays=True)
 def Ceil(x: Value) -> Any:
-    return -Floor(-x)
+    return np.ceil(x) if are_arrays(x) else ops.ceil(x)
 
 
 # Both settings apply only to types of 8 bits, which are refused.

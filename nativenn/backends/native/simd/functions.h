@@ -17,6 +17,18 @@ INLINE vec absolute(vec x) { return (vec)((mask)x ^ sign_of(x)); }
 INLINE vec with_sign_of(vec x, vec v) { return (vec)((mask)v | sign_of(x)); }
 INLINE vec one_if(mask m) { return (vec)(m & (mask)splat(1)); }
 
+/* From WHOLE on every number is an integer, so adding it rounds to the nearest even one. */
+INLINE vec round_of(vec x) {
+    static const real WHOLE = BY_TYPE(0x1p23, 0x1p52);
+    const vec size = absolute(x);
+    return choose(size < WHOLE, with_sign_of(x, (size + WHOLE) - WHOLE), x);
+}
+
+INLINE vec floor_of(vec x) {
+    const vec nearest = round_of(x);
+    return nearest - one_if(nearest > x);
+}
+
 INLINE mask is_positive_normal(vec x) {
     return (x >= BY_TYPE(FLT_MIN, DBL_MIN)) & (x <= BY_TYPE(FLT_MAX, DBL_MAX));
 }
@@ -120,6 +132,20 @@ INLINE vec sine(vec x, int quarters, real (*exact)(real)) {
     return result;
 }
 
+/* atan |x| is 0, pi / 4 or pi / 2, plus Taylor's series for an r with |r| <= tan(pi / 8). */
+INLINE vec atan_of(vec x) {
+    static const real ATAN[] = {
+        -1. / 3, 1. / 5, -1. / 7, 1. / 9, -1. / 11, 1. / 13, -1. / 15, 1. / 17, -1. / 19, 1. / 21,
+        -1. / 23, 1. / 25, -1. / 27, 1. / 29, -1. / 31, 1. / 33, -1. / 35, 1. / 37, -1. / 39,
+        1. / 41};
+    const vec t = absolute(x);
+    const mask middle = t > (real)0.41421356237309503, far = t > (real)2.414213562373095;
+    const vec over = choose(far, splat(-1), t - one_if(middle));
+    const vec r = over / choose(far, t, choose(middle, t + 1, splat(1))), square = r * r;
+    const vec rest = r + r * square * polynomial(square, ATAN, BY_TYPE(8, 20));
+    return with_sign_of(x, (one_if(middle) + one_if(far)) * (real)0.7853981633974483 + rest);
+}
+
 /* The standard normal distribution has bell(t) * ratio(t) of its mass beyond t >= 0, where bell(t)
  * is exp(-t^2 / 2). At FAR that comes out as 0. */
 static const real FAR = BY_TYPE(13.27, 38.6);
@@ -187,6 +213,8 @@ enum { CHEAP, COSTLY };
     FORMULA(negative, CHEAP, -A)                                                                   \
     FORMULA(abs, CHEAP, absolute(A))                                                               \
     FORMULA(sign, CHEAP, choose(absolute(A) > 0, with_sign_of(A, splat(1)), A))                    \
+    FORMULA(floor, CHEAP, floor_of(A))                                                             \
+    FORMULA(round, CHEAP, round_of(A))                                                             \
     FORMULA(add, CHEAP, A + B)                                                                     \
     FORMULA(subtract, CHEAP, A - B)                                                                \
     FORMULA(multiply, CHEAP, A * B)                                                                \
@@ -208,6 +236,7 @@ enum { CHEAP, COSTLY };
     FORMULA(log1p, COSTLY, log1p_of(A))                                                            \
     FORMULA(sin, COSTLY, sine(A, 0, LIBM(sin)))                                                    \
     FORMULA(cos, COSTLY, sine(A, 1, LIBM(cos)))                                                    \
+    FORMULA(atan, COSTLY, atan_of(A))                                                              \
     FORMULA(erf, COSTLY, erf_of(A))                                                                \
     FORMULA(gelu, COSTLY, gelu_of(A))                                                              \
     FORMULA(gelu_grad, COSTLY, B * gelu_slope(A))                                                  \

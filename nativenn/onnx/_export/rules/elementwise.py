@@ -24,6 +24,10 @@ def _plain(op: str, b: Builder, *operands: Any, trait_op: str = "", **attributes
     return b.cast(b(op, *(b.typed(x, work) for x in operands), **attributes), work, b.result.dtype)
 
 
+def _rounding(op: str, b: Builder, x: Any) -> str:
+    return b(op, b.typed(x)) if b.result.dtype.kind == "f" else b.typed(x)
+
+
 def _comparison(op: str, b: Builder, *operands: Any) -> str:
     work = b.widest(*operands)
     return b.cast(b(op, *(b.typed(x, work) for x in operands)), BOOL, b.result.dtype)
@@ -34,10 +38,12 @@ def _logical(op: str, b: Builder, *operands: Any) -> str:
 
 
 # A function of the traits' table is ONNX's operator of that name, unless another rule follows.
-_OPERATORS = {name: name.capitalize() for name in (*FUNCTIONS, "softplus")}
+_FORMULAS = ("softplus", "tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh")
+_OPERATORS = {name: name.capitalize() for name in (*FUNCTIONS, *_FORMULAS)}
 _OPERATORS |= {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "power": "Pow"}
 _OPERATORS |= {"negative": "Neg", "maximum": "Max", "minimum": "Min", "remainder": "Mod"}
 RULES |= {name: partial(_plain, op) for name, op in _OPERATORS.items()}
+RULES |= {op.lower(): partial(_rounding, op) for op in ("Floor", "Ceil", "Round")}
 
 RULES |= {
     "less": partial(_comparison, "Less"),
@@ -102,6 +108,13 @@ def log1p(b: Builder, x: Any) -> str:
     log, kept = b("Log", whole), b("Sub", whole, one)
     corrected = b("Where", b("Equal", whole, one), x, b("Mul", log, b("Div", x, kept)))
     return b("Where", b("Equal", kept, x), log, corrected)
+
+
+@rule
+def expm1(b: Builder, x: Any) -> str:
+    """``tanh(x / 2) * (exp(x) + 1)``, in which nothing cancels."""
+    x = b.typed(x)
+    return b("Mul", b("Tanh", b("Mul", x, b.typed(0.5))), b("Add", b("Exp", x), b.typed(1)))
 
 
 # These operations occur in a model that takes a gradient within its `forward`.
@@ -179,3 +192,9 @@ def cumsum(b: Builder, x: Any, axis: Any) -> str:
         x, axis = b("Reshape", x, [-1]), 0
     sums = b("CumSum", x, b.typed(axis, INT64))
     return b.cast(sums, work, b.result.dtype)
+
+
+@rule
+def dft(b: Builder, x: Any, axis: int, inverse: bool) -> str:
+    x = b.symbol(x)
+    return b("DFT", x, None, b.typed(axis % x.ndim, INT64), inverse=int(inverse))
