@@ -22,7 +22,7 @@ cdef inline char* data_of(np.ndarray t) noexcept:
 
 
 cdef inline Body for_type(np.ndarray t, Body for_float, Body for_double) noexcept:
-    return for_float if np.PyArray_ITEMSIZE(t) == sizeof(float) else for_double
+    return for_float if np.PyArray_TYPE(t) == np.NPY_FLOAT else for_double
 
 
 cdef inline Layout layout_of(np.ndarray t, int axis) noexcept:

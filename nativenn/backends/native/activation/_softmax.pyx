@@ -33,7 +33,7 @@ def softmax(
 ):
     """Run the forward pass if d is None, and else the backward pass, with its result as x."""
     cdef Job job = Job(
-        engine.kernels(np.PyArray_ITEMSIZE(x)), data_of(out), data_of(x), data_of(d),
+        engine.kernels(np.PyArray_TYPE(x)), data_of(out), data_of(x), data_of(d),
         layout_of(x, axis), logarithm,
     )
     cdef int threads = engine.threads_for(size_of(x), COSTLY_GRAIN)

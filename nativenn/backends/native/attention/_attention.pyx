@@ -81,7 +81,7 @@ def attend(Engine engine not None, heads, uint64_t seed, np.ndarray mask, tuple 
     for i in range(len(tensors)):
         job.of[i] = operand(tensors[i], interleaved and i != STATS)
     job.of[MASK] = Operand(NULL, 0, 0, 0, 0, 0) if mask is None else operand(mask, False)
-    job.kernels = engine.kernels(np.PyArray_ITEMSIZE(q))
+    job.kernels = engine.kernels(np.PyArray_TYPE(q))
     job.group = job.heads // max(job.key_heads, 1)
     job.drops, job.dropout = rate > 0, dropout_of(rate, seed)
     job.hides = job.causal or mask is not None

@@ -55,7 +55,7 @@ def function_names(Engine engine not None):
 def run(Engine engine not None, np.ndarray program not None, tuple out, tuple inputs):
     cdef np.ndarray result = out[0]
     cdef Job job = Job(
-        engine.kernels(np.PyArray_ITEMSIZE(result)), <Instruction*>program.data, NULL,
+        engine.kernels(np.PyArray_TYPE(result)), <Instruction*>program.data, NULL,
         program.shape[0], 0, size_of(result), 0,
     )
     cdef Py_ssize_t cost = 0, i

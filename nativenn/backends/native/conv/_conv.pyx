@@ -136,7 +136,7 @@ def pack(Engine engine not None, np.ndarray out, np.ndarray w):
         return
     cdef Packing job
     job.w = Filters(
-        engine.kernels(np.PyArray_ITEMSIZE(w)), w.data, w.shape[1], w.shape[2] * w.shape[3], False
+        engine.kernels(np.PyArray_TYPE(w)), w.data, w.shape[1], w.shape[2] * w.shape[3], False
     )
     job.count, job.out = w.shape[0], out.data
     parallel_for(pack_blocks, &job, out.shape[0], engine.threads_for(size_of(out), CHEAP_GRAIN))
@@ -170,6 +170,6 @@ cdef Operands operands(
     Engine engine, np.ndarray x, np.ndarray w, np.ndarray y, Py_ssize_t groups
 ) noexcept:
     return Operands(
-        engine.kernels(np.PyArray_ITEMSIZE(x)), data_of(x), data_of(w), data_of(y), groups, False,
+        engine.kernels(np.PyArray_TYPE(x)), data_of(x), data_of(w), data_of(y), groups, False,
         adding(NULL),
     )

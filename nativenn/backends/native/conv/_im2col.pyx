@@ -25,7 +25,7 @@ def convert(Engine engine not None, np.ndarray x, np.ndarray cols, window, bint 
     """Run im2col if `to_columns`, and else col2im. `cols` is (N, C, kh, kw, OH, OW)."""
     cdef tuple shape = (<object>cols).shape
     cdef Job job = Job(
-        engine.kernels(np.PyArray_ITEMSIZE(x)),
+        engine.kernels(np.PyArray_TYPE(x)),
         geometry_of((<object>x).shape, shape[:2] + shape[4:], window), data_of(x), data_of(cols),
         to_columns,
     )

@@ -26,7 +26,7 @@ def dropout(
 ):
     """With a seed, draw the mask, and store it if `mask` is given. Without one, read `mask`."""
     cdef Job job = Job(
-        engine.kernels(np.PyArray_ITEMSIZE(x)), data_of(out), data_of(x), <uint8_t*>data_of(mask),
+        engine.kernels(np.PyArray_TYPE(x)), data_of(out), data_of(x), <uint8_t*>data_of(mask),
         size_of(x), dropout_of(rate, seed or 0), seed is not None,
     )
     cdef int threads = (

@@ -39,7 +39,7 @@ def apply(
 ):
     """What a formula does not use is None or 0."""
     cdef Job job = Job(
-        engine.kernels(np.PyArray_ITEMSIZE(out)), formula, data_of(out), data_of(a), data_of(b),
+        engine.kernels(np.PyArray_TYPE(out)), formula, data_of(out), data_of(a), data_of(b),
         scale, eps, size_of(out),
     )
     cdef double grain = COSTLY_GRAIN if formula == ADAM_P else CHEAP_GRAIN

@@ -53,7 +53,7 @@ cdef void add_to_rows(const void* context, Range rows, floating* _) noexcept nog
 
 def bias_grad(Engine engine not None, np.ndarray out, np.ndarray d, int axis):
     cdef Job job
-    job.kernels, job.layout = engine.kernels(np.PyArray_ITEMSIZE(d)), layout_of(d, axis)
+    job.kernels, job.layout = engine.kernels(np.PyArray_TYPE(d)), layout_of(d, axis)
     job.tensor, job.vector = data_of(d), data_of(out)
     cdef int threads = engine.threads_for(bulk_of(d), CHEAP_GRAIN)
     cdef Py_ssize_t n = job.layout.channels

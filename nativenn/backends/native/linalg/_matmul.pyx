@@ -47,7 +47,7 @@ def gemm(
         return
     cdef Py_ssize_t k = a.shape[a.ndim - 1 - trans_a]
     cdef Product p
-    p.kernels = engine.kernels(np.PyArray_ITEMSIZE(out))
+    p.kernels = engine.kernels(np.PyArray_TYPE(out))
     p.m, p.n, p.k = out.shape[out.ndim - 2], out.shape[out.ndim - 1], k
     p.trans_a, p.trans_b, p.ahead = trans_a, trans_b, Span(NULL, 0)
     p.a.data, p.b.data = data_of(a), data_of(b)

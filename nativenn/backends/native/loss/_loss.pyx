@@ -29,7 +29,7 @@ np.import_array()
 
 def mse(Engine engine not None, np.ndarray a, np.ndarray b):
     cdef Job job
-    job.kernels, job.count = engine.kernels(np.PyArray_ITEMSIZE(a)), size_of(a)
+    job.kernels, job.count = engine.kernels(np.PyArray_TYPE(a)), size_of(a)
     job.a, job.b = data_of(a), data_of(b)
     body = for_type(a, <Body>sum_squares[float], <Body>sum_squares[double])
     return mean(body, &job, engine.threads_for(bulk_of(a), CHEAP_GRAIN))
@@ -54,7 +54,7 @@ def cross_entropy(Engine engine not None, np.ndarray logits, np.ndarray grad, np
     if size_of(labels) == 0:
         return NAN
     cdef Job job
-    job.kernels, job.layout = engine.kernels(np.PyArray_ITEMSIZE(logits)), layout_of(logits, 1)
+    job.kernels, job.layout = engine.kernels(np.PyArray_TYPE(logits)), layout_of(logits, 1)
     job.a, job.b = data_of(logits), data_of(grad)
     job.labels, job.count = <int64_t*>labels.data, size_of(labels)
     body = for_type(logits, <Body>sum_losses[float], <Body>sum_losses[double])

@@ -99,7 +99,7 @@ cdef void clear(const void* memory, Range span, char* _) noexcept nogil:
 cdef int run(Engine engine, Job* job, np.ndarray moved) except -1:
     cdef Py_ssize_t size = size_of(moved), most
     cdef int threads = engine.threads_for(bulk_of(moved), CHEAP_GRAIN)
-    job.kernels = engine.kernels(np.PyArray_ITEMSIZE(moved))
+    job.kernels = engine.kernels(np.PyArray_TYPE(moved))
     choose_plane(job)
     cdef StridedAxis across = job.across, down = job.down
     if job.transposing:

@@ -39,7 +39,7 @@ def take(
     bint backward,
 ):
     cdef Job job = Job(
-        engine.kernels(np.PyArray_ITEMSIZE(whole)), taken.data, whole.data,
+        engine.kernels(np.PyArray_TYPE(whole)), taken.data, whole.data,
         layout_of(whole, axis), <int64_t*>indices.data, size_of(indices), NULL, NULL,
     )
     cdef Py_ssize_t written = size_of(whole if backward else taken)

@@ -128,7 +128,7 @@ cdef Scratch prepare(Job* job, Engine engine, np.ndarray x, int axis):
     """Start a job, and return its scratch memory, which the caller must keep alive."""
     cdef Layout layout = layout_of(x, axis)
     memset(job, 0, sizeof(Job))
-    job.kernels, job.layout = engine.kernels(np.PyArray_ITEMSIZE(x)), layout
+    job.kernels, job.layout = engine.kernels(np.PyArray_TYPE(x)), layout
     job.threads = engine.threads_for(bulk_of(x), CHEAP_GRAIN)
     job.by_rows = size_of(x) and layout.inner < SMALL_PLANE
     job.by_rows = job.by_rows and layout.outer >= min(layout.inner, ENOUGH_ROWS)

@@ -87,7 +87,7 @@ cdef Job job_of(
 ) noexcept:
     cdef Job job
     memset(&job, 0, sizeof(job))
-    job.kernels, job.eps = engine.kernels(np.PyArray_ITEMSIZE(x)), eps
+    job.kernels, job.eps = engine.kernels(np.PyArray_TYPE(x)), eps
     job.out, job.x, job.weight = data_of(out), data_of(x), data_of(weight)
     job.groups, job.inner = max(groups, 1), layout_of(x, 1).inner if groups else 1
     job.channels = size_of(weight) // job.groups

@@ -47,7 +47,7 @@ def adam_step(
     bint decoupled,
 ):
     cdef AdamJob job
-    job.kernels, job.size = engine.kernels(np.PyArray_ITEMSIZE(dst)), size_of(dst)
+    job.kernels, job.size = engine.kernels(np.PyArray_TYPE(dst)), size_of(dst)
     job.settings = AdamSettings(
         beta1=beta1,
         beta2=beta2,

@@ -77,7 +77,7 @@ def pool(
     if size_of(out) == 0:
         return
     cdef Job job
-    job.kernels = engine.kernels(np.PyArray_ITEMSIZE(out))
+    job.kernels = engine.kernels(np.PyArray_TYPE(out))
     if dy is None:
         job.g = geometry_of((<object>x).shape, (<object>out).shape, window)
     else:

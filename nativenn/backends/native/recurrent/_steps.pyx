@@ -75,7 +75,7 @@ def run(
     if data_of(y) == NULL:
         return
     cdef Job job = Job(
-        engine.kernels(np.PyArray_ITEMSIZE(x)), x.data, data_of(dp), y.data, h.data, data_of(c),
+        engine.kernels(np.PyArray_TYPE(x)), x.data, data_of(dp), y.data, h.data, data_of(c),
         data_of(saved), weight.data, data_of(bias), <int64_t*>data_of(lengths),
         y.shape[0], y.shape[1], y.shape[2], 3 if c is None else 4,
         reverse, dp is not None, False, False, 0, Range(0, 0), NULL, 0, 0, 0, 0,

@@ -54,7 +54,7 @@ def reduce(Engine engine not None, np.ndarray out, np.ndarray x, int axis, int k
         most = min(most, ceil_div(layout.inner, balancing_parts(layout.outer, threads, threads)))
     cdef Py_ssize_t width = even_step(layout.inner, most, LINE_ELEMENTS)
     cdef Job job = Job(
-        engine.kernels(np.PyArray_ITEMSIZE(x)), kind, out.data, x.data, layout, width,
+        engine.kernels(np.PyArray_TYPE(x)), kind, out.data, x.data, layout, width,
         ceil_div(layout.inner, width), 1, NULL,
     )
     cdef Py_ssize_t tasks = layout.outer * job.strips

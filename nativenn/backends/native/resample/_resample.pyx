@@ -45,7 +45,7 @@ def resample(Engine engine not None, np.ndarray out, np.ndarray x, list matrices
         return
     cdef Job job
     cdef Py_ssize_t axis, i
-    job.kernels, job.out, job.x = engine.kernels(np.PyArray_ITEMSIZE(x)), out.data, x.data
+    job.kernels, job.out, job.x = engine.kernels(np.PyArray_TYPE(x)), out.data, x.data
     for axis in range(3):
         job.sizes[axis], job.out_sizes[axis], job.taps[axis] = 1, 1, Taps(NULL, NULL, NULL)
     for i in range(len(matrices)):

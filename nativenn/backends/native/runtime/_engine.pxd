@@ -17,5 +17,5 @@ cdef class Engine:
     cdef const Kernels* for_double
     cdef const QuantizedKernels* quantized
 
-    cdef const Kernels* kernels(self, size_t itemsize) noexcept
+    cdef const Kernels* kernels(self, int type_number) noexcept
     cdef int threads_for(self, double work, double grain) except -1

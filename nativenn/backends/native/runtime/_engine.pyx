@@ -4,6 +4,7 @@ from nativenn import _threads
 from nativenn._cpus import cache_bytes
 
 cimport cython
+cimport numpy as np
 
 cdef extern from "instruction_sets.h":
     const bint HAS_THREADS "NATIVENN_THREADS"
@@ -54,8 +55,8 @@ cdef class Engine:
         # Every kernel asks, and a call into Python would slow the small ones.
         return _threads.limit or _threads._count or _threads.get_num_threads()
 
-    cdef const Kernels* kernels(self, size_t itemsize) noexcept:
-        return self.for_float if itemsize == sizeof(float) else self.for_double
+    cdef const Kernels* kernels(self, int type_number) noexcept:
+        return self.for_float if type_number == np.NPY_FLOAT else self.for_double
 
     cdef int threads_for(self, double work, double grain) except -1:
         if work < 2 * grain:
