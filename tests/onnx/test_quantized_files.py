@@ -223,6 +223,23 @@ def test_gradients_pass_through_to_a_layer_before(file, kind):
     assert np.linalg.norm(steps[1] - steps[0]) < 0.3 * np.linalg.norm(steps[0])
 
 
+@pytest.mark.parametrize("kind", ["dynamic", "dynamic unsigned"])
+def test_a_dynamic_lstm(tmp_path, kind):
+    text = """(float[T, N, 8] x) => (float[T, 2, N, 12] y, float[2, N, 12] h) {
+        y, h = LSTM <hidden_size=12, direction="bidirectional"> (x, w, r, b)
+    }"""
+    shapes = {"w": (2, 48, 8), "r": (2, 48, 12), "b": (2, 96)}
+    weights = {n: normal(*s, seed=i) / 4 for i, (n, s) in enumerate(shapes.items())}
+    source, path, feed = tmp_path / "float.onnx", tmp_path / "lstm.onnx", {"x": normal(5, 3, 8)}
+    source.write_bytes(from_text(text, **weights))
+    KINDS[kind]("lstm", source, path)
+    assert [node.op_type for node in onnx.load(path).graph.node] == ["DynamicQuantizeLSTM"]
+    found = InferenceSession(path).run(None, feed)
+    for y, exact, peer in zip(found, theirs(source, feed), theirs(path, feed), strict=True):
+        assert np.linalg.norm(y - exact) <= 1.2 * np.linalg.norm(peer - exact)
+        assert np.linalg.norm(y - exact) <= 0.05 * np.linalg.norm(exact)
+
+
 def test_the_published_minilm(download):
     ids = np.random.default_rng(0).integers(1000, 30000, (2, 24))
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}

@@ -128,7 +128,8 @@ def matrix_product(
             return byte_product(a, _quantizer(a_zero), weight, known)
     b = b.T if transposed else b
     b_zero = reshaped(b_zero, ()) if b_zero.size == 1 else b_zero
-    sums = ops.matmul(_centred(a, a_zero, FLOAT64), _centred(b, b_zero, FLOAT64))
+    dtype = FLOAT32 if math.prod(a.shape[-1:]) <= _TERMS_IN_FLOAT32 else FLOAT64
+    sums = ops.matmul(_centred(a, a_zero, dtype), _centred(b, b_zero, dtype))
     return _scaled(sums, bias, scales)
 
 

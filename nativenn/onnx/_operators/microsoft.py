@@ -18,6 +18,7 @@ from nativenn.onnx._operators.quantization import (
     QuantizeLinear,
     zero_or_default,
 )
+from nativenn.onnx._operators.recurrent import LSTM, Activations, Direction
 from nativenn.onnx._operators.table import (
     Flag,
     Frozen,
@@ -140,6 +141,58 @@ def QGemm(
     scales = product_of_scales(factor, b_scale, None if y_scale is None else reshaped(y_scale, ()))
     y = matrix_product(a.T if transA else a, b, a_zero, b_zero, bias, scales, bool(transB))
     return y if y_scale is None else rounded(y, y_zero)
+
+
+def DynamicQuantizeLSTM(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Omissible,
+    lengths: Omissible,
+    h: Omissible,
+    c: Omissible,
+    peepholes: Omissible,
+    w_scale: Frozen,
+    w_zero: Value,
+    r_scale: Frozen,
+    r_zero: Value,
+    *,
+    activations: Activations = (),
+    clip: float = 0.0,
+    direction: Direction = "forward",
+    hidden_size: int = 0,
+    input_forget: Flag = 0,
+) -> Any:
+    """The operator leaves open how inputs and states are rounded, and here they are not."""
+    return LSTM(
+        x,
+        _gate_weights(w, w_scale, w_zero),
+        _gate_weights(r, r_scale, r_zero),
+        b,
+        lengths,
+        h,
+        c,
+        peepholes,
+        activations=activations,
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        input_forget=input_forget,
+    )
+
+
+def _gate_weights(levels: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """Return ``(directions, inputs, gates)`` as `LSTM` takes it, in floats."""
+    zero = zero_or_default(zero, levels.dtype)
+    shapes = levels.shape[:1], levels.shape[::2]
+    if levels.ndim != 3 or scale.shape not in shapes or zero.shape not in shapes:
+        raise ValueError("its weights need a scale and a zero point for each direction or column")
+    count = levels.shape[0]
+    scale, zero = (reshaped(t, (count, 1, t.size // count)) for t in (scale, zero))
+    return dequantized(levels, scale, zero).transpose(0, 2, 1)
+
+
+define(f"{MICROSOFT}DynamicQuantizeLSTM", DynamicQuantizeLSTM, results=3)
 
 
 # The others dequantise their inputs, apply a float operator, and quantise its result.

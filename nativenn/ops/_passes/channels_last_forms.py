@@ -147,6 +147,11 @@ def _requantize(node: Node) -> Replacement:
     return from_last(retrace(node, *map(to_last, node.inputs)))
 
 
+@_form_of(_integer.dynamic_quantizer)
+def _range(node: Node) -> Replacement:
+    return retrace(node, to_last(node.inputs[0]))
+
+
 @_form_of(bias_add)
 def _bias(node: Node) -> Replacement:
     x, bias = node.inputs
