@@ -33,6 +33,8 @@ class Encoding(NamedTuple):
     shape: Shape
     by_columns: bool = False
     """Whether each column of the matrix makes one result, as in ``x @ w``, and not each row."""
+    by_filter: bool = False
+    """Whether int8 has one scale for each filter, which is quicker than one for each block."""
 
     @property
     def axes(self) -> Shape:
@@ -44,11 +46,6 @@ class Encoding(NamedTuple):
         """The shape in that order. Filters over lines are those over images of height one."""
         filters, *rest = (self.shape[axis] for axis in self.axes)
         return (filters, 1, *rest) if len(rest) == 2 else (filters, *rest)
-
-    @property
-    def by_filter(self) -> bool:
-        """Whether each filter has one scale, which makes int8 quicker than one for each block."""
-        return self.format == "int8"
 
     def stored_shapes(self) -> tuple[Shape, Shape | None]:
         """Return the shapes of the values and of the scales in a file."""

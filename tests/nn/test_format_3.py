@@ -76,7 +76,9 @@ def test_only_quantized_weights_need_version_3(path):
     ("change", "message"),
     [
         (lambda q: q["8.weight"].update(format="int3"), "format is 'int3'"),
-        (lambda q: q["8.weight"].update(format="int4"), "'8.weight' should be U8"),
+        (lambda q: q["8.weight"].update(format="int4"), "no scale for each filter"),
+        (lambda q: q["8.weight"].update(format="int4", by_filter=False), "'8.weight' should be U8"),
+        (lambda q: q["8.weight"].update(by_filter=False), "'scales/8.weight' should be F32"),
         (lambda q: q["8.weight"].update(shape=[2**40, 2**10]), "'8.weight' should be I8"),
         (lambda q: q["8.weight"].update(shape=[44]), "which no kernel reads"),
         (lambda q: q["8.weight"].update(shape=[45, 44], by_columns=True), "has no weight '8"),

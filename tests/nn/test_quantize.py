@@ -66,6 +66,15 @@ def test_which_weights_get_which_format():
     assert set(formats_of(nn.quantize(tokens_model(), skip="table"))) == {"lines.weight", "matrix"}
 
 
+def test_only_a_language_models_matrices_have_a_scale_for_each_block():
+    def by_filter(model):
+        return {name for name, each in nn.quantize(model)._store.packed.items() if each.by_filter}
+
+    assert by_filter(tokens_model()) == {"lines.weight"}
+    classifier = nn.Model([nn.Embedding(47, 40), nn.Linear(32)], nn.Input((5,), "int64"))
+    assert by_filter(classifier) == {"0.weight", "1.weight"}
+
+
 def test_printing_shows_the_formats():
     lines = repr(nn.quantize(images_model(), "int4")).splitlines()
     shown = {line.split()[0]: line.split()[-1] for line in lines}
@@ -114,8 +123,23 @@ def test_norms_scales_and_residuals_join_the_kernels():
     assert [name for name in found if name.startswith("quantized")] == expected
     assert not any("norm" in name for name in found)
     found = kernels(nn.quantize(tokens_model()))
-    expected = ["quantized_take", "quantized_conv", "quantized_linear+add", "quantized_linear"]
+    expected = ["quantized_take", "quantized_conv", "quantized_linear", "quantized_linear"]
     assert [name for name in found if name.startswith("quantized")] == expected
+
+
+class LayerScale(nn.Module):
+    def __init__(self):
+        self.linear, self.gain = nn.Linear(40), nn.Parameter(40, np.linspace(0.5, 1.5, 40))
+
+    def forward(self, x):
+        return x + self.linear(x) * self.gain
+
+
+def test_a_gain_joins_the_scale_of_each_filter(rng):
+    model, x = nn.Model(LayerScale(), 40), rng.normal(size=(3, 40))
+    quantized = nn.quantize(model)
+    assert [row.kernel for row in quantized.profile(x).rows] == ["prepare", "quantized_linear+add"]
+    assert_near(quantized.predict(x), widened(model, quantized).predict(x), bound_for("int8"))
 
 
 @EACH_FORMAT

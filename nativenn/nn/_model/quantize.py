@@ -116,7 +116,9 @@ def _encodings(network: Network, format: str) -> dict[str, Encoding]:
     """Encode each weight that only such kernels read, and all along the same axis."""
     shapes = network.quantizable()
     graph, uses = _traced_uses(network)
-    last = _last_layers(graph, {use.node for each in uses.values() for use in each if use})
+    layers = {use.node for each in uses.values() for use in each if use}
+    last = _last_layers(graph, layers)
+    is_language_model = _scores_its_tokens(layers, last)
     encodings = {}
     for name, each in uses.items():
         kernels = [use for use in each if use is not None]
@@ -127,10 +129,20 @@ def _encodings(network: Network, format: str) -> dict[str, Encoding]:
         # No later layer averages out the errors of these.
         is_sensitive = any(use.node.op is take_op or use.node in last for use in kernels)
         own_format = "int8" if format == "int4" and is_sensitive else format
-        encoding = Encoding(own_format, shapes[name], kernels[0].by_columns)
+        by_filter = own_format == "int8" and not (is_language_model and len(shapes[name]) == 2)
+        encoding = Encoding(own_format, shapes[name], kernels[0].by_columns, by_filter)
         if _gains(encoding):
             encodings[name] = encoding
     return encodings
+
+
+def _scores_its_tokens(layers: set[Node], last: set[Node]) -> bool:
+    """Say whether a last layer has a result for each row of an embedding.
+
+    Such a model has outlying channels, and with a scale for each filter it errs by half more.
+    """
+    vocabularies = {node.inputs[0].shape[0] for node in layers if node.op is take_op}
+    return any(node.outputs[0].shape[-1] in vocabularies for node in last if node.op is not take_op)
 
 
 def _gains(encoding: Encoding) -> bool:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nativenn.nn._checkpoint.quantized import StoredWeight, scales_name
 from nativenn.nn._model.store import Store
-from nativenn.onnx._description import HALVES, Description, Node
+from nativenn.onnx._description import HALVES, Description, Node, declared_type
 from nativenn.traits._formats import BLOCK, FORMATS
 
 
@@ -56,9 +56,9 @@ def _dequantize_arguments(
     if encoding.by_filter:
         levels = encoding.from_kernel_order(weight.values)
         return levels, scales.reshape(-1), {"axis": encoding.axes[0]}
-    from ml_dtypes import int4
-
-    levels = FORMATS["int4"].widen(weight.values)[..., : encoding.kernel_shape[-1]]
-    levels = encoding.from_kernel_order(levels.astype(np.int8).astype(int4))
+    levels = FORMATS[encoding.format].widen(weight.values)[..., : encoding.kernel_shape[-1]]
+    levels = encoding.from_kernel_order(
+        levels.astype(np.int8).astype(declared_type(encoding.format))
+    )
     attributes = {"axis": encoding.axes[-1], "block_size": BLOCK}
     return levels, encoding.from_kernel_order(scales), attributes
