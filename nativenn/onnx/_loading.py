@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
 from nativenn import nn
 from nativenn._arguments import describe
@@ -16,6 +16,7 @@ from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path, expanded
 from nativenn._graph.tensor import Spec
 from nativenn._graph.trace import tracing
+from nativenn.nn._checkpoint.quantized import StoredWeight
 from nativenn.onnx._description import Description, Port, widened
 from nativenn.onnx._errors import InvalidGraph, InvalidProtobuf, UnsupportedModel
 from nativenn.onnx._inputs import trial_shape
@@ -39,7 +40,7 @@ def load_module(path: Path, *, outputs: Sequence[str] | None = None) -> nn.Modul
     """As `load`, but return a module whose parameters start at the file's values."""
     if not is_checkpoint(path):
         description, values = _read(path, outputs)
-        return OnnxGraph.of(description, {name: array.copy() for name, array in values.items()})
+        return OnnxGraph.of(description, {name: np.asarray(t).copy() for name, t in values.items()})
     model = model_in(path, get_backend("numpy"), outputs)
     return OnnxGraph.of(model.layers._graph.description, model._store.arrays())
 
@@ -59,11 +60,17 @@ def model_in(source: Path | bytes, backend: Any, outputs: Sequence[str] | None =
     return model_of(*_read(source, outputs), backend)
 
 
-def model_of(description: Description, values: dict[str, NDArray[Any]], backend: Any) -> nn.Model:
+def model_of(description: Description, values: dict[str, Any], backend: Any) -> nn.Model:
     """Return the model of a graph, with copies of these weights and statistics."""
-    module = OnnxGraph.of(description, values)
-    model = nn.Model(module, None, backend=backend, dtype=module._graph.dtype)  # type: ignore[arg-type]
-    module._graph.initial = None
+    module = OnnxGraph.of(description, None)
+    model = nn.Model.__new__(nn.Model)
+    model._build(module, None, backend, module._graph.dtype, 0, True)
+    model._restore(
+        {"passes": 0, "frozen": ()},
+        lambda backend, name, tensor: backend.load(tensor, values[name]),
+        {name for name, t in values.items() if isinstance(t, StoredWeight)},
+        values.__getitem__,
+    )
     return model
 
 
@@ -99,7 +106,7 @@ def is_checkpoint(path: Path) -> bool:
         return file.read(9)[4:] == b"\0\0\0\0{"  # the length of a header, and its start
 
 
-def _read(source: Path | bytes, outputs: Any) -> tuple[Description, dict[str, NDArray[Any]]]:
+def _read(source: Path | bytes, outputs: Any) -> tuple[Description, dict[str, Any]]:
     """Return a file's graph and weights. A weight may be a view that keeps the file in memory."""
     names = [outputs] if isinstance(outputs, str) else outputs
     if names is not None:

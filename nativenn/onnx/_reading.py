@@ -15,6 +15,7 @@ from nativenn.onnx._external import files_named_in
 from nativenn.onnx._levels import with_explicit_levels
 from nativenn.onnx._nodes import NodeReader, standard_opset
 from nativenn.onnx._ordering import ordered
+from nativenn.onnx._packed import packed_halves, with_packed_weights
 from nativenn.onnx._parsing import parsed
 from nativenn.onnx._support import check_support
 from nativenn.onnx._tensors import array_of, port_of
@@ -30,8 +31,11 @@ _UNKNOWN_LENGTH = "unk__"
 
 def read(
     data: memoryview, path: str | None, outputs: Sequence[str] | None
-) -> tuple[Description, dict[str, NDArray[Any]]]:
-    """Return the graph in ``data``, cut at ``outputs``, with its weights and statistics."""
+) -> tuple[Description, dict[str, Any]]:
+    """Return the graph in ``data``, cut at ``outputs``, with its weights and statistics.
+
+    Each of those is an array, or a `StoredWeight`.
+    """
     model, raw = parsed(data)
     # A file that is cut between two of its fields still parses.
     if not (model.graph.output and model.opset_import):
@@ -47,23 +51,30 @@ def read(
             description.narrow_integers[name] = kind
     description = with_explicit_levels(description)
     check_support(description)
+    halves = {}
     for name, tensor in reader.stored.items():
         if name not in used:
             continue
         if isinstance(tensor, np.ndarray):
             description.constants[name] = tensor
             continue
-        description.constants[name] = array_of(name, tensor, path, raw.get(name))
+        array, weight = array_of(name, tensor, path, raw.get(name)), None
         if TYPES[tensor.data_type] in HALVES:
-            description.halves[name] = TYPES[tensor.data_type]
+            description.halves[name] = half = TYPES[tensor.data_type]
+            weight = packed_halves(array, half, reader.origins.marked.get(name))
+        if weight is None:
+            description.constants[name] = array
+        else:
+            halves[name] = weight
     if path and any(getattr(t, "external_data", ()) for t in reader.stored.values()):
         description = replace(description, files=tuple(files_named_in(model, path)))
     description = _with_outputs_inferred(description, model, is_cut=outputs is not None)
     description, values = with_weights(description, reader.origins)
+    description, packed = with_packed_weights(description, reader.origins, halves)
     # A constant that is a part of the file's contents would keep all of them in memory.
     for name in description.constants.keys() & raw.keys():
         description.constants[name] = _aligned_copy(description.constants[name])
-    return description, values
+    return description, {**values, **packed}
 
 
 def _aligned_copy(array: NDArray[Any]) -> NDArray[Any]:

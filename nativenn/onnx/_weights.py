@@ -10,7 +10,10 @@ from nativenn.onnx._description import Description, Node, Port, rewritten, walk
 from nativenn.onnx._interpreter import deciding
 from nativenn.onnx._operators import OPERATORS
 
-ROLES = {f"nativenn {role}": role for role in ("weight", "statistic", "constant")}
+PACKED_ROLES = {"packed rows": False, "packed columns": True}
+"""The roles of a quantized model's weights, each with its encoding's ``by_columns``."""
+_PLAIN_ROLES = ("weight", "statistic", "constant")
+ROLES = {f"nativenn {role}": role for role in (*_PLAIN_ROLES, *PACKED_ROLES)}
 """An exported tensor's doc string says what it is, so that nothing is guessed on the way back."""
 
 _PASSING = ("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
@@ -41,7 +44,7 @@ def with_weights(
         if array.dtype.kind != "f" or name in needed or not array.size:
             return "constant"
         role = origins.marked.get(source) or uses.get(name, "")
-        if role in ROLES.values():
+        if role in _PLAIN_ROLES:
             return role
         # Some exporters keep all in `Constant` nodes. Others have only their buffers there.
         is_stored_like_weights = source in stored or not stored
@@ -83,7 +86,7 @@ def _uses(description: Description) -> dict[str, str]:
     uses = dict.fromkeys(_scales_of_integer_sums(nodes), "constant")
     for node in reversed(nodes):
         for name, role in zip(node.inputs, OPERATORS[node.op].roles, strict=False):
-            if role in ROLES.values():
+            if role in _PLAIN_ROLES:
                 is_affine = role == "weight" and node.op.endswith("Normalization")
                 uses.setdefault(name, "affine" if is_affine else role)
         if node.op == "Add" and not unbiased.isdisjoint(node.inputs):

@@ -30,11 +30,14 @@ _OVERHEAD = 256  # bytes allowed for the name, shape and mark of a tensor
 
 
 def written(
-    description: Description, values: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]
+    description: Description,
+    values: Mapping[str, NDArray[Any]],
+    roles: Mapping[str, str],
+    metadata: Mapping[str, str],
 ) -> bytes:
     """Return the file of a graph, given the values of its weights and statistics.
 
-    ``metadata`` is added to the graph's own.
+    ``roles`` has those of its packed weights. ``metadata`` is added to the graph's own.
     """
     model = _without_graph(description, metadata)
     graph, writer = model.graph, _Writer(description)
@@ -52,7 +55,7 @@ def written(
         graph.initializer.append(numpy_helper.from_array(tensor.array, name))
         if tensor.dtype in HALVES:
             graph.initializer[-1].data_type = CODES[tensor.dtype]
-        graph.initializer[-1].doc_string = _MARKS[tensor.role]
+        graph.initializer[-1].doc_string = _MARKS[roles.get(name, tensor.role)]
     return bytes(model.SerializeToString())
 
 

@@ -13,7 +13,7 @@ from nativenn.ops._integer_products import kept
 from nativenn.ops._levels import Array, unpacked
 from nativenn.ops._padding import pad
 from nativenn.ops._products import _matrix, matmul
-from nativenn.ops._quantized import quantized_linear
+from nativenn.ops._quantized import int4_values, quantized_linear
 from nativenn.traits._epilogue import NO_CLIP
 from nativenn.traits._formats import BLOCK, blocks_of, pack_weight
 
@@ -48,8 +48,7 @@ def _packed(
     format, middle = _format_of(int(levels.min()), int(levels.max()), int(zero.flat[0]))
     values = (levels.astype(np.int16) - middle).astype(np.int8, order="C")
     if format == "int4":
-        codes = np.pad(values + 8, [(0, 0), (0, -terms % BLOCK)], constant_values=8).view(np.uint8)
-        values = codes[:, 0::2] | (codes[:, 1::2] << 4)
+        values = int4_values(values)
     scale = np.broadcast_to(scale, (len(levels), -(-terms // block)))
     each = scale.take(np.arange(blocks_of(terms)) * BLOCK // block, 1).astype(np.float32)
     w, scales = pack_weight(values, each, format)

@@ -20,7 +20,13 @@ from nativenn.ops._movement import concat_op
 from nativenn.ops._window import with_residual
 from nativenn.traits import Window
 from nativenn.traits._epilogue import Clip
-from nativenn.traits._formats import packed_shapes, stored_shapes, unpack_weight, widen_weight
+from nativenn.traits._formats import (
+    BLOCK,
+    packed_shapes,
+    stored_shapes,
+    unpack_weight,
+    widen_weight,
+)
 from nativenn.traits.channels_last import LANES
 
 Array = NDArray[Any]
@@ -35,6 +41,11 @@ class Encoding(NamedTuple):
     """Whether each column of the matrix makes one result, as in ``x @ w``, and not each row."""
     by_filter: bool = False
     """Whether int8 has one scale for each filter, which is quicker than one for each block."""
+
+    @property
+    def has_kernel(self) -> bool:
+        """Whether a kernel reads weights of this shape."""
+        return 0 not in self.shape and len(self.shape) in ((2,) if self.by_columns else (2, 3, 4))
 
     @property
     def axes(self) -> Shape:
@@ -69,6 +80,13 @@ class Encoding(NamedTuple):
         """Return the float32 weight that stored values and scales stand for."""
         wide = widen_weight(values, scales, self.format, self.kernel_shape[-1])
         return np.ascontiguousarray(self.from_kernel_order(wide))
+
+
+def int4_values(levels: Array) -> Array:
+    """Return the stored values of int8 levels from -8 to 7, whose last axis has the terms."""
+    amounts = [*[(0, 0)] * (levels.ndim - 1), (0, -levels.shape[-1] % BLOCK)]
+    codes = np.pad(levels + 8, amounts, constant_values=8).view(np.uint8)
+    return codes[..., 0::2] | (codes[..., 1::2] << 4)
 
 
 @operation()

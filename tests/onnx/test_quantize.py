@@ -1,5 +1,7 @@
 """Quantizing an imported model, and exporting a quantized one."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -50,7 +52,47 @@ def test_onnx_runtime_runs_the_export(tmp_path, make, format, imported):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     (found,) = onnxruntime.InferenceSession(path, options).run(None, {"input": x})
     assert_near(found, expected, FLOAT_SUMS)
-    assert_near(onnx.load(path).predict(x), expected, bound_for(format))
+
+    again = onnx.load(path)
+    assert dict(again._store.packed) == dict(quantized._store.packed)
+    for name in names:
+        assert_exact(again.state_dict()[name], quantized.state_dict()[name])
+    assert_near(again.predict(x), expected, bound_for(format))
+    onnx.export(again, tmp_path / "again.onnx")
+    assert_exact(onnx.load(tmp_path / "again.onnx").predict(x), again.predict(x))
+    body = nn.Model(onnx.load_module(path), nn.Input(x.shape[1:], x.dtype))
+    assert_near(body.predict(x), expected, FLOAT_SUMS)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_export_loads_without_a_float32_copy(tmp_path, format):
+    model, x = nn.Model([nn.Linear(256)] * 24, 256), np.ones((2, 256), np.float32)
+    size, path = sum(t.nbytes for t in model.state_dict().values()), tmp_path / "model.onnx"
+    onnx.export(nn.quantize(model, format), path)
+    onnx.load(path).predict(x)  # Imports stay out of the count.
+    tracemalloc.start()
+    try:
+        loaded = onnx.load(path)
+        loaded.predict(x)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 0.1 * size + path.stat().st_size
+
+
+def test_a_marked_weight_that_another_tool_has_changed_is_read_as_written(tmp_path):
+    path, x = tmp_path / "model.onnx", np.ones((1, 32), np.float32)
+    onnx.export(nn.quantize(nn.Model([nn.Linear(32)], 32)), path)
+    file = package.load(path)
+    (axis,) = file.graph.node[0].attribute
+    axis.i = 1 - axis.i
+    package.save(file, path)
+    model = onnx.load(path)
+    assert not formats_of(model)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (expected,) = onnxruntime.InferenceSession(path, options).run(None, {"input": x})
+    assert_near(model.predict(x), expected, FLOAT_SUMS)
 
 
 def test_an_imported_model_with_free_lengths_saves(tmp_path):

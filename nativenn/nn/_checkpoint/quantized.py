@@ -113,10 +113,10 @@ def read_encodings(saved: Any) -> dict[str, Encoding]:
         choice(op, "format", entry["format"], tuple(FORMATS))
         shape = shape_of(op, "shape", entry["shape"])
         by_columns = flag(op, "by_columns", entry["by_columns"])
-        if 0 in shape or len(shape) not in ((2,) if by_columns else (2, 3, 4)):
-            raise ValueError(f"{op} has shape {shape}, which no kernel reads")
         by_filter = flag(op, "by_filter", entry["by_filter"])
         if by_filter and entry["format"] != "int8":
             raise ValueError(f"{op} is {entry['format']}, which has no scale for each filter")
         encodings[name] = Encoding(entry["format"], shape, by_columns, by_filter)
+        if not encodings[name].has_kernel:
+            raise ValueError(f"{op} has shape {shape}, which no kernel reads")
     return encodings

@@ -9,29 +9,38 @@ from numpy.typing import NDArray
 from nativenn.nn._checkpoint.quantized import StoredWeight, scales_name
 from nativenn.nn._model.store import Store
 from nativenn.onnx._description import HALVES, Description, Node, declared_type
-from nativenn.traits._formats import BLOCK, FORMATS
+from nativenn.onnx._packed import dequantize_attributes
+from nativenn.onnx._weights import PACKED_ROLES
+from nativenn.traits._formats import FORMATS
+
+_ROLES = {by_columns: role for role, by_columns in PACKED_ROLES.items()}
 
 
-def with_values(description: Description, store: Store) -> tuple[Description, dict[str, Any]]:
-    """Return a graph as it is to be written, and the values of its weights and statistics."""
+def with_values(
+    description: Description, store: Store
+) -> tuple[Description, dict[str, Any], dict[str, str]]:
+    """Return a graph as it is to be written, its tensors' values, and the packed ones' roles."""
     values, names, packed = store.plain_arrays(), description.names(), store.packed
     constants, halves = dict(description.constants), dict(description.halves)
     nodes: list[Node] = []
+    roles = {}
     for port in description.given():
         name = port.name
         if name not in packed:
             continue
         weight = packed.read(name)
+        role = _ROLES[weight.encoding.by_columns]
         halves.pop(name, None)
         # An imported graph may compute in float64, which no format widens to.
         if port.dtype != "float32":
             values[name] = weight.widened()
         elif weight.encoding.format in HALVES:
             values[name], halves[name] = weight.widened(), weight.encoding.format
+            roles[name] = role
         else:
             inputs = names.fresh(f"quantized/{name}"), names.fresh(scales_name(name))
-            levels, scales, attributes = _dequantize_arguments(weight)
-            constants.update(zip(inputs, (levels, scales), strict=True))
+            constants.update(zip(inputs, _levels_and_scales(weight), strict=True))
+            roles[inputs[0]], attributes = role, dequantize_attributes(weight.encoding)
             nodes.append(Node("DequantizeLinear", inputs, (name,), attributes))
     made = {node.outputs[0] for node in nodes}
     ports = *description.weights, *(p for p in description.statistics if p.name in packed)
@@ -44,21 +53,18 @@ def with_values(description: Description, store: Store) -> tuple[Description, di
         statistics=tuple(port for port in description.statistics if port.name not in packed),
         overridable=tuple(port for port in description.overridable if port.name not in made),
     )
-    return description, values
+    return description, values, roles
 
 
-def _dequantize_arguments(
-    weight: StoredWeight,
-) -> tuple[NDArray[Any], NDArray[Any], dict[str, int]]:
-    """Return the integers in the weight's own order, their scales, and the node's attributes."""
+def _levels_and_scales(weight: StoredWeight) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the integers in the weight's own order, and their scales."""
     encoding, scales = weight.encoding, weight.scales
     assert scales is not None
     if encoding.by_filter:
         levels = encoding.from_kernel_order(weight.values)
-        return levels, scales.reshape(-1), {"axis": encoding.axes[0]}
+        return levels, scales.reshape(-1)
     levels = FORMATS[encoding.format].widen(weight.values)[..., : encoding.kernel_shape[-1]]
     levels = encoding.from_kernel_order(
         levels.astype(np.int8).astype(declared_type(encoding.format))
     )
-    attributes = {"axis": encoding.axes[-1], "block_size": BLOCK}
-    return levels, encoding.from_kernel_order(scales), attributes
+    return levels, encoding.from_kernel_order(scales)
