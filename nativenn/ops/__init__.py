@@ -67,6 +67,7 @@ from nativenn.ops._trigonometry import (
     sinh,
     tan,
 )
+from nativenn.ops._updates import update_slice
 
 __all__ = [
     "abs",
@@ -152,6 +153,7 @@ __all__ = [
     "transpose",
     "tril",
     "triu",
+    "update_slice",
     "var",
     "where",
     "zeros",

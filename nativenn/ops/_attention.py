@@ -7,19 +7,22 @@ from typing import Any
 import numpy as np
 
 from nativenn._dispatch.kernel_call import Cell, KernelCall
+from nativenn._dispatch.owners import may_take_over
 from nativenn._graph.lower import Backend, BackendTensor
 from nativenn._graph.node import Calls, Gradients, Rule
 from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import operation
+from nativenn._graph.trace import current, operation
 from nativenn._lengths import larger
 from nativenn._lengths.sameness import same
 from nativenn.ops._arithmetic import where
 from nativenn.ops._base import Operand, filled, floats, public, stop_gradient, tensor
 from nativenn.ops._creation import arange
+from nativenn.ops._indexing import in_range
 from nativenn.ops._movement import transposed_from
 from nativenn.ops._random import dropout_seed, seeded_dropout
 from nativenn.ops._softmax import softmax
 from nativenn.ops._table import padded, sum_to
+from nativenn.traits._call import require_shape
 from nativenn.traits.attention import Heads, resolve_heads, result_shapes
 
 SWAP = (0, 2, 1, 3)
@@ -40,6 +43,42 @@ def _attention_grad(
 ) -> Gradients:
     """The other inputs are the two results, the mask and the seed."""
     return q, k, v
+
+
+@operation(several=True, hook="_ragged_attention")
+def _ragged_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, key_lengths: Tensor, heads: Heads
+) -> list[Spec]:
+    return [Spec(shape, q.dtype) for shape in result_shapes(heads)]
+
+
+def _as_mask(
+    mask: Tensor | None, key_lengths: Tensor, heads: Heads, dtype: np.dtype[Any]
+) -> tuple[Tensor, Heads]:
+    """Return the mask and the settings with which plain attention keeps to these lengths."""
+    ends = key_lengths.reshape(heads.batch, 1, 1, 1)
+    if heads.causal:
+        ends = ends + arange(1 - heads.queries, 1)[:, None]
+    shifts = filled((), 0, dtype) if mask is None else mask
+    return where(arange(heads.keys) < ends, shifts, -math.inf), heads._replace(causal=False)
+
+
+@_ragged_attention.gradient
+def _ragged_attention_gradients(
+    dresults: Sequence[Tensor],
+    results: Sequence[Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    key_lengths: Tensor,
+    heads: Heads,
+) -> Gradients:
+    joined, heads = _as_mask(mask, key_lengths, heads, q.dtype)
+    *grads, dmask = _attention_gradients(dresults, results, q, k, v, joined, None, heads)
+    if mask is None or dmask is None:
+        return grads
+    return *grads, sum_to(dmask, mask.shape)
 
 
 @_attention.gradient
@@ -156,13 +195,15 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     dropout: float = 0.0,
+    key_lengths: Operand | None = None,
 ) -> Tensor:
     """Return ``softmax(scale * q @ k.mT + mask) @ v``, for ``(N, heads, length, width)``.
 
     ``k`` and ``v`` may have fewer heads, each of which serves a run of those of ``q``. ``mask``
     broadcasts to the scores: ``True`` means attend, and floats are added. With ``causal``, the last
     query sees every key. A query that sees none gives zeros. ``scale`` is ``1 / sqrt(width)`` by
-    default, and ``dropout`` drops weights as `dropout` does.
+    default, and ``dropout`` drops weights as `dropout` does. ``key_lengths`` has an integer for
+    each sample, at which its keys and values end: none past that is read.
     """
     op = "attention"
     q, k, v = floats(op, q, k, v)
@@ -171,10 +212,27 @@ def attention(
         mask = mask.reshape(padded(mask.shape, 4))
     heads = resolve_heads(op, q, k, v, mask, causal, scale, dropout, False)
     seed = dropout_seed(op, heads.dropout) if heads.dropout else None
+    # Transposes compose, so heads that come from a linear layer are read and written in place.
+    # Keys that have lengths may be a long cache, and so the queries follow them.
+    deciding = (q, k, v) if key_lengths is None else (k, v)
     heads = heads._replace(
         dropout=0.0 if seed is None else heads.dropout,
-        # Transposes compose, so heads that come from a linear layer are read and written in place.
-        interleaved=all(map(_swaps_freely, (q, k, v))),
+        interleaved=all(map(_swaps_freely, deciding)),
     )
-    y, _ = _attention(*(_ordered(t, heads) for t in (q, k, v)), mask, seed, heads=heads)
+    q, k, v = (_ordered(t, heads) for t in (q, k, v))
+    if key_lengths is not None:
+        lengths = _checked_lengths(op, key_lengths, heads)
+        if seed is None and may_take_over(current().backend, "_ragged_attention", "_attention"):
+            y, _ = _ragged_attention(q, k, v, mask, lengths, heads=heads)
+            return _ordered(y, heads)
+        mask, heads = _as_mask(mask, lengths, heads, q.dtype)
+    y, _ = _attention(q, k, v, mask, seed, heads=heads)
     return _ordered(y, heads)
+
+
+def _checked_lengths(op: str, key_lengths: Operand, heads: Heads) -> Tensor:
+    lengths = tensor(op, key_lengths)
+    if lengths.dtype.kind not in "iu":
+        raise TypeError(f"{op}: key_lengths is {lengths.dtype}, but must be integers")
+    require_shape(op, "key_lengths", lengths.shape, (heads.batch,), "for that batch")
+    return in_range(f"{op}: key length", lengths, heads.keys + 1, "a k of {last} keys")

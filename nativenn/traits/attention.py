@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -132,10 +133,45 @@ class Attention(Backend[T]):
         self._attention_backward(dq, dk, dv, dy, q, k, v, y, stats, mask, heads, seed)
         return dq, dk, dv
 
+    @kernel(optional=True, multiply_adds=partial(_count_products, 1, 1), from_hook=_settings)
+    def ragged_attention(
+        self,
+        q: T,
+        k: T,
+        v: T,
+        key_lengths: T,
+        *,
+        mask: T | None = None,
+        causal: bool = False,
+        scale: float | None = None,
+        interleaved: bool = False,
+        out: tuple[T, T] | None = None,
+    ) -> tuple[T, T]:
+        """As `attention`, as if the keys, values and mask of sample ``n`` ended at its length.
+
+        ``key_lengths`` is ``(N,)``. No key or value past a length is read, and with ``causal`` the
+        last query sees every key before it.
+        """
+        call = CheckedCall(self, "ragged_attention", q=q, k=k, v=v)
+        heads = _checked(call, q, k, v, mask, causal, scale, 0.0, interleaved)
+        y, stats = call.outputs(out, *result_shapes(heads))
+        lengths = call.positions(
+            "key_lengths", key_lengths, (heads.batch,), heads.keys + 1, "the keys"
+        )
+        q, k, v = map(call.input, (q, k, v))
+        self._ragged_attention(y, stats, q, k, v, call.optional_input(mask), lengths, heads)
+        return y, stats
+
     @abstractmethod
     def _attention(
         self, y: T, stats: T, q: T, k: T, v: T, mask: T | None, heads: Heads, seed: int
     ) -> None: ...
+
+    def _ragged_attention(
+        self, y: T, stats: T, q: T, k: T, v: T, mask: T | None, key_lengths: T, heads: Heads
+    ) -> None:
+        """Without it, a model calls `_attention` with a mask."""
+        raise Unsupported(f"{self.name} has no ragged_attention")
 
     def _attention_backward(
         self,
@@ -205,6 +241,20 @@ def result_shapes(heads: Heads) -> tuple[Shape, Shape]:
     """Return the shapes of the result and of its statistics."""
     rows = (heads.batch, heads.heads, heads.queries)
     return _in_order((*rows, heads.value_width), heads.interleaved), (*rows, 2)
+
+
+def each_sample(
+    y: Any, stats: Any, q: Any, k: Any, v: Any, mask: Any, key_lengths: Any, heads: Heads
+) -> Iterator[tuple[Any, Any, Any, Any, Any, Any, Heads]]:
+    """Yield the arguments of plain attention for each sample of ragged attention, as views."""
+    for n, length in enumerate(key_lengths.tolist()):
+        sample, keys = slice(n, n + 1), slice(length)
+        used = (sample, keys) if heads.interleaved else (sample, slice(None), keys)
+        shifts = mask
+        if mask is not None:
+            shifts = mask[sample if mask.shape[0] > 1 else slice(None), :, :, keys]
+        sizes = heads._replace(batch=1, keys=length)
+        yield y[sample], stats[sample], q[sample], k[used], v[used], shifts, sizes
 
 
 def _in_order(shape: Shape, swapped: bool) -> Shape:

@@ -76,12 +76,29 @@ class Slice(Backend[T]):
         self._strided_slice_backward(out, call.input(dy), starts, steps)
         return out
 
+    @kernel(optional=True)
+    def update_slice(self, x: T, values: T, start: T, *, axis: int = 0, out: T | None = None) -> T:
+        """Return ``x`` with ``values`` in its place from ``start`` on, along ``axis``.
+
+        ``start`` is an integer tensor without axes. If ``out`` is ``x``, nothing else is touched.
+        """
+        call = CheckedCall(self, "update_slice", x=x, values=values)
+        axis, starts = update_room(call.op, x.shape, values.shape, axis)
+        out = call.output(out, x.shape)
+        start = call.positions("start", start, (), starts, "the shapes")
+        self._update_slice(out, call.input(x, in_place=True), call.input(values), start, axis)
+        return out
+
     @abstractmethod
     def _strided_slice(self, out: T, x: T, starts: Shape, steps: Shape) -> None:
         """Along an axis where the part is empty, the start may lie outside the whole."""
 
     def _strided_slice_backward(self, out: T, dy: T, starts: Shape, steps: Shape) -> None:
         raise Unsupported(f"{self.name} has no strided_slice_backward")
+
+    def _update_slice(self, out: T, x: T, values: T, start: T, axis: int) -> None:
+        """``axis`` counts from 0, and ``start`` is an int64 that lets the values fit."""
+        raise Unsupported(f"{self.name} has no update_slice")
 
 
 class Gather(Backend[T]):
@@ -148,6 +165,21 @@ def slice_spacing(
             )
     # The step of a single element could overflow an offset, and makes no difference.
     return starts, tuple(s if count > 1 else 1 for s, count in zip(steps, part, strict=True))
+
+
+def update_room(op: str, whole: Shape, part: Shape, axis: int) -> tuple[int, int]:
+    """Return ``axis`` counted from 0, and at how many places along it the part can start."""
+    axis = axis_of(op, axis, whole)
+    if (
+        len(part) != len(whole)
+        or (*part[:axis], *part[axis + 1 :]) != (*whole[:axis], *whole[axis + 1 :])
+        or part[axis] > whole[axis]
+    ):
+        raise ValueError(
+            f"{op}: values has shape {part}, but must have that of x, {whole}, or be shorter "
+            f"along axis {axis}"
+        )
+    return axis, whole[axis] - part[axis] + 1
 
 
 def taken_shape(op: str, whole: Shape, indices: Shape, axis: int) -> tuple[int, Shape]:

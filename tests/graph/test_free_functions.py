@@ -56,6 +56,7 @@ CASES = {
         ops.attention(_heads(x), _heads(x)[:, :1], _heads(x)[:, 1:], causal=True),
         ops.attention(_heads(x)[:, :, -2:], _heads(x), _heads(x), mask=x[:, :1, None]),
         ops.attention(*[x[:, None]] * 3),
+        ops.attention(*[x[:, None]] * 3, causal=True, key_lengths=ops.argmax(x[:, :, 0], 1)),
     ],
     "avg_pool": lambda x: [
         ops.avg_pool(x, 2, 3, 1, ceil_mode=True, count_include_pad=False),
@@ -102,6 +103,7 @@ CASES = {
     "take": lambda x: [ops.take(x, [0, x.shape[2] - 1, -1], 2), ops.take(x, ops.arange(3))],
     "take_along_axis": lambda x: ops.take_along_axis(x, ops.argmax(x, 2, keepdims=True), 2),
     "transpose": ops.transpose,
+    "update_slice": lambda x: ops.update_slice(x, -x[:, :1], ops.argmax(x[0, :, 0]), 1),
     "tril": lambda x: ops.tril(x, x.shape[0] - 3),
     "triu": lambda x: [ops.triu(x > 0), ops.triu(x[0, 0], 1)],
     "where": lambda x: ops.where(ops.arange(x.shape[2]) < x.shape[0], x.shape[2], x),

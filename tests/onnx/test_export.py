@@ -159,6 +159,12 @@ FUNCTIONS = {
         *(ops.attention(x, x[:, :, 2:], x[:, :, :-2], causal=True, dropout=0.5),),
         *(ops.attention(x, x, x, mask=x[:, :1, :, :1] > 0), ops.attention(x, x, x, mask=x @ x.mT)),
     ],
+    "a cache": lambda x: [
+        ops.update_slice(x, -x[:, :, :2], ops.argmax(x[0, 0, 1:, 0]), 2),
+        ops.update_slice(x > 0, x[..., :1] < 0, x.shape[3] - 1, -1),
+        ops.attention(x, x, x, key_lengths=ops.argmax(x[:, 0, :, 0], 1)),
+        ops.attention(x[:, :, -2:], x, x, causal=True, key_lengths=ops.argmax(x[:, 0, :, 0], 1)),
+    ],
     "a loss": lambda x: ops.cross_entropy(x, ops.argmax(-x, 1)),
     "numbers of lengths": lambda x: [
         *(x / x.shape[2], x * x.shape[3] ** -0.5, x / x.shape[2] ** 0.5, x + x.size),

@@ -45,7 +45,7 @@ def _example(op, dtype, n, c):
         return _channels_last(op, t, n, c)
     if op.startswith(("conv", "max_pool", "avg_pool")):
         return _windowed(op, t, rng, n, c)
-    if op.startswith("attention"):
+    if "attention" in op:
         return _attention(op, t, n, c)
     if op.startswith(("lstm", "gru")):
         return _recurrent(op, t, n, c)
@@ -117,6 +117,7 @@ def _example(op, dtype, n, c):
         "transpose": {**like("x"), "axes": (2, 0, 1)},
         "strided_slice": {**like("x"), "shape": (n, c, 3), **spacing},
         "strided_slice_backward": {"dy": t(n, c, 3), "input_shape": (n, c, 5), **spacing},
+        "update_slice": {**like("x"), "values": t(n, c, 2), "start": np.array(1), "axis": 2},
         "take": {**like("x"), **picks},
         "take_backward": {"dy": t(n, c, 2, 2), "input_shape": (n, c, 5), **picks},
         "batch_norm_nhwc": {"x": t(n, 5, c), **stats, "bias": t(c), "residual": t(n, 5, c), **CLIP},
@@ -205,6 +206,9 @@ def _fewer_bits(op, rng, dtype, n, c):
 def _attention(op, t, n, c):
     args = {"q": t(n, 2, c, 4), "k": t(n, 3, c, 4), "v": t(n, 3, c, 5), "mask": t(n, 1, 2, 3)}
     args |= {"causal": False, "scale": 0.5, "dropout": 0.0, "seed": 7, "interleaved": True}
+    if op == "ragged_attention":
+        del args["dropout"], args["seed"]
+        return args | {"key_lengths": 3 - np.arange(n) % 2}
     if op == "attention":
         return args
     y, stats = REFERENCE.attention(**args)

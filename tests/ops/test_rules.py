@@ -70,6 +70,8 @@ def test_update_takes_dst_first_and_returns_none(backend, op):
 def test_inputs_may_have_any_layout(backend, op, dtype):
     for name, layout in itertools.product(inputs(op, example(op)), LAYOUTS.values()):
         args = example(op, dtype)
+        if not tensors(args)[name].ndim:  # Most of the layouts need an axis.
+            continue
         odd = layout(tensors(args)[name])
         plain = replaced(example(op, dtype), name, np.array(odd, order="C"))
         assert_all_exact(run(backend, op, replaced(args, name, odd)), run(backend, op, plain))
@@ -115,7 +117,7 @@ def test_nan_and_infinity_propagate(backend, op, dtype):
             assert not np.isfinite(results[0][~np.isfinite(expected[0])]).any()
             results = [np.where(np.isnan(results[0]) | np.isnan(expected[0]), *expected, *results)]
         # The largest score is left open where the sum beside it is NaN.
-        if op == "attention":
+        if op in ("attention", "ragged_attention"):
             for stats in (results[1], expected[1]):
                 stats[np.isnan(expected[1][..., 1]), 0] = NAN
         # Equal formulas disagree on whether an infinity gives infinity or NaN.

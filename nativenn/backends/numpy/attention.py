@@ -8,6 +8,7 @@ from nativenn import traits
 from nativenn.backends.numpy._arrays import Array, product, quiet, sum_along, wide
 from nativenn.backends.numpy.elementwise import dropout_factors
 from nativenn.traits import Heads
+from nativenn.traits.attention import each_sample
 
 # A block has about this many scores, but enough queries for its products to be worth a call.
 _BLOCK_SCORES = 2**18
@@ -27,16 +28,22 @@ class Attention(traits.Attention[Array]):
         heads: Heads,
         seed: int,
     ) -> None:
-        q, k, v = (_for_each_head(t, heads) for t in (q, k, v))
-        for rows in _blocks(heads):
-            scores, hidden = _scores(q, k, mask, heads, rows, stats.dtype)
-            top = scores.max(3, keepdims=True, initial=-np.inf)
-            top[top == -np.inf] = 0
-            powers = np.exp(scores - top)
-            total = sum_along(powers, 3)
-            stats[:, :, rows] = np.concatenate([top, total], 3)
-            weights = _dropped(_weights(powers, total), heads, rows, seed)
-            _in_order(y, heads)[:, :, rows] = _seen_product(weights, v, hidden)
+        _attend(y, stats, q, k, v, mask, heads, seed)
+
+    @quiet
+    def _ragged_attention(
+        self,
+        y: Array,
+        stats: Array,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Array | None,
+        key_lengths: Array,
+        heads: Heads,
+    ) -> None:
+        for sample in each_sample(y, stats, q, k, v, mask, key_lengths, heads):
+            _attend(*sample, seed=0)
 
     @quiet
     def _attention_backward(
@@ -70,6 +77,28 @@ class Attention(traits.Attention[Array]):
             value_sums += _seen_product(kept.swapaxes(2, 3), above, hidden)
         _store_by_group(_in_order(dk, heads), heads.scale * key_sums)
         _store_by_group(_in_order(dv, heads), value_sums)
+
+
+def _attend(
+    y: Array,
+    stats: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    heads: Heads,
+    seed: int,
+) -> None:
+    q, k, v = (_for_each_head(t, heads) for t in (q, k, v))
+    for rows in _blocks(heads):
+        scores, hidden = _scores(q, k, mask, heads, rows, stats.dtype)
+        top = scores.max(3, keepdims=True, initial=-np.inf)
+        top[top == -np.inf] = 0
+        powers = np.exp(scores - top)
+        total = sum_along(powers, 3)
+        stats[:, :, rows] = np.concatenate([top, total], 3)
+        weights = _dropped(_weights(powers, total), heads, rows, seed)
+        _in_order(y, heads)[:, :, rows] = _seen_product(weights, v, hidden)
 
 
 def _in_order(t: Array, heads: Heads) -> Array:

@@ -20,6 +20,11 @@ class Movement(Transpose[Array], Slice[Array], Gather[Array]):
         out.fill(0)
         out[subscript(dy.shape, starts, steps)] = dy
 
+    def _update_slice(self, out: Array, x: Array, values: Array, start: Array, axis: int) -> None:
+        if out is not x:
+            out[...] = x
+        out[at(axis, slice(int(start), int(start) + values.shape[axis]))] = values
+
     def _take(self, out: Array, x: Array, indices: Array, axis: int) -> None:
         if out.size:
             out[...] = x.take(indices, axis)

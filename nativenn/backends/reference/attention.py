@@ -12,6 +12,7 @@ from nativenn.backends.reference._ieee import dot, exp, maximum, minimum, total
 from nativenn.backends.reference._storage import Array, Vector, rounded, store, values
 from nativenn.backends.reference.elementwise import dropout_factor
 from nativenn.traits import Heads
+from nativenn.traits.attention import each_sample
 
 Query = tuple[int, int, int]
 """A sample, a head and a position."""
@@ -31,17 +32,21 @@ class Attention(traits.Attention[Array]):
         heads: Heads,
         seed: int,
     ) -> None:
-        y, q, k, v = in_order(heads, y, q, k, v)
-        for group, queries in groups(heads):
-            for query in queries:
-                seen = seen_keys(mask, heads, query)
-                row = scores(values(q[query]), k[group][list(seen)], seen, heads)
-                top = reduce(maximum, row, -math.inf)
-                top = 0.0 if top == -math.inf else top
-                norm = total(exp(score - top) for score in row)
-                store(stats[query], [top, norm])
-                kept = dropped(weights(row, top, norm), seen, heads, query, seed)
-                store(y[query], combined(kept, v[group][list(seen)]))
+        attend(y, stats, q, k, v, mask, heads, seed)
+
+    def _ragged_attention(
+        self,
+        y: Array,
+        stats: Array,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Array | None,
+        key_lengths: Array,
+        heads: Heads,
+    ) -> None:
+        for sample in each_sample(y, stats, q, k, v, mask, key_lengths, heads):
+            attend(*sample, seed=0)
 
     def _attention_backward(
         self,
@@ -79,6 +84,29 @@ class Attention(traits.Attention[Array]):
                 seeing = [query for query, _, _ in terms]
                 store(dk[group][j], combined([d for _, d, _ in terms], stacked(q, seeing)))
                 store(dv[group][j], combined([p for _, _, p in terms], stacked(dy, seeing)))
+
+
+def attend(
+    y: Array,
+    stats: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    heads: Heads,
+    seed: int,
+) -> None:
+    y, q, k, v = in_order(heads, y, q, k, v)
+    for group, queries in groups(heads):
+        for query in queries:
+            seen = seen_keys(mask, heads, query)
+            row = scores(values(q[query]), k[group][list(seen)], seen, heads)
+            top = reduce(maximum, row, -math.inf)
+            top = 0.0 if top == -math.inf else top
+            norm = total(exp(score - top) for score in row)
+            store(stats[query], [top, norm])
+            kept = dropped(weights(row, top, norm), seen, heads, query, seed)
+            store(y[query], combined(kept, v[group][list(seen)]))
 
 
 def in_order(heads: Heads, *tensors: Array) -> list[Array]:

@@ -19,6 +19,11 @@ class Movement(Transpose[Array], Slice[Array], Gather[Array]):
     def _strided_slice_backward(self, out: Array, dy: Array, starts: Shape, steps: Shape) -> None:
         _sum_into(out, _spaced(dy, starts, steps), dy)
 
+    def _update_slice(self, out: Array, x: Array, values: Array, start: Array, axis: int) -> None:
+        corner = tuple(int(start) if i == axis else 0 for i in range(x.ndim))
+        new = dict(zip(_spaced(values, corner, (1,) * x.ndim), values.flat, strict=True))
+        store(out, [new.get(index, x.item(index)) for index in _indices(x)])
+
     def _take(self, out: Array, x: Array, indices: Array, axis: int) -> None:
         store(out, map(x.item, _taken(x, indices, axis)))
 

@@ -12,6 +12,7 @@ from nativenn import traits
 from nativenn.backends.torch._tensors import Tensor, product
 from nativenn.backends.torch.elementwise import dropout_factors
 from nativenn.traits import Heads
+from nativenn.traits.attention import each_sample
 
 _BLOCK_SCORES = 2**20
 _FEWEST_QUERIES = 16
@@ -29,16 +30,21 @@ class Attention(traits.Attention[Tensor]):
         heads: Heads,
         seed: int,
     ) -> None:
-        if not (stats.numel() and heads.keys):
-            y.zero_(), stats.zero_()
-            return
-        y, q, k, v = (_grouped(t, heads) for t in (y, q, k, v))
-        for rows, scores, hidden, factors in _blocks(q, k, mask, heads, seed):
-            top = scores.amax(-1, keepdim=True)
-            powers = scores.sub_(top.masked_fill_(top == -math.inf, 0)).exp_()
-            total = powers.sum(-1, keepdim=True)
-            stats[:, :, rows] = torch.cat([top, total], -1).flatten(1, 2)
-            y[..., rows, :] = _seen_product(_weights(powers, total) * factors, v, hidden)
+        _attend(y, stats, q, k, v, mask, heads, seed)
+
+    def _ragged_attention(
+        self,
+        y: Tensor,
+        stats: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        key_lengths: Tensor,
+        heads: Heads,
+    ) -> None:
+        for sample in each_sample(y, stats, q, k, v, mask, key_lengths, heads):
+            _attend(*sample, seed=0)
 
     def _attention_backward(
         self,
@@ -73,6 +79,28 @@ class Attention(traits.Attention[Tensor]):
             value_sums += _seen_product(kept.mT, dy[at], hidden).sum(2, keepdim=True)
         dk.copy_(key_sums.mul_(heads.scale))
         dv.copy_(value_sums)
+
+
+def _attend(
+    y: Tensor,
+    stats: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    heads: Heads,
+    seed: int,
+) -> None:
+    if not (stats.numel() and heads.keys):
+        y.zero_(), stats.zero_()
+        return
+    y, q, k, v = (_grouped(t, heads) for t in (y, q, k, v))
+    for rows, scores, hidden, factors in _blocks(q, k, mask, heads, seed):
+        top = scores.amax(-1, keepdim=True)
+        powers = scores.sub_(top.masked_fill_(top == -math.inf, 0)).exp_()
+        total = powers.sum(-1, keepdim=True)
+        stats[:, :, rows] = torch.cat([top, total], -1).flatten(1, 2)
+        y[..., rows, :] = _seen_product(_weights(powers, total) * factors, v, hidden)
 
 
 def _grouped(t: Tensor, heads: Heads) -> Tensor:

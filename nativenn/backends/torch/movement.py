@@ -20,6 +20,13 @@ class Movement(Transpose[Tensor], Slice[Tensor], Gather[Tensor]):
         if dy.numel():
             _rising(out, dy.shape, starts, steps).copy_(_turned(dy, steps))
 
+    def _update_slice(
+        self, out: Tensor, x: Tensor, values: Tensor, start: Tensor, axis: int
+    ) -> None:
+        if out is not x:
+            out.copy_(x)
+        out.narrow(axis, int(start), values.shape[axis]).copy_(values)
+
     def _take(self, out: Tensor, x: Tensor, indices: Tensor, axis: int) -> None:
         if out.numel():
             torch.index_select(x, axis, indices.flatten(), out=_in_a_row(out, x, axis))

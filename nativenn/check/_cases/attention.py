@@ -16,13 +16,14 @@ from nativenn.check._cases._operation import (
     Caller,
     Derivative,
     OperationCases,
+    Outputs,
     Params,
     around,
     deal,
     vectorised,
 )
 from nativenn.check._cases.fixed import attention as fixed
-from nativenn.check._judging.rounding import Array
+from nativenn.check._judging.rounding import Array, Rounding
 from nativenn.traits._kernel import KERNELS, Arguments
 
 
@@ -95,6 +96,44 @@ def _backward(draw: Draw, **params: Any) -> Arguments:
     return {"dy": draw.tame(y.shape), "y": y, "stats": stats} | arguments
 
 
+def _ragged_sizes(rng: np.random.Generator) -> Iterator[Params]:
+    for params in _sizes(rng):
+        yield {name: value for name, value in params.items() if name not in ("dropout", "seed")}
+
+
+def _ragged(
+    draw: Draw,
+    shape: Shape,
+    group: int = 1,
+    value_width: int | None = None,
+    mask: str | None = None,
+    mask_axes: str = "NHLS",
+    lengths: Shape | None = None,
+    **options: Any,
+) -> Arguments:
+    """``lengths`` are drawn unless they are given. Then the keys and values past them are NaN."""
+    arguments = _forward(draw, shape, group, value_width, mask, mask_axes, **options)
+    if lengths is None:
+        return arguments | {"key_lengths": draw.positions(shape[:1], shape[3] + 1, "int32")}
+    for t in (arguments["k"], arguments["v"]):
+        by_key = t if options.get("interleaved") else t.swapaxes(1, 2)
+        for sample, length in zip(by_key, lengths, strict=True):
+            sample[length:] = np.nan
+    return arguments | {"key_lengths": np.array(lengths, np.int64)}
+
+
+def _ragged_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Outputs:
+    """It is that of plain attention, with a mask that hides the same keys."""
+    axis = 1 if call.interleaved else 2
+    ends = call.key_lengths.astype(np.int64).reshape(-1, 1, 1, 1)
+    if call.causal:
+        ends = ends + np.arange(1 - call.q.shape[axis], 1)[:, None]
+    shifts = 0.0 if call.mask is None else call.mask
+    mask = np.where(np.arange(call.k.shape[axis]) < ends, shifts, -np.inf)
+    masked = vars(call) | {"mask": mask, "causal": False, "dropout": 0.0}
+    return forward_bound(r, SimpleNamespace(**masked), want)
+
+
 def _work(products: int, params: Params) -> int:
     """Count so many products of each kind: over the keys' width, and over the values'."""
     *sizes, width = params["shape"]
@@ -129,5 +168,17 @@ OPERATIONS = (
         work=partial(_work, 2),
         derivative=Derivative(_function, "dy", lambda call: call.q, "out[0]"),
         derived=True,
+    ),
+    _operation(
+        "ragged_attention",
+        _ragged,
+        grid=_ragged_sizes,
+        bound=_ragged_bound,
+        work=partial(_work, 1),
+        timed=(
+            {"shape": (1, 3, 1, 1024, 64), "group": 3, "lengths": (1024,)},
+            {"shape": (1, 3, 128, 512, 64), "group": 3, "lengths": (512,), "causal": True},
+        ),
+        fixed=fixed.ragged,
     ),
 )

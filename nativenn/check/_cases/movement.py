@@ -75,6 +75,19 @@ def _slice_backward(draw: Draw, shape: Shape, slices: Slices) -> Arguments:
     return {"dy": draw(part), "input_shape": shape} | spacing
 
 
+def _updates(rng: np.random.Generator) -> Iterator[Params]:
+    for shape in _shapes(rng):
+        axis = int(rng.integers(-len(shape), len(shape)))
+        count = min(pick(rng, (0, 1, 1, shape[axis] // 2, shape[axis])), shape[axis])
+        start = int(rng.integers(shape[axis] - count + 1))
+        yield {"shape": shape, "count": count, "start": start, "axis": axis}
+
+
+def _update(draw: Draw, shape: Shape, count: int, start: int, axis: int | None = None) -> Arguments:
+    values = draw(_taken(shape, (count,), axis))
+    return {"x": draw(shape), "values": values, "start": np.array(start)} | given(axis=axis)
+
+
 def _gathers(rng: np.random.Generator) -> Iterator[Params]:
     kinds = deal(rng, ("int64", "int64", "int32", "uint8", "int16", "uint64"))
     for shape in _shapes(rng):
@@ -163,6 +176,14 @@ OPERATIONS = (
             lambda run, call, x: run("strided_slice", x, call.dy.shape, call.starts, call.steps),
             "dy",
         ),
+    ),
+    _moving(
+        "update_slice",
+        _update,
+        _updates,
+        timed=[{"shape": (1, 8, 256, 64), "count": 32, "start": 100, "axis": 2}],
+        in_place=("x",),
+        fixed=fixed.updates,
     ),
     _moving(
         "take",

@@ -59,7 +59,7 @@ def step_of(node: Node, producers: Mapping[Tensor, Node]) -> Step:
         positions = producers[node.inputs[1]]
         if positions.options.get("function") is _flat_positions:
             return _take_along_axis(node, positions, producers)
-    if name == "attention":
+    if name in ("attention", "ragged_attention"):
         heads = settings["heads"]
         settings = {"heads": (heads.scale, heads.causal, heads.dropout, heads.interleaved)}
     return Step(node, node.inputs, settings, *_LABELLINGS.get(name, _unknown)(node))
@@ -139,6 +139,11 @@ def _slice(node: Node) -> Labelling:
     return [labels], [labels]
 
 
+def _update_slice(node: Node) -> Labelling:
+    labels = _but(range(node.inputs[0].ndim), node.options["axis"])
+    return [labels, labels, []], [labels]
+
+
 def _take(node: Node) -> Labelling:
     (x, indices), axis = node.inputs, node.options["axis"]
     data, picked = _but(range(x.ndim), axis), range(-indices.ndim, 0)
@@ -161,6 +166,8 @@ def _attention(node: Node) -> Labelling:
     if q.shape[axis] == k.shape[axis]:
         labels[axis] = "head"
     both = ["sample", "head"]
+    if node.op.name == "ragged_attention":
+        return [labels, labels, labels, both, ["sample"]], [labels, both]
     return [labels, labels, labels, both], [labels, both]
 
 
@@ -188,5 +195,7 @@ _LABELLINGS: dict[str, Callable[[Node], Labelling]] = {
     "take": _take,
     "matmul": _matmul,
     "attention": _attention,
+    "ragged_attention": _attention,
+    "update_slice": _update_slice,
     "forward": _by_sample,  # A custom layer's Python cannot be read, and its contract is by sample.
 }

@@ -18,7 +18,20 @@ class NativeAttention(Native, traits.Attention[Array]):
         heads: Heads,
         seed: int,
     ) -> None:
-        _attention.attend(self._engine, heads, seed, mask, (q, k, v, y, stats))
+        _attention.attend(self._engine, heads, seed, mask, None, (q, k, v, y, stats))
+
+    def _ragged_attention(
+        self,
+        y: Array,
+        stats: Array,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Array | None,
+        key_lengths: Array,
+        heads: Heads,
+    ) -> None:
+        _attention.attend(self._engine, heads, 0, mask, key_lengths, (q, k, v, y, stats))
 
     def _attention_backward(
         self,
@@ -35,4 +48,6 @@ class NativeAttention(Native, traits.Attention[Array]):
         heads: Heads,
         seed: int,
     ) -> None:
-        _attention.attend(self._engine, heads, seed, mask, (q, k, v, y, stats, dq, dk, dv, dy))
+        _attention.attend(
+            self._engine, heads, seed, mask, None, (q, k, v, y, stats, dq, dk, dv, dy)
+        )

@@ -3,6 +3,9 @@
 In the forward pass, each query keeps a running maximum and sum. The backward pass recomputes a
 block's weights from those two. Heads are matrices with a stride, and so are read in place.
 
+With one query, as in decoding, reading the keys is all the cost. The heads that share keys then
+make one block of queries, and if such blocks are few, threads take parts of the keys.
+
 A hidden key has a weight of 0, which keeps it out of a product unless it holds NaN or an infinity.
 So a task whose results are not finite runs again, *carefully*: in loops that skip hidden keys.
 """
@@ -10,14 +13,17 @@ So a task whose results are not finite runs again, *carefully*: in loops that sk
 cimport numpy as np
 from cython cimport floating
 from libc.math cimport INFINITY, exp, isfinite
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memset
 
 from .._arrays cimport for_type
 from ..gemm._product cimport Product, Workspace, multiply
 from ..runtime._engine cimport PRODUCT_GRAIN, Engine
-from ..runtime._ranges cimport LINE_ELEMENTS, Range, ceil_div, elements_of, even_step, round_up
-from ..runtime._scratch cimport scratch_for
+from ..runtime._ranges cimport (
+    LINE_ELEMENTS, Range, aligned_share, balancing_parts, ceil_div, elements_of, even_step,
+    round_up,
+)
+from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport (
     TILE_ROWS, Dropout, Epilogue, Kernels, Matrix, Span, dropout_of, flush_subnormals,
@@ -28,6 +34,7 @@ cdef enum:
     MAX_QUERIES = 96
     MAX_KEYS = 256
     SHORT = 512  # with fewer keys, a causal block has half the queries, which wastes less
+    LEAST_PART = 32  # keys that repay a task of their own
     SOFTMAX_COST = 32  # the cost of one score, in multiply-adds
     BLOCK_BYTES = MAX_QUERIES * (MAX_KEYS + LINE_ELEMENTS) * 8
 
@@ -37,13 +44,16 @@ cdef enum:
 cdef struct Operand:  # with strides in elements, which are 0 where it is broadcast
     char* data
     Py_ssize_t sample, head, row, column, width
+    Py_ssize_t part  # between the results for each part of the keys
 
 cdef struct Job:
     const Kernels* kernels
     Operand of[MASK + 1]
     Py_ssize_t samples, heads, key_heads, group, queries, keys
+    const int64_t* lengths  # how many keys each sample has, if not all. `keys` is the most
     Py_ssize_t query_step, key_step, query_blocks, key_blocks, stride  # of a block of scores
     Py_ssize_t parts  # the backward pass cuts each head of k into so many, unless this is 0
+    Py_ssize_t key_parts  # the forward pass cuts each sample's keys into so many
     bint causal, drops
     bint hides  # whether there is a mask, or attention is causal
     double scale
@@ -59,15 +69,19 @@ cdef struct Space:
     bint spoiled  # whether a product of this task has met NaN or an infinity
 
 cdef struct Block:
-    Py_ssize_t sample, head, key_head
+    Py_ssize_t sample, head, key_head, part
     Range queries, keys
+    Py_ssize_t length, first_key  # of the sample's keys, and of those that the task takes
     bint is_first  # whether no earlier block has added to these keys' gradients
     bint careful
 
 np.import_array()
 
 
-def attend(Engine engine not None, heads, uint64_t seed, np.ndarray mask, tuple tensors):
+def attend(
+    Engine engine not None, heads, uint64_t seed, np.ndarray mask, np.ndarray key_lengths,
+    tuple tensors,
+):
     """`tensors` are Q up to STATS for the forward pass, and up to DY for the backward one."""
     cdef Job job
     cdef np.ndarray q = tensors[Q]
@@ -80,10 +94,22 @@ def attend(Engine engine not None, heads, uint64_t seed, np.ndarray mask, tuple 
     ) = heads
     for i in range(len(tensors)):
         job.of[i] = operand(tensors[i], interleaved and i != STATS)
-    job.of[MASK] = Operand(NULL, 0, 0, 0, 0, 0) if mask is None else operand(mask, False)
     job.kernels = engine.kernels(np.PyArray_TYPE(q))
+    job.of[MASK] = Operand(NULL, 0, 0, 0, 0, 0, 0) if mask is None else operand(mask, False)
     job.group = job.heads // max(job.key_heads, 1)
     job.drops, job.dropout = rate > 0, dropout_of(rate, seed)
+    job.lengths = NULL
+    if key_lengths is not None:
+        job.lengths, job.keys = <int64_t*>key_lengths.data, 0
+        for i in range(job.samples):
+            job.keys = max(job.keys, job.lengths[i])
+    # For a few queries, reading the keys takes longer than the arithmetic.
+    cdef double work = <double>job.samples * job.heads * max(job.queries, 4) * job.keys
+    work *= width + value_width + SOFTMAX_COST
+    cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
+    cdef bint decodes = job.queries == 1 and len(tensors) == DQ
+    if decodes:
+        join_groups(&job)
     job.hides = job.causal or mask is not None
     cdef Py_ssize_t most = MAX_QUERIES // 2 if job.causal and job.keys < SHORT else MAX_QUERIES
     job.query_step = even_step(job.queries, most, TILE_ROWS)
@@ -92,20 +118,84 @@ def attend(Engine engine not None, heads, uint64_t seed, np.ndarray mask, tuple 
     job.key_blocks = max(ceil_div(job.keys, job.key_step), 1)
     job.stride = round_up(job.key_step, LINE_ELEMENTS) | LINE_ELEMENTS
 
-    # For a few queries, reading the keys takes longer than the arithmetic.
-    cdef double work = <double>job.samples * job.heads * max(job.queries, 4) * job.keys
-    work *= width + value_width + SOFTMAX_COST
-    cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
+    job.key_parts = 1
     if len(tensors) == DQ:
         body = for_type(q, <Body>forward[float], <Body>forward[double])
         tasks = job.samples * job.heads * job.query_blocks
+        if decodes and tasks:
+            job.key_parts = balancing_parts(tasks, threads, job.keys // LEAST_PART)
     else:
         body = for_type(q, <Body>backward[float], <Body>backward[double])
         tasks = job.samples * job.key_heads
         # Parts of a head need seven products in place of five, so that none writes another's rows.
         job.parts = threads if 5 * ceil_div(tasks, threads) * threads > 7 * tasks else 0
         tasks *= max(2 * job.parts, 1)
-    parallel_for(body, &job, tasks, threads, scratch_for(threads, sizeof(Space)), work)
+    if job.key_parts > 1:
+        attend_in_parts(&job, body, tasks, threads)
+    else:
+        parallel_for(body, &job, tasks, threads, scratch_for(threads, sizeof(Space)), work)
+
+
+cdef void join_groups(Job* job) noexcept:
+    """Take the lone queries of the heads that share keys for the queries of one head."""
+    cdef int which
+    for which in (Q, Y, STATS, MASK):
+        job.of[which].row = job.of[which].head
+        job.of[which].head *= job.group
+    job.heads, job.queries, job.group = job.key_heads, job.group, 1
+    job.causal = False  # The last query sees every key.
+
+
+cdef int attend_in_parts(Job* job, Body body, Py_ssize_t tasks, int threads) except -1:
+    """Each part of the keys gives results of its own, which lie behind the first thread's space."""
+    cdef Py_ssize_t rows = job.samples * job.heads * job.queries, size = job.kernels.itemsize
+    cdef Py_ssize_t part = round_up(rows * (job.of[Y].width + 2), LINE_ELEMENTS)
+    cdef Scratch scratch = scratch_for(threads, sizeof(Space) + job.key_parts * part * size)
+    cdef char* y = job.of[Y].data
+    cdef char* stats = job.of[STATS].data
+    job.of[Y].data = scratch.aligned + sizeof(Space)
+    job.of[STATS].data = job.of[Y].data + rows * job.of[Y].width * size
+    job.of[Y].part = job.of[STATS].part = part
+    parallel_for(body, job, tasks * job.key_parts, threads, scratch)
+    if size == sizeof(float):
+        join_parts(job, rows, <float*>y, <float*>stats)
+    else:
+        join_parts(job, rows, <double*>y, <double*>stats)
+    return 0
+
+
+cdef void join_parts(const Job* job, Py_ssize_t rows, floating* y, floating* stats) noexcept nogil:
+    """A query's result is the mean of its parts', weighted by their sums."""
+    cdef Py_ssize_t width = job.of[Y].width, step = job.of[Y].part, row, part, i
+    cdef const floating* part_y
+    cdef const floating* part_stats
+    cdef double top, total, weight
+    for row in range(rows):
+        top, total = -INFINITY, 0
+        for part in range(job.key_parts):
+            part_stats = <floating*>job.of[STATS].data + part * step + 2 * row
+            if part_stats[1] > 0:
+                top = max(top, part_stats[0])
+        memset(y, 0, width * sizeof(floating))
+        for part in range(job.key_parts):
+            part_stats = <floating*>job.of[STATS].data + part * step + 2 * row
+            part_y = <floating*>job.of[Y].data + part * step + row * width
+            weight = part_stats[1] * exp(part_stats[0] - top) if part_stats[1] else 0
+            total += weight
+            for i in range(width):
+                y[i] += <floating>weight * part_y[i]
+        finish_row(y, width, stats, top, total)
+        y, stats = y + width, stats + 2
+
+
+cdef inline void finish_row(
+    floating* y, Py_ssize_t width, floating* stats, double top, double total
+) noexcept nogil:
+    """Store a query's statistics, and divide its result by the sum of its weights."""
+    # Where the sum is 0 or NaN, the maximum is stored as that value too.
+    stats[0], stats[1] = <floating>(top if total > 0 else total), <floating>total
+    if total:
+        scale_row(y, width, 1 / stats[1])
 
 
 cdef Operand operand(np.ndarray t, bint interleaved) noexcept:
@@ -117,7 +207,7 @@ cdef Operand operand(np.ndarray t, bint interleaved) noexcept:
         size *= t.shape[i]
     return Operand(
         t.data, strides[0], strides[1 + interleaved], strides[2 - interleaved], strides[3],
-        t.shape[3],
+        t.shape[3], 0,
     )
 
 
@@ -128,7 +218,7 @@ cdef inline Matrix rows_of(const Job* job, int which, const Block* b) noexcept n
     if which in (K, V, DK, DV):
         at = b.key_head * t.head + b.keys.start * t.row
     else:
-        at = b.head * t.head + b.queries.start * t.row
+        at = b.part * t.part + b.head * t.head + b.queries.start * t.row
     return Matrix(t.data + (b.sample * t.sample + at) * job.kernels.itemsize, t.row, NULL)
 
 
@@ -137,7 +227,7 @@ cdef inline Span ahead(const Job* job, const Block* b, int which) noexcept nogil
 
     With few keys, a row is used so briefly that waiting for it would take a sixth of the time.
     """
-    if job.key_blocks > 1 or b.sample + 1 == job.samples:
+    if job.key_blocks > 1 or job.lengths or job.key_parts > 1 or b.sample + 1 == job.samples:
         return Span(NULL, 0)
     cdef const Operand* t = &job.of[which]
     cdef Py_ssize_t size = job.kernels.itemsize
@@ -152,7 +242,7 @@ cdef inline Py_ssize_t seen(const Job* job, const Block* b, Py_ssize_t row) noex
     """How many of the block's keys are not later than one of its queries."""
     if not job.causal:
         return b.keys.size
-    cdef Py_ssize_t end = b.queries.start + row + 1 + job.keys - job.queries
+    cdef Py_ssize_t end = b.queries.start + row + 1 + b.length - job.queries
     return min(max(end - b.keys.start, 0), b.keys.size)
 
 
@@ -189,7 +279,7 @@ cdef void add_product(
     """out += scale * scores @ right, where the scores are transposed if out has the keys' rows."""
     cdef bint by_keys = out in (DK, DV)
     cdef int fetched = V if out == DV else K if out == DK else Y
-    cdef bint first = b.is_first if by_keys else b.keys.start == 0
+    cdef bint first = b.is_first if by_keys else b.keys.start == b.first_key
     cdef Product p = Product(
         job.kernels, Matrix(<char*>scores, job.stride, NULL), rows_of(job, right, b),
         rows_of(job, out, b), b.keys.size if by_keys else b.queries.size, job.of[out].width,
@@ -291,35 +381,40 @@ cdef void forward(const void* context, Range tasks, floating* scratch) noexcept 
     cdef unsigned mode = flush_subnormals()
     cdef Py_ssize_t task, i
     cdef floating* stats
+    cdef Range keys
     cdef Matrix y
     cdef Block b
     for task in range(tasks.start, tasks.start + tasks.size):
-        i = task // job.query_blocks
+        b.part, i = task % job.key_parts, task // job.key_parts
+        b.queries = elements_of(Range(i % job.query_blocks, 1), job.query_step, job.queries)
+        i //= job.query_blocks
         b.sample, b.head, b.key_head = i // job.heads, i % job.heads, i % job.heads // job.group
-        b.queries = elements_of(Range(task % job.query_blocks, 1), job.query_step, job.queries)
+        b.length = job.lengths[b.sample] if job.lengths else job.keys
+        keys = aligned_share(b.length, job.key_parts, b.part, LINE_ELEMENTS)
         b.careful = space.spoiled = False
-        sum_values(job, &b, scratch)
+        sum_values(job, &b, keys, scratch)
         if space.spoiled:
             b.careful = True
-            sum_values(job, &b, scratch)
+            sum_values(job, &b, keys, scratch)
         y, stats = rows_of(job, Y, &b), <floating*>rows_of(job, STATS, &b).data
         for i in range(b.queries.size):
-            # Where the sum is 0 or NaN, the maximum is stored as that value too.
-            stats[2 * i] = <floating>(space.tops[i] if space.sums[i] > 0 else space.sums[i])
-            stats[2 * i + 1] = <floating>space.sums[i]
-            if space.sums[i]:
-                scale_row(<floating*>y.data + i * y.stride, job.of[Y].width, 1 / stats[2 * i + 1])
+            finish_row(
+                <floating*>y.data + i * y.stride, job.of[Y].width, stats + 2 * i, space.tops[i],
+                space.sums[i],
+            )
     restore_subnormals(mode)
 
 
-cdef void sum_values(const Job* job, Block* b, floating* scratch) noexcept nogil:
-    """Take a block of queries through all keys. Their results are left to be divided."""
+cdef void sum_values(const Job* job, Block* b, Range keys, floating* scratch) noexcept nogil:
+    """Take a block of queries through these keys. Their results are left to be divided."""
     cdef Space* space = <Space*>scratch
     cdef Py_ssize_t i
     for i in range(b.queries.size):
         space.tops[i], space.sums[i] = -INFINITY, 0
-    for i in range(job.key_blocks):
-        b.keys = elements_of(Range(i, 1), job.key_step, job.keys)
+    b.first_key = keys.start
+    for i in range(max(ceil_div(keys.size, job.key_step), 1)):
+        b.keys = elements_of(Range(i, 1), job.key_step, keys.size)
+        b.keys.start += keys.start
         if trim(job, b, scratch):
             find_scores(job, b, Q, K, job.scale, space.scores, space)
             weigh(job, b, <floating*>space.scores, space)
@@ -376,7 +471,7 @@ cdef void sum_gradients(
     cdef bint for_keys, for_queries
     cdef Range keys
     cdef Block b
-    b.careful = careful
+    b.careful, b.part, b.length, b.first_key = careful, 0, job.keys, 0
     b.sample, b.key_head = task // cuts // job.key_heads, task // cuts % job.key_heads
     part, for_keys = task % cuts // 2, task % cuts % 2 == 0
     for_queries = not (for_keys and job.parts)

@@ -27,6 +27,9 @@ class NativeMovement(Native, traits.Transpose[Array], traits.Slice[Array], trait
     def _strided_slice_backward(self, out: Array, dy: Array, starts: Shape, steps: Shape) -> None:
         _strided.copy_part(self._engine, dy, out, starts, steps, True)
 
+    def _update_slice(self, out: Array, x: Array, values: Array, start: Array, axis: int) -> None:
+        _strided.update(self._engine, out, x, values, start, axis)
+
     def _take(self, out: Array, x: Array, indices: Array, axis: int) -> None:
         _take.take(self._engine, out, x, indices, axis, False)
 

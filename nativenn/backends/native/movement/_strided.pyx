@@ -71,25 +71,42 @@ def copy_part(
 
 def copy_blocks(Engine engine not None, np.ndarray whole, tuple parts, int axis, bint joining):
     """Copy the consecutive parts of `whole` along an axis out of it, or, in `joining`, into it."""
+    cdef Py_ssize_t start = 0
+    cdef np.ndarray part
+    for part in parts:
+        copy_block(engine, whole, part, start, axis, joining)
+        start += part.shape[axis]
+
+
+def update(
+    Engine engine not None, np.ndarray out, np.ndarray x, np.ndarray part, np.ndarray start,
+    int axis,
+):
+    """Let `out`, which may be `x`, be `x` with `part` from `start` on along an axis."""
+    if out.data != x.data:
+        copy(engine, out, x)
+    copy_block(engine, out, part, (<np.int64_t*>start.data)[0], axis, True)
+
+
+cdef int copy_block(
+    Engine engine, np.ndarray whole, np.ndarray part, Py_ssize_t start, int axis, bint joining
+) except -1:
+    if size_of(part) == 0:
+        return 0
     cdef Layout layout = layout_of(whole, axis)
     cdef Py_ssize_t unit = np.PyArray_ITEMSIZE(whole), wide = layout.channels * layout.inner * unit
-    cdef Py_ssize_t narrow  # the bytes in a row of one part. `wide` has those of the whole
-    cdef char* block = whole.data
-    cdef np.ndarray part
+    cdef Py_ssize_t narrow = part.shape[axis] * layout.inner * unit  # the bytes in one of its rows
+    cdef char* block = whole.data + start * layout.inner * unit
     cdef Job job
-    for part in parts:
-        if size_of(part) == 0:
-            continue
-        narrow, job.axes.count = part.shape[axis] * layout.inner * unit, 0
-        add_axis(&job.axes, StridedAxis(narrow // unit, unit, unit))
-        if joining:
-            job.dst, job.src = block, part.data
-            add_axis(&job.axes, StridedAxis(layout.outer, wide, narrow))
-        else:
-            job.dst, job.src = part.data, block
-            add_axis(&job.axes, StridedAxis(layout.outer, narrow, wide))
-        run(engine, &job, part)
-        block += narrow
+    job.axes.count = 0
+    add_axis(&job.axes, StridedAxis(narrow // unit, unit, unit))
+    if joining:
+        job.dst, job.src = block, part.data
+        add_axis(&job.axes, StridedAxis(layout.outer, wide, narrow))
+    else:
+        job.dst, job.src = part.data, block
+        add_axis(&job.axes, StridedAxis(layout.outer, narrow, wide))
+    return run(engine, &job, part)
 
 
 cdef void clear(const void* memory, Range span, char* _) noexcept nogil:

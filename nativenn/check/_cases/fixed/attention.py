@@ -34,6 +34,7 @@ _ONE_BLOCK = (
 )
 # Several blocks of queries, of keys and of both, with one head that threads have to share.
 _BLOCKS = ((1, 1, 5, 600, 4), (1, 1, 300, 20, 4), (1, 1, 133, 290, 3), (1, 1, 270, 270, 8))
+_UNUSUAL = [*IN_FLOAT64, *each("values", "special", "last NaN")]
 
 
 def blocks() -> Iterator[Params]:
@@ -56,5 +57,22 @@ def blocks() -> Iterator[Params]:
     yield {"shape": (4, 2, 3, 300, 3), "mask": "padding"}  # each query ends at a key of its own
     yield {"shape": (1, 1, 133, 290, 3), "mask": "holes", "mask_axes": "L"}
     yield {"shape": (1, 1, 400, 260, 2), "causal": True}  # a whole block of queries sees no key
+    # One query of heads that share their keys, which are enough for threads to take parts of them.
+    for shape in ((1, 1, 1, 700, 24), (1, 3, 1, 290, 16)):
+        masks = [*_USUAL_MASKS, {"mask": "left padding"}, {"mask": "rising"}]
+        yield from cover({"shape": shape, "group": 3}, masks, _LAYOUTS, _DROPOUT, apart=_UNUSUAL)
     yield {"shape": (1, 1, 13, 21, 130), "value_width": 70}
     yield from together([{"shape": (1, 1, 330, 330, 48)}], _CAUSAL)
+
+
+def ragged() -> Iterator[Params]:
+    groups = each("group", None, 3)
+    # A token after many, a batch of such, prompts, and lengths that end within and at a block.
+    for shape, lengths in (
+        *(((1, 3, 1, 640, 16), (n,)) for n in (1, 33, 257, 513)),
+        *(((1, 1, 1, 900, 64), (700,)), ((3, 1, 1, 300, 24), (290, 0, 17))),
+        *(((4, 2, 7, 19, 5), (0, 3, 7, 19)), ((2, 1, 5, 600, 4), (256, 530))),
+        ((1, 1, 133, 290, 3), (270,)),
+    ):
+        case = {"shape": shape, "lengths": lengths}
+        yield from cover(case, _USUAL_MASKS, _CAUSAL, _LAYOUTS, groups, _WIDTHS, apart=_UNUSUAL)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from nativenn.check._cases._covering import IN_FLOAT64, cover, each
+from nativenn.check._cases._covering import IN_FLOAT64, IN_PLACE, cover, each
 from nativenn.check._cases._operation import Params
 
 _ALL = (None, None, 1)
@@ -31,6 +31,14 @@ def parts() -> Iterator[Params]:
     yield from cover({"shape": (64, 32, 32)}, each("slices", *((_ALL, c, c) for c in _CUTS)))
     yield from cover({"shape": (16, 16, 8)}, each("slices", *((c, _ALL, _ALL) for c in _CUTS)))
     yield from cover({"shape": (70_001,)}, each("slices", *((c,) for c in _CUTS[1::2])))
+
+
+def updates() -> Iterator[Params]:
+    # A token or a prompt in a cache of either layout, single columns, and the first axis.
+    for shape, axis in (((2, 3, 40, 16), 2), ((2, 40, 3, 16), 1), ((33, 40), 1), ((40, 700), 0)):
+        places = [{"count": n, "start": i} for n, i in ((1, 0), (1, 39), (19, 7), (40, 0), (0, 40))]
+        layouts = [{}, *IN_PLACE]
+        yield from cover({"shape": shape, "axis": axis}, places, layouts, apart=IN_FLOAT64)
 
 
 def gathers() -> Iterator[Params]:

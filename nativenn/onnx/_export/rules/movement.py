@@ -132,6 +132,19 @@ def take_along_axis(b: Builder, x: Any, indices: Any, axis: int) -> str:
     return b("GatherElements", data, _expanded(b, b.symbol(indices, INT64), shape), axis=axis)
 
 
+@rule
+def update_slice(b: Builder, x: Any, values: Any, start: Any, axis: int) -> str:
+    """It gathers from both tensors. Scattering the places refuses values that do not fit."""
+    x, values = b.symbol(x), b.symbol(values)
+    (axis,) = axes_of(x, axis)
+    length, count = x.shape[axis], values.shape[axis]
+    places = b("Add", b("Reshape", b.typed(start, INT64), [1]), b.range(0, count))
+    # ONNX would count a negative place from the end.
+    places = b("Where", b("Less", places, b.typed(0, INT64)), b.typed(length, INT64), places)
+    sources = b("ScatterElements", b.range(0, length), places, b.range(length, length + count))
+    return b("Gather", b("Concat", x, values, axis=axis), sources, axis=axis)
+
+
 def _lines_and_indices(x: Any, indices: Any, axis: int) -> list[Any]:
     lines = list(shape_of_operand(x))
     lines[axis] = 1

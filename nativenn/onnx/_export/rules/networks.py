@@ -84,10 +84,24 @@ def group_norm(b: Builder, x: Any, groups: int, weight: Any, bias: Any, eps: flo
 
 @rule
 def attention(
-    b: Builder, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any, dropout: float
+    b: Builder,
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    causal: bool,
+    scale: Any,
+    dropout: float,
+    key_lengths: Any,
 ) -> str:
     q, k, v = map(b.symbol, (q, k, v))
-    keys, values, never = _swapped(b, k), v.name, b.typed(-math.inf)
+    never, ends = b.typed(-math.inf), None
+    if key_lengths is not None:
+        ends = b("Unsqueeze", b.typed(key_lengths, INT64), [1, 2, 3])
+        # What lies past a length may be NaN, which a weight of zero would let through.
+        used = b("Less", b("Unsqueeze", b.range(0, k.shape[2]), [1]), ends)
+        k, v = (Symbol(b("Where", used, t, b.typed(0)), t.dtype, t.shape) for t in (k, v))
+    keys, values = _swapped(b, k), v.name
     if not same(q.shape[1], k.shape[1]):
         heads = b("Div", b.range(0, q.shape[1]), [q.shape[1] // k.shape[1]])
         keys, values = (b("Gather", t, heads, axis=1) for t in (keys, values))
@@ -98,16 +112,26 @@ def attention(
             scores = b("Add", scores, b("Where", b.typed(mask, BOOL), b.typed(0), never))
         else:
             scores = b("Add", scores, b.typed(mask))
-    if causal:
-        last = b.range(k.shape[2] - q.shape[2], k.shape[2])
-        seen = b("LessOrEqual", b.range(0, k.shape[2]), b("Unsqueeze", last, [1]))
+    if causal or key_lengths is not None:
+        seen = _seen_keys(b, q.shape[2], k.shape[2], causal, ends)
         scores = b("Add", scores, b("Where", seen, b.typed(0), never))
-    if mask is None and (not causal or same(q.shape[2], k.shape[2])):
+    if mask is None and key_lengths is None and (not causal or same(q.shape[2], k.shape[2])):
         return b("MatMul", b("Softmax", scores), values)
     # A query that sees no key gives zeros, where a softmax would give NaN.
     blind, zero = b("Equal", b("ReduceMax", scores, [-1]), never), b.typed(0)
     weights = b("Softmax", b("Where", blind, zero, scores))
     return b("Where", blind, zero, b("MatMul", weights, values))
+
+
+def _seen_keys(b: Builder, queries: int, keys: int, causal: bool, ends: str | None) -> str:
+    """Return which keys each query sees, given where those of each sample end, if not all do."""
+    if not causal:
+        return b("Less", b.range(0, keys), ends)
+    if ends is None:
+        last = b("Unsqueeze", b.range(keys - queries, keys), [1])
+    else:
+        last = b("Add", ends, b("Unsqueeze", b.range(-queries, 0), [1]))
+    return b("LessOrEqual", b.range(0, keys), last)
 
 
 def _recurrent(
