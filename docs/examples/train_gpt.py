@@ -41,12 +41,15 @@ def train(ids, vocabulary, *, steps, batch_size, length, seed, **network):
 
 
 def sample(model, ids, count, temperature, seed):
-    """Return ``ids`` with ``count`` more, each drawn given as many as the model can see."""
-    ids, (length,), rng = list(ids), model.input_shape, np.random.default_rng(seed)
-    for _ in range(count):
-        logits = model.predict([ids[-length:]])[0, -1]
-        # The largest logit after Gumbel noise is a draw from their softmax.
-        ids.append(int(np.argmax(logits + temperature * rng.gumbel(size=logits.shape))))
+    """Return ``ids`` with ``count`` more."""
+    decoder, rng = models.Decoder(model), np.random.default_rng(seed)
+    ids, end = list(ids), len(ids) + count
+    while len(ids) < end:
+        # Writing stops when the model's length is full, and starts again from the last half.
+        context = ids[-((decoder.max_length + 1) // 2) :]
+        ids += decoder.generate(
+            context, max_tokens=end - len(ids), temperature=temperature, seed=rng.integers(2**32)
+        )
     return ids
 
 

@@ -94,11 +94,12 @@ class _Family:
 class PlanCache:
     """Finds the plan that serves a shape, and traces one if there is none.
 
-    It takes no lock. Threads that race at worst trace the same plan twice.
+    It takes no lock. Threads that race at worst trace the same plan twice. With ``all_free``, every
+    axis is free from the first trace on.
     """
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, all_free: bool = False) -> None:
+        self._backend, self._all_free = backend, all_free
         self._families: dict[Hashable, _Family] = {}
         self._by_last_use: dict[CachedPlan, Hashable] = {}
         self._large_constants = WeakValueDictionary[Hashable, _Constant]()
@@ -121,6 +122,8 @@ class PlanCache:
                 self._by_last_use[cached] = self._by_last_use.pop(cached, name)
                 return cached, values
         family.varying.update(_differing_axes(family.first, shapes))
+        if self._all_free:
+            family.varying.update((i, axis) for i, s in enumerate(shapes) for axis in range(len(s)))
         cached = self._trace(family, shapes, make, batched)
         self._share_constants(cached)
         family.plans.append(cached)

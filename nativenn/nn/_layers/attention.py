@@ -136,10 +136,7 @@ class MultiheadAttention(AttentionLayer):
             # Equal arguments stay one tensor, so that one product still projects them all.
             cleaned = {t: _with_finite_padding(t, real) for t in dict.fromkeys((key, value))}
             query, key, value = cleaned.get(query, query), cleaned[key], cleaned[value]
-        heads = [
-            t.reshape(*t.shape[:2], self.num_heads, width // self.num_heads).transpose(SWAP)
-            for t in _project(scope, query, key, value)
-        ]
+        heads = self._heads(query, key, value)
         if mask is not None:
             scores = (query.shape[0], self.num_heads, query.shape[1], key.shape[1])
             mask = _score_mask(scope, mask, scores)
@@ -149,6 +146,14 @@ class MultiheadAttention(AttentionLayer):
         y = ops.attention(*heads, mask=mask, causal=causal, dropout=self.dropout)
         output: Tensor = self.out_proj(y.transpose(SWAP).reshape(query.shape))
         return output
+
+    def _heads(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Return the queries, keys and values, each as ``(N, heads, length, width)``."""
+        width = query.shape[2] // self.num_heads
+        return [
+            t.reshape(*t.shape[:2], self.num_heads, width).transpose(SWAP)
+            for t in _project(scope_of(self), query, key, value)
+        ]
 
 
 def _check_keys(query: Tensor, key: Tensor, value: Tensor) -> None:

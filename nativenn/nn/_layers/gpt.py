@@ -8,10 +8,13 @@ from nativenn._arguments import Shape, integer
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.attention import MultiheadAttention, OutProjection, TransformerEncoderLayer
 from nativenn.nn._layers.base import Part, built_in
+from nativenn.nn._layers.builtin import checks_input, scope_of
+from nativenn.nn._layers.cache import Cache, causal_attention, positions
 from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.embedding import Embedding
 from nativenn.nn._layers.module import Module
 from nativenn.nn._layers.norm import LayerNorm
+from nativenn.ops._attention import SWAP
 from nativenn.ops._random import fraction
 
 MAX_BLOCKS = 1000
@@ -35,6 +38,14 @@ class _Attention(MultiheadAttention):
     def _parts(self) -> list[tuple[str, Part]]:
         return [("out_proj", _SmallProjection())]
 
+    @checks_input
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:  # type: ignore[override]
+        scope_of(self).declare(self._input_sizes(x.shape[1:]))
+        q, k, v = self._heads(x, x, x)
+        y = causal_attention(q, k, v, cache, dropout=self.dropout)
+        output: Tensor = self.out_proj(y.transpose(SWAP).reshape(x.shape))
+        return output
+
 
 class GptBlock(TransformerEncoderLayer):
     """Its branches start small. At the usual size they drown the embeddings, and learning lags."""
@@ -43,6 +54,13 @@ class GptBlock(TransformerEncoderLayer):
         attention = _Attention(self.num_heads, dropout=self.dropout)
         small = {"self_attn": attention, "linear2": _SmallProjection()}
         return list((dict(super()._parts()) | small).items())
+
+    @checks_input
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:  # type: ignore[override]
+        x = x + ops.dropout(self.self_attn(self.norm1(x), cache), self.dropout)
+        hidden = ops.dropout(ops.gelu(self.linear1(self.norm2(x))), self.dropout)
+        output: Tensor = x + ops.dropout(self.linear2(hidden), self.dropout)
+        return output
 
 
 @built_in
@@ -72,15 +90,23 @@ class GPT(Module):
         self.blocks = [block] * self.depth
         self.norm = LayerNorm()
 
-    def forward(self, ids: Tensor) -> Tensor:
+    @property
+    def max_length(self) -> int:
+        """The most tokens that it can see."""
+        return self.length
+
+    def forward(self, ids: Tensor, *, cache: Cache | None = None) -> Tensor:
+        """With a ``cache`` of the earlier tokens, only the last position gets logits."""
         if ids.ndim != 2 or ids.shape[1] > self.length:
             raise ValueError(
                 f"gpt: a sample has shape {ids.shape[1:]}, but must be a row of at most "
                 f"length={self.length} ids"
             )
-        x = self.tokens(ids) + self.positions(ops.arange(ids.shape[1]))
+        x = self.tokens(ids) + self.positions(positions(ids, cache))
         x = ops.dropout(x, self.dropout)
         for block in self.blocks:
-            x = block(x, causal=True)
+            x = block(x, cache)
+        if cache is not None:
+            x = x[:, -1:]
         logits: Tensor = ops.linear(self.norm(x), self.tokens.weight)
         return logits
