@@ -1,4 +1,4 @@
-"""Ready-made networks. Each also takes `nn.Model`'s keywords."""
+"""Ready-made networks. Each but `from_pretrained` also takes `nn.Model`'s keywords."""
 
 from typing import Any
 
@@ -6,10 +6,21 @@ from nativenn import nn
 from nativenn._arguments import Shape
 from nativenn.models._decoder import Decoder
 from nativenn.models._mobilenet import mobilenet_v2
+from nativenn.models._pretrained.load import from_pretrained
 from nativenn.models._resnet import resnet18, resnet50
 from nativenn.nn._layers.gpt import GPT
 
-__all__ = ["Decoder", "convnet", "gpt", "mlp", "mobilenet_v2", "resnet18", "resnet50", "small_cnn"]
+__all__ = [
+    "Decoder",
+    "convnet",
+    "from_pretrained",
+    "gpt",
+    "mlp",
+    "mobilenet_v2",
+    "resnet18",
+    "resnet50",
+    "small_cnn",
+]
 
 
 def mlp(num_classes: int = 10, *, input_shape: Shape = (1, 28, 28), **options: Any) -> nn.Model:

@@ -25,7 +25,12 @@ from nativenn.nn._layers.module import ARGUMENTS, Module, Parameter, attributes
 _MAX_NESTING = 2 * MAX_DEPTH + 16
 _ARRAY_GROUP = "argument"
 # Built-in layers of packages above this one, which are imported when a file names their layer.
-_PACKAGES = {"OnnxGraph": "nativenn.onnx"}
+_TEXT_BODIES = ("BertModel", "DistilBertModel", "GPT2Model", "LlamaModel", "RobertaModel")
+_TEXT_HEADS = ("CausalLM", "SequenceClassifier", "TokenClassifier")
+_PACKAGES = {
+    "OnnxGraph": "nativenn.onnx",
+    **dict.fromkeys((*_TEXT_BODIES, *_TEXT_HEADS), "nativenn.models"),
+}
 
 
 class Encoder:

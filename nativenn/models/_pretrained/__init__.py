@@ -1,0 +1,1 @@
+"""Published text models: their folders, their families and their heads."""

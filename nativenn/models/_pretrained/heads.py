@@ -1,0 +1,142 @@
+"""The heads for classes, for tokens and for next tokens, on any family that has them."""
+
+from typing import Any
+
+from nativenn import Tensor, nn, ops
+from nativenn.models._pretrained.base import Body, CausalBody, Pretrained, real_keys
+from nativenn.models._pretrained.bert import BertModel, DistilBertModel, RobertaModel
+from nativenn.models._pretrained.config import Config
+from nativenn.models._pretrained.gpt2 import GPT2Model
+from nativenn.models._pretrained.llama import LlamaModel
+from nativenn.nn._layers.base import built_in
+from nativenn.nn._layers.cache import Cache, positions
+
+FAMILIES: dict[str, type[Body]] = {
+    "bert": BertModel,
+    "roberta": RobertaModel,
+    "xlm-roberta": RobertaModel,
+    "distilbert": DistilBertModel,
+    "gpt2": GPT2Model,
+    "llama": LlamaModel,
+    "qwen2": LlamaModel,
+    "qwen3": LlamaModel,
+}
+
+
+def family_of(settings: Config) -> type[Body]:
+    """Return the class of a model's body."""
+    return FAMILIES[settings.choice("model_type", None, FAMILIES)]
+
+
+def label_count(settings: Config) -> int:
+    """Return the number of classes that a head tells apart."""
+    names = settings.get("id2label")
+    return len(names) if isinstance(names, dict) and names else settings.count("num_labels", 2)
+
+
+class WithHead(Pretrained):
+    """A body, under its family's prefix, and the layers that make ``logits`` of its vectors."""
+
+    def add_body(self, settings: Config, pooled: bool = False) -> Body:
+        """Make the body. BERT's has a pooler if it is ``pooled``."""
+        body = family_of(settings)(config=self.config | {"add_pooling_layer": pooled})
+        self.prefix = body.prefix
+        self.input_names, self.max_length = body.input_names, body.max_length
+        setattr(self, body.prefix, body)
+        return body
+
+    @property
+    def body(self) -> Any:
+        """The network below the head."""
+        return getattr(self, self.prefix)
+
+
+@built_in
+class CausalLM(WithHead):
+    """Gives logits ``(N, T, vocabulary)`` for the token that follows each."""
+
+    def set_up(self, settings: Config) -> None:
+        body = self.add_body(settings)
+        if not isinstance(body, CausalBody):
+            raise ValueError(f"a {self.config['model_type']} model does not predict next tokens")
+        self.vocab_size = settings.count("vocab_size")
+        is_tied = settings.flag("tie_word_embeddings", body.ties_by_default)
+        self.lm_head = None if is_tied else nn.Linear(self.vocab_size, bias=False)
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, *, cache: Cache | None = None
+    ) -> dict[str, Tensor]:
+        """With a ``cache``, the ids follow those that it holds, and only the last gets logits."""
+        body = self.body
+        body.check_length(input_ids)
+        attend = body.attention(real_keys(attention_mask), cache)
+        x = body.states(input_ids, positions(input_ids, cache), attend)
+        if cache is not None:
+            x = x[:, -1:]
+        if self.lm_head is None:
+            return {"logits": ops.linear(x, getattr(body, body.table_name).weight)}
+        return {"logits": self.lm_head(x)}
+
+
+@built_in
+class TokenClassifier(WithHead):
+    """Gives logits ``(N, T, labels)``."""
+
+    def set_up(self, settings: Config) -> None:
+        body = self.add_body(settings)
+        usual = settings.dropout("hidden_dropout", 0.1) if body.causal else body.dropout
+        self.dropout = settings.dropout("classifier_dropout", usual)
+        self.last = "score" if isinstance(body, LlamaModel) else "classifier"
+        bias = settings.flag("token_classification_bias", True)
+        setattr(self, self.last, nn.Linear(label_count(settings), bias=bias))
+
+    def forward(self, *args: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
+        x = self.body(*args, **inputs)["last_hidden_state"]
+        return {"logits": getattr(self, self.last)(ops.dropout(x, self.dropout))}
+
+
+@built_in
+class SequenceClassifier(WithHead):
+    """Gives logits ``(N, labels)``, from an encoder's first token or a decoder's last."""
+
+    classifier: Any
+
+    def set_up(self, settings: Config) -> None:
+        body = self.add_body(settings, pooled=settings.get("model_type") == "bert")
+        hidden, last = nn.Linear(body.width), nn.Linear(label_count(settings), bias=not body.causal)
+        if body.causal:
+            self.score, self.padding_id = last, settings.padding_id()
+        elif isinstance(body, DistilBertModel):
+            self.pre_classifier, self.classifier = hidden, last
+            self.dropout = settings.dropout("seq_classif_dropout", 0.2)
+        else:
+            self.dropout = settings.dropout("classifier_dropout", body.dropout)
+            is_roberta = isinstance(body, RobertaModel)
+            self.classifier = {"dense": hidden, "out_proj": last} if is_roberta else last
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **types: Tensor
+    ) -> dict[str, Tensor]:
+        outputs = self.body(input_ids, attention_mask, **types)
+        x = outputs["last_hidden_state"]
+        if self.body.causal:
+            return {"logits": self.score(self._last_token(x, input_ids, attention_mask))}
+        if isinstance(self.body, DistilBertModel):
+            pooled, last = ops.relu(self.pre_classifier(x[:, 0])), self.classifier
+        elif isinstance(self.body, RobertaModel):
+            hidden, last = self.classifier.values()
+            pooled = ops.tanh(hidden(ops.dropout(x[:, 0], self.dropout)))
+        else:
+            pooled, last = outputs["pooler_output"], self.classifier
+        return {"logits": last(ops.dropout(pooled, self.dropout))}
+
+    def _last_token(self, x: Tensor, ids: Tensor, attention_mask: Tensor | None) -> Any:
+        """Padding is known by its id, as it was in training, or else by the mask."""
+        if self.padding_id is not None:
+            is_real = ids != self.padding_id
+        elif attention_mask is not None:
+            is_real = attention_mask != 0
+        else:
+            return x[:, -1]
+        last = ops.where(is_real, ops.arange(ids.shape[1]), 0).max(1)
+        return ops.take_along_axis(x, last[:, None, None], 1)[:, 0]
