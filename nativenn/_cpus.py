@@ -1,4 +1,4 @@
-"""Which CPUs this process may use, how much of their time, and their caches."""
+"""Which CPUs and cores this process may use, how much of their time, and their caches."""
 
 import math
 import os
@@ -6,13 +6,54 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import NamedTuple
 
 _OPENMP_BINDING = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}
+# Files that rate a CPU. Arm has the first, and most x86 kernels vary only the second.
+_RATINGS = ("cpu_capacity", "cpufreq/cpuinfo_max_freq")
+# A core is slow below this share of the best rating. Cores of one kind differ by up to a tenth.
+_SLOW = 0.85
+
+
+class Core(NamedTuple):
+    """A physical core."""
+
+    cpus: frozenset[int]
+    """Its hyperthreads."""
+    slow: bool
 
 
 def usable_cpus(root: str = "/") -> int:
     """Count the CPUs that affinity and the control groups under ``root`` let this process use."""
     return min([len(allowed_cpus()), *quotas(root)])
+
+
+def allowed_cores(root: str = "/") -> list[Core]:
+    """Return the cores of `allowed_cpus`. A CPU that the system does not describe is a core."""
+    ratings: dict[frozenset[int], list[int]] = {}
+    unseen = allowed_cpus()
+    while unseen:
+        cpu = min(unseen)
+        folder = os.path.join(root, f"sys/devices/system/cpu/cpu{cpu}")
+        siblings = frozenset({cpu, *_listed(_read(folder, "topology/thread_siblings_list"))})
+        ratings[siblings] = [int(_read(folder, name) or 0) for name in _RATINGS]
+        unseen -= siblings
+    best = [max(column) for column in zip(*ratings.values(), strict=True)]
+    return [
+        Core(cpus, any(0 < own < _SLOW * top for own, top in zip(rating, best, strict=True)))
+        for cpus, rating in ratings.items()
+    ]
+
+
+def describe_cores(root: str = "/") -> str:
+    """Say what the default count of threads follows from."""
+    cores = allowed_cores(root)
+    facts = [f"{len(cores)} physical", f"{len(allowed_cpus())} logical"]
+    if slow := sum(core.slow for core in cores):
+        facts[0] += f" ({len(cores) - slow} fast and {slow} slow)"
+    if limits := list(quotas(root)):
+        facts.append(f"a quota of {min(limits)}")
+    return ", ".join(facts)
 
 
 def allowed_cpus() -> set[int]:
@@ -80,6 +121,12 @@ def quotas(root: str = "/") -> Iterator[int]:
             limit = [word for name in names for word in _read(folder, name).split()]
             if len(limit) == 2 and all(text.isdecimal() and int(text) for text in limit):
                 yield math.ceil(int(limit[0]) / int(limit[1]))
+
+
+def _listed(cpus: str) -> Iterator[int]:
+    """Yield the CPUs of a list as Linux writes it, such as ``0-1,64``."""
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", cpus):
+        yield from range(int(first), int(last or first) + 1)
 
 
 def _read(*path: str) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from contextvars import ContextVar
 
 from nativenn._arguments import integer
-from nativenn._cpus import allowed_cpus, quotas, usable_cpus
+from nativenn._cpus import allowed_cores, quotas, usable_cpus
 
 MAX_THREADS = 1024
 
@@ -33,12 +33,12 @@ def get_num_threads() -> int:
     """Return the most threads that a ``native`` kernel uses.
 
     Until `set_num_threads` is called, that is ``NATIVENN_NUM_THREADS``, else ``OMP_NUM_THREADS``,
-    else the number of CPUs that affinity and the container's quota allow. A limit that
+    else the number of physical cores that affinity and the container's quota allow. A limit that
     threadpoolctl sets goes before all of these while it lasts.
     """
     global _count
     if _count is None:
-        _count = _from_environment() or min(usable_cpus(), MAX_THREADS)
+        _count = _from_environment() or min(len(allowed_cores()), MAX_THREADS, *quotas())
     return limit or _count
 
 
@@ -50,9 +50,8 @@ def share_machine(processes: list[set[int]]) -> None:
     global _count
     if _chosen or _from_environment():
         return
-    sharers = Counter(cpu for cpus in processes for cpu in cpus)
-    cpus_by_sharers = Counter(sharers[cpu] or 1 for cpu in allowed_cpus())
-    share = sum(cpus // number for number, cpus in cpus_by_sharers.items())
+    sharers = [sum(1 for cpus in processes if cpus & core.cpus) for core in allowed_cores()]
+    share = sum(cores // (number or 1) for number, cores in Counter(sharers).items())
     quota_shares = [quota // len(processes) for quota in quotas()]
     _count = max(min(share, MAX_THREADS, *quota_shares), 1)
 

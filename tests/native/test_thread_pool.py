@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not THREADED, reason="no threads")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process interfaces")
 
 
-@pytest.mark.parametrize("threads", [2, 3, 16, 64])
+@pytest.mark.parametrize("threads", [2, 3, 16, 64, 100])
 def test_any_number_of_threads_is_right_and_gives_the_same_bits_each_time(threads):
     backend = NativeBackend(threads=threads)
     verify(backend)
@@ -41,6 +41,26 @@ def test_fewer_threads_than_were_asked_for_give_the_same_bits(python):
     runs = [python(code, NATIVENN_NUM_THREADS="5", OMP_THREAD_LIMIT=n).split() for n in "129"]
     helpers, results = zip(*runs, strict=True)
     assert (helpers, len(set(results))) == (("0", "1", "4"), 1)
+
+
+def test_slow_cores_get_smaller_chunks_and_the_same_bits(python):
+    code = """
+        import zlib
+        from nativenn import _cpus
+        _cpus.allowed_cores = lambda: [_cpus.Core(frozenset({0}), SLOW)]
+        SHARED
+        from nativenn.backends.native.runtime._thread_pool import time_loops
+        bits, loops = zlib.crc32(inexact_work()), []
+        time_loops(loops)
+        nativenn.get_backend().relu(np.ones(2**20))
+        print(bits, *(f"{threads} {len(chunks)}" for threads, chunks in loops))
+    """
+    even, uneven = (
+        python(code.replace("SLOW", slow), NATIVENN_NUM_THREADS="3").split()
+        for slow in ("False", "True")
+    )
+    assert (even[1:], uneven[1:]) == (["3", "3"], ["3", "12"])
+    assert even[0] == uneven[0]
 
 
 @linux

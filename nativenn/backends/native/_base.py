@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from nativenn._arguments import describe, integer
+from nativenn._cpus import describe_cores
 from nativenn._threads import MAX_THREADS, get_num_threads
 from nativenn.backends.native.runtime import _storage
 from nativenn.backends.native.runtime._engine import THREADED, Engine, instruction_sets
@@ -49,6 +50,7 @@ class Native(Backend[Array]):
         return {
             "instruction set": self._engine.isa,
             "threads": str(self._engine.threads),
+            "cores": describe_cores(),
             "thread pool": "its own" if THREADED else "none: built with NATIVENN_THREADS=0",
             "usable instruction sets": ", ".join(usable),
         }
