@@ -10,11 +10,13 @@ from threadpoolctl import threadpool_limits
 
 import nativenn
 from benchmarks import (
+    callers,
     contention,
     estimators,
     layering,
     lengths,
     lengths_training,
+    many_cores,
     modules,
     networks,
     onnx_models,
@@ -25,6 +27,7 @@ from benchmarks import (
     quantized_files,
     relatives,
     report,
+    scaling,
     sequences,
     short_calls,
     sweep,
@@ -102,39 +105,76 @@ MODULES = {
     "qfiles": quantized_files,
     "process": process,
     "contention": contention,
+    "callers": callers,
+    "cores": many_cores,
 }
+
+
+def counts(text):
+    return [int(count) for count in text.split(",")]
+
+
+def use_threads(count):
+    """Give every side so many threads. A session of ONNX Runtime takes them when it is made."""
+    nativenn.set_num_threads(count)
+    torch.set_num_threads(count)
+    threadpool_limits(count, "blas")
+    os.environ["OMP_NUM_THREADS"] = str(count)  # for the processes that are started
 
 
 def main():
     names = [*GROUPS, *MODULES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=names, default=names, help="groups to run")
-    parser.add_argument("--threads", type=int, default=2, help="for every side (default: 2)")
+    parser.add_argument("--only", nargs="+", choices=names, help="groups to run")
+    parser.add_argument(
+        "--threads",
+        type=counts,
+        default=[2],
+        help="for every side (default: 2). A list, such as 1,2,4,8, draws curves",
+    )
     parser.add_argument("--rounds", type=int, default=5, help="turns of each side (default: 5)")
     parser.add_argument("--chart", metavar="FILE", help="also draw the ratios")
     args = parser.parse_args()
+    if len(args.threads) > 1 and not set(args.only or ()) <= GROUPS.keys():
+        parser.error(f"with several counts of threads, --only takes {', '.join(GROUPS)}")
 
-    nativenn.set_num_threads(args.threads)
-    torch.set_num_threads(args.threads)
-    threadpool_limits(args.threads, "blas")
-    os.environ["OMP_NUM_THREADS"] = str(args.threads)  # for the processes that are started
-    # Those must find our bytecode, as they find that of an installed package.
+    # The processes that are started must find our bytecode, as they find an installed package's.
     compileall.compile_dir(nativenn.__path__[0], quiet=1)
-    isa = operations.NATIVE.info()["instruction set"]
-    hardware = f"{processor_name()}, {isa}, {args.threads} threads"
+    hardware = f"{processor_name()}, {operations.NATIVE.info()['instruction set']}"
     peers = "torch", "numpy", "onnxruntime", "openvino", "scikit-learn"
     versions = ", ".join(f"{name} {version(name)}" for name in peers)
-    print(f"{hardware}; {versions}.")
+    print(f"{hardware}, cores: {operations.NATIVE.info()['cores']}; {versions}.")
+    if len(args.threads) > 1:
+        race_at_each_count(args, hardware)
+    else:
+        race_at_one_count(args.only or names, args, f"{hardware}, {args.threads[0]} threads")
 
+
+def race_at_each_count(args, hardware):
+    sources = [GROUPS[name][1] for name in args.only] if args.only else [scaling.workloads]
+    rows = {}
+    for count in args.threads:
+        use_threads(count)
+        print(report.heading(f"Threads: {count}", *report.ROW_COLUMNS))
+        for workload in (workload for source in sources for workload in source()):
+            rows.setdefault(workload.name, {})[count] = row = race(workload, args.rounds)
+            print(report.row_line(row), flush=True)
+    path = args.chart or "threads.png"
+    scaling.draw_curves(rows, hardware, path)
+    print(f"\nThe curves are in {path}.")
+
+
+def race_at_one_count(chosen, args, hardware):
+    use_threads(*args.threads)
     groups, figures = {}, []
-    for title, workloads, targets in (GROUPS[name] for name in GROUPS if name in args.only):
+    for title, workloads, targets in (GROUPS[name] for name in GROUPS if name in chosen):
         print(report.heading(title, *report.ROW_COLUMNS))
         groups[title] = rows = []
         for workload in workloads():
             rows.append(race(workload, args.rounds))
             print(report.row_line(rows[-1]), flush=True)
         figures += targets(title, rows)
-    for module in (MODULES[name] for name in MODULES if name in args.only):
+    for module in (MODULES[name] for name in MODULES if name in chosen):
         figures += module.figures(args.rounds)
     print(report.heading("Summary", "Measure", "Ratio", "Target", ""))
     for figure in figures:

@@ -60,10 +60,10 @@ def paired_ratio(first, second):
     return statistics.median(a / b for a, b in zip(first.rounds, second.rounds, strict=True))
 
 
-def assert_agree(what, ours, theirs):
+def assert_agree(what, ours, theirs, bound=AGREEMENT):
     ours, theirs = np.asarray(ours), np.asarray(theirs)
     error = np.abs(ours - theirs).max() / np.abs(theirs).max()
-    if ours.shape != theirs.shape or not error <= AGREEMENT:
+    if ours.shape != theirs.shape or not error <= bound:
         raise AssertionError(f"{what}: the results differ by {error:.1e} of the largest")
 
 

@@ -64,7 +64,8 @@ def test_two_ranks_match_one_process_and_only_the_first_prints_and_saves(cli):
 def test_ranks_on_one_machine_share_its_cores_unless_they_are_told_a_count(monkeypatch):
     for variable in ("NATIVENN_NUM_THREADS", "OMP_NUM_THREADS"):
         monkeypatch.delenv(variable, raising=False)
-    for option, count in {"": max(min([len(allowed_cores()), *quotas()]) // 2, 1), "--threads 3": 3}.items():
+    cores = min([len(allowed_cores()), *quotas()])
+    for option, count in {"": max(cores // 2, 1), "--threads 3": 3}.items():
         done = two_ranks("--epochs 1 --backend native", threads=option)
         assert re.search(rf"threads: {count}\b", done.stdout)
 
