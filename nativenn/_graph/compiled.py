@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import FLOAT32, FLOAT64, FLOATS, Shape, describe, real_array
+from nativenn._graph.node import READ
 from nativenn._graph.plan import Plan
 from nativenn._graph.plan_cache import Shapes
 from nativenn._graph.replay import LARGE, Replay
@@ -39,10 +40,6 @@ class _Interface(NamedTuple):
     results: list[Any]
     """A `Tensor` for each result that is an array, and the value of any other."""
     structure: Structure
-    borrowed_inputs: list[int]
-    """The arguments that kernels read where they are, since a copy would cost more."""
-    borrowed_outputs: list[int]
-    """The results that kernels write straight to the arrays that the caller gets."""
 
 
 class Runner:
@@ -94,40 +91,35 @@ class Runner:
         arrays = {i: Spec(shape, leaves[i].dtype) for i, shape in zip(places, shapes, strict=True)}
         floats = {i: array for i, array in arrays.items() if array.dtype in FLOATS}
         dtype = max((array.dtype for array in floats.values()), default=FLOAT64)
+        # Kernels read a large argument where it is, and write to the array that the caller gets.
         borrowed_inputs = [i for i, array in floats.items() if math.prod(array.shape) >= LARGE]
-        borrowed_outputs = []
         with tracing(dtype, self._backend) as trace:
             traced = list(leaves)
             for i, array in arrays.items():
                 traced[i] = trace.input(("x", i), array, external=i in borrowed_inputs)
             args, kwargs = unflatten(structure, traced)
             results, result_structure = flatten(f(*args, **kwargs))
+            knows_shapes = not trace.graph.has(READ)
             for i, result in enumerate(results):
                 if isinstance(result, np.ndarray):
                     results[i] = result = trace.constant(as_array("a result", result).copy())
                 if isinstance(result, Tensor):
-                    is_borrowed = bool(borrowed_inputs) or result.size >= LARGE
+                    is_borrowed = knows_shapes and (bool(borrowed_inputs) or result.size >= LARGE)
                     trace.output(("y", i), result, external=is_borrowed)
-                    if is_borrowed:
-                        borrowed_outputs.append(i)
-        interface = _Interface(results, result_structure, borrowed_inputs, borrowed_outputs)
-        return Plan(trace.graph, self._backend, interface)
+        return Plan(trace.graph, self._backend, _Interface(results, result_structure))
 
     def _replay(self, replay: Replay, leaves: list[Any]) -> Any:
-        backend = self._backend
-        results, structure, borrowed_inputs, borrowed_outputs = replay.interface
         try:
-            for i in borrowed_inputs:
-                replay.borrowed["x", i] = backend.asarray(np.require(leaves[i], None, ["C", "A"]))
-            for i in borrowed_outputs:
-                replay.borrowed["y", i] = replay.allocate(backend, results[i])
+            replay.allocate("y")
             replay.feed("x", leaves)
             replay.run()
             arrays = {i: replay.to_numpy(t).copy() for i, t in replay.ports["y"].items()}
-            for i in borrowed_outputs:
-                arrays[i] = replay.to_numpy(replay.borrowed["y", i])
+            for (group, i), t in replay.borrowed.items():
+                if group == "y":
+                    arrays[i] = replay.to_numpy(t)
         finally:
             replay.release()
+        results, structure = replay.interface
         values = list(replay.evaluated(results))
         for i, array in arrays.items():
             values[i] = array.astype(results[i].dtype, copy=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Graph, Node
+from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, READ, Graph, Node
 from nativenn._graph.tensor import PYTHON, Tensor
 from nativenn._graph.trace import Port
 
@@ -36,7 +36,7 @@ class Memory:
     """
 
     def __init__(self, graph: Graph, repeatable: bool) -> None:
-        self.graph = Graph(sorted(graph, key=_running_order))
+        self.graph = _in_running_order(graph)
         self.buffers: dict[Tensor, Buffer] = {}
         self._find_lifetimes(repeatable)
         self._deliver_directly()
@@ -64,10 +64,14 @@ class Memory:
     def _deliver_directly(self) -> None:
         """Let an output be computed in the caller's tensor, unless that is still to be read."""
         inputs = {buffer.port: buffer for buffer in self.buffers.values() if buffer.port}
+        # A plan may be given up at any reading, and must have changed nothing until then.
+        last_reading = max((i for i, n in enumerate(self.graph) if n.op is READ), default=-1)
         for node in self.graph:
             if node.op is not OUTPUT or not node.options["external"]:
                 continue
             buffer, old = self.buffers[node.inputs[0]], inputs.get(node.options["port"])
+            if buffer.first < last_reading:
+                continue
             maker = self.graph[buffer.first]
             is_free = (
                 old is None
@@ -113,10 +117,16 @@ class Memory:
         self.buffers = {t: shared.get(buffer, buffer) for t, buffer in self.buffers.items()}
 
 
-def _running_order(node: Node) -> tuple[int, int]:
+def _in_running_order(graph: Graph) -> Graph:
     """Within a stage, the inputs come first, then the early nodes, and the outputs last."""
-    if node.op is INPUT:
-        return node.stage, 0
-    if node.op is OUTPUT:
-        return node.stage, 3
-    return node.stage, 1 if node.op.early else 2
+    ranks: dict[Node, int] = {}
+    has_read = False
+    for node in graph:
+        has_read = has_read or node.op is READ
+        if node.op is INPUT:
+            ranks[node] = 0
+        elif node.op is OUTPUT:
+            ranks[node] = 3
+        else:
+            ranks[node] = 1 if node.op.early and not has_read else 2
+    return Graph(sorted(graph, key=lambda node: (node.stage, ranks[node])))

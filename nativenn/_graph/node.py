@@ -71,6 +71,8 @@ class Operation:
 INPUT = Operation("input")
 OUTPUT = Operation("output", effect=True)
 CONSTANT = Operation("constant")
+READ = Operation("read", effect=True)
+"""Finds lengths in the values of its inputs. The nodes after it may depend on those."""
 
 
 class Origin(NamedTuple):

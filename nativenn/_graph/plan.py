@@ -5,7 +5,7 @@ from typing import Any
 
 from nativenn._graph.lower import Backend
 from nativenn._graph.memory import Memory
-from nativenn._graph.node import OUTPUT, Graph
+from nativenn._graph.node import OUTPUT, READ, Graph
 from nativenn._graph.passes import optimise
 from nativenn._graph.passes.target import Target
 from nativenn._lengths import hashing_by_formula
@@ -32,8 +32,10 @@ class Plan:
         self.interface = interface
         self.conditions: list[Callable[[], bool]] = []
         """The plan is right only for as long as each of these holds."""
-        self.opaque = any(node.op.effect and node.op is not OUTPUT for node in graph)
+        self.opaque = any(node.op.effect and node.op not in (OUTPUT, READ) for node in graph)
         """Whether it runs a user's Python, which may keep tensors of its own."""
+        self.is_partial = False
+        """Whether it only reads lengths, since its trace failed on guesses at them."""
 
     def is_outdated(self) -> bool:
         """Say whether a condition fails, as when a global that the trace read has changed."""

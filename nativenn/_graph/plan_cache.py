@@ -15,7 +15,9 @@ from nativenn._graph.lower import Backend, upload
 from nativenn._graph.memory import Buffer
 from nativenn._graph.node import CONSTANT
 from nativenn._graph.plan import Plan
+from nativenn._graph.reading import Found, reading_into, up_to_last_reading
 from nativenn._graph.schedule import Schedule
+from nativenn._graph.trace import Trace
 from nativenn._graph.watching import watching
 from nativenn._lengths import LengthScope, evaluated, hashing_by_formula
 
@@ -59,7 +61,7 @@ class CachedPlan:
         self._backend, self.plan, self.lengths = backend, plan, lengths
         self._shapes, self._free = shapes, free
         with hashing_by_formula():
-            self.schedule = Schedule(backend, plan.memory, varies=bool(free))
+            self.schedule = Schedule(backend, plan.memory, varies=bool(free or lengths.readings))
         self.constants: dict[Buffer, _Constant] = {}
         self.fixed_by = [condition.line for condition in lengths.conditions if condition.fixes]
         """The lines of the user's code that fixed a free length."""
@@ -69,6 +71,16 @@ class CachedPlan:
         """Return the values of its lengths for these shapes, if it serves them."""
         values = self.lengths.evaluate([shapes[i][axis] for i, axis in self._free])
         return values if values is not None and evaluated(self._shapes, values) == shapes else None
+
+    def accepts(self, values: Sequence[Any], found: Found) -> bool:
+        """Say whether its conditions hold for as many of its readings as have been made."""
+        values = list(values)
+        for reading in self.lengths.readings:
+            if reading.key not in found:
+                break
+            if not reading.enter(found[reading.key], values):
+                return False
+        return True
 
     def constant(self, buffer: Buffer) -> Any:
         """Return the backend's tensor for a constant."""
@@ -105,30 +117,41 @@ class PlanCache:
         self._large_constants = WeakValueDictionary[Hashable, _Constant]()
 
     def find(
-        self, key: Hashable, shapes: Shapes, make: Callable[[Shapes], Plan], batched: bool
+        self,
+        key: Hashable,
+        shapes: Shapes,
+        make: Callable[[Shapes], Plan],
+        batched: bool,
+        found: Found,
     ) -> tuple[CachedPlan, Sequence[Any]]:
         """Return a plan for these shapes, and the values that its lengths have for them.
 
         ``make`` gets the shapes with a `Length` for each axis that has been seen to differ, and if
-        the inputs are ``batched``, for their first axes too.
+        the inputs are ``batched``, for their first axes too. ``found`` has the lengths that a run
+        on these inputs has read from values.
         """
         name = key, tuple([len(shape) if type(shape) is tuple else shape for shape in shapes])
         family = self._families.get(name) or _Family(shapes)
         for cached in family.plans[::-1]:
             values = cached.values_for(shapes)
-            if values is not None and cached.plan.is_outdated():
+            if values is None or (found and not cached.accepts(values, found)):
+                continue
+            if cached.plan.is_outdated():
                 self.drop(cached)
-            elif values is not None:
-                self._by_last_use[cached] = self._by_last_use.pop(cached, name)
-                return cached, values
+                continue
+            self._by_last_use[cached] = self._by_last_use.pop(cached, name)
+            if found:  # The next call starts with this one, before it has read anything.
+                family.plans = [*(other for other in family.plans if other is not cached), cached]
+            return cached, values
         family.varying.update(_differing_axes(family.first, shapes))
         if self._all_free:
             family.varying.update((i, axis) for i, s in enumerate(shapes) for axis in range(len(s)))
-        cached = self._trace(family, shapes, make, batched)
+        cached = self._trace(family, shapes, make, batched, found)
         self._share_constants(cached)
-        family.plans.append(cached)
-        self._families[name], self._by_last_use[cached] = family, name
-        self._trim()
+        if not cached.plan.is_partial:
+            family.plans.append(cached)
+            self._families[name], self._by_last_use[cached] = family, name
+            self._trim()
         values = cached.values_for(shapes)
         assert values is not None
         return cached, values
@@ -144,25 +167,31 @@ class PlanCache:
                 self._families.pop(name, None)
 
     def _trace(
-        self, family: _Family, shapes: Shapes, make: Callable[[Shapes], Plan], batched: bool
+        self,
+        family: _Family,
+        shapes: Shapes,
+        make: Callable[[Shapes], Plan],
+        batched: bool,
+        found: Found,
     ) -> CachedPlan:
         groups = _free_axes(shapes, family.varying, batched)
         if groups and family.refused_by is None:
             try:
-                return self._traced_with(groups, shapes, make)
+                return self._traced_with(groups, shapes, make, found)
             except Exception as error:
                 # Code may insist on an `int`. Any other fault shows again in the plain trace.
                 line = line_that_raised(error)
-            cached = self._traced_with([], shapes, make)
-            family.refused_by = line
+            cached = self._traced_with([], shapes, make, found)
+            if not cached.plan.is_partial:
+                family.refused_by = line
         else:
-            cached = self._traced_with([], shapes, make)
+            cached = self._traced_with([], shapes, make, found)
         if family.refused_by is not None:
             cached.fixed_by.append(family.refused_by)
         return cached
 
     def _traced_with(
-        self, groups: list[list[Axis]], shapes: Shapes, make: Callable[[Shapes], Plan]
+        self, groups: list[list[Axis]], shapes: Shapes, make: Callable[[Shapes], Plan], found: Found
     ) -> CachedPlan:
         """Trace with one `Length` for each group of axes."""
         free = [group[0] for group in groups]
@@ -176,13 +205,25 @@ class PlanCache:
             for i, shape in enumerate(shapes)
         )
         try:
-            with watching() as watchlist:
-                plan = make(traced)
+            with watching() as watchlist, reading_into(lengths, found) as reader:
+                try:
+                    plan = make(traced)
+                except Exception:
+                    if reader.guessing is None:
+                        raise
+                    # A guess may be at fault. Any other fault shows again with the true lengths.
+                    plan = self._partial_plan(reader.guessing)
             if watchlist.captures:
                 plan.conditions.append(lambda: not watchlist.has_changed())
             return CachedPlan(self._backend, plan, traced, lengths, free)
         finally:
             lengths.close()
+
+    def _partial_plan(self, trace: Trace) -> Plan:
+        graph = up_to_last_reading(trace.graph)
+        plan = trace.planner(graph, None) if trace.planner else Plan(graph, self._backend, None)
+        plan.is_partial = True
+        return plan
 
     def _share_constants(self, cached: CachedPlan) -> None:
         memory = cached.plan.memory

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from nativenn._dispatch.kernel_call import BoundCall
 from nativenn._graph.arena import ArenaLayout
 from nativenn._graph.lower import Backend, allocate, copier, lower
-from nativenn._graph.node import OUTPUT, Node
+from nativenn._graph.memory import Buffer
+from nativenn._graph.node import INPUT, OUTPUT, Node
 from nativenn._graph.plan_cache import CachedPlan
 from nativenn._graph.schedule import Step, View
 from nativenn._graph.tensor import Spec, Tensor
@@ -42,23 +43,24 @@ class Placement:
     bound_to_borrowed: dict[Node, tuple[list[Any], list[BoundCall]]] = field(default_factory=dict)
 
 
-class _Binder:
+class Binder:
     """Gives the backend's tensor for each view, and each step's calls, at one set of lengths."""
 
     def __init__(
         self, backend: Backend, placement: Placement, values: Sequence[Any], tensors: list[Any]
     ) -> None:
-        self._backend, self._placement, self._values = backend, placement, values
+        self._backend, self.placement, self.values = backend, placement, values
         self._schedule = placement.cached.schedule
         self.tensors = tensors
 
     def find(self, view: View) -> Any:
+        """Return the tensor for a view."""
         tensor = self.tensors[view.number]
         if tensor is not None:
             return tensor
-        buffer, placement, shape = view.buffer, self._placement, view.shape
+        buffer, placement, shape = view.buffer, self.placement, view.shape
         if view.symbols:
-            values = self._values
+            values = self.values
             shape = tuple([n if type(n) is int else evaluated(n, values) for n in shape])
         if buffer.port is not None:
             whole = self._at(buffer.port)
@@ -67,43 +69,49 @@ class _Binder:
                 return tensor
         elif buffer.constant is not None:
             tensor = placement.cached.constant(buffer).reshape(shape)
-        elif buffer.in_arena and view.dtype in placement.arena:
-            start = placement.layout.offsets[buffer]
-            tensor = placement.arena[view.dtype][start : start + math.prod(shape)].reshape(shape)
-        elif self._schedule.whole.get(buffer, view) is view:
+        elif buffer.in_arena:
+            block, start = self._place_of(buffer)
+            if block is not None:
+                tensor = block[start : start + math.prod(shape)].reshape(shape)
+        if tensor is None and self._schedule.whole.get(buffer, view) is view:
             tensor = allocate(self._backend, Spec(shape, view.dtype))
-        else:
+        elif tensor is None:
             tensor = self.find(self._schedule.whole[buffer]).reshape(shape)
         self.tensors[view.number] = tensor
         return tensor
 
+    def _place_of(self, buffer: Buffer) -> tuple[Any, int]:
+        """Return a buffer's block of the arena, if the backend has one, and its offset there."""
+        return self.placement.arena.get(buffer.value.dtype), self.placement.layout.offsets[buffer]
+
     def calls(self, step: Step) -> list[BoundCall]:
         """Bind a step. One that touches a borrowed tensor is bound when it runs."""
-        finders = self._placement.finders
+        finders = self.placement.finders
         ports = [port for port in step.ports if port[0] not in finders] if step.ports else ()
         return [partial(self._run_on_borrowed, step, ports)] if ports else self._bind(step)
 
     def _at(self, port: Port) -> Any:
-        finder = self._placement.finders.get(port[0])
-        return self._placement.borrowed[port] if finder is None else finder(port[1])
+        finder = self.placement.finders.get(port[0])
+        return self.placement.borrowed[port] if finder is None else finder(port[1])
 
-    def _tensor_of(self, t: Tensor) -> Any:
+    def tensor_of(self, t: Tensor) -> Any:
+        """Return the tensor for a value of the trace."""
         return self.find(self._schedule.view_of[t])
 
     def _bind(self, step: Step) -> list[BoundCall]:
         if step.templates is not None:
-            return [template.bound(self.find, self._values) for template in step.templates]
+            return [template.bound(self.find, self.values) for template in step.templates]
         node = step.node
         if node.op is OUTPUT:
-            source = self._tensor_of(node.inputs[0])
+            source = self.tensor_of(node.inputs[0])
             return [copier(self._backend, self._at(node.options["port"]), source)]
         if step.symbols:
-            node = replace(node, options=evaluated(node.options, self._values))
-        return lower(self._backend, node, self._tensor_of)
+            node = replace(node, options=evaluated(node.options, self.values))
+        return lower(self._backend, node, self.tensor_of)
 
     def _run_on_borrowed(self, step: Step, ports: Sequence[Port]) -> None:
         """The step is bound anew if one of these ports has another tensor than last time."""
-        placement = self._placement
+        placement = self.placement
         tensors = [placement.borrowed[port] for port in ports]
         known = placement.bound_to_borrowed.get(step.node)
         if known is None or list(map(id, known[0])) != list(map(id, tensors)):
@@ -129,13 +137,14 @@ class Replay:
         self.placement, self._values = placement, values
         self.plan, self.borrowed = placement.cached.plan, placement.borrowed
         self.interface = self.plan.interface
-        self._load = backend._load
+        self._backend, self._load = backend, backend._load
         self.to_numpy: Callable[[Any], NDArray[Any]] = backend._to_numpy
 
         schedule = placement.cached.schedule
+        self._external = schedule.external
         self._calls: list[list[BoundCall]]
         if previous is None:
-            self._binder = _Binder(backend, placement, values, [None] * schedule.view_count)
+            self._binder = Binder(backend, placement, values, [None] * schedule.view_count)
             self._calls = [self._binder.calls(step) for step in schedule.steps]
             self.steps_bound = len(schedule.steps)
         else:
@@ -156,7 +165,7 @@ class Replay:
         for view in cached.schedule.varying_views:
             if view.symbols & changed:
                 tensors[view.number] = None
-        self._binder = _Binder(backend, self.placement, self._values, tensors)
+        self._binder = Binder(backend, self.placement, self._values, tensors)
         self._calls, self.steps_bound = previous._calls.copy(), 0
         for i, step in enumerate(cached.schedule.steps):
             if step.symbols & changed:
@@ -173,14 +182,26 @@ class Replay:
         """Return a shape of the trace, or anything else with lengths, as it is in this replay."""
         return evaluated(value, self._values) if self._values else value
 
-    def allocate(self, backend: Backend, t: Tensor) -> Any:
-        """Return memory of its own for a value of the trace, to be borrowed."""
-        return allocate(backend, Spec(self.evaluated(t.shape), t.dtype))
+    def allocate(self, group: str) -> None:
+        """Borrow new tensors for the external outputs of a group, which the caller then keeps."""
+        for name, t in self._external.get((OUTPUT, group), {}).items():
+            spec = Spec(self.evaluated(t.shape), t.dtype)
+            self.borrowed[group, name] = allocate(self._backend, spec)
 
     def feed(self, group: str, arrays: Sequence[NDArray[np.generic]]) -> None:
-        """Copy arrays of this replay's shapes to the numbered inputs of a group that are read."""
+        """Copy arrays of this replay's shapes to the numbered inputs of a group that are read.
+
+        An external input borrows its array.
+        """
         for number, tensor in self.ports[group].items():
             self._load(tensor, arrays[number])
+        for number in self._external.get((INPUT, group), ()):
+            x = arrays[number]
+            is_plain = x.flags.c_contiguous and x.flags.aligned
+            self.borrowed[group, number] = self._backend.asarray(x if is_plain else x.copy())
+
+    def complete(self) -> None:
+        """Make sure that there is an interface. Only a plan that reads lengths may lack one."""
 
     def release(self) -> None:
         """Let go of the borrowed tensors."""

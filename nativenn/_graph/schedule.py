@@ -11,7 +11,7 @@ from nativenn._dispatch.binding import binder
 from nativenn._dispatch.kernel_call import BoundCall, KernelCall
 from nativenn._graph.lower import Backend, calls_of, unsupported
 from nativenn._graph.memory import Buffer, Memory
-from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Node
+from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Node, Operation
 from nativenn._graph.tensor import PYTHON, Tensor
 from nativenn._graph.trace import Port
 from nativenn._lengths import evaluated, symbols_in
@@ -115,6 +115,8 @@ class Schedule:
         self.whole = {buffer: views.of(buffer, buffer.value.shape) for buffer in memory.scratch}
         self.scratch_sizes = [buffer.value.size for buffer in memory.scratch]
         self.own_ports: list[OwnPort] = []
+        self.external: dict[tuple[Operation, str], dict[Any, Tensor]] = {}
+        """The inputs and the outputs whose memory is the caller's, by group and name."""
         self.steps: list[Step] = []
         for node in memory.graph:
             self._enter(node)
@@ -136,6 +138,8 @@ class Schedule:
             if not node.options["external"]:
                 self.own_ports.append(OwnPort(port[0], port[1], views[0]))
                 return
+            (value,) = node.inputs or node.outputs
+            self.external.setdefault((node.op, port[0]), {})[port[1]] = value
             if port in ports:
                 return
             ports.append(port)

@@ -45,6 +45,8 @@ class Trace:
 
     def __init__(self, dtype: np.dtype[Any], backend: Backend, most_nodes: int) -> None:
         self.dtype, self.backend, self._most_nodes = dtype, backend, most_nodes
+        self.outer = ACTIVE.get()
+        """The trace that was going on when this one started."""
         self.graph = Graph()
         self.producers: dict[Tensor, Node] = {}
         self.stage = 0
@@ -53,6 +55,8 @@ class Trace:
         """Whether convolutions may use Winograd's method, which rounds more than the direct sum."""
         self.scope: Any = None
         """The layer or module that is running, if the trace is a model's."""
+        self.planner: Callable[[Graph, Any], Any] | None = None
+        """Makes a plan of a graph and an interface, if the graph has a model's weights."""
         self.recorder: Any = None
         """If set, ``recorder(f, args, kwargs)`` calls each public or `recorded` function."""
 

@@ -1,6 +1,7 @@
 """One thread's arena, and the replays that are bound to it."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +11,8 @@ from nativenn._graph.lower import Backend, can_cut, stored_as
 from nativenn._graph.plan import Plan
 from nativenn._graph.plan_cache import CachedPlan, PlanCache, Shapes
 from nativenn._graph.replay import Finders, Placement, Replay
+from nativenn._graph.resuming import ResumingReplay
+from nativenn._graph.segments import Arenas
 
 MAX_UNSHARED = 8
 """How many replays are kept if each has tensors of its own."""
@@ -36,6 +39,8 @@ class Workspace:
         self._bound_bytes = 0
         self._arena: dict[np.dtype[Any], Any] = {}
         self._has_arena = can_cut(backend, backend.empty(0))
+        self._segment_arenas: Arenas | None = None
+        self._segment_shapes: Shapes = ()
 
     def get(self, key: Hashable, shapes: Shapes = ()) -> Replay | None:
         """Return the replay for ``key`` at these shapes, if there is one and it is up to date."""
@@ -50,9 +55,14 @@ class Workspace:
     ) -> Replay:
         """Return a new replay. If no plan for ``key`` serves these shapes, ``make`` traces one.
 
-        It gets the shapes with lengths in them, as `PlanCache.find` says.
+        It gets the shapes with lengths in them, as `PlanCache.find` says. If the plan reads lengths
+        from values, the replay serves one call, and `get` never has it.
         """
-        cached, values = self._plans.find(key, shapes, make, batched)
+        cached, values = self._plans.find(key, shapes, make, batched, {})
+        if cached.lengths.readings:
+            choose = partial(self._plans.find, key, shapes, make, batched)
+            arenas = self._arenas_for_segments(shapes)
+            return ResumingReplay(arenas, self._finders, (cached, values), choose, self._save_state)
         self._forget([plan for plan in self._latest if plan.is_dropped])
         # One huge batch does not hold on to its memory for good.
         if sum(block.nbytes for block in self._arena.values()) > MAX_IDLE_BYTES:
@@ -67,6 +77,19 @@ class Workspace:
         self._replays[key, shapes] = self._latest[cached] = replay
         self._bound_bytes += _bytes_of(replay)
         return replay
+
+    def _arenas_for_segments(self, shapes: Shapes) -> Arenas:
+        arenas, is_new = self._segment_arenas, shapes != self._segment_shapes
+        if arenas is None or (is_new and arenas.size_in_bytes() > MAX_IDLE_BYTES):
+            arenas = self._segment_arenas = Arenas(self._backend)
+        if not self._has_arena:  # Each plan has tensors of its own.
+            arenas.bound = dict(list(arenas.bound.items())[-MAX_UNSHARED:])
+        self._segment_shapes = shapes
+        return arenas
+
+    def _save_state(self) -> Callable[[], None]:
+        """Return a function that undoes what a user's Python in a plan changes from now on."""
+        return lambda: None
 
     def _placement(self, cached: CachedPlan, values: Sequence[Any]) -> Placement:
         latest = self._latest.get(cached)

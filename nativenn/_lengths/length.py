@@ -23,6 +23,8 @@ class Scope(Protocol):
 
     def fix(self, length: "Length") -> Any: ...
 
+    def readings_before(self, symbols: int) -> int: ...
+
 
 def _operand(value: object) -> object:
     """Return a number that keeps a formula free, or else ``None``."""
@@ -81,7 +83,7 @@ class Length:
     ) -> None:
         self.scope, self.value = scope, value
         self.formula = formula
-        """``("axis", number)`` for a free axis, or else an operator with its operands."""
+        """``("axis", number)`` or ``("read", number)``, or else an operator with its operands."""
         self._index = index
         self._symbols = symbols
 

@@ -25,6 +25,13 @@ def symbols_in(value: object) -> int:
     return symbols
 
 
+def comes_from_values(value: object) -> bool:
+    """Say whether ``value`` holds a length that is known only once a plan has read a tensor."""
+    if isinstance(value, Length):
+        return value.scope.readings_before(value._symbols) > 0
+    return any(comes_from_values(part) for part in _parts(value) if type(part) not in _PLAIN)
+
+
 def evaluated(value: _Nested, values: Sequence[Any]) -> _Nested:
     """Return ``value`` with a number for each length, given `LengthScope.evaluate`'s ``values``."""
     if isinstance(value, Length):

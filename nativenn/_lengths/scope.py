@@ -55,6 +55,39 @@ class _Step(NamedTuple):
     right: int
 
 
+def _follow(steps: list[_Step], values: list[Any]) -> bool:
+    """Compute these steps' results in ``values``, and say whether their conditions hold."""
+    try:
+        for result, function, left, right in steps:
+            value = function(values[left], values[right])
+            if result is not None:
+                values[result] = value
+            elif not value:
+                return False
+    except (ArithmeticError, ValueError):
+        return False  # A new trace gives the error its place in the user's code.
+    return True
+
+
+class Reading(NamedTuple):
+    """Lengths that a plan reads from a tensor's values while it runs."""
+
+    key: Hashable
+    """What names the same reading in another trace of the function."""
+    places: range
+    first_bit: int
+    """The symbol of its first length. Those of the others follow."""
+    steps: list[_Step]
+    """The formulas and conditions that depend on it, and on no later one."""
+
+    def enter(self, numbers: Sequence[Any], values: list[Any]) -> bool:
+        """Put these numbers and their formulas in ``values``, unless they break a condition."""
+        if len(numbers) != len(self.places):
+            return False
+        values[self.places.start : self.places.stop] = numbers
+        return _follow(self.steps, values)
+
+
 class LengthScope:
     """Makes the lengths of a trace, and then finds their values for other shapes.
 
@@ -77,6 +110,23 @@ class LengthScope:
         self._answers: dict[Hashable, tuple[bool, Condition | None]] = {}
         self.axes = [self._new(n, ("axis", i), 1 << i, None) for i, n in enumerate(values)]
         self._non_negative.update(range(len(values)))
+        self.readings: list[Reading] = []
+        self._readings_by_bit_length = [0] * (len(values) + 1)
+
+    def read(self, key: Hashable, numbers: Sequence[Any], signed: bool) -> list[Any]:
+        """Return a new length for each of these present values, which come from a tensor."""
+        start, first_bit = len(self._values), 1 << len(self._readings_by_bit_length) - 1
+        self.readings.append(Reading(key, range(start, start + len(numbers)), first_bit, []))
+        self._readings_by_bit_length += [len(self.readings)] * len(numbers)
+        if not signed:
+            self._non_negative.update(self.readings[-1].places)
+        return [
+            self._new(n, ("read", start + i), first_bit << i, None) for i, n in enumerate(numbers)
+        ]
+
+    def readings_before(self, symbols: int) -> int:
+        """Return how many readings must have been made for these symbols to be known."""
+        return self._readings_by_bit_length[symbols.bit_length()]
 
     def close(self) -> None:
         """End the trace."""
@@ -84,21 +134,15 @@ class LengthScope:
         self._lengths, self._answers, self._polynomials = {}, {}, {}
 
     def evaluate(self, axes: Sequence[int]) -> list[Any] | None:
-        """Return every length's value for other free axes, unless they break a condition."""
+        """Return the lengths' values for other free axes, unless those break a condition.
+
+        What depends on a reading is left to `Reading.enter`.
+        """
         for axis, value in self._fixed.items():
             if axes[axis] != value:
                 return None
         values = [*axes, *self._values[len(axes) :]]
-        try:
-            for result, function, left, right in self._steps:
-                value = function(values[left], values[right])
-                if result is not None:
-                    values[result] = value
-                elif not value:
-                    return None
-        except (ArithmeticError, ValueError):
-            return None  # A new trace gives the error its place in the user's code.
-        return values
+        return values if _follow(self._steps, values) else None
 
     def compute(self, op: str, a: Number, b: Number) -> Number:
         """Return ``a op b``, of which at least one is a length of this scope."""
@@ -175,17 +219,18 @@ class LengthScope:
             # Which of the two it is decides the type, so no one formula serves both.
             return a if self.compare("<=" if op == "min" else ">=", a, b) else b
         polynomial = None if p is None or q is None else self._simplified(op, p, q)
+        symbols = getattr(a, "_symbols", 0) | getattr(b, "_symbols", 0)
         if polynomial is not None:
             if polynomial.keys() <= {()}:
                 return polynomial.get((), 0)
             known = self._lengths.get(frozenset(polynomial.items()))
-            if known is not None:
+            # A reading may have cancelled out of an equal formula, which still has to wait for it.
+            if isinstance(known, Length) and not (known._symbols & ~symbols) >> len(self.axes):
                 return known
-        symbols = getattr(a, "_symbols", 0) | getattr(b, "_symbols", 0)
         left, right = self._place(a), self._place(b)
         formula = (op, a) if op == "floor" else (op, a, b)
         length = self._new(value, formula, symbols, polynomial)
-        self._steps.append(_Step(length._index, _OPERATORS[op], left, right))
+        self._steps_for(symbols).append(_Step(length._index, _OPERATORS[op], left, right))
         if p is not None and q is not None and self._is_never_negative(op, p, q):
             self._non_negative.add(length._index)
         return length
@@ -229,9 +274,14 @@ class LengthScope:
         if op == "==" and isinstance(a, Length) and a._index < len(self.axes) and type(b) is int:
             self._fixed[a._index] = b
         else:
-            self._steps.append(_Step(None, _OPERATORS[op], self._place(a), self._place(b)))
+            steps = self._steps_for(getattr(a, "_symbols", 0) | getattr(b, "_symbols", 0))
+            steps.append(_Step(None, _OPERATORS[op], self._place(a), self._place(b)))
         self.conditions.append(Condition(op, a, b, users_line(), fixes))
         return self.conditions[-1]
+
+    def _steps_for(self, symbols: int) -> list[_Step]:
+        count = self.readings_before(symbols)
+        return self.readings[count - 1].steps if count else self._steps
 
     def _new(
         self, value: Any, formula: tuple[Any, ...], symbols: int, polynomial: Polynomial | None

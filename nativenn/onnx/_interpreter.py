@@ -13,7 +13,7 @@ from nativenn._graph.node import Origin
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn.onnx import _patterns
-from nativenn.onnx._description import Description, Node, walk, widened
+from nativenn.onnx._description import Description, Node, Port, walk, widened
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._matching import Match, Matcher
 from nativenn.onnx._operators import OPERATORS
@@ -23,28 +23,38 @@ from nativenn.onnx._shape_arithmetic import on_lengths
 
 # An operator runs at once on arrays up to this size, such as shapes. Larger ones are traced.
 _SMALL = 64
+_SHAPE_ENTRIES = 16
 _NOT_DATA = ("known", "outline", "unconverted")
 
 
 def deciding(description: Description) -> set[str]:
-    """Name the values that decide a shape or an `If`, and so must be known while it is traced.
+    """Name the values that decide a shape or an `If`, and are known while the graph is traced.
 
-    A condition that depends on a float input is left out: both of its branches are computed.
+    A shape that follows from the values of an input is left out, since the plan reads it when it
+    runs. So is a condition that follows from a float input.
     """
     nodes = list(walk(description.nodes))
-    from_floats = {port.name for port in description.inputs if widened(port.dtype).kind == "f"}
-    for node in nodes:
-        if not from_floats.isdisjoint(_read(node)):
-            from_floats.update(node.outputs)
+    from_inputs = _following(nodes, description.inputs)
+    floats = [port for port in description.inputs if widened(port.dtype).kind == "f"]
+    from_floats = _following(nodes, floats)
     needed: set[str] = set()
     for node in reversed(nodes):
         roles = zip(node.inputs, OPERATORS[node.op].roles, strict=False)
-        needed.update(name for name, role in roles if role == "known")
+        needed.update(name for name, role in roles if role == "known" and name not in from_inputs)
         if node.op == "If" and node.inputs[0] not in from_floats:
             needed.add(node.inputs[0])
         if not needed.isdisjoint(filter(None, node.outputs)):
             needed.update(_read(node))
     return needed
+
+
+def _following(nodes: Sequence[Node], inputs: Sequence[Port]) -> set[str]:
+    """Name the values that follow from the elements of these inputs."""
+    names = {port.name for port in inputs}
+    for node in nodes:
+        if not names.isdisjoint(_read(node)):
+            names.update(filter(None, node.outputs))
+    return names
 
 
 def _read(node: Node) -> list[str]:
@@ -146,6 +156,7 @@ def _apply(node: Node, step: _Step, values: dict[str, Any], run: Run) -> None:
     for i in step.known:
         operands[i] = run.known(operands[i])
     data = [operands[i] for i in step.data]
+    given = list(operands)
     is_small = not any(type(x) is Tensor or x.size > _SMALL for x in data)
     results = None
     if is_small and LengthArray in map(type, data):
@@ -162,6 +173,24 @@ def _apply(node: Node, step: _Step, values: dict[str, Any], run: Run) -> None:
     for name, y in zip(node.outputs, results, strict=False):
         if name:
             values[name] = y if type(y) in (Tensor, LengthArray) else np.asarray(y)
+    if data and not step.inner and all(map(_is_like_a_shape, data)):
+        for name in filter(None, node.outputs):
+            y = values.get(name)
+            if type(y) is Tensor and not any(y is x for x in data):
+                run.recipes.setdefault(y, partial(_from_known, node, step, given, name))
+
+
+def _is_like_a_shape(x: Any) -> bool:
+    return x.dtype.kind != "f" and type(x.size) is int and x.size <= _SHAPE_ENTRIES
+
+
+def _from_known(node: Node, step: _Step, operands: list[Any], name: str) -> Any:
+    """Return the result of this name again, from operands that are all known."""
+    run = RUN.get()
+    known = [run.known(x) if i in step.data else x for i, x in enumerate(operands)]
+    values = dict(zip(node.inputs, known, strict=True))
+    _apply(node, step, values, run)
+    return values[name]
 
 
 def _call(node: Node, step: _Step, operands: list[Any], values: dict[str, Any], run: Run) -> Any:

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nativenn import nn
 from nativenn._arguments import converted, real_array
-from nativenn._graph.node import INPUT
+from nativenn._graph.node import INPUT, READ
 from nativenn._graph.plan import Plan
 from nativenn._graph.replay import Replay
 from nativenn._graph.tensor import Tensor
@@ -25,17 +25,6 @@ from nativenn.onnx._inputs import GraphInputs, check_names, check_shape, unwrap_
 from nativenn.onnx._values import OrtValue
 
 _LARGE = 2**18  # elements, whose copy costs more than binding a kernel to another array
-
-
-class _Result(NamedTuple):
-    value: Tensor
-    declared: np.dtype[Any]
-
-
-class _Interface(NamedTuple):
-    results: list[_Result]
-    borrowed_inputs: list[int]
-    """The inputs that kernels read where they are."""
 
 
 class Runner:
@@ -75,24 +64,23 @@ class Runner:
             if replay is None:
                 replay = space.bind(names, shapes, partial(self._plan, names))
             space.runtime.batch = next(self._runs)
-            return _answer(model.backend, replay, arrays)
+            return _answer(replay, arrays)
         finally:
             model._idle.append(space)
 
     def _plan(self, names: tuple[str, ...], shapes: Shapes) -> Plan:
         for port, shape in zip(self.inputs, shapes, strict=True):
             check_shape("run", port, tuple(shape))
-        network, results = self.model._network, []
+        network, types = self.model._network, []
         try:
             with network.tracing(shapes) as traced:
-                outputs = traced.output
+                outputs, knows_shapes = traced.output, not current().graph.has(READ)
                 for i, name in enumerate(names):
                     t = outputs[name] if isinstance(outputs, dict) else outputs
-                    declared = declared_type(self.outputs[name].dtype or t.dtype.name)
-                    results.append(_Result(t, declared))
-                    current().output(("y", i), t, external=self._is_borrowed(t))
-                interface = _Interface(results, self._borrow_inputs(current()))
-                return network.preparation.plan(current().graph, interface)
+                    types.append(declared_type(self.outputs[name].dtype or t.dtype.name))
+                    current().output(("y", i), t, external=knows_shapes and self._is_borrowed(t))
+                self._borrow_inputs(current())
+                return network.preparation.plan(current().graph, types)
         except UnsupportedModel:
             raise
         except ValueError as error:
@@ -106,41 +94,31 @@ class Runner:
         """
         return (self._is_heavy and isinstance(t.size, Length)) or t.size >= _LARGE
 
-    def _borrow_inputs(self, trace: Trace) -> list[int]:
-        """Make the large inputs external, if they need no conversion, and return their numbers."""
-        borrowed = []
+    def _borrow_inputs(self, trace: Trace) -> None:
+        """Make the large inputs external, if they need no conversion."""
         for place, node in enumerate(trace.graph):
             if node.op is not INPUT or node.options["port"][0] != "x":
                 continue
             (t,), i = node.outputs, node.options["port"][1]
             if t.dtype.kind == "f" and t.dtype == self.inputs[i].dtype and self._is_borrowed(t):
                 trace.graph[place] = replace(node, options={**node.options, "external": True})
-                borrowed.append(i)
-        return borrowed
 
 
-def _answer(backend: Any, replay: Replay, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+def _answer(replay: Replay, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
     """Run a plan. A large result is computed in the array that the caller gets."""
-    small, borrowed = replay.ports["y"], replay.borrowed
-    results, borrowed_inputs = replay.interface
     try:
-        for i in borrowed_inputs:
-            x = arrays[i]
-            is_plain = x.flags.c_contiguous and x.flags.aligned
-            borrowed["x", i] = backend.asarray(x if is_plain else x.copy())
-        for i, result in enumerate(results):
-            if i not in small:
-                borrowed["y", i] = replay.allocate(backend, result.value)
+        replay.allocate("y")
         replay.feed("x", arrays)
         replay.run()
+        small, borrowed = replay.ports["y"], replay.borrowed
         return [
             replay.to_numpy(small[i] if i in small else borrowed["y", i]).astype(
                 dtype, copy=i in small
             )
-            for i, (_, dtype) in enumerate(results)
+            for i, dtype in enumerate(replay.interface)
         ]
     finally:
-        if borrowed:
+        if replay.borrowed:
             replay.release()
 
 

@@ -53,6 +53,7 @@ from nativenn.ops._random import dropout, random_normal, random_uniform
 from nativenn.ops._reduction import argmax, cumsum, logsumexp, max, mean, min, sum, var
 from nativenn.ops._resample import interpolate
 from nativenn.ops._sample_norm import group_norm, layer_norm, rms_norm
+from nativenn.ops._selection import nonzero, repeat
 from nativenn.ops._softmax import log_softmax, softmax
 from nativenn.ops._trigonometry import (
     acos,
@@ -121,12 +122,14 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "nonzero",
     "ones",
     "ones_like",
     "pad",
     "random_normal",
     "random_uniform",
     "relu",
+    "repeat",
     "reshape",
     "rms_norm",
     "round",

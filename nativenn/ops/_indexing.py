@@ -17,12 +17,12 @@ from nativenn._arguments import (
     subscript,
 )
 from nativenn._graph.node import Gradients, Node
-from nativenn._graph.tensor import Axes, Spec, Tensor
+from nativenn._graph.tensor import FUNCTIONS, Axes, Spec, Tensor
 from nativenn._graph.trace import operation, recorded
 from nativenn._lengths import Length
 from nativenn._lengths.sameness import same, same_shape
 from nativenn.ops._arithmetic import where
-from nativenn.ops._base import Operand, numpy, passing, public, tensor
+from nativenn.ops._base import Operand, numpy, passing, present_array, public, tensor
 from nativenn.ops._movement import axes_of
 from nativenn.ops._quantized import quantized_take
 from nativenn.ops._slices import Part, from_front, part_of
@@ -79,7 +79,7 @@ def positions(op: str, indices: Operand, length: int, lowest: int | None = None)
         indices = np.zeros(0, INT64)
     indices = tensor(op, indices)
     if indices.dtype.kind not in "iu":
-        hint = "; for a mask, write ops.where" if indices.dtype.kind == "b" else ""
+        hint = "; for a mask, write x[mask]" if indices.dtype.kind == "b" else ""
         raise TypeError(f"{op}: the indices are {indices.dtype}, but must be integers{hint}")
     lowest = -length if lowest is None else lowest
     return in_range(f"{op}: index", indices, length, "an axis of length {length}", lowest)
@@ -185,8 +185,11 @@ def _flat_positions(indices: NDArray[Any], shape: Shape, axis: int) -> NDArray[A
 
 @public
 def index(x: Tensor, key: Any) -> Tensor:
-    """Return ``x[key]``, for integers, slices, ``None``, ``...`` and one integer tensor."""
+    """Return ``x[key]``, for integers, slices, ``None``, ``...`` and one tensor or mask."""
     given = key if isinstance(key, tuple) else (key,)
+    masks = [i for i, entry in enumerate(given) if _is_mask(entry)]
+    if masks:
+        x, given = _with_mask_as_indices(x, given, masks[0])
     entries = _spelled_out(given, x.shape)
     picks: list[tuple[int, Operand]] = []
     for i, entry in enumerate(entries):
@@ -209,6 +212,34 @@ def index(x: Tensor, key: Any) -> Tensor:
         return result
     own = range(axis, axis + indices.ndim)
     return result.transpose([*own, *(i for i in range(result.ndim) if i not in own)])
+
+
+def _is_mask(entry: Any) -> bool:
+    if isinstance(entry, (list, tuple)):
+        entry = present_array("index", entry)
+    return isinstance(entry, bool) or getattr(entry, "dtype", None) == np.dtype(bool)
+
+
+def _with_mask_as_indices(
+    x: Tensor, key: tuple[Any, ...], place: int
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """Join the axes that the mask at ``place`` covers, and index them where it is true."""
+    mask = key[place] if isinstance(key[place], Tensor) else np.asarray(key[place])
+    before, after = key[:place], key[place + 1 :]
+    if any(entry is ... for entry in before):
+        first = x.ndim - mask.ndim - sum(entry is not None for entry in after)
+    else:
+        first = sum(entry is not None for entry in before)
+    last = first + mask.ndim
+    if first < 0 or x.shape[first:last] != mask.shape:
+        raise IndexError(
+            f"index: a mask of shape {mask.shape} does not match the axes that it stands for in "
+            f"shape {x.shape}"
+        )
+    flat = mask.reshape(mask.size)
+    (indices,) = FUNCTIONS["nonzero"](flat) if isinstance(flat, Tensor) else flat.nonzero()
+    joined = x.reshape((*x.shape[:first], math.prod(x.shape[first:last]), *x.shape[last:]))
+    return joined, (*before, indices, *after)
 
 
 def _is_integer(entry: Any) -> bool:

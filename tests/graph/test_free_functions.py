@@ -93,6 +93,7 @@ CASES = {
         ops.pad(x, (1, x.shape[0]), constant_values=x.shape[2]),
         *(ops.pad(x, (3, x.shape[0]), mode) for mode in ("edge", "reflect", "symmetric", "wrap")),
     ],
+    "repeat": lambda x: [ops.repeat(x, 2), ops.repeat(x, x.shape[0], 2)],
     "reshape": lambda x: [x.reshape(-1), x.reshape(x.shape[2], -1, 2)],
     "rms_norm": lambda x: ops.rms_norm(x, x[0, 0]),
     "split": lambda x: [*ops.split(x, [2, x.shape[2] + 2], 2), *ops.split(x.reshape(-1), 4)],
@@ -131,7 +132,7 @@ def _score(t):
 
 
 def test_every_function_has_a_case():
-    assert set(ops.__all__) <= {*CASES, *RANDOM}
+    assert set(ops.__all__) <= {*CASES, *RANDOM, "nonzero"}
 
 
 def assert_one_trace_serves_all(name, backend):

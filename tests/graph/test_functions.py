@@ -217,7 +217,7 @@ def test_a_function_runs_at_once_on_arrays():
         ),
         (lambda x: x[2], IndexError, r"2 is outside axis 0 of shape \(2, 3\)"),
         (lambda x: x[0, 0, 0], IndexError, "too many"),
-        (lambda x: x[x > 0], TypeError, "write ops.where"),
+        (lambda x: ops.take(x, x > 0), TypeError, "for a mask"),
         (lambda x: x[[0], [1]], TypeError, "take_along_axis"),
         (lambda x: x[: ops.argmax(x)], TypeError, "must be integers"),
         (lambda x: x & x, TypeError, "bitwise_and: .*float64"),

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from nativenn._graph.lower import Backend, run_now, upload
-from nativenn._graph.node import CONSTANT, INPUT, Graph, Node
+from nativenn._graph.node import CONSTANT, INPUT, READ, Graph, Node
 from nativenn._graph.passes.target import Target
 from nativenn._graph.tensor import PYTHON, Tensor
 from nativenn._lengths import fixed
@@ -49,7 +49,7 @@ def known_value(
             continue
         node = producers[t]
         unknown = [operand for operand in node.reads() if operand not in known]
-        if node.op is INPUT:
+        if node.op in (INPUT, READ):
             return None
         if node.op is CONSTANT:
             known[t] = node.options["array"]

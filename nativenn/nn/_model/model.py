@@ -240,12 +240,11 @@ class Model:
             workspace = self._idle.take()
             try:
                 replay = prediction_replay(self._network, workspace, shapes)
-                return profile(self.backend, replay, [("x", arrays)])
+                return profile(self.backend, replay, arrays)
             finally:
                 self._idle.append(workspace)
         replay = self._copy()._differentiating(shapes, True)
-        ones = [np.ones(*spec) for spec in replay.interface.specs(replay)]
-        found = profile(self.backend, replay, [("x", arrays), ("dy1", ones)])
+        found = profile(self.backend, replay, arrays, backward=True)
         # The model's own plans also know the loss, and the axes that have varied in training.
         lines = dict.fromkeys([*found.fixed_by, *self._training.fixed_by()])
         return replace(found, fixed_by=tuple(lines))

@@ -3,7 +3,7 @@
 import math
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -61,10 +61,22 @@ class ModelWorkspace(Workspace):
             "prepared": lambda find: find(),
         }
         super().__init__(store.backend, finders, plans)
+        self._store = store
+
+    def _save_state(self) -> Callable[[], None]:
+        backend = self._backend
+        saved = [(t, backend.to_numpy(t).copy()) for t in self._store.state.values()]
+
+        def restore() -> None:
+            for tensor, array in saved:
+                backend.load(tensor, array)
+
+        return restore
 
     def fixed_by(self) -> list[str]:
         """Return the lines that fixed a length in any plan that is bound here."""
-        return [line for cached in self._latest for line in cached.fixed_by]
+        segmented = self._segment_arenas.bound if self._segment_arenas else ()
+        return [line for cached in (*self._latest, *segmented) for line in cached.fixed_by]
 
 
 @dataclass
@@ -208,6 +220,8 @@ class Network:
         most_nodes = sys.maxsize if rng is None else MAX_OPERATIONS
         with tracing(store.dtype, store.backend, most_nodes, winograd=store.winograd) as trace:
             trace.recorder = recorder
+            if rng is None:
+                trace.planner = self.preparation.plan
             tracer = Tracer(training=training, backward=backward, frozen=store.frozen, rng=rng)
             traced = self._trace_layers(Scope(tracer, self.root), shapes)
             tracer.store_updates()

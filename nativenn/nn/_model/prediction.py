@@ -70,20 +70,22 @@ def _predict_in_batches(
 ) -> Any:
     results: list[NDArray[Any]] = []
     previous: Shapes = ()
+    checked: Replay | None = None
     for i, batch in enumerate(table.chunks(size)):
         arrays, shapes = network.inputs.arrange(op, batch)
         if shapes != previous:
             _check_same_samples(op, network, previous or shapes, shapes)
             previous = shapes
-            replay = prediction_replay(network, workspace, shapes, features)
-            outputs: Outputs = replay.interface
-            specs = outputs.specs(replay)
-            if not results:
-                results = [np.empty((table.count, *t.shape[1:]), t.dtype) for t in specs]
-            _check_joinable(op, specs, results, samples=shapes[0][0])
+        replay = prediction_replay(network, workspace, shapes, features)
         workspace.runtime.batch = i
         replay.feed("x", arrays)
         replay.run()
+        if replay is not checked:
+            outputs: Outputs = replay.interface
+            specs, checked = outputs.specs(replay), replay
+            if not results:
+                results = [np.empty((table.count, *t.shape[1:]), t.dtype) for t in specs]
+            _check_joinable(op, specs, results, samples=shapes[0][0])
         for number, t in replay.ports["y"].items():
             results[number][i * size : (i + 1) * size] = replay.to_numpy(t)
     return unflatten(outputs.structure, results)
@@ -118,9 +120,14 @@ def _empty_outputs(
     for name, column in table.columns.items():
         sample = tuple(getattr(column.data, "shape", ()))[1:] or built_for.get(name, ())
         arrays[name] = np.empty((0, *(1 if length is None else length for length in sample)))
-    _, shapes = inputs.arrange(op, arrays if table.named else arrays[""])
+    given, shapes = inputs.arrange(op, arrays if table.named else arrays[""])
     one_sample = tuple((1, *shape[1:]) for shape in shapes)
     replay = prediction_replay(network, workspace, one_sample, features)
+    if replay.placement.cached.lengths.readings:  # Only a run finds the lengths.
+        replay.feed(
+            "x", [np.zeros(shape, x.dtype) for shape, x in zip(one_sample, given, strict=True)]
+        )
+        replay.run()
     outputs: Outputs = replay.interface
     empty = [np.empty((0, *t.shape[1:]), t.dtype) for t in outputs.specs(replay)]
     return unflatten(outputs.structure, empty)

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from nativenn._arguments import Shape
 from nativenn._dispatch.chain import runner_of
 from nativenn._dispatch.kernel_call import BoundCall
@@ -95,11 +97,16 @@ def _table(lines: Sequence[Sequence[str]], alignments: str) -> str:
     )
 
 
-def profile(backend: Backend, replay: Replay, feeds: list[tuple[str, list[Any]]]) -> Profile:
+def profile(backend: Backend, replay: Replay, x: list[Any], backward: bool = False) -> Profile:
     """Time each kernel within whole passes, where it finds the caches as it usually does.
 
-    ``feeds`` has the group and the arrays of each stage's inputs.
+    A first run finds any lengths that come from values.
     """
+    replay.feed("x", x)
+    replay.run()
+    feeds = [("x", x)]
+    if backward:
+        feeds.append(("dy1", [np.ones(*spec) for spec in replay.interface.specs(replay)]))
     kernels = [(node, calls) for node, calls in replay.kernels if node.stage < len(feeds)]
     times: dict[Node, list[float]] = defaultdict(list)
     deadline = time.perf_counter() + _SECONDS

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from nativenn._arguments import Shape
 from nativenn._dispatch.registry import get_backend
 from nativenn._graph.gradients import downstream
-from nativenn._graph.node import CONSTANT, INPUT, Graph, Node
+from nativenn._graph.node import CONSTANT, INPUT, READ, Graph, Node
 from nativenn._graph.passes.constant_folding import known_value
 from nativenn._graph.tensor import Tensor
 from nativenn._lengths import larger, symbols_in
@@ -129,6 +129,8 @@ class _Proof:
         self._rows: dict[Tensor | None, _Rows] = dict.fromkeys(first.inputs, _Rows(0, 1))
 
     def holds(self) -> bool:
+        if self._first.graph.has(READ):  # Any row may bear on a length that comes from values.
+            return False
         steps, others = _needed_steps(self._first), _needed_steps(self._second)
         outputs = self._first.outputs
         try:

@@ -10,6 +10,7 @@ from nativenn._graph.replay import Replay
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import current
 from nativenn._graph.trees import flatten, unflatten
+from nativenn._lengths import comes_from_values
 from nativenn.nn._layers.opaque import private_copy
 from nativenn.nn._model.data import Batch, as_batch
 from nativenn.nn._model.network import (
@@ -103,6 +104,9 @@ class _BuiltInObjective(Objective):
     def __init__(self, loss: BuiltInLoss, output: object, y: Spec, is_weighted: bool) -> None:
         self.loss, self._is_traced = loss, _is_traced(loss)
         self._check, self._target = loss._target_check(y, _output_shape(loss, spec_of(output)))
+        if comes_from_values(self._target.shape):
+            shape = _in_lengths_of(y.shape, self._target.shape)
+            self._target = Spec(shape, self._target.dtype)
         self._factor_shapes = loss._factor_shapes(self._target, is_weighted)
         self._count = None if self._factor_shapes else loss._count(self._target)
 
@@ -120,6 +124,17 @@ class _BuiltInObjective(Objective):
             return target
         factors = enumerate(self._factor_shapes, 1)
         return [target, *(_target_input(i, shape, False) for i, shape in factors)]
+
+
+def _in_lengths_of(given: Shape, checked: Shape) -> Shape:
+    """Return the shape of checked targets in lengths that are known when those are fed.
+
+    Checking only adds a last axis of length 1, or drops one such axis.
+    """
+    if len(given) <= len(checked):
+        return given + (1,) * (len(checked) - len(given))
+    shorter = (given[:i] + given[i + 1 :] for i, n in enumerate(given) if n == 1)
+    return next(shape for shape in shorter if shape == checked)
 
 
 def _target_input(number: int, shape: Shape, as_integers: bool) -> Tensor:
@@ -175,6 +190,10 @@ def load_batch(
     if replay is None:
         make = partial(_plan, op, network, loss, batch, training)
         replay = workspace.bind(key, shapes, make, network.frees_batch)
+        if replay.plan.is_partial:  # Only a custom loss reads targets, and takes them unchecked.
+            replay.feed("x", inputs)
+            replay.feed("target", flatten(y)[0])
+            replay.complete()
     y, targets, divisor, weight = replay.interface.prepare(replay, y, weights)
     replay.feed("x", inputs)
     replay.feed("target", targets)

@@ -10,6 +10,7 @@ from itertools import islice
 import numpy as np
 
 from nativenn._frames import line_that_raised
+from nativenn._graph.reading import reading_into
 from nativenn._graph.trees import flatten
 from nativenn._lengths import present
 from nativenn.onnx._description import Branch, Description, Node, Port
@@ -73,7 +74,8 @@ class _Explorer:
         lengths, has_run = ExportScope(values, answers, self._numbering), False
         recorder, shapes = Recorder(lengths), self._axes.shapes(lengths.axes)
         try:
-            with self._axes.model._network.tracing(shapes, recorder) as traced:
+            network = self._axes.model._network
+            with reading_into(lengths, {}), network.tracing(shapes, recorder) as traced:
                 has_run = True
                 steps = recorder.needed(flatten(traced.output)[0])
             if lengths.fixes:
@@ -166,7 +168,10 @@ class _Explorer:
         try:
             condition = b.comparison(decision.op, decision.left, decision.right)
         except NoFormula:
-            raise self._refusal(decision, "an imported graph decides that length") from None
+            raise ValueError(
+                f"export: {decision.line} branches on a length that values or an imported graph "
+                "decide, which a file cannot do; write ops.where or ops.cond"
+            ) from None
         names = tuple(port.name for port in yes.outputs)
         sides = {"then_branch": _branch(b, yes), "else_branch": _branch(b, no)}
         return Description(

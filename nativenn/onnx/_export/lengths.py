@@ -125,6 +125,10 @@ class ExportScope(LengthScope):
         self._non_negative.add(length._index)
         return length
 
+    def read(self, key: Hashable, numbers: Sequence[Any], signed: bool) -> list[Any]:
+        """A file finds a length that comes from values in the shape of the step's result."""
+        return list(map(self.measured, numbers))
+
     def would_answer(self, axes: Sequence[int], answers: Answers) -> bool:
         """Say whether other lengths of the free axes would give these answers."""
         values = [*axes, *self._values[len(axes) :]]

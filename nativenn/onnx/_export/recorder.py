@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import Shape
-from nativenn._graph.node import INPUT, Node
+from nativenn._graph.node import INPUT, READ, Node
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn._graph.trees import flatten, mapped
@@ -78,7 +78,9 @@ class Recorder:
                     t.shape = tuple(shape)
             elif name == "onnx_graph":
                 program, tensors = given
-                if lengths.fixes[fixes:] or any(n.branches() for n in program.description.nodes):
+                reads = any(node.op is READ for node in trace.graph[start:])
+                branches = any(node.branches() for node in program.description.nodes)
+                if lengths.fixes[fixes:] or reads or branches:
                     del lengths.fixes[fixes:]
                     self._measure(results, program.description, tensors)
         step = Step(name, given, {}, results, trace.origin.layer, len(trace.graph) - 1)

@@ -15,6 +15,7 @@ from nativenn.onnx._operators import (  # noqa: F401 (each fills in its rows)
     recurrent,
     reductions,
     resize,
+    selection,
     signals,
     windows,
 )

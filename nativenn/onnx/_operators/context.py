@@ -1,5 +1,6 @@
 """What the operators share while a graph is traced: its float type, known values, and limits."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,22 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._graph.node import CONSTANT, INPUT, Node
+from nativenn._graph.node import CONSTANT, INPUT, READ, Node
 from nativenn._graph.passes.constant_folding import known_value
+from nativenn._graph.reading import Measured, read
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
-from nativenn._lengths import Length, larger, present
+from nativenn._lengths import Length, comes_from_values, larger, present
 from nativenn.onnx._description import widened
 from nativenn.onnx._errors import UnsupportedModel
-from nativenn.onnx._operators.length_arrays import LengthArray
+from nativenn.onnx._operators.length_arrays import LengthArray, array_of
 from nativenn.ops._base import as_constant
 
 # A value may have this many elements, or `GROWTH` times as many as the inputs and weights have.
 ELEMENTS, GROWTH = 2**26, 1024
 # All values together may have this many times more.
 TOGETHER = 8
-# An input whose values are part of a plan's key may have this many elements.
+# A value that decides a shape, or an input that decides an `If`, may have this many elements.
 MAX_DECIDING = 4096
+# A trace guesses such a value's entries until a run has read them. Most are lengths or scales.
+_GUESSES = {"i": 64, "u": 64, "f": 1.0, "b": 0}
 
 
 class Run:
@@ -37,6 +41,8 @@ class Run:
         self._free_counts = Counter[int]()
         self._counted = len(self._trace.graph)
         self._known: dict[Tensor, NDArray[Any]] = {}
+        self.recipes: dict[Tensor, Callable[[], Any]] = {}
+        """For a tensor of a few integers, what computes it again from `known` operands."""
         self._made: dict[object, dict[Tensor, Any]] = {}
 
     def type_for(self, declared: str) -> np.dtype[Any]:
@@ -92,14 +98,12 @@ class Run:
         return known_value(value, self._trace.producers, self._known, self._trace.backend)
 
     def known(self, value: Any) -> Any:
-        """Return a value that decides a shape as a `Known` one."""
+        """Return a value that decides a shape as a `Known` one.
+
+        If it comes from values, the plan reads it when it runs, and its entries are lengths.
+        """
         array = self.decided(value)
-        if array is None:
-            raise UnsupportedModel(
-                "a shape depends on the values of an input, which works only for inputs of at most "
-                f"{MAX_DECIDING:,} elements that are given as arrays"
-            )
-        return array
+        return self.once(_as_lengths, value) if array is None else array
 
     def afford(self, elements: int, what: str = "it") -> None:
         """Refuse a value past the limits, before any memory is taken for it."""
@@ -138,12 +142,35 @@ def _check_limits(what: str, elements: int, spent: int, most: int) -> None:
         )
 
 
+def _as_lengths(t: Tensor) -> Any:
+    """Read as little as will do, so that the entries of a shape that are known stay so."""
+    run = RUN.get()
+    if t in run.recipes:
+        remade = run.recipes[t]()
+        if type(remade) is not Tensor:
+            return remade
+    if t.size > MAX_DECIDING:
+        raise UnsupportedModel(
+            f"a value of {present(t.size):,} elements decides a shape, but {MAX_DECIDING:,} work"
+        )
+    shape = tuple(map(int, t.shape))
+    guesses = [_GUESSES[t.dtype.kind]] * math.prod(shape)
+    lengths = read("a shape", _entries, [t], guesses, signed=True)[0] if guesses else []
+    return array_of(lengths, shape, t.dtype)
+
+
+def _entries(array: NDArray[Any]) -> Measured:
+    if array.dtype.kind == "f" and np.isnan(array).any():
+        raise ValueError("a value that decides a shape is NaN")
+    return Measured((array.astype(int) if array.dtype == bool else array).reshape(-1).tolist())
+
+
 def _is_input(node: Node) -> bool:
-    return node.op is INPUT
+    return node.op in (INPUT, READ) or comes_from_values(node.options)
 
 
 def _varies(node: Node) -> bool:
-    return node.op is INPUT or node.depends_on_lengths()
+    return node.op in (INPUT, READ) or node.depends_on_lengths()
 
 
 RUN: ContextVar[Run] = ContextVar("run")
