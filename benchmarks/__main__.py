@@ -12,6 +12,7 @@ import nativenn
 from benchmarks import (
     callers,
     contention,
+    embeddings,
     estimators,
     layering,
     lengths,
@@ -103,6 +104,7 @@ MODULES = {
     "onnx": onnx_shapes,
     "quantized": quantized,
     "qfiles": quantized_files,
+    "embeddings": embeddings,
     "process": process,
     "contention": contention,
     "callers": callers,

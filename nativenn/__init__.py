@@ -33,6 +33,7 @@ _SUBPACKAGES = (
     "ops",
     "optim",
     "sklearn",
+    "text",
     "traits",
 )
 _LAZY_NAMES = {

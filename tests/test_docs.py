@@ -22,8 +22,10 @@ OPTIONAL = {
     "onnxruntime",
     "pandas",
     "sklearn",
+    "tokenizers",
     "torch",
 }
+NEEDS = {"text": "tokenizers"}
 FENCE = re.compile(r"^ *```(?P<language>\w*).*\n(?P<code>(?:.*\n)*?) *```", re.MULTILINE)
 LINK = re.compile(r"\]\(([^)\s]+)[^)]*\)")
 
@@ -49,7 +51,7 @@ def imports_of(script):
         elif isinstance(node, ast.ImportFrom):
             yield (node.module or "").partition(".")[0]
             if node.module == "nativenn":  # whose `onnx` and `sklearn` need their namesakes
-                yield from (alias.name for alias in node.names)
+                yield from (NEEDS.get(alias.name, alias.name) for alias in node.names)
 
 
 def anchors_of(page):

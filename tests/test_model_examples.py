@@ -4,13 +4,9 @@ import re
 import runpy
 from pathlib import Path
 
-import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
-
-from tests.bounds import assert_within
-from tests.nn.support import PRETRAINED_LOGITS
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 
@@ -36,47 +32,6 @@ def test_fine_tuning_learns_a_head_and_leaves_the_body_alone(download):
     assert tuned.keys() == pretrained.keys()
     for name in tuned.keys() - {"fc.weight", "fc.bias"}:
         assert_array_equal(tuned[name], pretrained[name], err_msg=name)
-
-
-def bert(torch, weights, ids, mask):
-    """Return the token vectors of a BERT with 12 heads, from PyTorch's functions."""
-    f, w = torch.nn.functional, {name: torch.from_numpy(array) for name, array in weights.items()}
-
-    def dense(x, name):
-        return f.linear(x, w[f"{name}.weight"], w[f"{name}.bias"])
-
-    def norm(x, name):
-        scale, shift = (w[f"{name}.LayerNorm.{kind}"] for kind in ("weight", "bias"))
-        return f.layer_norm(x, scale.shape, scale, shift, 1e-12)
-
-    words, places, types = (
-        w[f"embeddings.{kind}_embeddings.weight"] for kind in ("word", "position", "token_type")
-    )
-    x = norm(words[ids] + types[0] + places[: ids.shape[1]], "embeddings")
-    for layer in (f"encoder.layer.{i}" for i in range(6)):
-        q, k, v = (
-            dense(x, f"{layer}.attention.self.{name}").unflatten(2, (12, -1)).transpose(1, 2)
-            for name in ("query", "key", "value")
-        )
-        heads = f.scaled_dot_product_attention(q, k, v, torch.from_numpy(mask)[:, None, None])
-        attended = dense(heads.transpose(1, 2).flatten(2), f"{layer}.attention.output.dense")
-        x = norm(x + attended, f"{layer}.attention.output")
-        hidden = f.gelu(dense(x, f"{layer}.intermediate.dense"))
-        x = norm(x + dense(hidden, f"{layer}.output.dense"), f"{layer}.output")
-    return x.numpy()
-
-
-def test_the_sentence_encoder_matches_pytorch_with_ragged_padding(torch, download, rng):
-    script = example("sentence_encoder.py")
-    weights = download(script["NAME"], "model.safetensors")
-    mask = np.arange(37) < np.array([[37], [3], [20]])
-    ids = rng.integers(1000, 30000, mask.shape) * mask
-    found = script["load"](weights).predict({"ids": ids, "mask": mask})
-    tokens = bert(torch, load_file(weights), ids, mask)
-    assert_within(found["tokens"], tokens, PRETRAINED_LOGITS)
-    means = np.mean(tokens, 1, where=mask[:, :, None])
-    unit = means / np.linalg.norm(means, axis=1, keepdims=True)
-    assert_within(found["sentence"], unit, PRETRAINED_LOGITS)
 
 
 VERSE = "Ein Café, zwei Cafés \N{EN DASH} und drei?\n"

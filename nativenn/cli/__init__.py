@@ -25,6 +25,8 @@ _COMMANDS = {
     "train": "_train_options",
     "predict": "_predict_options",
     "convert": "_convert",
+    "generate": "_generate",
+    "embed": "_embed",
 }
 _BAD_INPUT = (ValueError, TypeError, OSError, MemoryError, ImportError, nativenn.Unsupported)
 

@@ -18,6 +18,7 @@ _PACKAGES = (
     "onnx",
     "pillow",
     "scikit-learn",
+    "tokenizers",
     "torch",
 )
 

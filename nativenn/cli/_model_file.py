@@ -1,16 +1,22 @@
-"""Opening a checkpoint or an ONNX file for a command, and making up a batch for it."""
+"""Opening a model of any kind for a command, and making up a batch for it."""
 
 import argparse
 import itertools
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nativenn._arguments import Shape
+from nativenn._files import expanded
+from nativenn._hub import is_hub_name
+from nativenn.cli._option_types import non_empty
 from nativenn.cli._pixels import USUAL_SIDE
 
 MODELS = ("mlp", "small_cnn", "convnet", "resnet18", "resnet50", "mobilenet_v2")
+FORMATS = ("int8", "int4", "bfloat16", "float16")
 
 # The lengths that are given to the axes that a model leaves free.
 _PREDICTION_BATCH, _TRAINING_BATCH, _LENGTH = 1, 4, 128
@@ -19,7 +25,7 @@ _PREDICTION_BATCH, _TRAINING_BATCH, _LENGTH = 1, 4, 128
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare ``--model``, and the options that describe its batch."""
     add = parser.add_argument
-    add("--model", metavar="FILE", help="use the calls of this checkpoint or ONNX file")
+    add("--model", metavar="FILE", help="use the calls of this checkpoint, ONNX file or text model")
     add(
         "--shape",
         action="append",
@@ -28,6 +34,19 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="the shape of the model's batch, or of one input in it; may be repeated",
     )
     add("--input", metavar="FILE", help="an .npy or .npz with the values of some or all inputs")
+
+
+def add_text_model(parser: argparse.ArgumentParser) -> None:
+    """Declare the model of a command for text, and how it is run."""
+    add = parser.add_argument
+    add("model", type=non_empty, help="a name on the Hugging Face Hub, a folder, or a checkpoint")
+    add(
+        "--weights",
+        choices=FORMATS,
+        metavar="FORMAT",
+        help=f"{', '.join(FORMATS)} (default: as they are stored)",
+    )
+    add("--backend", default="native", metavar="NAME", help="(default: native)")
 
 
 def refuse_without_model(args: argparse.Namespace, *others: str) -> None:
@@ -42,10 +61,18 @@ def is_onnx(path: str) -> bool:
     return path.lower().endswith(".onnx")
 
 
+def is_published(path: str) -> bool:
+    """Say whether a model is given as a folder, or as ``OWNER/NAME`` on the Hugging Face Hub."""
+    return os.path.isdir(expanded(path)) or ("/" in path and is_hub_name(path))
+
+
 def model_files(path: str | None) -> list[str]:
     """Return a model's file, and those that it keeps its weights in."""
     if path is None:
         return []
+    if os.path.isdir(expanded(path)):
+        patterns = "*.safetensors", "*.json", "*.jinja", "*/config.json"
+        return [str(file) for pattern in patterns for file in Path(expanded(path)).glob(pattern)]
     if not is_onnx(path):
         return [path]
     from nativenn.onnx._loading import referenced_files
@@ -54,9 +81,11 @@ def model_files(path: str | None) -> list[str]:
 
 
 def open_model(path: str, backend: Any) -> Any:
-    """Return the model in a file of either kind."""
-    from nativenn import nn, onnx
+    """Return the model in a file of either kind, or a published text model."""
+    from nativenn import models, nn, onnx
 
+    if is_published(path):
+        return models.from_pretrained(path, backend)
     return (onnx.load if is_onnx(path) else nn.load)(path, backend=backend)
 
 

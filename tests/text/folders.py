@@ -65,3 +65,39 @@ def edit_json(path, **changes):
     """Change some settings of a file, which need not exist."""
     old = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps(old | changes))
+
+
+SPECIAL_TOKENS = ["<s>", "</s>", "<|user|>", "<|assistant|>", "<|system|>"]
+TEMPLATE = """{{ bos_token }}{% for message in messages %}
+{{ '<|' + message.role + '|>' + message.content | trim + eos_token }}
+{% endfor %}
+{% if add_generation_prompt %}<|assistant|>{% endif %}"""
+
+
+def byte_tokenizer():
+    """Return a tokenizer with a token for each byte. It starts a text with ``<s>``."""
+    tokenizers = pytest.importorskip("tokenizers")
+    bytewise = tokenizers.pre_tokenizers.ByteLevel
+    words = [*SPECIAL_TOKENS, *sorted(bytewise.alphabet())]
+    model = tokenizers.models.BPE({word: i for i, word in enumerate(words)}, [])
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.pre_tokenizer = bytewise(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 0)]
+    )
+    return tokenizer
+
+
+def add_tokenizer(folder, tokenizer=None, template=TEMPLATE):
+    """Save a tokenizer in a model's folder, and return that of `transformers`."""
+    theirs = pytest.importorskip("transformers").PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer or byte_tokenizer(),
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=template,
+    )
+    theirs.save_pretrained(folder)
+    return theirs

@@ -42,6 +42,8 @@ class Rope:
 
     def _slow_down(self, factor: float, kept: NDArray[np.float64] | float) -> None:
         """Divide the frequencies by ``factor``, but for the share of each that is ``kept``."""
+        if factor < 1:
+            raise ValueError(f"config.json: the rope's factor is {factor}, but must be at least 1")
         self.frequencies = (self.frequencies * (kept + (1 - kept) / factor)).astype(np.float32)
 
     def tables(self, positions: Tensor, dtype: np.dtype[np.floating]) -> tuple[Tensor, Tensor]:

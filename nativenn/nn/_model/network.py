@@ -318,8 +318,14 @@ class Network:
             return Plan(graph, self.store.backend, outputs, repeatable=True)
 
 
+def only_output(output: Any) -> Any:
+    """Take a model's output out of a dict that holds nothing else, such as ``{"logits": y}``."""
+    return next(iter(output.values())) if isinstance(output, dict) and len(output) == 1 else output
+
+
 def spec_of(output: object) -> Spec | None:
     """Return the shape and the type of a model's output, unless it has several."""
+    output = only_output(output)
     return Spec(output.shape, output.dtype) if isinstance(output, Tensor) else None
 
 

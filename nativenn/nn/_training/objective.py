@@ -19,6 +19,7 @@ from nativenn.nn._model.network import (
     Network,
     Outputs,
     Shapes,
+    only_output,
     spec_of,
 )
 from nativenn.nn._training.batches import CheckedBatch, DataSet, RawBatch, check_stream
@@ -215,6 +216,7 @@ def _plan(
         objective: Objective
         if isinstance(loss, BuiltInLoss):
             _one_array(loss, y)
+            traced.output = only_output(traced.output)
             objective = _BuiltInObjective(loss, traced.output, targets[0], weights is not None)
         else:
             objective = Objective(loss, y, targets)

@@ -1,0 +1,39 @@
+"""`text.Embedder` beside sentence-transformers, from strings to vectors."""
+
+from functools import partial
+
+import numpy as np
+
+from benchmarks.quantized import sentences
+from benchmarks.race import assert_agree, paired_ratio
+from benchmarks.report import Figure
+from nativenn import get_backend, text
+from nativenn.bench import measure
+
+NAME = "sentence-transformers/all-MiniLM-L6-v2"
+# The peer sorts its texts by length too, and is timed at whichever size suits it.
+PEER_BATCHES = (32, 128)
+LOWEST_COSINE = 0.995
+
+
+def figures(rounds):
+    from sentence_transformers import SentenceTransformer
+
+    peer = SentenceTransformer(NAME, device="cpu")
+    ours = {"float32": text.Embedder(NAME), "int8": text.Embedder(NAME, weights="int8")}
+    has_vnni = "vnni" in str(get_backend("native").info()).lower()
+    targets = {"float32": 2, "int8": 4 if has_vnni else 2.5}
+    all_texts = list(np.random.default_rng(0).permutation(sentences(1000)))
+    assert len(all_texts) == 1000
+    for count in (1000, 16, 1):
+        texts = [str(sentence) for sentence in all_texts[:count]]
+        wanted = peer.encode(texts)
+        assert_agree("MiniLM's vectors", ours["float32"].encode(texts), wanted)
+        assert (ours["int8"].encode(texts) * wanted).sum(1).min() > LOWEST_COSINE
+        sides = {name: partial(embedder.encode, texts) for name, embedder in ours.items()}
+        peers = {f"{size}": partial(peer.encode, texts, batch_size=size) for size in PEER_BATCHES}
+        timings = measure(sides | peers, rounds=rounds)
+        for name in ours:
+            ratio = min(paired_ratio(timings[side], timings[name]) for side in peers)
+            title = f"MiniLM in {name} on {count:,} of the sentences, against sentence-transformers"
+            yield Figure(title, ratio, targets[name] if count == 1000 else None)
