@@ -52,5 +52,5 @@ def _result_types(node: Node, halves: dict[str, str]) -> list[str | None]:
     code = node.attributes.get("to") or node.attributes.get("dtype")
     if code:
         return [TYPES[code]]
-    dtype = halves.get(node.inputs[_TYPED_BY.get(node.op, 0)])
+    dtype = halves.get(node.inputs[_TYPED_BY.get(node.op, 0)]) if node.inputs else None
     return [dtype] * (1 if node.op in _ONE_TYPED_RESULT else len(node.outputs))

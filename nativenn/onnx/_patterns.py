@@ -17,6 +17,7 @@ from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn.onnx._description import HALVES, TYPES, Node
 from nativenn.onnx._matching import Named, Pattern, Patterns
+from nativenn.onnx._operators.activations import LogSoftmax
 from nativenn.onnx._operators.context import RUN, literal
 from nativenn.onnx._operators.integer_products import SCALED_PRODUCTS
 from nativenn.onnx._operators.length_arrays import array_of
@@ -91,6 +92,17 @@ def _hard_swish(nodes: Sequence[Node], x: Value) -> Tensor | None:
         return None
     x = RUN.get().tensor(x)
     y: Tensor = x * ops.clip(x + 3, 0, 6) * (1 / 6)
+    return y
+
+
+def _log_softmax(nodes: Sequence[Node], x: Value, axes: Value, same_axes: Value) -> Tensor | None:
+    """The logarithm of a rounded sum would lose the largest class's distance from 0."""
+    run = RUN.get()
+    over, summed = integers(run.known(axes)), integers(run.known(same_axes))
+    keeps_axes = all(node.attributes.get("keepdims", 1) for node in nodes)
+    if not (over == summed and len(over) == 1 and keeps_axes and x.size and is_float(x)):
+        return None
+    y: Tensor = LogSoftmax(run.tensor(x), axis=over[0])
     return y
 
 
@@ -227,6 +239,9 @@ _CUBIC = [
 ]
 _TWICE_BY_TANH = ("Add", ("Tanh", ("Mul", ("Add", "x", _CUBIC), (2 / math.pi) ** 0.5)), 1)
 
+_SHIFTED = Named("_shifted", ("Sub", "x", ("ReduceMax", "x", "axes")))
+_LOG_SUM = ("Log", ("ReduceSum", ("Exp", "_shifted"), "same_axes"))
+
 _PRODUCT = ("MatMul", "q", "keys")
 _SCALED = [("Div", _PRODUCT, "divisor"), ("Mul", _PRODUCT, "factor"), _PRODUCT]
 _SCORES = [("Add", _SCALED, "mask"), *_SCALED]
@@ -250,6 +265,7 @@ PATTERNS: Patterns = [
     *_half_x_times(_TWICE_CHANCE, _gelu),
     *_half_x_times(_TWICE_BY_TANH, partial(_gelu, approximate="tanh")),
     (("Div", ("Mul", "x", ("Clip", ("Add", "x", 3), 0, 6)), 6), _hard_swish),
+    (("Sub", _SHIFTED, _LOG_SUM), _log_softmax),
     (("MatMul", ("Cast", ("Equal", "ids", "classes")), "table"), _embedding),
     (("MatMul", [_GUARDED, *_SOFTMAX], "v"), _attention),
     (("Unsqueeze", ("Gather", ("Shape", "x"), "axis"), "added"), _length),

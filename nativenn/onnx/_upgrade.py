@@ -100,8 +100,21 @@ class _Rewrite:
         self.inputs = [x, length, self._constant(self.attributes.pop("axis", 1))]
 
     def hamming_window(self) -> None:
-        """Its two coefficients were fixed, and differed from today's defaults."""
-        self.attributes |= {"alpha": 25 / 46, "beta": 21 / 46}
+        """Its coefficients were 25/46 and 21/46. Only opset 29 could say so in attributes."""
+        to = self.attributes.get("output_datatype", 1)
+        hann = self._add("HannWindow", *self.inputs, **self.attributes | {"output_datatype": 11})
+        scaled = self._add("Mul", hann, self._constant(21 / 23, "float64"))
+        self.inputs = [self._add("Add", scaled, self._constant(2 / 23, "float64"))]
+        self.op, self.attributes = "Cast", {"to": to}
+
+    def grid_sample(self) -> None:
+        """Its modes were named for two axes."""
+        if isinstance(self.attributes.get("mode"), str):
+            self.attributes["mode"] = self.attributes["mode"].removeprefix("bi")
+
+    def roi_align(self) -> None:
+        """The first pixel's centre was always at 0."""
+        self.attributes.setdefault("coordinate_transformation_mode", "output_half_pixel")
 
     def scatter(self) -> None:
         """ScatterElements was named Scatter."""
@@ -117,13 +130,16 @@ CHANGES: dict[str, tuple[int, Callable[[_Rewrite], None]]] = {
     "Clip": (11, _moving("min", "max")),
     "DFT": (20, _Rewrite.dft),
     "Dropout": (12, _moving("ratio")),
+    "GridSample": (20, _Rewrite.grid_sample),
     "GroupNormalization": (21, _Rewrite.group_norm),
     "HammingWindow": (29, _Rewrite.hamming_window),
+    "Hardmax": (13, _Rewrite.softmax),
     "LogSoftmax": (13, _Rewrite.softmax),
     "Pad": (11, _moving("pads", "value")),
     "ReduceSum": (13, _moving("axes")),
     **{f"Reduce{name}": (18, _moving("axes")) for name in _REDUCTIONS},
     "Resize": (11, _Rewrite.resize),
+    "RoiAlign": (16, _Rewrite.roi_align),
     "Scatter": (11, _Rewrite.scatter),
     "Slice": (10, _moving("starts", "ends", "axes")),
     "Softmax": (13, _Rewrite.softmax),

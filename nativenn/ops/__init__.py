@@ -9,6 +9,7 @@ from nativenn.ops._attention import attention
 from nativenn.ops._base import stop_gradient
 from nativenn.ops._conv import conv, conv_transpose
 from nativenn.ops._creation import arange, eye, full, ones, tril, triu, zeros
+from nativenn.ops._einsum import einsum
 from nativenn.ops._elementwise import (
     ceil,
     elu,
@@ -31,6 +32,7 @@ from nativenn.ops._elementwise import (
     tanh,
 )
 from nativenn.ops._fourier import dft, stft
+from nativenn.ops._grids import affine_grid, grid_sample
 from nativenn.ops._indexing import flip, take, take_along_axis
 from nativenn.ops._losses import cross_entropy
 from nativenn.ops._movement import (
@@ -47,14 +49,31 @@ from nativenn.ops._movement import (
     zeros_like,
 )
 from nativenn.ops._padding import pad
+from nativenn.ops._patches import fold, max_pool_indices
+from nativenn.ops._placing import one_hot, roll, scatter_add, tile
 from nativenn.ops._pool import avg_pool, max_pool
 from nativenn.ops._products import linear, matmul
 from nativenn.ops._random import dropout, random_normal, random_uniform
-from nativenn.ops._reduction import argmax, cumsum, logsumexp, max, mean, min, sum, var
+from nativenn.ops._reduction import (
+    argmax,
+    cumsum,
+    logsumexp,
+    max,
+    mean,
+    min,
+    norm,
+    prod,
+    std,
+    sum,
+    var,
+)
+from nativenn.ops._regions import roi_align
 from nativenn.ops._resample import interpolate
+from nativenn.ops._rotary import rotary_embedding
 from nativenn.ops._sample_norm import group_norm, layer_norm, rms_norm
 from nativenn.ops._selection import nonzero, repeat
 from nativenn.ops._softmax import log_softmax, softmax
+from nativenn.ops._sorting import argsort, sort, top_k
 from nativenn.ops._trigonometry import (
     acos,
     acosh,
@@ -74,8 +93,10 @@ __all__ = [
     "abs",
     "acos",
     "acosh",
+    "affine_grid",
     "arange",
     "argmax",
+    "argsort",
     "asin",
     "asinh",
     "atan",
@@ -94,6 +115,7 @@ __all__ = [
     "cumsum",
     "dft",
     "dropout",
+    "einsum",
     "elu",
     "erf",
     "exp",
@@ -102,8 +124,10 @@ __all__ = [
     "eye",
     "flip",
     "floor",
+    "fold",
     "full",
     "gelu",
+    "grid_sample",
     "group_norm",
     "hard_sigmoid",
     "hard_swish",
@@ -118,21 +142,29 @@ __all__ = [
     "matmul",
     "max",
     "max_pool",
+    "max_pool_indices",
     "maximum",
     "mean",
     "min",
     "minimum",
     "nonzero",
+    "norm",
+    "one_hot",
     "ones",
     "ones_like",
     "pad",
+    "prod",
     "random_normal",
     "random_uniform",
     "relu",
     "repeat",
     "reshape",
     "rms_norm",
+    "roi_align",
+    "roll",
+    "rotary_embedding",
     "round",
+    "scatter_add",
     "sigmoid",
     "sign",
     "silu",
@@ -140,11 +172,13 @@ __all__ = [
     "sinh",
     "softmax",
     "softplus",
+    "sort",
     "split",
     "sqrt",
     "square",
     "squeeze",
     "stack",
+    "std",
     "stft",
     "stop_gradient",
     "sum",
@@ -153,6 +187,8 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "tile",
+    "top_k",
     "transpose",
     "tril",
     "triu",

@@ -124,6 +124,16 @@ def take_grad(dy: Tensor, indices: Tensor, axis: int, shape: Shape) -> Spec:
 take_op.on_host(lambda x, indices, axis: x.take(indices, axis))
 
 
+@take_grad.on_host
+def _take_grad_in_numpy(
+    dy: NDArray[Any], indices: NDArray[Any], axis: int, shape: Shape
+) -> NDArray[Any]:
+    sums = np.zeros(shape, dy.dtype)
+    places: Any = (slice(None),) * axis + (indices,)
+    np.add.at(sums, places, dy)
+    return sums
+
+
 @take_op.gradient
 def _take_gradients(dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, axis: int) -> Gradients:
     return [take_grad(dy, indices, axis=axis, shape=x.shape)]

@@ -1,11 +1,12 @@
 """Reductions. ``axis`` is one axis, a tuple of them, or ``None`` for all."""
 
 import math
+from collections.abc import Callable
 from itertools import groupby
 
 import numpy as np
 
-from nativenn._arguments import INT64, Shape, axis_of, flag, non_negative
+from nativenn._arguments import INT64, Shape, axis_of, flag, non_negative, real
 from nativenn._graph.node import Gradients, Rule
 from nativenn._graph.tensor import Axes, Spec, Tensor
 from nativenn._graph.trace import Primitive, operation
@@ -13,9 +14,10 @@ from nativenn._lengths import larger
 from nativenn._lengths.sameness import same
 from nativenn.ops._arithmetic import where
 from nativenn.ops._base import Operand, floats, passing, public, stop_gradient, tensor
-from nativenn.ops._elementwise import exp, log
+from nativenn.ops._elementwise import exp, log, sqrt
 from nativenn.ops._indexing import flip
 from nativenn.ops._movement import axes_of, broadcast_to, expand_dims
+from nativenn.ops._running_products import reduce_prod
 from nativenn.traits.reduction import reduced_shape
 
 
@@ -92,6 +94,45 @@ def var(x: Operand, axis: Axes = None, *, ddof: float = 0, keepdims: bool = Fals
     freedom = math.prod(x.shape[i] for i in axes) - non_negative("var", "ddof", ddof)
     squares = (x - mean(x, axes, keepdims=True)) ** 2
     return sum(squares, axes, keepdims=keepdims) / larger(freedom, 0.0)
+
+
+def _flat_at_zero(f: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Return ``f(x)``, or 0 for 0, where the gradient is 0 too and not that of a root."""
+    return where(x == 0, 0, f(where(x == 0, 1, x)))
+
+
+@public
+def std(x: Operand, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    """Return the square root of `var`. Where that is 0, so is the gradient."""
+    return _flat_at_zero(sqrt, var(x, axis, ddof=ddof, keepdims=keepdims))
+
+
+@public
+def norm(x: Operand, ord: float | None = 2, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Return ``sum(abs(x) ** ord) ** (1 / ord)``, with a gradient of 0 where that is 0.
+
+    Several axes count as one vector. ``inf`` and ``-inf`` give the largest and the smallest
+    magnitude, and 0 counts the elements that are not 0.
+    """
+    (x,) = floats("norm", x)
+    axes, p = axes_of("norm", axis, x.shape), 2.0 if ord is None else real("norm", "ord", ord)
+    if abs(p) == math.inf:
+        return (max if p > 0 else min)(abs(x), axes, keepdims=keepdims)
+    if p in (0, 1):
+        return sum(abs(x) if p else (x != 0).astype(x.dtype), axes, keepdims=keepdims)
+    if p == 2:
+        terms = x * x
+    else:
+        terms = _flat_at_zero(lambda size: size**p, abs(x)) if 0 < p < 1 else abs(x) ** p
+    return _flat_at_zero(lambda total: total ** (1 / p), sum(terms, axes, keepdims=keepdims))
+
+
+@public
+def prod(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Return the product. That of integers or booleans is int64."""
+    x = _summable(tensor("prod", x))
+    axes = axes_of("prod", axis, x.shape)
+    return _finish("prod", _reduce(reduce_prod, x, axes), axes, keepdims)
 
 
 def _extreme(name: str, op: Primitive[Tensor], x: Operand, axis: Axes, keepdims: bool) -> Tensor:

@@ -20,7 +20,9 @@ W, FILTERS = _rng.normal(size=(4, 4)), _rng.normal(size=(4, 4, 3))
 ELEMENTWISE = """abs cos elu erf exp gelu hard_sigmoid hard_swish leaky_relu log log1p relu sigmoid
 silu sin softplus sqrt square stop_gradient tanh floor ceil round sign tan asin acos atan sinh cosh
 asinh acosh atanh expm1"""
-REDUCTIONS = "sum mean var max min logsumexp argmax cumsum softmax log_softmax"
+REDUCTIONS = (
+    "sum mean var max min logsumexp argmax cumsum softmax log_softmax std prod sort argsort"
+)
 RANDOM = ["dropout", "random_normal", "random_uniform"]
 
 
@@ -51,6 +53,7 @@ def _recurrent(layer, gates, states):
 CASES = {
     **{name: _each(name) for name in ELEMENTWISE.split()},
     **{name: _along_each_axis(name) for name in REDUCTIONS.split()},
+    "affine_grid": lambda x: ops.affine_grid(x[:, :2, :1] * W[0, :3], (*x.shape, x.shape[0])),
     "arange": lambda x: [x * ops.arange(x.shape[2]), ops.arange(x.size, 1.5, -x.shape[0] - 1)],
     "attention": lambda x: [
         ops.attention(_heads(x), _heads(x)[:, :1], _heads(x)[:, 1:], causal=True),
@@ -72,10 +75,13 @@ CASES = {
     "conv_transpose": lambda x: ops.conv_transpose(x, FILTERS, stride=2, output_padding=1),
     "cross_entropy": lambda x: ops.cross_entropy(x, ops.argmax(-x, 1)),
     "dft": lambda x: [ops.dft(x[..., None]), ops.dft(x[:, :2].mT, 0, inverse=True)],
+    "einsum": lambda x: [ops.einsum("bcn,bdn->dcb", x, x), ops.einsum("bnn->n", x.mT @ x)],
     "expand_dims": lambda x: ops.expand_dims(x, (0, 2)),
     "eye": lambda x: x @ ops.eye(x.shape[2], x.shape[0], k=-1),
     "flip": ops.flip,
+    "fold": lambda x: ops.fold(x, (2, x.shape[2] + 1), 2),
     "full": lambda x: [ops.full(x.shape, 0.5), ops.full(2, x.size), ops.full(x.shape, x.sum(0))],
+    "grid_sample": lambda x: ops.grid_sample(x[:, None], _heads(x), padding_mode="reflection"),
     "group_norm": lambda x: ops.group_norm(x, 2, W[0], W[1]),
     "interpolate": lambda x: [
         ops.interpolate(x, scale_factor=1.5, mode="linear"),
@@ -85,8 +91,11 @@ CASES = {
     "linear": lambda x: [ops.linear(x.mT, W, W[0]), ops.linear(x, x[0])],
     "matmul": lambda x: [x.mT @ x, W @ x, x @ x[0, 0], x[:1] @ x.mT],
     "max_pool": lambda x: [ops.max_pool(x, 3, 2, "same"), ops.max_pool(x, 2, ceil_mode=True)],
+    "max_pool_indices": lambda x: ops.max_pool_indices(x, 3, 2, 1),
     "maximum": lambda x: ops.maximum(x, 4 / x.shape[2]),
     "minimum": lambda x: ops.minimum(x, x.mean(0)),
+    "norm": lambda x: [ops.norm(x), ops.norm(x, 3, 2)],
+    "one_hot": lambda x: x * ops.one_hot(ops.argmax(x, 2), x.shape[2]),
     "ones": lambda x: x + ops.ones(x.shape[1:]),
     "ones_like": lambda x: x + ops.ones_like(x, "int32"),
     "pad": lambda x: [
@@ -96,6 +105,13 @@ CASES = {
     "repeat": lambda x: [ops.repeat(x, 2), ops.repeat(x, x.shape[0], 2)],
     "reshape": lambda x: [x.reshape(-1), x.reshape(x.shape[2], -1, 2)],
     "rms_norm": lambda x: ops.rms_norm(x, x[0, 0]),
+    "roi_align": lambda x: ops.roi_align(x[:, None], x[0].T, ops.argmax(x[:, 0], 0), 2),
+    "roll": lambda x: [ops.roll(x, x.shape[0], 2), ops.roll(x, -3)],
+    "rotary_embedding": lambda x: ops.rotary_embedding(x.mT, x[0, :2].T, x[0, 2:].T),
+    "scatter_add": lambda x: [
+        ops.scatter_add(x, ops.argsort(x) // 2, x),
+        ops.scatter_add(x, ops.arange(x.shape[0])[:, None, None] // 2, x, 0),
+    ],
     "split": lambda x: [*ops.split(x, [2, x.shape[2] + 2], 2), *ops.split(x.reshape(-1), 4)],
     "squeeze": lambda x: ops.squeeze(x[:, :1], 1),
     "stack": lambda x: ops.stack([x, -x], 1),
@@ -103,6 +119,8 @@ CASES = {
     "swapaxes": lambda x: ops.swapaxes(x, 0, 2),
     "take": lambda x: [ops.take(x, [0, x.shape[2] - 1, -1], 2), ops.take(x, ops.arange(3))],
     "take_along_axis": lambda x: ops.take_along_axis(x, ops.argmax(x, 2, keepdims=True), 2),
+    "tile": lambda x: ops.tile(x, (x.shape[2], 1, 2)),
+    "top_k": lambda x: [*ops.top_k(x, 2, 1), *ops.top_k(x, x.shape[2] // 2)],
     "transpose": ops.transpose,
     "update_slice": lambda x: ops.update_slice(x, -x[:, :1], ops.argmax(x[0, :, 0]), 1),
     "tril": lambda x: ops.tril(x, x.shape[0] - 3),

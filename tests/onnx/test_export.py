@@ -76,7 +76,7 @@ FUNCTIONS = {
     ),
     "reductions": lambda x: [
         f(x, axis, keepdims=kept)
-        for f in (ops.sum, ops.mean, ops.var, ops.max, ops.min, ops.logsumexp)
+        for f in (ops.sum, ops.mean, ops.var, ops.max, ops.min, ops.logsumexp, ops.std, ops.prod)
         for axis, kept in [(None, False), (-1, True), ((1, 2), False), ((), False)]
     ],
     "along": lambda x: [
@@ -108,6 +108,19 @@ FUNCTIONS = {
         *(ops.take(x, [3, -1], 1), ops.take(x, [[1], [5]])),
         ops.take_along_axis(x, ops.argmax(x[:, :1], 2, keepdims=True), 2),
     ],
+    "orders": lambda x: [
+        *(ops.sort(x, 2), ops.argsort(x, descending=True), *ops.top_k(x, 2, 1, largest=False)),
+        *(ops.roll(x, (1, -2), (2, 3)), ops.tile(x, (2, 1, 1, 1, x.shape[2]))),
+        *(ops.one_hot(ops.argmax(x, 1), 4), ops.scatter_add(x, ops.argsort(x[:, :1]) // 2, x)),
+        *(ops.norm(x, p, 2) for p in (0, 1, 2, 3, math.inf)),
+    ],
+    "sampling": lambda x: [
+        ops.grid_sample(x, ops.affine_grid(x[:, :2, 0, :3], x.shape), padding_mode="border"),
+        ops.roi_align(x, 4 * ops.sort(abs(x[:, :, 0, 0])), ops.arange(x.shape[0]), (2, 3)),
+        ops.fold(x.reshape(*x.shape[:2], -1), (x.shape[2] + 1, x.shape[3] - 1), 2, 1, (0, 1)),
+        ops.max_pool_indices(x, 3, 2, 1),
+        ops.rotary_embedding(x.transpose(0, 2, 3, 1), V[:2], V[2:], interleaved=True),
+    ],
     "padding": lambda x: [
         ops.pad(x, 1, constant_values=2),
         ops.pad(x, [(0, 0), (0, 0), (0, x.shape[3]), (1, 0)]),
@@ -117,7 +130,12 @@ FUNCTIONS = {
         ),
     ],
     "products": lambda x: [
-        *(ops.matmul(x, x.mT), x[:, :1] @ x.mT, x.transpose(0, 2, 3, 1) @ V),
+        *(
+            ops.matmul(x, x.mT),
+            ops.einsum("nchw,nchv,c->nvw", x, x, V),
+            x[:, :1] @ x.mT,
+            x.transpose(0, 2, 3, 1) @ V,
+        ),
         *(
             ops.linear(x.mean((2, 3)), normal(3, 4), V[:3]),
             ops.linear(ops.swapaxes(x, 1, 3), normal(3, 4)),

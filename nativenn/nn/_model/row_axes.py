@@ -182,7 +182,9 @@ def _recurrent(node: Node) -> Labelling:
 _LABELLINGS: dict[str, Callable[[Node], Labelling]] = {
     **dict.fromkeys(("reduce_sum", "reduce_max", "reduce_min", "argmax", "cumsum"), _along_axis),
     **dict.fromkeys(("softmax", "log_softmax", "softmax_grad", "log_softmax_grad"), _along_axis),
-    **dict.fromkeys(("concat", "split", "sorted_positions"), _along_axis),
+    **dict.fromkeys(
+        ("concat", "split", "sorted_positions", "reduce_prod", "cumprod", "dft"), _along_axis
+    ),
     **dict.fromkeys(("linear", "layer_norm", "rms_norm"), _along_last_axis),
     **dict.fromkeys(("conv", "conv_transpose", "max_pool", "avg_pool"), _by_sample),
     **dict.fromkeys(("batch_norm", "group_norm", "interpolate", "reframe"), _by_sample),

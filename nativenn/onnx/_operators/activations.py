@@ -48,3 +48,18 @@ def LogSoftmax(x: Value, *, axis: int = -1) -> Any:
 @operator()
 def PRelu(x: Value, slope: Weight) -> Any:
     return ops.where(x > 0, x, slope * x)
+
+
+@operator()
+def Shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
+    return ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0)).astype(x.dtype)
+
+
+@operator()
+def GeGLU(gate: Value, x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Any:
+    return ops.gelu(gate, approximate) * x
+
+
+@operator()
+def SwiGLU(gate: Value, x: Value, *, alpha: float = 1.0) -> Any:
+    return gate * ops.sigmoid(alpha * gate) * x

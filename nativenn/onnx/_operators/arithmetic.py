@@ -7,7 +7,9 @@ import numpy as np
 
 from nativenn import ops
 from nativenn._arguments import FLOAT64
+from nativenn._graph.tensor import Spec
 from nativenn.onnx._description import HALVES, TYPES
+from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators.context import RUN, literal
 from nativenn.onnx._operators.table import (
     Flag,
@@ -17,6 +19,7 @@ from nativenn.onnx._operators.table import (
     define,
     is_float,
     map_on_host,
+    on_host,
     operator,
 )
 from nativenn.ops._base import passing
@@ -29,6 +32,7 @@ _PLAIN: dict[str, Any] = {
     "BitwiseAnd": lambda a, b: a & b,
     "BitwiseNot": lambda x: ~x,
     "BitwiseOr": lambda a, b: a | b,
+    "BitwiseXor": lambda a, b: (a | b) & ~(a & b),
     "Equal": lambda a, b: a == b,
     "Greater": lambda a, b: a > b,
     "GreaterOrEqual": lambda a, b: a >= b,
@@ -70,6 +74,23 @@ def _truncated_quotient(a: Any, b: Any) -> Any:
 @operator(on_arrays=True, limit="No gradient")
 def Mod(a: Value, b: Value, *, fmod: Flag = 0) -> Any:
     return map_on_host(np.fmod if fmod else np.mod, a, b)
+
+
+@operator(on_arrays=True)
+def BitShift(x: Value, count: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Any:
+    """NumPy too gives 0 or the sign for a count that is negative, or beyond the type's bits."""
+    if x.dtype.kind not in "iu" or count.dtype != x.dtype:
+        raise TypeError("it needs integers of one type")
+    return map_on_host(np.left_shift if direction == "LEFT" else np.right_shift, x, count)
+
+
+@operator(limit="Not for types of 16 bits, or to booleans")
+def BitCast(x: Value, *, to: Literal[1, 2, 3, 6, 7, 11, 12, 13]) -> Any:
+    dtype = np.dtype(TYPES[to])
+    if dtype.itemsize != x.dtype.itemsize:
+        raise UnsupportedModel(f"its input is computed as {x.dtype}, which has other bits")
+    bits = on_host(np.ndarray.view, x, spec=Spec(x.shape, dtype), options=(dtype,))
+    return bits.astype(RUN.get().type_for(TYPES[to]))
 
 
 @operator()

@@ -6,24 +6,26 @@ from typing import Any, Literal
 import numpy as np
 
 from nativenn import ops
-from nativenn._arguments import INT64, Shape, axis_of, integer
-from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import operation
+from nativenn._arguments import INT64, Shape, axis_of, integer, shape_of
+from nativenn._graph.tensor import Spec
 from nativenn.onnx._operators.context import afford
 from nativenn.onnx._operators.table import (
     Flag,
+    Ints,
     Known,
     Value,
     are_arrays,
     as_matrix,
+    integers,
     is_float,
     on_host,
     operator,
 )
-from nativenn.ops._indexing import positions, take_grad
+from nativenn.ops._indexing import in_range, positions
+from nativenn.ops._placing import is_class
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
-_UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+_UFUNCS = {"mul": np.multiply, "max": np.maximum, "min": np.minimum}
 _NO_GRADIENT = "No gradient with `mul`, `max` or `min`"
 
 
@@ -97,12 +99,19 @@ def _scattered(x: Value, axes: int, places: Value, updates: Value, reduction: st
         count = rows.shape[0]
         sources = on_host(_sources, places, spec=Spec((count,), INT64), options=(count,))
         rows = ops.take(ops.concat([rows, updates]), sources, 0)
-    elif reduction == "add" and is_float(x):
-        rows = rows + take_grad(updates, places, axis=0, shape=rows.shape)
+    elif reduction in ("add", "mean"):
+        sums = ops.scatter_add(rows, places[:, None], updates, 0)
+        rows = sums if reduction == "add" else _means(sums, places)
     else:
         spec = Spec(rows.shape, rows.dtype)
         rows = on_host(_reduced, rows, places, updates, spec=spec, options=(reduction,))
     return rows.reshape(x.shape)
+
+
+def _means(sums: Value, places: Value) -> Any:
+    """Divide each row by the number of its terms, of which its old value is one."""
+    counts = ops.scatter_add(ops.ones(sums.shape[0], INT64), places, 1)[:, None]
+    return sums / counts if is_float(sums) else (sums // counts).astype(sums.dtype)
 
 
 def _sources(places: Any, count: int) -> Any:
@@ -122,31 +131,52 @@ def _reduced(rows: Any, places: Any, updates: Any, reduction: str) -> Any:
 def OneHot(indices: Value, depth: Known, values: Value, *, axis: int = -1) -> Any:
     count = integer("OneHot", "depth", math.floor(depth.item()), 1)
     afford(count)
-    ids = ops.expand_dims(indices.astype(INT64), axis)
-    classes = ops.arange(count).reshape(count, *[1] * (ids.ndim - 1 - axis % ids.ndim))
-    ids = ops.where(ids < 0, ids + count, ids)
-    return ops.where(ids == classes, values[1], values[0])
+    ids = indices.astype(INT64)
+    hot, axes = is_class(ops.where(ids < 0, ids + count, ids), count), list(range(ids.ndim))
+    axes.insert(axis_of("OneHot", axis, hot.shape), ids.ndim)
+    return ops.where(hot.transpose(axes), values[1], values[0])
 
 
 @operator(results=2)
 def TopK(x: Value, k: Known, *, axis: int = -1, largest: Flag = 1, sorted: Flag = 1) -> Any:
-    axis = axis_of("TopK", axis, x.shape)
-    count = integer("TopK", "k", k.item(), 0, x.shape[axis])
-    places = _sorted_positions(x, axis=axis, count=count, descending=bool(largest))
-    return ops.take_along_axis(x, places, axis), places
+    return ops.top_k(x, k.item(), axis, largest=bool(largest))
 
 
-@operation()
-def _sorted_positions(keys: Tensor, axis: int, count: int, descending: bool) -> Spec:
-    """The positions of the first ``count`` keys in a stable sort, in which NaN is the largest."""
-    return Spec((*keys.shape[:axis], count, *keys.shape[axis + 1 :]), INT64)
+@operator()
+def Hardmax(x: Value, *, axis: int = -1) -> Any:
+    axis = axis_of("Hardmax", axis, x.shape)
+    lines = ops.swapaxes(x, axis, -1)
+    return ops.swapaxes(is_class(ops.argmax(lines, -1), x.shape[axis]), axis, -1).astype(x.dtype)
 
 
-@_sorted_positions.on_host
-def _sort_on_host(keys: Any, axis: int, count: int, descending: bool) -> Any:
-    if descending:
-        from_the_end = np.flip(keys, axis).argsort(axis, kind="stable")
-        order = keys.shape[axis] - 1 - np.flip(from_the_end, axis)
-    else:
-        order = keys.argsort(axis, kind="stable")
-    return order.take(np.arange(count), axis)
+@operator()
+def ReverseSequence(x: Value, lengths: Value, *, batch_axis: Flag = 1, time_axis: Flag = 0) -> Any:
+    if batch_axis == time_axis or lengths.shape != (x.shape[batch_axis],):
+        raise ValueError("it needs a length for each sample, along another axis than that of time")
+    count = x.shape[time_axis]
+    ends = in_range("its length", lengths, count + 1, "a sequence of {last} steps")
+    steps, ends = ops.arange(count), ends[:, None]
+    sources = ops.where(steps < ends, ends - 1 - steps, steps).transpose(batch_axis, time_axis)
+    return ops.take_along_axis(x, sources.reshape(*x.shape[:2], *[1] * (x.ndim - 2)), time_axis)
+
+
+@operator()
+def MaxUnpool(
+    x: Value,
+    indices: Value,
+    shape: Known = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    axes = x.ndim - 2
+    strides, pads = strides or (1,) * axes, pads or (0,) * (2 * axes)
+    windows = zip(x.shape[2:], kernel_shape, strides, pads[:axes], pads[axes:], strict=True)
+    spatial = [(n - 1) * s + k - before - after for n, k, s, before, after in windows]
+    lengths = shape_of(
+        "it", "its shape", [*x.shape[:2], *spatial] if shape is None else integers(shape)
+    )
+    count = math.prod(lengths)
+    places = positions("its indices", indices.reshape(x.shape), count, 0)
+    return _scattered(ops.zeros(count, x.dtype), 1, places, x, "none").reshape(lengths)

@@ -10,10 +10,11 @@ from nativenn import ops
 from nativenn._arguments import INT64, MAX_ELEMENTS, axis_of, broadcast_shape, integer, shape_of
 from nativenn._lengths import larger, smaller, symbols_in
 from nativenn._lengths.sameness import same
-from nativenn.onnx._description import widened
+from nativenn.onnx._description import TYPES, widened
 from nativenn.onnx._operators.context import RUN, afford, literal
 from nativenn.onnx._operators.length_arrays import array_of
 from nativenn.onnx._operators.table import (
+    AnyType,
     Flag,
     Ints,
     Known,
@@ -124,11 +125,9 @@ def Expand(x: Value, shape: Known) -> Any:
 
 @operator()
 def Tile(x: Value, repeats: Known) -> Any:
-    for axis, (count, n) in enumerate(zip(integers(repeats), x.shape, strict=True)):
-        rows = as_matrix(x, axis)
-        copies = ops.broadcast_to(rows[:, None], (rows.shape[0], count, rows.shape[1]))
-        x = copies.reshape(*x.shape[:axis], count * n, *x.shape[axis + 1 :])
-    return x
+    if repeats.shape != (x.ndim,):
+        raise ValueError("it needs one count for each axis")
+    return ops.tile(x, integers(repeats))
 
 
 @operator(on_arrays=True)
@@ -175,6 +174,25 @@ def Pad(
         return padded
     inside = ops.pad(filled(x.shape, 1, np.dtype(bool)), widths)
     return ops.where(inside, padded, value.reshape(()))
+
+
+@operator()
+def CenterCropPad(x: Value, shape: Known, *, axes: Ints = ()) -> Any:
+    widths = [(0, 0)] * x.ndim
+    for axis, wanted in zip(axes or range(x.ndim), integers(shape), strict=True):
+        axis, wanted = axis_of("it", axis, x.shape), integer("it", "a length", wanted)
+        start = larger(x.shape[axis] - wanted, 0) // 2
+        x = along(axis, x, slice(start, start + wanted))
+        missing = wanted - x.shape[axis]
+        widths[axis] = missing // 2, missing - missing // 2
+    return ops.pad(x, widths)
+
+
+@operator()
+def EyeLike(x: Outline, *, dtype: AnyType = 0, k: int = 0) -> Any:
+    rows, columns = x.shape
+    afford(rows * columns + rows + columns)
+    return ops.eye(rows, columns, k, RUN.get().type_for(TYPES[dtype]) if dtype else x.dtype)
 
 
 @operator()

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from nativenn import ops
 from nativenn._arguments import axis_of, integer, non_negative
-from nativenn.onnx._operators.table import Flag, Statistic, Value, Weight, operator
+from nativenn.onnx._operators.table import Flag, Ints, Statistic, Value, Weight, operator
 from nativenn.ops._base import floats
 from nativenn.ops._norm import batch_moments, batch_norm
 
@@ -91,6 +91,11 @@ def LpNormalization(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Any:
     sums = ops.sum(abs(x) if p == 1 else x * x, axis, keepdims=True)
     sums = ops.where(sums == 0, 1, sums)
     return x / (sums if p == 1 else ops.sqrt(sums))
+
+
+@operator()
+def MeanVarianceNormalization(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Any:
+    return (x - x.mean(axes, keepdims=True)) / (ops.std(x, axes, keepdims=True) + epsilon)
 
 
 @operator()

@@ -9,10 +9,9 @@ from nativenn._arguments import integer, shape_of
 from nativenn.onnx._description import TYPES
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators.context import RUN, afford
-from nativenn.onnx._operators.table import Ints, Known, Outline, Value, operator
+from nativenn.onnx._operators.table import AnyType, Ints, Known, Outline, Value, operator
 
 FloatType = Literal[0, 1, 10, 11]
-AnyType = Literal[0, 1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13]
 
 
 @operator(results=2, limit="Not with `training_mode` and a ratio above 0")

@@ -7,6 +7,7 @@ import numpy as np
 
 from nativenn import ops
 from nativenn._arguments import FLOAT64, Shape, axis_of
+from nativenn._graph.tensor import Spec
 from nativenn.onnx._operators.table import (
     Flag,
     Known,
@@ -17,10 +18,12 @@ from nativenn.onnx._operators.table import (
     integers,
     is_float,
     lowest,
+    on_host,
     operator,
     reversed_order,
 )
 from nativenn.ops._movement import axes_of
+from nativenn.ops._running_products import cumprod, products_before
 
 
 def _reduction(name: str, reduce: Callable[[Any, Shape], Any], on_arrays: bool = False) -> None:
@@ -44,17 +47,7 @@ def _extreme(x: Value, axes: Shape, largest: bool) -> Any:
 
 
 def _product(x: Value, axes: Shape) -> Any:
-    """Multiply halves, so that the gradient is right at zeros too."""
-    if are_arrays(x):
-        return x.prod(axes)
-    if not all(x.shape[axis] for axis in axes):
-        return np.broadcast_to(1, [n for i, n in enumerate(x.shape) if i not in axes])
-    for axis in axes:
-        while x.shape[axis] > 1:
-            half = x.shape[axis] // 2
-            first, second, odd = ops.split(x, [half, 2 * half], axis)
-            x = ops.concat([first * second, odd], axis) if odd.shape[axis] else first * second
-    return x
+    return x.prod(axes) if are_arrays(x) else ops.prod(x, axes)
 
 
 def _as_floats(x: Value) -> Any:
@@ -63,7 +56,7 @@ def _as_floats(x: Value) -> Any:
 
 
 _reduction("ReduceL1", lambda x, axes: abs(x).sum(axes))
-_reduction("ReduceL2", lambda x, axes: ops.sqrt(ops.square(_as_floats(x)).sum(axes)))
+_reduction("ReduceL2", lambda x, axes: ops.norm(_as_floats(x), 2, axes))
 _reduction("ReduceLogSum", lambda x, axes: ops.log(_as_floats(x).sum(axes)))
 _reduction("ReduceLogSumExp", lambda x, axes: ops.logsumexp(_as_floats(x), axes))
 _reduction("ReduceMax", lambda x, axes: _extreme(x, axes, True), on_arrays=True)
@@ -97,3 +90,17 @@ def CumSum(x: Value, axis: Known, *, exclusive: Flag = 0, reverse: Flag = 0) -> 
         terms = along(axis, shifted, slice(-1))
     sums = ops.cumsum(terms, axis).astype(x.dtype)
     return ops.flip(sums, axis) if reverse else sums
+
+
+@operator()
+def CumProd(x: Value, axis: Known, *, exclusive: Flag = 0, reverse: Flag = 0) -> Any:
+    axis = axis_of("CumProd", axis.item(), x.shape)
+    factors = ops.flip(x, axis) if reverse else x
+    products = products_before(factors, axis) if exclusive else cumprod(factors, axis=axis)
+    return ops.flip(products, axis) if reverse else products
+
+
+@operator(limit="No gradient")
+def LogCumSumExp(x: Value, *, axis: int = 0) -> Any:
+    options = (axis_of("LogCumSumExp", axis, x.shape), FLOAT64)
+    return on_host(np.logaddexp.accumulate, x, spec=Spec(x.shape, x.dtype), options=options)

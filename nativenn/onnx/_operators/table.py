@@ -34,6 +34,8 @@ Frozen = Annotated[Any, "constant"]
 Omissible = Annotated[Any, "omissible"]
 """A tensor or ``None``, though inputs that are needed follow it."""
 Flag = Literal[0, 1]
+AnyType = Literal[0, 1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13]
+"""The code of one of NumPy's own types, or 0 for that of an input."""
 Ints = tuple[int, ...]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

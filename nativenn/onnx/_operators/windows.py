@@ -1,6 +1,7 @@
 """Convolution and pooling."""
 
 import math
+from collections.abc import Iterator
 from functools import reduce
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from nativenn._arguments import FLOAT32
 from nativenn._lengths import larger
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators.context import afford
-from nativenn.onnx._operators.table import Flag, Ints, Value, Weight, operator
+from nativenn.onnx._operators.table import Flag, Ints, Known, Value, Weight, integers, operator
 from nativenn.ops._base import filled
 from nativenn.ops._integer import BYTES, UNSCALED, from_bytes, to_bytes
 from nativenn.ops._products import bias_add
@@ -115,7 +116,7 @@ def ConvTranspose(
     return y if bias is None else bias_add(y, bias.astype(y.dtype), axis=1)
 
 
-@operator(limit=_SOME_INPUT)
+@operator(results=2, limit=_SOME_INPUT)
 def MaxPool(
     x: Value,
     *,
@@ -126,15 +127,20 @@ def MaxPool(
     pads: Ints = (),
     storage_order: Flag = 0,
     strides: Ints = (),
-) -> Any:
+) -> Iterator[Any]:
     strides, dilations = _per_axis(x, strides, dilations)
     padding = _padding(x, kernel_shape, strides, dilations, pads, auto_pad)
     # A kernel converts bytes, and keeps their layout. NumPy converts other integers.
     floats = from_bytes(x, UNSCALED, FLOAT32) if x.dtype in BYTES else x
-    y = ops.max_pool(
-        floats, kernel_shape, strides, padding, dilation=dilations, ceil_mode=bool(ceil_mode)
-    )
-    return to_bytes(y, UNSCALED, x.dtype) if x.dtype in BYTES else y.astype(x.dtype)
+    window = kernel_shape, strides, padding
+    y = ops.max_pool(floats, *window, dilation=dilations, ceil_mode=bool(ceil_mode))
+    yield to_bytes(y, UNSCALED, x.dtype) if x.dtype in BYTES else y.astype(x.dtype)
+    places = ops.max_pool_indices(floats, *window, dilation=dilations, ceil_mode=bool(ceil_mode))
+    spatial, pixels = x.shape[2:], math.prod(x.shape[2:])
+    if storage_order:
+        places = ops.take(ops.arange(pixels).reshape(spatial[::-1]).T, places)
+    planes = ops.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * len(spatial))
+    yield planes * pixels + places
 
 
 @operator(limit=_SOME_INPUT)
@@ -154,11 +160,9 @@ def AveragePool(
     if max(dilations) == 1:
         counting = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
         return ops.avg_pool(x, kernel_shape, strides, padding, **counting)
-    # `ops.avg_pool` has no dilation, so a convolution sums each window.
     window = kernel_shape, strides, padding, dilations
-    _, shape = pooling_geometry("AveragePool", x.shape, *window, bool(ceil_mode))
-    size = shape[2:]
-    counts, wider = [], []
+    sums = _window_sums(x, *window, ceil_mode)
+    size, counts = sums.shape[2:], []
     for n, m, k, s, (before, after), d in zip(x.shape[2:], size, *window, strict=True):
         afford(m * k + math.prod(size))
         taps = np.arange(m)[:, None] * s + np.arange(k) * d - before
@@ -169,11 +173,40 @@ def AveragePool(
             )
         counted = taps < n + after if count_include_pad else (taps >= 0) & (taps < n)
         counts.append(counted.sum(1))
-        wider.append((before, max(int(taps.max()) + 1 - n, 0)))
-    channels = x.shape[1]
-    ones = filled((channels, 1, *kernel_shape), 1, x.dtype)
-    sums = ops.conv(x, ones, stride=strides, padding=wider, dilation=dilations, groups=channels)
     return sums / reduce(np.multiply.outer, counts)
+
+
+def _window_sums(
+    x: Value, kernel: Ints, strides: Ints, padding: Pairs, dilations: Ints, ceil_mode: int
+) -> Any:
+    """`ops.avg_pool` has no dilation, so a convolution sums each window."""
+    window = kernel, strides, padding, dilations
+    _, shape = pooling_geometry("it", x.shape, *window, bool(ceil_mode))
+    wider = [
+        (before, larger((m - 1) * s + (k - 1) * d + 1 - before - n, 0))
+        for n, m, k, s, (before, _), d in zip(x.shape[2:], shape[2:], *window, strict=True)
+    ]
+    channels = x.shape[1]
+    ones = filled((channels, 1, *kernel), 1, x.dtype)
+    return ops.conv(x, ones, stride=strides, padding=wider, dilation=dilations, groups=channels)
+
+
+@operator(limit=_SOME_INPUT)
+def LpPool(
+    x: Value,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: Flag = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    strides, dilations = _per_axis(x, strides, dilations)
+    padding = _padding(x, kernel_shape, strides, dilations, pads, auto_pad)
+    sums = _window_sums(abs(x) ** p, kernel_shape, strides, padding, dilations, ceil_mode)
+    return ops.relu(sums) ** (1 / p)
 
 
 @operator()
@@ -186,3 +219,45 @@ def GlobalAveragePool(x: Value) -> Any:
 @operator()
 def GlobalMaxPool(x: Value) -> Any:
     return ops.max(x, tuple(range(2, x.ndim)), keepdims=True)
+
+
+@operator()
+def GlobalLpPool(x: Value, *, p: int = 2) -> Any:
+    return ops.norm(x, p, tuple(range(2, x.ndim)), keepdims=True)
+
+
+@operator()
+def Col2Im(
+    x: Value,
+    image: Known,
+    block: Known,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    size, kernel = integers(image), integers(block)
+    afford(x.shape[1] * x.shape[2])  # the places of the taps, even for no samples
+    padding = _pairs(pads, "", len(size))
+    return ops.fold(x, size, kernel, strides or 1, padding, dilation=dilations or 1)
+
+
+@operator(results=2)
+def CausalConvWithState(
+    x: Value,
+    w: Weight,
+    bias: Weight = None,
+    state: Value = None,
+    *,
+    activation: Literal["none", "silu", "swish"] = "none",
+    dilation: int = 1,
+) -> Iterator[Any]:
+    (batch, channels, length), reach = x.shape, (w.shape[2] - 1) * dilation
+    if state is None:
+        state = ops.zeros((batch, channels, reach), x.dtype)
+    if state.shape != (batch, channels, reach):
+        raise ValueError(f"its state must hold the last {reach} steps")
+    steps = ops.concat([state, x], 2)
+    y = ops.conv(steps, w, bias, dilation=dilation, groups=channels) if length else x
+    yield y if activation == "none" else ops.silu(y)
+    yield steps[:, :, length:]

@@ -9,6 +9,7 @@ from nativenn.onnx._export.rules import (  # noqa: F401 (each fills in its rows)
     elementwise,
     movement,
     networks,
+    sampling,
     selection,
     windows,
 )

@@ -150,7 +150,7 @@ def _reduction(op: str, b: Builder, x: Any, axis: Any, keepdims: bool = False) -
     return b.cast(b(op, x, axes, keepdims=int(keepdims)) if axes else x.name, work, b.result.dtype)
 
 
-for _name in ("Sum", "Max", "Min", "LogSumExp"):
+for _name in ("Sum", "Max", "Min", "Prod", "LogSumExp"):
     RULES[_name.lower()] = partial(_reduction, f"Reduce{_name}")
 
 
@@ -198,3 +198,8 @@ def cumsum(b: Builder, x: Any, axis: Any) -> str:
 def dft(b: Builder, x: Any, axis: int, inverse: bool) -> str:
     x = b.symbol(x)
     return b("DFT", x, None, b.typed(axis % x.ndim, INT64), inverse=int(inverse))
+
+
+@rule
+def einsum(b: Builder, equation: str, *operands: Any) -> str:
+    return _plain("Einsum", b, *operands, equation=equation.replace(" ", ""))

@@ -13,6 +13,7 @@ from nativenn.onnx._export.builder import Builder, Symbol, shape_of_operand
 from nativenn.onnx._export.rules.table import BROADCASTS, axes_of, rule
 from nativenn.ops._base import numbers_in
 from nativenn.ops._slices import from_front
+from nativenn.ops._table import padded
 
 _FAR = 2**63 - 1
 
@@ -152,6 +153,31 @@ def _lines_and_indices(x: Any, indices: Any, axis: int) -> list[Any]:
 
 
 BROADCASTS["take_along_axis"] = _lines_and_indices
+
+
+@rule
+def scatter_add(b: Builder, x: Any, indices: Any, updates: Any, axis: int) -> str:
+    work = b.result.dtype if b.result.dtype.kind == "f" else INT64
+    x, indices, updates = b.symbol(x, work), b.symbol(indices, INT64), b.symbol(updates, work)
+    lines = list(x.shape)
+    lines[axis] = 1
+    shape = b("Shape", b("Expand", b("Expand", indices, b("Shape", updates)), lines))
+    spread = (b("Expand", t, shape) for t in (indices, updates))
+    sums = b("ScatterElements", x, *spread, axis=axis, reduction="add")
+    return b.cast(sums, work, b.result.dtype)
+
+
+@rule
+def sorted_positions(b: Builder, keys: Symbol, axis: int, count: Any, descending: bool) -> str:
+    work = b.typed(keys, b.widest(keys))
+    return b.several(2, "TopK", work, [count], axis=axis, largest=int(descending))[1]
+
+
+@rule
+def tile(b: Builder, x: Any, reps: Any) -> str:
+    x, ndim = b.symbol(x), b.result.ndim
+    data = b("Unsqueeze", x, list(range(ndim - x.ndim))) if ndim > x.ndim else x
+    return b("Tile", data, list(padded(tuple(numbers_in(reps)), ndim)))
 
 
 @rule
