@@ -22,20 +22,20 @@ def dense():
 
 def test_all_that_is_lacking_is_listed_at_once():
     model = from_text("""(float[N] x, string[N] s) => (float[N] y) {
-        a = Atan(x)
-        b = Atan(a)
-        c = com.microsoft.FastGelu(b)
+        a = ImageDecoder(x)
+        b = ImageDecoder(a)
+        c = com.microsoft.BeamSearch(b)
         d = Gelu <approximate = "cubic"> (c)
         e = Relu <slope = 2> (d)
         y = If(x) <
-            then_branch = p () => (float[N] t) { t = Det(e) },
+            then_branch = p () => (float[N] t) { t = StringSplit(e) },
             else_branch = q () => (float[N] t) { t = Neg(e) }
         >
     }""")
     with pytest.raises(nativenn.Unsupported) as raised:
         InferenceSession(model)
     assert str(raised.value).partition("lacks: ")[2].split("; ") == [
-        "the operators Atan (2 nodes), Det, com.microsoft.FastGelu",
+        "the operators ImageDecoder (2 nodes), StringSplit, com.microsoft.BeamSearch",
         "Gelu with approximate='cubic'",
         "the attribute slope of Relu",
         "the type string of the input 's'",
@@ -44,7 +44,8 @@ def test_all_that_is_lacking_is_listed_at_once():
 
 def test_a_cut_leaves_what_is_lacking_behind(tmp_path):
     path = saved(
-        tmp_path, from_text("(float[N] x) => (float[N] y) { hidden = Neg(x) y = Atan(hidden) }")
+        tmp_path,
+        from_text("(float[N] x) => (float[N] y) { hidden = Neg(x) y = StringSplit(hidden) }"),
     )
     assert_exact(load(path, outputs=["hidden"]).predict([1, 2]), [-1, -2])
     with pytest.raises(ValueError, match="no value named 'hiden' to cut at; it does have 'hidden'"):
