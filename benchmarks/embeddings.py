@@ -1,10 +1,11 @@
 """`text.Embedder` beside sentence-transformers, from strings to vectors."""
 
+import re
 from functools import partial
+from pydoc_data.topics import topics
 
 import numpy as np
 
-from benchmarks.quantized import sentences
 from benchmarks.race import assert_agree, paired_ratio
 from benchmarks.report import Figure
 from nativenn import get_backend, text
@@ -16,6 +17,13 @@ PEER_BATCHES = (32, 128)
 LOWEST_COSINE = 0.995
 
 
+def sentences(count):
+    """Draw sentences of 15 to 400 characters from the language reference that Python carries."""
+    prose = " ".join(" ".join(topics.values()).split())
+    found = sorted(set(re.findall(r"(?<=\. )[A-Z][^.]{15,400}\.(?= )", prose)))
+    return np.random.default_rng(0).choice(found, count, replace=False).tolist()
+
+
 def figures(rounds):
     from sentence_transformers import SentenceTransformer
 
@@ -23,10 +31,8 @@ def figures(rounds):
     ours = {"float32": text.Embedder(NAME), "int8": text.Embedder(NAME, weights="int8")}
     has_vnni = "vnni" in str(get_backend("native").info()).lower()
     targets = {"float32": 2, "int8": 4 if has_vnni else 2.5}
-    all_texts = list(np.random.default_rng(0).permutation(sentences(1000)))
-    assert len(all_texts) == 1000
     for count in (1000, 16, 1):
-        texts = [str(sentence) for sentence in all_texts[:count]]
+        texts = sentences(count)
         wanted = peer.encode(texts)
         assert_agree("MiniLM's vectors", ours["float32"].encode(texts), wanted)
         assert (ours["int8"].encode(texts) * wanted).sum(1).min() > LOWEST_COSINE

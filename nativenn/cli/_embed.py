@@ -10,7 +10,7 @@ import numpy as np
 from nativenn._files import expanded, replacing
 from nativenn.cli._model_file import add_text_model, model_files
 from nativenn.cli._option_types import non_empty, whole
-from nativenn.cli._outputs import backend_files, check_outputs
+from nativenn.cli._outputs import Inputs, backend_files, check_outputs
 from nativenn.cli._terminal import printable
 
 
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     source = expanded(args.file)
     lines = _lines(source)
     output = args.output or f"{os.path.splitext(source)[0]}.npy"
-    inputs = {
+    inputs: Inputs = {
         "the texts": [source],
         "the model": model_files(args.model),
         "--backend": backend_files(args.backend),

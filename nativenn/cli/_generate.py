@@ -15,6 +15,8 @@ from nativenn.cli._terminal import one_line, printable, warn
 _OPTIONS = ("max_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "stop", "seed")
 _WITHIN_A_LINE = re.compile(r"[^\n\t]+")
 
+_Stream = Callable[[Any], Iterable[str]]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
@@ -38,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
     from nativenn import text
 
     generator = text.Generator(args.model, backend=args.backend, weights=args.weights)
-    stream = partial(generator.stream, **{name: vars(args)[name] for name in _OPTIONS})
+    options = {name: vars(args)[name] for name in _OPTIONS}
+    stream: _Stream = partial(generator.stream, **options)
     messages: list[dict[str, str]] | None = None
     if generator.has_chat_template and not args.raw:
         messages = [] if args.system is None else [{"role": "system", "content": args.system}]
@@ -66,7 +69,7 @@ def _show(pieces: Iterable[str], shown: list[str]) -> None:
         print()
 
 
-def _chat(stream: Callable[[Any], Iterable[str]], messages: list[dict[str, str]] | None) -> None:
+def _chat(stream: _Stream, messages: list[dict[str, str]] | None) -> None:
     """Answer each line. Without a chat template, each is continued by itself."""
     warn("Ctrl-C stops an answer, and Ctrl-D ends the chat.")
     while True:

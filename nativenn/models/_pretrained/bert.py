@@ -79,10 +79,8 @@ class BertModel(Body):
         self, ids: Tensor, positions: Tensor, attend: Attend, types: Tensor | None = None
     ) -> Tensor:
         words, places, kinds, norm = self.embeddings.values()
-        x: Tensor = (
-            words(ids) + kinds(np.array([0]) if types is None else types) + places(positions)
-        )
-        x = ops.dropout(norm(x), self.dropout)
+        summed = words(ids) + kinds(np.array([0]) if types is None else types) + places(positions)
+        x: Tensor = ops.dropout(norm(summed), self.dropout)
         for block in self.encoder["layer"]:
             x = block(x, attend)
         return x
