@@ -99,7 +99,7 @@ def _from_int4(values: Array) -> Array:
 
 
 def _join_nibbles(codes: Array) -> Array:
-    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+    return np.asarray(codes[..., 0::2] | (codes[..., 1::2] << 4))
 
 
 def _split_nibbles(values: Array) -> Array:

@@ -13,8 +13,11 @@ from nativenn.traits._kernel import Arguments, kernel
 from nativenn.traits.backend import Backend, T
 from nativenn.traits.window import Padding, PerAxis, Window
 
+PEAK_LEVEL = 126
+"""The level of the inputs' peak. Two levels then sum to at most 127, so that their products with
+any two bytes sum within int16, as AVX2's product of bytes needs. Constants stay exact."""
 SMALLEST_PEAK = 2.0**-100
-"""Inputs are quantised as if their largest magnitude were at least this."""
+"""Inputs are quantised as if their peak were at least this."""
 LONGEST_ROW = 2**17
 """The most terms that can share one scale, with no overflow of their sum in 32 bits."""
 
@@ -35,9 +38,10 @@ class Quantized(Backend[T]):
     """Weights in a ``format`` of `FORMATS`: packed bytes ``w``, and ``scales`` if it has any.
 
     The arithmetic is float32's in either float type. A 16-bit weight is widened. For int8 and int4,
-    each 32 terms of a row of ``x`` are quantised, or with ``by_row`` all of them: with ``peak`` as
-    their largest magnitude, a term becomes ``rint(x * (127 / peak))``, under the scale
-    ``peak / 127``. The integer sums are exact. NaN or infinity among them makes the scale NaN.
+    each 32 terms of a row of ``x`` are quantised, or with ``by_row`` all of them. Their ``peak`` is
+    the largest magnitude of a term, or of the sum of terms ``2 i`` and ``2 i + 1``. A term becomes
+    ``rint(x * (126 / peak))``, under the scale ``peak / 126``. The integer sums are exact. A peak
+    that is NaN or infinite makes the scale NaN.
     """
 
     @kernel(multiply_adds=_count, from_hook=_filters_and_clip)

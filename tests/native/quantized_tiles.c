@@ -11,6 +11,7 @@ static float x[ROWS][TERMS], out[ROWS][COLUMNS], sums[ROWS][COLUMNS], ones[COLUM
 static int w[COLUMNS][TERMS];
 static char inputs[ROWS][4 * TERMS], packed[COLUMNS * TERMS * 2];
 static Block blocks[ROWS * BLOCKS];
+static Overflow overflows[ROWS * TERMS / 8];
 
 /* Draws the weights, which are whole numbers, and returns a panel's bytes. */
 static int pack(WeightKind kind) {
@@ -32,27 +33,38 @@ static int pack(WeightKind kind) {
     return panel_bytes;
 }
 
-/* Each block has 127, so that every scale is 1. */
-static void draw_row(int r, WeightKind kind) {
-    char bytes[TERMS], *to = TABLE.input_bytes[kind] == 1 && kind != EXACT ? inputs[r] : bytes;
-    for (int k = 0; k < TERMS; k++) x[r][k] = k % BLOCK_TERMS ? rand() % 255 - 127 : 127;
+/* Each block has a pair that sums to the peak, so that every scale is 1. EXACT's rows have parts
+ * near their centre, and parts that span all bytes. */
+static void draw_row(Staging *staging, WeightKind kind) {
+    const int r = staging->row;
+    char raw[TERMS], *to = TABLE.input_bytes[kind] == 1 && kind != EXACT ? inputs[r] : raw;
+    for (int k = 0; k < TERMS; k++) {
+        if (kind != EXACT) x[r][k] = k % BLOCK_TERMS < 2 ? PEAK_LEVEL / 2 : rand() % 127 - 63;
+        else x[r][k] = k / 8 % 3 ? staging->centre + rand() % 63 - 31 : rand() % 256 - 128;
+    }
     if (IS_FLOAT(kind)) {
         memcpy(inputs[r], x[r], sizeof x[r]);
     } else if (kind == EXACT) {
         TABLE.quantize_as(to, x[r], TERMS, 1, 0);
-        blocks[r] = (Block){1, TABLE.stage(inputs[r], to, TERMS, 0)};
+        blocks[r] = (Block){1, TABLE.stage(inputs[r], to, TERMS, staging)};
     } else {
         TABLE.quantize(to, blocks + r * BLOCKS, x[r], TERMS, 0, TABLE.start_factors[kind]);
-        if (to == bytes) TABLE.stage(inputs[r], to, TERMS, 0);
+        if (to == raw) TABLE.stage(inputs[r], to, TERMS, staging);
     }
 }
 
 static bool is_right(WeightKind kind, int rows, int columns) {
-    for (int r = 0; r < rows; r++) draw_row(r, kind);
+    Staging staging = {.overflows = overflows};
+    if (kind == EXACT && TABLE.split_rows) {
+        rows = MIN(rows, TABLE.split_rows);
+        staging.centre = rand() % 193 - 96;
+    }
+    for (; staging.row < rows; staging.row++) draw_row(&staging, kind);
     const int panel_bytes = pack(kind), steps = panel_bytes / (IS_FLOAT(kind) ? 32 : 64);
     const ByteTile tile = {
         rows, columns, inputs[0], sizeof inputs[0], blocks, BLOCKS, packed, panel_bytes, steps,
         kind == EXACT ? steps : steps / BLOCKS, rows % 2 ? ones : NULL, packed, sums,
+        overflows, staging.overflows,
     };
     Ending ending = {.out = (char *)out, .stride = COLUMNS, .low = -INFINITY, .high = INFINITY};
     for (int c = 0; c < COLUMNS; c++)
@@ -62,7 +74,7 @@ static bool is_right(WeightKind kind, int rows, int columns) {
     for (int r = 0; r < rows; r++)
         for (int c = 0; c < columns; c++) {
             float wanted = 0;
-            for (int k = 0; k < TERMS; k++) wanted += x[r][k] * w[c][k];
+            for (int k = 0; k < TERMS; k++) wanted += (x[r][k] - staging.centre) * w[c][k];
             if (out[r][c] != wanted) return false;
         }
     return true;

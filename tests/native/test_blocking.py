@@ -366,6 +366,7 @@ def test_products_with_fewer_bits(agree, seed, format):
     ]:
         x, w = integers(rng, "float32", *x), integers(rng, "float32", *shape)
         # With these in each block, every scale is 1.
-        x[..., ::32], w[..., ::32] = 127, -8 if format == "int4" else 127
+        x[..., ::32], x[..., 1::32] = 126, 0
+        w[..., ::32] = -8 if format == "int4" else 127
         weight = pack_weight(*quantize_weight(w, format, by_filter=by_row), format)
         agree(op, x, *weight, format=format, filters=len(w), by_row=by_row, **options)

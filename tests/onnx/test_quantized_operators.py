@@ -171,13 +171,13 @@ def test_products_with_blocks_of_few_bits(rng, bits, block, zero):
 
 def test_accuracy_level_4_rounds_the_input_to_int8(rng):
     inputs, attributes = nbits(rng, 4, 32, "none")
-    # A block whose largest magnitude is 127 has the scale 1, and whole numbers survive that.
-    inputs[0] = np.rint(inputs[0] * 30).clip(-127, 127)
-    inputs[0][..., ::32] = 127
+    # A block whose peak is 126 has the scale 1, and whole numbers survive that.
+    inputs[0] = np.rint(inputs[0] * 30).clip(-62, 62)
+    inputs[0][..., ::32], inputs[0][..., 1::32] = 126, 0
     expected = theirs(*file_of("ms.MatMulNBits", inputs, True, **attributes))
     model, feed = file_of("ms.MatMulNBits", inputs, True, accuracy_level=4, **attributes)
     assert_alike(InferenceSession(model).run(None, feed), expected)
-    feed["x0"] += np.float32(0.25) * (feed["x0"] < 127)
+    feed["x0"] += np.float32(0.25) * (np.arange(feed["x0"].shape[-1]) % 32 > 1)
     (moved,) = InferenceSession(model).run(None, feed)
     assert_alike([moved], expected)
 

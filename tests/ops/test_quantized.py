@@ -70,7 +70,7 @@ def test_lookup_and_product_agree_with_the_widened_weight(backend, format, by_fi
     weight, wide = packed(w, format, by_filter), rounded(w, format, by_filter)
     rows = backend.quantized_take(*weight, np.array([18, 0, 7]), format=format, shape=w.shape)
     assert_array_equal(rows, wide[[18, 0, 7]], strict=True)
-    x = 127 * np.eye(45, dtype="float32")[[0, 5, 44]]
+    x = 126 * np.eye(45, dtype="float32")[[0, 5, 44]]
     y = backend.quantized_linear(x, *weight, format=format, filters=19)
     np.testing.assert_allclose(y, x @ wide.T, rtol=2e-7)
 
@@ -85,10 +85,20 @@ def test_every_float16_is_widened_exactly(backend):
 @pytest.mark.parametrize(("by_row", "small"), [(False, 0.25), (True, 0)])
 def test_inputs_have_a_scale_for_each_block_or_row_and_ties_go_to_even(backend, by_row, small):
     x = np.zeros((1, 33), "float32")
-    x[0, :5], x[0, 32] = (127, 0.5, 1.5, 2.5, -0.5), 0.25
+    x[0, :5], x[0, 32] = (126, -0.5, 1.5, 2.5, 0.5), 0.25
     weight = pack_weight(np.eye(33, dtype="int8"), np.ones((33, 1), "float32"), "int8")
     y = backend.quantized_linear(x, *weight, format="int8", filters=33, by_row=by_row)
-    assert y[0, [0, 1, 2, 3, 4, 32]].tolist() == [127, 0, 2, 2, 0, small]
+    assert y[0, [0, 1, 2, 3, 4, 32]].tolist() == [126, 0, 2, 2, 0, small]
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+@pytest.mark.parametrize("weight", [127, -128])
+def test_the_sum_of_two_neighbours_is_a_peak_too(backend, by_row, weight):
+    x = np.zeros((2, 64), "float32")
+    x[0], x[1, :3] = 63, (200, 52, 3)
+    packed = pack_weight(np.full((1, 64), weight, "int8"), np.ones((1, 1), "float32"), "int8")
+    y = backend.quantized_linear(x, *packed, format="int8", filters=1, by_row=by_row)
+    assert y.ravel().tolist() == [64 * 63 * weight, (200 + 52 + 4) * weight]
 
 
 @pytest.mark.parametrize(("format", "by_filter"), KINDS)
@@ -114,6 +124,16 @@ def test_by_row_needs_a_scale_for_each_filter(backend):
 def test_products_of_bytes_never_saturate(backend, weight, expected):
     x, w = np.full((1, 4), 255, "uint8"), pack_integers(np.full((1, 4), weight, "int8"))
     assert backend.integer_linear(x, UNIT, *w, None, dtype="int32").tolist() == [[expected]]
+
+
+@pytest.mark.parametrize("zero", [0, 40, 128, 255])
+def test_sums_are_exact_for_each_level_in_one_to_four_places(backend, zero):
+    places = np.array([[1, 0, 0, 0, 0], [1, 1, 0, 0, 0], [1, 1, 0, 0, 1]], bool)
+    places = np.vstack([np.pad(places, [(0, 0), (0, 7)]), np.ones((1, 12), bool)])
+    x = np.where(places, np.arange(256)[:, None, None], zero).astype("uint8")
+    w = np.uint8([[255] * 12, [255, 255, 0, 0] * 3, [0, 255] * 6])
+    sums = backend.integer_linear(x, np.float32([1, zero]), *pack_integers(w), None, dtype="int32")
+    assert_array_equal(sums, (x.astype(int) - zero) @ w.T.astype(int))
 
 
 @pytest.mark.parametrize("x_type", ["uint8", "int8"])

@@ -100,7 +100,7 @@ def _multiply(
             continue
         y = _single(sums) * (scale * _single(scales))
         if floats and out.dtype.kind == "f":
-            spoiled = np.isnan(x[run]).any(-1, keepdims=True)
+            spoiled = np.asarray(np.isnan(x[run]).any(-1, keepdims=True))
             y[patches(spoiled, out[run], window).any((-1, -2))] = np.nan
         if bias is not None:
             y += _single(bias)

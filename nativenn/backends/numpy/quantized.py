@@ -8,7 +8,7 @@ from nativenn.traits import Quantized, Window
 from nativenn.traits._epilogue import Clip
 from nativenn.traits._formats import BLOCK, unpack_weight, widen_weight
 from nativenn.traits.channels_last import LANES
-from nativenn.traits.quantized import SMALLEST_PEAK
+from nativenn.traits.quantized import PEAK_LEVEL, SMALLEST_PEAK
 
 
 class FewerBits(Quantized[Array]):
@@ -93,10 +93,12 @@ def _single(t: Array | None) -> Array | None:
 def _quantized(x: Array, block: int) -> Array:
     """Return the numbers that float32 rows stand for once they are quantised, in float64."""
     terms = x.shape[-1]
-    peaks = np.maximum.reduceat(np.abs(x), np.arange(0, terms, block), -1)
+    sizes, pairs = np.abs(x), np.abs(x[..., :-1:2] + x[..., 1::2])
+    sizes[..., 1::2] = np.maximum(sizes[..., 1::2], pairs)
+    peaks = np.maximum.reduceat(sizes, np.arange(0, terms, block), -1)
     peaks = np.where(
         np.isinf(peaks), np.float32("nan"), np.maximum(peaks, np.float32(SMALLEST_PEAK))
     )
-    factors, scales = np.float32(127) / peaks, peaks / np.float32(127)
+    factors, scales = np.float32(PEAK_LEVEL) / peaks, peaks / np.float32(PEAK_LEVEL)
     levels = np.rint(x * factors.repeat(block, -1)[..., :terms])
     return wide(levels) * scales.repeat(block, -1)[..., :terms]

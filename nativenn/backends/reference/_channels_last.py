@@ -30,8 +30,8 @@ def window_pixels(x: Array, out: Array, window: Window | None) -> Iterator[list[
     With no window, each row of the result reads its own.
     """
     if window is None or not x.size:
-        rows = range(math.prod(out.shape[:-1]))
-        yield from ([row] if x.size else [] for row in rows)
+        for row in range(math.prod(out.shape[:-1])):
+            yield [row] if x.size else []
         return
     each = list(map(dict, windows(window, x.shape[1:3], out.shape[1:3])))
     taps = range(math.prod(window.kernel))

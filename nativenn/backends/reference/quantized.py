@@ -13,7 +13,7 @@ from nativenn.traits import Quantized, Window
 from nativenn.traits._epilogue import Clip
 from nativenn.traits._formats import BLOCK
 from nativenn.traits.channels_last import LANES
-from nativenn.traits.quantized import SMALLEST_PEAK
+from nativenn.traits.quantized import PEAK_LEVEL, SMALLEST_PEAK
 
 Block = tuple[float, Vector]
 """A scale, and the terms that it multiplies."""
@@ -104,11 +104,12 @@ def _cut(row: Vector, length: int) -> list[Vector]:
 
 
 def _quantized(part: Vector) -> Block:
-    if not all(map(math.isfinite, part)):
+    pairs = [single(a + b) for a, b in zip(part[::2], part[1::2], strict=False)]
+    if not all(map(math.isfinite, [*part, *pairs])):
         return math.nan, [0] * len(part)
-    peak = max(SMALLEST_PEAK, *map(abs, part))
-    factor = single(127 / peak)
-    return single(peak / 127), [round(single(v * factor)) for v in part]
+    peak = max(SMALLEST_PEAK, *map(abs, part), *map(abs, pairs))
+    factor = single(PEAK_LEVEL / peak)
+    return single(peak / PEAK_LEVEL), [round(single(v * factor)) for v in part]
 
 
 def _scales(scales: Array | None, k: int) -> Vector:

@@ -10,7 +10,7 @@ from nativenn.traits import Quantized, Window
 from nativenn.traits._epilogue import Clip
 from nativenn.traits._formats import BLOCK
 from nativenn.traits.channels_last import LANES
-from nativenn.traits.quantized import SMALLEST_PEAK
+from nativenn.traits.quantized import PEAK_LEVEL, SMALLEST_PEAK
 
 
 class FewerBits(Quantized[Tensor]):
@@ -97,8 +97,9 @@ def _quantized(x: Tensor, block: int) -> Tensor:
     """Return the numbers that float32 rows stand for once they are quantised, in float64."""
     terms = x.shape[-1]
     blocks = padded(x, [(0, -terms % block)]).unflatten(-1, (-1, block))
-    peaks = blocks.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK)
+    pairs = blocks[..., :-1:2] + blocks[..., 1::2]
+    peaks = torch.cat([blocks, pairs], -1).abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK)
     peaks = torch.where(peaks.isinf(), math.nan, peaks)
     # PyTorch turns a division with a plain number into a product with a reciprocal.
-    top = torch.full_like(peaks, 127)
+    top = torch.full_like(peaks, PEAK_LEVEL)
     return ((blocks * (top / peaks)).round().double() * (peaks / top)).flatten(-2)[..., :terms]

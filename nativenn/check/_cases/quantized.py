@@ -1,6 +1,7 @@
 """Cases for weights of fewer bits, and for exact integer products.
 
-Weights span all of their codes. With ``ties``, inputs lie halfway between two levels.
+Weights span all of their codes. With ``ties``, inputs lie halfway between two levels. With
+``calibrated``, most bytes lie near their zero point, as those of a network do.
 """
 
 import math
@@ -42,6 +43,7 @@ from nativenn.traits._formats import (
     widen_weight,
 )
 from nativenn.traits._kernel import Arguments
+from nativenn.traits.quantized import PEAK_LEVEL
 
 
 def _floats(draw: Draw, shape: Shape, mixes: bool = True) -> Array:
@@ -95,7 +97,7 @@ def _quantized(
     inputs = _floats(draw, x)
     if ties:
         inputs = draw.cast(draw.rng.integers(-9, 9, x) + 0.5)
-        inputs[..., ::BLOCK] = 127
+        inputs[..., ::BLOCK], inputs[..., 1::BLOCK] = PEAK_LEVEL, 0
     packed, scales = _weight(draw, w, format, by_filter or options.get("by_row", False))
     weight = {"w": packed, "scales": scales, "format": format, "filters": w[0]}
     return {"x": inputs} | weight | _epilogue(draw, out, bias, residual) | options
@@ -162,7 +164,7 @@ def _quantized_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array
         peak = 128 * terms * BLOCK * size(call.x).max(initial=0)
     ends = sum(size(t) for t in (call.bias, call.residual) if t is not None)
     rounding = r.sum(terms, magnitude, magnitude) + r.steps(4, magnitude + ends, peak)
-    return rounding + clip_rounding(r, call)
+    return np.asarray(rounding + clip_rounding(r, call))
 
 
 def _table(
@@ -183,6 +185,7 @@ def _integer(
     out: Shape,
     types: tuple[str, str, str],
     ties: bool,
+    calibrated: bool,
     bias: bool,
     residual: bool,
     options: Params,
@@ -201,6 +204,9 @@ def _integer(
     values = _floats(draw, x) if inputs == "float" else _bytes(draw, x, inputs)
     if ties and inputs == "float":
         values = draw.cast(draw.rng.integers(-99, 99, x) * scale / 2)
+    elif calibrated and inputs != "float":
+        near = zero + draw.rng.laplace(0, 16, x).round()
+        values = np.asarray(near.clip(np.iinfo(inputs).min, np.iinfo(inputs).max), inputs)
     arguments = {
         "x": values,
         "quantizer": draw.cast([scale, zero]),
@@ -225,13 +231,14 @@ def _integer_linear(
     types: tuple[str, str, str] = ("float", "int8", "float"),
     stack: Shape = (),
     ties: bool = False,
+    calibrated: bool = False,
     bias: bool = False,
     residual: bool = False,
     **options: Any,
 ) -> Arguments:
     """``types`` are those of the inputs, the weights and the result."""
     shapes = (*stack, m, k), (n, k), (*stack, m, n)
-    return _integer(draw, *shapes, types, ties, bias, residual, options)
+    return _integer(draw, *shapes, types, ties, calibrated, bias, residual, options)
 
 
 def _integer_conv(
@@ -243,13 +250,15 @@ def _integer_conv(
     kernel: Any,
     types: tuple[str, str, str] = ("uint8", "int8", "uint8"),
     ties: bool = False,
+    calibrated: bool = False,
     bias: bool = False,
     residual: bool = False,
     **options: Any,
 ) -> Arguments:
     """``channels`` and ``filters`` are those of one group."""
     shapes = _conv_shapes(batch, channels, filters, size, kernel, options)
-    return _integer(draw, *shapes, types, ties, bias, residual, options | {"kernel_size": kernel})
+    options["kernel_size"] = kernel
+    return _integer(draw, *shapes, types, ties, calibrated, bias, residual, options)
 
 
 def _requantize(
@@ -361,6 +370,7 @@ OPERATIONS = (
         None,
         _MINILM,
         _product_work,
+        derived=True,  # the offsets hold sums of the weights
         fixed=partial(fixed.products, fixed.TYPES),
     ),
     _fused(
@@ -370,6 +380,7 @@ OPERATIONS = (
         None,
         _RESNET,
         _conv_work,
+        derived=True,
         fixed=partial(fixed.convolutions, fixed.TYPES, {"groups": 2}),
     ),
     OperationCases(

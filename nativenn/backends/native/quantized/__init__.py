@@ -100,8 +100,8 @@ class NativeQuantized(Native, traits.Quantized[Array], traits.IntegerProduct[Arr
         clip: Clip,
     ) -> None:
         arguments = x, other, x_quantizer, other_quantizer, out_quantizer, clip
-        widest = max(out, x, x if other is None else other, key=lambda t: t.itemsize)
-        self._in_float32(_conversions.requantize, out, widest, arguments)
+        like = next((t for t in (x, other) if t is not None and _is_double(t)), out)
+        self._in_float32(_conversions.requantize, out, like, arguments)
 
     def _in_float32(
         self, kernel: Callable[..., None], out: Array, like: Array, arguments: tuple[object, ...]

@@ -17,7 +17,7 @@ from ..runtime._scratch cimport scratch_for
 from ..runtime._thread_pool cimport parallel_for
 from ..simd._quantized cimport (
     AS_FLOAT, AS_INT8, AS_INT32, AS_UINT8, BLOCK_TERMS, BYTE_TILE_COLUMNS, BYTE_TILE_ROWS, EXACT,
-    PANEL_FILTERS, Block, ByteTile, Ending,
+    PANEL_FILTERS, Block, ByteTile, Ending, Overflow,
 )
 from ._elements cimport element_of, kind_of, zero_point
 from ._rows cimport Source, fill_rows, quantize_pixel, reads_one_pixel
@@ -28,6 +28,7 @@ cdef enum:
     FEW_WEIGHTS = 32768  # bytes, which cost so little to read again that tasks are small
     ROW_COST = 12  # of laying out one input, over that of reading one weight
     READ_COST = 8  # of reading one weight, in multiply-adds
+    MARGIN = 31  # a centre may lie this far from the zero point, and rows of zeros are not split
     TILE_PANELS = BYTE_TILE_COLUMNS // PANEL_FILTERS
 
 cdef struct Job:
@@ -40,6 +41,7 @@ cdef struct Job:
     Py_ssize_t batch, rows, groups, filters  # the filters of one group
     Py_ssize_t row_parts, column_parts
     Py_ssize_t blocks_at, spare_at, sums_at  # in the scratch, which starts with the rows
+    Py_ssize_t overflows_at, bounds_at  # a list for all tiles, and where each tile's part starts
 
 np.import_array()
 
@@ -94,6 +96,9 @@ def integer(
     else:
         s.pixels, s.flip = x.data, lowest + 128
     s.fill = s.zero ^ s.flip
+    if s.kernels.split_rows:
+        s.tile_rows = s.kernels.split_rows
+        s.centre = min(max(s.zero, -128 + MARGIN), 127 - MARGIN)
     job.tile.steps = job.tile.block_steps = w.shape[2]
     job.tile.blocks_per_row = 1
     job.scales, job.offsets = <float*>data_of(scales), <uint32_t*>offsets.data
@@ -116,6 +121,7 @@ cdef bint describe(
     cdef Source* s = &job.source
     cdef Ending* ending = &job.ending
     s.kernels, s.channels, s.scale = engine.quantized, x.shape[x.ndim - 1], 1
+    s.tile_rows = BYTE_TILE_ROWS
     ending.stride = out.shape[out.ndim - 1]
     job.rows, job.groups, job.filters = size_of(out) // ending.stride, groups, ending.stride // groups
     if window is None or s.channels == 0:
@@ -147,11 +153,14 @@ cdef int run(Job* job, Engine engine) except -1:
     if s.staged:
         job.tile.x_stride *= s.kernels.input_bytes[<int>s.kind]
     cut(job, threads, engine.cache)
-    cdef Py_ssize_t rows = aligned_share(job.rows, job.row_parts, 0, BYTE_TILE_ROWS).size
+    cdef Py_ssize_t rows = aligned_share(job.rows, job.row_parts, 0, s.tile_rows).size
     reserve(&size, rows * job.tile.x_stride)
     job.blocks_at = reserve(&size, rows * job.tile.blocks_per_row * sizeof(Block))
     job.spare_at = reserve(&size, BYTE_TILE_ROWS * round_up(row_bytes, 64))
     job.sums_at = reserve(&size, BYTE_TILE_ROWS * BYTE_TILE_COLUMNS * sizeof(float))
+    job.bounds_at = reserve(&size, (ceil_div(rows, s.tile_rows) + 1) * sizeof(Overflow*))
+    if s.kind == EXACT and s.kernels.split_rows:
+        job.overflows_at = reserve(&size, rows * ceil_div(row_bytes, 8) * sizeof(Overflow))
     cdef Py_ssize_t tasks = job.row_parts * job.groups * job.column_parts
     return parallel_for(multiply, job, tasks, threads, scratch_for(threads, size), work)
 
@@ -159,12 +168,12 @@ cdef int run(Job* job, Engine engine) except -1:
 cdef void cut(Job* job, int threads, Py_ssize_t cache) noexcept:
     """Tasks side by side each lay out the same rows, and those above each other read the same
     weights. So each factor of the thread count cuts whichever repeats less."""
-    cdef Py_ssize_t tiles = ceil_div(job.rows, BYTE_TILE_ROWS)
+    cdef Py_ssize_t tile_rows = job.source.tile_rows, tiles = ceil_div(job.rows, tile_rows)
     cdef Py_ssize_t strips = ceil_div(job.filters, BYTE_TILE_COLUMNS)
     cdef Py_ssize_t most = min(cache // 4 // max(job.tile.x_stride, 1), MOST_ROWS)
     if job.tile.panel_bytes * ceil_div(job.filters, PANEL_FILTERS) <= FEW_WEIGHTS:
         most = min(most, 4 * BYTE_TILE_ROWS)
-    cdef Py_ssize_t needed = ceil_div(tiles, max(most // BYTE_TILE_ROWS, 4))
+    cdef Py_ssize_t needed = ceil_div(tiles, max(most // tile_rows, 4))
     cdef Py_ssize_t down = 1, across = 1, factor = 2
     while threads > 1:
         while threads % factor:
@@ -204,16 +213,18 @@ cdef void multiply(const void* context, Range tasks, char* scratch) noexcept nog
     cdef const Job* job = <Job*>context
     cdef Py_ssize_t task, group, part, first
     cdef Range rows, columns
+    cdef Overflow** bounds = <Overflow**>(scratch + job.bounds_at)
+    bounds[0] = <Overflow*>(scratch + job.overflows_at)
     for task in range(tasks.start, tasks.start + tasks.size):
         part = task // job.column_parts
         group = part % job.groups
-        rows = aligned_share(job.rows, job.row_parts, part // job.groups, BYTE_TILE_ROWS)
+        rows = aligned_share(job.rows, job.row_parts, part // job.groups, job.source.tile_rows)
         columns = aligned_share(
             job.filters, job.column_parts, task % job.column_parts, BYTE_TILE_COLUMNS
         )
         fill_rows(
             &job.source, rows, group, scratch, job.tile.x_stride, <Block*>(scratch + job.blocks_at),
-            job.tile.blocks_per_row, scratch + job.spare_at,
+            job.tile.blocks_per_row, scratch + job.spare_at, bounds,
         )
         first = columns.start
         while first < columns.start + columns.size:
@@ -230,14 +241,17 @@ cdef void multiply_strip(
     cdef Py_ssize_t panels = ceil_div(job.filters, PANEL_FILTERS), panel = first // PANEL_FILTERS
     cdef Py_ssize_t column = group * job.filters + first, row = 0, index = 0, at
     cdef Py_ssize_t out_bytes = 4 if ending.element in (AS_FLOAT, AS_INT32) else 1
+    cdef Py_ssize_t tile_rows = job.source.tile_rows
+    cdef Overflow** bounds = <Overflow**>(scratch + job.bounds_at)
     tile.columns, tile.sums = min(job.filters - first, BYTE_TILE_COLUMNS), scratch + job.sums_at
     tile.w += (group * panels + panel) * tile.panel_bytes
     if tile.scales:
         tile.scales += first * tile.blocks_per_row
     describe_columns(&ending, job, column, tile.columns)
     while row < rows.size:
-        tile.rows, tile.x = min(rows.size - row, BYTE_TILE_ROWS), scratch + row * tile.x_stride
+        tile.rows, tile.x = min(rows.size - row, tile_rows), scratch + row * tile.x_stride
         tile.blocks = <Block*>(scratch + job.blocks_at) + row * tile.blocks_per_row
+        tile.overflows, tile.overflows_end = bounds[index], bounds[index + 1]
         tile.ahead = tile.w
         if index < TILE_PANELS and panel + TILE_PANELS + index < panels:
             tile.ahead += (TILE_PANELS + index) * tile.panel_bytes
@@ -247,7 +261,7 @@ cdef void multiply_strip(
             ending.residual = job.ending.residual + at
         job.source.kernels.tile[<int>job.source.kind](&tile)
         job.source.kernels.finish(&tile, &ending, job.source.kind == EXACT)
-        row, index = row + BYTE_TILE_ROWS, index + 1
+        row, index = row + tile_rows, index + 1
 
 
 cdef void describe_columns(
@@ -257,7 +271,7 @@ cdef void describe_columns(
     cdef const uint32_t* zeros
     cdef const uint32_t* totals
     cdef Py_ssize_t i, stride = ending.stride
-    cdef uint32_t offset = s.kernels.start_factors[<int>EXACT], zero = s.zero
+    cdef uint32_t offset = s.kernels.start_factors[<int>EXACT], zero = s.zero - s.centre
     cdef float scale = s.scale
     for i in range(count):
         ending.scales[i] = scale * job.scales[first + i] if job.scales else 1

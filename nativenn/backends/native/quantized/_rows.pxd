@@ -8,7 +8,9 @@ from libc.string cimport memset
 
 from .._geometry cimport Axis, position
 from ..runtime._ranges cimport Range, inside, round_up
-from ..simd._quantized cimport BYTE_TILE_ROWS, EXACT, Block, QuantizedKernels, WeightKind
+from ..simd._quantized cimport (
+    BYTE_TILE_ROWS, EXACT, Block, Overflow, QuantizedKernels, Staging, WeightKind,
+)
 
 
 cdef struct Source:
@@ -25,8 +27,10 @@ cdef struct Source:
     Py_ssize_t pixel_bytes, pixel_blocks
     Py_ssize_t run  # the bytes of one group of a pixel
     int flip  # the bits to invert to get int8
+    int centre  # which `stage` then takes off
     int fill  # the byte of the padding
     bint staged  # whether a gathered row goes through `stage`
+    Py_ssize_t tile_rows
 
 
 cdef inline void quantize_pixel(
@@ -43,9 +47,12 @@ cdef inline void quantize_pixel(
 
 cdef inline void fill_rows(
     const Source* s, Range rows, Py_ssize_t group, char* to, Py_ssize_t stride, Block* blocks,
-    Py_ssize_t blocks_per_row, char* spare,
+    Py_ssize_t blocks_per_row, char* spare, Overflow** overflows,
 ) noexcept nogil:
-    """Rows are gathered in `spare`, a tile's at a time: to read each at once would stall."""
+    """Rows are gathered in `spare`, a tile's at a time: to read each at once would stall.
+
+    `overflows` comes with the place for the first tile's, and gets where each tile's end.
+    """
     cdef Py_ssize_t column = rows.start % s.w.out, line = rows.start // s.w.out
     cdef Py_ssize_t image = line // s.h.out, length = s.h.kernel * s.w.kernel * s.run
     cdef Py_ssize_t padded = round_up(length, 64), left = rows.size, count, corner = 0, i
@@ -53,12 +60,13 @@ cdef inline void fill_rows(
     cdef bint in_place = is_pointwise and s.staged and not s.floats and not s.blocks
     cdef char* raw[BYTE_TILE_ROWS]
     cdef Block* own
+    cdef Staging staging = Staging(s.flip, s.centre, 0, overflows[0])
     line %= s.h.out
     if s.staged and not in_place and length < padded:
         for i in range(BYTE_TILE_ROWS):
-            memset(spare + i * padded + length, s.flip, padded - length)
+            memset(spare + i * padded + length, s.centre ^ s.flip, padded - length)
     while left:
-        count = min(left, BYTE_TILE_ROWS)
+        count = min(left, s.tile_rows)
         for i in range(count):
             raw[i] = spare + i * padded if s.staged else to + i * stride
             own = blocks + i * blocks_per_row
@@ -78,9 +86,12 @@ cdef inline void fill_rows(
                 if line == s.h.out:
                     line, image = 0, image + 1
         for i in range(count if s.staged else 0):
-            total = s.kernels.stage(to + i * stride, raw[i], length if in_place else padded, s.flip)
+            staging.row = i
+            total = s.kernels.stage(to + i * stride, raw[i], length if in_place else padded, &staging)
             if s.kind == EXACT:
                 blocks[i].sum = total
+        overflows += 1
+        overflows[0] = staging.overflows
         to, blocks, left = to + count * stride, blocks + count * blocks_per_row, left - count
 
 

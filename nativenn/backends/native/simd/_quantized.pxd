@@ -17,6 +17,13 @@ cdef extern from "quantized/quantized.h":
         float scale
         uint32_t sum
 
+    ctypedef struct Overflow:
+        pass
+
+    ctypedef struct Staging:
+        int flip, centre, row
+        Overflow* overflows
+
     ctypedef struct ByteTile:
         ptrdiff_t rows, columns
         const char* x
@@ -28,6 +35,8 @@ cdef extern from "quantized/quantized.h":
         const float* scales
         const char* ahead
         void* sums
+        const Overflow* overflows
+        const Overflow* overflows_end
 
     ctypedef struct Ending:
         float scales[64]
@@ -52,12 +61,13 @@ cdef extern from "quantized/quantized.h":
     ctypedef struct QuantizedKernels:
         int input_bytes[5]
         int start_factors[5]
+        int split_rows
         Tiler tile[5]
         void (*finish)(const ByteTile*, const Ending*, int) noexcept nogil
         void (*join)(char*, const char*, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*quantize)(char*, Block*, const float*, ptrdiff_t, int, int) noexcept nogil
         int (*quantize_as)(char*, const float*, ptrdiff_t, float, int) noexcept nogil
-        uint32_t (*stage)(char*, const char*, ptrdiff_t, int) noexcept nogil
+        uint32_t (*stage)(char*, const char*, ptrdiff_t, Staging*) noexcept nogil
         void (*span)(float*, const float*, ptrdiff_t) noexcept nogil
         void (*requantize)(
             const Values*, const Values*, const Values*, float, float, ptrdiff_t, ptrdiff_t

@@ -17,6 +17,7 @@ TYPES: tuple[Params, ...] = (
     {"types": ("uint8", "int8", "uint8")},
     {"types": ("int8", "uint8", "float")},
     {"types": ("int8", "int8", "int32")},
+    {"types": ("uint8", "int8", "int32"), "calibrated": True},
 )
 CONVERSIONS: tuple[Params, ...] = (
     {"types": ("float", None, "uint8")},

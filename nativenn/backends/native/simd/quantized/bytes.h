@@ -1,8 +1,10 @@
 /* Vectors of narrow numbers. All that differs between instruction sets is in this file.
  *
  * Weights are unsigned and inputs signed, so that the weights' offset comes out with the inputs'
- * sum. With BYTE_DOT, one instruction adds four products of bytes to each lane. Without it, both
- * factors are widened to 16 bits: x86's older product of bytes saturates, except for int4. */
+ * sum. With BYTE_DOT, one instruction adds four products of bytes to each lane. With BYTE_PAIRS,
+ * x86's older one adds two to each int16, so the inputs must be small enough not to saturate it.
+ * With neither, both factors are widened to 16 bits. */
+#define BYTE_PAIRS (!BYTE_DOT && VECTOR_BYTES > 16)
 #ifdef __aarch64__
 #include <arm_neon.h>
 #endif
@@ -10,6 +12,7 @@
 typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t bytes __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE words load_words(const void *p) {
     words v;
@@ -88,9 +91,15 @@ INLINE words pair_dot(words sum, words w, words x) {
 #endif
 }
 
-/* Adds two products of bytes to each int16. A block of int4 adds 16, of at most 15 * 127. */
-#if !BYTE_DOT && defined(X86) && VECTOR_BYTES > 16
-#define NIBBLE_DOT 1
+/* byte_pairs sums two products of bytes in each int16. nibble_dot adds those to int16 sums, which
+ * hold a block of int4: 16 products of at most 15 * 127. wide_pairs adds them to int32 sums, and
+ * two_pairs does so for two vectors at once, times the int16 `factors`. */
+#if BYTE_PAIRS && defined(X86)
+INLINE words byte_pairs(words w, words x) {
+    words sums;
+    __asm__("vpmaddubsw %2, %1, %0" : "=v"(sums) : "v"(w), "v"(x));
+    return sums;
+}
 INLINE words nibble_dot(words sum, words w, words x) {
     words products;
     __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
@@ -98,10 +107,53 @@ INLINE words nibble_dot(words sum, words w, words x) {
             : "v"(w), "v"(x));
     return sum;
 }
-#else
-#define NIBBLE_DOT 0
-#define nibble_dot byte_dot
+INLINE words wide_pairs(words sum, words w, words x, const words *factors) {
+    words products;
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sum), "=&v"(products)
+            : "v"(w), "v"(x), "m"(*factors));
+    return sum;
+}
+INLINE words two_pairs(words sum, const words w[2], const words x[2], const words *factors) {
+    words first, second;
+    __asm__("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\t"
+            "vpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sum), "=&v"(first), "=&v"(second)
+            : "v"(w[0]), "v"(x[0]), "v"(w[1]), "v"(x[1]), "m"(*factors));
+    return sum;
+}
+#else /* stand-ins, which saturate and wrap as the instructions do */
+INLINE words byte_pairs(words w, words x) {
+    shorts sums;
+    for (int i = 0; i < 2 * LANES; i++) {
+        const int sum = ((bytes)w)[2 * i] * (int8_t)((bytes)x)[2 * i] +
+                        ((bytes)w)[2 * i + 1] * (int8_t)((bytes)x)[2 * i + 1];
+        sums[i] = sum < INT16_MIN ? INT16_MIN : MIN(sum, INT16_MAX);
+    }
+    return (words)sums;
+}
+INLINE words nibble_dot(words sum, words w, words x) {
+    return (words)((halves)sum + (halves)byte_pairs(w, x));
+}
+INLINE words wide_pairs(words sum, words w, words x, const words *factors) {
+    return pair_dot(sum, byte_pairs(w, x), *factors);
+}
+INLINE words two_pairs(words sum, const words w[2], const words x[2], const words *factors) {
+    return pair_dot(sum, nibble_dot(byte_pairs(w[0], x[0]), w[1], x[1]), *factors);
+}
 #endif
+static const words SHORT_ONES = {EACH_LANE(SAME, 0x00010001)};
+
+/* How far each unsigned byte of `a` lies above that of `b`, or else 0. */
+INLINE words excess(words a, words b) {
+#if defined(X86) && VECTOR_BYTES == 64
+    return (words)_mm512_subs_epu8((__m512i)a, (__m512i)b);
+#elif defined(X86) && VECTOR_BYTES == 32
+    return (words)_mm256_subs_epu8((__m256i)a, (__m256i)b);
+#else
+    return (words)(((bytes)a - (bytes)b) & (bytes)((bytes)a > (bytes)b));
+#endif
+}
 
 /* Keeps the compiler from starting on all of a tile's sums at once, for which it lacks registers. */
 INLINE words in_turn(words v) {
@@ -153,6 +205,19 @@ INLINE void store_bytes(void *p, words v) {
     UNROLLED for (int i = 0; i < LANES; i++) ((uint8_t *)p)[i] = v[i];
 }
 #endif
+
+/* Stores RUN_VECTORS vectors of numbers that fit int8, each with the bits of `flip` inverted. */
+enum { RUN_VECTORS = BLOCK_TERMS / LANES };
+INLINE void store_byte_run(char *p, const words *v, int flip) {
+#if defined(X86) && VECTOR_BYTES == 32
+    const __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),
+                                             _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]));
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    store_words(p, (words)_mm256_permutevar8x32_epi32(mixed, order) ^ flip * 0x01010101u);
+#else
+    UNROLLED for (int i = 0; i < RUN_VECTORS; i++) store_bytes(p + i * LANES, v[i] ^ flip);
+#endif
+}
 
 INLINE words load_n_bytes(const char *p, ptrdiff_t n) {
     if (n == LANES) return load_bytes(p);

@@ -9,6 +9,9 @@
 #include "bytes.h"
 #include "rounding.h"
 #include "tiles.h"
+#if BYTE_PAIRS
+#include "split.h"
+#endif
 
 #define INPUT_BYTES(kind) [kind] = IS_FLOAT(kind) ? 4 : IS_WIDENED(kind) ? 2 : 1
 
@@ -16,12 +19,18 @@ const QuantizedKernels TABLE = {
     .input_bytes = {INPUT_BYTES(BFLOAT16), INPUT_BYTES(FLOAT16), INPUT_BYTES(INT8),
                     INPUT_BYTES(INT4), INPUT_BYTES(EXACT)},
     .start_factors = {[INT8] = DOT_OFFSET - 128, [INT4] = -8, [EXACT] = DOT_OFFSET},
+#if BYTE_PAIRS
+    .tile = {bfloat16_tile, float16_tile, int8_tile, int4_tile, split_tile},
+    .stage = split_stage,
+    .split_rows = SPLIT_ROWS,
+#else
     .tile = {bfloat16_tile, float16_tile, int8_tile, int4_tile, exact_tile},
+    .stage = stage,
+#endif
     .finish = finish,
     .join = join,
     .quantize = quantize,
     .quantize_as = quantize_as,
-    .stage = stage,
     .span = span,
     .requantize = requantize,
     .widen = widen,

@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 enum { BYTE_TILE_ROWS = 6, BYTE_TILE_COLUMNS = 64, PANEL_FILTERS = 16, BLOCK_TERMS = 32 };
+enum { PEAK_LEVEL = 126 }; /* as in traits/quantized.py */
 
 /* The formats of weights. EXACT is int8's layout, with sums that stay integers. */
 typedef enum { BFLOAT16, FLOAT16, INT8, INT4, EXACT, WEIGHT_KINDS } WeightKind;
@@ -15,6 +16,19 @@ typedef struct {
     float scale;
     uint32_t sum;
 } Block;
+
+/* The high bits of eight inputs of EXACT, which split.h took out of a row of a tile. */
+typedef struct {
+    uint32_t row, step;
+    char inputs[8];
+} Overflow;
+
+/* How `stage` reads a row. Inverting the bits of `flip` gives int8, and `centre` is taken off. */
+typedef struct {
+    int flip, centre;
+    int row;             /* within its tile */
+    Overflow *overflows; /* where the next one goes */
+} Staging;
 
 typedef struct {
     ptrdiff_t rows, columns; /* at most BYTE_TILE_ROWS and BYTE_TILE_COLUMNS */
@@ -27,6 +41,7 @@ typedef struct {
     const float *scales; /* the first panel's for each block, or NULL */
     const char *ahead;   /* weights to fetch for a later tile, at the pace of one panel */
     void *sums;          /* BYTE_TILE_COLUMNS floats for each row, or int32 for EXACT */
+    const Overflow *overflows, *overflows_end;
 } ByteTile;
 
 /* What becomes of the sums of a tile's columns. */
@@ -59,6 +74,8 @@ typedef struct {
     /* Times a block's sum, this takes the weights' offset out of its products. EXACT's makes
      * them those of unsigned weights. */
     int start_factors[WEIGHT_KINDS];
+    /* The rows of EXACT's tile if it splits inputs. Otherwise 0, and then the centre must be 0. */
+    int split_rows;
     Tiler tile[WEIGHT_KINDS];
     void (*finish)(const ByteTile *, const Ending *, int is_exact);
     /* Copies runs of at least one byte, which lie `stride` apart, end to end. */
@@ -68,9 +85,9 @@ typedef struct {
     void (*quantize)(char *to, Block *, const float *x, ptrdiff_t count, int is_whole, int factor);
     /* Quantises to int8, and says whether there was a NaN. */
     int (*quantize_as)(char *to, const float *x, ptrdiff_t count, float scale, int zero);
-    /* Copies bytes as int8 with the bits of `flip` inverted, or widens them, and returns their sum.
+    /* Copies bytes as int8, or widens or splits them, and returns their sum.
      * It writes zeros up to a whole vector, of at most 64 inputs. */
-    uint32_t (*stage)(char *to, const char *x, ptrdiff_t count, int flip);
+    uint32_t (*stage)(char *to, const char *x, ptrdiff_t count, Staging *);
     /* Finds the least and the greatest of 0 and the numbers. */
     void (*span)(float range[2], const float *x, ptrdiff_t count);
     /* Elements `start` to `start + count`. `b->data` may be NULL. */

@@ -2,19 +2,46 @@
 
 /* Adding this rounds a small float to the nearest integer, with ties to even, in its last bits. */
 #define ROUNDER 0x1.8p23f
-INLINE words nearest(vec v) { return (words)(v + ROUNDER) - (words)splat(ROUNDER); }
-
-/* Its last byte is rint(v) + zero, with v held within two small limits. NaN gives `zero`. */
-INLINE words rounded_within(vec v, vec low, vec high, int zero) {
-    return (words)((vec)((mask)lesser(greater(v, low), high) & (v == v)) + ROUNDER) + zero;
+INLINE words nearest(vec v) {
+#if defined(X86) && VECTOR_BYTES == 64
+    return (words)_mm512_cvtps_epi32(v);
+#elif defined(X86) && VECTOR_BYTES == 32
+    return (words)_mm256_cvtps_epi32(v);
+#else
+    return (words)(v + ROUNDER) - (words)splat(ROUNDER);
+#endif
 }
 
-/* The same, within the 256 numbers from `lowest`. */
-INLINE words to_levels(vec v, int zero, int lowest) {
-    return rounded_within(v, splat(lowest - zero), splat(lowest + 255 - zero), zero);
+/* rint(v), with v held within two small limits. NaN gives 0. */
+INLINE words rounded_within(vec v, vec low, vec high) {
+    return nearest((vec)((mask)lesser(greater(v, low), high) & (v == v)));
 }
 
-INLINE int lowest_of(Element element) { return element == AS_INT8 ? -128 : 0; }
+/* rint(v) + zero, within int8. NaN gives `zero`. */
+INLINE words to_int8(vec v, int zero) {
+    return rounded_within(v, splat(-128 - zero), splat(127 - zero)) + zero;
+}
+
+/* Stores `count` bytes. The expression gives each vector as in EACH_VECTOR, as int8 before `flip`. */
+#define STORE_EACH_BYTE(to, count, flip, ...)                                                      \
+    do {                                                                                           \
+        ptrdiff_t done = 0;                                                                        \
+        for (; done + BLOCK_TERMS <= (count); done += BLOCK_TERMS) {                               \
+            words run[RUN_VECTORS];                                                                \
+            UNROLLED for (int j = 0; j < RUN_VECTORS; j++) {                                       \
+                const ptrdiff_t i = done + j * LANES, n = LANES;                                   \
+                run[j] = __VA_ARGS__;                                                              \
+            }                                                                                      \
+            store_byte_run((to) + done, run, flip);                                                \
+        }                                                                                          \
+        for (ptrdiff_t i = done; i < (count); i += LANES) {                                        \
+            const ptrdiff_t n = MIN((count) - i, LANES);                                           \
+            store_n_bytes((to) + i, (__VA_ARGS__) ^ (flip), n);                                    \
+        }                                                                                          \
+    } while (0)
+
+/* A byte less this is an int8, which differs from it in just these bits. */
+INLINE int flip_of(Element element) { return element == AS_INT8 ? 0 : 128; }
 INLINE vec clipped(vec v, vec low, vec high) { return lesser(high, greater(low, v)); }
 
 /* Magnitudes are compared as integers, among which NaN is the largest. */
@@ -38,21 +65,47 @@ INLINE uint32_t word_sum(words v) {
 
 INLINE vec at_least_smallest(mask peaks) { return (vec)larger(peaks, (mask)splat(0x1p-100f)); }
 /* The difference turns an infinity into NaN. */
-INLINE vec scale_for(vec peaks) { return peaks / 127 + (peaks - peaks); }
+INLINE vec scale_for(vec peaks) { return peaks / (float)PEAK_LEVEL + (peaks - peaks); }
+
+/* The largest magnitudes among two vectors' terms, and among the sums of their pairs. */
+#define IN_GROUPS(i, first) (i / GROUP * GROUP + i % 2 * 2 + (first) + i / 2 % 2 * LANES)
+INLINE mask peaks_of(vec a, vec b) {
+    const vec sums = SHUFFLE(a, b, IN_GROUPS, 0) + SHUFFLE(a, b, IN_GROUPS, 1);
+    return larger(larger(magnitude(a), magnitude(b)), magnitude(sums));
+}
+
+INLINE mask block_peaks(const float *x) {
+    mask top = peaks_of(load(x), load(x + LANES));
+    UNROLLED for (int i = 2 * LANES; i < BLOCK_TERMS; i += 2 * LANES)
+        top = larger(top, peaks_of(load(x + i), load(x + i + LANES)));
+    return top;
+}
+
+/* Stores the levels of a whole block, and returns their sums in lanes. */
+INLINE words round_block(char *to, const float *x, float inverse) {
+    words levels[RUN_VECTORS], sum = {0};
+    UNROLLED for (int i = 0; i < RUN_VECTORS; i++) {
+        levels[i] = nearest(load(x + i * LANES) * inverse);
+        sum += levels[i];
+    }
+    store_byte_run(to, levels, 0);
+    return sum;
+}
 
 INLINE void quantize_block(char *to, Block *block, const float *x, ptrdiff_t count, int factor) {
+    const ptrdiff_t whole = count / BLOCK_TERMS * BLOCK_TERMS;
+    float last[BLOCK_TERMS];
     mask top = {0};
-    EACH_VECTOR(count, top = larger(top, magnitude(load_n(x + i, n))));
+    if (whole < count) {
+        memset(last, 0, sizeof last);
+        top = block_peaks(memcpy(last, x + whole, (count - whole) * sizeof(float)));
+    }
+    for (ptrdiff_t i = 0; i < whole; i += BLOCK_TERMS) top = larger(top, block_peaks(x + i));
     FOLD(top, larger);
-    const vec peak = at_least_smallest(top), inverse = splat(127 / peak[0]);
-    words sum = {0};
-    if (count % BLOCK_TERMS) memset(to + count / BLOCK_TERMS * BLOCK_TERMS, 0, BLOCK_TERMS);
-    EACH_VECTOR(count, {
-        const words levels = nearest(load_n(x + i, n) * inverse);
-        store_bytes(to + i, levels);
-        sum += levels;
-    });
-    *block = (Block){peak[0] / 127 + (peak[0] - peak[0]), word_sum(sum) * factor};
+    const float peak = at_least_smallest(top)[0], inverse = PEAK_LEVEL / peak;
+    words sum = whole < count ? round_block(to + whole, last, inverse) : (words){0};
+    for (ptrdiff_t i = 0; i < whole; i += BLOCK_TERMS) sum += round_block(to + i, x + i, inverse);
+    *block = (Block){peak / PEAK_LEVEL + (peak - peak), word_sum(sum) * factor};
 }
 
 /* Lane i of the result combines all lanes of v[i], which is cheaper than a fold for each. */
@@ -65,27 +118,19 @@ INLINE void quantize_block(char *to, Block *block, const float *x, ptrdiff_t cou
 /* Up to LANES whole blocks, which share their folds and divisions. */
 INLINE void quantize_blocks(char *to, Block *blocks, const float *x, int count, int factor) {
     mask each[LANES];
-    UNROLLED for (int b = 0; b < LANES; b++) {
-        each[b] = (mask){0};
-        if (b < count) UNROLLED for (int i = 0; i < BLOCK_TERMS; i += LANES)
-            each[b] = larger(each[b], magnitude(load(x + b * BLOCK_TERMS + i)));
-    }
+    UNROLLED for (int b = 0; b < LANES; b++)
+        each[b] = b < count ? block_peaks(x + b * BLOCK_TERMS) : (mask){0};
     FOLD_EACH(each, larger);
     const vec peaks = at_least_smallest(each[0]), scales = scale_for(peaks);
     float inverses[LANES];
-    store(inverses, 127 / peaks);
+    store(inverses, (float)PEAK_LEVEL / peaks);
     const float *inverse = hidden(inverses);
     UNROLLED for (int b = 0; b < LANES; b++) {
         each[b] = (mask){0};
-        if (b < count) UNROLLED for (int i = 0; i < BLOCK_TERMS; i += LANES) {
-            /* The rounder's bits lie above the byte, and leave the sums below. */
-            const vec levels = load(x + b * BLOCK_TERMS + i) * inverse[b] + ROUNDER;
-            store_bytes(to + b * BLOCK_TERMS + i, (words)levels);
-            each[b] = added(each[b], (mask)levels);
-        }
+        if (b < count) each[b] = (mask)round_block(to + b * BLOCK_TERMS, x + b * BLOCK_TERMS, inverse[b]);
     }
     FOLD_EACH(each, added);
-    const words sums = ((words)each[0] - (words)splat(ROUNDER) * BLOCK_TERMS) * factor;
+    const words sums = (words)each[0] * factor;
     for (int b = 0; b < count; b++) blocks[b] = (Block){scales[b], sums[b]};
 }
 
@@ -99,13 +144,14 @@ static void quantize(char *to, Block *blocks, const float *x, ptrdiff_t count, i
     if (count) quantize_block(to, blocks, x, count, factor);
 }
 
+INLINE words noting_nan(vec v, float scale, int zero, mask *spoiled) {
+    *spoiled |= v != v;
+    return to_int8(v / scale, zero);
+}
+
 static int quantize_as(char *to, const float *x, ptrdiff_t count, float scale, int zero) {
     mask spoiled = {0};
-    EACH_VECTOR(count, {
-        const vec v = load_n(x + i, n);
-        spoiled |= v != v;
-        store_n_bytes(to + i, to_levels(v / scale, zero, -128), n);
-    });
+    STORE_EACH_BYTE(to, count, 0, noting_nan(load_n(x + i, n), scale, zero, &spoiled));
     return any(spoiled);
 }
 
@@ -120,12 +166,12 @@ INLINE words stage_vector(char *to, words v, words sum) {
     const shorts even = (shorts)((halves)v << 8) >> 8, odd = (shorts)v >> 8;
     store_words(to, SHUFFLE((words)even, (words)odd, ALTERNATE, 0));
     store_words(to + VECTOR_BYTES, SHUFFLE((words)even, (words)odd, ALTERNATE, 1));
-    return pair_dot(sum, all_words(0x00010001), (words)(even + odd));
+    return pair_dot(sum, SHORT_ONES, (words)(even + odd));
 }
 
-static uint32_t stage(char *to, const char *x, ptrdiff_t count, int flip) {
+INLINE uint32_t stage(char *to, const char *x, ptrdiff_t count, Staging *staging) {
     const int width = BYTE_DOT ? 1 : 2;
-    const words flips = all_words(flip * 0x01010101u);
+    const words flips = all_words(staging->flip * 0x01010101u);
     words sum = {0};
     ptrdiff_t i = 0;
     for (; i + VECTOR_BYTES <= count; i += VECTOR_BYTES)
@@ -160,23 +206,23 @@ static void span(float range[2], const float *x, ptrdiff_t count) {
 
 INLINE vec meant(const Values *t, ptrdiff_t at, ptrdiff_t n) {
     if (t->element == AS_FLOAT) return load_n((const float *)t->data + at, n);
-    const int shift = -lowest_of(t->element);
+    const int shift = 128 - flip_of(t->element);
     return to_float((load_n_bytes(t->data + at, n) ^ shift) - (t->zero + shift)) * t->scale;
+}
+
+INLINE vec clipped_sum(const Values *a, const Values *b, float low, float high, ptrdiff_t at,
+                       ptrdiff_t n) {
+    const vec first = meant(a, at, n);
+    return clipped(b->data ? first + meant(b, at, n) : first, splat(low), splat(high));
 }
 
 static void requantize(const Values *result, const Values *first, const Values *second, float low,
                        float high, ptrdiff_t start, ptrdiff_t count) {
     const Values out = *result, a = *first, b = *second;
-    EACH_VECTOR(count, {
-        vec v = meant(&a, start + i, n);
-        if (b.data) v += meant(&b, start + i, n);
-        v = clipped(v, splat(low), splat(high));
-        if (out.element == AS_FLOAT) store_n((float *)out.data + start + i, v, n);
-        else {
-            const words levels = to_levels(v / out.scale, out.zero, lowest_of(out.element));
-            store_n_bytes(out.data + start + i, levels, n);
-        }
-    });
+    const int flip = flip_of(out.element);
+#define SUM clipped_sum(&a, &b, low, high, start + i, n)
+    if (out.element == AS_FLOAT) EACH_VECTOR(count, store_n((float *)out.data + start + i, SUM, n));
+    else STORE_EACH_BYTE(out.data + start, count, flip, to_int8(SUM / out.scale, out.zero - flip));
 }
 
 /* A filter's lanes are first collected, a block at a time, and then widened as vectors. */

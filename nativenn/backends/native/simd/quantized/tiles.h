@@ -4,12 +4,12 @@
  * the lane by four bytes of each row. The sums of a block stay in registers, and are then added to
  * the tile's in memory, which leaves all the registers to the tile. */
 
-enum { MOST_VECTORS = 4, PANEL_VECTORS = PANEL_FILTERS / LANES };
+enum { MOST_VECTORS = 4, PANEL_VECTORS = PANEL_FILTERS / LANES, STEP_BYTES = 4 * PANEL_FILTERS };
 /* Few rows are bound by memory, and fetch each panel this many bytes ahead. */
 enum { STREAM_AHEAD = 1024 };
 
 #define IS_FLOAT(kind) ((kind) == BFLOAT16 || (kind) == FLOAT16)
-#define IS_WIDENED(kind) (!IS_FLOAT(kind) && !BYTE_DOT && !((kind) == INT4 && NIBBLE_DOT))
+#define IS_WIDENED(kind) (!IS_FLOAT(kind) && !BYTE_DOT && !BYTE_PAIRS)
 
 INLINE words weights_of(const char *p, int pass, WeightKind kind) {
     if (kind == BFLOAT16) return load_halves(p) << 16;
@@ -24,19 +24,25 @@ INLINE words weights_of(const char *p, int pass, WeightKind kind) {
 INLINE words accumulate(words sum, words w, words x, WeightKind kind) {
     if (IS_FLOAT(kind)) return float_dot(sum, w, x);
     if (IS_WIDENED(kind)) return pair_dot(sum, w, x);
-    return kind == INT4 ? nibble_dot(sum, w, x) : byte_dot(sum, w, x);
+    if (BYTE_DOT) return byte_dot(sum, w, x);
+    return kind == INT4 ? nibble_dot(sum, w, x) : wide_pairs(sum, w, x, &SHORT_ONES);
+}
+
+/* The columns of a tile share out the panel that it fetches ahead. This is a number, since it may
+ * pass the end of the weights. */
+INLINE uintptr_t share_ahead(const ByteTile *t, ptrdiff_t column) {
+    return (uintptr_t)t->ahead + (size_t)(column * t->panel_bytes) / BYTE_TILE_COLUMNS;
 }
 
 INLINE void tile_part(const ByteTile *t, ptrdiff_t column, int rows, int vectors, WeightKind kind) {
     const int lane_bytes = IS_FLOAT(kind) ? 2 : 4, step_bytes = lane_bytes * PANEL_FILTERS;
     const int passes = (kind == INT4 ? 2 : 1) * (IS_WIDENED(kind) ? 2 : 1);
-    const bool has_blocks = kind == INT8 || kind == INT4, in_shorts = kind == INT4 && NIBBLE_DOT;
+    const bool has_blocks = kind == INT8 || kind == INT4, in_shorts = kind == INT4 && BYTE_PAIRS;
     const ptrdiff_t panel = column / PANEL_FILTERS, lane = column % PANEL_FILTERS;
     const ptrdiff_t x_stride = t->x_stride, panel_bytes = t->panel_bytes;
     const ptrdiff_t per_row = t->blocks_per_row;
     const char *x = t->x, *w = t->w + panel * panel_bytes + lane * lane_bytes;
-    /* As a number, since it may pass the end of the weights. */
-    const uintptr_t ahead = (uintptr_t)t->ahead - (uintptr_t)w;
+    uintptr_t ahead = share_ahead(t, column);
     const Block *block = t->blocks;
     const float *scales = t->scales ? t->scales + panel * per_row * PANEL_FILTERS + lane : NULL;
     float *sums = (float *)t->sums + column;
@@ -49,7 +55,8 @@ INLINE void tile_part(const ByteTile *t, ptrdiff_t column, int rows, int vectors
         EACH_SUM held[r][v] = all_words(has_blocks && !in_shorts ? block[r * per_row].sum : 0);
         const char *end = w + MIN(left, t->block_steps) * step_bytes;
         do {
-            if (rows > 2) __builtin_prefetch((const void *)((uintptr_t)w + ahead), 0, 2);
+            if (rows > 2) __builtin_prefetch((const void *)ahead, 0, 2);
+            ahead += step_bytes * vectors * LANES / BYTE_TILE_COLUMNS;
             UNROLLED for (int pass = 0; pass < passes; pass++) {
                 words weights[MOST_VECTORS];
                 UNROLLED for (int v = 0; v < vectors; v++) {
@@ -70,7 +77,7 @@ INLINE void tile_part(const ByteTile *t, ptrdiff_t column, int rows, int vectors
 
         if (in_shorts) EACH_SUM {
             const words start = all_words(block[r * per_row].sum);
-            held[r][v] = pair_dot(start, held[r][v], all_words(0x00010001));
+            held[r][v] = pair_dot(start, held[r][v], SHORT_ONES);
         }
         if (kind == EXACT) EACH_SUM store_words(SUM_AT, held[r][v]);
         else if (IS_FLOAT(kind)) EACH_SUM store(SUM_AT, (vec)in_turn(held[r][v]) + load(SUM_AT));
@@ -122,42 +129,48 @@ TILE(bfloat16_tile, BFLOAT16)
 TILE(float16_tile, FLOAT16)
 TILE(int8_tile, INT8)
 TILE(int4_tile, INT4)
+#if !BYTE_PAIRS
 TILE(exact_tile, EXACT)
+#endif
 
-INLINE void finish_vector(const Ending *e, char *out, const float *residual, words sums, Block row,
-                          ptrdiff_t i, ptrdiff_t n, bool is_exact, Element element) {
-    if (is_exact) sums += load_words(e->factors + i) * row.sum + load_words(e->constants + i);
-    if (element == AS_INT32) {
-        memcpy((int32_t *)out + i, &sums, n * sizeof(int32_t));
-        return;
-    }
-    vec y = (is_exact ? to_float(sums) : (vec)sums) * load(e->scales + i) + load(e->bias + i);
-    if (residual) y += load_n(residual + i, n);
-    const vec low = splat(e->low), high = splat(e->high);
-    if (element == AS_FLOAT) store_n((float *)out + i, clipped(y, low, high), n);
-    else store_n_bytes(out + i, rounded_within(y, low, high, e->out_zero), n);
+INLINE words exact_sums(const Ending *e, const float *sums, Block row, ptrdiff_t i) {
+    return load_words(sums + i) + load_words(e->factors + i) * row.sum + load_words(e->constants + i);
+}
+
+INLINE vec scaled(const Ending *e, const float *sums, const float *residual, Block row, ptrdiff_t i,
+                  ptrdiff_t n, bool is_exact) {
+    const vec whole = is_exact ? to_float(exact_sums(e, sums, row, i)) : load(sums + i);
+    const vec y = whole * load(e->scales + i) + load(e->bias + i);
+    return residual ? y + load_n(residual + i, n) : y;
 }
 
 INLINE void finish_rows(const ByteTile *t, const Ending *restrict e, bool is_exact, Element element) {
     const ptrdiff_t size = element == AS_UINT8 ? 1 : 4, columns = t->columns, rows = t->rows;
+    const vec low = splat(e->low), high = splat(e->high);
+    const int flip = flip_of(e->element), zero = e->out_zero - flip;
     for (ptrdiff_t r = 0; r < rows; r++) {
         const float *sums = (const float *)t->sums + r * BYTE_TILE_COLUMNS;
         const float *residual = e->residual ? e->residual + r * e->stride : NULL;
         char *out = e->out + r * e->stride * size;
         const Block row = is_exact ? t->blocks[r] : (Block){0};
         /* The next tile's lines arrive while it is summed. */
-        const ptrdiff_t next = BYTE_TILE_ROWS * e->stride * size;
+        const ptrdiff_t next = rows * e->stride * size;
         UNROLLED for (int line = 0; line < BYTE_TILE_COLUMNS * size; line += 64) {
             __builtin_prefetch((const void *)((uintptr_t)out + next + line), 1);
             if (residual && element == AS_FLOAT)
                 __builtin_prefetch((const void *)((uintptr_t)residual + next + line));
         }
-#define FINISH(n) finish_vector(e, out, residual, load_words(sums + i), row, i, n, is_exact, element)
-        if (is_exact && element == AS_FLOAT && row.scale != row.scale)
+#define SCALED(n) scaled(e, sums, residual, row, i, n, is_exact)
+#define STORE_FLOATS(n) store_n((float *)out + i, clipped(SCALED(n), low, high), n)
+        if (element == AS_UINT8)
+            STORE_EACH_BYTE(out, columns, flip, rounded_within(SCALED(n), low, high) + zero);
+        else if (element == AS_INT32)
+            EACH_VECTOR(columns, store_n((float *)out + i, (vec)exact_sums(e, sums, row, i), n));
+        else if (is_exact && row.scale != row.scale)
             EACH_VECTOR(columns, store_n((float *)out + i, splat(NAN), n));
         else if (columns == BYTE_TILE_COLUMNS)
-            UNROLLED for (ptrdiff_t i = 0; i < BYTE_TILE_COLUMNS; i += LANES) FINISH(LANES);
-        else EACH_VECTOR(columns, FINISH(n));
+            UNROLLED for (ptrdiff_t i = 0; i < BYTE_TILE_COLUMNS; i += LANES) STORE_FLOATS(LANES);
+        else EACH_VECTOR(columns, STORE_FLOATS(n));
     }
 }
 
