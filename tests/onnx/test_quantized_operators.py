@@ -131,6 +131,18 @@ def test_convolutions_are_exact(rng, x_shape, w_shape, settings, x_type, w_type)
     assert_as_reference("QLinearConv", *inputs, **settings)
 
 
+@pytest.mark.parametrize("largest_bias", [0, 2**14, 2**23, 2**30])
+def test_a_depthwise_convolution_scales_its_exact_sums(rng, largest_bias):
+    x, w = levels(rng, U8, 1, 16, 64, 64), levels(rng, I8, 16, 1, 3, 3)
+    bias = np.linspace(-largest_bias, largest_bias, 16).astype(np.int32)
+    # Many sums fall on ties with this scale, which filters that had taken it in would miss.
+    scale, one = np.float32(1 / 30) / np.float32(1 + largest_bias // 2**12), np.float32(1)
+    (sums,) = next(results("ConvInteger", (x, w, U8(128)), group=16))
+    steps = np.rint((sums + bias[:, None, None]).astype(np.float32) * scale)
+    inputs = x, one, U8(128), w, scale, I8(0), one, U8(128), bias
+    assert_gives([np.clip(steps + 128, 0, 255).astype(U8)], "QLinearConv", *inputs, group=16)
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 9), (1, 2, 4, 3, 3)])
 def test_lines_and_volumes_convolve_exactly(rng, shape):
     x, w = levels(rng, U8, *shape), levels(rng, I8, 5, shape[1], *[2] * (len(shape) - 2))

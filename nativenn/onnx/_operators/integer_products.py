@@ -35,8 +35,9 @@ from nativenn.ops._integer_products import (
 from nativenn.ops._levels import Array, dequantized, quantize_op, reshaped
 
 _INT32 = np.dtype(np.int32)
-# Float32 holds every sum of this many products of bytes.
-_TERMS_IN_FLOAT32 = 2**24 // 255**2
+# Float32 holds all whole numbers up to twice this: half for the products, and half for a bias.
+_HALF_OF_EXACT = 2**23
+_TERMS_IN_FLOAT32 = _HALF_OF_EXACT // 255**2
 
 
 def _checked_zero(levels: Tensor, zero: Tensor | None) -> Tensor:
@@ -87,8 +88,15 @@ def _centred(levels: Tensor, zero: Tensor, dtype: np.dtype[Any]) -> Tensor:
 
 def _scaled(sums: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
     """Finish whole numbers that are held in floats, as the integer kernels do."""
-    if bias is not None or scales is None or sums.dtype == FLOAT64:
-        sums = sums.astype(INT64).astype(_INT32)
+    shifts = np.zeros(()) if bias is None else literal(bias)
+    is_small = shifts is not None and np.all(abs(shifts.astype(INT64)) <= _HALF_OF_EXACT)
+    if scales is not None and sums.dtype == FLOAT32 and is_small:
+        if bias is not None:
+            sums = sums + current().constant(shifts.astype(FLOAT32))
+        # This changes no sum, but keeps the passes from moving the scales into the filters.
+        sums = ops.clip(sums, -2 * _HALF_OF_EXACT, 2 * _HALF_OF_EXACT)
+        return sums.astype(scales.dtype) * scales
+    sums = sums.astype(INT64).astype(_INT32)
     if bias is not None:
         sums = sums + bias
     return sums if scales is None else sums.astype(scales.dtype) * scales
