@@ -18,11 +18,8 @@ from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
 from nativenn.ops._movement import reshape_op, transpose_op
 from nativenn.ops._window import with_residual
-from nativenn.traits import Window
 from nativenn.traits._epilogue import Clip
 from nativenn.traits.channels_last import LANES, packed_shape
-
-_POINTWISE = Window(kernel=(1, 1), stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1))
 
 
 def _as_filters(shape: Shape) -> Shape:
@@ -71,10 +68,9 @@ def _lower_packed_linear(
     features: int,
     clip: Clip,
 ) -> Calls:
-    line = 1, 1, math.prod(x.shape[:-1])
-    out, residual = with_residual(out, residual, (*line, features))
-    x = x.reshape((*line, x.shape[-1]))
-    yield KernelCall("_conv2d_nhwc", out, x, w, bias, residual, clip, _POINTWISE, 1)
+    rows = math.prod(x.shape[:-1])
+    out, residual = with_residual(out, residual, (rows, features))
+    yield KernelCall("_packed_linear", out, x.reshape((rows, x.shape[-1])), w, bias, residual, clip)
 
 
 def _unpack_filters(packed: NDArray[Any], node: Node) -> NDArray[Any]:

@@ -13,7 +13,7 @@ from nativenn.traits._convolution import (
 )
 from nativenn.traits._epilogue import Clip, check_clip, check_epilogue, check_residual, given_clip
 from nativenn.traits._kernel import Arguments, kernel
-from nativenn.traits.backend import Backend, T
+from nativenn.traits.backend import Backend, T, Unsupported
 from nativenn.traits.window import Padding, PerAxis, Window
 
 LANES = 16
@@ -23,6 +23,14 @@ WINOGRAD_KERNELS = (3, 3), (5, 5), (1, 3), (1, 5), (3, 1), (5, 1)
 
 def _filters_and_clip(out: Tensor, w: Tensor, clip: Clip, **_: object) -> Arguments:
     return {"filters": out.shape[3] if len(w.shape) == 5 else None, "clip": given_clip(clip)}
+
+
+def _columns_and_clip(out: Tensor, clip: Clip, **_: object) -> Arguments:
+    return {"filters": out.shape[1], "clip": given_clip(clip)}
+
+
+def _count_product(x: Tensor, filters: int, **_: object) -> int:
+    return x.shape[0] * x.shape[1] * filters
 
 
 class ChannelsLastConv(Backend[T]):
@@ -39,6 +47,36 @@ class ChannelsLastConv(Backend[T]):
             raise call.error(f"w has shape {w.shape}, but must be (C_out, C_in / groups, kh, kw)")
         out = call.output(out, packed_shape(w.shape))
         self._pack_filters(out, call.input(w))
+        return out
+
+    @kernel(optional=True, multiply_adds=_count_product, from_hook=_columns_and_clip)
+    def packed_linear(
+        self,
+        x: T,
+        w: T,
+        *,
+        filters: int,
+        bias: T | None = None,
+        residual: T | None = None,
+        clip: Clip | None = None,
+        out: T | None = None,
+    ) -> T:
+        """Return ``x @ w.T + bias + residual`` within ``clip``, for a matrix of ``filters`` rows.
+
+        ``w`` is `pack_filters` of that matrix as ``(filters, terms, 1, 1)``.
+        """
+        call = CheckedCall(self, "packed_linear", x=x, w=w)
+        if len(x.shape) != 2:
+            raise call.error(f"x has shape {x.shape}, but must be (rows, terms)")
+        (rows, terms), filters = x.shape, integer(call.op, "filters", filters)
+        packed = packed_shape((filters, terms, 1, 1))
+        call.shaped("w", w, packed, f"for filters={filters} and x of shape {x.shape}")
+        check_epilogue(call, bias, None, filters)
+        check_residual(call, residual, (rows, filters))
+        clip = check_clip(call, clip)
+        out = call.output(out, (rows, filters))
+        bias, residual = call.optional_input(bias), call.optional_input(residual, in_place=True)
+        self._packed_linear(out, call.input(x), call.input(w), bias, residual, clip)
         return out
 
     @kernel(multiply_adds=count_forward, from_hook=_filters_and_clip)
@@ -103,6 +141,12 @@ class ChannelsLastConv(Backend[T]):
 
     @abstractmethod
     def _pack_filters(self, out: T, w: T) -> None: ...
+
+    def _packed_linear(
+        self, out: T, x: T, w: T, bias: T | None, residual: T | None, clip: Clip
+    ) -> None:
+        """``out`` may be ``residual``."""
+        raise Unsupported(f"{self.name} has no packed_linear")
 
     @abstractmethod
     def _conv2d_nhwc(

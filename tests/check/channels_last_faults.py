@@ -32,6 +32,18 @@ def spare_lanes_repeat_the_last_filter(out, w):
     base._pack_filters(out, np.concatenate([w, w[-1:].repeat(-len(w) % 16, 0)]))
 
 
+@fault("packed_linear")
+def a_product_multiplies_spare_lanes_by_zero(out, x, w, *rest):
+    base._packed_linear(out, x, w + 0 * w[..., -1:], *rest)
+
+
+@fault("packed_linear")
+def a_product_clips_before_the_residual(out, x, w, bias, residual, clip):
+    residual = 0 if residual is None else residual.copy()
+    base._packed_linear(out, x, w, bias, None, clip)
+    out += residual
+
+
 @fault("conv2d_nhwc")
 def spare_lanes_are_multiplied_by_zero(out, x, w, *rest):
     base._conv2d_nhwc(out, x, w + 0 * w[..., -1:] if w.ndim == 5 else w, *rest)

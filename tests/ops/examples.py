@@ -124,6 +124,7 @@ def _example(op, dtype, n, c):
         "batch_norm_nhwc_backward": {**{f: t(n, 5, c) for f in ("dy", "x", "y")}, **stats, **CLIP},
         "dynamic_quantizer": like("x"),
         "requantize": {**like("x", "other"), **CLIP},
+        "packed_linear": {"x": t(n, c), "w": t(1, c, 1, 1, 16), "filters": 4, "residual": t(n, 4)},
         "pack_filters": {"w": t(9 * n, c, 2, 3)},
     }
     if op in examples:

@@ -42,6 +42,14 @@ def pytorch_passes(torch, g, x, w, pairs, **keywords):
     return differentiate(torch, oracle, g, x, w)
 
 
+def test_a_packed_product_has_the_whole_epilogue(backend, dtype, rng):
+    x, w, bias, residual = (integers(rng, s, dtype) for s in ((3, 5), (18, 5), (18,), (3, 18)))
+    expected = np.clip(x @ w.T + bias + residual, -4, 9)
+    packed, epilogue = backend.pack_filters(w[..., None, None]), {"bias": bias, "clip": (-4, 9)}
+    backend.packed_linear(x, packed, filters=18, residual=residual, out=residual, **epilogue)
+    assert_exact(residual, expected)
+
+
 def test_packed_filters_lie_side_by_side(backend, dtype):
     w = counting(1, (18, 2, 1, 3), dtype)
     packed = backend.pack_filters(w)
@@ -157,6 +165,8 @@ def test_batch_norm_may_overwrite_an_input_that_is_also_its_residual(backend, dt
     ("op", "changes", "words"),
     [
         ("pack_filters", {"w": np.ones((2, 3, 3))}, ["(2, 3, 3)"]),
+        ("packed_linear", {"x": np.ones(3)}, ["(rows, terms)"]),
+        ("packed_linear", {"filters": 1000}, ["filters=1000"]),
         ("conv2d_nhwc", {"x": np.ones((4, 5, 3))}, ["(N, H, W, C)"]),
         ("conv2d_nhwc", {"x": np.ones((2, 3, 4, 5))}, ["5 channels", "expects 3"]),
         ("conv2d_nhwc", {"w": np.ones((1, 3, 3, 3, 16)), "filters": None}, ["packed", "filters"]),

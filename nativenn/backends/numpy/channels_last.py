@@ -17,6 +17,14 @@ class ChannelsLast(Winograd[Array]):
             out[: len(filters), ..., lane] = filters
 
     @quiet
+    def _packed_linear(
+        self, out: Array, x: Array, w: Array, bias: Array | None, residual: Array | None, clip: Clip
+    ) -> None:
+        columns = w[:, :, 0, 0].swapaxes(0, 1).reshape(x.shape[1], len(w) * LANES)
+        y = x @ columns[:, : out.shape[1]]
+        finish(out, y if bias is None else y + bias, residual, clip)
+
+    @quiet
     def _conv2d_nhwc(
         self,
         out: Array,

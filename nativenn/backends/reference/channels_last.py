@@ -6,6 +6,7 @@ Winograd's operations have the values of the direct sum.
 import numpy as np
 
 from nativenn.backends.reference._channels_last import channels_first, finish
+from nativenn.backends.reference._ieee import dot
 from nativenn.backends.reference._storage import Array, store, values
 from nativenn.backends.reference.conv import convolve, filter_gradient, input_gradient
 from nativenn.traits import Window, Winograd
@@ -18,6 +19,18 @@ class ChannelsLast(Winograd[Array]):
         store(out, [0.0] * out.size)
         for k in range(len(w) if w.size else 0):
             store(out[k // LANES, ..., k % LANES], values(w[k]))
+
+    def _packed_linear(
+        self, out: Array, x: Array, w: Array, bias: Array | None, residual: Array | None, clip: Clip
+    ) -> None:
+        if not out.size:
+            return
+        count, y = out.shape[1], np.empty(out.shape)
+        filters = [values(w[k // LANES, ..., k % LANES]) for k in range(count)]
+        shifts = [0.0] * count if bias is None else values(bias)
+        units = list(zip(filters, shifts, strict=True))
+        store(y, (dot(row, weights) + shift for row in x.tolist() for weights, shift in units))
+        finish(out, y, residual, clip)
 
     def _conv2d_nhwc(
         self,

@@ -14,6 +14,18 @@ class ChannelsLast(Winograd[Tensor]):
         whole = padded(w.movedim(0, -1), [(0, -len(w) % LANES)])
         out.copy_(whole.unflatten(-1, (len(out), LANES)).movedim(-2, 0))
 
+    def _packed_linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        clip: Clip,
+    ) -> None:
+        y = x @ _first(w).flatten(0, 1)[: out.shape[1], :, 0, 0].T
+        finish(out, y if bias is None else y.add_(bias), residual, clip)
+
     def _conv2d_nhwc(
         self,
         out: Tensor,

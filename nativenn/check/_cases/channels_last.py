@@ -176,6 +176,37 @@ def _passes(
         )
 
 
+def _packed_linear(
+    draw: Draw,
+    m: int,
+    k: int,
+    n: int,
+    bias: bool = False,
+    residual: bool = False,
+    **options: Any,
+) -> Arguments:
+    """The rows are the images of a convolution's case, each of one pixel."""
+    arguments = _convolution("forward", draw, m, k, (1, 1), n, 1, bias, residual, True, **options)
+    for key in arguments.keys() & {"x", "residual"}:
+        arguments[key] = arguments[key][:, 0, 0]
+    return arguments
+
+
+def _packed_linear_bound(r: Rounding, call: SimpleNamespace, want: Outputs) -> Array:
+    pixels = {key: getattr(call, key) for key in ("x", "residual")}
+    pixels = {key: t if t is None else t[:, None, None] for key, t in pixels.items()}
+    images = SimpleNamespace(**vars(call) | pixels, groups=1, stride=1, padding=0, dilation=1)
+    return _direct_bound("forward", r, images, {"out": want["out"][:, None, None]})[:, 0, 0]
+
+
+def _matrices(rng: np.random.Generator) -> Iterator[Params]:
+    for n in (*around(1, 16, 32, 64), 100):
+        yield {"m": pick(rng, (1, 2, 5, 6, 7, 19)), "k": pick(rng, (1, 3, 17, 64, 270)), "n": n}
+    sizes = (0, 3, 5), (3, 0, 5), (3, 5, 0), (261, 67, 70)
+    yield from ({"m": m, "k": k, "n": n} for m, k, n in sizes)
+    yield {"m": 3, "k": 2**14, "n": 17, **DRIFT}
+
+
 def _filter_shapes(rng: np.random.Generator) -> Iterator[Params]:
     for filters in (*around(1, 16, 32, 64), 100):
         kernel = (pick(rng, (1, 2, 3, 5)), pick(rng, (1, 3, 7)))
@@ -193,6 +224,17 @@ OPERATIONS = (
         values=POINTWISE_VALUES,
         mixes=False,
         fixed=fixed.filter_shapes,
+    ),
+    OperationCases(
+        "packed_linear",
+        _packed_linear,
+        partial(_with_options, _matrices, fixed.EPILOGUE),
+        _packed_linear_bound,
+        ({"m": 8, "k": 64, "n": 64}, {"m": 128, "k": 384, "n": 1536}),
+        lambda params: params["m"] * params["k"] * params["n"],
+        in_place=("residual",),
+        out_over=dict.get,
+        fixed=fixed.matrices,
     ),
     *_passes("conv2d_nhwc", partial(conv.layers, 2), _direct_bound, conv.TIMED[2], fixed.layers),
     *_passes(

@@ -12,6 +12,7 @@ from nativenn.traits import Window
 from nativenn.traits._epilogue import NO_CLIP, Clip
 
 _CLIPS = {None: NO_CLIP, "relu": (0.0, math.inf)}
+_POINTWISE = Window(kernel=(1, 1), stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1))
 
 
 class NativeConv(
@@ -60,6 +61,14 @@ class NativeConv(
 
     def _pack_filters(self, out: Array, w: Array) -> None:
         _conv.pack(self._engine, out, w)
+
+    def _packed_linear(
+        self, out: Array, x: Array, w: Array, bias: Array | None, residual: Array | None, clip: Clip
+    ) -> None:
+        """The direct method's tiles serve, with the rows as one line of pixels."""
+        line = None if residual is None else residual[None, None]
+        tensors = out[None, None], x[None, None], w, bias, line
+        _conv.forward(self._engine, NHWC, *tensors, clip, _POINTWISE, 1)
 
     def _conv2d_nhwc(
         self,

@@ -16,8 +16,9 @@ from nativenn.check._cases.fixed.conv import widths_of
 RELU: Params = {"clip": (0.0, math.inf)}
 CLIPS: Option = [{}, RELU, *each("clip", (0.0, 6.0), (-1.5, 2.0))]
 RESIDUALS = each("residual", None, True)
+EPILOGUE = each("bias", None, True), CLIPS, RESIDUALS
 OPTIONS: dict[str, tuple[Option, ...]] = {
-    "forward": (each("packed", None, True), each("bias", None, True), CLIPS, RESIDUALS),
+    "forward": (each("packed", None, True), *EPILOGUE),
     "backward_input": (RESIDUALS,),
     "backward_filter": (),
 }
@@ -138,3 +139,11 @@ def filter_shapes() -> Iterator[Params]:
     shapes = [(16, 16, 1, 1), (64, 32, 3, 3), (19, 5, 3, 3), (32, 1, 3, 3), (35, 1, 5, 5)]
     shapes += [(64, 3, 7, 7), (1, 8, 1, 1), (130, 257, 1, 1)]
     return cover({}, each("shape", *shapes), [{}, *IN_FLOAT64, *each("values", "special")])
+
+
+def matrices() -> Iterator[Params]:
+    """Cross whole and ragged tiles of a packed product with its epilogue."""
+    sizes = (1, 64, 64), (6, 32, 16), (7, 67, 19), (32, 384, 96), (67, 530, 115), (200, 24, 40)
+    shapes: Option = [{"m": m, "k": k, "n": n} for m, k, n in sizes]
+    kinds = [{}, *each("values", "integers", "special"), *IN_FLOAT64]
+    return cover({}, shapes, kinds, *EPILOGUE)
