@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import FLOAT32, FLOAT64, FLOATS, Shape, describe, real_array
+from nativenn._graph.families import Shapes
 from nativenn._graph.node import READ
 from nativenn._graph.plan import Plan
-from nativenn._graph.plan_cache import Shapes
 from nativenn._graph.replay import LARGE, Replay
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import stray, tracing

@@ -1,7 +1,7 @@
 """Planning memory: how long each value lives, what works in place, and what shares a buffer."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,27 +22,37 @@ class Buffer:
     port: Port | None = None
     """Set if the memory is the caller's."""
     constant: NDArray[Any] | None = None
+    kept_for: int = 0
+    """If it stays with a bound shape, a bit for each free axis that its contents depend on."""
 
     @property
     def in_arena(self) -> bool:
         """Whether it is scratch memory, which other buffers may use before and after."""
-        return self.port is None and self.constant is None and self.value.dtype != PYTHON
+        is_own = self.port is None and self.constant is None
+        return is_own and not self.kept_for and self.value.dtype != PYTHON
 
 
 class Memory:
     """A graph in its final order, with a buffer for each value.
 
-    Sizes count as equal if their formulas are, so that the buffers serve any lengths.
+    Sizes count as equal if their formulas are, so that the buffers serve any lengths. The values
+    that are ``kept`` from one run to the next get memory of their own.
     """
 
-    def __init__(self, graph: Graph, repeatable: bool) -> None:
+    def __init__(
+        self, graph: Graph, repeatable: bool, kept: Mapping[Tensor, int] | None = None
+    ) -> None:
         self.graph = _in_running_order(graph)
         self.buffers: dict[Tensor, Buffer] = {}
         self._find_lifetimes(repeatable)
+        for t, symbols in (kept or {}).items():
+            if self.buffers[t].port is None and self.buffers[t].constant is None:
+                self.buffers[t].kept_for |= symbols
         self._deliver_directly()
         self._share_equal_sizes()
         self.scratch = [b for b in dict.fromkeys(self.buffers.values()) if b.in_arena]
         """The buffers that lie in the arena."""
+        self.kept = [b for b in dict.fromkeys(self.buffers.values()) if b.kept_for]
 
     def _find_lifetimes(self, repeatable: bool) -> None:
         graph, buffers = self.graph, self.buffers

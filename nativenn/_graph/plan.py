@@ -1,6 +1,6 @@
 """A traced graph, made ready to run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from nativenn._graph.lower import Backend
@@ -8,6 +8,8 @@ from nativenn._graph.memory import Memory
 from nativenn._graph.node import OUTPUT, READ, Graph
 from nativenn._graph.passes import optimise
 from nativenn._graph.passes.target import Target
+from nativenn._graph.steady import SteadyWork
+from nativenn._graph.trace import Port
 from nativenn._lengths import hashing_by_formula
 
 
@@ -15,7 +17,8 @@ class Plan:
     """A graph after the passes, with its memory planned. It serves every thread.
 
     ``interface`` tells whoever traced it how its ports stand for their inputs and outputs. If the
-    stages after the first are ``repeatable``, they leave what the first made as it is.
+    stages after the first are ``repeatable``, they leave what the first made as it is. The
+    inputs ``weights`` seldom change.
     """
 
     def __init__(
@@ -25,11 +28,15 @@ class Plan:
         interface: Any,
         repeatable: bool = False,
         optimised: bool = False,
+        weights: Collection[Port] = (),
     ) -> None:
         with hashing_by_formula():
             graph = graph if optimised else optimise(graph, Target(backend))
-            self.memory = Memory(graph, repeatable)
+            self.steady = SteadyWork(graph, weights)
+            self.memory = Memory(graph, repeatable, self.steady.kept)
         self.interface = interface
+        self.version: Callable[[], object] = lambda: True
+        """Returns the same object for as long as the weights of the steady work stay the same."""
         self.conditions: list[Callable[[], bool]] = []
         """The plan is right only for as long as each of these holds."""
         self.opaque = any(node.op.effect and node.op not in (OUTPUT, READ) for node in graph)

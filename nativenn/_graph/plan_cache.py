@@ -1,16 +1,15 @@
 """The plans of a model or a function, which all threads share. Each serves many shapes."""
 
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn._arguments import Shape
-from nativenn._frames import line_that_raised
+from nativenn._graph.families import Family, FreeShapes, Shapes, ranks_of, traced_freely
 from nativenn._graph.lower import Backend, upload
 from nativenn._graph.memory import Buffer
 from nativenn._graph.node import CONSTANT
@@ -19,12 +18,7 @@ from nativenn._graph.reading import Found, reading_into, up_to_last_reading
 from nativenn._graph.schedule import Schedule
 from nativenn._graph.trace import Trace
 from nativenn._graph.watching import watching
-from nativenn._lengths import LengthScope, evaluated, hashing_by_formula
-
-Shapes = tuple[Shape, ...]
-"""The shapes of a plan's inputs. One of a subclass of ``tuple`` is matched as it is, never free."""
-Axis = tuple[int, int]
-"""The number of an input, and of one of its axes."""
+from nativenn._lengths import LengthScope, hashing_by_formula, require_scope
 
 MAX_BYTES = 32 * 2**20
 """What the plans may take together, with their constants. The few that were used last all stay."""
@@ -48,29 +42,17 @@ class _Constant:
 
 
 class CachedPlan:
-    """A plan, with the shapes that it was traced for. ``lengths`` has those of the free axes."""
+    """A plan, with the lengths that it was traced for."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        plan: Plan,
-        shapes: Shapes,
-        lengths: LengthScope,
-        free: Sequence[Axis],
-    ) -> None:
+    def __init__(self, backend: Backend, plan: Plan, lengths: LengthScope) -> None:
         self._backend, self.plan, self.lengths = backend, plan, lengths
-        self._shapes, self._free = shapes, free
+        varies = bool(lengths.axes or lengths.readings)
         with hashing_by_formula():
-            self.schedule = Schedule(backend, plan.memory, varies=bool(free or lengths.readings))
+            self.schedule = Schedule(backend, plan.memory, varies)
         self.constants: dict[Buffer, _Constant] = {}
         self.fixed_by = [condition.line for condition in lengths.conditions if condition.fixes]
         """The lines of the user's code that fixed a free length."""
         self.is_dropped = False
-
-    def values_for(self, shapes: Shapes) -> Sequence[Any] | None:
-        """Return the values of its lengths for these shapes, if it serves them."""
-        values = self.lengths.evaluate([shapes[i][axis] for i, axis in self._free])
-        return values if values is not None and evaluated(self._shapes, values) == shapes else None
 
     def accepts(self, values: Sequence[Any], found: Found) -> bool:
         """Say whether its conditions hold for as many of its readings as have been made."""
@@ -92,13 +74,7 @@ class CachedPlan:
         return constant.tensor
 
 
-@dataclass
-class _Family:
-    """The plans of one key for inputs of the same numbers of axes."""
-
-    first: Shapes
-    varying: set[Axis] = field(default_factory=set)
-    plans: list[CachedPlan] = field(default_factory=list)
+class _Family(Family[CachedPlan]):
     refused_by: str | None = None
     """The line that failed on a `Length`, if one did. Every shape is then traced by itself."""
 
@@ -130,31 +106,34 @@ class PlanCache:
         the inputs are ``batched``, for their first axes too. ``found`` has the lengths that a run
         on these inputs has read from values.
         """
-        name = key, tuple([len(shape) if type(shape) is tuple else shape for shape in shapes])
+        name = key, ranks_of(shapes)
         family = self._families.get(name) or _Family(shapes)
-        for cached in family.plans[::-1]:
-            values = cached.values_for(shapes)
-            if values is None or (found and not cached.accepts(values, found)):
+        for cached, values in family.serving(shapes):
+            if found and not cached.accepts(values, found):
                 continue
             if cached.plan.is_outdated():
                 self.drop(cached)
                 continue
             self._by_last_use[cached] = self._by_last_use.pop(cached, name)
-            if found:  # The next call starts with this one, before it has read anything.
-                family.plans = [*(other for other in family.plans if other is not cached), cached]
+            traced = family.members.get(cached)
+            if found and traced:  # The next call starts with it, before anything has been read.
+                family.add(cached, traced)
             return cached, values
-        family.varying.update(_differing_axes(family.first, shapes))
         if self._all_free:
             family.varying.update((i, axis) for i, s in enumerate(shapes) for axis in range(len(s)))
-        cached = self._trace(family, shapes, make, batched, found)
+        groups = family.free_axes(shapes, batched) if family.refused_by is None else []
+        cached, traced, line = traced_freely(shapes, groups, partial(self._trace, make, found))
+        family.refused_by = family.refused_by or line
+        if family.refused_by is not None:
+            cached.fixed_by.append(family.refused_by)
         self._share_constants(cached)
         if not cached.plan.is_partial:
-            family.plans.append(cached)
+            family.add(cached, traced)
             self._families[name], self._by_last_use[cached] = family, name
             self._trim()
-        values = cached.values_for(shapes)
-        assert values is not None
-        return cached, values
+        own_values = traced.values_for(shapes)
+        assert own_values is not None
+        return cached, own_values
 
     def drop(self, cached: CachedPlan) -> None:
         """Forget a plan. Each workspace lets go of it when it next binds one."""
@@ -162,62 +141,30 @@ class PlanCache:
         name = self._by_last_use.pop(cached, None)
         family = self._families.get(name)
         if family is not None:
-            family.plans = [other for other in family.plans if other is not cached]
-            if not family.plans:
+            family.remove(cached)
+            if not family.members:
                 self._families.pop(name, None)
 
     def _trace(
-        self,
-        family: _Family,
-        shapes: Shapes,
-        make: Callable[[Shapes], Plan],
-        batched: bool,
-        found: Found,
+        self, make: Callable[[Shapes], Plan], found: Found, traced: FreeShapes
     ) -> CachedPlan:
-        groups = _free_axes(shapes, family.varying, batched)
-        if groups and family.refused_by is None:
+        lengths = traced.lengths
+        with watching() as watchlist, reading_into(lengths, found) as reader:
             try:
-                return self._traced_with(groups, shapes, make, found)
-            except Exception as error:
-                # Code may insist on an `int`. Any other fault shows again in the plain trace.
-                line = line_that_raised(error)
-            cached = self._traced_with([], shapes, make, found)
-            if not cached.plan.is_partial:
-                family.refused_by = line
-        else:
-            cached = self._traced_with([], shapes, make, found)
-        if family.refused_by is not None:
-            cached.fixed_by.append(family.refused_by)
-        return cached
-
-    def _traced_with(
-        self, groups: list[list[Axis]], shapes: Shapes, make: Callable[[Shapes], Plan], found: Found
-    ) -> CachedPlan:
-        """Trace with one `Length` for each group of axes."""
-        free = [group[0] for group in groups]
-        lengths = LengthScope([shapes[i][axis] for i, axis in free])
-        pairs = zip(groups, lengths.axes, strict=True)
-        length_of: dict[Axis, Any] = {axis: length for group, length in pairs for axis in group}
-        traced = tuple(
-            tuple(length_of.get((i, axis), n) for axis, n in enumerate(shape))
-            if type(shape) is tuple
-            else shape
-            for i, shape in enumerate(shapes)
-        )
-        try:
-            with watching() as watchlist, reading_into(lengths, found) as reader:
-                try:
-                    plan = make(traced)
-                except Exception:
-                    if reader.guessing is None:
-                        raise
-                    # A guess may be at fault. Any other fault shows again with the true lengths.
-                    plan = self._partial_plan(reader.guessing)
-            if watchlist.captures:
-                plan.conditions.append(lambda: not watchlist.has_changed())
-            return CachedPlan(self._backend, plan, traced, lengths, free)
-        finally:
-            lengths.close()
+                plan = make(traced.shapes)
+            except Exception:
+                if reader.guessing is None:
+                    raise
+                # A guess may be at fault. Any other fault shows again with the true lengths.
+                plan = self._partial_plan(reader.guessing)
+        if watchlist.captures:
+            plan.conditions.append(lambda: not watchlist.has_changed())
+        # The plan would take another trace's length for the one of its own at that place.
+        require_scope(lengths, plan.interface)
+        for node in plan.memory.graph:
+            if node.op is not CONSTANT:
+                require_scope(lengths, (node.options, [t.shape for t in node.outputs]))
+        return CachedPlan(self._backend, plan, lengths)
 
     def _partial_plan(self, trace: Trace) -> Plan:
         graph = up_to_last_reading(trace.graph)
@@ -253,18 +200,3 @@ class PlanCache:
             total += _BYTES_PER_NODE * (len(cached.plan.memory.graph) + 10)
             if total > MAX_BYTES and age >= _ALWAYS_KEPT:
                 self.drop(cached)
-
-
-def _differing_axes(first: Shapes, second: Shapes) -> Iterator[Axis]:
-    for i, (one, other) in enumerate(zip(first, second, strict=True)):
-        yield from ((i, axis) for axis, n in enumerate(one) if n != other[axis])
-
-
-def _free_axes(shapes: Shapes, varying: set[Axis], batched: bool) -> list[list[Axis]]:
-    """Group the axes that are traced as lengths. Only those of the batch share one."""
-    firsts = [
-        (i, 0) for i, shape in enumerate(shapes) if batched and type(shape) is tuple and shape
-    ]
-    batch = [(i, 0) for i, _ in firsts if shapes[i][0] == shapes[firsts[0][0]][0]]
-    others = [[axis] for axis in sorted(varying.difference(batch))]
-    return [batch, *others] if batch else others

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -41,6 +41,8 @@ class Placement:
     borrowed: dict[Port, Any] = field(default_factory=dict)
     """The caller's tensors for the external ports that have no finder, for the present run."""
     bound_to_borrowed: dict[Node, tuple[list[Any], list[BoundCall]]] = field(default_factory=dict)
+    interruptions: int = 0
+    """How often steady work has been left half done, in results that replays may share."""
 
 
 class Binder:
@@ -149,13 +151,24 @@ class Replay:
             self.steps_bound = len(schedule.steps)
         else:
             self._bind_changes(backend, previous)
-        self._stages: dict[int, list[BoundCall]] = defaultdict(list)
-        for step, calls in zip(schedule.steps, self._calls, strict=True):
-            self._stages[step.node.stage] += calls
+        self._stages = self._by_stage(skipped=())
+        self._steady = self.plan.steady.nodes
+        self._other_work: dict[int, list[BoundCall]] | None = None
+        self._versions: dict[int, object] = {}
+        """For each stage that has done its steady work, the version of the weights at that time."""
+        kept = (buffer.value for buffer in self.plan.memory.kept)
+        self.kept_bytes = sum(evaluated(t.size, values) * t.dtype.itemsize for t in kept)
         self.ports: dict[str, dict[Any, Any]] = defaultdict(dict)
         """The plan's own tensors for its inputs and outputs, by group and name."""
         for group, name, view in schedule.own_ports:
             self.ports[group][name] = self._binder.find(view)
+
+    def _by_stage(self, skipped: Container[Node]) -> dict[int, list[BoundCall]]:
+        stages: dict[int, list[BoundCall]] = defaultdict(list)
+        for step, calls in zip(self.placement.cached.schedule.steps, self._calls, strict=True):
+            if step.node not in skipped:
+                stages[step.node.stage] += calls
+        return stages
 
     def _bind_changes(self, backend: Backend, previous: "Replay") -> None:
         cached = self.placement.cached
@@ -174,9 +187,10 @@ class Replay:
 
     @property
     def kernels(self) -> list[tuple[Node, list[BoundCall]]]:
-        """Each node that does work, with its calls."""
+        """Each node that does work on every run, with its calls."""
         steps = zip(self.placement.cached.schedule.steps, self._calls, strict=True)
-        return [(step.node, calls) for step, calls in steps if calls]
+        steady = self.plan.steady.nodes
+        return [(step.node, calls) for step, calls in steps if calls and step.node not in steady]
 
     def evaluated(self, value: _Nested) -> _Nested:
         """Return a shape of the trace, or anything else with lengths, as it is in this replay."""
@@ -210,5 +224,23 @@ class Replay:
 
     def run(self, stage: int = 0) -> None:
         """Make the calls of a stage."""
+        if self._steady:
+            self._run_with_steady_work(stage)
+            return
         for call in self._stages[stage]:
             call()
+
+    def _run_with_steady_work(self, stage: int) -> None:
+        version = self.plan.version(), self.placement.interruptions
+        if self._versions.get(stage) == version:
+            self._other_work = self._other_work or self._by_stage(skipped=self._steady)
+            for call in self._other_work[stage]:
+                call()
+            return
+        try:
+            for call in self._stages[stage]:
+                call()
+        except BaseException:
+            self.placement.interruptions += 1
+            raise
+        self._versions[stage] = version

@@ -52,6 +52,7 @@ class _Views:
         view = self._known.get((buffer, shape))
         if view is None:
             symbols = symbols_in((shape, buffer.value.shape)) if self._varies else 0
+            symbols |= buffer.kept_for
             view = self._known[buffer, shape] = View(self, buffer, shape, symbols)
             self.all.append(view)
         return view
@@ -112,7 +113,8 @@ class Schedule:
     def __init__(self, backend: Backend, memory: Memory, varies: bool) -> None:
         views = _Views(varies)
         self.view_of = {t: views.of(buffer, t.shape) for t, buffer in memory.buffers.items()}
-        self.whole = {buffer: views.of(buffer, buffer.value.shape) for buffer in memory.scratch}
+        own = *memory.scratch, *memory.kept
+        self.whole = {buffer: views.of(buffer, buffer.value.shape) for buffer in own}
         self.scratch_sizes = [buffer.value.size for buffer in memory.scratch]
         self.own_ports: list[OwnPort] = []
         self.external: dict[tuple[Operation, str], dict[Any, Tensor]] = {}

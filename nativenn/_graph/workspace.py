@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nativenn._graph.arena import ArenaLayout
+from nativenn._graph.families import Shapes
 from nativenn._graph.lower import Backend, can_cut, stored_as
 from nativenn._graph.plan import Plan
-from nativenn._graph.plan_cache import CachedPlan, PlanCache, Shapes
+from nativenn._graph.plan_cache import CachedPlan, PlanCache
 from nativenn._graph.replay import Finders, Placement, Replay
 from nativenn._graph.resuming import ResumingReplay
 from nativenn._graph.segments import Arenas
@@ -19,7 +20,7 @@ MAX_UNSHARED = 8
 MAX_IDLE_BYTES = 256 * 2**20
 """An arena above this size is let go when another shape comes."""
 
-# The bound calls of all replays. One that is dropped is bound again with no new trace.
+# The bound calls of all replays, and what they keep. One that is dropped needs no new trace.
 _MAX_BOUND_BYTES = 8 * 2**20
 _BYTES_PER_BOUND_STEP, _BYTES_PER_STEP, _BYTES_PER_REPLAY = 700, 40, 4000
 
@@ -141,7 +142,8 @@ class Workspace:
 
 def _bytes_of(replay: Replay) -> int:
     steps = len(replay.placement.cached.schedule.steps)
-    return _BYTES_PER_REPLAY + _BYTES_PER_STEP * steps + _BYTES_PER_BOUND_STEP * replay.steps_bound
+    calls = _BYTES_PER_STEP * steps + _BYTES_PER_BOUND_STEP * replay.steps_bound
+    return _BYTES_PER_REPLAY + calls + replay.kept_bytes
 
 
 _Space = TypeVar("_Space", bound=Workspace)

@@ -1,7 +1,7 @@
 """Lengths that may vary between the runs of one plan. Any package may import these."""
 
 from nativenn._lengths.length import Length, hashing_by_formula, larger, present, smaller
-from nativenn._lengths.nested import comes_from_values, evaluated, fixed, symbols_in
+from nativenn._lengths.nested import comes_from_values, evaluated, fixed, require_scope, symbols_in
 from nativenn._lengths.scope import Condition, LengthScope
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "hashing_by_formula",
     "larger",
     "present",
+    "require_scope",
     "smaller",
     "symbols_in",
 ]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nativenn._lengths.length import Length
+from nativenn._lengths.length import Length, Scope
 
 _Nested = TypeVar("_Nested")
 
@@ -42,6 +42,18 @@ def evaluated(value: _Nested, values: Sequence[Any]) -> _Nested:
 def fixed(value: _Nested) -> _Nested:
     """Return ``value`` with each length fixed at its present value."""
     return _replaced(value, lambda length: length.scope.fix(length))  # type: ignore[no-any-return]
+
+
+def require_scope(scope: Scope, value: object) -> None:
+    """Refuse a length in ``value`` that belongs to another trace."""
+    if isinstance(value, Length) and value.scope is not scope:
+        raise RuntimeError(
+            "a Length is used in another trace than its own, where the axis may have another "
+            "length; keep int(length) in place of it"
+        )
+    for part in _parts(value):
+        if type(part) not in _PLAIN:
+            require_scope(scope, part)
 
 
 def _replaced(value: Any, number_for: Callable[[Length], Any]) -> Any:

@@ -1,9 +1,8 @@
 """What all the functions share: running at once on arrays, constants, and types."""
 
-import math
 import numbers
 from collections.abc import Callable, Sequence
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from typing import (
     Any,
     Concatenate,
@@ -31,8 +30,6 @@ from nativenn._lengths import Length, present, symbols_in
 
 BOOL = np.dtype(bool)
 _FLOAT_TYPES = set(FLOATS)
-# Each bound shape keeps so many elements that follow from its lengths. More are made on each run.
-_MOST_KEPT = 128
 Operand: TypeAlias = Tensor | ArrayLike
 """A tensor, an array-like or a number."""
 
@@ -164,11 +161,7 @@ def made_by(make: Callable[..., NDArray[Any]]) -> Rule:
     """Return the lowering of an operation without inputs, whose result is ``make(**options)``."""
 
     def lower(backend: Backend, out: BackendTensor, **options: Any) -> Calls:
-        # The options hold lengths only when a plan asks which hooks this calls, and runs nothing.
-        if symbols_in(options) or math.prod(out.shape) > _MOST_KEPT:
-            yield lambda: backend._load(out, make(**options))
-        else:
-            yield partial(backend._load, out, make(**options))
+        yield lambda: backend._load(out, make(**options))
 
     return lower
 

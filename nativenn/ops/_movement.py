@@ -245,8 +245,9 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
             raise ValueError(f"split: axis {axis} of shape {x.shape} has no {count} equal parts")
         marks = [length // count * i for i in range(1, count)]
     parts = list(pairwise([0, *marks, length]))
-    if x.dtype.kind == "f" and len(parts) > 1 and all(start <= stop for start, stop in parts):
-        sizes = [stop - start for start, stop in parts]
+    sizes = [larger(stop - start, 0) for start, stop in parts]
+    # Where two indices cross, the parts overlap.
+    if x.dtype.kind == "f" and len(parts) > 1 and sum(sizes) == length:
         if not is_sequence(cuts):
             sizes = [sizes[0]] * len(sizes)  # One formula for all, so that they are seen to match.
         return list(split_op(x, sizes=tuple(sizes), axis=axis))

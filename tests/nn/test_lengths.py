@@ -35,9 +35,9 @@ def plans(monkeypatch):
     """Every plan that is made for a model's inputs."""
     made, init = [], CachedPlan.__init__
 
-    def noting(self, backend, plan, shapes, *rest):
-        init(self, backend, plan, shapes, *rest)
-        if shapes:
+    def noting(self, backend, plan, lengths):
+        init(self, backend, plan, lengths)
+        if plan.interface is not None:
             made.append(self)
 
     monkeypatch.setattr(CachedPlan, "__init__", noting)

@@ -1,25 +1,20 @@
 """Remembering what trial traces find out, for all the shapes that it holds for."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from nativenn._arguments import Shape
-from nativenn._lengths import LengthScope, evaluated
-
-Shapes = tuple[Shape, ...]
+from nativenn._graph.families import Family, Shapes, ranks_of, traced_freely
+from nativenn._lengths import evaluated
 
 _Result = TypeVar("_Result")
 
 _MAX_FINDINGS = 64
 
 
-class _Finding(NamedTuple):
-    key: Hashable
-    shapes: Shapes
-    """Those that it was found for, with lengths on the ``free`` axes."""
-    free: Sequence[tuple[int, int]]
-    lengths: LengthScope
-    result: Any
+@dataclass(eq=False)
+class _Finding(Generic[_Result]):
+    result: _Result
 
 
 class Findings(Generic[_Result]):
@@ -31,49 +26,18 @@ class Findings(Generic[_Result]):
 
     def __init__(self, always_free: int = 0) -> None:
         self._always_free = always_free
-        self._findings: list[_Finding] = []
-        self._varying: set[tuple[int, int]] = set()
+        self._families: dict[Hashable, Family[_Finding[_Result]]] = {}
 
     def get(self, key: Hashable, shapes: Shapes, find: Callable[[Shapes], _Result]) -> _Result:
         """Return ``find(shapes)``. Different functions need different ``key``s."""
-        key = key, tuple(map(len, shapes))
-        related = [finding for finding in self._findings if finding.key == key]
-        for finding in related:
-            values = finding.lengths.evaluate([shapes[i][axis] for i, axis in finding.free])
-            if values is not None and evaluated(finding.shapes, values) == shapes:
-                return evaluated(finding.result, values)  # type: ignore[no-any-return]
-        axes = [(i, axis) for i, shape in enumerate(shapes) for axis in range(len(shape))]
-        for finding in related[:1]:
-            self._varying |= _differing(axes, finding.shapes, shapes)
-        free = [axis for axis in axes if axis[0] < self._always_free or axis in self._varying]
-        try:
-            finding = _found(key, shapes, free, find)
-        except Exception:
-            if not free:
-                raise
-            # Code may insist on an `int`. Any other fault shows again with plain numbers.
-            finding = _found(key, shapes, [], find)
-        self._findings = [finding, *self._findings[: _MAX_FINDINGS - 1]]
-        values = finding.lengths.evaluate([shapes[i][axis] for i, axis in finding.free])
-        assert values is not None
-        return evaluated(finding.result, values)  # type: ignore[no-any-return]
-
-
-def _differing(axes: list[tuple[int, int]], traced: Shapes, shapes: Shapes) -> set[tuple[int, int]]:
-    plain = [(i, axis) for i, axis in axes if type(traced[i][axis]) is int]
-    return {(i, axis) for i, axis in plain if traced[i][axis] != shapes[i][axis]}
-
-
-def _found(
-    key: Hashable, shapes: Shapes, free: list[tuple[int, int]], find: Callable[[Shapes], Any]
-) -> _Finding:
-    lengths = LengthScope([shapes[i][axis] for i, axis in free])
-    length_of: dict[tuple[int, int], Any] = dict(zip(free, lengths.axes, strict=True))
-    traced = tuple(
-        tuple(length_of.get((i, axis), n) for axis, n in enumerate(shape))
-        for i, shape in enumerate(shapes)
-    )
-    try:
-        return _Finding(key, traced, free, lengths, find(traced))
-    finally:
-        lengths.close()
+        family = self._families.setdefault((key, ranks_of(shapes)), Family(shapes))
+        for finding, values in family.serving(shapes):
+            return evaluated(finding.result, values)
+        for i in range(self._always_free):
+            family.varying.update((i, axis) for axis in range(len(shapes[i])))
+        groups = family.free_axes(shapes)
+        finding, traced, _ = traced_freely(shapes, groups, lambda free: _Finding(find(free.shapes)))
+        family.add(finding, traced)
+        if len(family.members) > _MAX_FINDINGS:
+            family.remove(next(iter(family.members)))
+        return evaluated(finding.result, traced.values_for(shapes) or ())

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from numpy.typing import NDArray
 
+from nativenn._graph.families import Shapes
 from nativenn._graph.lower import Backend, allocate, copier, run_now
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Graph, Node, Operation, Origin
 from nativenn._graph.passes import optimise
@@ -15,7 +16,6 @@ from nativenn._graph.passes.dead_code import remove_dead_code
 from nativenn._graph.passes.target import Target
 from nativenn._graph.passes.weights import WeightOnly
 from nativenn._graph.plan import Plan
-from nativenn._graph.plan_cache import Shapes
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.workspace import Workspace
 from nativenn._lengths import hashing_by_formula
@@ -94,6 +94,21 @@ class _Assumptions:
         return True
 
 
+class _Version:
+    """Gives the store's version, or a new object on each call while a user holds these weights."""
+
+    def __init__(self, store: Store, names: list[str]) -> None:
+        self._store, self._names = store, names
+        self._trusted: object = None
+
+    def __call__(self) -> object:
+        version = self._store.version
+        if version is not self._trusted and any(map(self._store.loans.is_held, self._names)):
+            return object()
+        self._trusted = version
+        return version
+
+
 class _Cost(NamedTuple):
     """The weights that a value comes from, and how many elements are read on the way to it."""
 
@@ -126,7 +141,11 @@ class Preparation:
         target = Target(store.backend, weights, assumptions.tests)
         with hashing_by_formula():
             graph = self._with_prepared_inputs(optimise(graph, target), target)
-        plan = Plan(graph, store.backend, interface, optimised=True)
+        ports = (node.options["port"] for node in graph if node.op is INPUT)
+        steady = {port for port in ports if port in weights or port[0] == "prepared"}
+        plan = Plan(graph, store.backend, interface, optimised=True, weights=steady)
+        if plan.steady.reads_weights:
+            plan.version = _Version(store, [name for _, name in weights])
         if assumptions.tests:
             assumptions.confirm(version)
             plan.conditions.append(assumptions.hold)

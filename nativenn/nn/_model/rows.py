@@ -21,12 +21,13 @@ from numpy.typing import NDArray
 
 from nativenn._arguments import Shape
 from nativenn._dispatch.registry import get_backend
+from nativenn._graph.families import Shapes
 from nativenn._graph.gradients import downstream
 from nativenn._graph.node import CONSTANT, INPUT, READ, Graph, Node
 from nativenn._graph.passes.constant_folding import known_value
 from nativenn._graph.tensor import Tensor
 from nativenn._lengths import larger, symbols_in
-from nativenn.nn._model.findings import Findings, Shapes
+from nativenn.nn._model.findings import Findings
 from nativenn.nn._model.row_axes import Step, step_of
 
 _MAX_INDICES = 2**26  # of one `take`, to be computed for a proof

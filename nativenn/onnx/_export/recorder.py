@@ -71,11 +71,6 @@ class Recorder:
                 own.shape = _broadcast_shape(own.shape, BROADCASTS[name](*given))
                 if own.dtype != bool:
                     fixed(_lengths_that_decide_the_type(name, given))
-            elif name == "split" and shape_of_operand(given[1]):
-                for t in results:  # At other lengths, two of the indices may cross.
-                    shape = list(t.shape)
-                    shape[given[2]] = larger(shape[given[2]], 0)
-                    t.shape = tuple(shape)
             elif name == "onnx_graph":
                 program, tensors = given
                 reads = any(node.op is READ for node in trace.graph[start:])
