@@ -1,5 +1,8 @@
 """Checkpoints of quantized models."""
 
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from nativenn import nn
+from nativenn.backends.numpy import NumpyBackend
 from tests.bounds import assert_exact
 from tests.nn.quantized import (
     FLOAT_SUMS,
@@ -102,3 +106,37 @@ def test_a_changed_byte_is_noticed(path):
         path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
         with pytest.raises(ValueError, match="checksum"):
             nn.load(path)
+
+
+@pytest.mark.parametrize("stop", ["os.kill(os.getpid(), signal.SIGKILL)", "sys.exit(1)"])
+def test_a_save_that_stops_between_two_weights_keeps_the_old_file(path, stop):
+    path.write_bytes(b"old")
+    script = f"""if True:
+        import os, signal, sys
+        from nativenn import nn
+        model = nn.quantize(nn.Model([nn.Linear(32)] * 2, 32, backend="numpy"))
+        read = model._store.packed.read
+        model._store.packed.read = lambda name: read(name) if name == "0.weight" else {stop}
+        model.save(sys.argv[1])
+    """
+    killed = "kill" in stop
+    status = subprocess.run([sys.executable, "-c", script, path]).returncode
+    assert status == (-signal.SIGKILL if killed else 1)
+    assert path.read_bytes() == b"old"
+    assert len(list(path.parent.iterdir())) == (2 if killed else 1)
+
+
+@pytest.mark.parametrize("kept", [0, 0.5, 1])
+def test_a_file_that_is_overwritten_during_a_load_is_refused(path, kept):
+    nn.quantize(images_model(seed=1)).save(path)
+    other = path.read_bytes()
+    nn.quantize(images_model()).save(path)
+
+    class Overwrites(NumpyBackend):
+        def _load(self, dst, data):
+            if data.dtype == np.uint8:
+                path.write_bytes(other[: int(kept * len(other))])
+            super()._load(dst, data)
+
+    with pytest.raises(ValueError, match=r"overwritten|damaged"):
+        nn.load(path, backend=Overwrites)
