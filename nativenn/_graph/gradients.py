@@ -44,7 +44,10 @@ def gradients(
         layer, line, gradient_of = node.origin
         trace.origin = Origin(layer, line, gradient_of or node.op.name)
         dy, y = node.result(map(sums.get, node.outputs)), node.result(node.outputs)
-        terms = node.op.gradient_rule(dy, y, *node.inputs, **node.options)
+        options = dict(node.options)
+        if node.op.selective:
+            options["wanted"] = [t in reached for t in node.inputs]
+        terms = node.op.gradient_rule(dy, y, *node.inputs, **options)
         for t, term in zip(node.inputs, terms, strict=False):
             accumulate(t, term)
     trace.origin = origin

@@ -40,6 +40,8 @@ class Operation:
     early: bool = False
     """Whether it reads only inputs, and runs first: after a kernel, Python's caches are cold."""
     gradient_rule: Rule | None = None
+    selective: bool = False
+    """Whether its gradient rule takes ``wanted``, which says for each input if it needs one."""
     lowering_rule: Rule | None = None
     host_rule: Rule | None = None
     decomposition_rule: Rule | None = None

@@ -86,6 +86,11 @@ def read(
     trace, reader = current(), _READER.get()
     if trace.stage:
         raise ValueError(f"{name}: a length cannot come from values in a backward pass")
+    if trace.depth:
+        raise ValueError(
+            f"{name}: a length cannot come from values in the body of a branch or a loop; find it "
+            "before, or keep every element and mask with ops.where"
+        )
     if reader is not None and not reader.serves(trace):
         reader = None
     settings = {

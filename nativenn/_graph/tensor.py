@@ -174,7 +174,7 @@ class Tensor:
     def __bool__(self) -> NoReturn:
         raise TypeError(
             f"bool(t): {_NO_VALUES}, so Python cannot branch on it; write "
-            "ops.where(condition, a, b), and & | ~ for and, or and not"
+            "ops.where(condition, a, b) or ops.cond, and & | ~ for and, or and not"
         )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:

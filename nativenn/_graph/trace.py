@@ -57,6 +57,8 @@ class Trace:
         """The layer or module that is running, if the trace is a model's."""
         self.planner: Callable[[Graph, Any], Any] | None = None
         """Makes a plan of a graph and an interface, if the graph has a model's weights."""
+        self.depth = 0
+        """How many bodies of loops and branches are being traced, one within the other."""
         self.recorder: Any = None
         """If set, ``recorder(f, args, kwargs)`` calls each public or `recorded` function."""
 

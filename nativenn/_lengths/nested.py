@@ -32,6 +32,17 @@ def comes_from_values(value: object) -> bool:
     return any(comes_from_values(part) for part in _parts(value) if type(part) not in _PLAIN)
 
 
+def lengths_in(value: object) -> dict[int, Length]:
+    """Return each length in ``value``, by its place among the values that `evaluated` takes."""
+    if isinstance(value, Length):
+        return {value._index: value}
+    found: dict[int, Length] = {}
+    for part in _parts(value):
+        if type(part) not in _PLAIN:
+            found |= lengths_in(part)
+    return found
+
+
 def evaluated(value: _Nested, values: Sequence[Any]) -> _Nested:
     """Return ``value`` with a number for each length, given `LengthScope.evaluate`'s ``values``."""
     if isinstance(value, Length):

@@ -26,6 +26,8 @@ NARROW_INTEGERS = {"uint4": 4, "int4": 4, "uint2": 2, "int2": 2}
 """The bits of each integer type that has fewer than 8."""
 MICROSOFT = "com.microsoft."
 """What the names of ONNX Runtime's own operators start with."""
+OURS = "nativenn."
+"""Likewise for the operators that only the reading of a file adds."""
 
 
 def widened(dtype: str) -> np.dtype[Any]:
@@ -57,6 +59,15 @@ class Port(NamedTuple):
         return f"{self.dtype} of {'any shape' if self.shape is None else f'shape ({lengths})'}"
 
 
+class ContainerPort(NamedTuple):
+    """An input or an output that is a sequence or an optional. `_containers.py` has its layout."""
+
+    element: Port
+    layout: str
+    is_sequence: bool
+    is_optional: bool
+
+
 class Node(NamedTuple):
     """One use of an operator. An input or an output that is absent has the name ``""``."""
 
@@ -78,11 +89,20 @@ class Node(NamedTuple):
     def renamed(self, name_for: Callable[[str], str]) -> "Node":
         """Return the node with its operands and results renamed. Inner nodes keep their names."""
         inner = {
-            k: b._replace(outputs=tuple(map(name_for, b.outputs)))
-            for k, b in self.branches().items()
+            key: Branch(
+                branch.nodes,
+                tuple(map(name_for, branch.outputs)),
+                tuple(port._replace(name=name_for(port.name)) for port in branch.inputs),
+            )
+            for key, branch in self.branches().items()
         }
         inputs, outputs = tuple(map(name_for, self.inputs)), tuple(map(name_for, self.outputs))
         return Node(self.op, inputs, outputs, self.attributes | inner, self.name)
+
+    def defines(self) -> list[str]:
+        """Name the values that it makes: its outputs, and the inputs of its graphs."""
+        inner = (port.name for branch in self.branches().values() for port in branch.inputs)
+        return [name for name in (*self.outputs, *inner) if name]
 
     def operands(self) -> list[str]:
         """Name the values that its results are made of: its inputs, and its branches' outputs."""
@@ -95,6 +115,8 @@ class Branch(NamedTuple):
 
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
+    inputs: tuple[Port, ...] = ()
+    """What each step of a loop is given."""
 
 
 def trimmed(names: Sequence[str]) -> tuple[str, ...]:
@@ -157,6 +179,8 @@ class Description:
     """Likewise for integers of under 8 bits."""
     files: tuple[str, ...] = ()
     """The real paths of the other files that the model's file keeps tensors in."""
+    containers: dict[str, ContainerPort] = field(default_factory=dict)
+    """The inputs and outputs that are no tensors in the file, by name. Only a session has any."""
 
     def given(self) -> tuple[Port, ...]:
         """Return the values that a trace is given."""
@@ -179,12 +203,12 @@ class Description:
 
     def names(self) -> Names:
         """Return the names of all values."""
-        return Names([*self.sources(), *(n for node in walk(self.nodes) for n in node.outputs)])
+        return Names([*self.sources(), *(n for node in walk(self.nodes) for n in node.defines())])
 
     def to_json(self) -> str:
         """Return as text all but the constants, and the paths that mean nothing elsewhere."""
         parts = dict(vars(self))
-        del parts["constants"], parts["files"]
+        del parts["constants"], parts["files"], parts["containers"]
         return json.dumps(parts | {"nodes": _encoded(self.nodes)}, separators=(",", ":"))
 
     @classmethod
@@ -216,7 +240,7 @@ def check_nesting(depth: int) -> None:
 def _encoded(nodes: Sequence[Node]) -> list[Any]:
     def branches(node: Node) -> dict[str, Any]:
         found = node.branches().items()
-        return {key: {"nodes": _encoded(b.nodes), "outputs": b.outputs} for key, b in found}
+        return {key: b._asdict() | {"nodes": _encoded(b.nodes)} for key, b in found}
 
     return [node._replace(attributes=node.attributes | branches(node)) for node in nodes]
 
@@ -224,7 +248,8 @@ def _encoded(nodes: Sequence[Node]) -> list[Any]:
 def _decoded(entries: Any, depth: int) -> tuple[Node, ...]:
     def attribute(value: Any) -> Any:
         if isinstance(value, dict):
-            return Branch(_decoded(value["nodes"], depth + 1), tuple(value["outputs"]))
+            inputs = tuple(_port(*entry) for entry in value.get("inputs", ()))
+            return Branch(_decoded(value["nodes"], depth + 1), tuple(value["outputs"]), inputs)
         return tuple(value) if isinstance(value, list) else value
 
     check_nesting(depth)

@@ -1,9 +1,10 @@
 """Tracing a described graph. Values that follow from shapes and constants are no tensors."""
 
 import math
+from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,14 @@ from nativenn._arguments import FLOAT32, FLOAT64
 from nativenn._graph.node import Origin
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
+from nativenn._lengths import larger
 from nativenn.onnx import _patterns
 from nativenn.onnx._description import Description, Node, Port, walk, widened
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._matching import Match, Matcher
 from nativenn.onnx._operators import OPERATORS
-from nativenn.onnx._operators.context import RUN, Run
+from nativenn.onnx._operators.context import RUN, Container, Run
+from nativenn.onnx._operators.control import Subgraph
 from nativenn.onnx._operators.length_arrays import LengthArray
 from nativenn.onnx._shape_arithmetic import on_lengths
 
@@ -31,21 +34,26 @@ def deciding(description: Description) -> set[str]:
     """Name the values that decide a shape or an `If`, and are known while the graph is traced.
 
     A shape that follows from the values of an input is left out, since the plan reads it when it
-    runs. So is a condition that follows from a float input.
+    runs. So is a condition, unless its only inputs are switches: single integers or booleans.
     """
     nodes = list(walk(description.nodes))
-    from_inputs = _following(nodes, description.inputs)
-    floats = [port for port in description.inputs if widened(port.dtype).kind == "f"]
-    from_floats = _following(nodes, floats)
+    per_step = [port for node in nodes for b in node.branches().values() for port in b.inputs]
+    from_inputs = _following(nodes, [*description.inputs, *per_step])
+    data = [port for port in description.inputs if not _is_switch(port)]
+    from_data = _following(nodes, [*data, *per_step])
     needed: set[str] = set()
     for node in reversed(nodes):
         roles = zip(node.inputs, OPERATORS[node.op].roles, strict=False)
         needed.update(name for name, role in roles if role == "known" and name not in from_inputs)
-        if node.op == "If" and node.inputs[0] not in from_floats:
+        if node.op == "If" and node.inputs[0] not in from_data:
             needed.add(node.inputs[0])
         if not needed.isdisjoint(filter(None, node.outputs)):
             needed.update(_read(node))
     return needed
+
+
+def _is_switch(port: Port) -> bool:
+    return widened(port.dtype).kind != "f" and all(n == 1 for n in port.shape or ())
 
 
 def _following(nodes: Sequence[Node], inputs: Sequence[Port]) -> set[str]:
@@ -80,7 +88,8 @@ class Program:
         """Return all values by name, ``given`` the inputs, the weights and the statistics."""
         description, trace = self.description, current()
         data = *given.values(), *description.constants.values()
-        run = Run(self.dtype, sum(value.size for value in data))
+        lengths = (n for port in description.inputs for n in given[port.name].shape)
+        run = Run(self.dtype, sum(value.size for value in data), reduce(larger, lengths, 0))
         values: dict[str, Any] = {"": None, **description.constants}
         for port in description.given():
             value, dtype = given[port.name], run.type_for(port.dtype)
@@ -120,8 +129,7 @@ def _steps(nodes: Sequence[Node], matcher: Matcher | None) -> list[_Step]:
             steps.append(_Step(what, origin, {"": _steps(what.nodes, None)}))
             continue
         inner = {key: _steps(branch.nodes, matcher) for key, branch in what.branches().items()}
-        roles = dict(enumerate(OPERATORS[what.op].roles))
-        given = [(i, roles.get(i)) for i, name in enumerate(what.inputs) if name]
+        given = [(i, OPERATORS[what.op].role_of(i)) for i, name in enumerate(what.inputs) if name]
         known = tuple(i for i, role in given if role == "known")
         data = tuple(i for i, role in given if role not in _NOT_DATA)
         steps.append(_Step(what, origin, inner, known, data))
@@ -172,7 +180,7 @@ def _apply(node: Node, step: _Step, values: dict[str, Any], run: Run) -> None:
         raise ValueError(f"it gives {len(results)} results for {len(node.outputs)} outputs")
     for name, y in zip(node.outputs, results, strict=False):
         if name:
-            values[name] = y if type(y) in (Tensor, LengthArray) else np.asarray(y)
+            values[name] = y if isinstance(y, (Tensor, LengthArray, Container)) else np.asarray(y)
     if data and not step.inner and all(map(_is_like_a_shape, data)):
         for name in filter(None, node.outputs):
             y = values.get(name)
@@ -196,11 +204,16 @@ def _from_known(node: Node, step: _Step, operands: list[Any], name: str) -> Any:
 def _call(node: Node, step: _Step, operands: list[Any], values: dict[str, Any], run: Run) -> Any:
     """Return the results of the operator's own function."""
 
-    def branch(key: str) -> list[Any]:
-        _run(step.inner[key], values, run)
-        return [values[name] for name in node.attributes[key].outputs]
+    def trace_inner(key: str, inputs: dict[str, Any]) -> list[Any]:
+        # A body's values exist only inside it.
+        own: Any = ChainMap({}, values) if current().depth else values
+        own.update(inputs)
+        _run(step.inner[key], own, run)
+        return [own[name] for name in node.attributes[key].outputs]
 
-    attributes = {key: partial(branch, key) for key in step.inner} or node.attributes
+    attributes = dict(node.attributes)
+    for key in step.inner:
+        attributes[key] = Subgraph(attributes[key], partial(trace_inner, key))
     operator = OPERATORS[node.op]
     results = operator.function(*operands, **attributes)
     return [results] if operator.results == 1 else results

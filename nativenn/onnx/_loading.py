@@ -17,6 +17,7 @@ from nativenn._files import Path, expanded
 from nativenn._graph.tensor import Spec
 from nativenn._graph.trace import tracing
 from nativenn.nn._checkpoint.quantized import StoredWeight
+from nativenn.nn._names import listed
 from nativenn.onnx._description import Description, Port, widened
 from nativenn.onnx._errors import InvalidGraph, InvalidProtobuf, UnsupportedModel
 from nativenn.onnx._inputs import trial_shape
@@ -33,16 +34,28 @@ def load(path: Path, *, backend: Any = "native", outputs: Sequence[str] | None =
     ``outputs`` cuts the graph at any of its named values. One output comes as an array, and several
     as a dict. Weights are parameters under their own names.
     """
-    return model_in(path, get_backend(backend), outputs)
+    model = model_in(path, get_backend(backend), outputs)
+    _require_tensors(path, model.layers._graph.description)
+    return model
 
 
 def load_module(path: Path, *, outputs: Sequence[str] | None = None) -> nn.Module:
     """As `load`, but return a module whose parameters start at the file's values."""
     if not is_checkpoint(path):
         description, values = _read(path, outputs)
+        _require_tensors(path, description)
         return OnnxGraph.of(description, {name: np.asarray(t).copy() for name, t in values.items()})
     model = model_in(path, get_backend("numpy"), outputs)
     return OnnxGraph.of(model.layers._graph.description, model._store.arrays())
+
+
+def _require_tensors(path: Path, description: Description) -> None:
+    if description.containers:
+        raise UnsupportedModel(
+            f"cannot load {os.fspath(path)!r}: a model takes and gives tensors, but it has a "
+            f"sequence or an optional as {listed(description.containers)}; run it with "
+            "InferenceSession"
+        )
 
 
 def model_in(source: Path | bytes, backend: Any, outputs: Sequence[str] | None = None) -> nn.Model:

@@ -7,11 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from nativenn.onnx._description import MAX_NODES, TYPES, Branch, Names, Node, check_nesting, trimmed
+from nativenn.onnx._description import (
+    CODES,
+    MAX_NODES,
+    TYPES,
+    Branch,
+    Names,
+    Node,
+    Port,
+    check_nesting,
+    trimmed,
+)
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators import OPERATORS
 from nativenn.onnx._support import NEWEST_OPSET, OLDEST_OPSET
-from nativenn.onnx._tensors import array_of
+from nativenn.onnx._tensors import array_of, port_of
 from nativenn.onnx._weights import ROLES, Origins
 
 MAX_CALL_DEPTH = 64
@@ -77,15 +87,18 @@ class NodeReader:
             if tensor.doc_string in ROLES:
                 self.origins.marked[name] = ROLES[tensor.doc_string]
         nodes = []
-        if self._graph_depth:
-            # A loop's body has inputs. They need a source until the loop is refused by name.
-            inputs = [scope.values[value.name] for value in graph.input if value.name]
-            nodes += [Node("Identity", (), (name,), {}) for name in inputs]
         self._graph_depth += 1
         for node in graph.node:
             nodes += self._node(node, scope)
         self._graph_depth -= 1
-        return Branch(tuple(nodes), tuple(self._value(scope, v.name) for v in graph.output))
+        outputs = tuple(self._value(scope, value.name) for value in graph.output)
+        inputs = [self._input(scope, value) for value in graph.input]
+        return Branch(tuple(nodes), outputs, tuple(p for p in inputs if p.name not in self.stored))
+
+    def _input(self, scope: _Scope, value: Any) -> Port:
+        """Return an input of a graph. Only an export needs its type, and only a tensor's."""
+        name, port = self._value(scope, value.name), port_of(value)
+        return port._replace(name=name) if port.dtype in CODES else Port(name)
 
     def _define(self, scope: _Scope, names: Iterable[str]) -> None:
         """Give each value that a scope makes a name that no other value has."""

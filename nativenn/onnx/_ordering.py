@@ -12,7 +12,7 @@ def ordered(nodes: Sequence[Node], outputs: Sequence[str], sources: Collection[s
     everything = list(walk(nodes))
     if len(everything) > MAX_NODES:
         raise ValueError(f"it has more than {MAX_NODES:,} nodes")
-    counts = Counter([*sources, *(name for node in everything for name in node.outputs if name)])
+    counts = Counter([*sources, *(name for node in everything for name in node.defines())])
     repeated = [name for name, count in counts.items() if count > 1]
     if repeated:
         raise ValueError(f"more than one of its values is named {listed(repeated)}")
@@ -38,7 +38,8 @@ def _sorted(graph: Branch) -> tuple[Branch, set[str]]:
     needed = _reachable([producers[n] for n in graph.outputs if n in producers], depends_on)
     order = _topological_order(nodes, needed, depends_on)
     read = {*graph.outputs, *(name for i in needed for name in reads[i])}
-    return Branch(tuple(nodes[i] for i in order), graph.outputs), read - producers.keys()
+    own = {*producers, *(port.name for port in graph.inputs)}
+    return graph._replace(nodes=tuple(nodes[i] for i in order)), read - own
 
 
 def _reachable(roots: list[int], depends_on: list[list[int]]) -> set[int]:

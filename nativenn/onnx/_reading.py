@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn.nn._names import listed
+from nativenn.onnx._containers import with_containers_as_tensors
 from nativenn.onnx._description import HALVES, NARROW_INTEGERS, OPSET, TYPES, Description, Port
 from nativenn.onnx._errors import InvalidProtobuf
 from nativenn.onnx._external import files_named_in
@@ -44,6 +45,7 @@ def read(
         )
     reader = NodeReader(model, path, len(data))
     description = _graph(model, reader, outputs)
+    description = with_containers_as_tensors(description, model.graph, reader.names, port_of)
     used = description.used()
     for name in reader.stored.keys() & used:
         kind = TYPES.get(getattr(reader.stored[name], "data_type", 0))
@@ -95,7 +97,7 @@ def _graph(model: Any, reader: NodeReader, outputs: Sequence[str] | None) -> Des
     sources = [*(port.name for port in inputs), *reader.stored]
     if outputs is not None:
         _check_cut(outputs, [*sources, *(name for node in whole.nodes for name in node.outputs)])
-    nodes, names = ordered(whole.nodes, outputs or whole.outputs, sources)
+    nodes, names, _ = ordered(whole.nodes, outputs or whole.outputs, sources)
     constants: dict[str, NDArray[Any]] = {}
     return Description(
         inputs,

@@ -55,7 +55,7 @@ class Runner:
         for port, dtype in zip(self.inputs, self.input_types.values(), strict=True):
             x = feed[port.name]
             if type(x) is not np.ndarray or x.dtype != dtype:
-                x = _array(port, x)
+                x = fed_array(port, x)
             arrays.append(unwrap_scalar(port, x))
         shapes = tuple(map(self._shape_of, self.inputs, arrays))
         space = model._idle.take()
@@ -122,7 +122,7 @@ def _answer(replay: Replay, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
             replay.release()
 
 
-def _array(port: Port, given: object) -> NDArray[Any]:
+def fed_array(port: Port, given: object) -> NDArray[Any]:
     """Return an input as an array of its port's type."""
     if isinstance(given, OrtValue):
         given = given.numpy()

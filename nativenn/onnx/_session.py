@@ -14,6 +14,7 @@ from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
 from nativenn._threads import MAX_THREADS, scoped_count
 from nativenn.nn._names import listed
+from nativenn.onnx._containers import run_with_containers
 from nativenn.onnx._description import Port
 from nativenn.onnx._errors import Fail, InvalidArgument
 from nativenn.onnx._loading import model_in, model_of
@@ -79,7 +80,7 @@ class InferenceSession:
         model = model_in(path_or_bytes, get_backend(backend))
         self._runner = Runner(model, self._sess_options._lengths)
         self._description = self._runner.description
-        self._all_outputs = tuple(port.name for port in self._description.outputs)
+        self._all_outputs = tuple(argument.name for argument in self.get_outputs())
         self._variants: dict[tuple[Port, ...], Runner] = {}
 
     def get_inputs(self) -> list[NodeArg]:
@@ -143,6 +144,8 @@ class InferenceSession:
         # A context manager would add a twentieth to the run of a small model.
         token = scoped_count.set(self._threads)
         try:
+            if self._description.containers:
+                return run_with_containers(self._description, self._run, names, input_feed)
             return self._run(names, input_feed)
         finally:
             scoped_count.reset(token)
@@ -209,10 +212,19 @@ class InferenceSession:
         return runner
 
     def _arguments(self, ports: Sequence[Port]) -> list[NodeArg]:
-        return [
-            NodeArg(port.name, tensor_type(port.dtype), list(port.shape or ()))
-            for port in map(self._runner.with_lengths, ports)
-        ]
+        containers = self._description.containers
+        layouts = {container.layout for container in containers.values()}
+        return [self._argument(port) for port in ports if port.name not in layouts]
+
+    def _argument(self, port: Port) -> NodeArg:
+        kind, container = tensor_type(port.dtype), self._description.containers.get(port.name)
+        if container is not None:
+            port = container.element
+            if container.is_sequence:
+                kind, port = f"seq({kind})", port._replace(shape=None)
+            if container.is_optional:
+                kind = f"optional({kind})"
+        return NodeArg(port.name, kind, list(self._runner.with_lengths(port).shape or ()))
 
     def _known_outputs(self, names: Sequence[str]) -> tuple[str, ...]:
         if isinstance(names, str):

@@ -33,7 +33,7 @@ _HIGHEST_POWER = 8
 _FIRST, _ALL = slice(1), slice(None)
 _MOVING = {
     **dict.fromkeys(("Expand", "Flatten", "Gather", "GatherElements", "GatherND"), _FIRST),
-    **dict.fromkeys(("Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile"), _FIRST),
+    **dict.fromkeys(("Reshape", "Slice", "Split", "Squeeze", "Tile"), _FIRST),
     **dict.fromkeys(("Transpose", "Unsqueeze"), _FIRST),
     **dict.fromkeys(("ScatterElements", "ScatterND"), slice(0, 3, 2)),
     "Concat": _ALL,

@@ -55,8 +55,12 @@ def _check_operands(node: Node) -> None:
         if key not in node.attributes:
             raise ValueError(f"{node.label} lacks the attribute {key}")
     least = max(len(inputs), 1) if operator.variadic else operator.least
-    roles = dict(enumerate(operator.roles))
-    needed = [name for i, name in enumerate(inputs[:least]) if roles.get(i) != "omissible"]
+    optional = range(operator.least, len(operator.roles))
+    needed = [
+        name
+        for i, name in enumerate(inputs[:least])
+        if i not in optional and operator.role_of(i) != "omissible"
+    ]
     if len(inputs) < least or not all(needed):
         raise ValueError(f"{node.label} lacks an input")
     if len(inputs) > len(operator.roles) and not operator.variadic:

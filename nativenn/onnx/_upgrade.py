@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn.onnx._description import Names, Node, rewritten, trimmed
+from nativenn.onnx._description import Branch, Names, Node, Port, rewritten, trimmed
+from nativenn.onnx._errors import UnsupportedModel
 
 _REDUCTIONS = ("Max", "Min", "Mean", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
 
@@ -116,6 +117,19 @@ class _Rewrite:
         """The first pixel's centre was always at 0."""
         self.attributes.setdefault("coordinate_transformation_mode", "output_half_pixel")
 
+    def scan(self) -> None:
+        """Scan took a batch, as its inputs' first axes. That is a scan of today's scans."""
+        lengths, *given = self.inputs
+        if lengths:
+            raise UnsupportedModel("it needs what nativenn lacks: sequence_lens of Scan")
+        if "directions" in self.attributes:
+            self.attributes["scan_input_directions"] = self.attributes.pop("directions")
+        rows = tuple(self._name("sample") for _ in given)
+        results = tuple(self._name("result") for _ in self.outputs)
+        inner = Node("Scan", rows, results, self.attributes)
+        body = Branch((inner,), results, tuple(map(Port, rows)))
+        self.inputs, self.attributes = given, {"body": body, "num_scan_inputs": len(given)}
+
     def scatter(self) -> None:
         """ScatterElements was named Scatter."""
         self.op = "ScatterElements"
@@ -140,6 +154,7 @@ CHANGES: dict[str, tuple[int, Callable[[_Rewrite], None]]] = {
     **{f"Reduce{name}": (18, _moving("axes")) for name in _REDUCTIONS},
     "Resize": (11, _Rewrite.resize),
     "RoiAlign": (16, _Rewrite.roi_align),
+    "Scan": (9, _Rewrite.scan),
     "Scatter": (11, _Rewrite.scatter),
     "Slice": (10, _moving("starts", "ends", "axes")),
     "Softmax": (13, _Rewrite.softmax),

@@ -194,4 +194,13 @@ class _Writer:
                 name = output
                 own.discard(output)
             outputs.append(helper.make_empty_tensor_value_info(name))
-        return helper.make_graph(self.nodes(nodes), key, [], outputs)
+        inputs = [_inner_value_info(port) for port in branch.inputs]
+        return helper.make_graph(self.nodes(nodes), key, inputs, outputs)
+
+
+def _inner_value_info(port: Port) -> onnx.ValueInfoProto:
+    """A runtime infers what is left out. Half precision is float32 within a graph."""
+    if port.dtype is None:
+        return helper.make_empty_tensor_value_info(port.name)
+    dtype = "float32" if port.dtype in HALVES else port.dtype
+    return helper.make_tensor_value_info(port.name, CODES[dtype], port.shape)

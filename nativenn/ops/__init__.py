@@ -7,6 +7,7 @@ from nativenn.ops import _passes as _passes
 from nativenn.ops._arithmetic import abs, clip, maximum, minimum, sign, square, where
 from nativenn.ops._attention import attention
 from nativenn.ops._base import stop_gradient
+from nativenn.ops._control import cond, scan, while_loop
 from nativenn.ops._conv import conv, conv_transpose
 from nativenn.ops._creation import arange, eye, full, ones, tril, triu, zeros
 from nativenn.ops._einsum import einsum
@@ -107,6 +108,7 @@ __all__ = [
     "ceil",
     "clip",
     "concat",
+    "cond",
     "conv",
     "conv_transpose",
     "cos",
@@ -164,6 +166,7 @@ __all__ = [
     "roll",
     "rotary_embedding",
     "round",
+    "scan",
     "scatter_add",
     "sigmoid",
     "sign",
@@ -195,6 +198,7 @@ __all__ = [
     "update_slice",
     "var",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

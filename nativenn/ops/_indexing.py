@@ -169,7 +169,7 @@ def embedding(op: str, table: Tensor, ids: Tensor, padding_id: int | None) -> Te
     rows = take_op(table, ids, axis=0)
     if padding_id is None:
         return rows
-    return passing(rows, backward=lambda dy: [where(ids[..., None] == padding_id, 0, dy)])
+    return passing(rows, ids, backward=lambda dy, ids: [where(ids[..., None] == padding_id, 0, dy)])
 
 
 @public

@@ -29,10 +29,10 @@ def _chain_rule(dy: Tensor, slopes: Tensor) -> Tensor:
 def with_gradient(value: Tensor, x: Tensor, slopes: Tensor) -> Tensor:
     """Return the scalar ``value``, whose gradient with respect to ``x`` is ``slopes``."""
 
-    def backward(dy: Tensor, x: Tensor) -> list[Tensor | None]:
+    def backward(dy: Tensor, x: Tensor, slopes: Tensor) -> list[Tensor | None]:
         return [None, _chain_rule(dy, slopes)]
 
-    return passing(value, x, backward=backward)
+    return passing(value, x, slopes, backward=backward)
 
 
 @operation()

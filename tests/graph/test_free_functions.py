@@ -131,6 +131,11 @@ CASES = {
     "operators": lambda x: [x / x.shape[2], x.shape[0] ** -x, x ** x.shape[0], x.size - x],
     "indexing": lambda x: [x[-1, :, x.shape[2] // 2], x[::-2, 1:, x.shape[2] - 4 : x.shape[0]]],
     "mean_squared_error": lambda x: mean_squared_error(x, ops.flip(x)),
+    "cond": lambda x: ops.cond(x.sum() > 9, ops.tanh, lambda x: x * x.mean(0), x),
+    "scan": lambda x: ops.scan(
+        lambda h, x: (ops.tanh(x + h @ W), h), x[..., 0], x.transpose(2, 0, 1)
+    ),
+    "while_loop": lambda x: x * ops.while_loop(lambda n: n < x.size, lambda n: 2 * n, 1),
     "real_steps": lambda x: real_steps(ops.arange(x.shape[0]), x.shape[2]),
     "lstm_layer": _recurrent(lstm_layer, 4, 2),
     "gru_layer": _recurrent(gru_layer, 3, 1),

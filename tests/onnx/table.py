@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nativenn.onnx._description import MICROSOFT
+from nativenn.onnx._description import MICROSOFT, OURS
 from nativenn.onnx._operators import OPERATORS
 from nativenn.onnx._upgrade import CHANGES
 
@@ -34,6 +34,8 @@ def _limits(name):
 def table():
     families, limited = {}, {}
     for name, operator in OPERATORS.items():
+        if name.startswith(OURS):
+            continue
         family = operator.function.__module__.rpartition(".")[2].strip("_").replace("_", " ")
         families.setdefault(family, []).append(name)
         limited.setdefault(_limits(name), []).append(name)

@@ -38,6 +38,11 @@ def shaken(model):
     return model
 
 
+def _step(h, x):
+    h = ops.cond(x.sum() > 0, lambda: ops.tanh(ops.sin(h) * x), lambda: h + x / x.shape[-1])
+    return h, h * h
+
+
 # Each is applied to (N, 4, H, W), and all of N, H and W stay free.
 W, V, TABLE = normal(6, 2, 3, 2), normal(4), normal(100, 1)
 FUNCTIONS = {
@@ -58,6 +63,11 @@ FUNCTIONS = {
     "fourier": lambda x: [
         *(ops.dft(x[..., None], 2), ops.dft(x[:, :2].transpose(0, 2, 3, 1), inverse=True)),
         ops.stft(x.reshape(x.shape[0], -1), V, 3),
+    ],
+    "control": lambda x: [
+        *ops.cond(x.sum() > 0, lambda x: (x * x.shape[2], x), lambda x: (x[::-1], ops.sin(x)), x),
+        *ops.scan(_step, x[:, :, 0], x.transpose(2, 0, 1, 3)),
+        *ops.while_loop(lambda c: c[0] < x.shape[2], lambda c: (c[0] + 1, ops.sin(c[1])), (0, x)),
     ],
     "settings": lambda x: [ops.gelu(x, "tanh"), ops.elu(x, 0.3), ops.leaky_relu(x, 0.2)],
     "operators": lambda x: [-x + 1, 2 - x, x * V[:, None, None], 3 / (x * x + 1), x**3, 2**x],

@@ -48,6 +48,14 @@ def test_each_case_passes_or_is_refused_by_name(cases, backend):
     assert outcomes["passed"] > 0.75 * len(cases)
 
 
+def test_the_cases_of_sequences_and_optionals_pass(every_case):
+    chosen = [case for case in every_case if re.search("_sequence|_seq|_opt$|^test_opt", case.name)]
+    chosen = [case for case in chosen if not is_ordinary(case)]
+    assert len(chosen) > 25
+    for case in chosen:
+        assert verdict(case, InferenceSession, nativenn.Unsupported) == ("passed", ""), case.name
+
+
 def with_constants(case):
     """Return a case's model with all inputs but the first as initializers, and its feed."""
     model, (inputs, _) = onnx.ModelProto(), case.data_sets[0]
@@ -84,8 +92,9 @@ def test_quantising_cases_pass_exactly_and_small_floats_are_refused_by_name(ever
 
 
 def test_only_random_operators_have_no_case(every_case):
-    seen = Counter(node.op_type for case in every_case for node in case.model.graph.node)
-    unseen = {OPERATORS[name].function.__module__ for name in {*STANDARD} - seen.keys()}
+    seen = Counter(op for case in every_case for op in operators_in(case.model.graph))
+    tested_apart = {"ConcatFromSequence", "SequenceErase"}
+    unseen = {OPERATORS[op].function.__module__ for op in {*STANDARD} - seen.keys() - tested_apart}
     assert unseen == {"nativenn.onnx._operators.random"}
 
 

@@ -5,7 +5,6 @@ from itertools import product
 import numpy as np
 import pytest
 
-import nativenn
 from nativenn.onnx import InferenceSession, export, load
 from tests.bounds import PRINTED, assert_exact, assert_within
 from tests.onnx.support import (
@@ -208,7 +207,7 @@ def test_an_integer_input_chooses_a_branch_on_each_call(tmp_path):
             assert_exact(y, expected)
 
 
-def test_floats_choose_between_branches_of_one_shape():
+def test_floats_choose_between_branches():
     text = """(float[N] x) => (float[M] y) {{
         zero = Constant <value_float = 0.0> ()
         total = ReduceSum <keepdims = 0> (x)
@@ -221,10 +220,9 @@ def test_floats_choose_between_branches_of_one_shape():
     session = InferenceSession(from_text(text.format("Add(x, x)")))
     assert_exact(session.run(None, {"x": f32(1, 2)})[0], [2, 4])
     assert_exact(session.run(None, {"x": f32(1, -2)})[0], [-1, 2])
-    with pytest.raises(nativenn.Unsupported, match="branches give different shapes"):
-        InferenceSession(from_text(text.format("Concat <axis = 0> (x, x)"))).run(
-            None, {"x": f32(1)}
-        )
+    session = InferenceSession(from_text(text.format("Concat <axis = 0> (x, x)")))
+    assert_exact(session.run(None, {"x": f32(1, 2)})[0], [1, 2, 1, 2])
+    assert_exact(session.run(None, {"x": f32(1, -2)})[0], [-1, 2])
 
 
 def test_a_shape_may_pass_through_floats_and_operators_that_have_no_quick_way():

@@ -134,7 +134,7 @@ def doubling(levels, leaf):
         (doubling(11, f'y = Neg <text = "{"a" * 2**18}"> (x)'), "more than 268,435,456 bytes"),
         (["y = own.F(x)", "F (a) => (y) { y = Add(a, x) }"], "'y/x', which nothing in it makes"),
         (["y = own.F(x, x)", "F (x) => (y) { y = Neg(x) }"], "too many inputs or outputs"),
-        (["y = own.F(x)", "F (x) => (y) { y = Det(x) }"], "the operator Det"),
+        (["y = own.F(x)", "F (x) => (y) { y = StringSplit(x) }"], "the operator StringSplit"),
         (["y = own.G(x)", LEAKY], "the operator own.G"),
     ],
     ids=["itself", "each other", "nodes", "bytes", "outer value", "inputs", "operator", "absent"],

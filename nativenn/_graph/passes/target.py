@@ -15,7 +15,10 @@ class Target:
     """The backend that will run a graph, and the inputs that stay the same between its runs."""
 
     backend: Backend
-    weights: Mapping[Port, Callable[[], NDArray[Any]]] = field(default_factory=dict)
-    """For each of those inputs, a function that reads its values. Only a prediction has any."""
+    weights: Mapping[Port, Callable[[], NDArray[Any]] | None] = field(default_factory=dict)
+    """For each of those inputs, a function that reads its values if they are known by now.
+
+    Only a prediction has any, and a loop's body, whose free values stay the same between its steps.
+    """
     assumptions: list[Callable[[], bool]] = field(default_factory=list)
     """What the passes took for true of those values. The graph is right for as long as all hold."""

@@ -1,6 +1,7 @@
 """The values that depend on constants and a model's weights alone, and not on its inputs."""
 
 from collections.abc import Callable
+from typing import Any
 
 from nativenn._graph.node import INPUT, Graph, Node
 from nativenn._graph.passes.constant_folding import known_value
@@ -46,23 +47,29 @@ class WeightOnly:
                 waiting += self._nodes[place].reads()
         return [self._nodes[place] for place in sorted(places)]
 
+    def reader(self, *tensors: Tensor) -> Callable[[], list[Any]] | None:
+        """Return a function that computes these values from the weights, if those can be read."""
+        if not all(map(self.__contains__, tensors)):
+            return None
+        target, nodes = self._target, Graph(self.ancestry(*tensors))
+        producers = nodes.producers()
+        ports = {node.outputs[0]: node.options["port"] for node in nodes if node.op is INPUT}
+        readers = {t: read for t, port in ports.items() if (read := target.weights[port])}
+
+        def compute() -> list[Any]:
+            known = {t: read() for t, read in readers.items()}
+            return [known_value(t, producers, known, target.backend) for t in tensors]
+
+        return compute if len(readers) == len(ports) else None
+
     def assume(self, test: Callable[..., bool], *tensors: Tensor) -> bool:
         """Say whether ``test`` holds for the values of these tensors.
 
         If it does, the caller may rely on that: the test becomes one of the target's assumptions.
         """
-        if not all(map(self.__contains__, tensors)):
+        read = self.reader(*tensors)
+        if read is None or not test(*read()):
             return False
-        target, nodes = self._target, Graph(self.ancestry(*tensors))
-        producers = nodes.producers()
-        ports = {node.outputs[0]: node.options["port"] for node in nodes if node.op is INPUT}
-
-        def holds() -> bool:
-            known = {t: target.weights[port]() for t, port in ports.items()}
-            return test(*(known_value(t, producers, known, target.backend) for t in tensors))
-
-        if not holds():
-            return False
-        if ports:
-            target.assumptions.append(holds)
+        if any(node.op is INPUT for node in self.ancestry(*tensors)):
+            self._target.assumptions.append(lambda: test(*read()))
         return True

@@ -19,8 +19,8 @@ from nativenn.nn._layers.mutation import MutationGuard, failed_assignment, state
 from nativenn.nn._layers.tree import LayerInfo, layer_tree
 from nativenn.ops._base import tensor
 
-DrawKey = tuple[int, int]
-"""A layer's index, and how many random draws it has made before in this pass."""
+DrawKey = tuple[int, ...]
+"""A layer's index, how many draws it has made before in this pass, and the step of each loop."""
 
 
 @lru_cache(maxsize=4096)
@@ -77,6 +77,22 @@ class Tracer:
     def update(self, name: str, value: Tensor) -> None:
         """Give some state a new value."""
         self._updated[name] = value
+
+    @contextmanager
+    def within_body(self) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
+        """Take back what a branch or a loop's step does, whose values exist only inside it.
+
+        The result then has the old and the new value of each state that was updated.
+        """
+        outputs, before = dict(self.outputs), dict(self._updated)
+        changes: dict[str, tuple[Tensor, Tensor]] = {}
+        try:
+            yield changes
+        finally:
+            for name, new in self._updated.items():
+                if new is not before.get(name):
+                    changes[name] = before.get(name, self._inputs[name]), new
+            self.outputs, self._updated = outputs, before
 
     def store_updates(self) -> None:
         """Make the new state an output."""

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from nativenn._arguments import Shape, describe, real_array
 from nativenn._dispatch.kernel_call import Cell
+from nativenn._graph.bodies import flattened
 from nativenn._graph.gradients import downstream
 from nativenn._graph.lower import Backend, check_supported
 from nativenn._graph.plan import Plan
@@ -195,7 +196,7 @@ class Network:
         with self.tracing(shapes, training=training, rng=rng) as traced:
             values = downstream(current().graph, traced.inputs, through_integers=True)
             if rng is not None:
-                check_supported(current().graph, self.store.backend)
+                check_supported(flattened(current().graph), self.store.backend)
         if rng is not None:
             self._trial_samples = tuple(shape[1:] for shape in shapes)
             self._trial_output = spec_of(traced.output)

@@ -12,6 +12,7 @@ import numpy as np
 from nativenn._arguments import Shape
 from nativenn._dispatch.chain import runner_of
 from nativenn._dispatch.kernel_call import BoundCall
+from nativenn._graph.loops import BoundBody, Control
 from nativenn._graph.lower import Backend, kernel_calls
 from nativenn._graph.node import OUTPUT, Node
 from nativenn._graph.replay import Replay
@@ -28,7 +29,7 @@ class Row:
     """One kernel. ``flops`` counts its products alone, as in a convolution or in attention.
 
     ``backend`` names who ran it: a member of a chain, a subclass or its base, or ``"host"`` for
-    work in NumPy or Python.
+    work in NumPy or Python. A kernel in a loop has the sums over all steps.
     """
 
     layer: str
@@ -108,21 +109,66 @@ def profile(backend: Backend, replay: Replay, x: list[Any], backward: bool = Fal
     if backward:
         feeds.append(("dy1", [np.ones(*spec) for spec in replay.interface.specs(replay)]))
     kernels = [(node, calls) for node, calls in replay.kernels if node.stage < len(feeds)]
-    times: dict[Node, list[float]] = defaultdict(list)
+    timed = [_Timed(backend, node, calls) for node, calls in kernels]
     deadline = time.perf_counter() + _SECONDS
     for run in range(_MOST_RUNS):
         if run >= _FEWEST_RUNS and time.perf_counter() > deadline:
             break
         for stage, feed in enumerate(feeds):
             replay.feed(*feed)
-            for node, calls in kernels:
-                if node.stage == stage:
-                    times[node].append(_time(backend, calls))
-    rows = [
-        _row(backend, _at_present_lengths(node, replay), calls, statistics.median(times[node]))
-        for node, calls in kernels
-    ]
+            for kernel in timed:
+                if kernel.node.stage == stage:
+                    kernel.begin_pass()
+                    kernel()
+    rows = [row for kernel in timed for row in kernel.rows(replay)]
     return Profile(tuple(rows), tuple(dict.fromkeys(replay.placement.cached.fixed_by)))
+
+
+class _Timed:
+    """A node's calls, with their time in each pass. A loop or a branch has such within it."""
+
+    def __init__(self, backend: Backend, node: Node, calls: list[BoundCall]) -> None:
+        self._backend, self.node, self._calls = backend, node, calls
+        self._seconds: list[float] = []
+        self._runs = 0
+        self._bodies: dict[BoundBody, list[_Timed]] = {}
+
+    def begin_pass(self) -> None:
+        self._seconds.append(0)
+        self._runs = 0
+        # A body is bound when it first runs, so its kernels are known from the second pass on.
+        for call in self._calls:
+            bodies = call.bound_bodies() if isinstance(call, Control) else []
+            for body in bodies:
+                if body not in self._bodies:
+                    self._bodies[body] = [_Timed(self._backend, *each) for each in body.kernels]
+        for kernel in self._inner():
+            kernel.begin_pass()
+
+    def _inner(self) -> list["_Timed"]:
+        return [kernel for kernels in self._bodies.values() for kernel in kernels]
+
+    def __call__(self) -> None:
+        plain = {body: body.calls for body in self._bodies}
+        for body, kernels in self._bodies.items():
+            body.calls = list(kernels)
+        try:
+            self._seconds[-1] += _time(self._backend, self._calls)
+            self._runs += 1
+        finally:
+            for body, calls in plain.items():
+                body.calls = calls
+
+    def rows(self, replay: Replay) -> list[Row]:
+        """Return its own row, which has what its bodies' kernels leave of its time, and theirs."""
+        if not (self._runs and self._calls):
+            return []
+        inner = [row for kernel in self._inner() for row in kernel.rows(replay)]
+        seconds = max(statistics.median(self._seconds) - sum(row.seconds for row in inner), 0)
+        row = _row(self._backend, _at_present_lengths(self.node, replay), self._calls, seconds)
+        if self._bodies:
+            return [replace(row, inputs=(), outputs=(), bytes=0), *inner]
+        return [replace(row, flops=row.flops * self._runs, bytes=row.bytes * self._runs)]
 
 
 def _at_present_lengths(node: Node, replay: Replay) -> Node:

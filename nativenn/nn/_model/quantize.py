@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nativenn._arguments import FLOAT32, Shape, choice, describe
+from nativenn._graph.bodies import flattened
 from nativenn._graph.node import INPUT, Graph, Node
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
@@ -185,7 +186,8 @@ def _uses_at(network: Network, shapes: Shapes) -> tuple[Graph, dict[str, list[_U
         return name if group == "tensor" else None
 
     with network.tracing(shapes) as traced:
-        graph, needed = current().graph, set(flatten(traced.output)[0])
+        graph, needed = Graph(flattened(current().graph)), set(flatten(traced.output)[0])
+        current().producers.update(graph.producers())
         for node in reversed(graph):
             if needed.isdisjoint(node.outputs):
                 continue
@@ -193,7 +195,7 @@ def _uses_at(network: Network, shapes: Shapes) -> tuple[Graph, dict[str, list[_U
             if weight_behind(node.outputs[0])[0] is not node:
                 continue
             for place, t in enumerate(node.inputs):
-                if t is None:
+                if t not in current().producers:  # It is absent, or a step's own.
                     continue
                 source, transposed = weight_behind(t)
                 name, by_columns = name_of(source), _by_columns(node, place, t.shape)

@@ -26,8 +26,8 @@ class Runtime:
 
     def _hash(self, key: DrawKey) -> bytes:
         store = self._store
-        place = struct.pack("<6Q", store.seed, store.rank, store.passes, self.batch, *key)
-        return hashlib.sha256(place).digest()
+        place = store.seed, store.rank, store.passes, self.batch, *key
+        return hashlib.sha256(struct.pack(f"<{len(place)}Q", *place)).digest()
 
     def seed(self, key: DrawKey) -> int:
         """Return 64 random bits for a draw of this pass."""

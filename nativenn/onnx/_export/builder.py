@@ -1,6 +1,8 @@
 """Adding nodes and constants to an ONNX graph, and the formulas of lengths as nodes."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,16 @@ from numpy.typing import NDArray
 
 from nativenn._arguments import FLOAT64, INT64, Shape
 from nativenn._lengths import Length, fixed, present, symbols_in
-from nativenn.onnx._description import CODES, OPSET, Description, Names, Node, rewritten, trimmed
+from nativenn.onnx._description import (
+    CODES,
+    OPSET,
+    Branch,
+    Description,
+    Names,
+    Node,
+    rewritten,
+    trimmed,
+)
 from nativenn.ops._base import numbers_in, present_array
 
 _OPERATORS = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "**": "Pow"}
@@ -76,9 +87,22 @@ class Builder:
             self.ints(x) if isinstance(x, list) else getattr(x, "name", x) or "" for x in inputs
         ]
         outputs = [self.names.fresh(f"{self.prefix}/{op}") for _ in range(count)]
-        settings = {k: fixed(tuple(v) if isinstance(v, list) else v) for k, v in attributes.items()}
+        settings = {
+            key: v if type(v) is Branch else fixed(tuple(v) if isinstance(v, list) else v)
+            for key, v in attributes.items()
+        }
         self.nodes.append(Node(op, trimmed(names), tuple(outputs), settings, outputs[0]))
         return outputs
+
+    @contextmanager
+    def inner_graph(self) -> Iterator[list[Node]]:
+        """Collect the block's nodes apart. What they tell about lengths is lost afterwards."""
+        outer = self.nodes, self._axes, self._computed
+        self.nodes, self._axes, self._computed = [], dict(self._axes), dict(self._computed)
+        try:
+            yield self.nodes
+        finally:
+            self.nodes, self._axes, self._computed = outer
 
     def constant(self, array: NDArray[Any]) -> str:
         """Store an array, once however often it is used."""

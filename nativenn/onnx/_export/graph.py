@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from nativenn._graph.bodies import Body
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trees import Structure, flatten
 from nativenn._lengths import Length
-from nativenn.onnx._description import Description, Node, Port, rewritten
+from nativenn.onnx._description import Branch, Description, Node, Port, rewritten
 from nativenn.onnx._export.axes import FreeAxes, input_names
 from nativenn.onnx._export.builder import Builder, Symbol
 from nativenn.onnx._export.lengths import ExportScope
@@ -62,15 +63,27 @@ class GraphWriter:
             if group == "tensor":
                 self._weights[name] = self._port(self._define(name, first))
             return
+        branches = [self._branch(body, steps, lengths) for body, steps in step.bodies]
         b.begin(step.layer, Symbol("", first.dtype, first.shape))
         with lengths.asked_by("rule"):
-            names = RULES[step.name](b, *self._argument(step.args), **self._argument(step.kwargs))
+            args = *branches, *self._argument(step.args)
+            names = RULES[step.name](b, *args, **self._argument(step.kwargs))
         if lengths.fixes:
             reason = f"{step.name}, in {step.layer}, has a setting that depends on it"
             raise self._axes.refusal(self._axes.within(lengths.fixes[0].left), reason)
         each = names if isinstance(names, list) else [names]
         for name, t in zip(each, step.results, strict=True):
             self._define(getattr(name, "name", name), t)
+
+    def _branch(self, body: Body, steps: Sequence[Step], lengths: ExportScope) -> Branch:
+        b = self._b
+        with b.inner_graph() as nodes:
+            given = [self._define(b.names.fresh("/step"), t) for t in (*body.carry, *body.xs)]
+            for step in steps:
+                self.write(step, lengths)
+        outputs = [self._argument(t).name for t in body.results()]
+        inputs = [Port(x.name, x.dtype.name, (None,) * x.ndim) for x in given]
+        return Branch(tuple(nodes), tuple(outputs), tuple(inputs))
 
     def finished(self, output: Any) -> Description:
         """Name the outputs, and drop the nodes that no rule used after all."""

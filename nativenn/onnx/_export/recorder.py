@@ -1,15 +1,16 @@
 """Noting the steps of a trace that have an ONNX form."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cache, reduce
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nativenn._arguments import Shape
+from nativenn._graph.bodies import Body, bodies_of
 from nativenn._graph.node import INPUT, READ, Node
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
@@ -20,6 +21,7 @@ from nativenn.onnx._description import Description
 from nativenn.onnx._export.builder import shape_of_operand
 from nativenn.onnx._export.lengths import ExportScope
 from nativenn.onnx._export.rules import BROADCASTS, RULES
+from nativenn.onnx._export.rules.control import WITH_BODIES
 from nativenn.ops._base import passing
 
 
@@ -32,8 +34,23 @@ class Step:
     kwargs: Any
     results: list[Tensor]
     layer: str
-    place: int
-    """The index of its last node in the trace."""
+    bodies: list[tuple[Body, list["Step"]]] = field(default_factory=list)
+    """The steps within a loop, or within each branch."""
+
+
+class _Place(NamedTuple):
+    """Where a node stands: in the trace, or else in a body."""
+
+    node: Node
+    number: int
+    body: Body | None
+
+
+def _places(nodes: Sequence[Node], home: Body | None = None) -> Iterator[tuple[Tensor, _Place]]:
+    for number, node in enumerate(nodes):
+        yield from ((t, _Place(node, number, home)) for t in node.outputs)
+        for body in bodies_of(node):
+            yield from _places(body.nodes, body)
 
 
 _signature = cache(inspect.signature)
@@ -55,7 +72,7 @@ class Recorder:
         if name == "squeeze" and _arguments(f, args, kwargs)[1] is None:
             with lengths.asked_by("user"):  # It drops a free axis whenever that has length 1.
                 return f(*args, **kwargs)
-        if name not in RULES:
+        if name not in RULES or name in WITH_BODIES:
             return f(*args, **kwargs)
         start, fixes, trace.recorder = len(trace.graph), len(lengths.fixes), None
         with lengths.asked_by("rule"):
@@ -78,7 +95,7 @@ class Recorder:
                 if lengths.fixes[fixes:] or reads or branches:
                     del lengths.fixes[fixes:]
                     self._measure(results, program.description, tensors)
-        step = Step(name, given, {}, results, trace.origin.layer, len(trace.graph) - 1)
+        step = Step(name, given, {}, results, trace.origin.layer)
         self._steps |= dict.fromkeys(results, step)
         pairs = zip(flatten(result)[0], results, strict=True)
         self.aliases |= {inner: outer for inner, outer in pairs if inner in made}
@@ -105,21 +122,27 @@ class Recorder:
 
     def needed(self, outputs: list[Tensor]) -> list[Step]:
         """Return the steps that the outputs depend on."""
-        trace = current()
-        places = {node: i for i, node in enumerate(trace.graph)}
+        places = dict(_places(current().graph))
         found: set[Step] = set()
         waiting = [*outputs, *self._measured]
         while waiting:
             t = waiting.pop()
             t = self.aliases.get(t, t)
+            if t not in places:  # A loop gives it to its body.
+                continue
             if t not in self._steps:
-                node = trace.producers[t]
-                self._steps |= dict.fromkeys(node.outputs, _step_of(node, places[node]))
+                node = places[t].node
+                self._steps |= dict.fromkeys(node.outputs, _step_of(node))
             step = self._steps[t]
             if step not in found:
                 found.add(step)
                 waiting += (leaf for leaf in flatten(step.args)[0] if isinstance(leaf, Tensor))
-        return sorted(found, key=lambda step: step.place)
+                waiting += (t for body, _ in step.bodies for t in body.results())
+        within: dict[Body | None, list[Step]] = {None: []}
+        within.update(pair for step in found for pair in step.bodies)
+        for step in sorted(found, key=lambda step: places[step.results[-1]].number):
+            within[places[step.results[-1]].body].append(step)
+        return within[None]
 
 
 def _arguments(f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -173,7 +196,7 @@ def _is_start_of(part: Any, whole: Any) -> bool:
     return op == "min" and len(limits) == 1 and type(limits[0]) is int and limits[0] > 0
 
 
-def _step_of(node: Node, place: int) -> Step:
+def _step_of(node: Node) -> Step:
     name, layer = node.op.name, node.origin.layer
     if node.op.effect:
         raise TypeError(
@@ -185,4 +208,7 @@ def _step_of(node: Node, place: int) -> Step:
     inputs, options = node.inputs, dict(node.options)
     if name == "passing":  # The rest serves its gradient.
         inputs, options = inputs[:1], {}
-    return Step(name, inputs, options, list(node.outputs), layer, place)
+    bodies = bodies_of(node)
+    if bodies:  # An inner graph sees the values around it.
+        inputs, options = inputs[: len(inputs) - len(bodies[0].free)], {}
+    return Step(name, inputs, options, list(node.outputs), layer, [(body, []) for body in bodies])

@@ -18,6 +18,7 @@ from nativenn.onnx._operators import (  # noqa: F401 (each fills in its rows)
     resize,
     sampling,
     selection,
+    sequences,
     signals,
     windows,
 )

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,10 +13,10 @@ from numpy.typing import NDArray
 from nativenn._graph.node import CONSTANT, INPUT, READ, Node
 from nativenn._graph.passes.constant_folding import known_value
 from nativenn._graph.reading import Measured, read
-from nativenn._graph.tensor import Tensor
+from nativenn._graph.tensor import PYTHON, Tensor
 from nativenn._graph.trace import current
 from nativenn._lengths import Length, comes_from_values, larger, present
-from nativenn.onnx._description import widened
+from nativenn.onnx._description import MAX_NODES, widened
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators.length_arrays import LengthArray, array_of
 from nativenn.ops._base import as_constant
@@ -28,12 +29,26 @@ TOGETHER = 8
 MAX_DECIDING = 4096
 # A trace guesses such a value's entries until a run has read them. Most are lengths or scales.
 _GUESSES = {"i": 64, "u": 64, "f": 1.0, "b": 0}
+# A loop may take this many steps, with those of the loops in it, or as many as an input is long.
+MAX_STEPS = 100_000
+
+
+class Container:
+    """A value that is no tensor: a sequence, or an optional that is empty."""
+
+    shape: tuple[int, ...] = ()
+    dtype, size = PYTHON, math.inf  # So nothing takes it for a small array.
 
 
 class Run:
-    """One trace of a graph. ``dtype`` is its float type, and ``elements`` the size of its data."""
+    """One trace of a graph. ``dtype`` is its float type, and ``elements`` the size of its data.
 
-    def __init__(self, dtype: np.dtype[Any], elements: int) -> None:
+    ``longest`` is the length of its inputs' longest axis.
+    """
+
+    def __init__(self, dtype: np.dtype[Any], elements: int, longest: int) -> None:
+        self.most_steps = larger(MAX_STEPS, longest)
+        self._inner_nodes = 0
         self._trace, self._dtype = current(), dtype
         self._most, self._spent = larger(ELEMENTS, GROWTH * elements), 0
         self._largest_fixed = 0
@@ -54,6 +69,8 @@ class Run:
         """Return a tensor as it is, and an array as a constant."""
         if type(value) is Tensor:
             return value
+        if isinstance(value, Container):
+            raise TypeError("it needs a tensor, and not a sequence or an empty optional")
         dtype = self._trace.dtype if value.dtype == self._dtype else value.dtype
         if type(value) is LengthArray:
             return as_constant("a shape", value.entries, dtype).reshape(value.shape)
@@ -104,6 +121,31 @@ class Run:
         """
         array = self.decided(value)
         return self.once(_as_lengths, value) if array is None else array
+
+    @contextmanager
+    def within_body(self) -> Iterator[None]:
+        """Count the values of a loop's body or a branch, and keep them from the nodes after it."""
+        self.settle()
+        counted, made = self._counted, self._made
+        self._made = {f: dict(results) for f, results in made.items()}
+        try:
+            yield
+            self.settle()
+        finally:
+            self._counted, self._made = counted, made
+
+    def expect_nodes(self, count: int) -> None:
+        """Refuse to trace this many more nodes of inner graphs, if that is past the limit."""
+        if self._inner_nodes + count > MAX_NODES:
+            raise ValueError(
+                f"its branches, its sequences and the loops whose shapes change come to more than "
+                f"{MAX_NODES:,} nodes, which is the limit"
+            )
+
+    def count_nodes(self, count: int) -> None:
+        """Note that this many nodes of an inner graph are about to be traced."""
+        self.expect_nodes(count)
+        self._inner_nodes += count
 
     def afford(self, elements: int, what: str = "it") -> None:
         """Refuse a value past the limits, before any memory is taken for it."""

@@ -19,11 +19,11 @@ from nativenn.onnx._operators.table import (
     Ints,
     Known,
     Outline,
+    Unconverted,
     Value,
     along,
     are_arrays,
     as_matrix,
-    define,
     integers,
     operator,
 )
@@ -31,7 +31,10 @@ from nativenn.ops._base import filled
 
 Blocks = Literal["DCR", "CRD"]
 
-define("Identity", lambda x: x, on_arrays=True)
+
+@operator()
+def Identity(x: Unconverted) -> Any:
+    return x
 
 
 @operator(on_arrays=True)

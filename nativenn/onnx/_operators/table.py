@@ -59,6 +59,12 @@ class Operator(NamedTuple):
     """Whether it runs at once on small known values, which it then gets as arrays."""
     limit: str
     """What it refuses only once it runs, as the manual's table words it."""
+    other_role: str
+    """The annotation of the inputs that follow, if it is variadic."""
+
+    def role_of(self, place: int) -> str:
+        """Return the annotation of an input."""
+        return self.roles[place] if place < len(self.roles) else self.other_role
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -73,7 +79,7 @@ def define(
     attributes = [p for p in found if p.kind == p.KEYWORD_ONLY]
     OPERATORS[name] = Operator(
         function,
-        roles=tuple(getattr(p.annotation, "__metadata__", [""])[0] for p in inputs),
+        roles=tuple(map(_role, inputs)),
         least=sum(p.default is p.empty for p in inputs),
         variadic=any(p.kind == p.VAR_POSITIONAL for p in found),
         attributes={p.name: _choices(p.annotation) for p in attributes},
@@ -81,8 +87,13 @@ def define(
         results=results,
         on_arrays=on_arrays,
         limit=limit,
+        other_role="".join(_role(p) for p in found if p.kind == p.VAR_POSITIONAL),
     )
     return function
+
+
+def _role(parameter: inspect.Parameter) -> str:
+    return str(getattr(parameter.annotation, "__metadata__", [""])[0])
 
 
 def _choices(annotation: Any) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from nativenn._graph.passes.common_subexpressions import merge_common_subexpress
 from nativenn._graph.passes.constant_folding import fold_constants
 from nativenn._graph.passes.dead_code import remove_dead_code
 from nativenn.ops._passes.batch_norm import fold_batch_norm
+from nativenn.ops._passes.bodies import optimise_bodies
 from nativenn.ops._passes.byte_results import hand_over_bytes
 from nativenn.ops._passes.channels_last import channels_last
 from nativenn.ops._passes.elementwise_chains import fuse_elementwise
@@ -27,6 +28,8 @@ PASSES += [
     remove_dead_code,
     fold_batch_norm,
     channels_last,
+    # A body takes in its quantised weights, before those become floats.
+    optimise_bodies,
     use_quantized_kernels,
     widen_by_lookup,
     # Only a packed product has the whole epilogue, and only plain filters can take in a scale.

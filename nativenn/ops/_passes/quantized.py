@@ -38,6 +38,8 @@ def weight_behind(t: Tensor) -> tuple[Node, bool]:
     node = producers[t]
     while node.op is passing or (node.op is transpose_op and t.ndim == 2):
         transposed ^= node.op is transpose_op
+        if node.inputs[0] not in producers:  # It is a step's own value, in a loop's body.
+            break
         node = producers[node.inputs[0]]
     return node, transposed
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from nativenn._arguments import FLOAT64
 from nativenn._dispatch.owners import is_one_complete_layer, may_take_over, owner
+from nativenn._graph.bodies import needed_for
 from nativenn._graph.lower import kernel_calls
 from nativenn._graph.node import Graph, Node, Operation
 from nativenn._graph.passes.dead_code import remove_dead_code
@@ -127,7 +128,7 @@ class Rewriter:
         return self.weight_only.add(node)
 
     def _replace(self, node: Node, results: Sequence[Tensor], traced: list[Node]) -> bool:
-        new = _needed_for(results, traced)
+        new = needed_for(results, traced)
         change: dict[Tensor, int] = defaultdict(int)
         for each in new:
             for t in each.inputs:
@@ -166,13 +167,3 @@ class Rewriter:
         """Name the hooks that do these nodes' work. A transpose does none: it is a layout's."""
         each = (kernel_calls(self.backend, node) for node in nodes if node.op is not transpose_op)
         return [calls[-1].hook for calls in each if calls]
-
-
-def _needed_for(results: Sequence[Tensor], nodes: list[Node]) -> list[Node]:
-    """Return those of ``nodes`` that the results depend on."""
-    needed, kept = set(results), []
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            kept.append(node)
-    return kept[::-1]

@@ -6,6 +6,7 @@ compares a `Length`. A function without a rule is exported as those that it call
 """
 
 from nativenn.onnx._export.rules import (  # noqa: F401 (each fills in its rows)
+    control,
     elementwise,
     movement,
     networks,
