@@ -55,6 +55,7 @@ cdef struct Job:
     Py_ssize_t parts  # the backward pass cuts each head of k into so many, unless this is 0
     Py_ssize_t key_parts  # the forward pass cuts each sample's keys into so many
     bint causal, drops
+    bint decodes  # whether it is the forward pass of one query
     bint hides  # whether there is a mask, or attention is causal
     double scale
     Dropout dropout
@@ -107,8 +108,8 @@ def attend(
     cdef double work = <double>job.samples * job.heads * max(job.queries, 4) * job.keys
     work *= width + value_width + SOFTMAX_COST
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
-    cdef bint decodes = job.queries == 1 and len(tensors) == DQ
-    if decodes:
+    job.decodes = job.queries == 1 and len(tensors) == DQ
+    if job.decodes:
         join_groups(&job)
     job.hides = job.causal or mask is not None
     cdef Py_ssize_t most = MAX_QUERIES // 2 if job.causal and job.keys < SHORT else MAX_QUERIES
@@ -122,7 +123,7 @@ def attend(
     if len(tensors) == DQ:
         body = for_type(q, <Body>forward[float], <Body>forward[double])
         tasks = job.samples * job.heads * job.query_blocks
-        if decodes and tasks:
+        if job.decodes and tasks:
             job.key_parts = balancing_parts(tasks, threads, job.keys // LEAST_PART)
     else:
         body = for_type(q, <Body>backward[float], <Body>backward[double])
@@ -222,12 +223,21 @@ cdef inline Matrix rows_of(const Job* job, int which, const Block* b) noexcept n
     return Matrix(t.data + (b.sample * t.sample + at) * job.kernels.itemsize, t.row, NULL)
 
 
+cdef inline Span values_ahead(const Job* job, const Block* b) noexcept nogil:
+    """The block's values, if they are in one piece. Their product would read them by columns."""
+    if job.of[V].row != job.of[V].width:
+        return Span(NULL, 0)
+    return Span(rows_of(job, V, b).data, b.keys.size * job.of[V].width * job.kernels.itemsize)
+
+
 cdef inline Span ahead(const Job* job, const Block* b, int which) noexcept nogil:
     """The block's share of a tensor's next sample, in one piece even if heads are interleaved.
 
     With few keys, a row is used so briefly that waiting for it would take a sixth of the time.
     """
-    if job.key_blocks > 1 or job.lengths or job.key_parts > 1 or b.sample + 1 == job.samples:
+    if job.decodes:
+        return values_ahead(job, b) if which == Q else Span(NULL, 0)
+    if job.key_blocks > 1 or job.lengths or b.sample + 1 == job.samples:
         return Span(NULL, 0)
     cdef const Operand* t = &job.of[which]
     cdef Py_ssize_t size = job.kernels.itemsize

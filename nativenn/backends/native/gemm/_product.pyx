@@ -246,7 +246,7 @@ cdef void finish_edge(
     s.b, s.c = edge_of(space), shifted(&s.c, 0, s.columns, kernels.itemsize)
     if s.epilogue.column_bias:
         s.epilogue.column_bias += s.columns * kernels.itemsize
-    s.columns = edge
+    s.columns, s.ahead.size = edge, 0
     sweep_dots(&s, kernels, s.rows)
 
 
@@ -254,6 +254,7 @@ cdef inline void sweep_dots(TileRow* s, const Kernels* kernels, Py_ssize_t left)
     while left:
         s.rows = 2 if left == 4 else min(left, DOT_ROWS)
         kernels.dots(s)
+        s.ahead.size = 0
         next_rows(s, kernels.itemsize)
         left -= s.rows
 
@@ -271,6 +272,8 @@ cdef void by_dots(const Product* p) noexcept nogil:
             begin_block(&s, p, j, done)
             s.a, s.b = shifted(&p.a, 0, done, size), shifted(&p.b, j, done, size)
             s.c = shifted(&p.c, 0, j, size)
+            s.ahead.size = 0 if done else p.ahead.size // p.n
+            s.ahead.start = p.ahead.start + j * s.ahead.size
             sweep_dots(&s, p.kernels, p.m)
             done += s.depth
         j += columns

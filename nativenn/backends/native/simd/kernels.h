@@ -223,7 +223,7 @@ typedef struct {
     /* The same where a has a whole row at each of its places, filled up to whole vectors, so that
      * each column is a product of its own. */
     void (*lanewise)(const Panel *);
-    /* c = a @ b.T for up to DOT_ROWS rows. */
+    /* c = a @ b.T for up to DOT_ROWS rows. Here `ahead` is what each column fetches. */
     void (*dots)(const TileRow *);
     void (*depthwise_row)(const DepthwiseRow *);
     const Winograd *winograd; /* the list ends with an entry that has no outputs */

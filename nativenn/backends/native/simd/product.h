@@ -155,6 +155,8 @@ INLINE void dot_sweep(const TileRow *s, int rows) {
     for (ptrdiff_t j = 0, left; (left = s->columns - j) > 0;) {
         /* Ending in tiles of three is quicker than ending in a tile of one or two. */
         const int vectors = left == 5 || left == 6 || left == 9 ? 3 : MIN(left, DOT_COLUMNS);
+        for (ptrdiff_t i = 0; i < vectors * s->ahead.size; i += LINE_BYTES)
+            __builtin_prefetch(s->ahead.start + j * s->ahead.size + i, 0, 2);
         if (vectors == 4) dot_tile(s, &at, j, rows, 4);
         else if (vectors == 3) dot_tile(s, &at, j, rows, 3);
         else if (vectors == 2) dot_tile(s, &at, j, rows, 2);
