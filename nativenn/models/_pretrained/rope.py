@@ -56,8 +56,8 @@ class Rope:
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn the heads ``(N, T, heads, width)``."""
-    first, second = ops.split(x, 2, axis=-1)
-    return x * cos + ops.concat([second, first], axis=-1) * sin
+    halves = x.reshape(*x.shape[:-1], 2, x.shape[-1] // 2)
+    return x * cos + ops.flip(halves, -2).reshape(x.shape) * sin
 
 
 def _kept_by_yarn(rope: Config, width: int, theta: float, length: int) -> NDArray[np.float64]:

@@ -185,7 +185,7 @@ class Network:
             root.output_shape = root.layer.output_shape(inputs.named(inputs.shapes))
             return
         shapes = tuple((_TRIAL_BATCH, *shape) for shape in inputs.shapes)
-        if self._has_modules:  # A module may use a layer in training alone.
+        if self.has_users_modules:  # Such a module may use a layer in training alone.
             self.measure_growth(shapes, training=True, rng=rng)
         self.measure_growth(shapes, rng=rng)
 
