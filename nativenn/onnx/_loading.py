@@ -81,7 +81,7 @@ def model_of(description: Description, values: dict[str, Any], backend: Any) -> 
     model._restore(
         {"passes": 0, "frozen": ()},
         lambda backend, name, tensor: backend.load(tensor, values[name]),
-        {name for name, t in values.items() if isinstance(t, StoredWeight)},
+        {name: t.encoding for name, t in values.items() if isinstance(t, StoredWeight)},
         values.__getitem__,
     )
     return model

@@ -145,18 +145,18 @@ def test_it_is_usable_after_an_interrupt(call):
 
 @pytest.mark.usefixtures("small_classes")
 def test_it_is_usable_after_an_interrupt_while_it_grows(monkeypatch):
-    model, uploads, upload = gpt(), itertools.count(), decoding.upload
+    model, side_by_side = gpt(), decoding.side_by_side
 
     def interrupted(*args):
-        if next(uploads) == 2:
-            raise KeyboardInterrupt
-        return upload(*args)
+        yield from itertools.islice(side_by_side(*args), 2)
+        raise KeyboardInterrupt
 
     decoder = models.Decoder(model)
     decoder.logits([1, 2, 3])
-    monkeypatch.setattr(decoding, "upload", interrupted)
+    monkeypatch.setattr(decoding, "side_by_side", interrupted)
     with pytest.raises(KeyboardInterrupt):
         decoder.logits([1, 2, 3] * 9)
+    monkeypatch.setattr(decoding, "side_by_side", side_by_side)
     assert_logits(decoder, model, [1, 2, 3, 4])
     assert_logits(decoder, model, [1, 2, 3] * 9)
 
@@ -206,7 +206,7 @@ def test_a_quantized_model_that_was_saved_generates(tmp_path):
 def test_a_dropped_decoder_frees_its_cache_at_once():
     decoder = models.Decoder(gpt())
     decoder.generate([1, 2], max_tokens=2)
-    tensor = weakref.ref(next(iter(decoder._sequence._tensors._tensors.values())))
+    tensor = weakref.ref(decoder._sequence._tensors.all[0])
     gc.disable()
     try:
         del decoder

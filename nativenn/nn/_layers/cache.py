@@ -10,7 +10,7 @@ from nativenn._graph.trace import current
 from nativenn.ops._attention import additive
 
 GROUP = "cache"
-"""The group of a cache's ports. Each is named by a number and by its tensor's heads and width."""
+"""The group of a cache's ports, which are numbered."""
 
 
 class Cache:
@@ -22,14 +22,14 @@ class Cache:
 
     def __init__(self, start: Tensor, capacity: int) -> None:
         self.start, self._capacity = start, capacity
-        self.count = 0
-        """How many tensors have been extended."""
+        self.heads: list[tuple[int, int]] = []
+        """The count and the width of the heads in each tensor that has been extended."""
 
     def extend(self, new: Tensor) -> Tensor:
         """Write the present tokens' keys or values to the next tensor, and return all of that."""
         trace, (_, heads, _, width) = current(), new.shape
-        port = GROUP, (self.count, heads, width)
-        self.count += 1
+        port = GROUP, len(self.heads)
+        self.heads.append((heads, width))
         old = trace.input(port, Spec((1, heads, self._capacity, width), new.dtype), external=True)
         updated = ops.update_slice(old, new, self.start, 2)
         trace.output(port, updated, external=True)

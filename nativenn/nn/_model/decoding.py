@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import INT64
-from nativenn._graph.lower import upload
 from nativenn._graph.plan import Plan
 from nativenn._graph.plan_cache import PlanCache
 from nativenn._graph.tensor import Spec
 from nativenn._graph.trace import tracing
 from nativenn.nn._layers.cache import GROUP, Cache
 from nativenn.nn._layers.scope import Scope, Tracer
+from nativenn.nn._model.blocks import side_by_side
 from nativenn.nn._model.network import ModelWorkspace, Network, Outputs, Shapes
 from nativenn.nn._model.store import Store
 
@@ -23,31 +23,35 @@ PIECE = 512
 SPARE = 128
 """A cache grows to leave room for at least so many more tokens, or for a quarter of its own."""
 
-_Name = tuple[int, int, int]
-
 
 class _Tensors:
-    """The keys and values of a cache, for ``capacity`` tokens. Each is made when first bound."""
+    """The keys and values of a cache, for ``capacity`` tokens. A trace tells their heads."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._tensors: dict[_Name, Any] = {}
+        self.all: list[Any] = []
         self.capacity = 0
 
-    def find(self, name: _Name) -> Any:
-        if name not in self._tensors:
-            _, heads, width = name
-            shape = 1, heads, self.capacity, width
-            self._tensors[name] = self._store.backend.zeros(shape, self._store.dtype)
-        return self._tensors[name]
+    def find(self, number: int) -> Any:
+        return self.all[number]
 
-    def grow(self, capacity: int) -> None:
-        """Replace one tensor at a time. If that is interrupted, it may be done again."""
+    def declare(self, heads: Sequence[tuple[int, int]]) -> None:
+        if not self.all:
+            backend, dtype = self._store.backend, self._store.dtype
+            self.all = [backend.empty((1, count, 0, width), dtype) for count, width in heads]
+        self.resize(self.capacity)
+
+    def resize(self, capacity: int) -> None:
+        """Replace the tensors a few at a time. If that is interrupted, it may be done again."""
         backend = self._store.backend
-        for name, tensor in self._tensors.items():
-            old = backend.to_numpy(tensor)[:, :, :capacity]
-            added = (0, 0), (0, 0), (0, capacity - old.shape[2]), (0, 0)
-            self._tensors[name] = upload(backend, np.pad(old, added))
+        numbers = [i for i, t in enumerate(self.all) if t.shape[2] != capacity]
+        shapes = [(*self.all[i].shape[:2], capacity, self.all[i].shape[3]) for i in numbers]
+        for i, new in zip(numbers, side_by_side(backend, shapes, self._store.dtype), strict=True):
+            old = backend.to_numpy(self.all[i])[:, :, :capacity]
+            values = np.zeros(new.shape, old.dtype)
+            values[:, :, : old.shape[2]] = old
+            backend.load(new, values)
+            self.all[i] = new
         self.capacity = capacity
 
 
@@ -99,7 +103,7 @@ class CachedSequence:
         if self._workspace is None or self._tensors.capacity < length:
             self._workspace = None  # Its calls hold the old tensors.
             wanted = min(length + max(length // 4, SPARE), self._max_length)
-            self._tensors.grow(max(wanted, self._tensors.capacity))
+            self._tensors.resize(max(wanted, self._tensors.capacity))
             self._workspace = _CacheWorkspace(self._store, self._plans, self._tensors)
         return self._workspace
 
@@ -109,14 +113,14 @@ class CachedSequence:
             shapes += ((len(piece),),)
         replay = workspace.get((), shapes)
         if replay is None:
-            replay = workspace.bind((), shapes, partial(_plan, self._network))
+            replay = workspace.bind((), shapes, partial(_plan, self._network, self._tensors))
         replay.feed("x", (np.array([piece]), np.array(start)))
         replay.run()
         logits: NDArray[Any] = replay.interface.fetch(replay)
         return logits
 
 
-def _plan(network: Network, shapes: Shapes) -> Plan:
+def _plan(network: Network, tensors: _Tensors, shapes: Shapes) -> Plan:
     """Plan a pass, given the capacity of the cache and, unless it is 1, the count of tokens."""
     store, capacity = network.store, shapes[0][0]
     count = shapes[1][0] if len(shapes) > 1 else 1
@@ -126,6 +130,7 @@ def _plan(network: Network, shapes: Shapes) -> Plan:
         cache = Cache(trace.input(("x", 1), Spec((), INT64)), capacity)
         output = Scope(tracer, network.root)(ids, cache=cache)
         tracer.mutations.check()
+        tensors.declare(cache.heads)
         logits = output["logits"] if isinstance(output, dict) else output
         return network.preparation.plan(trace.graph, Outputs.deliver(logits[0, -1]))
 

@@ -1,7 +1,7 @@
 """`Model`: layers with their tensors, on one backend."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,6 +30,7 @@ from nativenn.nn._model.prediction import predict, prediction_replay
 from nativenn.nn._model.profile import Profile, profile
 from nativenn.nn._model.store import Store
 from nativenn.nn._model.summary import summary
+from nativenn.ops._quantized import Encoding
 
 
 class _LastForward(NamedTuple):
@@ -346,11 +347,11 @@ class Model:
         self,
         saved: dict[str, Any],
         fill: Callable[[Any, str, Any], None],
-        quantized: Collection[str],
+        quantized: Mapping[str, Encoding],
         read_quantized: Callable[[str], StoredWeight],
     ) -> None:
         """Create the tensors and counters of a model that is built. Float64 widens all weights."""
-        packed = quantized if self.dtype == FLOAT32 else ()
+        packed = quantized if self.dtype == FLOAT32 else {}
 
         def fill_plain(backend: Any, name: str, tensor: Any) -> None:
             if name in quantized:
@@ -359,9 +360,10 @@ class Model:
                 fill(backend, name, tensor)
 
         self._store.allocate(self._root, fill_plain, packed)
-        for name in self._store.names:
-            if name in packed:
-                self._store.packed.write(name, read_quantized(name))
+        in_order = {name: packed[name] for name in self._store.names if name in packed}
+        self._store.packed.allocate(in_order)
+        for name in in_order:
+            self._store.packed.write(name, read_quantized(name))
         self._columns.restore(saved.get("columns", {}))
         self._store.passes = integer("model", "passes", saved["passes"])
         self._store.set_frozen(saved["frozen"])
@@ -385,6 +387,6 @@ class Model:
         self._restore(
             saved,
             lambda backend, name, t: backend.load(t, saved["tensors"][name]),
-            saved["quantized"],
+            {name: weight.encoding for name, weight in saved["quantized"].items()},
             saved["quantized"].__getitem__,
         )

@@ -11,6 +11,7 @@ from nativenn._graph.lower import Backend
 from nativenn._graph.node import INPUT, Graph
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._checkpoint.quantized import StoredWeight, scales_name
+from nativenn.nn._model.blocks import side_by_side
 from nativenn.ops._quantized import Encoding, widen
 from nativenn.traits._formats import pack_weight, unpack_weight
 
@@ -33,14 +34,21 @@ class PackedWeights(Mapping[str, Encoding]):
     def __len__(self) -> int:
         return len(self._encodings)
 
+    def allocate(self, encodings: Mapping[str, Encoding]) -> None:
+        """Create the tensors of these weights, in this order. The caller then writes each."""
+        self._encodings.update(encodings)
+        shapes = {name: encoding.packed_shapes() for name, encoding in encodings.items()}
+        packed = {name: shape for name, (shape, _) in shapes.items()}
+        scales = {scales_name(name): shape for name, (_, shape) in shapes.items() if shape}
+        for group, dtype in ((packed, np.dtype(np.uint8)), (scales, FLOAT32)):
+            tensors = side_by_side(self._backend, list(group.values()), dtype)
+            self.tensors.update(zip(group, tensors, strict=True))
+
     def write(self, name: str, weight: StoredWeight) -> None:
-        """Add a weight, or overwrite one of the same encoding in place."""
-        encoding = self._encodings.setdefault(name, weight.encoding)
-        arrays = pack_weight(weight.values, weight.scales, encoding.format)
+        """Overwrite a weight with one of the same encoding."""
+        arrays = pack_weight(weight.values, weight.scales, self[name].format)
         for key, array in zip((name, scales_name(name)), arrays, strict=True):
             if array is not None:
-                if key not in self.tensors:
-                    self.tensors[key] = self._backend.empty(array.shape, array.dtype)
                 self._backend.load(self.tensors[key], array)
 
     def read(self, name: str) -> StoredWeight:
