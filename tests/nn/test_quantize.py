@@ -75,6 +75,21 @@ def test_only_a_language_models_matrices_have_a_scale_for_each_block():
     assert by_filter(classifier) == {"0.weight", "1.weight"}
 
 
+@pytest.mark.parametrize(
+    ("layer", "outputs", "is_quantized"),
+    [
+        (nn.Conv2d(32, 3, padding=1), 1024, False),
+        (nn.Conv2d(32, 3, padding=1, stride=2), 4096, True),
+        (nn.Conv2d(16, 1), 1024, False),
+        (nn.Conv2d(32, 1), 1024, True),
+        (nn.Conv2d(32, 3, padding=1), 16, True),
+    ],
+)
+def test_a_narrow_convolution_stays_if_that_costs_little_memory(layer, outputs, is_quantized):
+    model = nn.Model([layer, nn.Flatten(), nn.Linear(outputs)], (32, 4, 4))
+    assert ("0.weight" in formats_of(nn.quantize(model))) == is_quantized
+
+
 def test_printing_shows_the_formats():
     lines = repr(nn.quantize(images_model(), "int4")).splitlines()
     shown = {line.split()[0]: line.split()[-1] for line in lines}

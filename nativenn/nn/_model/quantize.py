@@ -24,10 +24,13 @@ from nativenn.ops._passes.quantized import weight_behind
 from nativenn.ops._products import linear_op, matmul_op
 from nativenn.ops._quantized import Encoding
 from nativenn.traits._formats import BLOCK, FORMATS
-from nativenn.traits.channels_last import LANES
+from nativenn.traits.channels_last import LANES, WINOGRAD_KERNELS
 
 # Packing pads a weight to whole panels and blocks. It must still save a quarter of the bytes.
 _LARGEST_SHARE = 0.75
+# Narrow convolutions stay in float32, unless they have more than this share of the parameters.
+_SPARED_SHARE = 0.03
+_FEW_FILTERS, _FEW_CHANNELS = 32, 64
 # What the free lengths of an imported graph are tried at.
 _TRIAL_LENGTHS = (32, 224, 64, 448, 256, 512, 2, 1)
 
@@ -134,7 +137,24 @@ def _encodings(network: Network, format: str) -> dict[str, Encoding]:
         encoding = Encoding(own_format, shapes[name], kernels[0].by_columns, by_filter)
         if _gains(encoding):
             encodings[name] = encoding
+    narrow = [name for name in encodings if all(_is_narrow(use.node) for use in uses[name] if use)]
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    if sum(sizes[name] for name in narrow) <= _SPARED_SHARE * sum(sizes.values()):
+        return {name: each for name, each in encodings.items() if name not in narrow}
     return encodings
+
+
+def _is_narrow(node: Node) -> bool:
+    """Say whether a layer is a convolution that may well be quicker in float32.
+
+    Few filters do not repay the rounding of the input, and few channels lose to Winograd's method.
+    """
+    if node.op is not conv_op:
+        return False
+    (filters, channels, *_), window = node.inputs[1].shape, node.options["window"]
+    is_plain = window.stride == window.dilation == (1, 1)
+    has_winograd = node.options["winograd"] and is_plain and window.kernel in WINOGRAD_KERNELS
+    return filters < _FEW_FILTERS or (has_winograd and channels <= _FEW_CHANNELS)
 
 
 def _scores_its_tokens(layers: set[Node], last: set[Node]) -> bool:
