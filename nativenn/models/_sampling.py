@@ -1,4 +1,4 @@
-"""Choosing the next token from its logits. No step sorts the whole vocabulary."""
+"""Choosing the next token from its logits. Only the likely ones are ever sorted."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -54,11 +54,9 @@ class Sampler:
         with np.errstate(over="ignore", under="ignore"):
             weights = np.exp((logits - top) * (1 / max(self._temperature, _COLDEST)))
         if self._top_p < 1:
-            kept = _nucleus(weights, self._top_p)
-            place = kept[self._draw(weights[kept])]
-        else:
-            first = _BLOCK * self._draw(np.add.reduceat(weights, range(0, len(weights), _BLOCK)))
-            place = first + self._draw(weights[first : first + _BLOCK])
+            weights *= weights >= _least_in_nucleus(weights, self._top_p)
+        first = _BLOCK * self._draw(np.add.reduceat(weights, range(0, len(weights), _BLOCK)))
+        place = first + self._draw(weights[first : first + _BLOCK])
         return int(place if tokens is None else tokens[place])
 
     def _draw(self, weights: NDArray[Any]) -> int:
@@ -76,11 +74,10 @@ def _largest(logits: NDArray[Any], count: int) -> NDArray[np.intp]:
     return np.extract(candidates >= np.partition(candidates, -count)[-count], places)
 
 
-def _nucleus(weights: NDArray[Any], share: float) -> NDArray[np.intp]:
-    """Return the places of the fewest largest weights that make up ``share`` of their sum."""
+def _least_in_nucleus(weights: NDArray[Any], share: float) -> float:
+    """Return the last of the fewest largest weights that make up ``share`` of their sum."""
     total = float(weights.sum())
     # All the weights below this floor together are less than what is left out. The largest is 1.
     floor = min((1 - share) * total / len(weights), 1)
-    places = np.flatnonzero(weights >= floor)
-    places = places[np.argsort(-weights[places], kind="stable")]
-    return places[: weights[places].cumsum(dtype=np.float64).searchsorted(share * total) + 1]
+    falling = np.sort(weights[weights >= floor])[::-1]
+    return float(falling[falling[:-1].cumsum(dtype=np.float64).searchsorted(share * total)])
