@@ -1,7 +1,4 @@
-"""Weights in the order that the kernels read them. Only the graph's passes make these nodes.
-
-A product by a packed matrix runs as a 1x1 convolution of one line, with a pixel for each row.
-"""
+"""Weights in the order that the kernels read them. Only the graph's passes make these nodes."""
 
 import math
 from collections.abc import Callable
