@@ -28,6 +28,7 @@ MICROSOFT = "com.microsoft."
 """What the names of ONNX Runtime's own operators start with."""
 OURS = "nativenn."
 """Likewise for the operators that only the reading of a file adds."""
+MACHINE_LEARNING = "ai.onnx.ml."
 
 
 def widened(dtype: str) -> np.dtype[Any]:

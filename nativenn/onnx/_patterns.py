@@ -18,13 +18,13 @@ from nativenn._graph.trace import current
 from nativenn.onnx._description import HALVES, TYPES, Node
 from nativenn.onnx._matching import Named, Pattern, Patterns
 from nativenn.onnx._operators.activations import LogSoftmax
+from nativenn.onnx._operators.attention import plain_mask
 from nativenn.onnx._operators.context import RUN, literal
 from nativenn.onnx._operators.integer_products import SCALED_PRODUCTS
 from nativenn.onnx._operators.length_arrays import array_of
 from nativenn.onnx._operators.table import Value, are_arrays, integers, is_float
 from nativenn.ops._movement import transposed_from
 
-_HIDDEN = 1e30  # A key whose mask is this far below another's has no weight at all.
 # A factor up to this, or down to its inverse, may move across a product. Moving a more extreme one
 # could let the product overflow or vanish.
 _MOVABLE = 2.0**16
@@ -133,7 +133,7 @@ def _attention(
         k, v = fewer_k, fewer_v
     heads = [t[None] if t.ndim == 3 else t for t in (q, k, v)]
     if mask is not None:
-        mask = run.once(_plain_mask, run.tensor(mask))
+        mask = run.once(plain_mask, run.tensor(mask))
     if mask is not None and "IsNaN" not in attributes:
         mask = run.once(_with_nan_where_blind, mask)
     y: Tensor = ops.attention(*heads, mask=mask, scale=q_factor * k_factor * factor / divisor)
@@ -177,18 +177,6 @@ def _unrepeated(t: Tensor) -> Tensor:
             if is_one_each and (t.shape[0], *t.shape[2:]) == (batch, length, width):
                 return source.reshape(batch, groups, length, width)
     return t
-
-
-def _plain_mask(mask: Tensor) -> Tensor | None:
-    """Drop a mask of zeros. In others, put ``-inf`` for the lowest float, so that it is skipped."""
-    known = RUN.get().constant(mask)
-    if known is not None and not known.any():
-        return None
-    # A mask for each head is as large as the scores, and would cost more than it saves.
-    if not mask.ndim or mask.shape[-3:-2] not in ((), (1,)):
-        return mask
-    plain: Tensor = ops.where(mask < mask.max(-1, keepdims=True) - _HIDDEN, -math.inf, mask)
-    return plain
 
 
 def _with_nan_where_blind(mask: Tensor) -> Tensor:

@@ -15,11 +15,13 @@ from nativenn.onnx._errors import InvalidProtobuf
 from nativenn.onnx._external import files_named_in
 from nativenn.onnx._levels import with_explicit_levels
 from nativenn.onnx._nodes import NodeReader, standard_opset
+from nativenn.onnx._operators.learning import zipped_labels
 from nativenn.onnx._ordering import ordered
 from nativenn.onnx._packed import packed_halves, with_packed_weights
 from nativenn.onnx._parsing import parsed
 from nativenn.onnx._support import check_support
 from nativenn.onnx._tensors import array_of, port_of
+from nativenn.onnx._unfusing import unfused
 from nativenn.onnx._upgrade import upgraded
 from nativenn.onnx._weights import with_weights
 from nativenn.traits._formats import _aligned
@@ -90,7 +92,10 @@ def _graph(model: Any, reader: NodeReader, outputs: Sequence[str] | None) -> Des
     """Return the nodes that the outputs need, in today's form, and without the file's tensors."""
     graph, opset = model.graph, standard_opset(model.opset_import, OPSET)
     whole = reader.read(graph, opset)
+    whole = whole._replace(nodes=unfused(whole.nodes, reader))
     declared = {value.name: port_of(value) for value in (*graph.input, *graph.output)}
+    for name, labels in zipped_labels(whole.nodes).items():
+        declared[name] = Port(name, "float32", (None, len(labels)))
     initialized = {tensor.name for tensor in graph.initializer}
     inputs = tuple(port_of(value) for value in graph.input if value.name not in initialized)
     overridable = tuple(port_of(value) for value in graph.input if value.name in initialized)

@@ -18,6 +18,7 @@ from nativenn.onnx._containers import run_with_containers
 from nativenn.onnx._description import Port
 from nativenn.onnx._errors import Fail, InvalidArgument
 from nativenn.onnx._loading import model_in, model_of
+from nativenn.onnx._operators.learning import zipped_labels
 from nativenn.onnx._options import RunOptions, SessionOptions
 from nativenn.onnx._runner import Runner
 from nativenn.onnx._runtime import CPU_PROVIDER, Providers, check_providers
@@ -80,6 +81,7 @@ class InferenceSession:
         model = model_in(path_or_bytes, get_backend(backend))
         self._runner = Runner(model, self._sess_options._lengths)
         self._description = self._runner.description
+        self._zipped = zipped_labels(self._description.nodes)
         self._all_outputs = tuple(argument.name for argument in self.get_outputs())
         self._variants: dict[tuple[Port, ...], Runner] = {}
 
@@ -134,7 +136,7 @@ class InferenceSession:
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, object],
         run_options: RunOptions | None = None,
-    ) -> list[NDArray[Any]]:
+    ) -> list[Any]:
         """Return those outputs, or for ``None`` all. Each input needs an array of its own type."""
         names = self._known_outputs(output_names) if output_names else self._all_outputs
         if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
@@ -145,10 +147,12 @@ class InferenceSession:
         token = scoped_count.set(self._threads)
         try:
             if self._description.containers:
-                return run_with_containers(self._description, self._run, names, input_feed)
-            return self._run(names, input_feed)
+                results = run_with_containers(self._description, self._run, names, input_feed)
+            else:
+                results = self._run(names, input_feed)
         finally:
             scoped_count.reset(token)
+        return list(map(self._as_declared, names, results)) if self._zipped else results
 
     def run_with_ort_values(
         self,
@@ -203,6 +207,12 @@ class InferenceSession:
         runner = self._variant(fed) if fed else self._runner
         return runner.run(names, feed)
 
+    def _as_declared(self, name: str, y: NDArray[Any]) -> Any:
+        """Return the result of a `ZipMap` as a dict for each row, and any other as it is."""
+        if name not in self._zipped:
+            return y
+        return [dict(zip(self._zipped[name], row, strict=True)) for row in y.tolist()]
+
     def _variant(self, fed: tuple[Port, ...]) -> Runner:
         runner = self._variants.get(fed)
         if runner is None:
@@ -217,6 +227,8 @@ class InferenceSession:
         return [self._argument(port) for port in ports if port.name not in layouts]
 
     def _argument(self, port: Port) -> NodeArg:
+        if port.name in self._zipped:
+            return NodeArg(port.name, "seq(map(int64,tensor(float)))", [])
         kind, container = tensor_type(port.dtype), self._description.containers.get(port.name)
         if container is not None:
             port = container.element

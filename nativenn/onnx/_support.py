@@ -44,6 +44,9 @@ def _needs(node: Node, read: Collection[str]) -> Iterator[str]:
         elif choices := operator.attributes[key]:
             given = value if isinstance(value, tuple) else (value,)
             yield from (f"{node.op} with {key}={v!r}" for v in given if v not in choices)
+    if "." in node.op and not operator.variadic:  # Such an operator gains inputs within a version.
+        extra = (i for i, name in enumerate(node.inputs) if name and i >= len(operator.roles))
+        yield from (f"input {i + 1} of {node.op}" for i in extra)
     for i, name in enumerate(node.outputs):
         if i >= operator.results and name in read:
             yield f"output {i + 1} of {node.op}"

@@ -11,7 +11,6 @@ from onnx import helper, numpy_helper
 from nativenn.onnx._description import (
     CODES,
     HALVES,
-    MICROSOFT,
     TYPES,
     Branch,
     Description,
@@ -23,10 +22,16 @@ from nativenn.onnx._description import (
     widened,
 )
 from nativenn.onnx._loading import MAX_FILE
+from nativenn.onnx._operators.learning import zipped_labels
 from nativenn.onnx._weights import ROLES
 
 _MARKS = {role: mark for mark, role in ROLES.items()}
 _OVERHEAD = 256  # bytes allowed for the name, shape and mark of a tensor
+_ZIPPED_TYPE = helper.make_sequence_type_proto(
+    helper.make_map_type_proto(
+        CODES["int64"], helper.make_tensor_type_proto(CODES["float32"], None)
+    )
+)
 
 
 def written(
@@ -48,6 +53,10 @@ def written(
     graph.node.extend(writer.nodes(_in_float32(description, types, writer.names)))
     graph.input.extend(_value_info(port) for port in (*description.inputs, *overridable))
     graph.output.extend(_value_info(port) for port in description.outputs)
+    zipped = zipped_labels(description.nodes)
+    for output in graph.output:
+        if output.name in zipped:
+            output.type.CopyFrom(_ZIPPED_TYPE)
     size = model.ByteSize() + sum(tensor.array.nbytes + _OVERHEAD for tensor in stored.values())
     if size > MAX_FILE:
         raise ValueError(f"export: the model takes {size:,} bytes, and a file holds {MAX_FILE:,}")
@@ -64,8 +73,8 @@ def _without_graph(description: Description, metadata: Mapping[str, str]) -> onn
     about = description.about
     opsets = [helper.make_opsetid("", description.opset)]
     ir_version = helper.find_min_ir_version_for(opsets)
-    if any(node.op.startswith(MICROSOFT) for node in walk(description.nodes)):
-        opsets.append(helper.make_opsetid(MICROSOFT.rstrip("."), 1))
+    domains = {node.op.rpartition(".")[0] for node in walk(description.nodes)}
+    opsets += [helper.make_opsetid(domain, 1) for domain in sorted(domains - {""})]
     model = onnx.ModelProto(
         ir_version=ir_version,
         opset_import=opsets,

@@ -3,9 +3,11 @@
 from nativenn.onnx._operators import (  # noqa: F401 (each fills in its rows)
     activations,
     arithmetic,
+    attention,
     control,
     indexing,
     integer_products,
+    learning,
     losses,
     microsoft,
     movement,
@@ -20,6 +22,7 @@ from nativenn.onnx._operators import (  # noqa: F401 (each fills in its rows)
     selection,
     sequences,
     signals,
+    transformers,
     windows,
 )
 from nativenn.onnx._operators.table import OPERATORS

@@ -102,9 +102,9 @@ def _choices(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) is Literal else ()
 
 
-def operator(**facts: Any) -> Callable[[_Function], _Function]:
-    """Define the operator that has the function's name."""
-    return lambda function: define(function.__name__, function, **facts)
+def operator(*, domain: str = "", **facts: Any) -> Callable[[_Function], _Function]:
+    """Define the operator that has the function's name, after its domain's prefix."""
+    return lambda function: define(domain + function.__name__, function, **facts)
 
 
 def are_arrays(*values: Value) -> bool:
