@@ -22,7 +22,7 @@ def _sorted_positions(keys: Tensor, axis: int, count: int, descending: bool) -> 
 
 
 @_sorted_positions.on_host
-def _sort_in_numpy(keys: NDArray[Any], axis: int, count: int, descending: bool) -> NDArray[Any]:
+def _sort_in_numpy(keys: NDArray[Any], axis: int, count: int, descending: bool) -> Any:
     lines = np.moveaxis(keys, axis, -1)
     if 0 < count < _FEW * lines.shape[-1] and not np.isnan(lines).any():
         chosen = _first_positions(lines, count, descending)

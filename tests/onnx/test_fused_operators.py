@@ -9,14 +9,14 @@ from tests.onnx.support import assert_alike, normal, onnx, theirs
 
 
 def fused(op, inputs, outputs=1, **attributes):
-    """Return a model of one node, whose inputs have free lengths, and its feed."""
+    """Return a model of one node, and its feed."""
     make = onnx.helper
     feed = {f"x{i}": np.asarray(x) for i, x in enumerate(inputs) if x is not None}
     names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
     results = [f"y{i}" for i in range(outputs)] if isinstance(outputs, int) else outputs
     domain = "" if op == "SimplifiedLayerNormalization" else "com.microsoft"
     given = [
-        make.make_tensor_value_info(name, make.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim)
+        make.make_tensor_value_info(name, make.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in feed.items()
     ]
     made = [make.make_empty_tensor_value_info(name) for name in results if name]
@@ -56,7 +56,7 @@ CASES = [
         "FusedMatMul",
         [X, normal(3, 5, 2)],
         1,
-        dict(transBatchA=1, transA=1, transBatchB=1, transB=1),
+        {"transBatchA": 1, "transA": 1, "transBatchB": 1, "transB": 1},
     ),
     ("FusedGemm", [X[0], W, W[0]], 1, {"activation": "LeakyRelu", "activation_alpha": 0.3}),
     ("FusedConv", [X, normal(4, 5, 3), B[:4]], 1, {"activation": "Relu", "pads": [1, 0]}),

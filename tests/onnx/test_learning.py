@@ -25,7 +25,8 @@ PIPELINES = [
     ("Normalizer LogisticRegression", "binary"),
     ("MaxAbsScaler PCA LogisticRegression", "classes"),
     ("Binarizer RidgeClassifier", "binary"),
-    ("SelectKBest LinearSVC", "classes"),
+    ("SelectKBest LogisticRegression", "classes"),
+    ("LinearSVC", "classes"),
     ("PolynomialFeatures SGDClassifier", "binary"),
     ("LinearRegression", "numbers"),
     ("StandardScaler Ridge", "number"),
@@ -42,7 +43,9 @@ def converted(steps, targets, x=X):
         pipeline = make_pipeline(*(kinds[name]() for name in steps.split()))
         seeds = {key: 0 for key in pipeline.get_params() if key.endswith("random_state")}
         pipeline.set_params(**seeds).fit(x, targets)
-        return skl2onnx.to_onnx(pipeline, x[:1]).SerializeToString()
+        return skl2onnx.to_onnx(
+            pipeline if len(pipeline) > 1 else pipeline[0], x[:1]
+        ).SerializeToString()
 
 
 def as_arrays(results):

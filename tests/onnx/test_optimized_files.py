@@ -39,7 +39,8 @@ def test_minilm(optimize, download, rng, tmp_path):
     assert sum(p.size for p in model.parameters().values()) > 22e6
     for feed in sentences(rng, 7), sentences(rng, 12, 3):
         assert_alike(model.predict(feed), theirs(path, feed))
-    assert "softmax" not in str(model.profile(feed))
+    graph = model._network.predicting(((2, 12),) * 3).memory.graph
+    assert Counter(node.op.name for node in graph)["attention"] == 6
     export(model, tmp_path / "again.onnx")
     assert_alike(theirs(tmp_path / "again.onnx", feed), theirs(path, feed))
 

@@ -172,8 +172,10 @@ def GroupQueryAttention(
     lengths, is_prompt = lasts.reshape(batch).astype(np.int64) + 1, count == total
     starts = None if is_prompt else lengths - count
     if do_rotary:
-        if positions is None:
-            positions = ops.arange(count)[None] + (0 if starts is None else starts[:, None])
+        if starts is None:  # Of a first prompt's positions, only the first one counts.
+            positions = ops.arange(count)[None] + (0 if positions is None else positions[0, 0])
+        elif positions is None:
+            positions = ops.arange(count) + starts[:, None]
         q, k = (rotated(t, cos, sin, positions, rotary_interleaved) for t in (q, k))
     keys, values = _cached(past_keys, k, starts, total), _cached(past_values, v, starts, total)
     if not is_prompt:
