@@ -15,17 +15,22 @@ def is_hub_name(given: str) -> bool:
     return _NAME.fullmatch(given) is not None
 
 
-def download(op: str, name: str, file: str, **options: Any) -> str:
-    """Return the path of a model's file, which is downloaded unless it is cached."""
+def _client(op: str, name: str) -> Any:
     try:
-        from huggingface_hub import hf_hub_download
+        import huggingface_hub
     except ImportError as error:
         raise ValueError(
             f"{op}: there is no file or folder {name}, and a model from the Hugging Face Hub needs "
             f"huggingface_hub, the 'hub' extra: pip install 'nativenn[hub]' ({error})"
         ) from error
+    return huggingface_hub
+
+
+def download(op: str, name: str, file: str, **options: Any) -> str:
+    """Return the path of a model's file, which is downloaded unless it is cached."""
+    client = _client(op, name)
     try:
-        return str(hf_hub_download(name, file, **options))
+        return str(client.hf_hub_download(name, file, **options))
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         raise ValueError(
             f"{op}: there is no file or folder {name}, and the Hugging Face Hub gave no {file} "
@@ -33,17 +38,45 @@ def download(op: str, name: str, file: str, **options: Any) -> str:
         ) from error
 
 
-def download_if_present(op: str, name: str, file: str, commit: str) -> str | None:
-    """As `download`, or ``None`` for a file that the model lacks, or that is not cached offline."""
-    from huggingface_hub import errors, try_to_load_from_cache
+class Snapshot:
+    """One commit of a model that has ``file``. If the hub is out of reach, the cache has it all."""
 
-    # The cache also remembers which files a commit does not have.
-    cached = try_to_load_from_cache(name, file, revision=commit)
-    if cached is not None:
-        return cached if isinstance(cached, str) else None
-    try:
-        return download(op, name, file, revision=commit)
-    except ValueError as error:
-        if isinstance(error.__cause__, errors.EntryNotFoundError):
-            return None
-        raise
+    def __init__(self, op: str, name: str, file: str, revision: str | None) -> None:
+        self._op, self._name, self._client = op, name, _client(op, name)
+        path = self._client.try_to_load_from_cache(name, file, revision=revision)
+        # Asking once spares the client's long retries for each file that the cache lacks.
+        self.is_offline = isinstance(path, str) and not self._answers(file, revision)
+        if not self.is_offline:
+            path = download(op, name, file, revision=revision)
+        # The file is snapshots/COMMIT/NAME in the model's cache.
+        self._commit = os.path.basename(os.path.dirname(path))
+
+    def _answers(self, file: str, revision: str | None) -> bool:
+        try:
+            self._client.get_hf_file_metadata(
+                self._client.hf_hub_url(self._name, file, revision=revision)
+            )
+        except Exception:
+            return False
+        return True
+
+    def find(self, file: str) -> str | None:
+        """Return the path of a file, or ``None`` if the model has none of that name."""
+        # The cache also remembers which files a commit lacks.
+        cached = self._client.try_to_load_from_cache(self._name, file, revision=self._commit)
+        if cached is not None or self.is_offline:
+            return cached if isinstance(cached, str) else None
+        try:
+            return download(self._op, self._name, file, revision=self._commit)
+        except ValueError as error:
+            if _is_not_found(error):
+                return None
+            raise
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    """The client wraps a mirror's status 404 in the error that it raises for a lost connection."""
+    if error is None:
+        return False
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status == 404 or _is_not_found(error.__cause__)

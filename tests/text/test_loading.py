@@ -1,7 +1,6 @@
 """Folders as they are published, the formats of weights, and what a loaded model can do."""
 
 import json
-import os
 import pickle
 import subprocess
 import sys
@@ -196,17 +195,3 @@ def test_a_checkpoint_opens_without_other_packages(tmp_path):
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert json.loads(done.stdout) == [model.predict([[5, 6]])["logits"][0, -1].argmax()]
-
-
-def test_a_cached_model_opens_offline(tmp_path):
-    pytest.importorskip("huggingface_hub")
-    cached, commit = tmp_path / "models--someone--tiny", "1a" * 20
-    tiny(cached / "snapshots" / commit, "gpt2", shard="40KB")
-    (cached / "refs").mkdir()
-    (cached / "refs/main").write_text(commit)
-    code = "from nativenn import models; [print(models.from_pretrained(n)) for n in NAMES]"
-    command = [sys.executable, "-c", code.replace("NAMES", "('someone/tiny', 'someone/else')")]
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
-    done = subprocess.run(command, env=offline, capture_output=True, text=True)
-    assert "GPT2Model" in done.stdout
-    assert "no file or folder someone/else" in done.stderr

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from nativenn._files import Path, expanded
-from nativenn._hub import download, download_if_present, is_hub_name
+from nativenn._hub import Snapshot, is_hub_name
 from nativenn.nn._checkpoint.reader import TensorFile, opened
 
 _CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -39,11 +39,9 @@ class Folder:
 
     def __init__(self, op: str, given: Path, revision: str | None) -> None:
         self._op, self.name = op, expanded(given)
-        self._commit: str | None = None
+        self._hub: Snapshot | None = None
         if isinstance(given, str) and is_hub_name(given):
-            # The file is snapshots/COMMIT/NAME in the client's cache.
-            path = download(op, given, _CONFIG, revision=revision)
-            self._commit = os.path.basename(os.path.dirname(path))
+            self._hub = Snapshot(op, given, _CONFIG, revision)
         elif not os.path.exists(self.name):
             raise FileNotFoundError(errno.ENOENT, "there is no such folder", self.name)
         elif not os.path.isdir(self.name):
@@ -57,8 +55,8 @@ class Folder:
     def _find(self, file: str) -> str | None:
         if os.path.isabs(file) or ".." in file.replace("\\", "/").split("/"):
             raise ValueError(f"{self._op}: {self.name} names {file!r:.80}, which is outside it")
-        if self._commit is not None:
-            return download_if_present(self._op, self.name, file, self._commit)
+        if self._hub is not None:
+            return self._hub.find(file)
         path = os.path.join(self.name, file)
         return path if os.path.isfile(path) else None
 
@@ -100,9 +98,13 @@ class Folder:
             return [whole]
         texts = self._texts(_INDEX)
         if not texts:
-            offline = "" if self._commit is None else " that is cached or can be downloaded"
+            if self._hub is not None and self._hub.is_offline:
+                raise ValueError(
+                    f"{self._op}: the weights of {self.name} are not cached, and the hub is out of "
+                    "reach"
+                )
             raise ValueError(
-                f"{self._op}: {self.name} has no {_WEIGHTS}{offline}. Pickled weights, such as "
+                f"{self._op}: {self.name} has no {_WEIGHTS}. Pickled weights, such as "
                 "pytorch_model.bin, can run code and are never read: convert them to safetensors"
             )
         shards = parsed(_INDEX, texts[_INDEX]).get("weight_map")
