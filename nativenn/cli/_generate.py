@@ -22,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     add_text_model(parser)
     add = parser.add_argument
-    add("prompt", nargs="?", help="(default: standard input, or a chat if that is a terminal)")
+    default = "(default: standard input, or a chat if that is a terminal)"
+    # With nargs="?", argparse would refuse a prompt that follows an option.
+    add("prompt", metavar="[prompt]", help=default).required = False
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--system", metavar="TEXT", help="the system's message")
     add = parser.add_argument_group("sampling, by default as the model's folder says").add_argument

@@ -41,6 +41,7 @@ class Embedder:
         """The length of a vector."""
 
         own, tokenizing = files.settings("sentence_bert_config.json"), files.tokenizer_settings()
+        _refuse_unsupported(own)
         longest = own.get("max_seq_length", tokenizing.get("model_max_length", module.max_length))
         self.max_length = integer("Embedder", "max_seq_length", min(longest, module.max_length), 1)
         """The number of tokens after which a text is cut."""
@@ -83,6 +84,17 @@ class Embedder:
         if self._lowers:
             texts = [text.lower() for text in texts]
         return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts)]
+
+
+def _refuse_unsupported(settings: dict[str, Any]) -> None:
+    """Refuse what ``sentence_bert_config.json`` may ask for beyond plain texts' token vectors."""
+    wrong = [name for name in settings if name.endswith("args") and settings[name]]
+    if settings.get("transformer_task", "feature-extraction") != "feature-extraction":
+        wrong.append("transformer_task")
+    if "message" in settings.get("modality_config", ()):
+        wrong.append("modality_config")
+    if wrong:
+        raise ValueError(f"Embedder: this value of {wrong[0]!r:.60} is not supported")
 
 
 def _batches(lengths: Sequence[int], most_texts: int) -> Iterator[list[int]]:

@@ -40,7 +40,7 @@ def test_generate_from_a_folder_and_from_its_checkpoint(cli):
     wanted = text.Generator("lm", weights="int8").generate("Hi", **options)
     given = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in options.items())
     assert cli("convert lm small.safetensors --weights int8").status == 0
-    for model in "lm Hi --weights int8", "small.safetensors Hi":
+    for model in "lm --weights int8 Hi", "small.safetensors Hi":
         done = cli(f"generate {model} --raw {given}")
         assert (done.status, done.out) == (0, printable(wanted) + "\n")
 

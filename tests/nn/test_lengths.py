@@ -188,7 +188,9 @@ def test_gpt(rng, plans, traces):
         model.predict(np.zeros((2, 21), int))
 
 
-@pytest.mark.parametrize("name", sorted(set(models.__all__) - {"gpt"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(models.__all__) - {"Decoder", "from_pretrained", "gpt"})
+)
 def test_ready_made_models(name, plans):
     """Their layers' values are compared above. Those that end in a mean take any image."""
     model = getattr(models, name)(2, input_shape=(1, 16, 16))

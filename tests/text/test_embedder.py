@@ -78,6 +78,28 @@ def test_other_modules_are_refused(folder):
         text.Embedder(folder)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("transformer_task", "fill-mask"),
+        ("modality_config", {"text": {}, "message": {}}),
+        ("tokenizer_args", {"add_eos_token": True}),
+    ],
+)
+def test_other_settings_are_refused(folder, name, value):
+    add_modules(folder)
+    edit_json(folder / "sentence_bert_config.json", **{name: value})
+    with pytest.raises(ValueError, match=name):
+        text.Embedder(folder)
+
+
+def test_a_folder_that_sentence_transformers_saved(folder):
+    pytest.importorskip("sentence_transformers").SentenceTransformer(str(folder)).save(
+        str(folder / "a")
+    )
+    assert_same(folder / "a")
+
+
 def test_what_it_takes(folder):
     embedder = text.Embedder(folder)
     assert embedder.encode([]).shape == (0, embedder.dimension) == (0, 32)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from nativenn import models, nn, optim
+from nativenn import models, nn, onnx, optim
 from tests.bounds import assert_exact
 from tests.text.folders import SAME_AS_TRANSFORMERS, edit_json, padded_batch, run, tiny
 
@@ -181,6 +181,24 @@ def test_gradients_are_those_of_transformers(tmp_path, torch):
         scale = param.grad.abs().max().item()
         found, wanted = model.gradients()[name] / scale, param.grad.numpy() / scale
         np.testing.assert_allclose(found, wanted, **SAME_AS_TRANSFORMERS)
+
+
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [("roberta", ""), ("gpt2", "ForSequenceClassification"), ("qwen3", "ForCausalLM")],
+)
+def test_export_and_float64(tmp_path, family, head):
+    ort = pytest.importorskip("onnxruntime")
+    tiny(tmp_path, family, head)
+    model, file = models.from_pretrained(tmp_path), tmp_path / "saved"
+    inputs = dict.fromkeys(model.input_shape, 0 * IDS) | padded_batch(padding=1)
+    onnx.export(model, file)
+    exported = ort.InferenceSession(file).run(None, inputs)
+    model.save(file)
+    wide = nn.load(file, dtype="float64").predict(inputs).values()
+    for wanted, *others in zip(model.predict(inputs).values(), exported, wide, strict=True):
+        for found in others:
+            np.testing.assert_allclose(found, wanted, **SAME_AS_TRANSFORMERS)
 
 
 def test_a_checkpoint_opens_without_other_packages(tmp_path):

@@ -57,7 +57,10 @@ def _ready_made(name):
 
 
 BUILDERS = {
-    **{name: _ready_made(name) for name in models.__all__},
+    **{
+        name: _ready_made(name)
+        for name in sorted(set(models.__all__) - {"Decoder", "from_pretrained"})
+    },
     "gpt": lambda _, **options: models.gpt(
         10, width=8, depth=2, heads=2, length=6, dropout=0.1, **options
     ),

@@ -26,6 +26,10 @@ Attend = Callable[..., Tensor]
 class TokenInputs(Inputs):
     """The arrays that a tokenizer gives. Only the ids are required, and they may come alone."""
 
+    def __init__(self, names: tuple[str, ...], length: int) -> None:
+        super().__init__(dict.fromkeys(names, nn.Input((length,), "int64")))
+        self.dynamic_axes = {name: {1: "tokens"} for name in names}
+
     def arrange(self, op: str, x: Batch) -> tuple[list[NDArray[Any]], tuple[Shape, ...]]:
         given = dict(x) if isinstance(x, dict) else {"input_ids": x}
         shape = next(iter(given.values())).shape
@@ -65,8 +69,7 @@ class Pretrained(nn.Module):
         return f"{type(self).__name__}({self.config['model_type']!r})"
 
     def _own_inputs(self) -> Inputs:
-        example = nn.Input((min(_EXAMPLE_LENGTH, self.max_length),), "int64")
-        return TokenInputs(dict.fromkeys(self.input_names, example))
+        return TokenInputs(self.input_names, min(_EXAMPLE_LENGTH, self.max_length))
 
 
 def packed_files(texts: dict[str, str]) -> NDArray[np.int64]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nativenn import Tensor, nn, ops
-from nativenn.models._pretrained.base import Body, CausalBody, Pretrained, real_keys
+from nativenn.models._pretrained.base import Body, CausalBody, Pretrained
 from nativenn.models._pretrained.bert import BertModel, DistilBertModel, RobertaModel
 from nativenn.models._pretrained.config import Config
 from nativenn.models._pretrained.gpt2 import GPT2Model
@@ -68,11 +68,11 @@ class CausalLM(WithHead):
     ) -> dict[str, Tensor]:
         """With a ``cache``, the ids follow those that it holds, and only the last gets logits."""
         body = self.body
-        body.check_length(input_ids)
-        attend = body.attention(real_keys(attention_mask), cache)
-        x = body.states(input_ids, positions(input_ids, cache), attend)
-        if cache is not None:
-            x = x[:, -1:]
+        if cache is None:
+            x = body(input_ids, attention_mask)["last_hidden_state"]
+        else:
+            attend = body.attention(None, cache)
+            x = body.states(input_ids, positions(input_ids, cache), attend)[:, -1:]
         if self.lm_head is None:
             return {"logits": ops.linear(x, getattr(body, body.table_name).weight)}
         return {"logits": self.lm_head(x)}

@@ -46,6 +46,8 @@ class Inputs:
     """How many samples belong together. An imported graph may fix that."""
     declared = False
     """Whether an imported graph declares and checks them. Its free lengths are ``None``."""
+    dynamic_axes: dict[str, dict[int, str]] | None = None
+    """The axes that an export leaves free by default, besides the batch."""
 
     def __init__(self, given: Any) -> None:
         if isinstance(given, Mapping):

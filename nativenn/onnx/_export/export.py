@@ -31,7 +31,8 @@ def export(
     """Write what `predict` computes as an ONNX file, whole or not at all.
 
     The batch axis stays free, and so do those in ``{input name: [axes]}``, where the batch axis is
-    0. A single input is named ``input``. An imported model keeps its own names and free axes.
+    0. A single input is named ``input``. An imported model keeps its own names and free axes,
+    and a published text model takes any number of tokens.
     ``metadata`` is text by name, which a session's ``get_modelmeta`` gives back.
     """
     if not isinstance(model, nn.Model):
@@ -46,6 +47,8 @@ def export(
     else:
         shapes = zip(input_names(model), model._inputs.shapes, strict=True)
         ranks = {name: len(shape) + 1 for name, shape in shapes}
+        if dynamic_axes is None:
+            dynamic_axes = model._inputs.dynamic_axes
         description = described(FreeAxes(model, _free_axes(dynamic_axes, ranks)))
     replace(path, write(*with_values(description, model._store), metadata))
 
