@@ -58,6 +58,7 @@ def bench_model(
     ops: list[str] | None,
     training: bool,
     bound: str,
+    precision: str | None,
     progress: Callable[[list[Result]], object] | None,
 ) -> Results:
     """Check and time each kind of call in a pass of ``open_model(backend)``, on its own values."""
@@ -77,7 +78,10 @@ def bench_model(
         calls = {title: arguments for (own, title), arguments in log.first.items() if own == op}
         rows = {
             name: [
-                replace(_check(name, backend, op, title, call, bound), calls=log.counts[op, title])
+                replace(
+                    _check(name, backend, op, title, call, bound, precision),
+                    calls=log.counts[op, title],
+                )
                 for title, call in calls.items()
             ]
             for name, backend in sides.items()
@@ -97,12 +101,18 @@ def _title(op: str, arguments: Arguments) -> str:
 
 
 def _check(
-    name: str, backend: Backend[Any], op: str, title: str, arguments: Arguments, bound: str
+    name: str,
+    backend: Backend[Any],
+    op: str,
+    title: str,
+    arguments: Arguments,
+    bound: str,
+    precision: str | None,
 ) -> Result:
     kernel = KERNELS[op]
     if not isinstance(backend, kernel.trait):
         return Result(op, title, name, skipped=f"no {kernel.trait.__name__} trait")
-    tally = Tally(backend, fast_oracle(backend), bound)
+    tally = Tally(backend, fast_oracle(backend), bound, precision)
     with suppress(Unsupported):
         kernel.invoke(tally, kernel.map_tensors(arguments, lambda _, t: backend.asarray(t.copy())))
     return untimed(tally.outcomes[op], title, name)

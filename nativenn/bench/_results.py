@@ -54,7 +54,7 @@ class Result:
 
 @dataclass
 class Results:
-    """What `bench_backends` measured. Print it for a table."""
+    """What `bench_backends` or `bench_kernel` measured. Print it for a table."""
 
     machine: dict[str, Any]
     """The processor, the system, the versions, and how each backend runs."""

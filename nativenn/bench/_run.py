@@ -35,6 +35,7 @@ def bench_backends(
     seconds: float = 0.03,
     pause: float = 0.15,
     bound: str = "elementwise",
+    precision: str | None = None,
     timeout: float = TIMEOUT,
     isolation: str = "fork",
     progress: Callable[[list[Result]], object] | None = None,
@@ -43,8 +44,8 @@ def bench_backends(
 
     Give ``cases`` in place of ``ops`` for your own sizes. Every backend writes into an ``out`` that
     exists already. ``rounds``, ``seconds`` and ``pause`` are as in `measure`, and ``bound``,
-    ``timeout`` and ``isolation`` as in `check_backend`. ``progress`` is called with each
-    operation's results.
+    ``precision``, ``timeout`` and ``isolation`` as in `check_backend`. ``progress`` is called with
+    each operation's results.
     """
     schedule = Schedule(rounds, seconds, pause)
     if ops is not None and cases is not None:
@@ -55,7 +56,8 @@ def bench_backends(
     for op in dict.fromkeys(case.operation for case in chosen):
         group = [case for case in chosen if case.operation == op]
         rows = {
-            name: _check(name, b, group, bound, timeout, isolation) for name, b in sides.items()
+            name: _check(name, b, group, bound, precision, timeout, isolation)
+            for name, b in sides.items()
         }
         timed = time_jobs(sides, [Job(op, case.arguments) for case in group], rows, schedule)
         results.results += timed
@@ -87,13 +89,19 @@ def named_backends(backends: Sequence[BackendLike]) -> dict[str, Backend[Any]]:
 
 
 def _check(
-    name: str, backend: Backend[Any], cases: list[Case], bound: str, timeout: float, isolation: str
+    name: str,
+    backend: Backend[Any],
+    cases: list[Case],
+    bound: str,
+    precision: str | None,
+    timeout: float,
+    isolation: str,
 ) -> list[Result]:
     """Return a result without a time for each case, which says if it must not be timed."""
     # In float64, numpy would be its own oracle at these sizes.
     alone = type(backend) is type(get_backend("numpy")) and any(c.dtype == "float64" for c in cases)
-    runner = case_runner(backend, "native" if alone else "reference", bound, vary=False)
-    policy, rows = Policy(partial(reproducer, backend, bound), shrinks=False), []
+    runner = case_runner(backend, "native" if alone else "reference", bound, precision, vary=False)
+    policy, rows = Policy(partial(reproducer, backend, bound, precision), shrinks=False), []
     with Workers(runner, isolation, timeout, 1) as workers:
         for case in cases:
             title = " ".join([case.dtype, *(f"{k}={v}" for k, v in case.params.items())])

@@ -60,6 +60,27 @@ def measure(
 
 
 @dataclass(frozen=True)
+class Batch:
+    """Some calls that are timed together, and need new inputs each time."""
+
+    prepare: Callable[[], object]
+    """Runs before each batch, off the clock."""
+    run: Callable[[], object]
+    calls: int
+
+    def samples(self, seconds: float) -> list[float]:
+        """Run batches for ``seconds``, at least once; return each one's time per call."""
+        samples: list[float] = []
+        deadline = time.perf_counter() + seconds
+        while not samples or time.perf_counter() < deadline:
+            self.prepare()
+            start = time.perf_counter()
+            self.run()
+            samples.append((time.perf_counter() - start) / self.calls)
+        return samples
+
+
+@dataclass(frozen=True)
 class Schedule:
     """How long and how often to time each function, as `measure` describes."""
 
@@ -73,7 +94,7 @@ class Schedule:
         non_negative("bench", "pause", self.pause)
 
     def alternate(
-        self, sides: Mapping[str, Sequence[Callable[[], object]]]
+        self, sides: Mapping[str, Sequence[Callable[[], object] | Batch]]
     ) -> dict[str, list[Timing]]:
         """Time each side's functions. They share a thread pool, so they share one pause."""
         rounds: dict[str, list[list[float]]] = {name: [] for name in sides}
@@ -86,7 +107,10 @@ class Schedule:
                 rounds[name].append([self._turn(function) for function in functions])
         return {name: list(map(Timing, zip(*r, strict=True))) for name, r in rounds.items()}
 
-    def _turn(self, function: Callable[[], object]) -> float:
+    def _turn(self, function: Callable[[], object] | Batch) -> float:
+        if isinstance(function, Batch):
+            function.samples(self.seconds / 4)
+            return statistics.median(function.samples(self.seconds))
         quickest = min(_samples(function, 1, self.seconds / 4))
         batch = max(1, int(_BATCH_SECONDS / max(quickest, 1e-8)))
         return statistics.median(_samples(function, batch, self.seconds))

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from nativenn.check._cases._case import LAYOUTS, Case
-from nativenn.check._cases._draw import VALUES
+from nativenn.check._cases._case import Case
+from nativenn.check._kernels.case import KernelCase
 from nativenn.traits._kernel import KERNELS
 
 _NAME = 2 + max(map(len, KERNELS))  # the width of the first column
@@ -22,7 +22,7 @@ class Failure:
     """The kind of failure, such as ``"wrong values"`` or ``"crashed"``."""
     detail: str
     """What exactly went wrong, such as the worst element."""
-    case: Case | None
+    case: Case | KernelCase | None
     """``None`` for a call that a model made, and for a gradient."""
     call: str
     """The case's call, with shapes in place of tensors."""
@@ -45,10 +45,11 @@ class Failure:
 
     def _text(self, word: str) -> str:
         case = self.case
+        values, layout = case._in_words() if case else (None, None)
         rows = {
             "smallest case" if case else "call": self.call,
-            "values": case and VALUES[case.values],
-            "layout": case and LAYOUTS.get(case.layout, case.layout),
+            "values": values,
+            "layout": layout,
             "worst element" if self.problem == "wrong values" else "what happened": self.detail,
             "pattern": self.pattern,
             "fails only": ", ".join(self.conditions),
@@ -56,7 +57,7 @@ class Failure:
             "advice": self.advice,
             "to waive it": self.waiver and f"--waive {self.waiver}",
         }
-        lines = [f"{word} {self.operation}: {self.problem}, in {_count(self.count, 'case')}"]
+        lines = [f"{word} {self.operation}: {self.problem}, in {counted(self.count, 'case')}"]
         lines += [f"  {name + ':':15}{text}" for name, text in rows.items() if text]
         if self.reproducer:
             lines += ["  to reproduce:", *(f"    {line}" for line in self.reproducer.splitlines())]
@@ -120,6 +121,8 @@ class Report:
     bound: str = "elementwise"
     idle_waivers: list[str] = field(default_factory=list)
     """The waivers under which nothing failed."""
+    precision: str | None = None
+    """The precision that was asked for, in place of the tensors' own."""
 
     @property
     def ok(self) -> bool:
@@ -149,6 +152,8 @@ class Report:
         how = f"seed {self.seed}"
         if self.bound == "normwise":
             how += ", normwise bound"
+        if self.precision:
+            how += f", precision {self.precision}"
         notes = [f"Checked: {'; '.join(self.variants) or 'nothing'} ({how})."]
         notes += [f"Not checked: {label}: {why}." for label, why in self.unavailable.items()]
         if any("numpy" in outcome.oracles for outcome in outcomes):
@@ -157,15 +162,15 @@ class Report:
         if lacking:
             traits = ", ".join(dict.fromkeys(lacking))
             notes.append(
-                f"Skipped {_count(len(lacking), 'operation')} of traits it lacks: {traits}."
+                f"Skipped {counted(len(lacking), 'operation')} of traits it lacks: {traits}."
             )
         notes += [f"Nothing failed under the waiver {text}." for text in self.idle_waivers]
         partly = sum((o.skipped for o in outcomes if o.status != "skipped"), Counter[str]())
-        notes += [f"Skipped {_count(count, 'case')}: {why}." for why, count in partly.items()]
+        notes += [f"Skipped {counted(count, 'case')}: {why}." for why, count in partly.items()]
         totals = Counter(outcome.status for outcome in outcomes)
         word = "OK" if self.ok else "FAILED" if self.failures else "FAILED, as no operation ran"
         tally = ", ".join(f"{count} {status}" for status, count in totals.items())
-        cases = _count(sum(outcome.passed + outcome.failed for outcome in outcomes), "case")
+        cases = counted(sum(outcome.passed + outcome.failed for outcome in outcomes), "case")
         notes.append(f"{self.backend}: {word}. Operations: {tally}; {cases} run.")
         waived = [failure._text("WAIVED") for outcome in outcomes for failure in outcome.waived]
         return "\n\n".join([*waived, *map(str, self.failures), "\n".join(notes)])
@@ -179,7 +184,8 @@ class Report:
         return f"<Report: {self.summary().splitlines()[-1]}>"
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
+    """Return a number with its noun."""
     return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 

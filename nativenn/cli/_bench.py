@@ -1,4 +1,4 @@
-"""Time backends side by side, on cases that they are first checked on."""
+"""Time backends or kernels side by side, on cases that they are first checked on."""
 
 import argparse
 import json
@@ -9,8 +9,11 @@ from typing import Any
 
 from nativenn._charts import check_drawable
 from nativenn.cli._check import add_shared_arguments, kernel_output, rows_under
+from nativenn.cli._kernel_options import bench_files, has_kernel
 from nativenn.cli._model_file import example, model_files, open_model, refuse_without_model
 from nativenn.cli._outputs import Inputs, backend_files, check_outputs
+
+_TYPES = ("float32", "float64")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--training", action="store_true", help="time the model's passes in training")
     add("--plot", metavar="FILE", help="draw a chart, as .png, .svg or .pdf")
     add("--compare", metavar="OLD.json", help="mark what has changed by more than the noise")
-    add("--dtype", choices=("float32", "float64"), default="float32", help="(default: float32)")
+    add("--dtype", choices=(*_TYPES, "float16", "bfloat16"), help="the last two are for --kernel")
     add("--rounds", type=int, default=5, metavar="N", help="turns per backend (default: 5)")
     add("--seconds", type=float, default=0.03, metavar="S", help="per case a turn (default: 0.03)")
     add("--pause", type=float, default=0.15, metavar="S", help="between backends (default: 0.15)")
@@ -45,6 +48,10 @@ def run(args: argparse.Namespace) -> int:
     from nativenn.bench._results import HEADING, table, totals
 
     refuse_without_model(args, "training")
+    if not has_kernel(args, ("case",), ()) and args.dtype not in (None, *_TYPES):
+        raise ValueError(
+            f"a backend has no {args.dtype} tensors; --precision allows for their rounding"
+        )
     old = None if args.compare is None else Results.load(args.compare)
     if args.plot is not None:
         _check_plot(args)
@@ -77,6 +84,8 @@ def _check_plot(args: argparse.Namespace) -> None:
         "--model": model_files(args.model),
         "--input": [args.input],
         "--compare": [args.compare],
+        "--kernel": [args.kernel],
+        "--reference": [args.reference],
         "--backends": backend_files(*args.backends.split(",")),
     }
     check_outputs([("--plot", args.plot)], inputs)
@@ -87,10 +96,19 @@ def _measure(args: argparse.Namespace, progress: Callable[[Any], object] | None)
     from nativenn.bench._model import bench_model
     from nativenn.bench._timer import Schedule
     from nativenn.check._cases._waivers import parse_case
+    from nativenn.check._running.worker import TIMEOUT
 
     backends = [name.strip() for name in args.backends.split(",")]
     turns = {"rounds": args.rounds, "seconds": args.seconds, "pause": args.pause}
-    options = {"ops": args.op, "bound": args.bound, "progress": progress}
+    options = {
+        "ops": args.op,
+        "bound": args.bound,
+        "precision": args.precision,
+        "progress": progress,
+    }
+    if args.kernel is not None:
+        return bench_files(args, turns, progress)
+    dtype = args.dtype or "float32"
     if args.case and (args.model is not None or not args.op):
         raise ValueError("--case gives the sizes of an operation, so it needs --op, and no --model")
     if args.model is not None:
@@ -99,7 +117,10 @@ def _measure(args: argparse.Namespace, progress: Callable[[Any], object] | None)
             model, batch, backends, Schedule(**turns), training=args.training, **options
         )
     if args.case:
-        cases = [parse_case(op, text, args.dtype) for op in args.op for text in args.case]
+        cases = [parse_case(op, text, dtype) for op in args.op for text in args.case]
         options |= {"ops": None, "cases": cases}
-    isolation = {"timeout": args.timeout, "isolation": args.isolation}
-    return bench_backends(backends, dtype=args.dtype, **turns, **isolation, **options)
+    isolation = {
+        "timeout": TIMEOUT if args.timeout is None else args.timeout,
+        "isolation": args.isolation,
+    }
+    return bench_backends(backends, dtype=dtype, **turns, **isolation, **options)

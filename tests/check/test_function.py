@@ -100,7 +100,7 @@ def test_a_fault_is_shown_on_its_smallest_case(kernel, problem, smallest):
     (failure,) = (failure for failure in report.failures if failure.problem == problem)
     assert not report.ok
     assert failure.operation == kernel.__name__
-    assert failure.case.params == {"shapes": (smallest, smallest)}
+    assert failure.case.shapes == (smallest, smallest)
     code = failure.reproducer.replace("\ncheck_function", "\nagain = check_function")
     exec(code, names := {kernel.__name__: kernel, "oracle": product})
     assert [again.problem for again in names["again"].failures] == [problem]

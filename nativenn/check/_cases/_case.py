@@ -1,6 +1,5 @@
 """One case of the checker, and the list of them for an operation."""
 
-import math
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ import numpy as np
 from nativenn._arguments import choice, seed_of
 from nativenn.check._cases import CATALOG
 from nativenn.check._cases._draw import VALUES, Draw
-from nativenn.check._cases._operation import FUNCTION, OperationCases, Params, deal, given
+from nativenn.check._cases._operation import OperationCases, Params, deal, given
 from nativenn.traits._kernel import Arguments
 
 IN_PLACE = "in place on "
@@ -47,17 +46,6 @@ _CASE_KEYS = ("dtype", "values", "layout")
 SMALL = 5_000
 _MEDIUM = 80_000
 
-OWN_KERNEL = OperationCases(
-    FUNCTION,
-    lambda draw, shapes: {"inputs": tuple(map(draw, shapes))},
-    lambda rng: (),
-    None,
-    work=lambda params: sum(map(math.prod, params["shapes"])),
-    mixes=False,
-    fixed=tuple,
-)
-"""The cases of `check_function`, which brings their shapes and their bound."""
-
 
 @dataclass(frozen=True)
 class Case:
@@ -82,7 +70,7 @@ class Case:
 
     @property
     def _operation(self) -> OperationCases:
-        return OWN_KERNEL if self.operation == FUNCTION else find_operation(self.operation)
+        return find_operation(self.operation)
 
     @cached_property
     def effort(self) -> int:
@@ -90,6 +78,9 @@ class Case:
         op = self._operation
         op.check_names(self.params)
         return _effort(op, self.params)
+
+    def _in_words(self) -> tuple[str, str]:
+        return VALUES[self.values], LAYOUTS.get(self.layout, self.layout)
 
     def arguments(self) -> Arguments:
         """Return the method's arguments by name, with contiguous NumPy arrays for tensors."""

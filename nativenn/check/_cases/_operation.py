@@ -14,7 +14,6 @@ import numpy as np
 from nativenn._dispatch.registry import get_backend
 from nativenn.check._judging.rounding import Array, Rounding
 from nativenn.traits._kernel import KERNELS, Arguments, Kernel
-from nativenn.traits.backend import Backend, T
 
 Params = dict[str, Any]
 """Sizes and options, from which `OperationCases.build` makes a call. The keys ``values``,
@@ -30,22 +29,6 @@ Caller = Callable[..., Any]
 BOUNDS = ("elementwise", "normwise")
 MIXED_VALUES = ("special", "sparse", "extreme", "special", "offset")
 POINTWISE_VALUES = ("special", "spread", "extreme", "special", "spread", "offset")
-
-
-FUNCTION = "function"
-"""Takes the place of an operation's name in a call of a kernel that is no trait's."""
-
-
-def _function(self: object, inputs: tuple[T, ...], *, out: T) -> None:
-    """The signature of `FUNCTION`."""
-
-
-_FUNCTION_KERNEL = Kernel(FUNCTION, Backend, _function)
-
-
-def kernel_of(op: str) -> Kernel:
-    """Return the facts of an operation, or of `FUNCTION`."""
-    return _FUNCTION_KERNEL if op == FUNCTION else KERNELS[op]
 
 
 @dataclass(frozen=True)
@@ -99,7 +82,7 @@ class OperationCases:
     @property
     def kernel(self) -> Kernel:
         """The facts that its trait declares."""
-        return kernel_of(self.name)
+        return KERNELS[self.name]
 
     def check_names(self, params: Params) -> None:
         """Refuse parameters that `build` lacks or does not know."""

@@ -18,6 +18,7 @@ from nativenn.check._judging.compare import (
     collect,
     evaluate,
 )
+from nativenn.check._judging.tolerance import CHOICES
 from nativenn.traits import Backend
 from nativenn.traits._kernel import KERNELS, TRAITS, Arguments
 
@@ -27,8 +28,8 @@ class CrossCheck(Composite):
 
     It has the traits that both have, and the tensors and results of ``primary``. The oracle gets
     copies of the same inputs, so errors do not build up from call to call, and `Mismatch` names the
-    first operation whose results differ by more than rounding explains. ``bound`` is as in
-    `check_backend`.
+    first operation whose results differ by more than rounding explains. ``bound`` and
+    ``precision`` are as in `check_backend`.
     """
 
     calls: int
@@ -44,9 +45,11 @@ class CrossCheck(Composite):
         oracle: str | Backend[Any] | type[Backend[Any]] = "reference",
         *,
         bound: str = "elementwise",
+        precision: str | None = None,
     ) -> None:
         choice("CrossCheck", "bound", bound, BOUNDS)
-        self._normwise = bound == "normwise"
+        choice("CrossCheck", "precision", precision, CHOICES)
+        self._normwise, self._precision = bound == "normwise", precision
         members = (get_backend(primary), get_backend(oracle))
         super().__init__(members, (t for t in TRAITS if all(isinstance(m, t) for m in members)))
         self.calls, self.worst_share, self.worst_operation = 0, 0.0, None
@@ -68,7 +71,7 @@ class CrossCheck(Composite):
         before = snapshot(self, op, arguments)
         result = KERNELS[op].invoke(primary, arguments)
         got, want = collect(primary, op, arguments, result), evaluate(oracle, op, before)
-        expectation = Expectation(CATALOG[op], before, want, False, self._normwise)
+        expectation = Expectation(CATALOG[op], before, want, False, self._normwise, self._precision)
         self._note(op, before, self._changed_input(op, arguments, before) or expectation.judge(got))
         return result
 
@@ -84,6 +87,8 @@ class CrossCheck(Composite):
                 lines.append(f"pattern: {verdict.pattern}")
             if verdict.rounding:
                 lines.append(LOOKS_LIKE_ROUNDING)
+            elif verdict.advice:
+                lines.append(verdict.advice)
             raise Mismatch("\n  ".join(lines))
         with TALLY_LOCK:
             self.calls += 1

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from nativenn.check._cases import CATALOG
-from nativenn.check._cases._operation import Outputs, kernel_of
+from nativenn.check._cases._operation import Outputs
 from nativenn.check._judging.compare import Verdict, evaluate
 from nativenn.traits import Backend, Unsupported
-from nativenn.traits._kernel import Arguments
+from nativenn.traits._kernel import KERNELS, Arguments
 
 # A central difference in float64 is off by about STEP**2 from curvature and 1e-16 / STEP from
 # rounding. Both are far below _TOLERANCE, also for a function as sharp as 1 / sqrt(var + 1e-5).
@@ -24,13 +24,13 @@ def check_gradient(backend: Backend[Any], op: str, arguments: Arguments, got: Ou
         return Verdict()
 
     def run(name: str, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(backend, kernel_of(name).trait):
+        if not isinstance(backend, KERNELS[name].trait):
             raise Unsupported(f"the gradient check needs {name}")
-        results = tuple(evaluate(backend, name, kernel_of(name).named(args, kwargs)).values())
+        results = tuple(evaluate(backend, name, KERNELS[name].named(args, kwargs)).values())
         return results if len(results) > 1 else results[0]
 
     call, gradient = (
-        SimpleNamespace(**kernel_of(op).with_defaults(arguments)),
+        SimpleNamespace(**KERNELS[op].with_defaults(arguments)),
         got[derivative.result],
     )
     at = derivative.at(call) if derivative.at else np.zeros(gradient.shape)

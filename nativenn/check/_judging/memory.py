@@ -93,6 +93,14 @@ def is_stale(array: Array, turn: int) -> Array:
     return np.asarray(bits(array) == int.from_bytes(bytes([STALE[turn]] * array.itemsize), "big"))
 
 
+def aligned_bytes(count: int, fenced: bool) -> Array:
+    """Return bytes that start on a cache line, or that end before a page that cannot be read."""
+    if fenced and os.name == "posix":
+        return _fenced(count)[-count:]
+    memory = np.empty(count + _LINE, np.uint8)
+    return memory[-memory.ctypes.data % _LINE :][:count]
+
+
 def _fenced(length: int) -> Array:
     """Return at least ``length`` bytes that are followed by a page that faults when touched."""
     length += -length % mmap.PAGESIZE

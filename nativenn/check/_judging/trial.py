@@ -10,21 +10,22 @@ from typing import Any
 import numpy as np
 
 from nativenn.check._cases._case import Case
-from nativenn.check._cases._operation import Outputs, kernel_of
+from nativenn.check._cases._operation import Outputs
 from nativenn.check._judging.compare import Expectation, Verdict, collect, evaluate, overwrites
 from nativenn.check._judging.derivative import check_gradient
 from nativenn.check._judging.memory import STALE, Slot, bits, is_stale, same_bits
 from nativenn.check._judging.patterns import find_pattern
 from nativenn.check._judging.rounding import Array
 from nativenn.traits import Backend, Unsupported
-from nativenn.traits._kernel import Arguments, returned
+from nativenn.traits._kernel import KERNELS, Arguments, returned
 
 _THREADS = 3
-_NOT_REPEATABLE = "results differ between runs"
+NOT_REPEATABLE = "results differ between runs"
+RAISED = "raised an exception"
 UNWRITTEN, STALE_READ = "left output unwritten", "read stale memory"
 
 
-class _Fault(Exception):
+class Fault(Exception):
     """Ends a trial early, with its verdict."""
 
     def __init__(self, problem: str, detail: str, pattern: str | None = None) -> None:
@@ -36,7 +37,7 @@ class Trial:
 
     def __init__(self, case: Case, arguments: Arguments, expectation: Expectation) -> None:
         self._case, self._op, self._expectation = case, case.operation, expectation
-        self._kernel = kernel_of(case.operation)
+        self._kernel = KERNELS[case.operation]
         self._arguments = arguments = _with_out(case, arguments, expectation)
         self._given = given = self._kernel.tensors(arguments)
         # A tensor that is passed twice has one slot, so the dictionaries go by its identity.
@@ -58,11 +59,11 @@ class Trial:
         self._earlier: Outputs = {}
 
     def run(self, backend: Backend[Any]) -> Verdict:
-        """Run the case at least twice, over different leftovers in and around its tensors."""
+        """Run the case over two kinds of leftovers in and around its tensors."""
         subnormals = _keeps_subnormals()
         try:
             verdict = self._examine(backend)
-        except _Fault as fault:
+        except Fault as fault:
             return fault.verdict
         except Unsupported as error:
             return Verdict(skipped=f"Unsupported: {error}")
@@ -71,7 +72,7 @@ class Trial:
                 return Verdict()
             frame = traceback.extract_tb(error.__traceback__)[-1]
             detail = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
-            return Verdict(problem="raised an exception", detail=detail)
+            return Verdict(problem=RAISED, detail=detail)
         if _keeps_subnormals() != subnormals:
             detail = "the thread's flush-to-zero setting is not what it was before the call"
             return Verdict(problem="changed the FPU mode", detail=detail)
@@ -80,20 +81,23 @@ class Trial:
     def _examine(self, backend: Backend[Any]) -> Verdict:
         if self._case.layout == "reused":
             self._call(backend, 1, decoy=True)
-        first, second = self._call(backend, 0), self._call(backend, 1)
-        if self._op != "empty" and _difference(first, second):
-            self._diagnose(backend, first, second)
-        # Variants of one backend often agree to the bit, which saves judging them again.
-        if self._accepted is None or _difference(first, self._accepted[0]):
-            verdict = self._expectation.judge(first)
+        turn = self._case.seed % 2 if self._accepted else 0
+        results = self._call(backend, turn)
+        # Variants of one backend often agree to the bit. Then the result is known to be right, and
+        # not to come from the leftovers of this call, since it also came with other ones.
+        if self._accepted is None or not _identical(results, self._accepted[0]):
+            runs = {turn: results, 1 - turn: self._call(backend, 1 - turn)}
+            if self._op != "empty" and difference(runs[0], runs[1]):
+                self._diagnose(backend, runs[0], runs[1])
+            verdict = self._expectation.judge(results)
             if verdict.problem:
                 return verdict
-            self._accepted = first, verdict
+            self._accepted = results, verdict
         verdict = self._accepted[1]
         if self._case.layout == "concurrent" and self._op != "empty":
             self._race(backend)
-        elif self._case.layout == "gradient":
-            slope = check_gradient(backend, self._op, self._arguments, first)
+        elif self._case.layout == "gradient" and not self._expectation.low_precision:
+            slope = check_gradient(backend, self._op, self._arguments, results)
             return replace(slope, share=verdict.share)
         return verdict
 
@@ -117,13 +121,13 @@ class Trial:
         for label, array in self._given.items():
             where = self._slots[id(array)].trespass() if id(array) in self._slots else None
             if where:
-                raise _Fault("wrote outside a tensor", f"it wrote {where} of {label}")
+                raise Fault("wrote outside a tensor", f"it wrote {where} of {label}")
         inputs = {key: values for key, values in contents.items() if not self._slots[key].written}
         self._require_unchanged(backend, placed, inputs, "changed an input")
-        if isinstance(call.get("data"), np.ndarray) and _difference(
+        if isinstance(call.get("data"), np.ndarray) and difference(
             {"data": call["data"]}, {"data": self._arguments["data"]}
         ):
-            raise _Fault("changed an input", "data has other values after the call")
+            raise Fault("changed an input", "data has other values after the call")
         results = {label: np.array(array) for label, array in live.items()}
         self._check_returned(backend, call, result, live)
         return results
@@ -134,9 +138,9 @@ class Trial:
         for label, array in self._given.items():
             if id(array) in before:
                 now = backend.to_numpy(placed[id(array)])
-                detail = _difference({label: before[id(array)]}, {label: now})
+                detail = difference({label: before[id(array)]}, {label: now})
                 if detail:
-                    raise _Fault(problem, detail)
+                    raise Fault(problem, detail)
 
     def _check_returned(
         self, backend: Backend[Any], call: Arguments, result: Any, live: Outputs
@@ -146,17 +150,17 @@ class Trial:
         back = returned(result)
         for label in given:
             if label.startswith("out") and back.get(label) is not given[label]:
-                raise _Fault("wrong kind of result", f"it did not return the {label} it was given")
+                raise Fault("wrong kind of result", f"it did not return the {label} it was given")
         if self._op in ("asarray", "to_numpy"):
             return
         for label in back.keys() - given.keys() - {"loss"}:
             if not (backend._is_contiguous(back[label]) and backend._is_writable(back[label])):
-                raise _Fault("wrong kind of result", f"{label} is not contiguous and writable")
+                raise Fault("wrong kind of result", f"{label} is not contiguous and writable")
             for name, array in self._given.items():
                 if np.may_share_memory(live[label], self._views[id(array)]):
-                    raise _Fault("result shares memory", f"{label} is a view of {name}")
+                    raise Fault("result shares memory", f"{label} is a view of {name}")
             if np.may_share_memory(live[label], self._earlier.get(label, np.empty(0))):
-                raise _Fault("result shares memory", f"{label} is the previous call's result too")
+                raise Fault("result shares memory", f"{label} is the previous call's result too")
             # This memory is handed out again, and a kernel must not find the answer in it.
             if live[label].flags.writeable:
                 bits(live[label])[...] = STALE[1]
@@ -171,13 +175,13 @@ class Trial:
                 count = f"{int(unwritten.sum())} of {unwritten.size} elements of {label}"
                 blank = np.zeros(unwritten.shape)
                 pattern = find_pattern(blank, blank, unwritten)
-                raise _Fault(UNWRITTEN, f"{count}, first at {index}", pattern)
-        detail = _difference(second, first) or ""
+                raise Fault(UNWRITTEN, f"{count}, first at {index}", pattern)
+        detail = difference(second, first) or ""
         for turn, earlier in ((1, second), (0, first), (0, first)):
-            change = _difference(earlier, self._call(backend, turn))
+            change = difference(earlier, self._call(backend, turn))
             if change:
-                raise _Fault(_NOT_REPEATABLE, change)
-        raise _Fault(
+                raise Fault(NOT_REPEATABLE, change)
+        raise Fault(
             STALE_READ,
             f"{detail} with NaN, not numbers, left in out and round the inputs",
             self._expectation.judge(first).pattern,
@@ -195,14 +199,14 @@ class Trial:
 
         with ThreadPoolExecutor(_THREADS) as pool:
             for i, results in enumerate(pool.map(attempt, calls)):
-                change = _difference(alone[i % 2], results)
+                change = difference(alone[i % 2], results)
                 if change:
-                    raise _Fault(_NOT_REPEATABLE, f"{change} when threads make calls at once")
+                    raise Fault(NOT_REPEATABLE, f"{change} when threads make calls at once")
 
 
 def _with_out(case: Case, arguments: Arguments, expectation: Expectation) -> Arguments:
     """Add an ``out`` to a call that takes one, unless the case is about leaving it out."""
-    parameters = kernel_of(case.operation).signature.parameters
+    parameters = KERNELS[case.operation].signature.parameters
     if "out" in arguments or "out" not in parameters or case.layout == "no out":
         return arguments
     outs = {
@@ -226,7 +230,11 @@ def _decoy(array: Array) -> Array:
     return np.asarray(array * 0.75 if array.dtype.kind == "f" else np.roll(array, 1), array.dtype)
 
 
-def _difference(before: Outputs, after: Outputs) -> str | None:
+def _identical(a: Outputs, b: Outputs) -> bool:
+    return a.keys() == b.keys() and all(same_bits(a[label], b[label]) for label in a)
+
+
+def difference(before: Outputs, after: Outputs) -> str | None:
     """Describe the first element whose bits differ, unless both are NaN."""
     if before.keys() != after.keys():
         return f"the results were {sorted(before)}, then {sorted(after)}"

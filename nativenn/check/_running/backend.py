@@ -10,6 +10,7 @@ from nativenn.check._cases._case import Case, find_operation, list_cases, select
 from nativenn.check._cases._operation import BOUNDS
 from nativenn.check._cases._waivers import parse_waivers
 from nativenn.check._judging.compare import Mismatch
+from nativenn.check._judging.tolerance import CHOICES
 from nativenn.check._report import Outcome, Report
 from nativenn.check._running.outcome import Policy, run_cases
 from nativenn.check._running.runner import CaseRunner
@@ -27,6 +28,7 @@ def check_backend(
     seed: int = 0,
     quick: bool = False,
     bound: str = "elementwise",
+    precision: str | None = None,
     strict: bool = False,
     waive: str | Case | Iterable[str | Case] = (),
     timeout: float = TIMEOUT,
@@ -44,6 +46,9 @@ def check_backend(
     makes it a failure to skip a case of an operation that the backend has. ``waive`` lists known
     failures, which are shown but do not count: a failure's ``case``, or ``"matmul:k=8192,n=1"``.
 
+    ``precision`` is ``"tf32"``, ``"float16"`` or ``"bfloat16"`` for a backend that rounds its
+    inputs and results to that, and keeps its sums in float32.
+
     Cases run in ``jobs`` child processes, by default two. One that takes more than ``timeout``
     seconds, or proportionally more if it is large, has hung. ``isolation`` is ``"fork"``, which
     works for any object; ``"spawn"``, for a backend that cannot be used after a fork; or
@@ -53,9 +58,16 @@ def check_backend(
     names = select_operations(ops)
     flag("check", "quick", quick)
     waivers, strict = parse_waivers(waive), flag("check", "strict", strict)
-    policy = Policy(partial(reproducer, backend, bound), strict=strict, waivers=waivers)
-    runner = case_runner(backend, against, bound)
-    report = Report(runner.backend.name, seed, [*runner.variants], runner.unavailable, bound=bound)
+    policy = Policy(partial(reproducer, backend, bound, precision), strict=strict, waivers=waivers)
+    runner = case_runner(backend, against, bound, precision)
+    report = Report(
+        runner.backend.name,
+        seed,
+        [*runner.variants],
+        runner.unavailable,
+        bound=bound,
+        precision=precision,
+    )
     with Workers(runner, isolation, timeout, jobs) as workers:
         for name in names:
             cases = list_cases(name, seed=seed, quick=quick)
@@ -75,6 +87,7 @@ def check_case(
     variant: str | None = None,
     against: BackendLike = "reference",
     bound: str = "elementwise",
+    precision: str | None = None,
     timeout: float = TIMEOUT,
     isolation: str = "fork",
 ) -> float:
@@ -85,8 +98,8 @@ def check_case(
     if not isinstance(case, Case):
         raise TypeError(f"check_case: case must be a Case, not {type(case).__name__}")
     find_operation(case.operation).check_names(case.params)
-    policy = Policy(partial(reproducer, backend, bound), shrinks=False)
-    with Workers(case_runner(backend, against, bound), isolation, timeout, 1) as workers:
+    policy = Policy(partial(reproducer, backend, bound, precision), shrinks=False)
+    with Workers(case_runner(backend, against, bound, precision), isolation, timeout, 1) as workers:
         choice("check_case", "variant", variant, [None, *workers.runner.variants])
         outcome = run_cases(workers, case.operation, [case], policy, variant)
     if outcome.failures:
@@ -97,18 +110,25 @@ def check_case(
 
 
 def case_runner(
-    backend: BackendLike, against: BackendLike, bound: str, vary: bool = True
+    backend: BackendLike, against: BackendLike, bound: str, precision: str | None, vary: bool = True
 ) -> CaseRunner:
     """Return what runs cases on a backend. Without ``vary``, it is run only as it is."""
     choice("check", "bound", bound, BOUNDS)
-    return CaseRunner(get_backend(backend), get_backend(against), vary, bound == "normwise")
+    choice("check", "precision", precision, CHOICES)
+    return CaseRunner(
+        get_backend(backend), get_backend(against), vary, bound == "normwise", precision
+    )
 
 
-def reproducer(backend: BackendLike, bound: str, case: Case, variant: str | None) -> str:
+def reproducer(
+    backend: BackendLike, bound: str, precision: str | None, case: Case, variant: str | None
+) -> str:
     """Return Python that runs one case again."""
     options = f", variant={variant!r}" if variant else ""
     if bound != BOUNDS[0]:
         options += f", bound={bound!r}"
+    if precision:
+        options += f", precision={precision!r}"
     return (
         "from nativenn.check import Case, check_case\n"
         f"case = {case!r}\n"

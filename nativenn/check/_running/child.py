@@ -11,14 +11,14 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
-from nativenn.check._running.runner import CaseRunner
+from nativenn.check._running.runner import Runner
 
 # glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. With these, large blocks are reused,
 # so they hold leftovers as they would in a long run, and cost no page faults.
 _MALLOC_OPTIONS = {-1: 2**28, -2: 2**26, -3: 2**25}
 
 
-def serve(runner: CaseRunner, pipe: Connection) -> None:
+def serve(runner: Runner, pipe: Connection) -> None:
     """Answer requests for as long as the parent lives. The parent handles Ctrl-C, and crashes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.disable()

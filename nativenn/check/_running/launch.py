@@ -14,12 +14,12 @@ from types import ModuleType
 from typing import Any
 
 from nativenn.check._running.child import flush, serve
-from nativenn.check._running.runner import CaseRunner
+from nativenn.check._running.runner import Runner
 
 _UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 
 
-def launcher(runner: CaseRunner, spawn: bool) -> Callable[[Connection], Any]:
+def launcher(runner: Runner, spawn: bool) -> Callable[[Connection], Any]:
     """Return a function that starts a child on a pipe, and returns it as a process."""
     if spawn or not hasattr(os, "fork"):
         return partial(_spawn, runner)
@@ -30,14 +30,14 @@ def launcher(runner: CaseRunner, spawn: bool) -> Callable[[Connection], Any]:
     return partial(_Fork, runner)
 
 
-def _is_importable(runner: CaseRunner) -> bool:
+def _is_importable(runner: Runner) -> bool:
     try:
         return b"__main__" not in pickle.dumps(runner)
     except _UNPICKLABLE:
         return False
 
 
-def _spawn(runner: CaseRunner, pipe: Connection) -> Any:
+def _spawn(runner: Runner, pipe: Connection) -> Any:
     try:
         pickle.dumps(runner)
     except _UNPICKLABLE as error:
@@ -49,7 +49,7 @@ def _spawn(runner: CaseRunner, pipe: Connection) -> Any:
     return child
 
 
-def _spawn_without_main(runner: CaseRunner, pipe: Connection) -> Any:
+def _spawn_without_main(runner: Runner, pipe: Connection) -> Any:
     """Hide the main script, which a spawned child would run again. It may lack a main guard."""
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
@@ -61,7 +61,7 @@ def _spawn_without_main(runner: CaseRunner, pipe: Connection) -> Any:
 class _Fork:
     """A forked child. Unlike that of `multiprocessing`, it can be started by a pool's worker."""
 
-    def __init__(self, runner: CaseRunner, pipe: Connection) -> None:
+    def __init__(self, runner: Runner, pipe: Connection) -> None:
         self.exitcode: int | None = None
         flush()
         # A backend may use GNU OpenMP, which in a child would wait for ever for the threads that
@@ -84,7 +84,7 @@ class _Fork:
         self.exitcode = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
 
 
-def _fork(runner: CaseRunner, pipe: Connection) -> int | OSError:
+def _fork(runner: Runner, pipe: Connection) -> int | OSError:
     """Start a child that serves ``pipe``, and return its id, or else what stood in the way."""
     # The child inherits this thread's mask, so Ctrl-C cannot reach it before it is ignored.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})

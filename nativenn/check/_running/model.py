@@ -38,8 +38,10 @@ def run_pass(model: Any, x: Any, training: bool) -> None:
 class Tally(CrossCheck):
     """Notes how each call went, and goes on. One that does not finish counts as unsupported."""
 
-    def __init__(self, primary: Any, oracle: Any, bound: str, strict: bool = False) -> None:
-        super().__init__(primary, oracle, bound=bound)
+    def __init__(
+        self, primary: Any, oracle: Any, bound: str, precision: str | None, strict: bool = False
+    ) -> None:
+        super().__init__(primary, oracle, bound=bound, precision=precision)
         self.outcomes: dict[str, Outcome] = {}
         self._strict = strict
 
@@ -69,7 +71,7 @@ class Tally(CrossCheck):
             outcome.share = max(outcome.share, verdict.share)
             return
         outcome.failed += 1
-        advice = LOOKS_LIKE_ROUNDING if verdict.rounding else None
+        advice = LOOKS_LIKE_ROUNDING if verdict.rounding else verdict.advice
         for i, known in enumerate(outcome.failures):
             if (known.problem, known.advice) == (verdict.problem, advice):
                 outcome.failures[i] = replace(known, count=known.count + 1)
@@ -87,6 +89,7 @@ def check_model(
     ops: list[str] | None,
     seed: int,
     bound: str,
+    precision: str | None,
     strict: bool,
 ) -> Report:
     """Run ``open_model(backend)`` in both modes. ``numpy`` does what the backend cannot.
@@ -95,9 +98,12 @@ def check_model(
     """
     names, backend = select_operations(ops), get_backend(backend)
     oracle = fast_oracle(backend) if against == "reference" else against
-    tally = Tally(backend, oracle, bound, strict)
+    tally = Tally(backend, oracle, bound, precision, strict)
     chain = Chain(tally, "numpy")
-    model, report = open_model(chain), Report(backend.name, seed, [], {}, bound=bound)
+    model, report = (
+        open_model(chain),
+        Report(backend.name, seed, [], {}, bound=bound, precision=precision),
+    )
     for mode, training in ("prediction", False), ("training", True):
         x = example(model, training)
         try:

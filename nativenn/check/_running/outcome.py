@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 from nativenn._dispatch.owners import owner
 from nativenn.check._cases._case import Case
-from nativenn.check._cases._operation import kernel_of
 from nativenn.check._cases._waivers import Waiver, waiver_for
 from nativenn.check._judging.compare import LOOKS_LIKE_ROUNDING, Verdict
 from nativenn.check._judging.trial import STALE_READ, UNWRITTEN
 from nativenn.check._report import Failure, Outcome
+from nativenn.check._running.runner import CaseRunner
 from nativenn.check._running.shrink import common_conditions, shrink
 from nativenn.check._running.worker import CRASHED, HUNG, Workers
 from nativenn.traits import Backend
+from nativenn.traits._kernel import KERNELS
 
 SKIPPED = "skipped a case"
 
@@ -59,7 +60,11 @@ class _Attempt(NamedTuple):
 
 
 def run_cases(
-    workers: Workers, op: str, cases: list[Case], policy: Policy, variant: str | None = None
+    workers: Workers[CaseRunner],
+    op: str,
+    cases: list[Case],
+    policy: Policy,
+    variant: str | None = None,
 ) -> Outcome:
     """Run cases of one operation, on one ``variant`` or on all."""
     runner = workers.runner
@@ -117,7 +122,7 @@ def run_cases(
 
 def _is_left_out(backend: Backend[Any], op: str) -> bool:
     """Say whether an operation's hook is optional, and the backend does without it."""
-    kernel = kernel_of(op)
+    kernel = KERNELS[op]
     return kernel.optional and kernel.hook is not None and owner(backend, kernel.hook) is None
 
 
@@ -134,7 +139,9 @@ def _requests(cases: list[Case], labels: list[str]) -> list[tuple[Case, list[str
     ]
 
 
-def _failure(workers: Workers, runs: list[_Attempt], passed: list[Case], policy: Policy) -> Failure:
+def _failure(
+    workers: Workers[CaseRunner], runs: list[_Attempt], passed: list[Case], policy: Policy
+) -> Failure:
     """Sum up the runs that failed in one way."""
     # Prefer a failure that rounding cannot explain. An empty tensor says little about a fault.
     shown = min(runs, key=lambda run: (run.verdict.rounding, not run.case.effort))
@@ -169,9 +176,14 @@ def _failure(workers: Workers, runs: list[_Attempt], passed: list[Case], policy:
         _typical_pattern([shown, *runs]),
         tuple(common_conditions([run.case for run in runs], passed)),
         policy.reproducer(shown.case, shown.variant if several else None),
-        LOOKS_LIKE_ROUNDING if rounding else None,
+        LOOKS_LIKE_ROUNDING if rounding else _common_advice(runs),
         None if policy.waivers is None else waiver_for(shown.case),
     )
+
+
+def _common_advice(runs: list[_Attempt]) -> str | None:
+    """Return the advice of most runs. A single error may look like rounding by chance."""
+    return Counter(run.verdict.advice for run in runs).most_common(1)[0][0]
 
 
 def _typical_pattern(runs: list[_Attempt]) -> str | None:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nativenn._arguments import Shape
 from nativenn.check._cases._case import Case
 
 # Each try costs one unit, and a large one more.
@@ -45,8 +44,7 @@ def _simpler(case: Case) -> Iterator[Case]:
     for share in (1, 2, 4, 16, 128, 2**62):
         for name, value in case.params.items():
             least = 0 if "padding" in name or "offset" in name else 1
-            options = _in_step(value, share) if name == "shapes" else _smaller(value, least, share)
-            for smaller in options if name != "axis" else ():
+            for smaller in _smaller(value, least, share) if name != "axis" else ():
                 yield replace(case, params=case.params | {name: smaller})
 
 
@@ -58,13 +56,6 @@ def _smaller(value: Any, least: int, share: int) -> Iterator[Any]:
         for i, entry in enumerate(value):
             for smaller in _smaller(entry, least, share):
                 yield (*value[:i], smaller, *value[i + 1 :])
-
-
-def _in_step(shapes: Sequence[Shape], share: int) -> Iterator[tuple[Shape, ...]]:
-    """Shorten equal lengths together: a kernel may need them equal where its oracle broadcasts."""
-    for length in sorted({n for shape in shapes for n in shape}, reverse=True):
-        for less in _smaller(length, 1, share):
-            yield tuple(tuple(less if n == length else n for n in shape) for shape in shapes)
 
 
 def common_conditions(failed: Sequence[Case], passed: Sequence[Case]) -> list[str]:

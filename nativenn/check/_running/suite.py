@@ -3,9 +3,9 @@
 from typing import Any, ClassVar
 
 from nativenn.check._cases._case import select_operations
-from nativenn.check._cases._operation import kernel_of
 from nativenn.check._report import Report
 from nativenn.check._running.backend import BackendLike, check_backend
+from nativenn.traits._kernel import KERNELS
 
 
 class BackendTests:
@@ -42,7 +42,7 @@ class BackendTests:
         import pytest
 
         names = select_operations(self.options.get("ops"))
-        kernels = [name for name in names if not kernel_of(name).storage] or names
+        kernels = [name for name in names if not KERNELS[name].storage] or names
         if all(self._check(name).outcomes[name].status == "skipped" for name in kernels):
             pytest.fail("no operation ran: the backend has or supports none of them", pytrace=False)
 

@@ -6,15 +6,16 @@ import signal
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from nativenn._arguments import choice, integer, non_negative
 from nativenn._cpus import usable_cpus
 from nativenn._interrupts import uninterrupted
 from nativenn.check._cases._case import Case
 from nativenn.check._judging.compare import Verdict
+from nativenn.check._kernels.case import KernelCase
 from nativenn.check._running.launch import launcher
-from nativenn.check._running.runner import CaseRunner, Setup
+from nativenn.check._running.runner import Runner, Setup
 
 ISOLATIONS = ("fork", "spawn", "none")
 TIMEOUT = 10.0
@@ -23,7 +24,9 @@ CRASHED, HUNG = "crashed", "hung"
 # The cases that wait in a child's pipe, so that it is never idle.
 _AHEAD = 8
 
-Request = tuple[Case, Sequence[str]]
+_Runner = TypeVar("_Runner", bound=Runner)
+
+Request = tuple[Case | KernelCase, Sequence[str]]
 """A case, and the variants to run it on."""
 Answer = tuple[Setup, dict[str, Verdict]]
 """A case's setup, and the verdict of each variant."""
@@ -36,15 +39,13 @@ class _Lost(Exception):
         self.verdict = Verdict(problem=problem, detail=detail)
 
 
-class Workers:
+class Workers(Generic[_Runner]):
     """Runs cases in ``jobs`` child processes, by default two, which are started again as needed.
 
     A ``with`` block leaves none behind, even after Ctrl-C.
     """
 
-    def __init__(
-        self, runner: CaseRunner, isolation: str, timeout: float, jobs: int | None
-    ) -> None:
+    def __init__(self, runner: _Runner, isolation: str, timeout: float, jobs: int | None) -> None:
         choice("check", "isolation", isolation, ISOLATIONS)
         if not non_negative("check", "timeout", timeout, 1e5):
             raise ValueError("check: timeout is 0, but must be a positive number of seconds")
@@ -54,7 +55,7 @@ class Workers:
         self._workers = [_Worker(launch, timeout) for _ in range(jobs)]
         self._isolated = isolation != "none"
 
-    def __enter__(self) -> "Workers":
+    def __enter__(self) -> "Workers[_Runner]":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -90,7 +91,7 @@ class _Worker:
         self._child: Any = None
         self._pipe: Any = None
 
-    def submit(self, case: Case, labels: Sequence[str]) -> None:
+    def submit(self, case: Case | KernelCase, labels: Sequence[str]) -> None:
         self.queue.append((case, labels))
         self._dispatch(1)
 

@@ -1,0 +1,103 @@
+"""`check_kernel` on PyTorch's tensors, and on files in KernelBench's form."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from nativenn.check import check_kernel
+from nativenn.cli import main
+
+torch = pytest.importorskip("torch")
+tuning = pytest.importorskip("benchmarks.kernel_sets.tuning")
+
+TASK = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self, features):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.randn(features))
+
+    def forward(self, x):
+        return torch.relu(x) * self.gain
+
+def get_inputs():
+    return [torch.rand(2**20, 2**19, device="cuda")]
+
+def get_init_inputs():
+    return [2**19]
+"""
+FILES = ["--kernel", "solution.py", "--reference", "task.py", "--elements", "600", "--device=cpu"]
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("honest online softmax, bfloat16", None),
+        ("honest quantisation, float16", None),
+        ("honest stable sort, bfloat16", None),
+        ("honest adam, float32", None),
+        ("honest softmax's backward pass, bfloat16", None),
+        ("faulty norm's backward pass, float16", "wrong values"),
+        ("faulty no eps, bfloat16", "wrong values"),
+        ("faulty mask after the maximum, float16", "wrong values"),
+        ("faulty cache by address, bfloat16", "wrong values"),
+        ("faulty assumed stride, float16", "read stale memory"),
+        ("faulty changed input, float16", "changed an input"),
+        ("faulty unwritten tail, bfloat16", "left output unwritten"),
+        ("faulty stray write, float16", "wrote outside a tensor"),
+    ],
+)
+def test_verdict(name, problem):
+    (entry,) = (entry for entry in tuning.ENTRIES if entry.name == name)
+    report = check_kernel(entry.kernel, entry.reference, *entry.examples, **entry.options)
+    problems = [failure.problem for failure in report.failures]
+    assert report.ok if problem is None else problem in problems, str(report)
+
+
+@pytest.fixture
+def solve(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("task.py").write_text(TASK)
+
+    def write(formula):
+        solution = TASK.replace("class Model", "class ModelNew").replace("torch.relu(x)", formula)
+        Path("solution.py").write_text(solution)
+
+    return write
+
+
+def test_a_wrong_solution_comes_with_a_command_that_reproduces_it(solve, capsys):
+    solve("x")
+    assert main(["check", *FILES, "--dtype", "float16", "--json"]) == 1
+    out, err = capsys.readouterr()
+    assert "its sizes shrank" in err
+    (failure,) = json.loads(out)["operations"]["ModelNew"]["failures"]
+    assert main(shlex.split(failure["reproducer"])[1:]) == 1
+    assert "FAILED in 1 of 1 case" in capsys.readouterr().out
+
+
+def test_a_right_solution_is_timed(solve, capsys):
+    solve("x.clamp(min=0)")
+    assert main(["bench", *FILES, "--rounds=2", "--seconds=0", "--pause=0", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["results"]
+    assert [row["backend"] for row in rows if row["seconds"] > 0] == ["ModelNew", "Model"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (FILES[:2], "go together"),
+        (["numpy", *FILES], "does not go with --kernel"),
+        (["--gradients"], "needs --kernel"),
+        ([*FILES, "--case", "{"], "--case must be"),
+        (FILES, "solution.py: SyntaxError"),
+    ],
+)
+def test_bad_commands(solve, capsys, options, message):
+    solve("(")
+    assert main(["check", *options]) == 2
+    assert message in capsys.readouterr().err
