@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,10 +17,10 @@ from nativenn._graph.lower import Backend, allocate, copier, lower
 from nativenn._graph.memory import Buffer
 from nativenn._graph.node import INPUT, OUTPUT, Node
 from nativenn._graph.plan_cache import CachedPlan
-from nativenn._graph.schedule import Step, View
+from nativenn._graph.schedule import CallTemplate, Step, View
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import Port
-from nativenn._lengths import evaluated
+from nativenn._lengths import evaluated, evaluated_shape
 
 LARGE = 2**14
 """From this many elements, binding a node to the caller's tensor costs less than copying that."""
@@ -49,21 +50,20 @@ class Binder:
     """Gives the backend's tensor for each view, and each step's calls, at one set of lengths."""
 
     def __init__(
-        self, backend: Backend, placement: Placement, values: Sequence[Any], tensors: list[Any]
+        self, backend: Backend, placement: Placement, values: Sequence[Any], slots: list[Any]
     ) -> None:
         self._backend, self.placement, self.values = backend, placement, values
         self._schedule = placement.cached.schedule
-        self.tensors = tensors
+        self.slots = slots
 
     def find(self, view: View) -> Any:
         """Return the tensor for a view."""
-        tensor = self.tensors[view.number]
+        tensor = self.slots[view.number]
         if tensor is not None:
             return tensor
         buffer, placement, shape = view.buffer, self.placement, view.shape
         if view.symbols:
-            values = self.values
-            shape = tuple([n if type(n) is int else evaluated(n, values) for n in shape])
+            shape = evaluated_shape(shape, self.values)
         if buffer.port is not None:
             whole = self._at(buffer.port)
             tensor = whole if whole.shape == shape else whole.reshape(shape)
@@ -79,7 +79,7 @@ class Binder:
             tensor = allocate(self._backend, Spec(shape, view.dtype))
         elif tensor is None:
             tensor = self.find(self._schedule.whole[buffer]).reshape(shape)
-        self.tensors[view.number] = tensor
+        self.slots[view.number] = tensor
         return tensor
 
     def _place_of(self, buffer: Buffer) -> tuple[Any, int]:
@@ -102,7 +102,7 @@ class Binder:
 
     def _bind(self, step: Step) -> list[BoundCall]:
         if step.templates is not None:
-            return [template.bound(self.find, self.values) for template in step.templates]
+            return self._bind_templates(step.templates, step.slots)
         node = step.node
         if node.op is OUTPUT:
             source = self.tensor_of(node.inputs[0])
@@ -110,6 +110,30 @@ class Binder:
         if step.symbols:
             node = replace(node, options=evaluated(node.options, self.values))
         return lower(self._backend, node, self.tensor_of)
+
+    def _bind_templates(
+        self, templates: list[CallTemplate], needed: tuple[int, ...]
+    ) -> list[BoundCall]:
+        """Only the tensors that `find` keeps stay in their slots."""
+        slots, operands, passing = self.slots, self._schedule.operands, []
+        try:
+            for i in needed:
+                if slots[i] is not None:
+                    continue
+                operand = operands[i]
+                if type(operand) is View:
+                    value = self.find(operand)
+                elif type(operand) is itemgetter:
+                    value = tuple(operand(slots))
+                else:
+                    value = evaluated(operand, self.values)
+                if slots[i] is None:
+                    passing.append(i)
+                    slots[i] = value
+            return [bind(*pick(slots)) for bind, pick in templates]
+        finally:
+            for i in passing:
+                slots[i] = None
 
     def _run_on_borrowed(self, step: Step, ports: Sequence[Port]) -> None:
         """The step is bound anew if one of these ports has another tensor than last time."""
@@ -146,7 +170,7 @@ class Replay:
         self._external = schedule.external
         self._calls: list[list[BoundCall]]
         if previous is None:
-            self._binder = Binder(backend, placement, values, [None] * schedule.view_count)
+            self._binder = Binder(backend, placement, values, schedule.slots.copy())
             self._calls = [self._binder.calls(step) for step in schedule.steps]
             self.steps_bound = len(schedule.steps)
         else:
@@ -174,11 +198,11 @@ class Replay:
         cached = self.placement.cached
         axes = range(len(cached.lengths.axes))
         changed = sum(1 << i for i in axes if self._values[i] != previous._values[i])
-        tensors = previous._binder.tensors.copy()
+        slots = previous._binder.slots.copy()
         for view in cached.schedule.varying_views:
             if view.symbols & changed:
-                tensors[view.number] = None
-        self._binder = Binder(backend, self.placement, self._values, tensors)
+                slots[view.number] = None
+        self._binder = Binder(backend, self.placement, self._values, slots)
         self._calls, self.steps_bound = previous._calls.copy(), 0
         for i, step in enumerate(cached.schedule.steps):
             if step.symbols & changed:

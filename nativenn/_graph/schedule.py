@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from nativenn._graph.memory import Buffer, Memory
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Node, Operation
 from nativenn._graph.tensor import PYTHON, Tensor
 from nativenn._graph.trace import Port
-from nativenn._lengths import evaluated, symbols_in
+from nativenn._lengths import symbols_in
 from nativenn.traits import Unsupported
 
 
@@ -29,7 +30,7 @@ class View:
     def __init__(self, views: "_Views", buffer: Buffer, shape: Shape, symbols: int) -> None:
         self._views: _Views | None = views
         self.buffer, self.shape, self.symbols = buffer, shape, symbols
-        self.number = len(views.all)
+        self.number = len(views.slots)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -43,10 +44,15 @@ class View:
 
 
 class _Views:
+    """Gives a slot to each view, and to each other argument of a call that varies."""
+
     def __init__(self, varies: bool) -> None:
         self.all: list[View] = []
+        self.operands: list[Any] = []
+        self.slots: list[Any] = []
         self._varies = varies
         self._known: dict[Hashable, View] = {}
+        self._plain: dict[int, int] = {}
 
     def of(self, buffer: Buffer, shape: Shape) -> View:
         view = self._known.get((buffer, shape))
@@ -55,32 +61,37 @@ class _Views:
             symbols |= buffer.kept_for
             view = self._known[buffer, shape] = View(self, buffer, shape, symbols)
             self.all.append(view)
+            self._add(view, None)
         return view
 
+    def slot_of(self, arg: Any, needed: dict[int, None]) -> int:
+        """Also add the slots that a binding has to fill for it to ``needed``, in order."""
+        if isinstance(arg, View):
+            needed[arg.number] = None
+            return arg.number
+        if type(arg) is tuple and arg and isinstance(arg[0], View):
+            arg = _picker([self.slot_of(view, needed) for view in arg])
+        if type(arg) is itemgetter or symbols_in(arg):
+            needed[len(self.slots)] = None
+            return self._add(arg, None)
+        if id(arg) not in self._plain:
+            self._plain[id(arg)] = self._add(None, arg)
+        return self._plain[id(arg)]
 
-class CallTemplate:
-    """A call of a hook whose tensors are views, and whose other arguments may hold lengths."""
-
-    def __init__(self, backend: Backend, call: KernelCall) -> None:
-        self._bind, self._args = binder(backend, call), call.args
-        self._views = [(i, arg) for i, arg in enumerate(call.args) if isinstance(arg, View)]
-        self._groups = [(i, arg) for i, arg in enumerate(call.args) if _is_group_of_views(arg)]
-        self._settings = [(i, arg) for i, arg in enumerate(call.args) if symbols_in(arg)]
-
-    def bound(self, find: Callable[[View], Any], values: Sequence[Any]) -> BoundCall:
-        """Return the call for these values of the lengths, on the tensors that ``find`` gives."""
-        args = list(self._args)
-        for i, view in self._views:
-            args[i] = find(view)
-        for i, group in self._groups:
-            args[i] = tuple(map(find, group))
-        for i, setting in self._settings:
-            args[i] = evaluated(setting, values)
-        return self._bind(*args)
+    def _add(self, operand: Any, value: Any) -> int:
+        self.operands.append(operand)
+        self.slots.append(value)
+        return len(self.slots) - 1
 
 
-def _is_group_of_views(arg: object) -> bool:
-    return type(arg) is tuple and bool(arg) and isinstance(arg[0], View)
+class CallTemplate(NamedTuple):
+    """A call of a hook. ``bind(*pick(slots))`` binds it, once its slots have been filled.
+
+    After a run, Python's caches are cold, so binding takes as long as it has objects to touch.
+    """
+
+    bind: Callable[..., BoundCall]
+    pick: Callable[[list[Any]], Sequence[Any]]
 
 
 @dataclass(slots=True)
@@ -94,6 +105,8 @@ class Step:
     """A bit for each free axis that it depends on."""
     templates: list[CallTemplate] | None = None
     """Set if it varies and only calls hooks. Any other step is lowered whenever it is bound."""
+    slots: tuple[int, ...] = ()
+    """Those that its templates read, and that a binding has to fill."""
 
 
 class OwnPort(NamedTuple):
@@ -124,8 +137,12 @@ class Schedule:
             self._enter(node)
         if varies:
             for step in self.steps:
-                self._prepare_for_lengths(backend, step)
-        self.view_count = len(views.all)
+                self._prepare_for_lengths(backend, step, views)
+        self.slots, self.operands = views.slots, views.operands
+        """A binding starts from ``slots``, and fills in those that have an operand.
+
+        That is a view, a setting with lengths, or what picks a tuple of tensors from other slots.
+        """
         self.varying_views = [view for view in views.all if view.symbols]
         for view in views.all:
             view._views = None  # A circle of references would keep constants until a collection.
@@ -147,7 +164,7 @@ class Schedule:
             ports.append(port)
         self.steps.append(Step(node, ports))
 
-    def _prepare_for_lengths(self, backend: Backend, step: Step) -> None:
+    def _prepare_for_lengths(self, backend: Backend, step: Step, views: _Views) -> None:
         node = step.node
         values: list[Tensor] = [*node.reads(), *node.outputs]
         step.symbols = symbols_in(node.options)
@@ -160,6 +177,14 @@ class Schedule:
         hook_calls = [call for call in calls if isinstance(call, KernelCall)]
         if len(hook_calls) == len(calls):
             try:
-                step.templates = [CallTemplate(backend, call) for call in hook_calls]
+                binders = [binder(backend, call) for call in hook_calls]
             except Unsupported as error:
                 raise unsupported(node, error) from None
+            needed: dict[int, None] = {}
+            slots = [[views.slot_of(arg, needed) for arg in call.args] for call in hook_calls]
+            step.templates = list(map(CallTemplate, binders, map(_picker, slots)))
+            step.slots = tuple(needed)
+
+
+def _picker(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))

@@ -55,7 +55,7 @@ class _SegmentBinder(Binder):
 
     def __init__(self, arenas: Arenas, cached: CachedPlan, finders: Finders) -> None:
         placement = Placement(cached, ArenaLayout([], []), {}, finders)
-        super().__init__(arenas.backend, placement, [], [None] * cached.schedule.view_count)
+        super().__init__(arenas.backend, placement, [], cached.schedule.slots.copy())
         self._blocks = arenas.blocks
         self.layouts: dict[int, ArenaLayout] = {}
         self.segment_of = {
@@ -149,7 +149,7 @@ class SegmentedPlan:
             layout = self._new_layout(number, layout)
             self._changed |= first_bit * (2 ** len(numbers) - 1)
             if number == 0:
-                self._is_moved, binder.tensors = True, [None] * len(binder.tensors)
+                self._is_moved, binder.slots = True, self._schedule.slots.copy()
             binder.layouts.pop(number, None)  # None is left if the memory runs out.
             arenas.reserve(number, layout, binder.placement.cached)
             binder.layouts[number] = layout
@@ -158,7 +158,7 @@ class SegmentedPlan:
             return
         for view in segment.views:
             if view.symbols & changed:
-                binder.tensors[view.number] = None
+                binder.slots[view.number] = None
         stages: dict[int, list[BoundCall]] = defaultdict(list)
         for i in segment.steps:
             if self._is_moved or steps[i].symbols & changed:

@@ -4,6 +4,7 @@ from nativenn._lengths.length import Length, hashing_by_formula, larger, present
 from nativenn._lengths.nested import (
     comes_from_values,
     evaluated,
+    evaluated_shape,
     fixed,
     lengths_in,
     require_scope,
@@ -17,6 +18,7 @@ __all__ = [
     "LengthScope",
     "comes_from_values",
     "evaluated",
+    "evaluated_shape",
     "fixed",
     "hashing_by_formula",
     "larger",

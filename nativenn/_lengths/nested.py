@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nativenn._lengths.length import Length, Scope
+from nativenn._lengths.length import Length, Scope, WholeLength
 
 _Nested = TypeVar("_Nested")
 
@@ -50,6 +50,11 @@ def evaluated(value: _Nested, values: Sequence[Any]) -> _Nested:
     return _replaced(value, lambda length: values[length._index])  # type: ignore[no-any-return]
 
 
+def evaluated_shape(shape: tuple[Any, ...], values: Sequence[Any]) -> tuple[int, ...]:
+    """As `evaluated`, and several times as quick."""
+    return tuple([values[n._index] if type(n) is WholeLength else n for n in shape])
+
+
 def fixed(value: _Nested) -> _Nested:
     """Return ``value`` with each length fixed at its present value."""
     return _replaced(value, lambda length: length.scope.fix(length))  # type: ignore[no-any-return]
@@ -73,7 +78,7 @@ def _replaced(value: Any, number_for: Callable[[Length], Any]) -> Any:
     if isinstance(value, Length):
         return number_for(value)
     old = _parts(value)
-    new = [_replaced(part, number_for) for part in old]
+    new = [part if type(part) in _PLAIN else _replaced(part, number_for) for part in old]
     return value if all(map(operator.is_, new, old)) else _rebuilt(value, new)
 
 

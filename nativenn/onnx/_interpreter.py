@@ -89,7 +89,9 @@ class Program:
         description, trace = self.description, current()
         data = *given.values(), *description.constants.values()
         lengths = (n for port in description.inputs for n in given[port.name].shape)
-        run = Run(self.dtype, sum(value.size for value in data), reduce(larger, lengths, 0))
+        # Each term after the first free size is a formula, which every new shape has to compute.
+        sizes = sorted((value.size for value in data), key=lambda size: type(size) is not int)
+        run = Run(self.dtype, sum(sizes), reduce(larger, lengths, 0))
         values: dict[str, Any] = {"": None, **description.constants}
         for port in description.given():
             value, dtype = given[port.name], run.type_for(port.dtype)
