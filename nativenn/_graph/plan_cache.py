@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -77,6 +78,8 @@ class CachedPlan:
 class _Family(Family[CachedPlan]):
     refused_by: str | None = None
     """The line that failed on a `Length`, if one did. Every shape is then traced by itself."""
+    earlier: Found = MappingProxyType({})
+    """The lengths from values that its latest traces were told."""
 
 
 class PlanCache:
@@ -122,7 +125,9 @@ class PlanCache:
         if self._all_free:
             family.varying.update((i, axis) for i, s in enumerate(shapes) for axis in range(len(s)))
         groups = family.free_axes(shapes, batched) if family.refused_by is None else []
-        cached, traced, line = traced_freely(shapes, groups, partial(self._trace, make, found))
+        trace = partial(self._trace, make, found, family.earlier)
+        cached, traced, line = traced_freely(shapes, groups, trace)
+        family.earlier = {**family.earlier, **found}
         family.refused_by = family.refused_by or line
         if family.refused_by is not None:
             cached.fixed_by.append(family.refused_by)
@@ -146,10 +151,10 @@ class PlanCache:
                 self._families.pop(name, None)
 
     def _trace(
-        self, make: Callable[[Shapes], Plan], found: Found, traced: FreeShapes
+        self, make: Callable[[Shapes], Plan], found: Found, earlier: Found, traced: FreeShapes
     ) -> CachedPlan:
         lengths = traced.lengths
-        with watching() as watchlist, reading_into(lengths, found) as reader:
+        with watching() as watchlist, reading_into(lengths, found, earlier) as reader:
             try:
                 plan = make(traced.shapes)
             except Exception:

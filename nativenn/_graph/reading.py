@@ -37,8 +37,10 @@ class Measured(NamedTuple):
 class Reader:
     """Makes the lengths that one trace reads, in ``lengths``. A trace within that one has none."""
 
-    def __init__(self, lengths: LengthScope, found: Found) -> None:
-        self._lengths, self._found, self._outer = lengths, found, ACTIVE.get()
+    def __init__(self, lengths: LengthScope, found: Found | None, earlier: Found) -> None:
+        self._lengths, self._found, self._outer = lengths, found or {}, ACTIVE.get()
+        self._likely = {**earlier, **self._found}
+        self.will_run = found is not None
         self._counts = Counter[Hashable]()
         self.guessing: Trace | None = None
         """The trace, once it has had to guess."""
@@ -48,27 +50,45 @@ class Reader:
         return trace.outer is self._outer
 
     def lengths(self, name: str, guesses: Sequence[Any], signed: bool) -> list[Any]:
-        """Return the lengths of the current trace's next reading."""
+        """Return the lengths of the current trace's next reading.
+
+        What an earlier run or the last step of a loop has read there is a better guess.
+        """
         place = current().origin.layer, name
         self._counts[place] += 1
         key = place, self._counts[place]
         if key not in self._found:
             self.guessing = current()
-        return self._lengths.read(key, self._found.get(key, [*map(present, guesses)]), signed)
+        numbers = self._likely.get(key) or self._likely.get((place, self._counts[place] - 1), ())
+        if list(map(type, numbers)) != [type(present(guess)) for guess in guesses]:
+            numbers = list(map(present, guesses))
+        self._likely[key] = numbers
+        return self._lengths.read(key, numbers, signed)
 
 
 _READER: ContextVar[Reader | None] = ContextVar("reader", default=None)
 
 
 @contextmanager
-def reading_into(lengths: LengthScope, found: Found) -> Iterator[Reader]:
-    """Let the next trace read lengths from values."""
-    reader = Reader(lengths, found)
+def reading_into(lengths: LengthScope, found: Found | None, earlier: Found) -> Iterator[Reader]:
+    """Let the next trace read lengths. This run has ``found`` some, and ``earlier`` runs others.
+
+    For a trace that is only exported, ``found`` is ``None``.
+    """
+    reader = Reader(lengths, found, earlier)
     token = _READER.set(reader)
     try:
         yield reader
     finally:
         _READER.reset(token)
+
+
+def can_read() -> bool:
+    """Say whether a plan would run a reading that the current trace made now."""
+    trace, reader = current(), _READER.get()
+    if reader is None or trace.stage or trace.depth:
+        return False
+    return reader.serves(trace) and reader.will_run
 
 
 def read(

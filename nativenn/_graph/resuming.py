@@ -38,6 +38,7 @@ class ResumingReplay(Replay):
         self._rerun: tuple[Callable[[Found], Chosen], Callable[[], Callable[[], None]]] | None
         self._rerun = choose, save_state
         self._fed: dict[str, Sequence[NDArray[np.generic]]] = {}
+        self._allocated: list[str] = []
         self._take(chosen)
 
     def _take(self, chosen: Chosen) -> None:
@@ -51,6 +52,11 @@ class ResumingReplay(Replay):
         self.interface, self.borrowed = self.plan.interface, self.placement.borrowed
         self._external = cached.schedule.external
         self.ports, self._calls = bound.ports, bound.calls
+
+    def allocate(self, group: str) -> None:
+        """As `Replay.allocate`. A plan that is tried later may know its outputs' shapes."""
+        self._allocated.append(group)
+        super().allocate(group)
 
     def feed(self, group: str, arrays: Sequence[NDArray[np.generic]]) -> None:
         """As `Replay.feed`. The arrays must stay as they are until the first stage has run."""
@@ -89,5 +95,7 @@ class ResumingReplay(Replay):
                 raise RuntimeError("a length that comes from values differs on each run")
             self.release()
             self._take(choose(found))
+            for group in self._allocated:
+                super().allocate(group)
             for group, arrays in self._fed.items():
                 super().feed(group, arrays)

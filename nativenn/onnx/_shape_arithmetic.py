@@ -1,7 +1,7 @@
 """Running operators on shapes with free lengths, so that their results are formulas too.
 
-What has no rule here is traced as a tensor. That is right at every length, but fixes the lengths
-if the tensor then decides a shape.
+What has no rule here is traced as a tensor. That is right at every length, but if the tensor
+then decides a shape, each run has to read it.
 """
 
 import math
@@ -107,12 +107,8 @@ _ON_FLOATS: dict[str, _Rule] = {
     "Floor": math.floor,
     "Reciprocal": lambda x: 1 / x,
 }
-_REDUCING: dict[str, _Rule] = {
-    "ReduceMax": larger,
-    "ReduceMin": smaller,
-    "ReduceProd": operator.mul,
-    "ReduceSum": operator.add,
-}
+_EXTREMES: dict[str, _Rule] = {"ReduceMax": larger, "ReduceMin": smaller}
+_REDUCING: dict[str, _Rule] = {**_EXTREMES, "ReduceProd": operator.mul, "ReduceSum": operator.add}
 
 
 def on_lengths(node: Node, operands: Sequence[Any], run: Run) -> list[Any] | None:
@@ -163,9 +159,12 @@ def _cast(node: Node, operands: Sequence[Any], run: Run) -> Any:
 
 
 def _reduced(node: Node, operands: Sequence[Any]) -> Any:
-    """Only all of an integer value is reduced, since the order of a sum of floats is open."""
+    """Only all of a value is reduced. Floats are not summed, since the order of that is open."""
     x, *axes = operands
-    if x.dtype.kind not in "iu" or LengthArray in map(type, axes):
+    is_exact = x.dtype.kind in "iu" or (x.dtype.kind == "f" and node.op in _EXTREMES)
+    if not is_exact or LengthArray in map(type, axes):
+        return None
+    if not all(math.isfinite(present(entry)) for entry in x.entries):
         return None
     like = OPERATORS[node.op].function(np.zeros(x.shape, x.dtype), *axes, **node.attributes)
     if like.size != 1:

@@ -193,6 +193,7 @@ FUNCTIONS = {
         ops.attention(x, x, x, key_lengths=ops.argmax(x[:, 0, :, 0], 1)),
         ops.attention(x[:, :, -2:], x, x, causal=True, key_lengths=ops.argmax(x[:, 0, :, 0], 1)),
     ],
+    "lengths from values": lambda x: [ops.nonzero(x > 1)[2], ops.repeat(x, 2, 3), x[x > 0]],
     "a loss": lambda x: ops.cross_entropy(x, ops.argmax(-x, 1)),
     "numbers of lengths": lambda x: [
         *(x / x.shape[2], x * x.shape[3] ** -0.5, x / x.shape[2] ** 0.5, x + x.size),

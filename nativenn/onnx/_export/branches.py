@@ -75,7 +75,7 @@ class _Explorer:
         recorder, shapes = Recorder(lengths), self._axes.shapes(lengths.axes)
         try:
             network = self._axes.model._network
-            with reading_into(lengths, {}), network.tracing(shapes, recorder) as traced:
+            with reading_into(lengths, None, {}), network.tracing(shapes, recorder) as traced:
                 has_run = True
                 steps = recorder.needed(flatten(traced.output)[0])
             if lengths.fixes:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nativenn._graph.node import CONSTANT, INPUT, READ, Node
 from nativenn._graph.passes.constant_folding import known_value
-from nativenn._graph.reading import Measured, read
+from nativenn._graph.reading import Measured, can_read, read
 from nativenn._graph.tensor import PYTHON, Tensor
 from nativenn._graph.trace import current
 from nativenn._lengths import Length, comes_from_values, larger, present
@@ -117,9 +117,10 @@ class Run:
     def known(self, value: Any) -> Any:
         """Return a value that decides a shape as a `Known` one.
 
-        If it comes from values, the plan reads it when it runs, and its entries are lengths.
+        If it comes from values, the plan reads it when it runs, and its entries are lengths. So it
+        does if a tensor computes it from free lengths, which would otherwise be fixed.
         """
-        array = self.decided(value)
+        array = self.constant(value) if type(value) is Tensor and can_read() else self.decided(value)
         return self.once(_as_lengths, value) if array is None else array
 
     @contextmanager
