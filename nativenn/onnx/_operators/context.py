@@ -120,7 +120,9 @@ class Run:
         If it comes from values, the plan reads it when it runs, and its entries are lengths. So it
         does if a tensor computes it from free lengths, which would otherwise be fixed.
         """
-        array = self.constant(value) if type(value) is Tensor and can_read() else self.decided(value)
+        array = (
+            self.constant(value) if type(value) is Tensor and can_read() else self.decided(value)
+        )
         return self.once(_as_lengths, value) if array is None else array
 
     @contextmanager

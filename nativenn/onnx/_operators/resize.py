@@ -10,7 +10,8 @@ import numpy as np
 from nativenn import ops
 from nativenn._arguments import FLOAT64, INT64, axis_of, integer
 from nativenn._graph.tensor import Spec
-from nativenn._lengths import symbols_in
+from nativenn._lengths import comes_from_values, symbols_in
+from nativenn._lengths.sameness import same
 from nativenn.onnx._operators.context import afford
 from nativenn.onnx._operators.length_arrays import entries_of, held_by, whole_if_exact
 from nativenn.onnx._operators.table import (
@@ -114,7 +115,7 @@ def Resize(
     placing = coordinate_transformation_mode
     crops = placing == "tf_crop_and_resize"
     found = _axes(x, axes, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
-    changed = [a for a in found if (a.new, a.scale, a.region) != (a.old, 1, (0, 1))]
+    changed = [axis for axis in found if not _stays(axis)]
     for axis in changed:
         afford(axis.new)
     sampling = _Sampling(placing, mode, nearest_mode, cubic_coeff_a, antialias, exclude_outside)
@@ -135,6 +136,13 @@ def Resize(
         for axis in changed:
             y = ops.where(_along(_table(_is_inside, axis, sampling, BOOL), axis, x), y, fill)
     return y
+
+
+def _stays(axis: _Axis) -> bool:
+    """A side that data decides is resized anyway, since each answer would need its own plan."""
+    if axis.index >= 2 and comes_from_values(axis.new):
+        return False
+    return (axis.new, axis.scale, axis.region) == (axis.old, 1, (0, 1))
 
 
 def _table(
@@ -166,7 +174,7 @@ def _axes(x: Value, axes: Ints, roi: Any, scales: Any, sizes: Any, policy: str) 
     old = [integer("Resize", "a length", x.shape[i], int(i > 0)) for i in places]
     if sizes is not None and sizes.size:
         new = integers(sizes)
-        factors = [m / n if m != n and n else 1 for m, n in zip(new, old, strict=True)]
+        factors = [m / n if n and not same(m, n) else 1 for m, n in zip(new, old, strict=True)]
         if policy != "stretch":
             factors = [min(factors) if policy == "not_larger" else max(factors)] * len(old)
             new = [math.floor(factors[0] * n + 0.5) for n in old]
