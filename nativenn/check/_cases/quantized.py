@@ -288,6 +288,7 @@ def _products(rng: np.random.Generator) -> Iterator[Params]:
         m, n = pick(rng, (1, 2, 3, 4, 5, 6, 7, 13)), pick(rng, (1, 3, *around(16, 32, 64), 97))
         yield {"m": m, "k": k, "n": n}
     yield {"m": 3, "k": 33, "n": 17, "stack": (2, 2)}
+    yield {"m": 1, "k": 70, "n": 4200}
     for m, k, n in ((0, 5, 3), (2, 0, 3), (2, 5, 0), (1, 1100, 333), (67, 545, 131), (413, 40, 21)):
         yield {"m": m, "k": k, "n": n}
 
@@ -325,8 +326,14 @@ def _over(arguments: Arguments, name: str) -> Any:
     return t if t is not None and (t.dtype == dtype if dtype else t.dtype.kind == "f") else None
 
 
-_MINILM = ({"m": 32, "k": 384, "n": 384}, {"m": 1024, "k": 384, "n": 1536})
+# The first of each list is small enough for the reference.
+_MINILM = (
+    {"m": 8, "k": 64, "n": 64},
+    {"m": 32, "k": 384, "n": 384},
+    {"m": 1024, "k": 384, "n": 1536},
+)
 _RESNET = (
+    {"batch": 1, "channels": 32, "filters": 16, "size": (6, 6), "kernel": 3},
     {"batch": 1, "channels": 128, "filters": 128, "size": (28, 28), "kernel": 3, "padding": 1},
 )
 _fused = partial(OperationCases, in_place=("residual",), out_over=_over)
@@ -358,7 +365,7 @@ OPERATIONS = (
         _table,
         crossed(_tables, *fixed.TABLES),
         None,
-        [{"shape": (4096, 384), "picks": (8, 128)}],
+        [{"shape": (128, 64), "picks": (32,)}, {"shape": (4096, 384), "picks": (8, 128)}],
         lambda params: max(params["shape"][0], math.prod(params["picks"])) * params["shape"][1],
         mixes=False,
         fixed=fixed.tables,
@@ -378,7 +385,7 @@ OPERATIONS = (
         _integer_conv,
         crossed(crossed(crossed(_windows, *fixed.TYPES), *fixed.ENDINGS), {}, {}, {"groups": 3}),
         None,
-        _RESNET,
+        [case | {"calibrated": True} for case in _RESNET],
         _conv_work,
         derived=True,
         fixed=partial(fixed.convolutions, fixed.TYPES, {"groups": 2}),
@@ -388,7 +395,7 @@ OPERATIONS = (
         lambda draw, shape: {"x": _floats(draw, shape)},
         lengths,
         None,
-        [{"shape": (1024, 384)}],
+        [{"shape": (32, 384)}, {"shape": (1024, 384)}],
         fixed=fixed.ranges,
     ),
     OperationCases(
@@ -396,7 +403,7 @@ OPERATIONS = (
         _requantize,
         crossed(crossed(lengths, *fixed.CONVERSIONS), {}, {}, {"ties": True}, {"clip": (0.0, 1.5)}),
         None,
-        [{"shape": (56, 56, 256)}],
+        [{"shape": (7, 7, 256)}, {"shape": (56, 56, 256)}],
         values=POINTWISE_VALUES,
         mixes=False,
         in_place=("x", "other"),
