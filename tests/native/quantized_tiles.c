@@ -35,46 +35,44 @@ static int pack(WeightKind kind) {
 
 /* Each block has a pair that sums to the peak, so that every scale is 1. EXACT's rows have parts
  * near their centre, and parts that span all bytes. */
-static void draw_row(Staging *staging, WeightKind kind) {
-    const int r = staging->row;
+static void draw_row(Splitting *splitting, WeightKind kind, bool splits) {
+    const int r = splitting->row;
     char raw[TERMS], *to = TABLE.input_bytes[kind] == 1 && kind != EXACT ? inputs[r] : raw;
     for (int k = 0; k < TERMS; k++) {
         if (kind != EXACT) x[r][k] = k % BLOCK_TERMS < 2 ? PEAK_LEVEL / 2 : rand() % 127 - 63;
-        else x[r][k] = k / 8 % 3 ? staging->centre + rand() % 63 - 31 : rand() % 256 - 128;
+        else x[r][k] = k / 8 % 3 ? splitting->centre + rand() % 63 - 31 : rand() % 256 - 128;
     }
     if (IS_FLOAT(kind)) {
         memcpy(inputs[r], x[r], sizeof x[r]);
     } else if (kind == EXACT) {
         TABLE.quantize_as(to, x[r], TERMS, 1, 0);
-        blocks[r] = (Block){1, TABLE.stage(inputs[r], to, TERMS, staging)};
+        blocks[r].scale = 1;
+        blocks[r].sum = splits ? TABLE.split_stage(inputs[r], to, TERMS, 0, splitting)
+                               : TABLE.stage(inputs[r], to, TERMS, 0);
     } else {
-        TABLE.quantize(to, blocks + r * BLOCKS, x[r], TERMS, 0, TABLE.start_factors[kind]);
-        if (to == raw) TABLE.stage(inputs[r], to, TERMS, staging);
+        TABLE.quantize(to, blocks + r * BLOCKS, x[r], TERMS, 0, kind);
+        if (to == raw) TABLE.stage(inputs[r], to, TERMS, 0);
     }
 }
 
-static bool is_right(WeightKind kind, int rows, int columns) {
-    Staging staging = {.overflows = overflows};
-    if (kind == EXACT && TABLE.split_rows) {
-        rows = MIN(rows, TABLE.split_rows);
-        staging.centre = rand() % 193 - 96;
-    }
-    for (; staging.row < rows; staging.row++) draw_row(&staging, kind);
+static bool is_right(WeightKind kind, int rows, int columns, bool splits) {
+    Splitting splitting = {splits ? rand() % 193 - 96 : 0, 0, overflows};
+    for (; splitting.row < rows; splitting.row++) draw_row(&splitting, kind, splits);
     const int panel_bytes = pack(kind), steps = panel_bytes / (IS_FLOAT(kind) ? 32 : 64);
     const ByteTile tile = {
         rows, columns, inputs[0], sizeof inputs[0], blocks, BLOCKS, packed, panel_bytes, steps,
         kind == EXACT ? steps : steps / BLOCKS, rows % 2 ? ones : NULL, packed, sums,
-        overflows, staging.overflows,
+        overflows, splitting.overflows,
     };
     Ending ending = {.out = (char *)out, .stride = COLUMNS, .low = -INFINITY, .high = INFINITY};
     for (int c = 0; c < COLUMNS; c++)
-        ending.scales[c] = 1, ending.factors[c] = TABLE.start_factors[EXACT] - 128;
-    TABLE.tile[kind](&tile);
+        ending.scales[c] = 1, ending.factors[c] = TABLE.exact_offset - 128;
+    (splits ? TABLE.split_tile : TABLE.tile[kind])(&tile);
     TABLE.finish(&tile, &ending, kind == EXACT);
     for (int r = 0; r < rows; r++)
         for (int c = 0; c < columns; c++) {
             float wanted = 0;
-            for (int k = 0; k < TERMS; k++) wanted += (x[r][k] - staging.centre) * w[c][k];
+            for (int k = 0; k < TERMS; k++) wanted += (x[r][k] - splitting.centre) * w[c][k];
             if (out[r][c] != wanted) return false;
         }
     return true;
@@ -85,7 +83,9 @@ int main(void) {
     for (int kind = 0; kind < WEIGHT_KINDS; kind++)
         for (int rows = 1; rows <= ROWS; rows++)
             for (int columns = 1; columns <= COLUMNS; columns += 7)
-                if (!is_right(kind, rows, columns))
+                if (!is_right(kind, rows, columns, false) ||
+                    (kind == EXACT && TABLE.split_tile && rows <= SPLIT_ROWS &&
+                     !is_right(kind, rows, columns, true)))
                     return printf("kind %d is wrong at %d by %d\n", kind, rows, columns), 1;
     puts("the tiles are right");
 }

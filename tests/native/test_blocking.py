@@ -346,7 +346,10 @@ def test_integer_products(agree, seed):
         ("integer_conv2d", images, {"kernel_size": kernel, "groups": groups, **geometry}),
         ("integer_linear", ((m, k), (n, k)), {}),
     ]:
-        x = rng.integers(256, size=x).astype(("uint8", "int8", "float32")[(seed + m) % 3])
+        # Few large inputs are split off, and many are widened. Here their share rises along x.
+        share = np.linspace(0, seed % 3 / 4, np.prod(x)).reshape(x)
+        x = rng.integers(np.where(rng.random(x) < share, 256, 40))
+        x = x.astype(("uint8", "int8", "float32")[(seed // 3 + m) % 3])
         weight = pack_integers(
             rng.integers(256, size=w, dtype="uint8"), 7, groups=options.get("groups", 1)
         )

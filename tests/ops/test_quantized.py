@@ -128,10 +128,11 @@ def test_products_of_bytes_never_saturate(backend, weight, expected):
 
 @pytest.mark.parametrize("zero", [0, 40, 128, 255])
 def test_sums_are_exact_for_each_level_in_one_to_four_places(backend, zero):
-    places = np.array([[1, 0, 0, 0, 0], [1, 1, 0, 0, 0], [1, 1, 0, 0, 1]], bool)
-    places = np.vstack([np.pad(places, [(0, 0), (0, 7)]), np.ones((1, 12), bool)])
+    # The rest of each row is at the zero point: few inputs are large, as in a network.
+    places = np.zeros((4, 60), bool)
+    places[0, 0] = places[1, :2] = places[2, [0, 1, 4]] = places[3, -12:] = True
     x = np.where(places, np.arange(256)[:, None, None], zero).astype("uint8")
-    w = np.uint8([[255] * 12, [255, 255, 0, 0] * 3, [0, 255] * 6])
+    w = np.uint8([[255] * 60, [255, 255, 0, 0] * 15, [0, 255] * 30])
     sums = backend.integer_linear(x, np.float32([1, zero]), *pack_integers(w), None, dtype="int32")
     assert_array_equal(sums, (x.astype(int) - zero) @ w.T.astype(int))
 

@@ -26,6 +26,11 @@ class NativeQuantized(Native, traits.Quantized[Array], traits.IntegerProduct[Arr
         by_row: bool,
         clip: Clip,
     ) -> None:
+        if x.dtype is FLOAT32:  # One row's product is so short that a further call would show.
+            _products.quantized(
+                self._engine, out, x, w, scales, bias, residual, format, by_row, clip, None
+            )
+            return
         arguments = x, w, scales, bias, residual, format, by_row, clip, None
         self._in_float32(_products.quantized, out, x, arguments)
 

@@ -2,7 +2,7 @@
 
 A task is some rows of the result, for some columns of one group. It lays out its rows of inputs,
 which stay in the L2 cache, and passes them over 64 filters at a time. Meanwhile its first tiles
-fetch the next 64.
+fetch the next 64. A task of one row passes over many more at a time.
 """
 
 cimport numpy as np
@@ -17,7 +17,7 @@ from ..runtime._scratch cimport scratch_for
 from ..runtime._thread_pool cimport parallel_for
 from ..simd._quantized cimport (
     AS_FLOAT, AS_INT8, AS_INT32, AS_UINT8, BLOCK_TERMS, BYTE_TILE_COLUMNS, BYTE_TILE_ROWS, EXACT,
-    PANEL_FILTERS, Block, ByteTile, Ending, Overflow,
+    PANEL_FILTERS, SPLIT_ROWS, Block, ByteTile, Ending, Overflow,
 )
 from ._elements cimport element_of, kind_of, zero_point
 from ._rows cimport Source, fill_rows, quantize_pixel, reads_one_pixel
@@ -29,17 +29,21 @@ cdef enum:
     ROW_COST = 12  # of laying out one input, over that of reading one weight
     READ_COST = 8  # of reading one weight, in multiply-adds
     MARGIN = 31  # a centre may lie this far from the zero point, and rows of zeros are not split
+    ROW_COLUMNS = 2048  # of a tile of one row, which has the most sums
+    COLUMN_UNIT = 32  # tasks start at multiples of this
     TILE_PANELS = BYTE_TILE_COLUMNS // PANEL_FILTERS
 
 cdef struct Job:
     Source source
-    ByteTile tile  # and the ending, both as at the first row and column
-    Ending ending
-    const float* scales  # of the filters. Each of these three may be NULL
+    ByteTile tile  # as at the first row and column
+    Ending ending  # each thread fills in its copy
+    char* out
+    const float* residual  # each of these four may be NULL
+    const float* scales  # of the filters
     const float* bias
     const uint32_t* offsets
     Py_ssize_t batch, rows, groups, filters  # the filters of one group
-    Py_ssize_t row_parts, column_parts
+    Py_ssize_t row_parts, row_unit, column_parts
     Py_ssize_t blocks_at, spare_at, sums_at  # in the scratch, which starts with the rows
     Py_ssize_t overflows_at, bounds_at  # a list for all tiles, and where each tile's part starts
 
@@ -96,8 +100,8 @@ def integer(
     else:
         s.pixels, s.flip = x.data, lowest + 128
     s.fill = s.zero ^ s.flip
-    if s.kernels.split_rows:
-        s.tile_rows = s.kernels.split_rows
+    if s.kernels.split_tile:
+        s.splits, s.tile_rows = True, SPLIT_ROWS
         s.centre = min(max(s.zero, -128 + MARGIN), 127 - MARGIN)
     job.tile.steps = job.tile.block_steps = w.shape[2]
     job.tile.blocks_per_row = 1
@@ -132,8 +136,8 @@ cdef bint describe(
         s.h, s.w = axis_of(inputs, outputs, window, 0), axis_of(inputs, outputs, window, 1)
     job.tile.w = w.data
     job.tile.panel_bytes = size_of(w) // (groups * ceil_div(job.filters, PANEL_FILTERS))
-    ending.out, ending.element = out.data, element_of(out)
-    job.bias, ending.residual = <float*>data_of(bias), <float*>data_of(residual)
+    job.out, ending.element = out.data, element_of(out)
+    job.bias, job.residual = <float*>data_of(bias), <float*>data_of(residual)
     ending.low, ending.high = clip
     return True
 
@@ -150,16 +154,16 @@ cdef int run(Job* job, Engine engine) except -1:
     if s.floats and not (reads_one_pixel(s) and job.groups == 1):
         quantized_pixels = quantize_all(job, engine)  # which owns their memory until we return
     job.tile.x_stride = round_up(row_bytes, 64)
-    if s.staged:
+    if s.staged and not s.splits:
         job.tile.x_stride *= s.kernels.input_bytes[<int>s.kind]
     cut(job, threads, engine.cache)
-    cdef Py_ssize_t rows = aligned_share(job.rows, job.row_parts, 0, s.tile_rows).size
-    reserve(&size, rows * job.tile.x_stride)
+    cdef Py_ssize_t rows = aligned_share(job.rows, job.row_parts, 0, job.row_unit).size
+    reserve(&size, rows * job.tile.x_stride * (2 if s.splits else 1))
     job.blocks_at = reserve(&size, rows * job.tile.blocks_per_row * sizeof(Block))
     job.spare_at = reserve(&size, BYTE_TILE_ROWS * round_up(row_bytes, 64))
-    job.sums_at = reserve(&size, BYTE_TILE_ROWS * BYTE_TILE_COLUMNS * sizeof(float))
+    job.sums_at = reserve(&size, ROW_COLUMNS * sizeof(float))
     job.bounds_at = reserve(&size, (ceil_div(rows, s.tile_rows) + 1) * sizeof(Overflow*))
-    if s.kind == EXACT and s.kernels.split_rows:
+    if s.splits:
         job.overflows_at = reserve(&size, rows * ceil_div(row_bytes, 8) * sizeof(Overflow))
     cdef Py_ssize_t tasks = job.row_parts * job.groups * job.column_parts
     return parallel_for(multiply, job, tasks, threads, scratch_for(threads, size), work)
@@ -169,7 +173,7 @@ cdef void cut(Job* job, int threads, Py_ssize_t cache) noexcept:
     """Tasks side by side each lay out the same rows, and those above each other read the same
     weights. So each factor of the thread count cuts whichever repeats less."""
     cdef Py_ssize_t tile_rows = job.source.tile_rows, tiles = ceil_div(job.rows, tile_rows)
-    cdef Py_ssize_t strips = ceil_div(job.filters, BYTE_TILE_COLUMNS)
+    cdef Py_ssize_t strips = ceil_div(job.filters, COLUMN_UNIT)
     cdef Py_ssize_t most = min(cache // 4 // max(job.tile.x_stride, 1), MOST_ROWS)
     if job.tile.panel_bytes * ceil_div(job.filters, PANEL_FILTERS) <= FEW_WEIGHTS:
         most = min(most, 4 * BYTE_TILE_ROWS)
@@ -186,6 +190,8 @@ cdef void cut(Job* job, int threads, Py_ssize_t cache) noexcept:
         else:
             across *= factor
     job.row_parts, job.column_parts = min(round_up(needed, down), tiles), across
+    # Among few tasks, equal shares matter more than whole tiles.
+    job.row_unit = 1 if job.row_parts <= 2 * down else tile_rows
 
 
 cdef np.ndarray quantize_all(Job* job, Engine engine):
@@ -210,71 +216,121 @@ cdef void quantize_some(const void* context, Range pixels, char* _) noexcept nog
 
 
 cdef void multiply(const void* context, Range tasks, char* scratch) noexcept nogil:
-    cdef const Job* job = <Job*>context
-    cdef Py_ssize_t task, group, part, first
-    cdef Range rows, columns
+    cdef Job own = (<Job*>context)[0]
+    cdef Job* job = &own
+    cdef Py_ssize_t task, group, part, width
+    cdef Range rows, columns, strip
     cdef Overflow** bounds = <Overflow**>(scratch + job.bounds_at)
     bounds[0] = <Overflow*>(scratch + job.overflows_at)
     for task in range(tasks.start, tasks.start + tasks.size):
         part = task // job.column_parts
         group = part % job.groups
-        rows = aligned_share(job.rows, job.row_parts, part // job.groups, job.source.tile_rows)
-        columns = aligned_share(
-            job.filters, job.column_parts, task % job.column_parts, BYTE_TILE_COLUMNS
-        )
-        fill_rows(
+        rows = aligned_share(job.rows, job.row_parts, part // job.groups, job.row_unit)
+        columns = aligned_share(job.filters, job.column_parts, task % job.column_parts, COLUMN_UNIT)
+        while not fill_rows(
             &job.source, rows, group, scratch, job.tile.x_stride, <Block*>(scratch + job.blocks_at),
             job.tile.blocks_per_row, scratch + job.spare_at, bounds,
-        )
-        first = columns.start
-        while first < columns.start + columns.size:
-            multiply_strip(job, rows, group, first, scratch)
-            first += BYTE_TILE_COLUMNS
+        ):
+            stop_splitting(job)
+        width = ROW_COLUMNS if rows.size == 1 else BYTE_TILE_COLUMNS
+        while columns.size > 0:
+            strip = Range(columns.start, min(columns.size, width))
+            if rows.size == 1:
+                multiply_row(job, rows.start, group, strip, scratch)
+            else:
+                multiply_strip(job, rows, group, strip, scratch)
+            columns = Range(columns.start + width, columns.size - width)
+
+
+cdef inline void stop_splitting(Job* job) noexcept nogil:
+    """Widen the inputs instead, which gives the same sums."""
+    job.source.splits, job.source.centre, job.source.tile_rows = False, 0, BYTE_TILE_ROWS
+    job.tile.x_stride *= 2
+
+
+cdef void multiply_row(
+    Job* job, Py_ssize_t row, Py_ssize_t group, Range strip, char* scratch
+) noexcept nogil:
+    cdef ByteTile tile = first_tile(job, group, strip, scratch)
+    cdef Py_ssize_t column = group * job.filters + strip.start, left = strip.size
+    sum_tile(&job.source, &tile)
+    while left > 0:
+        tile.columns = min(left, BYTE_TILE_COLUMNS)
+        describe_columns(job, column, tile.columns)
+        finish(job, &tile, row, column)
+        tile.sums = <float*>tile.sums + BYTE_TILE_COLUMNS
+        column, left = column + BYTE_TILE_COLUMNS, left - BYTE_TILE_COLUMNS
 
 
 cdef void multiply_strip(
-    const Job* job, Range rows, Py_ssize_t group, Py_ssize_t first, char* scratch
+    Job* job, Range rows, Py_ssize_t group, Range strip, char* scratch
 ) noexcept nogil:
-    """The 64 columns from `first` of one group."""
-    cdef ByteTile tile = job.tile
-    cdef Ending ending = job.ending
-    cdef Py_ssize_t panels = ceil_div(job.filters, PANEL_FILTERS), panel = first // PANEL_FILTERS
-    cdef Py_ssize_t column = group * job.filters + first, row = 0, index = 0, at
-    cdef Py_ssize_t out_bytes = 4 if ending.element in (AS_FLOAT, AS_INT32) else 1
-    cdef Py_ssize_t tile_rows = job.source.tile_rows
+    cdef ByteTile tile = first_tile(job, group, strip, scratch)
+    cdef Py_ssize_t column = group * job.filters + strip.start, tile_rows = job.source.tile_rows
+    cdef Py_ssize_t later = ceil_div(job.filters - strip.start, PANEL_FILTERS) - TILE_PANELS, i
     cdef Overflow** bounds = <Overflow**>(scratch + job.bounds_at)
-    tile.columns, tile.sums = min(job.filters - first, BYTE_TILE_COLUMNS), scratch + job.sums_at
-    tile.w += (group * panels + panel) * tile.panel_bytes
-    if tile.scales:
-        tile.scales += first * tile.blocks_per_row
-    describe_columns(&ending, job, column, tile.columns)
-    while row < rows.size:
-        tile.rows, tile.x = min(rows.size - row, tile_rows), scratch + row * tile.x_stride
-        tile.blocks = <Block*>(scratch + job.blocks_at) + row * tile.blocks_per_row
-        tile.overflows, tile.overflows_end = bounds[index], bounds[index + 1]
+    describe_columns(job, column, strip.size)
+    for i in range(ceil_div(rows.size, tile_rows)):
+        tile.rows = min(rows.size - i * tile_rows, tile_rows)
+        tile.overflows, tile.overflows_end = bounds[i], bounds[i + 1]
         tile.ahead = tile.w
-        if index < TILE_PANELS and panel + TILE_PANELS + index < panels:
-            tile.ahead += (TILE_PANELS + index) * tile.panel_bytes
-        at = (rows.start + row) * ending.stride + column
-        ending.out = job.ending.out + at * out_bytes
-        if ending.residual:
-            ending.residual = job.ending.residual + at
-        job.source.kernels.tile[<int>job.source.kind](&tile)
-        job.source.kernels.finish(&tile, &ending, job.source.kind == EXACT)
-        row, index = row + tile_rows, index + 1
+        if i < min(TILE_PANELS, later):
+            tile.ahead += (TILE_PANELS + i) * tile.panel_bytes
+        sum_tile(&job.source, &tile)
+        finish(job, &tile, rows.start + i * tile_rows, column)
+        tile.x += tile.rows * tile.x_stride
+        tile.blocks += tile.rows * tile.blocks_per_row
 
 
-cdef void describe_columns(
-    Ending* ending, const Job* job, Py_ssize_t first, Py_ssize_t count
+cdef inline ByteTile first_tile(
+    const Job* job, Py_ssize_t group, Range strip, char* scratch
 ) noexcept nogil:
+    """Return the tile of a task's first row, for some columns of one group."""
+    cdef ByteTile tile = job.tile
+    cdef Overflow** bounds = <Overflow**>(scratch + job.bounds_at)
+    cdef Py_ssize_t panel = group * ceil_div(job.filters, PANEL_FILTERS)
+    tile.rows, tile.columns, tile.sums = 1, strip.size, scratch + job.sums_at
+    tile.x, tile.blocks = scratch, <Block*>(scratch + job.blocks_at)
+    tile.overflows, tile.overflows_end = bounds[0], bounds[1]
+    tile.w += (panel + strip.start // PANEL_FILTERS) * tile.panel_bytes
+    if tile.scales:
+        tile.scales += strip.start * tile.blocks_per_row
+    return tile
+
+
+cdef inline void sum_tile(const Source* s, const ByteTile* tile) noexcept nogil:
+    if s.splits:
+        s.kernels.split_tile(tile)
+    else:
+        s.kernels.tile[<int>s.kind](tile)
+
+
+cdef inline void finish(
+    Job* job, const ByteTile* tile, Py_ssize_t row, Py_ssize_t column
+) noexcept nogil:
+    cdef Ending* ending = &job.ending
+    cdef Py_ssize_t at = row * ending.stride + column
+    ending.out = job.out + at * (4 if ending.element in (AS_FLOAT, AS_INT32) else 1)
+    ending.residual = job.residual + at if job.residual else NULL
+    job.source.kernels.finish(tile, ending, job.source.kind == EXACT)
+
+
+cdef void describe_columns(Job* job, Py_ssize_t first, Py_ssize_t count) noexcept nogil:
+    cdef Ending* ending = &job.ending
     cdef const Source* s = &job.source
+    cdef const float* scales
     cdef const uint32_t* zeros
     cdef const uint32_t* totals
     cdef Py_ssize_t i, stride = ending.stride
-    cdef uint32_t offset = s.kernels.start_factors[<int>EXACT], zero = s.zero - s.centre
+    cdef uint32_t offset = s.kernels.exact_offset, zero = s.zero - s.centre
     cdef float scale = s.scale
-    for i in range(count):
-        ending.scales[i] = scale * job.scales[first + i] if job.scales else 1
+    if job.scales:
+        scales = job.scales + first
+        for i in range(count):
+            ending.scales[i] = scale * scales[i]
+    else:
+        for i in range(count):
+            ending.scales[i] = 1
     if job.bias:
         memcpy(ending.bias, job.bias + first, count * sizeof(float))
     if job.offsets:

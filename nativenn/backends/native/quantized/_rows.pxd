@@ -9,9 +9,11 @@ from libc.string cimport memset
 from .._geometry cimport Axis, position
 from ..runtime._ranges cimport Range, inside, round_up
 from ..simd._quantized cimport (
-    BYTE_TILE_ROWS, EXACT, Block, Overflow, QuantizedKernels, Staging, WeightKind,
+    BYTE_TILE_ROWS, EXACT, Block, Overflow, QuantizedKernels, Splitting, WeightKind,
 )
 
+cdef enum:
+    TERMS_PER_OVERFLOW = 20  # at which splitting is as quick as widening
 
 cdef struct Source:
     const QuantizedKernels* kernels
@@ -27,9 +29,10 @@ cdef struct Source:
     Py_ssize_t pixel_bytes, pixel_blocks
     Py_ssize_t run  # the bytes of one group of a pixel
     int flip  # the bits to invert to get int8
-    int centre  # which `stage` then takes off
     int fill  # the byte of the padding
     bint staged  # whether a gathered row goes through `stage`
+    bint splits  # or through `split_stage`
+    int centre  # which that takes off each int8. Otherwise 0
     Py_ssize_t tile_rows
 
 
@@ -38,20 +41,21 @@ cdef inline void quantize_pixel(
 ) noexcept nogil:
     cdef const float* x = s.floats + pixel * s.channels
     if s.kind != EXACT:
-        s.kernels.quantize(to, blocks, x, s.channels, s.by_row, s.kernels.start_factors[<int>s.kind])
+        s.kernels.quantize(to, blocks, x, s.channels, s.by_row, s.kind)
     elif s.kernels.quantize_as(to, x, s.channels, s.scale, s.zero) and s.keeps_nan:
         blocks.scale = NAN
     else:
         blocks.scale = 1
 
 
-cdef inline void fill_rows(
+cdef inline bint fill_rows(
     const Source* s, Range rows, Py_ssize_t group, char* to, Py_ssize_t stride, Block* blocks,
     Py_ssize_t blocks_per_row, char* spare, Overflow** overflows,
 ) noexcept nogil:
     """Rows are gathered in `spare`, a tile's at a time: to read each at once would stall.
 
     `overflows` comes with the place for the first tile's, and gets where each tile's end.
+    Return false, and leave off, if so many inputs are split that widening them all is quicker.
     """
     cdef Py_ssize_t column = rows.start % s.w.out, line = rows.start // s.w.out
     cdef Py_ssize_t image = line // s.h.out, length = s.h.kernel * s.w.kernel * s.run
@@ -60,7 +64,9 @@ cdef inline void fill_rows(
     cdef bint in_place = is_pointwise and s.staged and not s.floats and not s.blocks
     cdef char* raw[BYTE_TILE_ROWS]
     cdef Block* own
-    cdef Staging staging = Staging(s.flip, s.centre, 0, overflows[0])
+    cdef Splitting splitting = Splitting(s.centre, 0, overflows[0])
+    cdef const Overflow* first_overflow = overflows[0]
+    cdef Py_ssize_t staged_length = length if in_place else padded
     line %= s.h.out
     if s.staged and not in_place and length < padded:
         for i in range(BYTE_TILE_ROWS):
@@ -86,13 +92,21 @@ cdef inline void fill_rows(
                 if line == s.h.out:
                     line, image = 0, image + 1
         for i in range(count if s.staged else 0):
-            staging.row = i
-            total = s.kernels.stage(to + i * stride, raw[i], length if in_place else padded, &staging)
+            if s.splits:
+                splitting.row = i
+                total = s.kernels.split_stage(
+                    to + i * stride, raw[i], staged_length, s.flip, &splitting
+                )
+            else:
+                total = s.kernels.stage(to + i * stride, raw[i], staged_length, s.flip)
             if s.kind == EXACT:
                 blocks[i].sum = total
         overflows += 1
-        overflows[0] = staging.overflows
+        overflows[0] = splitting.overflows
         to, blocks, left = to + count * stride, blocks + count * blocks_per_row, left - count
+        if splitting.overflows - first_overflow > rows.size * length // TERMS_PER_OVERFLOW:
+            return False
+    return True
 
 
 cdef inline bint reads_one_pixel(const Source* s) noexcept nogil:

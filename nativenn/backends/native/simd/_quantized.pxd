@@ -5,7 +5,7 @@ from libc.stdint cimport uint32_t
 
 cdef extern from "quantized/quantized.h":
     enum:
-        BYTE_TILE_ROWS, BYTE_TILE_COLUMNS, PANEL_FILTERS, BLOCK_TERMS
+        BYTE_TILE_ROWS, BYTE_TILE_COLUMNS, PANEL_FILTERS, BLOCK_TERMS, SPLIT_ROWS
 
     ctypedef enum WeightKind:
         BFLOAT16, FLOAT16, INT8, INT4, EXACT
@@ -20,8 +20,8 @@ cdef extern from "quantized/quantized.h":
     ctypedef struct Overflow:
         pass
 
-    ctypedef struct Staging:
-        int flip, centre, row
+    ctypedef struct Splitting:
+        int centre, row
         Overflow* overflows
 
     ctypedef struct ByteTile:
@@ -60,14 +60,15 @@ cdef extern from "quantized/quantized.h":
 
     ctypedef struct QuantizedKernels:
         int input_bytes[5]
-        int start_factors[5]
-        int split_rows
+        int exact_offset
         Tiler tile[5]
         void (*finish)(const ByteTile*, const Ending*, int) noexcept nogil
         void (*join)(char*, const char*, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
-        void (*quantize)(char*, Block*, const float*, ptrdiff_t, int, int) noexcept nogil
+        void (*quantize)(char*, Block*, const float*, ptrdiff_t, int, WeightKind) noexcept nogil
         int (*quantize_as)(char*, const float*, ptrdiff_t, float, int) noexcept nogil
-        uint32_t (*stage)(char*, const char*, ptrdiff_t, Staging*) noexcept nogil
+        uint32_t (*stage)(char*, const char*, ptrdiff_t, int) noexcept nogil
+        Tiler split_tile
+        uint32_t (*split_stage)(char*, const char*, ptrdiff_t, int, Splitting*) noexcept nogil
         void (*span)(float*, const float*, ptrdiff_t) noexcept nogil
         void (*requantize)(
             const Values*, const Values*, const Values*, float, float, ptrdiff_t, ptrdiff_t

@@ -123,7 +123,7 @@ INLINE words two_pairs(words sum, const words w[2], const words x[2], const word
     return sum;
 }
 #else /* stand-ins, which saturate and wrap as the instructions do */
-INLINE words byte_pairs(words w, words x) {
+__attribute__((noinline, unused)) static words byte_pairs(words w, words x) {
     shorts sums;
     for (int i = 0; i < 2 * LANES; i++) {
         const int sum = ((bytes)w)[2 * i] * (int8_t)((bytes)x)[2 * i] +
@@ -143,6 +143,16 @@ INLINE words two_pairs(words sum, const words w[2], const words x[2], const word
 }
 #endif
 static const words SHORT_ONES = {EACH_LANE(SAME, 0x00010001)};
+
+/* The sum of each lane's two int16. */
+INLINE words add_halves(words v) {
+#if BYTE_PAIRS && defined(X86)
+    __asm__("vpmaddwd %1, %0, %0" : "+v"(v) : "m"(SHORT_ONES));
+    return v;
+#else
+    return pair_dot((words){0}, v, SHORT_ONES);
+#endif
+}
 
 /* How far each unsigned byte of `a` lies above that of `b`, or else 0. */
 INLINE words excess(words a, words b) {
@@ -206,16 +216,17 @@ INLINE void store_bytes(void *p, words v) {
 }
 #endif
 
-/* Stores RUN_VECTORS vectors of numbers that fit int8, each with the bits of `flip` inverted. */
+/* Stores the last bytes of `zero` plus RUN_VECTORS vectors, whose lanes fit int16 or are INT32_MIN. */
 enum { RUN_VECTORS = BLOCK_TERMS / LANES };
-INLINE void store_byte_run(char *p, const words *v, int flip) {
+INLINE void store_byte_run(char *p, const words *v, int zero) {
 #if defined(X86) && VECTOR_BYTES == 32
-    const __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),
-                                             _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]));
+    const halves first = (halves)_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]) & 255;
+    const halves second = (halves)_mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]) & 255;
+    const __m256i mixed = _mm256_packus_epi16((__m256i)first, (__m256i)second);
     const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-    store_words(p, (words)_mm256_permutevar8x32_epi32(mixed, order) ^ flip * 0x01010101u);
+    store_words(p, (words)((bytes)_mm256_permutevar8x32_epi32(mixed, order) + (uint8_t)zero));
 #else
-    UNROLLED for (int i = 0; i < RUN_VECTORS; i++) store_bytes(p + i * LANES, v[i] ^ flip);
+    UNROLLED for (int i = 0; i < RUN_VECTORS; i++) store_bytes(p + i * LANES, v[i] + zero);
 #endif
 }
 

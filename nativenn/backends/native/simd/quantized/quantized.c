@@ -18,14 +18,12 @@
 const QuantizedKernels TABLE = {
     .input_bytes = {INPUT_BYTES(BFLOAT16), INPUT_BYTES(FLOAT16), INPUT_BYTES(INT8),
                     INPUT_BYTES(INT4), INPUT_BYTES(EXACT)},
-    .start_factors = {[INT8] = DOT_OFFSET - 128, [INT4] = -8, [EXACT] = DOT_OFFSET},
-#if BYTE_PAIRS
-    .tile = {bfloat16_tile, float16_tile, int8_tile, int4_tile, split_tile},
-    .stage = split_stage,
-    .split_rows = SPLIT_ROWS,
-#else
+    .exact_offset = DOT_OFFSET,
     .tile = {bfloat16_tile, float16_tile, int8_tile, int4_tile, exact_tile},
     .stage = stage,
+#if BYTE_PAIRS
+    .split_tile = split_tile,
+    .split_stage = split_stage,
 #endif
     .finish = finish,
     .join = join,

@@ -1,29 +1,27 @@
 /* From floats to bytes, and back. */
 
-/* Adding this rounds a small float to the nearest integer, with ties to even, in its last bits. */
-#define ROUNDER 0x1.8p23f
+/* Rounds a small float to the nearest integer, with ties to even. NaN gives a last byte of 0. */
 INLINE words nearest(vec v) {
 #if defined(X86) && VECTOR_BYTES == 64
     return (words)_mm512_cvtps_epi32(v);
 #elif defined(X86) && VECTOR_BYTES == 32
     return (words)_mm256_cvtps_epi32(v);
 #else
-    return (words)(v + ROUNDER) - (words)splat(ROUNDER);
+    const vec rounder = splat(0x1.8p23f); /* whose last bit is worth 1 */
+    return ((words)(v + rounder) - (words)rounder) & (words)(v == v);
 #endif
 }
 
-/* rint(v), with v held within two small limits. NaN gives 0. */
-INLINE words rounded_within(vec v, vec low, vec high) {
-    return nearest((vec)((mask)lesser(greater(v, low), high) & (v == v)));
+INLINE vec clipped(vec v, vec low, vec high) { return lesser(high, greater(low, v)); }
+INLINE int lowest_of(Element element) { return element == AS_INT8 ? -128 : 0; }
+
+/* rint(v), held so that with `zero` it is one of the 256 numbers from `lowest`. */
+INLINE words to_levels(vec v, int zero, int lowest) {
+    return nearest(clipped(v, splat(lowest - zero), splat(lowest + 255 - zero)));
 }
 
-/* rint(v) + zero, within int8. NaN gives `zero`. */
-INLINE words to_int8(vec v, int zero) {
-    return rounded_within(v, splat(-128 - zero), splat(127 - zero)) + zero;
-}
-
-/* Stores `count` bytes. The expression gives each vector as in EACH_VECTOR, as int8 before `flip`. */
-#define STORE_EACH_BYTE(to, count, flip, ...)                                                      \
+/* Stores `count` bytes. The expression gives each vector, as in EACH_VECTOR, without `zero`. */
+#define STORE_EACH_BYTE(to, count, zero, ...)                                                      \
     do {                                                                                           \
         ptrdiff_t done = 0;                                                                        \
         for (; done + BLOCK_TERMS <= (count); done += BLOCK_TERMS) {                               \
@@ -32,17 +30,13 @@ INLINE words to_int8(vec v, int zero) {
                 const ptrdiff_t i = done + j * LANES, n = LANES;                                   \
                 run[j] = __VA_ARGS__;                                                              \
             }                                                                                      \
-            store_byte_run((to) + done, run, flip);                                                \
+            store_byte_run((to) + done, run, zero);                                                \
         }                                                                                          \
         for (ptrdiff_t i = done; i < (count); i += LANES) {                                        \
             const ptrdiff_t n = MIN((count) - i, LANES);                                           \
-            store_n_bytes((to) + i, (__VA_ARGS__) ^ (flip), n);                                    \
+            store_n_bytes((to) + i, (__VA_ARGS__) + (zero), n);                                    \
         }                                                                                          \
     } while (0)
-
-/* A byte less this is an int8, which differs from it in just these bits. */
-INLINE int flip_of(Element element) { return element == AS_INT8 ? 0 : 128; }
-INLINE vec clipped(vec v, vec low, vec high) { return lesser(high, greater(low, v)); }
 
 /* Magnitudes are compared as integers, among which NaN is the largest. */
 INLINE mask magnitude(vec v) { return (mask)v & INT32_MAX; }
@@ -92,7 +86,14 @@ INLINE words round_block(char *to, const float *x, float inverse) {
     return sum;
 }
 
-INLINE void quantize_block(char *to, Block *block, const float *x, ptrdiff_t count, int factor) {
+/* With BYTE_PAIRS, int4's start is that of one int16. Its products add at most 15 * 8 * 127 to it,
+ * and it is at most 8 * 16 * 127. */
+INLINE words starts_of(words sums, WeightKind kind) {
+    if (kind == INT8) return sums * (uint32_t)(DOT_OFFSET - 128);
+    return -(8 * sums) & (BYTE_PAIRS ? 0xffff : UINT32_MAX);
+}
+
+INLINE void quantize_block(char *to, Block *block, const float *x, ptrdiff_t count, WeightKind kind) {
     const ptrdiff_t whole = count / BLOCK_TERMS * BLOCK_TERMS;
     float last[BLOCK_TERMS];
     mask top = {0};
@@ -105,7 +106,7 @@ INLINE void quantize_block(char *to, Block *block, const float *x, ptrdiff_t cou
     const float peak = at_least_smallest(top)[0], inverse = PEAK_LEVEL / peak;
     words sum = whole < count ? round_block(to + whole, last, inverse) : (words){0};
     for (ptrdiff_t i = 0; i < whole; i += BLOCK_TERMS) sum += round_block(to + i, x + i, inverse);
-    *block = (Block){peak / PEAK_LEVEL + (peak - peak), word_sum(sum) * factor};
+    *block = (Block){peak / PEAK_LEVEL + (peak - peak), starts_of(all_words(word_sum(sum)), kind)[0]};
 }
 
 /* Lane i of the result combines all lanes of v[i], which is cheaper than a fold for each. */
@@ -116,7 +117,7 @@ INLINE void quantize_block(char *to, Block *block, const float *x, ptrdiff_t cou
                  SHUFFLE(v[2 * j], v[2 * j + 1], EVERY_OTHER, 1))
 
 /* Up to LANES whole blocks, which share their folds and divisions. */
-INLINE void quantize_blocks(char *to, Block *blocks, const float *x, int count, int factor) {
+INLINE void quantize_blocks(char *to, Block *blocks, const float *x, int count, WeightKind kind) {
     mask each[LANES];
     UNROLLED for (int b = 0; b < LANES; b++)
         each[b] = b < count ? block_peaks(x + b * BLOCK_TERMS) : (mask){0};
@@ -130,28 +131,28 @@ INLINE void quantize_blocks(char *to, Block *blocks, const float *x, int count, 
         if (b < count) each[b] = (mask)round_block(to + b * BLOCK_TERMS, x + b * BLOCK_TERMS, inverse[b]);
     }
     FOLD_EACH(each, added);
-    const words sums = (words)each[0] * factor;
+    const words sums = starts_of((words)each[0], kind);
     for (int b = 0; b < count; b++) blocks[b] = (Block){scales[b], sums[b]};
 }
 
 static void quantize(char *to, Block *blocks, const float *x, ptrdiff_t count, int is_whole,
-                     int factor) {
+                     WeightKind kind) {
     while (!is_whole && count >= BLOCK_TERMS) {
         const int some = MIN(count / BLOCK_TERMS, LANES), terms = some * BLOCK_TERMS;
-        quantize_blocks(to, blocks, x, some, factor);
+        quantize_blocks(to, blocks, x, some, kind);
         to += terms, x += terms, count -= terms, blocks += some;
     }
-    if (count) quantize_block(to, blocks, x, count, factor);
+    if (count) quantize_block(to, blocks, x, count, kind);
 }
 
 INLINE words noting_nan(vec v, float scale, int zero, mask *spoiled) {
     *spoiled |= v != v;
-    return to_int8(v / scale, zero);
+    return to_levels(v / scale, zero, -128);
 }
 
 static int quantize_as(char *to, const float *x, ptrdiff_t count, float scale, int zero) {
     mask spoiled = {0};
-    STORE_EACH_BYTE(to, count, 0, noting_nan(load_n(x + i, n), scale, zero, &spoiled));
+    STORE_EACH_BYTE(to, count, zero, noting_nan(load_n(x + i, n), scale, zero, &spoiled));
     return any(spoiled);
 }
 
@@ -169,9 +170,9 @@ INLINE words stage_vector(char *to, words v, words sum) {
     return pair_dot(sum, SHORT_ONES, (words)(even + odd));
 }
 
-INLINE uint32_t stage(char *to, const char *x, ptrdiff_t count, Staging *staging) {
+static uint32_t stage(char *to, const char *x, ptrdiff_t count, int flip) {
     const int width = BYTE_DOT ? 1 : 2;
-    const words flips = all_words(staging->flip * 0x01010101u);
+    const words flips = all_words(flip * 0x01010101u);
     words sum = {0};
     ptrdiff_t i = 0;
     for (; i + VECTOR_BYTES <= count; i += VECTOR_BYTES)
@@ -204,10 +205,13 @@ static void span(float range[2], const float *x, ptrdiff_t count) {
     range[0] = least[0], range[1] = most[0];
 }
 
-INLINE vec meant(const Values *t, ptrdiff_t at, ptrdiff_t n) {
-    if (t->element == AS_FLOAT) return load_n((const float *)t->data + at, n);
-    const int shift = 128 - flip_of(t->element);
+INLINE vec meant_by_bytes(const Values *t, ptrdiff_t at, ptrdiff_t n) {
+    const int shift = -lowest_of(t->element);
     return to_float((load_n_bytes(t->data + at, n) ^ shift) - (t->zero + shift)) * t->scale;
+}
+
+INLINE vec meant(const Values *t, ptrdiff_t at, ptrdiff_t n) {
+    return t->element == AS_FLOAT ? load_n((const float *)t->data + at, n) : meant_by_bytes(t, at, n);
 }
 
 INLINE vec clipped_sum(const Values *a, const Values *b, float low, float high, ptrdiff_t at,
@@ -216,13 +220,25 @@ INLINE vec clipped_sum(const Values *a, const Values *b, float low, float high, 
     return clipped(b->data ? first + meant(b, at, n) : first, splat(low), splat(high));
 }
 
+/* A residual block's sum. Division keeps the order, so the clip can follow it. */
+INLINE void add_bytes(Values out, Values a, Values b, float low, float high, ptrdiff_t start,
+                      ptrdiff_t count) {
+    const int lowest = lowest_of(out.element) - out.zero;
+    const vec least = clipped(splat(low / out.scale), splat(lowest), splat(lowest + 255));
+    const vec most = clipped(splat(high / out.scale), splat(lowest), splat(lowest + 255));
+#define QUOTIENT ((meant_by_bytes(&a, start + i, n) + meant_by_bytes(&b, start + i, n)) / out.scale)
+    STORE_EACH_BYTE(out.data + start, count, out.zero, nearest(clipped(QUOTIENT, least, most)));
+}
+
 static void requantize(const Values *result, const Values *first, const Values *second, float low,
                        float high, ptrdiff_t start, ptrdiff_t count) {
     const Values out = *result, a = *first, b = *second;
-    const int flip = flip_of(out.element);
+    const int lowest = lowest_of(out.element);
 #define SUM clipped_sum(&a, &b, low, high, start + i, n)
     if (out.element == AS_FLOAT) EACH_VECTOR(count, store_n((float *)out.data + start + i, SUM, n));
-    else STORE_EACH_BYTE(out.data + start, count, flip, to_int8(SUM / out.scale, out.zero - flip));
+    else if (a.element != AS_FLOAT && b.element != AS_FLOAT && out.scale > 0 && out.scale < INFINITY)
+        add_bytes(out, a, b, low, high, start, count);
+    else STORE_EACH_BYTE(out.data + start, count, out.zero, to_levels(SUM / out.scale, out.zero, lowest));
 }
 
 /* A filter's lanes are first collected, a block at a time, and then widened as vectors. */

@@ -5,7 +5,7 @@
  * Networks' inputs lie so near their zero point that this nearly always holds. Any other eight
  * are split: their last three bits stay in the row, and the others become an Overflow. */
 
-enum { SPLIT_ROWS = 4, KEPT_BITS = 3, EIGHTS = 32 };
+enum { KEPT_BITS = 3, EIGHTS = 32 };
 static const words OVERFLOW_FACTORS = {EACH_LANE(SAME, 0x00010001 << KEPT_BITS)};
 
 /* Stores a vector of unsigned inputs less their centre. Returns two set bits for each eight that
@@ -35,11 +35,11 @@ INLINE void split_eight(char *row, Overflow *overflow, int centre) {
     memcpy(overflow->inputs, &high, 8);
 }
 
-static uint32_t split_stage(char *to, const char *x, ptrdiff_t count, Staging *staging) {
-    const int centre = staging->centre + 128, row = staging->row;
-    const words flips = all_words((staging->flip ^ 128) * 0x01010101u);
+static uint32_t split_stage(char *to, const char *x, ptrdiff_t count, int flip, Splitting *splitting) {
+    const int centre = splitting->centre + 128, row = splitting->row;
+    const words flips = all_words((flip ^ 128) * 0x01010101u);
     const words centres = all_words(centre * 0x01010101u);
-    Overflow *next = staging->overflows;
+    Overflow *next = splitting->overflows;
     words sum = {0};
     for (ptrdiff_t first = 0; first < count; first += 8 * EIGHTS) {
         const ptrdiff_t end = MIN(count, first + 8 * EIGHTS);
@@ -57,16 +57,17 @@ static uint32_t split_stage(char *to, const char *x, ptrdiff_t count, Staging *s
             split_eight(to + 4 * (ptrdiff_t)next->step, next, centre);
         }
     }
-    staging->overflows = next;
+    splitting->overflows = next;
     return word_sum(sum);
 }
 
 INLINE void split_steps(words held[][MOST_VECTORS], const char *x, ptrdiff_t x_stride, const char *w,
-                        ptrdiff_t second, ptrdiff_t panel_bytes, int rows, int vectors) {
+                        ptrdiff_t second, ptrdiff_t w_stride, int rows, int vectors) {
     words weights[MOST_VECTORS][2];
     UNROLLED for (int v = 0; v < vectors; v++) {
-        const char *p = w + v / PANEL_VECTORS * panel_bytes + v % PANEL_VECTORS * VECTOR_BYTES;
-        if (rows == 1) __builtin_prefetch((const void *)((uintptr_t)p + STREAM_AHEAD + v % 2 * 32));
+        const char *p = w + v / PANEL_VECTORS * w_stride + v % PANEL_VECTORS * VECTOR_BYTES;
+        if (rows == 1 && v % PANEL_VECTORS == 0) UNROLLED for (int step = 0; step < 2; step++)
+            __builtin_prefetch((const void *)((uintptr_t)p + STREAM_AHEAD + step * STEP_BYTES));
         weights[v][0] = load_words(p), weights[v][1] = load_words(p + second);
     }
     UNROLLED for (int r = 0; r < rows; r++) {
@@ -77,9 +78,9 @@ INLINE void split_steps(words held[][MOST_VECTORS], const char *x, ptrdiff_t x_s
 }
 
 /* An odd last step is paired with itself, and with inputs of zero. */
-INLINE void split_part(const ByteTile *t, ptrdiff_t column, int rows, int vectors) {
-    const ptrdiff_t x_stride = t->x_stride, panel_bytes = t->panel_bytes;
-    const char *x = t->x, *w = t->w + column / PANEL_FILTERS * panel_bytes;
+INLINE void split_part(const ByteTile *t, ptrdiff_t column, ptrdiff_t apart, int rows, int vectors) {
+    const ptrdiff_t x_stride = t->x_stride, w_stride = apart * t->panel_bytes;
+    const char *x = t->x, *w = t->w + column / PANEL_FILTERS * t->panel_bytes;
     const char *end = w + t->steps / 2 * 2 * STEP_BYTES;
     uintptr_t ahead = share_ahead(t, column);
     float *sums = (float *)t->sums + column;
@@ -89,19 +90,10 @@ INLINE void split_part(const ByteTile *t, ptrdiff_t column, int rows, int vector
         if (rows > 1) UNROLLED for (int line = 0; line < 2 * vectors * LANES; line += 64)
             __builtin_prefetch((const void *)(ahead + line), 0, 2);
         ahead += 2 * vectors * LANES;
-        split_steps(held, x, x_stride, w, STEP_BYTES, panel_bytes, rows, vectors);
+        split_steps(held, x, x_stride, w, STEP_BYTES, w_stride, rows, vectors);
     }
-    if (t->steps % 2) split_steps(held, x, x_stride, w, 0, panel_bytes, rows, vectors);
+    if (t->steps % 2) split_steps(held, x, x_stride, w, 0, w_stride, rows, vectors);
     EACH_SUM store_words(SUM_AT, held[r][v]);
-}
-
-INLINE void split_rows(const ByteTile *t, int rows) {
-    const int most = rows == 1 ? MOST_VECTORS : TILE_VECTORS;
-    ptrdiff_t column = 0;
-    for (; t->columns - column > (most - PANEL_VECTORS) * LANES; column += most * LANES)
-        split_part(t, column, rows, most);
-    if (most > PANEL_VECTORS)
-        for (; column < t->columns; column += PANEL_FILTERS) split_part(t, column, rows, PANEL_VECTORS);
 }
 
 INLINE void add_overflows(const ByteTile *t, ptrdiff_t panels) {
@@ -113,7 +105,7 @@ INLINE void add_overflows(const ByteTile *t, ptrdiff_t panels) {
         const ptrdiff_t second = o->step + 1 < steps ? STEP_BYTES : 0;
         const char *w = first + (ptrdiff_t)o->step * STEP_BYTES;
         float *sums = all_sums + o->row * BYTE_TILE_COLUMNS;
-        for (int panel = 0; panel < panels; panel++, w += panel_bytes)
+        _Pragma("GCC unroll 4") for (int panel = 0; panel < panels; panel++, w += panel_bytes)
             UNROLLED for (int v = 0; v < PANEL_VECTORS; v++, sums += LANES) {
                 const char *p = w + v * VECTOR_BYTES;
                 const words weights[2] = {load_words(p), load_words(p + second)};
@@ -124,10 +116,11 @@ INLINE void add_overflows(const ByteTile *t, ptrdiff_t panels) {
 
 static void split_tile(const ByteTile *t) {
     switch (t->rows) {
-    case 1: split_rows(t, 1); break;
-    case 2: split_rows(t, 2); break;
-    case 3: split_rows(t, 3); break;
-    default: split_rows(t, SPLIT_ROWS);
+    case 1: EACH_PART(split_part, t, 1, MOST_VECTORS); break;
+    case 2: EACH_PART(split_part, t, 2, TILE_VECTORS); break;
+    case 3: EACH_PART(split_part, t, 3, TILE_VECTORS); break;
+    default: EACH_PART(split_part, t, SPLIT_ROWS, TILE_VECTORS);
     }
-    add_overflows(t, (t->columns + PANEL_FILTERS - 1) / PANEL_FILTERS);
+    if (t->columns == BYTE_TILE_COLUMNS) add_overflows(t, BYTE_TILE_COLUMNS / PANEL_FILTERS);
+    else add_overflows(t, (t->columns + PANEL_FILTERS - 1) / PANEL_FILTERS);
 }

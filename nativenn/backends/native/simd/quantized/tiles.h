@@ -9,7 +9,7 @@ enum { MOST_VECTORS = 4, PANEL_VECTORS = PANEL_FILTERS / LANES, STEP_BYTES = 4 *
 enum { STREAM_AHEAD = 1024 };
 
 #define IS_FLOAT(kind) ((kind) == BFLOAT16 || (kind) == FLOAT16)
-#define IS_WIDENED(kind) (!IS_FLOAT(kind) && !BYTE_DOT && !BYTE_PAIRS)
+#define IS_WIDENED(kind) (!IS_FLOAT(kind) && !BYTE_DOT && (!BYTE_PAIRS || (kind) == EXACT))
 
 INLINE words weights_of(const char *p, int pass, WeightKind kind) {
     if (kind == BFLOAT16) return load_halves(p) << 16;
@@ -28,39 +28,49 @@ INLINE words accumulate(words sum, words w, words x, WeightKind kind) {
     return kind == INT4 ? nibble_dot(sum, w, x) : wide_pairs(sum, w, x, &SHORT_ONES);
 }
 
+INLINE vec block_sum(words held, WeightKind kind) {
+    held = in_turn(held);
+    return to_float(kind == INT4 && BYTE_PAIRS ? add_halves(held) : held);
+}
+
 /* The columns of a tile share out the panel that it fetches ahead. This is a number, since it may
  * pass the end of the weights. */
 INLINE uintptr_t share_ahead(const ByteTile *t, ptrdiff_t column) {
     return (uintptr_t)t->ahead + (size_t)(column * t->panel_bytes) / BYTE_TILE_COLUMNS;
 }
 
-INLINE void tile_part(const ByteTile *t, ptrdiff_t column, int rows, int vectors, WeightKind kind) {
+/* A part is some vectors of columns from `column`, in panels that lie `apart` from each other. */
+#define EACH_SUM UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
+#define SUM_AT                                                                                     \
+    (sums + r * BYTE_TILE_COLUMNS + v / PANEL_VECTORS * apart * PANEL_FILTERS + v % PANEL_VECTORS * LANES)
+
+INLINE void tile_part(const ByteTile *t, ptrdiff_t column, ptrdiff_t apart, int rows, int vectors,
+                      WeightKind kind) {
     const int lane_bytes = IS_FLOAT(kind) ? 2 : 4, step_bytes = lane_bytes * PANEL_FILTERS;
     const int passes = (kind == INT4 ? 2 : 1) * (IS_WIDENED(kind) ? 2 : 1);
-    const bool has_blocks = kind == INT8 || kind == INT4, in_shorts = kind == INT4 && BYTE_PAIRS;
+    const bool has_blocks = kind == INT8 || kind == INT4;
     const ptrdiff_t panel = column / PANEL_FILTERS, lane = column % PANEL_FILTERS;
-    const ptrdiff_t x_stride = t->x_stride, panel_bytes = t->panel_bytes;
-    const ptrdiff_t per_row = t->blocks_per_row;
-    const char *x = t->x, *w = t->w + panel * panel_bytes + lane * lane_bytes;
+    const ptrdiff_t x_stride = t->x_stride, w_stride = apart * t->panel_bytes;
+    const ptrdiff_t per_row = t->blocks_per_row, scale_stride = apart * per_row * PANEL_FILTERS;
+    const ptrdiff_t block_steps = kind == INT4 ? BLOCK_TERMS / 8 : t->block_steps;
+    const char *x = t->x, *w = t->w + panel * t->panel_bytes + lane * lane_bytes;
     uintptr_t ahead = share_ahead(t, column);
     const Block *block = t->blocks;
     const float *scales = t->scales ? t->scales + panel * per_row * PANEL_FILTERS + lane : NULL;
     float *sums = (float *)t->sums + column;
-#define EACH_SUM UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
-#define SUM_AT (sums + r * BYTE_TILE_COLUMNS + v * LANES)
     if (kind != EXACT || !t->steps) EACH_SUM store(SUM_AT, (vec){0});
 
-    for (ptrdiff_t left = t->steps; left > 0; left -= t->block_steps) {
+    for (ptrdiff_t left = t->steps; left > 0; left -= block_steps) {
         words held[BYTE_TILE_ROWS][MOST_VECTORS];
-        EACH_SUM held[r][v] = all_words(has_blocks && !in_shorts ? block[r * per_row].sum : 0);
-        const char *end = w + MIN(left, t->block_steps) * step_bytes;
+        EACH_SUM held[r][v] = all_words(has_blocks ? block[r * per_row].sum : 0);
+        const char *end = w + (has_blocks ? block_steps : MIN(left, block_steps)) * step_bytes;
         do {
             if (rows > 2) __builtin_prefetch((const void *)ahead, 0, 2);
             ahead += step_bytes * vectors * LANES / BYTE_TILE_COLUMNS;
             UNROLLED for (int pass = 0; pass < passes; pass++) {
                 words weights[MOST_VECTORS];
                 UNROLLED for (int v = 0; v < vectors; v++) {
-                    const char *p = w + v / PANEL_VECTORS * panel_bytes;
+                    const char *p = w + v / PANEL_VECTORS * w_stride;
                     if (rows <= 2 && !pass && v % PANEL_VECTORS == 0)
                         __builtin_prefetch((const void *)((uintptr_t)p + STREAM_AHEAD));
                     if (rows > 2 && pass) p = hidden(p); /* loading again saves a register */
@@ -75,18 +85,16 @@ INLINE void tile_part(const ByteTile *t, ptrdiff_t column, int rows, int vectors
             x += 4 * passes, w += step_bytes;
         } while (w != end);
 
-        if (in_shorts) EACH_SUM {
-            const words start = all_words(block[r * per_row].sum);
-            held[r][v] = pair_dot(start, held[r][v], SHORT_ONES);
-        }
         if (kind == EXACT) EACH_SUM store_words(SUM_AT, held[r][v]);
         else if (IS_FLOAT(kind)) EACH_SUM store(SUM_AT, (vec)in_turn(held[r][v]) + load(SUM_AT));
         else if (scales) {
             UNROLLED for (int r = 0; r < rows; r++) {
                 const vec scale = splat(block[r * per_row].scale);
                 UNROLLED for (int v = 0; v < vectors; v++) {
-                    const float *panel_scales = scales + v / PANEL_VECTORS * per_row * PANEL_FILTERS;
-                    const vec part = to_float(in_turn(held[r][v])) * scale;
+                    const float *panel_scales = scales + v / PANEL_VECTORS * scale_stride;
+                    if (!r && v % PANEL_VECTORS == 0)
+                        __builtin_prefetch((const void *)((uintptr_t)panel_scales + STREAM_AHEAD / 4));
+                    const vec part = block_sum(held[r][v], kind) * scale;
                     const vec own = load(panel_scales + v % PANEL_VECTORS * LANES);
                     store(SUM_AT, multiply_add(part, own, load(SUM_AT)));
                 }
@@ -95,7 +103,7 @@ INLINE void tile_part(const ByteTile *t, ptrdiff_t column, int rows, int vectors
         } else UNROLLED for (int r = 0; r < rows; r++) {
             const vec scale = splat(block[r * per_row].scale);
             UNROLLED for (int v = 0; v < vectors; v++) {
-                const vec part = to_float(in_turn(held[r][v]));
+                const vec part = block_sum(held[r][v], kind);
                 store(SUM_AT, multiply_add(part, scale, load(SUM_AT)));
             }
         }
@@ -104,14 +112,23 @@ INLINE void tile_part(const ByteTile *t, ptrdiff_t column, int rows, int vectors
     }
 }
 
+/* Runs `part` on `most` vectors at a time, and on single panels for the rest. One row's parts take
+ * panels from far apart, so that the weights come in several long streams, as memory likes best. */
+#define EACH_PART(part, t, rows, most, ...)                                                        \
+    do {                                                                                           \
+        const ptrdiff_t width = (most) * LANES, step = (rows) == 1 ? PANEL_FILTERS : width;        \
+        const ptrdiff_t parts = (t->columns + MIN(width, PANEL_FILTERS) - 1) / width;              \
+        for (ptrdiff_t i = 0; i < parts; i++)                                                      \
+            part(t, i * step, (rows) == 1 ? parts : 1, rows, most, ##__VA_ARGS__);                 \
+        if (width > PANEL_FILTERS)                                                                 \
+            for (ptrdiff_t at = parts * width; at < t->columns; at += PANEL_FILTERS)               \
+                part(t, at, 1, rows, PANEL_VECTORS, ##__VA_ARGS__);                                \
+    } while (0)
+
 /* One or two rows leave registers for more columns, which they need to hide their latency. */
 INLINE void tile_of(const ByteTile *t, int rows, WeightKind kind) {
-    const int most = rows <= 2 ? MOST_VECTORS : TILE_VECTORS, fewest = MIN(PANEL_VECTORS, most);
-    ptrdiff_t column = 0;
-    for (; t->columns - column > (most - fewest) * LANES; column += most * LANES)
-        tile_part(t, column, rows, most, kind);
-    if (fewest < most)
-        for (; column < t->columns; column += fewest * LANES) tile_part(t, column, rows, fewest, kind);
+    const int most = rows <= 2 ? MOST_VECTORS : TILE_VECTORS;
+    EACH_PART(tile_part, t, rows, most, kind);
 }
 
 #define TILE(name, kind)                                                                           \
@@ -129,12 +146,10 @@ TILE(bfloat16_tile, BFLOAT16)
 TILE(float16_tile, FLOAT16)
 TILE(int8_tile, INT8)
 TILE(int4_tile, INT4)
-#if !BYTE_PAIRS
 TILE(exact_tile, EXACT)
-#endif
 
 INLINE words exact_sums(const Ending *e, const float *sums, Block row, ptrdiff_t i) {
-    return load_words(sums + i) + load_words(e->factors + i) * row.sum + load_words(e->constants + i);
+    return load_words(e->factors + i) * row.sum + (load_words(e->constants + i) + load_words(sums + i));
 }
 
 INLINE vec scaled(const Ending *e, const float *sums, const float *residual, Block row, ptrdiff_t i,
@@ -147,7 +162,7 @@ INLINE vec scaled(const Ending *e, const float *sums, const float *residual, Blo
 INLINE void finish_rows(const ByteTile *t, const Ending *restrict e, bool is_exact, Element element) {
     const ptrdiff_t size = element == AS_UINT8 ? 1 : 4, columns = t->columns, rows = t->rows;
     const vec low = splat(e->low), high = splat(e->high);
-    const int flip = flip_of(e->element), zero = e->out_zero - flip;
+    const int zero = e->out_zero;
     for (ptrdiff_t r = 0; r < rows; r++) {
         const float *sums = (const float *)t->sums + r * BYTE_TILE_COLUMNS;
         const float *residual = e->residual ? e->residual + r * e->stride : NULL;
@@ -162,8 +177,11 @@ INLINE void finish_rows(const ByteTile *t, const Ending *restrict e, bool is_exa
         }
 #define SCALED(n) scaled(e, sums, residual, row, i, n, is_exact)
 #define STORE_FLOATS(n) store_n((float *)out + i, clipped(SCALED(n), low, high), n)
-        if (element == AS_UINT8)
-            STORE_EACH_BYTE(out, columns, flip, rounded_within(SCALED(n), low, high) + zero);
+#define STORE_BYTES(count) STORE_EACH_BYTE(out, count, zero, nearest(clipped(SCALED(n), low, high)))
+        e = hidden(e); /* or the compiler would copy the columns' numbers to the stack */
+        if (element == AS_UINT8 && columns == BYTE_TILE_COLUMNS && !residual)
+            STORE_BYTES(BYTE_TILE_COLUMNS);
+        else if (element == AS_UINT8) STORE_BYTES(columns);
         else if (element == AS_INT32)
             EACH_VECTOR(columns, store_n((float *)out + i, (vec)exact_sums(e, sums, row, i), n));
         else if (is_exact && row.scale != row.scale)
