@@ -1,6 +1,8 @@
 """`text.Embedder` beside sentence-transformers, from strings to vectors."""
 
 import re
+import time
+import timeit
 from functools import partial
 from pydoc_data.topics import topics
 
@@ -9,13 +11,11 @@ import numpy as np
 from benchmarks.race import assert_agree, paired_ratio
 from benchmarks.report import Figure
 from nativenn import get_backend, text
-from nativenn.bench import measure
+from nativenn.bench import Timing, measure
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 # The peer sorts its texts by length too. Small batches spare it padding, and its default is 32.
 PEER_BATCHES = (12, 32)
-# A turn takes seconds, so these rounds are enough.
-MOST_ROUNDS = 2
 LOWEST_COSINE = 0.995
 
 
@@ -24,6 +24,16 @@ def sentences(count):
     prose = " ".join(" ".join(topics.values()).split())
     found = sorted(set(re.findall(r"(?<=\. )[A-Z][^.]{15,400}\.(?= )", prose)))
     return np.random.default_rng(0).choice(found, count, replace=False).tolist()
+
+
+def long_calls(sides, rounds):
+    """As `measure`, for calls of several seconds: one a turn, in at most three rounds."""
+    times = {name: [] for name in sides}
+    for _ in range(min(rounds, 3)):
+        for name, call in sides.items():
+            time.sleep(0.15)  # The last side's threads spin for a while.
+            times[name].append(timeit.timeit(call, number=1))
+    return {name: Timing(tuple(each)) for name, each in times.items()}
 
 
 def figures(rounds):
@@ -40,7 +50,7 @@ def figures(rounds):
         assert (ours["int8"].encode(texts) * wanted).sum(1).min() > LOWEST_COSINE
         sides = {name: partial(embedder.encode, texts) for name, embedder in ours.items()}
         peers = {f"{size}": partial(peer.encode, texts, batch_size=size) for size in PEER_BATCHES}
-        timings = measure(sides | peers, rounds=min(rounds, MOST_ROUNDS) if count > 99 else rounds)
+        timings = (long_calls if count == 1000 else measure)(sides | peers, rounds=rounds)
         for name in ours:
             ratio = min(paired_ratio(timings[side], timings[name]) for side in peers)
             title = f"MiniLM in {name} on {count:,} of the sentences, against sentence-transformers"

@@ -1,12 +1,11 @@
 """Ready-made networks. Each but `from_pretrained` also takes `nn.Model`'s keywords."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nativenn import nn
 from nativenn._arguments import Shape
 from nativenn.models._decoder import Decoder
 from nativenn.models._mobilenet import mobilenet_v2
-from nativenn.models._pretrained.load import from_pretrained
 from nativenn.models._resnet import resnet18, resnet50
 from nativenn.nn._layers.gpt import GPT
 
@@ -21,6 +20,18 @@ __all__ = [
     "resnet50",
     "small_cnn",
 ]
+
+if TYPE_CHECKING:
+    from nativenn.models._pretrained.load import from_pretrained
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import the families of text models on first use, so that other programs start sooner."""
+        if name != "from_pretrained":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from nativenn.models._pretrained.load import from_pretrained
+
+        return from_pretrained
 
 
 def mlp(num_classes: int = 10, *, input_shape: Shape = (1, 28, 28), **options: Any) -> nn.Model:

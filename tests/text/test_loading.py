@@ -78,6 +78,9 @@ def test_a_tied_table_under_either_name_or_one_that_is_not_tied(tmp_path):
     wanted = models.from_pretrained(tmp_path).predict(IDS)["logits"]
     rename(tmp_path, lambda name: name.replace("model.embed_tokens", "lm_head"))
     assert_exact(models.from_pretrained(tmp_path).predict(IDS)["logits"], wanted)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=False)
+    with pytest.raises(ValueError, match=r"lack 'model\.embed_tokens\.weight'"):
+        models.from_pretrained(tmp_path)
 
 
 def test_a_config_with_a_byte_order_mark(tmp_path):
@@ -206,7 +209,8 @@ def test_a_checkpoint_opens_without_other_packages(tmp_path):
     model = models.from_pretrained(tmp_path, weights="int8")
     model.save(tmp_path / "saved.safetensors")
     code = (
-        "import sys; from nativenn import nn, text; model = nn.load('saved.safetensors');"
+        "import sys; from nativenn import nn; model = nn.load('saved.safetensors');"
+        "from nativenn import text;"
         "print(text.Generator(model).generate_ids([5, 6], max_tokens=1));"
         "assert not {'torch', 'transformers', 'huggingface_hub', 'jinja2'} & set(sys.modules)"
     )

@@ -36,6 +36,10 @@ class Config:
         value = self._values.get(name)
         return default if value is None else value
 
+    def is_null(self, name: str) -> bool:
+        """Say whether a setting is turned off by null, and not just absent."""
+        return name in self._values and self._values[name] is None
+
     def _checked(self, check: Callable[..., Any], name: str, default: Any, *rules: Any) -> Any:
         value = self.get(name, default)
         if value is None:

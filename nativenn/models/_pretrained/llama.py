@@ -88,8 +88,8 @@ def _windows(settings: Config, depth: int) -> list[int | None]:
     if settings.get("model_type") == "llama":
         return [None] * depth
     window = None
-    if settings.flag("use_sliding_window", False) and settings.get("sliding_window") is not None:
-        window = settings.count("sliding_window")
+    if settings.flag("use_sliding_window", False) and not settings.is_null("sliding_window"):
+        window = settings.count("sliding_window", 4096)
     kinds = settings.get("layer_types")
     if kinds is None:
         first = settings.count("max_window_layers", 28, low=0)

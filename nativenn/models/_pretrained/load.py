@@ -26,7 +26,7 @@ from nativenn.nn._layers.tree import layer_tree
 from nativenn.nn._model.quantize import assemble
 
 _OP = "from_pretrained"
-WEIGHTS = ("float32", "bfloat16", "float16", "int8", "int4")
+_WEIGHTS = ("float32", "bfloat16", "float16", "int8", "int4")
 _HALVES = {"BF16": "bfloat16", "F16": "float16"}
 _HEADS = {"next_token": CausalLM, "classes": SequenceClassifier, "tokens": TokenClassifier}
 # How an architecture's name ends. The heads that only serve to pretrain an encoder are dropped.
@@ -59,7 +59,7 @@ def from_pretrained(
     ``"tokens"``, ``"next_token"`` or ``"none"``. A head for classes or tokens that the folder
     lacks has ``num_labels`` outputs, and starts at random, as ``seed`` decides.
     """
-    choice(_OP, "weights", weights, (None, *WEIGHTS))
+    choice(_OP, "weights", weights, (None, *_WEIGHTS))
     choice(_OP, "head", head, (None, *_HEADS, "none"))
     seed = seed_of(_OP, seed)
     folder = Folder(_OP, name_or_folder, revision)
@@ -81,15 +81,16 @@ def from_pretrained(
             is_new = True
             config |= {"id2label": None, "label2id": None, "num_labels": num_labels}
     network: Any = _HEADS.get(str(head), family)
-    network(config=config)  # Settings are refused before any weights are downloaded.
+    # This refuses any settings before weights are downloaded.
+    unfilled = network(config=config)
 
     files = packed_files(folder.text_files())
     with folder.weights() as found:
         tensors = _Tensors(found, family.prefix)
         if head == "none":
             config["add_pooling_layer"] = "pooler.dense.weight" in tensors
-        if head == "next_token" and issubclass(family, CausalBody):
-            config |= tensors.tying(f"{family.table_name}.weight")
+        if head == "next_token" and issubclass(family, CausalBody) and unfilled.lm_head is None:
+            config["tie_word_embeddings"] = tensors.tie(f"{family.table_name}.weight")
         module = network(config=config, files=files)
         drawn = _new_head(module, tensors, seed) if is_new else {}
         skip = set(drawn)
@@ -154,16 +155,15 @@ class _Tensors:
         half = next((kind for kind in _HALVES if kind in kinds.values()), "")
         return _HALVES.get(half), {name for name, kind in kinds.items() if kind != half}
 
-    def tying(self, table: str) -> dict[str, bool]:
-        """Return the setting that unties the last layer, if it differs from the embedding."""
+    def tie(self, table: str) -> bool:
+        """Let the embedding serve as the last layer, unless the folder holds one that differs."""
         last = "lm_head.weight"
         if last not in self:
-            return {}
+            return True
         if table not in self:  # A file holds a shared tensor once, under either of its names.
             self._stored_names[table] = last
         pieces = (file.pieces(stored) for file, stored in map(self._place, (table, last)))
-        is_equal = all(bytes(a) == bytes(b) for a, b in zip(*pieces, strict=False))
-        return {} if is_equal else {"tie_word_embeddings": False}
+        return all(bytes(a) == bytes(b) for a, b in zip(*pieces, strict=False))
 
 
 def _new_head(module: WithHead, tensors: _Tensors, seed: int) -> dict[str, NDArray[Any]]:

@@ -29,7 +29,7 @@ _TEXT_BODIES = ("BertModel", "DistilBertModel", "GPT2Model", "LlamaModel", "Robe
 _TEXT_HEADS = ("CausalLM", "SequenceClassifier", "TokenClassifier")
 _PACKAGES = {
     "OnnxGraph": "nativenn.onnx",
-    **dict.fromkeys((*_TEXT_BODIES, *_TEXT_HEADS), "nativenn.models"),
+    **dict.fromkeys((*_TEXT_BODIES, *_TEXT_HEADS), "nativenn.models._pretrained.heads"),
 }
 
 
