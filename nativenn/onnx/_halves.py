@@ -13,21 +13,32 @@ _ONE_TYPED_RESULT = ("Dropout", "LayerNormalization", "MaxPool", "TopK")
 
 
 def with_explicit_casts(description: Description) -> Description:
-    """Write each `CastLike` to half precision as a `Cast`, since a trace sees only float32."""
-    if not any(node.op == "CastLike" for node in walk(description.nodes)):
+    """Write each `CastLike` to half precision as a `Cast`, since a trace sees only float32.
+
+    A cast to the type that a value has in the file changes nothing there, so it does not round.
+    """
+    if not any(map(_may_round, walk(description.nodes))):
         return description
     halves = _half_types(description)
 
     def explicit(node: Node) -> list[Node]:
-        if node.op != "CastLike" or node.inputs[1] not in halves:
+        if not _may_round(node):
             return [node]
-        to = CODES[halves[node.inputs[1]]]
-        return [node._replace(op="Cast", inputs=node.inputs[:1], attributes={"to": to})]
+        kind = TYPES[node.attributes["to"]] if node.op == "Cast" else halves.get(node.inputs[1])
+        if kind is None:
+            return [node]
+        if halves.get(node.inputs[0]) == kind:
+            return [node._replace(op="Identity", inputs=node.inputs[:1], attributes={})]
+        return [node._replace(op="Cast", inputs=node.inputs[:1], attributes={"to": CODES[kind]})]
 
     # What served only as an example of the type is no longer needed.
     outputs = [port.name for port in description.outputs]
     nodes = rewritten(description.nodes, explicit)
     return replace(description, nodes=ordered(nodes, outputs, description.sources()).nodes)
+
+
+def _may_round(node: Node) -> bool:
+    return node.op == "CastLike" or (node.op == "Cast" and TYPES[node.attributes["to"]] in HALVES)
 
 
 def _half_types(description: Description) -> dict[str, str]:
@@ -49,7 +60,8 @@ def _result_types(node: Node, halves: dict[str, str]) -> list[str | None]:
         return [halves.get(name) for name in node.attributes["then_branch"].outputs]
     if node.op == "ConstantOfShape":
         return list(node.attributes.get("value", ())[:1])
-    code = node.attributes.get("to") or node.attributes.get("dtype")
+    attributes = node.attributes
+    code = attributes.get("to") or attributes.get("dtype") or attributes.get("output_dtype")
     if code:
         return [TYPES[code]]
     dtype = halves.get(node.inputs[_TYPED_BY.get(node.op, 0)]) if node.inputs else None

@@ -74,7 +74,7 @@ def _fused_matmul(
 def _fused_gemm(add: _Parts, *inputs: str, activation: str, **attributes: Any) -> str:
     keys = [key for key in attributes if key.startswith("activation_")]
     settings = {key.removeprefix("activation_"): attributes.pop(key) for key in keys}
-    return add(activation, add("Gemm", *inputs, **attributes), **settings)
+    return add(str(activation), add("Gemm", *inputs, **attributes), **settings)
 
 
 def _fused_conv(
@@ -91,7 +91,7 @@ def _fused_conv(
     y = add.plus(add("Conv", x, w, bias, **window), residual)
     if activation == "Clip":
         return add("Clip", y, *(add.number(limit, x) for limit in activation_params))
-    return add(activation, y, **dict(zip(("alpha", "beta"), activation_params, strict=False)))
+    return add(str(activation), y, **dict(zip(("alpha", "beta"), activation_params, strict=False)))
 
 
 def _quick_gelu(add: _Parts, x: str, *, alpha: float = 1.702) -> str:

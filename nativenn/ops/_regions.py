@@ -15,7 +15,7 @@ from nativenn.ops._indexing import positions
 from nativenn.traits.window import PerAxis
 
 _MOST_SAMPLES = 1024
-_REGIONS_AT_ONCE = 128  # whose weights are made together
+_WEIGHTS_AT_ONCE = 2**20  # of the regions that are prepared together
 
 
 class _Sampling(NamedTuple):
@@ -78,8 +78,9 @@ def _regions(
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any], NDArray[Any]]]:
     """Yield a view of the pixels that each region reads, and their weights along each axis."""
     corners = boxes * x.dtype.type(sampling.scale) - x.dtype.type(0.5 * sampling.aligned)
-    for first in range(0, len(boxes), _REGIONS_AT_ONCE):
-        part = slice(first, first + _REGIONS_AT_ONCE)
+    count = 1 + _WEIGHTS_AT_ONCE // (max(sampling.size) * max(*x.shape[1:3], sampling.ratio))
+    for first in range(0, len(boxes), count):
+        part = slice(first, first + count)
         left, top, right, bottom = corners[part].T
         vertical = _weights(top, bottom, sampling.size[0], x.shape[1], sampling)
         horizontal = _weights(left, right, sampling.size[1], x.shape[2], sampling)

@@ -23,8 +23,9 @@ def every_case():
 
 @pytest.fixture(scope="module")
 def cases(every_case):
-    """An expanded case repeats another with simpler operators, and takes far longer."""
-    return [case for case in every_case if is_ordinary(case) and "_expanded" not in case.name]
+    """An expanded case repeats another with simpler operators, so only the delicate ones run."""
+    left_out = re.compile(r"(?!.*(logsoftmax_small|causal_fp16)).*_expanded")
+    return [case for case in every_case if is_ordinary(case) and not left_out.match(case.name)]
 
 
 def operators_in(graph):
@@ -45,7 +46,7 @@ def test_each_case_passes_or_is_refused_by_name(cases, backend):
             assert not set(operators_in(case.model.graph)).isdisjoint(re.findall(r"\w+", message))
         else:
             assert outcome == "passed" or (outcome == "random" and is_random(case)), message
-    assert outcomes["passed"] > 0.75 * len(cases)
+    assert outcomes["passed"] > 0.9 * len(cases)
 
 
 def test_the_cases_of_sequences_and_optionals_pass(every_case):

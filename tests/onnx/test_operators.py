@@ -257,3 +257,51 @@ def test_half_weights_are_widened_and_a_cast_to_them_rounds(code, tmp_path):
         found = each.predict(f32(1 + 2**-12, 4)[None])
         assert_exact(found["y"], [[1.5 + 1.5 * 2**-12, -1]])
         assert_exact(found["z"], [[1, 4]])
+
+
+@pytest.mark.parametrize("ratio", [0, 2])
+@pytest.mark.parametrize("opset", [10, 16])
+def test_roi_align_with_boxes_that_leave_the_image(opset, ratio):
+    corners = 12 + 9 * normal(40, 2)
+    boxes = np.concatenate([corners, corners + 15 * abs(normal(40, 2, seed=1))], 1)
+    inputs = [normal(2, 3, 9, 13), boxes, np.arange(40) % 2]
+    settings = {"output_height": 3, "output_width": 4, "spatial_scale": 0.5}
+    assert_runs_alike(*one_node("RoiAlign", inputs, opset, sampling_ratio=ratio, **settings))
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "opset", "outputs", "attributes"),
+    [
+        ("GridSample", [normal(1, 2, 4, 5), normal(1, 3, 3, 2)], 16, 1, {"mode": "bicubic"}),
+        ("Hardmax", [normal(2, 3, 4)], 11, 1, {}),
+        ("HammingWindow", [np.array(7)], 17, 1, {"periodic": 0}),
+        ("DFT", [normal(2, 6, 3, 1), np.array(8)], 17, 1, {"onesided": 1}),
+        ("STFT", [normal(2, 50, 1), np.array(5), normal(20), np.array(20)], 17, 1, {}),
+        ("ReverseSequence", [normal(4, 3, 2), np.array([4, 1, 3])], 17, 1, {}),
+        ("MaxPool", [normal(2, 3, 5, 6)], 17, 2, {"kernel_shape": [2, 3], "pads": [1, 0, 0, 1]}),
+        ("MaxPool", [normal(2, 2, 3, 4, 5)], 17, 2, {"kernel_shape": [2] * 3, "storage_order": 1}),
+        ("LpPool", [normal(1, 2, 9)], 18, 1, {"kernel_shape": [4], "strides": [3], "ceil_mode": 1}),
+    ],
+)
+def test_forms_that_onnxs_own_cases_leave_out(op, inputs, opset, outputs, attributes):
+    assert_runs_alike(*one_node(op, inputs, opset, outputs, **attributes))
+
+
+def test_random_draws_have_their_distributions():
+    """Each mean is of 40,000 draws, whose standard error is under a fifth of the bound."""
+    count, chances = 40_000, np.array([0.2, 0.5, 0.3], np.float32)
+    (y,) = run_node("RandomNormal", [], shape=[count], mean=2.0, scale=0.5, seed=1.0)
+    assert_within([y.mean(), y.std()], [2, 0.5], 0.015)
+    (y,) = run_node("RandomUniform", [], shape=[count], low=-1.0, high=0.5)
+    assert_within([y.min(), y.mean(), y.max()], [-1, -0.25, 0.5], 0.015)
+    (y,) = run_node("Bernoulli", [np.tile(chances, (count, 1))])
+    assert_within(y.mean(0), chances, 0.015)
+    (y,) = run_node("Multinomial", [np.log(chances)[None] + 3], sample_size=count)
+    assert_within(np.bincount(y[0]) / count, chances, 0.015)
+
+
+def test_a_cast_from_half_precision_to_itself_does_not_round():
+    text = """(float16[1] x) => (float[1] y) {
+        a = Mul(x, x) b = Cast <to = 10> (a) y = Cast <to = 1> (b) }"""
+    (y,) = InferenceSession(from_text(text)).run(None, {"x": np.array([1 + 2**-10], np.float16)})
+    assert_exact(y, [(1 + 2**-10) ** 2])

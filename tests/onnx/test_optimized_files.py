@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nativenn.onnx import InferenceSession, export, load
-from tests.onnx.support import assert_alike, normal, onnx, ort, theirs
+from tests.onnx.support import assert_alike, from_text, normal, onnx, ort, saved, theirs
 
 
 def by_the_transformer_optimizer(source, path):
@@ -75,3 +75,27 @@ def test_attention_of_opset_23_from_pytorch(tmp_path, traces):
         feed = {"x": normal(2, length, 32)}
         assert_alike(session.run(None, feed), theirs(path, feed))
     assert len(traces) == 2
+
+
+def test_a_decoder_with_group_query_attention_needs_few_plans(tmp_path, traces):
+    text = """(float[B, N, 128] x, int64[B, T] mask, float[B, 2, P, 16] k, float[B, 2, P, 16] v)
+        => (y, keys, values) {
+        counts = ReduceSum(mask, one) places = Sub(counts, one) lasts = Cast <to = 6> (places)
+        shape = Shape(mask) length = Gather(shape, axis) total = Cast <to = 6> (length)
+        y, keys, values = com.microsoft.GroupQueryAttention
+            <num_heads = 4, kv_num_heads = 2, do_rotary = 1> (x, , , k, v, lasts, total, cos, sin)
+    }"""
+    tables = {"cos": np.cos(normal(64, 8)), "sin": np.sin(normal(64, 8))}
+    plain = saved(tmp_path, from_text(text, one=np.array([1]), axis=np.array(1), **tables))
+    path = tmp_path / "optimized.onnx"
+    by_a_session(plain, path)  # which spells out every default
+    ours, other = InferenceSession(path), ort.InferenceSession(path)
+    for prompt in 5, 9, 3:
+        k = v = np.zeros((1, 2, 0, 16), np.float32)
+        for new in prompt, *[1] * 12:
+            mask = np.ones((1, k.shape[2] + new), np.int64)
+            feed = {"x": normal(1, new, 128, seed=mask.size), "mask": mask, "k": k, "v": v}
+            _, k, v = results = ours.run(None, feed)
+            assert_alike(results, other.run(None, feed))
+    # The first prompt, the other prompts, and the tokens after them.
+    assert len(traces) == 3

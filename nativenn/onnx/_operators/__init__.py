@@ -8,6 +8,7 @@ from nativenn.onnx._operators import (  # noqa: F401 (each fills in its rows)
     indexing,
     integer_products,
     learning,
+    linear_attention,
     losses,
     microsoft,
     movement,

@@ -154,14 +154,18 @@ def GroupQueryAttention(
     *,
     causal: Literal[1] = 1,
     do_rotary: Flag = 0,
+    k_quant_type: Literal["NONE"] = "NONE",
     kv_num_heads: int,
     local_window_size: int = -1,
     num_heads: int,
+    qk_norm_epsilon: float = 1e-6,
     qk_output: Literal[0] = 0,
     rotary_interleaved: Flag = 0,
     scale: float = 0.0,
+    sliding_window_cache: Literal[0] = 0,
     smooth_softmax: Literal[-1, 0] = 0,
     softcap: float = 0.0,
+    v_quant_type: Literal["NONE"] = "NONE",
 ) -> Any:
     """``lasts`` has the place of each sample's last key. A first prompt may be padded after it."""
     (batch, count, size), total = q.shape, total.item()
@@ -189,8 +193,7 @@ def GroupQueryAttention(
         scale=scale or None,
         mask=added,
         softcap=softcap,
-        lengths=lengths,
-        first=0 if is_prompt else None,
+        lengths=None if is_prompt else lengths,  # No real token sees the padding after it.
         back=local_window_size - 1 if local_window_size > 0 else -1,
         ahead=0,
     )

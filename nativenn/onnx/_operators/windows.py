@@ -135,6 +135,7 @@ def MaxPool(
     window = kernel_shape, strides, padding
     y = ops.max_pool(floats, *window, dilation=dilations, ceil_mode=bool(ceil_mode))
     yield to_bytes(y, UNSCALED, x.dtype) if x.dtype in BYTES else y.astype(x.dtype)
+    afford(math.prod(kernel_shape) * math.prod(y.shape[2:]))
     places = ops.max_pool_indices(floats, *window, dilation=dilations, ceil_mode=bool(ceil_mode))
     spatial, pixels = x.shape[2:], math.prod(x.shape[2:])
     if storage_order:
@@ -237,7 +238,7 @@ def Col2Im(
     strides: Ints = (),
 ) -> Any:
     size, kernel = integers(image), integers(block)
-    afford(x.shape[1] * x.shape[2])  # the places of the taps, even for no samples
+    afford(math.prod(kernel) * x.shape[2])  # the places of the taps
     padding = _pairs(pads, "", len(size))
     return ops.fold(x, size, kernel, strides or 1, padding, dilation=dilations or 1)
 
