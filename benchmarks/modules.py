@@ -124,7 +124,7 @@ def tensors(batch, layout=torch.contiguous_format):
 
 def trainer_and_twin(module, twin, loss, batch):
     x = batch[0]
-    shapes = {k: a.shape[1:] for k, a in x.items()} if isinstance(x, dict) else None
+    shapes = isinstance(x, dict) and {k: nn.Input(a.shape[1:], a.dtype) for k, a in x.items()}
     shapes = shapes or nn.Input(x.shape[1:], x.dtype)
     model = nn.Model(module, shapes)
     twin.load_state_dict({key: torch.from_numpy(a) for key, a in model.state_dict().items()})

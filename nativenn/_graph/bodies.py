@@ -34,6 +34,8 @@ class Body:
     """The number of this step, as a Python object."""
     free: list[Tensor] = field(default_factory=list)
     """The values from around it, which are the same in every step."""
+    uncopied: frozenset[Port] = frozenset()
+    """The ports of the rows that kernels read or write in their stacks. Others are copied."""
 
     def parameters(self) -> list[Tensor]:
         """Return the values that differ from step to step, and that no node makes."""
@@ -81,14 +83,16 @@ class Body:
         for group, values in given.items():
             for i, t in enumerate(values):
                 if t in read:
-                    options = {"port": (group, i), "external": group != "x"}
+                    is_external = group != "x" or (group, i) in self.uncopied
+                    options = {"port": (group, i), "external": is_external}
                     graph.append(Node(INPUT, (), (t,), options, Origin(), 0))
         graph += [replace(node, stage=0) if node.stage else node for node in self.nodes]
         is_loop = self.step is not None
         for group, results in ("y", self.ys), ("carry", self.next_carry):
             for i, result in enumerate(results):
                 if result is not None:
-                    options = {"port": (group, i), "external": group == "carry" or not is_loop}
+                    is_external = group == "carry" or not is_loop or (group, i) in self.uncopied
+                    options = {"port": (group, i), "external": is_external}
                     graph.append(Node(OUTPUT, (result,), (), options, Origin(), 0))
         return graph
 
@@ -107,6 +111,11 @@ class Body:
         """Its buffers, which every step uses again."""
         with hashing_by_formula():
             return Memory(self.graph(), repeatable=False)
+
+    @cached_property
+    def nodes_with_lengths(self) -> set[Node]:
+        """The nodes of `memory` whose options must be evaluated for each shape."""
+        return {node for node in self.memory.graph if node.depends_on_lengths()}
 
 
 def needed_for(results: Iterable[Tensor], nodes: Sequence[Node]) -> list[Node]:

@@ -1,7 +1,7 @@
 """Running bodies: a loop's for each step, and a branch's if it is taken.
 
-A body is bound once for a shape, so a step is a loop over calls, between copies of its rows. That
-is Python, so Ctrl-C stops it.
+A body is bound once for a shape, so a step is a loop over calls, on that step's rows. That is
+Python, so Ctrl-C stops it.
 """
 
 from abc import ABC, abstractmethod
@@ -10,13 +10,16 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
+from types import EllipsisType
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nativenn._dispatch.kernel_call import BoundCall, Cell
+from nativenn._arguments import Shape
+from nativenn._dispatch.kernel_call import BoundCall, Cell, KernelCall
 from nativenn._graph.bodies import Body
-from nativenn._graph.lower import Backend, allocate, copier, lower, upload
+from nativenn._graph.lower import Backend, allocate, bound_calls, calls_of, copier, upload
 from nativenn._graph.memory import Buffer
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Node
 from nativenn._graph.tensor import Spec, Tensor
@@ -25,6 +28,16 @@ from nativenn._lengths import evaluated
 
 Lengths = Sequence[tuple[int, Any]]
 """The number of each `Length` in a body, with its value."""
+
+
+class _Row:
+    """Stands for each step's row of a stack, while a node is lowered."""
+
+    def __init__(self, stack: NDArray[Any]) -> None:
+        self.stack, self.shape, self.dtype = stack, stack.shape[1:], stack.dtype
+
+    def reshape(self, shape: Shape) -> "_Row":
+        return _Row(self.stack.reshape(len(self.stack), *shape))
 
 
 class BoundBody:
@@ -39,6 +52,7 @@ class BoundBody:
         lengths: Lengths,
     ) -> None:
         self._backend, self._memory, self._ports = backend, body.memory, ports
+        self._varying = body.nodes_with_lengths
         self._values = cast("Sequence[Any]", dict(lengths))  # `evaluated` only indexes them.
         self._whole = dict(zip(body.memory.scratch, scratch, strict=False))
         self._views: dict[tuple[Buffer, Any], Any] = {}
@@ -47,13 +61,41 @@ class BoundBody:
         """Its own tensors for the rows that a loop copies in and out."""
         self.deliveries: list[BoundCall] = []
         """The copies of those results that were not computed in their places."""
+        self._rows: list[tuple[Cell, NDArray[Any]]] = []
+        self._groups: list[tuple[Cell, tuple[Any, ...]]] = []
         for node in body.memory.graph:
             if node.op in (INPUT, OUTPUT):
                 self._bind_port(node)
             elif not node.op.view and node.op is not CONSTANT:
-                sized = replace(node, options=evaluated(node.options, self._values))
-                self.kernels.append((node, lower(backend, sized, self._find)))
+                self.kernels.append((node, self._bind_node(node)))
         self.calls = [call for _, calls in self.kernels for call in calls]
+
+    def move_to(self, at: tuple[int, EllipsisType]) -> None:
+        """Let the calls that work in stacks have the rows of this step."""
+        for cell, stack in self._rows:
+            cell.value = stack[at]
+        for cell, group in self._groups:
+            cell.value = tuple([t.stack[at] if type(t) is _Row else t for t in group])
+
+    def _bind_node(self, node: Node) -> list[BoundCall]:
+        if node in self._varying:
+            node = replace(node, options=evaluated(node.options, self._values))
+        calls = list(calls_of(self._backend, node, self._find))
+        for call in calls:
+            if isinstance(call, KernelCall):
+                call.args = tuple(map(self._with_cells, call.args))
+        return bound_calls(self._backend, node, calls)
+
+    def _with_cells(self, argument: Any) -> Any:
+        """Return a hook's argument, or if it holds a row, a cell that `move_to` fills."""
+        cell = Cell(argument)  # Binding may ask for its shape.
+        if type(argument) is _Row:
+            self._rows.append((cell, argument.stack))
+        elif type(argument) is tuple and _Row in map(type, argument):
+            self._groups.append((cell, argument))
+        else:
+            return argument
+        return cell
 
     def _bind_port(self, node: Node) -> None:
         port, (t,) = node.options["port"], node.inputs or node.outputs
@@ -73,7 +115,8 @@ class BoundBody:
 
     def _find(self, t: Tensor) -> Any:
         """Equal views of a buffer are one object, as work in place requires."""
-        buffer, shape = self._memory.buffers[t], evaluated(t.shape, self._values)
+        buffer, values = self._memory.buffers[t], self._values
+        shape = tuple([n if type(n) is int else evaluated(n, values) for n in t.shape])
         if (buffer, shape) not in self._views:
             whole = self._tensor_of(buffer)
             self._views[buffer, shape] = whole if whole.shape == shape else whole.reshape(shape)
@@ -191,6 +234,10 @@ class Loop(Control):
         carried = len(body.carry)
         free = self.inputs[carried + len(body.xs) :]
         ports = _ports(carry=self.out[:carried], step=[self._step], free=free)
+        for group, i in body.uncopied:
+            stack = (self.inputs if group == "x" else self.out)[carried + i]
+            if stack is not None:
+                ports[group, i] = _Row(stack)
         scratch = self.out[carried + len(body.ys) :]
         return BoundBody(self.backend, body, ports, scratch, self.lengths)
 
@@ -217,6 +264,7 @@ class Loop(Control):
         with self._stacks(carried) as ys:
             for step.value in self._step_numbers():
                 at = step.value, ...
+                body.move_to(at)
                 for row, stack in xs:
                     load(row, stack[at])
                 for call in body.calls:

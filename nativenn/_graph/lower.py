@@ -73,8 +73,15 @@ def copier(backend: Backend, dst: BackendTensor, src: BackendTensor) -> BoundCal
 
 def lower(backend: Backend, node: Node, find: Callable[[Tensor], Any]) -> list[BoundCall]:
     """Return the calls that compute a node, on the tensors that ``find`` gives for its values."""
+    return bound_calls(backend, node, calls_of(backend, node, find))
+
+
+def bound_calls(
+    backend: Backend, node: Node, calls: Iterable[KernelCall | BoundCall]
+) -> list[BoundCall]:
+    """Bind what a node's lowering yields."""
     try:
-        return [_bound(backend, call) for call in calls_of(backend, node, find)]
+        return [_bound(backend, call) for call in calls]
     except traits.Unsupported as error:
         raise unsupported(node, error) from None
 
@@ -110,6 +117,11 @@ def kernel_calls(backend: Backend, node: Node) -> list[KernelCall]:
     if node.op.lowering_rule is None or node.op.effect:
         return []
     return [call for call in calls_of(backend, node, _placeholder) if isinstance(call, KernelCall)]
+
+
+def only_calls_hooks(backend: Backend, node: Node) -> bool:
+    """Say whether a node does none of its work in Python, which would hold on to its tensors."""
+    return all(isinstance(call, KernelCall) for call in calls_of(backend, node, _placeholder))
 
 
 def check_supported(graph: Iterable[Node], backend: Backend, op: str = "Model") -> None:

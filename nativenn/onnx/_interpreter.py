@@ -22,6 +22,7 @@ from nativenn.onnx._operators import OPERATORS
 from nativenn.onnx._operators.context import RUN, Container, Run
 from nativenn.onnx._operators.control import Subgraph
 from nativenn.onnx._operators.length_arrays import LengthArray
+from nativenn.onnx._repeats import with_repeats
 from nativenn.onnx._shape_arithmetic import on_lengths
 
 # An operator runs at once on arrays up to this size, such as shapes. Larger ones are traced.
@@ -124,7 +125,8 @@ class _Step(NamedTuple):
 
 def _steps(nodes: Sequence[Node], matcher: Matcher | None) -> list[_Step]:
     steps = []
-    for what in matcher.grouped(nodes) if matcher else nodes:
+    grouped = with_repeats(matcher.grouped(nodes), matcher.description) if matcher else nodes
+    for what in grouped:
         last = what.nodes[-1] if isinstance(what, Match) else what
         origin = Origin(last.label, "the ONNX graph")
         if isinstance(what, Match):

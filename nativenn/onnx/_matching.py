@@ -44,6 +44,7 @@ class Matcher:
     """Finds ``patterns`` in a graph and its branches. The first that fits a node wins."""
 
     def __init__(self, description: Description, patterns: Patterns) -> None:
+        self.description = description
         self._constants, self._patterns = description.constants, patterns
         self._producers: dict[str, Node] = {}
         self._readers: dict[str, set[int]] = defaultdict(set)

@@ -47,6 +47,10 @@ def test_only_the_branch_taken_runs():
         lambda x, p: ops.cond(p < 3, lambda: x[p.astype(np.int64)], lambda: x.sum())
     )
     assert [guarded(x, np.array(p)) for p in (7.0, 1.0, 9.0)] == [33, 11, 33]
+    absent = nativenn.compile(lambda x: ops.cond(x.sum() > 0, x.sum, lambda: ops.take(x, 7)))
+    assert absent(x) == 33
+    with pytest.raises(IndexError, match="7 is out of range"):
+        absent(-x)
     root = nativenn.grad(lambda x: ops.cond(x > 0, ops.sqrt, lambda x: -x, x))
     assert [root(4.0), root(-4.0)] == [0.25, -1]
 
@@ -173,3 +177,12 @@ def test_bad_arguments_are_named(call, message):
 def test_while_loop_has_no_gradient():
     with pytest.raises(NotImplementedError, match="while_loop has no derivative"):
         nativenn.grad(lambda x: ops.while_loop(lambda x: x < 9, lambda x: x * 2, x))(1.0)
+
+
+def test_a_length_from_values_is_refused_in_a_body_and_serves_as_a_number_of_steps():
+    with pytest.raises(ValueError, match="cannot come from values in the body"):
+        ops.scan(lambda total, x: (total + x[x > 0].sum(), None), 0.0, X)
+    product = nativenn.grad(lambda x: ops.scan(lambda p, x: (p * x, None), 1.0, x[x > 0])[0])
+    assert product(np.array([2.0, -1, 3])).tolist() == [3, 0, 2]
+    assert product(np.array([2.0, 5, 3])).tolist() == [15, 6, 10]
+    assert product(np.array([-2.0, -5, -3])).tolist() == [0, 0, 0]

@@ -6,6 +6,7 @@ import pytest
 import nativenn
 from nativenn import nn, ops
 from nativenn.check import check_gradients
+from nativenn.check._running.model import check_model
 
 # A loop and its unrolled twin add the same float32 terms in other orders.
 ROUNDING = {"rtol": 2e-4, "atol": 2e-6}
@@ -125,6 +126,67 @@ def test_a_quantised_loop_runs_the_kernels_of_its_twin():
     rows = [row for row in models[0].profile(ids).rows if row.flops]
     assert [row.kernel for row in rows] == ["quantized_linear"] * 2
     assert [row.flops for row in rows] == [2 * 5 * 16 * 88 * 80, 2 * 5 * 16 * 80 * 9]
+
+
+def _over_time(step, first=lambda x: x[:, 0]):
+    return lambda x: ops.scan(lambda h, x: (step(h, x), h), first(x), x.transpose(1, 0, 2))[0]
+
+
+def _late_mixing(x):
+    def step(carry, row):
+        _, b, c = carry
+        return (b, c, row.mean(0) + 0 * row), None
+
+    return ops.scan(step, (x[:, 0],) * 3, x.transpose(1, 0, 2))[0][0]
+
+
+def _while(x, most):
+    return ops.while_loop(lambda c: c[0] < most, lambda c: (c[0] + 1, c[1] * 0.9), (0.0, x))[1]
+
+
+APART = {
+    "state": _over_time(lambda h, x: ops.tanh(h + x)),
+    "zeros first": _over_time(lambda h, x: h / 2 + x, lambda x: ops.zeros((x.shape[0], 3))),
+    "stacks": lambda x: ops.scan(lambda c, t: (c, x[:, t] * t), None, ops.arange(4))[1].sum(0),
+    "a fixed count": lambda x: _while(x, 3),
+    "a shared condition": lambda x: ops.cond(ops.ones(2).sum() > 0, ops.sin, ops.cos, x),
+}
+MIXED = {
+    "a mean": _over_time(lambda h, x: h + x.mean(0)),
+    "late": _late_mixing,
+    "over the rows": lambda x: ops.scan(lambda h, x: (h + x, h), x[0] * 0, x)[1],
+    "a step for each row": lambda x: ops.scan(lambda h, _: (h * 0.9, None), x, x)[0],
+    "a count of rows": lambda x: _while(x, x.shape[0]),
+    "a count from data": lambda x: _while(x, abs(x).sum() / 9),
+    "a condition on data": lambda x: ops.cond(x[0].sum() > 0, ops.sin, ops.cos, x),
+    "one branch": lambda x: ops.cond(ops.ones(2).sum() > 0, lambda: x - x.mean(0), lambda: x),
+}
+
+
+class Applying(nn.Module):
+    def __init__(self, f):
+        self.f = f
+
+    def forward(self, x):
+        return self.f(x)
+
+
+@pytest.mark.parametrize("name", [*APART, *MIXED])
+def test_predict_cuts_its_data_only_if_the_bodies_keep_the_rows_apart(name):
+    model = nn.Model(Applying((APART | MIXED)[name]), (4, 3))
+    assert model._network.can_split(((11, 4, 3),), 4, ()) == (name in APART)
+
+
+def test_a_chain_and_the_check_of_a_model_see_each_steps_own_rows():
+    ids = RNG.integers(9, size=(3, 4))
+    options = {"ops": None, "seed": 0, "bound": "elementwise", "strict": False}
+    report = check_model(
+        lambda backend: tagger(backend=backend), lambda *_: ids, "native", "numpy", **options
+    )
+    assert report.ok
+    assert report.outcomes["concat"].passed == 2 * 4
+    chained = tagger(backend=nativenn.Chain("numpy", "native"))
+    np.testing.assert_allclose(chained.predict(ids), tagger().predict(ids), **ROUNDING)
 
 
 def test_the_checkers_see_into_a_loop():

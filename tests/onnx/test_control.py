@@ -121,6 +121,25 @@ def test_a_scripted_repeat_through_sequences():
     assert_all_alike(data, [{"x": normal(len(n), 2), "counts": np.array(n)} for n in counts])
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.filterwarnings("ignore")
+def test_pytorchs_repeat_interleave_keeps_its_lengths_free(axis, tmp_path, traces):
+    torch = pytest.importorskip("torch")
+
+    class Repeat(torch.nn.Module):
+        def forward(self, x, counts):
+            return torch.repeat_interleave(x, counts, axis)
+
+    path, free = tmp_path / "repeat.onnx", {"x": [0, axis], "counts": [0]}
+    example = torch.zeros(3, 3, 2), torch.tensor([1, 2, 3])
+    torch.onnx.export(Repeat(), example, path, dynamo=False, input_names=[*free], dynamic_axes=free)
+    rng = np.random.default_rng(0)
+    shapes = [(n + 1, n, 2) if axis else (n, 3, 2) for n in (3, 4, 9, 30, 7, 12)]
+    feeds = [{"x": normal(*s), "counts": rng.integers(1, 5, s[axis])} for s in shapes]
+    assert_all_alike(path.read_bytes(), feeds)
+    assert len(traces) == 2
+
+
 def test_erasing_from_a_sequence_and_joining_it():
     data = model("""(float[N, 2] x, int64 at) => (y, z) {
         two = Add(i1, i1) parts = SplitToSequence(x, two) most = SequenceErase(parts)

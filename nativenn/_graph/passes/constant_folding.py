@@ -21,7 +21,13 @@ def fold_constants(graph: Graph, target: Target) -> Graph:
         if node.op is CONSTANT:
             known[node.outputs[0]] = node.options["array"]
         elif not known.keys().isdisjoint(node.inputs) and _can_fold(node, known):
-            arrays = _evaluate(node, known, target.backend)
+            try:
+                arrays = _evaluate(node, known, target.backend)
+            except ValueError:
+                if not target.may_not_run:
+                    raise
+                folded.append(node)
+                continue
             for t, array in zip(node.outputs, arrays, strict=True):
                 known[t] = array
                 options = {"array": array}

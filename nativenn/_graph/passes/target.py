@@ -22,3 +22,5 @@ class Target:
     """
     assumptions: list[Callable[[], bool]] = field(default_factory=list)
     """What the passes took for true of those values. The graph is right for as long as all hold."""
+    may_not_run: bool = False
+    """Whether the graph is a body, whose errors must wait until it runs."""

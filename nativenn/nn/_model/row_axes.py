@@ -128,6 +128,16 @@ def _all_by_sample(node: Node) -> Labelling:
     return [[0]] * len(node.inputs), [[0]] * len(node.outputs)
 
 
+def _row_of_stack(node: Node) -> Labelling:
+    labels = range(node.outputs[0].ndim)
+    return [[None, *labels]], [labels]
+
+
+def _stack_of_rows(node: Node) -> Labelling:
+    labels = range(node.inputs[0].ndim)
+    return [labels], [[None, *labels]]
+
+
 def _transpose(node: Node) -> Labelling:
     return [range(node.inputs[0].ndim)], [node.options["axes"]]
 
@@ -193,6 +203,8 @@ _LABELLINGS: dict[str, Callable[[Node], Labelling]] = {
     **dict.fromkeys(("integer_linear", "integer_conv"), _after_residual),
     "bias_add": _by_sample,
     "by_row": _all_by_sample,
+    "row_of_stack": _row_of_stack,
+    "stack_of_rows": _stack_of_rows,
     "transpose": _transpose,
     "take": _take,
     "matmul": _matmul,

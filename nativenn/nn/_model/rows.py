@@ -29,6 +29,7 @@ from nativenn._graph.tensor import Tensor
 from nativenn._lengths import larger, symbols_in
 from nativenn.nn._model.findings import Findings
 from nativenn.nn._model.row_axes import Step, step_of
+from nativenn.nn._model.row_bodies import written_out
 
 _MAX_INDICES = 2**26  # of one `take`, to be computed for a proof
 _MOVEMENTS = ("reshape", "transpose", "copy", "slice", "take", "numpy")
@@ -216,7 +217,8 @@ class _Proof:
 
 def _needed_steps(traced: Traced) -> list[Step]:
     """Return the steps that the outputs depend on, in order."""
-    graph, producers = traced.graph, traced.graph.producers()
+    graph = written_out(traced.graph)
+    producers = graph.producers()
     sources = [node.outputs[0] for node in graph if node.op is INPUT]
     variable = downstream(graph, sources, through_integers=True)
     data = downstream(graph, traced.inputs, through_integers=True)

@@ -1,6 +1,7 @@
 """Sequences and optionals. A trace knows what they hold, so they add no nodes of their own."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from nativenn._arguments import INT64, axis_of
 from nativenn._graph.tensor import Tensor
 from nativenn._lengths import present, smaller
 from nativenn.onnx._operators.context import RUN, Container
+from nativenn.onnx._operators.length_arrays import array_of, entries_of
 from nativenn.onnx._operators.table import (
     Flag,
     Known,
@@ -87,7 +89,8 @@ def SequenceErase(sequence: Unconverted, position: Known = None) -> Any:
 def SplitToSequence(
     x: Unconverted, split: Known = None, *, axis: int = 0, keepdims: Flag = 1
 ) -> Any:
-    x = RUN.get().tensor(x)
+    run = RUN.get()
+    x = run.tensor(x)
     axis = axis_of("SplitToSequence", axis, x.shape)
     length = x.shape[axis]
     if split is not None and split.ndim:
@@ -99,14 +102,26 @@ def SplitToSequence(
         if size < 1:
             raise ValueError("its parts need at least one element")
         count = int((length + size - 1) // size)
-        RUN.get().count_nodes(count)
+        run.count_nodes(count)
         sizes = [smaller(size, length - i * size) for i in range(count)]
     parts, start = [], 0
     for size in sizes:
         is_dropped = split is None and not keepdims
-        parts.append(along(axis, x, start if is_dropped else slice(start, start + size)))
+        subscript = start if is_dropped else slice(start, start + size)
+        own = () if is_dropped else (size,)  # A slice's own formula is a longer one.
+        parts.append(along(axis, x, subscript).reshape(x.shape[:axis] + own + x.shape[axis + 1 :]))
+        if x.ndim == 1 and x.dtype.kind == "i" and parts[-1] is not x:
+            # Such parts are often lengths. The plan then reads them all at once.
+            run.recipes[parts[-1]] = partial(_known_part, x, subscript)
         start += size
     return TensorSequence(parts)
+
+
+def _known_part(x: Tensor, subscript: Any) -> Any:
+    part = entries_of(RUN.get().known(x))[subscript]
+    if isinstance(subscript, slice):
+        return array_of(part, (len(part),), x.dtype)
+    return array_of([part], (), x.dtype)
 
 
 @operator()

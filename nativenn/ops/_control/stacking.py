@@ -8,7 +8,7 @@ import numpy as np
 from nativenn._graph.node import Node
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import Primitive, current
-from nativenn._lengths.sameness import same_shape
+from nativenn._lengths.sameness import same, same_shape
 from nativenn.ops._arithmetic import add_op
 from nativenn.ops._base import numpy
 from nativenn.ops._indexing import _checked, take_grad, take_op
@@ -22,7 +22,9 @@ _ALONG_AXIS = ("softmax", "log_softmax", "split", "concat")
 def can_stack(node: Node, varying: Container[Tensor]) -> bool:
     """Say whether `stacked` takes a node, of whose inputs these differ from step to step."""
     varies = [t in varying for t in node.inputs]
-    if _is_elementwise(node) or node.op in (reshape_op, transpose_op):
+    if _is_elementwise(node):  # A stack of broadcasts could take far more memory than the loop.
+        return any(t in varying and same(t.size, node.outputs[0].size) for t in node.inputs)
+    if node.op in (reshape_op, transpose_op):
         return True
     if node.op is matmul_op and (node.options["trans_a"] or node.inputs[1].ndim > 2):
         return False

@@ -1,15 +1,21 @@
 """Running the passes on the bodies of loops and branches, and giving those their memory."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from nativenn._dispatch.composite import Composite
 from nativenn._graph.bodies import Body, bodies_of, body_options, needed_for
+from nativenn._graph.lower import Backend, only_calls_hooks
 from nativenn._graph.node import CONSTANT, Graph, Node
 from nativenn._graph.passes import optimise
 from nativenn._graph.passes.target import Target
 from nativenn._graph.passes.weights import WeightOnly
 from nativenn._graph.tensor import Tensor
+from nativenn._graph.trace import Port
 from nativenn.ops._control.hoisting import may_fail
 from nativenn.ops._control.nodes import cond_op, scan_op, while_loop_op
 from nativenn.ops._quantized import widen
@@ -72,6 +78,8 @@ def _optimised(
             before.append(replace(each.renamed(around), outputs=copies, stage=node.stage))
             around.update(zip(each.outputs, copies, strict=True))
         outer |= {t: around[t] for t in body.captured()}
+        if node.op is scan_op:
+            body = replace(body, uncopied=_uncopied_rows(body, target.backend))
         bodies.append(body)
     bodies = [replace(body, free=list(outer)) for body in bodies]
 
@@ -118,7 +126,8 @@ def _rewritten(body: Body, steady: dict[Tensor, Reader], target: Target) -> tupl
     """Apply the passes, and take out the nodes that depend only on the ``steady`` values."""
     known = set(steady)
     weights = {("free", i): steady[t] for i, t in enumerate(body.free) if t in known}
-    body = body.with_graph(optimise(body.graph(), replace(target, weights=weights)))
+    inner = replace(target, weights=weights, may_not_run=True)
+    body = body.with_graph(optimise(body.graph(), inner))
     moved, kept = [], []
     for node in body.nodes:
         is_made_here = not node.inputs and node.op is not CONSTANT and body.step is None
@@ -130,3 +139,22 @@ def _rewritten(body: Body, steady: dict[Tensor, Reader], target: Target) -> tupl
             kept.append(node)
     body = replace(body, nodes=kept)
     return body, needed_for(body.reads(), moved)
+
+
+def _uncopied_rows(body: Body, backend: Backend) -> frozenset[Port]:
+    """Find the rows that only hooks touch, and that are no other input or result of the body."""
+    # A composite backend looks at the tensors of a call when that is bound.
+    if isinstance(backend, Composite) or type(backend.empty(0)) is not np.ndarray:
+        return frozenset()
+    bases: dict[Tensor, Tensor] = {}
+    pinned = {*body.carry, *body.captured()}
+    for node in body.nodes:
+        if node.op.view:
+            bases[node.outputs[0]] = bases.get(node.inputs[0], node.inputs[0])
+        elif not only_calls_hooks(backend, node):
+            pinned.update(bases.get(t, t) for t in (*node.reads(), *node.outputs))
+    pinned.update(bases.get(t, t) for t in body.next_carry)
+    rows: dict[Port, Tensor] = {("x", i): t for i, t in enumerate(body.xs)}
+    rows |= {("y", i): bases.get(t, t) for i, t in enumerate(body.ys) if t is not None}
+    uses = Counter(rows.values())
+    return frozenset(port for port, t in rows.items() if uses[t] == 1 and t not in pinned)
