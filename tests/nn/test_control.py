@@ -180,6 +180,7 @@ def test_predict_cuts_its_data_only_if_the_bodies_keep_the_rows_apart(name):
 def test_a_chain_and_the_check_of_a_model_see_each_steps_own_rows():
     ids = RNG.integers(9, size=(3, 4))
     options = {"ops": None, "seed": 0, "bound": "elementwise", "strict": False}
+    options["precision"] = None
     report = check_model(
         lambda backend: tagger(backend=backend), lambda *_: ids, "native", "numpy", **options
     )
