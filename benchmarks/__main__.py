@@ -35,6 +35,7 @@ from benchmarks import (
     scan_decoder,
     sequences,
     short_calls,
+    speech,
     sweep,
     transformers,
 )
@@ -104,6 +105,7 @@ MODULES = {
     "lengths": lengths,
     "mixed": lengths_training,
     "scan": scan_decoder,
+    "speech": speech,
     "calls": short_calls,
     "sweep": sweep,
     "onnx": onnx_shapes,

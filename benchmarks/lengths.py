@@ -61,7 +61,7 @@ def decoding(session, rng, count):
         _, *past = session.run(None, feed)
 
 
-def _seconds(session, feeds):
+def seconds_for_each(session, feeds):
     time.sleep(_SETTLING_SECONDS)
     times = []
     for feed in feeds:
@@ -82,9 +82,11 @@ def stream(name, path, feeds, least):
 
     ours, theirs = InferenceSession(path), runtime(path)
     for session in (ours, theirs):
-        _seconds(session, feeds[:SEEN])
+        seconds_for_each(session, feeds[:SEEN])
     turns = [feeds[start : start + PER_ROUND] for start in range(SEEN, len(feeds), PER_ROUND)]
-    times = np.array([[_seconds(side, turn) for side in (theirs, ours, ours)] for turn in turns])
+    times = np.array(
+        [[seconds_for_each(side, turn) for side in (theirs, ours, ours)] for turn in turns]
+    )
     peer, new, known = times.transpose(1, 0, 2)
     # A round's whole time counts, with any trace that a shape in it causes.
     ratio = statistics.median(peer.sum(1) / new.sum(1))

@@ -16,6 +16,8 @@ from nativenn.ops._fourier import frames
 
 NumberType = Literal[1, 2, 3, 4, 5, 6, 7, 11, 12, 13]
 
+_BELOW_ROUNDING = 2.0**-64  # even that of float64
+
 
 def _with_length(x: Value, axis: int, length: int) -> Any:
     """Cut an axis, or pad it with zeros."""
@@ -61,7 +63,18 @@ def STFT(
         raise ValueError(f"its window must have the length of a frame, {n}")
     framed = frames("STFT", x, 1, n, step.item())
     y = ops.dft(framed if window is None else framed * window[:, None])
-    return y[:, :, : n // 2 + 1] if onesided else y
+    return _above_the_real_axis(y[:, :, : n // 2 + 1] if onesided else y)
+
+
+def _above_the_real_axis(spectra: Value) -> Any:
+    """Make imaginary parts of zero positive, by far less than the transform's rounding.
+
+    PyTorch exports ``atan2(y, x)`` in a form that gives -pi in place of pi for y = 0, and NaN for
+    0 / 0. Voices such as Kokoro work only since ONNX Runtime's rounding leaves no exact zero.
+    """
+    largest = ops.stop_gradient(ops.max(abs(spectra), (2, 3), keepdims=True))
+    nudge = ops.where(largest < np.inf, largest, 0) * np.array([0, _BELOW_ROUNDING])
+    return spectra + nudge
 
 
 def _cosine_window(size: Known, dtype: int, periodic: int, *weights: float) -> Any:
