@@ -80,6 +80,15 @@ def test_a_wrong_solution_comes_with_a_command_that_reproduces_it(solve, capsys)
     assert "FAILED in 1 of 1 case" in capsys.readouterr().out
 
 
+def test_a_huge_task_that_cannot_be_shrunk_is_refused_at_once(solve, capsys):
+    solve("x")
+    Path("task.py").write_text(
+        TASK.replace("return [torch", "return [torch.ones(1).item() * torch")
+    )
+    assert main(["check", *FILES]) == 2
+    assert "cannot be shrunk" in capsys.readouterr().err
+
+
 def test_a_right_solution_is_timed(solve, capsys):
     solve("x.clamp(min=0)")
     assert main(["bench", *FILES, "--rounds=2", "--seconds=0", "--pause=0", "--json"]) == 0

@@ -30,8 +30,10 @@ _FACTORIES = (
 )
 # A smaller integer is more likely a window, a stride or a number of heads than a size.
 _LEAST_SIZE = 8
-# A task that cannot be shrunk is refused beyond this many times the elements that were asked for.
-_MOST_EXCESS = 256
+# A check holds many copies in float64, so a task that cannot be shrunk is refused beyond this many
+# elements, unless about as many were asked for.
+_MOST_ELEMENTS = 2**25
+_TOO_LARGE = "{:,} elements cannot be shrunk; make the task smaller, or raise --elements"
 
 
 class Task(NamedTuple):
@@ -64,7 +66,9 @@ def load_task(
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     with _blamed(f"--device {device}"):
         torch.empty(0, device=device)
-    sizes = _shrunk_sizes(task, task_path, elements)
+    limit = max(4 * elements, _MOST_ELEMENTS)
+    with _blamed(task_path):
+        sizes = _shrunk_sizes(task, elements, limit)
 
     def placed(value: Any) -> Any:
         if not isinstance(value, (torch.Tensor, torch.nn.Module)):
@@ -72,7 +76,7 @@ def load_task(
         casts = dtype and (isinstance(value, torch.nn.Module) or value.is_floating_point())
         return value.to(device, getattr(torch, dtype)) if dtype and casts else value.to(device)
 
-    with _blamed(task_path):
+    with _blamed(task_path), _Limited(limit):
         reference = placed(_build(task.Model, task, sizes))
         example = mapped(placed, _inputs(task, sizes))
     with _blamed(solution_path):
@@ -132,6 +136,24 @@ class _Resizing(TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **kwargs)
 
 
+class _Limited(TorchFunctionMode):  # type: ignore[misc]
+    """Refuses to make a huge tensor, for a task whose sizes could not be found beforehand."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self._limit = limit
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(function, "__name__", "") in _FACTORIES:
+            count = function(*args, **kwargs | {"device": "meta"}).numel()
+            if count > self._limit:
+                raise ValueError(_TOO_LARGE.format(count))
+        return function(*args, **kwargs)
+
+
 def _inputs(task: ModuleType, sizes: dict[int, int]) -> tuple[Any, ...]:
     torch.manual_seed(0)
     with _Resizing(sizes):
@@ -160,7 +182,7 @@ def _elements(task: ModuleType, sizes: dict[int, int], runs: bool) -> int:
     return sum(tensor.numel() for tensor in tensors if isinstance(tensor, torch.Tensor))
 
 
-def _shrunk_sizes(task: ModuleType, path: str, most: int) -> dict[int, int]:
+def _shrunk_sizes(task: ModuleType, most: int, limit: int) -> dict[int, int]:
     """Halve the task's largest size for as long as that helps and its model accepts it."""
     try:
         with torch.device("meta"), _Resizing({}) as recorder:
@@ -182,11 +204,8 @@ def _shrunk_sizes(task: ModuleType, path: str, most: int) -> dict[int, int]:
                     break
             else:
                 break
-    if count > _MOST_EXCESS * max(most, 2**20):
-        raise ValueError(
-            f"{path} has {count:,} elements and cannot be shrunk; "
-            "make it smaller, or raise --elements"
-        )
+    if count > limit:
+        raise ValueError(_TOO_LARGE.format(count))
     return {old: new for old, new in sizes.items() if new != old}
 
 
