@@ -69,12 +69,14 @@ def _scalar(value: Any, dtype: np.dtype[Any]) -> Tensor:
     return RUN.get().tensor(value).reshape(()).astype(dtype)
 
 
-def _is_true(condition: Any, guess: bool) -> bool:
-    """Return a condition's value. If data decides it, the plan serves only that answer."""
+def _is_true(condition: Any) -> bool:
     decided = RUN.get().decided(condition)
-    if decided is not None:
-        return bool(decided.item())
-    (answer,), _ = read("a condition", _as_number, [_scalar(condition, BOOL)], [int(guess)])
+    return _read_truth("a condition", condition, True) if decided is None else bool(decided.item())
+
+
+def _read_truth(name: str, condition: Any, guess: bool) -> bool:
+    """Return the value of a condition that data decides. The plan serves only that answer."""
+    (answer,), _ = read(name, _as_number, [_scalar(condition, BOOL)], [int(guess)])
     return bool(answer != 0)
 
 
@@ -98,7 +100,7 @@ def If(condition: Unconverted, *, then_branch: Any, else_branch: Any) -> Any:
     if RUN.get().decided(condition) is None:
         with suppress(*_NO_BODY):
             return branch("If", _scalar(condition, BOOL), [if_true, if_false])
-    return then_branch() if _is_true(condition, guess=True) else else_branch()
+    return then_branch() if _is_true(condition) else else_branch()
 
 
 def _scanned(
@@ -188,6 +190,7 @@ class _Loop:
         self._most = np.array(_NO_END) if most is None else most
         self._starts = _TRUE if starts is None else starts
         self._stacked = body.results - len(carry) - 1
+        self._reads = 0
 
     def _counters(self, number: Any) -> list[Any]:
         """Return the body's first two inputs, which some graphs declare as vectors."""
@@ -207,7 +210,7 @@ class _Loop:
             goes_on = self._step(parameter(Spec((), INT64)), list(map(parameter, carry)))[0]
             constant = run.constant(goes_on)
         if constant is not None and constant.item():
-            steps = self._known_steps() if _is_true(self._starts, guess=True) else 0
+            steps = self._known_steps() if _is_true(self._starts) else 0
         else:
             with _drawing_again():
                 taken, *last = self._while_it_goes_on(carry)
@@ -240,21 +243,26 @@ class _Loop:
         first = [_scalar(self._starts, BOOL) & (zero < most), zero, *carry]
         return repeat_while("Loop", step, first, limit=self._run.most_steps)[1:]
 
+    def _goes_on(self, condition: Any) -> bool:
+        """A trace guesses that data ends the loop after twice the steps that are known to run."""
+        decided = self._run.decided(condition)
+        if decided is not None:
+            return bool(decided.item())
+        number, self._reads = self._reads, self._reads + 1
+        if number > MAX_READ_STEPS:
+            raise ValueError(
+                f"it takes more than {MAX_READ_STEPS} steps, which is the limit for a loop that "
+                "data ends and whose shapes change"
+            )
+        # Under one name, each reading would be guessed to be as the one before.
+        return _read_truth(f"condition {number}", condition, guess=number.bit_count() != 1)
+
     def step_by_step(self) -> list[Any]:
         """Trace each step, for which the number of the step is known."""
         run, carry, count = self._run, self._carry, len(self._carry)
-        most, goes_on, reads = self._known_steps(), self._starts, 0
+        most, goes_on = self._known_steps(), self._starts
         rows: list[list[Any]] = []
-        while len(rows) < most:
-            reads += run.decided(goes_on) is None
-            if reads > MAX_READ_STEPS + 1:
-                raise ValueError(
-                    f"it takes more than {MAX_READ_STEPS} steps, which is the limit for a loop "
-                    "that data ends and whose shapes change"
-                )
-            # A trace guesses that it ends after twice the steps that are known to run.
-            if not _is_true(goes_on, guess=(reads - 1).bit_count() != 1):
-                break
+        while len(rows) < most and self._goes_on(goes_on):
             went_on = goes_on
             goes_on, *results = self._body(*self._counters(np.array(len(rows), INT64)), *carry)
             carry = results[:count]
