@@ -31,7 +31,7 @@ from nativenn.nn._layers.conv import (
 from nativenn.nn._layers.custom import Layer
 from nativenn.nn._layers.embedding import Embedding
 from nativenn.nn._layers.linear import Linear
-from nativenn.nn._layers.module import Module, Parameter
+from nativenn.nn._layers.module import Buffer, Module, Parameter
 from nativenn.nn._layers.norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from nativenn.nn._layers.pool import (
     AdaptiveAvgPool2d,
@@ -73,6 +73,7 @@ __all__ = [
     "AvgPool3d",
     "BCEWithLogitsLoss",
     "BatchNorm",
+    "Buffer",
     "Concat",
     "Context",
     "Conv1d",

@@ -210,6 +210,29 @@ def a_resume_is_exact_between_updates_and_with_patience(comm, backend, folder):
     whole.fit(saving())
 
 
+def buffers_stay_alike(comm, backend):
+    class Centre(nn.Module):
+        def __init__(self):
+            self.mean, self.steps = nn.Buffer(2), nn.Buffer((), dtype="int64")
+            self.table, self.out = nn.Buffer(2, [0.1, 0.7]), nn.Linear(1)
+
+        def forward(self, x):
+            if self.training:
+                self.mean, self.steps = (self.mean + x.mean(0)) / 2, self.steps + 1
+            return self.out(x * self.table)
+
+    # The last batch has one sample, and so none for the second rank.
+    x, found = np.random.default_rng(0).normal(size=(7, 2)), []
+    for ranks in (comm, None):
+        model = nn.Model(Centre(), 2, backend=backend, dtype="float64")
+        nn.Trainer(model, nn.MseLoss(), optim.Sgd(), comm=ranks).fit(x, x[:, 0], batch_size=3)
+        found.append(model.state_dict())
+    assert_same_state(*comm.allgather(found[0]))
+    assert found[0]["steps"] == 3
+    assert found[0]["table"].tolist() == [0.1, 0.7]
+    assert found[0]["mean"] == pytest.approx(found[1]["mean"])
+
+
 def main(backend, folder):
     from mpi4py import MPI
 
@@ -225,6 +248,7 @@ def main(backend, folder):
     float32_holds_extreme_weights_and_gradients(comm, backend)
     a_gradient_that_is_not_finite_stops_both(comm, backend)
     a_resume_is_exact_between_updates_and_with_patience(comm, backend, Path(folder))
+    buffers_stay_alike(comm, backend)
     print("passed")
 
 

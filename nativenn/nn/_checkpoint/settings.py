@@ -19,7 +19,7 @@ from nativenn.nn._layers.base import (
     Part,
     is_built_in,
 )
-from nativenn.nn._layers.module import ARGUMENTS, Module, Parameter, attributes
+from nativenn.nn._layers.module import ARGUMENTS, Buffer, Module, Parameter, attributes
 
 # A container and its list are a level each, and a layer's settings add a few.
 _MAX_NESTING = 2 * MAX_DEPTH + 16
@@ -57,6 +57,8 @@ class Encoder:
             return self._layer(value)
         if in_module and isinstance(value, Parameter):
             return {"parameter": self.encode(value.shape)}
+        if in_module and isinstance(value, Buffer):
+            return {"buffer": self.encode(value.shape), "dtype": value.dtype}
         if in_module and type(value) is np.ndarray and value.dtype.kind in "biuf":
             name = f"{_ARRAY_GROUP}/{len(self.arrays)}"
             wide = FLOAT64 if value.dtype.kind == "f" else INT64
@@ -107,6 +109,8 @@ def _alike(a: Any, b: Any) -> bool:
         return _alike(vars(a), vars(b))
     if isinstance(a, Parameter):
         return bool(a.shape == b.shape)
+    if isinstance(a, Buffer):
+        return bool(a.shape == b.shape and a.dtype == b.dtype)
     if isinstance(a, dict):
         return _alike(list(a.items()), list(b.items()))
     if isinstance(a, (tuple, list)):
@@ -179,6 +183,8 @@ class Decoder:
             return {inner(key): inner(item) for key, item in value["dict"]}
         if "parameter" in value:
             return Parameter(inner(value["parameter"]))
+        if "buffer" in value:
+            return Buffer(inner(value["buffer"]), dtype=value["dtype"])
         if "array" in value:
             return self._array(value["array"], value["dtype"])
         if "module" in value:

@@ -21,6 +21,8 @@ class Declared:
     def values(self) -> NDArray[Any]:
         """Make the initial values."""
         fill = self.fill(self.shape) if callable(self.fill) else self.fill
+        if self.dtype == INT64 and np.array_equal(fill, np.round(fill)):
+            fill = np.asarray(fill, INT64)
         return np.broadcast_to(fill, self.shape)
 
 

@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from nativenn._arguments import FLOAT32, Shape, real_array, shape_of
+from nativenn._arguments import FLOAT32, INT64, Shape, real_array, shape_of, storage_type
 from nativenn._dispatch.registry import get_backend
 from nativenn._graph.tensor import Spec
-from nativenn._graph.trace import tracing
+from nativenn._graph.trace import current, tracing
 from nativenn._graph.trees import flatten
 from nativenn._graph.watching import watch
 from nativenn.nn._layers.base import BUILT_IN, Part, check_depth, is_library_class
+from nativenn.nn._layers.context import Declared
 from nativenn.nn._layers.mutation import state_error
 from nativenn.nn._layers.scope import Scope, Tracer
 from nativenn.nn._layers.tree import layer_tree
@@ -29,19 +31,38 @@ ARGUMENTS, SEALED, SCOPE = "(arguments)", "(sealed)", "(scope)"
 
 
 @dataclass(frozen=True, eq=False)
-class Parameter:
-    """A trained tensor of a module. ``fill`` is a number, an array or a function of the shape."""
-
+class _ModuleTensor:
     shape: int | Shape
     fill: Any = 0.0
 
     def __post_init__(self) -> None:
-        shape = shape_of("Parameter", "shape", self.shape)
+        op = type(self).__name__
+        shape = shape_of(op, "shape", self.shape)
         object.__setattr__(self, "shape", shape)
         if not callable(self.fill):
-            given = real_array("Parameter: fill", self.fill).shape
+            given = real_array(f"{op}: fill", self.fill).shape
             if not broadcasts_to(given, shape):
-                raise ValueError(f"Parameter: fill has shape {given}, which does not fit {shape}")
+                raise ValueError(f"{op}: fill has shape {given}, which does not fit {shape}")
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(_ModuleTensor):
+    """A trained tensor of a module. ``fill`` is a number, an array or a function of the shape."""
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer(_ModuleTensor):
+    """A module's tensor that is saved but does not learn. `forward` may assign to it in training.
+
+    It holds int64 if ``dtype`` is an integer type, and else the model's floats.
+    """
+
+    dtype: DTypeLike | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_integer = self.dtype is not None and storage_type("Buffer", self.dtype).kind != "f"
+        object.__setattr__(self, "dtype", INT64.name if is_integer else None)
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
@@ -53,9 +74,10 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
 class Module(Part):
     """A network that `forward` defines with `nativenn.ops`. Its gradients follow from that.
 
-    Layers, modules and `Parameter`s go in attributes, alone or in lists and dicts, which name their
-    tensors. Calling an attribute twice shares its weights, and two attributes never share. A module
-    owns no tensors. It cannot change in `forward`, or once a model has been built from it.
+    Layers, modules, `Parameter`s and `Buffer`s go in attributes, alone or in lists and dicts, which
+    name their tensors. Calling an attribute twice shares its weights, and two attributes never
+    share. A module owns no tensors. It cannot change in `forward`, but for its buffers, or once a
+    model has been built from it.
     """
 
     training: bool = False
@@ -86,6 +108,10 @@ class Module(Part):
         return f"{type(self).__name__}({', '.join(given)})"
 
     def __setattr__(self, name: str, value: Any) -> None:
+        scope = vars(self).get(SCOPE)
+        if scope is not None and name in scope.info.buffers:
+            scope.assign(name, value)
+            return
         _check_may_change(self, name, "sets")
         super().__setattr__(name, value)
 
@@ -101,10 +127,10 @@ class Module(Part):
         return {name: value for name, value in attributes(self).items() if _holds_members(value)}
 
     def _parts(self) -> list[tuple[str, Part]]:
-        members: dict[str, Part | Parameter] = {}
+        members: dict[str, Part | _ModuleTensor] = {}
 
         def collect(name: str, leaf: object) -> None:
-            if isinstance(leaf, (Part, Parameter)):
+            if isinstance(leaf, (Part, _ModuleTensor)):
                 if name in members:
                     raise ValueError(f"{type(self).__name__}: two attributes are named {name!r}")
                 for key in name.split("."):
@@ -150,7 +176,7 @@ def attributes(module: Module) -> dict[str, Any]:
 
 
 def _holds_members(value: object) -> bool:
-    return any(isinstance(leaf, (Part, Parameter)) for leaf in flatten(value)[0])
+    return any(isinstance(leaf, (Part, _ModuleTensor)) for leaf in flatten(value)[0])
 
 
 def _map_leaves(
@@ -182,6 +208,9 @@ def _module_stand_in(scope: Scope, module: Module) -> Module:
     def replace_member(name: str, leaf: Any) -> Any:
         if isinstance(leaf, Parameter):
             return scope.parameter(name, shape_of("Parameter", "shape", leaf.shape), leaf.fill)
+        if isinstance(leaf, Buffer):
+            shape, dtype = shape_of("Buffer", "shape", leaf.shape), leaf.dtype or current().dtype
+            return scope.buffer(name, Declared(shape, np.dtype(dtype), leaf.fill))
         if not isinstance(leaf, Part):
             return leaf
         if name not in scope.children:
@@ -194,11 +223,14 @@ def _module_stand_in(scope: Scope, module: Module) -> Module:
         for name, value in module._member_attributes().items()
     }
     vars(copy).update({**vars(module), **members, SCOPE: scope, "training": scope.training})
+    assignable = members.keys() & scope.info.buffers
+    for name in assignable:
+        scope.tracer.attributes[scope.info.qualify(name)] = vars(copy), name
     if not is_library_class(type(module)):
         watch(module.forward)
         # A method that an attribute or a closure holds is bound to the module, and not to the copy.
         scope.tracer.mutations.add(scope.info.label, module)
-        scope.tracer.mutations.add(scope.info.label, copy)
+        scope.tracer.mutations.add(scope.info.label, copy, assignable)
     return copy
 
 

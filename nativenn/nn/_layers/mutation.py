@@ -35,8 +35,8 @@ def state_error(owner: str, attribute: str, change: str) -> AttributeError:
     """Return the error for a `forward` that tries to keep state in a module."""
     return AttributeError(
         f"{owner}: forward {change} {attribute!r}, but it runs only while it is traced, so later "
-        "passes would not. Use a local variable, return the value, or keep the state in an "
-        "nn.Layer with ctx.add_state; draw random numbers with nativenn.ops"
+        "passes would not. Use a local variable, return the value, or make the attribute an "
+        "nn.Buffer and assign to it as a whole; draw random numbers with nativenn.ops"
     )
 
 
@@ -62,12 +62,14 @@ class MutationGuard:
     def __init__(self, thorough: bool) -> None:
         self._thorough = thorough
         self._seen: dict[int, object] = {}
+        self._assignable: set[tuple[int, str]] = set()
         self._objects: list[tuple[str, str, object, dict[str, Any]]] = []
         self._containers: list[tuple[str, str, Collection[Any], list[Any]]] = []
         self._buffers: list[tuple[str, str, object, object]] = []
 
-    def add(self, owner: str, module: object) -> None:
-        """Remember the attributes of a module, and those of its classes."""
+    def add(self, owner: str, module: object, assignable: Collection[str] = ()) -> None:
+        """Remember the attributes of a module and of its classes. The ``assignable`` may change."""
+        self._assignable.update((id(module), name) for name in assignable)
         classes = [cls for cls in type(module).__mro__[:-1] if not is_library_class(cls)]
         for holder in (module, *classes):
             if id(holder) not in self._seen:
@@ -79,6 +81,8 @@ class MutationGuard:
         for owner, prefix, holder, before in self._objects:
             now = _attributes(holder, private=not prefix)
             for name in before | now:
+                if (id(holder), name) in self._assignable:
+                    continue
                 if name not in before or name not in now or before[name] is not now[name]:
                     raise state_error(owner, prefix + name, "changes")
         for owner, path, container, items in self._containers:

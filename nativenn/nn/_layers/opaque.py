@@ -5,6 +5,7 @@ input ``runtime`` of each is the model's `Runtime`.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from nativenn._arguments import Shape
@@ -12,7 +13,7 @@ from nativenn._dispatch.kernel_call import Cell
 from nativenn._graph.lower import Backend, BackendTensor, copy_call
 from nativenn._graph.node import Calls, Gradients
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
-from nativenn._graph.trace import operation
+from nativenn._graph.trace import current, operation
 from nativenn.nn._layers.context import Context
 from nativenn.nn._layers.tree import LayerInfo
 
@@ -42,6 +43,17 @@ def private_copy(x: Tensor, runtime: Tensor) -> Tensor:
     """
     copy: Tensor = _private_copy(x, runtime, owner=object())
     return copy
+
+
+def copy_on_entry(x: Tensor, runtime: Tensor) -> None:
+    """Make ``x``, an input of the current trace, a copy of what its port holds at the start."""
+    trace = current()
+    entry, given = trace.producers[x], Tensor(x.shape, x.dtype)
+    new_entry = replace(entry, outputs=(given,))
+    copy = replace(entry, op=_private_copy, inputs=(given, runtime), options={"owner": object()})
+    place = trace.graph.index(entry)
+    trace.graph[place : place + 1] = new_entry, copy
+    trace.producers |= {given: new_entry, x: copy}
 
 
 @operation(name="forward", several=True, effect=True)

@@ -16,8 +16,10 @@ from nativenn._graph.trees import mapped
 from nativenn.nn._layers.base import Part
 from nativenn.nn._layers.context import Declared, InitContext
 from nativenn.nn._layers.mutation import MutationGuard, failed_assignment, state_error
+from nativenn.nn._layers.opaque import copy_on_entry
 from nativenn.nn._layers.tree import LayerInfo, layer_tree
-from nativenn.ops._base import tensor
+from nativenn.ops._base import stop_gradient, tensor
+from nativenn.ops._movement import broadcast_to
 
 DrawKey = tuple[int, ...]
 """A layer's index, how many draws it has made before in this pass, and the step of each loop."""
@@ -53,6 +55,8 @@ class Tracer:
         """What each layer returned last, by its name."""
         self.draws: Counter[int] = Counter()
         self.mutations = MutationGuard(thorough=self.building)
+        self.attributes: dict[str, tuple[dict[str, Any], str]] = {}
+        """For each buffer, the `vars` of the stand-in that shows its value, and the key there."""
         self._inputs: dict[str, Tensor] = {}
         self._updated: dict[str, Tensor] = {}
 
@@ -77,6 +81,12 @@ class Tracer:
     def update(self, name: str, value: Tensor) -> None:
         """Give some state a new value."""
         self._updated[name] = value
+        self._show(name, value)
+
+    def _show(self, name: str, value: Tensor) -> None:
+        if name in self.attributes:
+            attributes, key = self.attributes[name]
+            attributes[key] = value
 
     @contextmanager
     def within_body(self) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
@@ -92,11 +102,15 @@ class Tracer:
             for name, new in self._updated.items():
                 if new is not before.get(name):
                     changes[name] = before.get(name, self._inputs[name]), new
+                    self._show(name, changes[name][0])
             self.outputs, self._updated = outputs, before
 
     def store_updates(self) -> None:
         """Make the new state an output."""
         for name, value in self._updated.items():
+            if name in self.attributes:
+                # The loss and the backward pass may read a buffer's old value after it is stored.
+                copy_on_entry(self._inputs[name], self.runtime)
             current().output(("tensor", name), value, external=True)
 
 
@@ -221,6 +235,28 @@ class Scope:
         wanted = Declared(shape, current().dtype, fill)
         self._require(self.info.params, {name: wanted}, may_add=self.tracer.building)
         return self.tracer.tensor(self.info.qualify(name), wanted)
+
+    def buffer(self, name: str, wanted: Declared) -> Tensor:
+        """Return the tensor of a module's `Buffer`, which building the model declares."""
+        self._require(self.info.state, {name: wanted}, may_add=self.tracer.building)
+        self.info.buffers.add(name)
+        return self.tracer.tensor(self.info.qualify(name), wanted)
+
+    def assign(self, name: str, value: Any) -> None:
+        """Give a `Buffer` a new value, unless it is frozen."""
+        what, spec = f"{self.info.label}: the buffer {name!r}", self.info.state[name]
+        if not self.training:
+            raise AttributeError(
+                f"{what} can change only in training, since predictions leave the model as it is; "
+                "assign to it under `if self.training:`"
+            )
+        new = tensor(what, value)
+        if new.ndim and new.shape != spec.shape:
+            raise ValueError(f"{what} has shape {spec.shape}, but is assigned {new.shape}")
+        if new.dtype.kind == "f" and spec.dtype.kind != "f":
+            raise TypeError(f"{what} holds integers, but is assigned {new.dtype}")
+        if self.info.qualify(name) not in self.tracer.frozen:
+            self.update(name, stop_gradient(broadcast_to(new.astype(spec.dtype), spec.shape)))
 
     def _require(
         self, known: dict[str, Declared], wanted: Mapping[str, Declared], may_add: bool

@@ -23,6 +23,8 @@ class LayerInfo:
     """Its number in the order of `walk`, which keys its random draws."""
     params: dict[str, Declared] = field(default_factory=dict)
     state: dict[str, Declared] = field(default_factory=dict)
+    buffers: set[str] = field(default_factory=set)
+    """The names of the state that a module declares as a `Buffer`."""
     sizes: Shape | None = None
     """The input's lengths that it declared its tensors for, once it has done so."""
     output_shape: Any = None
@@ -61,6 +63,10 @@ class LayerInfo:
     def parameters(self) -> dict[str, Declared]:
         """Return the parameters of this layer and all within it, by full name."""
         return {info.qualify(n): p for info in self.walk() for n, p in info.params.items()}
+
+    def buffer_names(self) -> list[str]:
+        """Return the full names of the `Buffer`s within it."""
+        return [info.qualify(name) for info in self.walk() for name in sorted(info.buffers)]
 
     def running_variances(self) -> list[str]:
         """Return the full names of the variances within it, which a step must leave finite."""

@@ -112,9 +112,9 @@ class Store:
         """Note that tensors may have changed. Every writer calls this last, even if it fails."""
         self.version = object()
 
-    def lend(self) -> dict[str, Any]:
-        """Return the parameters for users' code, which may write to them while it holds them."""
-        lent = {name: self.loans.lend(name, param) for name, param in self.params.items()}
+    def lend(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """Return some of its tensors for users' code, which may write to them while it has them."""
+        lent = {name: self.loans.lend(name, tensor) for name, tensor in tensors.items()}
         self.touch()
         return lent
 

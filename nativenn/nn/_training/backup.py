@@ -1,6 +1,10 @@
 """Undoing what a forward pass does to a model's state."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from nativenn._graph.lower import copier
 from nativenn.nn._layers.tree import LayerInfo
@@ -29,6 +33,10 @@ class Backup:
         """Give the model the state of the last `save`."""
         for call in self._restore:
             call()
+
+    def saved(self, names: Iterable[str]) -> dict[str, NDArray[Any]]:
+        """Return what these tensors held at the last `save`."""
+        return {name: self._backend.to_numpy(self._copies[name]) for name in names}
 
     def spoiled_variance(self) -> str | None:
         """Name a running variance that was finite when it was saved, and no longer is."""

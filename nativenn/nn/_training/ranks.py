@@ -2,7 +2,7 @@
 
 import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +39,8 @@ class Ranks:
         self.rank, self.size = int(comm.Get_rank()), int(comm.Get_size())
         self._model = model
         self._buffers: dict[np.dtype[Any], NDArray[Any]] = {}
+        self.module_buffers = dict.fromkeys(model._root.buffer_names())
+        """The names of the model's `Buffer`s, which `align` keeps alike."""
         self._broadcast_model()
         host = platform.node()
         everyone = comm.allgather((host, allowed_cpus()))
@@ -96,6 +98,25 @@ class Ranks:
                     total[part] /= total[weight_index]
                     self._model.backend.load(tensor, total[part].reshape(tensor.shape))
         return list(total[: len(numbers)].tolist())
+
+    def align(self, before: Mapping[str, NDArray[Any]], weight: float) -> None:
+        """Give all ranks the same `Buffer`s, after a pass that started with these values.
+
+        Floats that differ are averaged, and integers are those of the first rank that has a weight.
+        Only what has changed is sent.
+        """
+        store = self._model._store
+        now = {name: store.array(name) for name in before}
+        changed = {name: a for name, a in now.items() if a.tobytes() != before[name].tobytes()}
+        everyone = [pair for pair in self.comm.allgather((weight, changed)) if pair[0]]
+        weights = [share for share, _ in everyone]
+        for name in {name for _, theirs in everyone for name in theirs}:
+            values = np.stack([theirs.get(name, before[name]) for _, theirs in everyone])
+            agreed = values[0]
+            if values.dtype.kind == "f":
+                mean = np.average(values, 0, weights)
+                agreed = np.where((values == agreed).all(0), agreed, mean)
+            store.backend.load(store.state[name], np.asarray(agreed, values.dtype))
 
     def _buffers_for(self, dtype: np.dtype[Any], length: int) -> NDArray[Any]:
         """Return a row to send and a row to receive into."""

@@ -171,7 +171,9 @@ class Stepper:
         statistics = [
             tensor
             for name, tensor in store.state.items()
-            if name not in store.frozen and numpy_type(tensor.dtype).kind == "f"
+            if name not in store.frozen
+            and name not in ranks.module_buffers
+            and numpy_type(tensor.dtype).kind == "f"
         ]
         try:
             value, divisor, weight, samples = self._run_passes(loss, batch)
@@ -189,6 +191,8 @@ class Stepper:
             raise _NotFinite("a gradient or a statistic is not finite on another rank")
         if sums.failures:
             raise ValueError("step: another rank failed on its part of this batch")
+        if ranks.module_buffers and self._backup is not None:
+            ranks.align(self._backup.saved(ranks.module_buffers), samples if divisor else 0)
         value = sums.loss / sums.divisor if sums.divisor else math.nan
         result = value, sums.divisor, sums.weight, round(sums.samples)
         return result, local_divisor if keep_local else None
