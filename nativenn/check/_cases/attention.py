@@ -176,6 +176,7 @@ OPERATIONS = (
         bound=_ragged_bound,
         work=partial(_work, 1),
         timed=(
+            {"shape": (1, 2, 1, 128, 32), "group": 2, "lengths": (100,)},
             {"shape": (1, 3, 1, 1024, 64), "group": 3, "lengths": (1024,)},
             {"shape": (1, 3, 128, 512, 64), "group": 3, "lengths": (512,), "causal": True},
         ),

@@ -181,7 +181,10 @@ OPERATIONS = (
         "update_slice",
         _update,
         _updates,
-        timed=[{"shape": (1, 8, 256, 64), "count": 32, "start": 100, "axis": 2}],
+        timed=[
+            {"shape": (64, 64), "count": 8, "start": 9},
+            {"shape": (1, 8, 256, 64), "count": 32, "start": 100, "axis": 2},
+        ],
         in_place=("x",),
         fixed=fixed.updates,
     ),
