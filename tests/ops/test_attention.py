@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nativenn
+from nativenn.backends.native import NativeBackend
 from tests.bounds import assert_exact, assert_rounded
 from tests.ops.helpers import INF, assert_all_exact, assert_all_rounded, differentiate, generators
 
@@ -141,3 +142,14 @@ def test_hidden_values_reach_nothing(backend, dtype, rng, name, by_mask, value):
     tensors[name][:, :, row] = np.finfo(dtype).max if value == "largest" else value
     for result, clean in zip(unaffected(**tensors), expected, strict=True):
         assert_rounded(result, clean, scale=4)
+
+
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys"), [(3, 1, 700), (6, 257, 257), (1, 192, 300), (3, 90, 40)]
+)
+def test_a_samples_bits_do_not_depend_on_its_batch(heads, queries, keys, rng):
+    """A quantized layer after it would magnify any difference."""
+    backend = NativeBackend(threads=16)
+    q = rng.standard_normal((8, heads, queries, 64), np.float32)
+    k, v = rng.standard_normal((2, 8, heads, keys, 64), np.float32)
+    assert_exact(backend.attention(q[:1], k[:1], v[:1])[0], backend.attention(q, k, v)[0][:1])

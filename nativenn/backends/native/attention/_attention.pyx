@@ -23,7 +23,7 @@ from ..runtime._ranges cimport (
     LINE_ELEMENTS, Range, aligned_share, balancing_parts, ceil_div, elements_of, even_step,
     round_up,
 )
-from ..runtime._scratch cimport Scratch, scratch_for
+from ..runtime._scratch cimport scratch_for
 from ..runtime._thread_pool cimport Body, parallel_for
 from ..simd._kernels cimport (
     TILE_ROWS, Dropout, Epilogue, Kernels, Matrix, Span, dropout_of, flush_subnormals,
@@ -34,6 +34,8 @@ cdef enum:
     MAX_QUERIES = 96
     MAX_KEYS = 256
     SHORT = 512  # with fewer keys, a causal block has half the queries, which wastes less
+    FEWEST_QUERIES = 33  # a smaller block's products may round differently
+    PACKING_COST = 14  # of a block's keys and values, in queries
     LEAST_PART = 32  # keys that repay a task of their own
     SOFTMAX_COST = 32  # the cost of one score, in multiply-adds
     BLOCK_BYTES = MAX_QUERIES * (MAX_KEYS + LINE_ELEMENTS) * 8
@@ -122,9 +124,15 @@ def attend(
     job.key_parts = 1
     if len(tensors) == DQ:
         body = for_type(q, <Body>forward[float], <Body>forward[double])
+        if not (job.decodes or job.causal or job.of[MASK].row):
+            balance_queries(&job, threads)
         tasks = job.samples * job.heads * job.query_blocks
         if job.decodes and tasks:
-            job.key_parts = balancing_parts(tasks, threads, job.keys // LEAST_PART)
+            # Parts change the rounding, so their count must not follow from the batch.
+            job.key_parts = balancing_parts(
+                job.heads * job.query_blocks,
+                engine.threads_for(work / job.samples, PRODUCT_GRAIN), job.keys // LEAST_PART,
+            )
     else:
         body = for_type(q, <Body>backward[float], <Body>backward[double])
         tasks = job.samples * job.key_heads
@@ -135,6 +143,18 @@ def attend(
         attend_in_parts(&job, body, tasks, threads)
     else:
         parallel_for(body, &job, tasks, threads, scratch_for(threads, sizeof(Space)), work)
+
+
+cdef void balance_queries(Job* job, int threads) noexcept:
+    """Make more blocks of queries, if the busiest thread then has less to do."""
+    cdef Py_ssize_t heads = job.samples * job.heads, step = job.query_step, blocks, load
+    cdef Py_ssize_t least = ceil_div(heads * job.query_blocks, threads) * (step + PACKING_COST)
+    while step > FEWEST_QUERIES:
+        step = (step - 1) // TILE_ROWS * TILE_ROWS
+        blocks = ceil_div(job.queries, step)
+        load = ceil_div(heads * blocks, threads) * (step + PACKING_COST)
+        if 10 * load < 9 * least and job.queries - (blocks - 1) * step >= FEWEST_QUERIES:
+            least, job.query_step, job.query_blocks = load, step, blocks
 
 
 cdef void join_groups(Job* job) noexcept:
@@ -148,16 +168,17 @@ cdef void join_groups(Job* job) noexcept:
 
 
 cdef int attend_in_parts(Job* job, Body body, Py_ssize_t tasks, int threads) except -1:
-    """Each part of the keys gives results of its own, which lie behind the first thread's space."""
+    """Each part of the keys gives results of its own, which are then joined."""
     cdef Py_ssize_t rows = job.samples * job.heads * job.queries, size = job.kernels.itemsize
     cdef Py_ssize_t part = round_up(rows * (job.of[Y].width + 2), LINE_ELEMENTS)
-    cdef Scratch scratch = scratch_for(threads, sizeof(Space) + job.key_parts * part * size)
+    cdef np.npy_intp total = job.key_parts * part * size
+    cdef np.ndarray results = np.PyArray_EMPTY(1, &total, np.NPY_UINT8, 0)
     cdef char* y = job.of[Y].data
     cdef char* stats = job.of[STATS].data
-    job.of[Y].data = scratch.aligned + sizeof(Space)
+    job.of[Y].data = results.data
     job.of[STATS].data = job.of[Y].data + rows * job.of[Y].width * size
     job.of[Y].part = job.of[STATS].part = part
-    parallel_for(body, job, tasks * job.key_parts, threads, scratch)
+    parallel_for(body, job, tasks * job.key_parts, threads, scratch_for(threads, sizeof(Space)))
     if size == sizeof(float):
         join_parts(job, rows, <float*>y, <float*>stats)
     else:
