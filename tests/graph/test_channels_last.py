@@ -175,6 +175,15 @@ def test_a_functions_own_transposes_cancel_and_its_arguments_are_not_packed(rng)
     assert not any(op.startswith("elementwise") for op in found)
 
 
+@pytest.mark.parametrize("name", ["sin", "cos", "atan", "tanh", "floor"])
+def test_any_element_wise_function_keeps_channels_last(name, rng):
+    def f(x, w):
+        y = getattr(ops, name)(ops.conv(x.transpose(0, 2, 1), w))
+        return ops.conv(y, w).transpose(0, 2, 1)
+
+    assert calls(f, rng.normal(size=(2, 9, 16)), rng.normal(size=(16, 16, 3)))["transpose"] == 0
+
+
 def test_few_filters_stay_as_they_are():
     assert counts(planned(models.small_cnn(backend="numpy")))["conv"] == 2
 

@@ -7,7 +7,7 @@ from nativenn._graph.node import Graph, Node
 from nativenn._graph.passes.target import Target
 from nativenn.ops._conv import conv_filter_grad, conv_op, conv_transpose_op
 from nativenn.ops._integer import integer_conv
-from nativenn.ops._passes.channels_last_forms import FORMS
+from nativenn.ops._passes.channels_last_forms import all_forms
 from nativenn.ops._passes.layout import has_one_layout, is_last
 from nativenn.ops._passes.place_transposes import place_transposes
 from nativenn.ops._passes.rewriter import Replacement, Rewriter, rewrite
@@ -20,7 +20,7 @@ def channels_last(graph: Graph, target: Target) -> Graph:
     if not graph.has(*_CONVOLUTIONS, integer_conv):
         return graph
     layouts = _Layouts()
-    rewritten = rewrite(graph, target, {op: [layouts.choose] for op in FORMS})
+    rewritten = rewrite(graph, target, {op: [layouts.choose] for op in layouts.forms})
     if not (layouts.has_convolution or graph.has(integer_conv)):
         return graph
     return place_transposes(rewritten, target)
@@ -30,6 +30,7 @@ class _Layouts:
     """Chooses the layout of each node in turn."""
 
     def __init__(self) -> None:
+        self.forms = all_forms()
         self._layers: dict[Hashable, bool] = {}
         self._shapes: set[Shape] = set()
 
@@ -41,7 +42,7 @@ class _Layouts:
     def choose(self, rewriter: Rewriter, node: Node) -> Replacement:
         """Return the results of a node's channels-last form, if it is to have that."""
         wanted = self._leads(node) if node.op in _CONVOLUTIONS else self._follows(node)
-        results = FORMS[node.op](node) if wanted else None
+        results = self.forms[node.op](node) if wanted else None
         if results is not None:
             self._shapes.update(t.shape for t in node.outputs if t.ndim > 2)
         return results

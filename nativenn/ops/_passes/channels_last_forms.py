@@ -35,6 +35,11 @@ FORMS: dict[Operation, Form] = {}
 """For each operation, the function that traces a node's results so, or returns ``None``."""
 
 
+def all_forms() -> dict[Operation, Form]:
+    """Return `FORMS`, and those of the element-wise functions, of which some are defined later."""
+    return FORMS | dict.fromkeys(FUNCTION_OPS.values(), _elementwise)
+
+
 def _form_of(*ops: Operation) -> Callable[[Form], Form]:
     def enter(form: Form) -> Form:
         FORMS.update(dict.fromkeys(ops, form))
@@ -132,7 +137,6 @@ def _padding(node: Node) -> Replacement:
     return from_last(retrace(node, rows, **widened).reshape(moved(node.outputs[0].shape)))
 
 
-@_form_of(*FUNCTION_OPS.values())
 def _elementwise(node: Node) -> Replacement:
     shape = node.outputs[0].shape
     operands = [
