@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -91,6 +92,15 @@ def test_a_task_that_zeros_would_pass_is_reported():
         return x - x
 
     assert check_kernel(constant, constant, (ROWS[:, :8].copy(),)).trivial == ["zeros"]
+
+
+def test_the_time_of_the_references_probes_is_no_hang_of_the_kernel():
+    def slow(x):
+        time.sleep(0.1)
+        return relu(x)
+
+    report = check_kernel(np.copy, slow, (ROWS,), case=KernelCase([(4, 67)]), timeout=0.7)
+    assert [failure.problem for failure in report.failures] == ["wrong values"]
 
 
 def test_numpy_arrays_do_not_load_pytorch():

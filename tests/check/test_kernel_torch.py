@@ -57,6 +57,16 @@ def test_verdict(name, problem):
     assert report.ok if problem is None else problem in problems, str(report)
 
 
+def test_an_axis_stops_growing_before_the_scores_of_a_fused_reference_are_huge(monkeypatch):
+    monkeypatch.setattr("nativenn.check._kernels.search._MOST_INNER_ELEMENTS", 2**18)
+
+    def attention(x):
+        heads = x.reshape(1, 1, -1, 1)
+        return torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+
+    assert check_kernel(attention, attention, (torch.linspace(-1, 1, 20),)).longest == 259
+
+
 @pytest.fixture
 def solve(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

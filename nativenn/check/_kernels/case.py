@@ -30,6 +30,8 @@ LAYOUTS = {
     "transposed": "the two innermost axes have changed places in memory",
     "broadcast": "the outermost axis has a stride of 0",
 }
+FIRST_LONG = (259, 256)
+"""The lengths at which a case also measures how large the reference's steps are."""
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,14 @@ class Steps:
         self.grid = grid
         self.peak = 0.0
         """The largest finite magnitude of any step."""
+        self.elements = 0
+        """The most elements of any step."""
         self.sorts = False
         """Whether a step sorted, which leaves the order of ties open."""
 
     def rounded(self, values: Array) -> Array:
         """Round a step, unless it holds only whole numbers, as positions and counts do."""
+        self.elements = max(self.elements, values.size)
         peak = max(values.max(initial=0.0), -values.min(initial=0.0))
         self.peak = max(self.peak, peak if np.isfinite(peak) else size(values).max())
         if not np.any(values.flat[:8] % 1) and (np.rint(values) == values).all():

@@ -19,6 +19,7 @@ from nativenn.check._kernels.case import KernelCase
 from nativenn.check._kernels.example import Example
 from nativenn.check._kernels.library import Steps, Tensor
 from nativenn.check._kernels.tensors import is_tensor, library_of, read
+from nativenn.check._running.child import report_progress
 
 GRADIENT = "gradient of input "
 # What the float32 or float64 arithmetic of a kernel may lose in a step, unless `ulps` is given.
@@ -118,6 +119,7 @@ class Reference:
         learning: bool = False,
     ) -> Outputs:
         """Return all that it computes. No gradient comes from above to the ``constant`` results."""
+        report_progress()  # The probes of one case may take longer than a kernel is given.
         library, tensors = self.example.library, []
         for given, array in zip(self.example.inputs, values, strict=True):
             type_name = "float64" if wide and given.is_float else given.type
@@ -172,6 +174,14 @@ class Expected:
             for label, want in self.want.items()
         }
         return settle(tolerances, results, self._measure(tolerances, precision)), tolerances
+
+    def inner_elements(self) -> int:
+        """Return the size of a step that outgrows inputs and results, as scores do, or else 0."""
+        rounding = PRECISIONS["float32"]
+        steps = Steps(Grid(rounding, rounding.unit, np.random.default_rng(0)))
+        self._attempt(self.values, steps=steps)
+        outer = self.case.effort + sum(want.size for want in self.want.values())
+        return steps.elements if steps.elements > outer else 0
 
     def _unit(self, precision: str, terms: int) -> float:
         """Return the relative error of a step, given the most terms that a result sums."""

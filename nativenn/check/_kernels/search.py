@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 
-from nativenn.check._kernels.case import KernelCase
+from nativenn.check._kernels.case import FIRST_LONG, KernelCase
 from nativenn.check._kernels.example import Example
 from nativenn.check._kernels.trial import KernelVerdict
 
@@ -17,9 +17,11 @@ _BASE_ELEMENTS = 2**14
 # Lengths on both sides of common blocks. 2 is left out: a norm over two elements is all but
 # constant, so its gradient is nothing but rounding.
 _LENGTHS = (1, 3, 8, 16, 17, 67, 130)
-_LONG_LENGTHS = ((259, 256), (1031, 1024), (4099, 4096), (16411, 16384))
+_LONG_LENGTHS = (FIRST_LONG, (1031, 1024), (4099, 4096), (16411, 16384))
 # An axis stops growing before a case has more elements, or takes more processor time, than this.
 _MOST_ELEMENTS, _MOST_SECONDS, _MOST_PROBING_SECONDS = 2**22, 0.8, 2.0
+# A probe stores each step, also those that a fused reference never holds at once.
+_MOST_INNER_ELEMENTS = 2**25
 _FOR_ALL = ("normal", "in range", "narrow", "negative", "integers", "sparse", "rising", "wide")
 # These go into one input at a time, so that a product of two stays within float16.
 _FOR_EACH = ("normal", "large", "high", "low", "tiny", "minute", "zeros")
@@ -144,10 +146,16 @@ class Search:
         self, length: int, others: Lengths, remaining: list[tuple[int, int]], lean: bool
     ) -> None:
         """Run the ``remaining`` lengths, each ragged if possible, until the next costs too much."""
+        if self._elements({**others, length: FIRST_LONG[0]}) > _MOST_ELEMENTS:
+            return
         previous, probes_are_slow = math.inf, False
+        firsts = (self._try_size({**others, length: n}) for n in FIRST_LONG)
+        inner = next((verdict.inner_elements for verdict in firsts if verdict), 0)
         while remaining:
             sizes = [{**others, length: n} for n in remaining[0]]
             if self._elements(sizes[0]) > _MOST_ELEMENTS:
+                return
+            if inner * (remaining[0][0] / FIRST_LONG[0]) ** 2 > _MOST_INNER_ELEMENTS:
                 return
             if probes_are_slow:
                 # These values show a sum in few bits best, and seldom need a probe to pass.

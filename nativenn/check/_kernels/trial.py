@@ -23,7 +23,7 @@ from nativenn.check._judging.trial import (
     Fault,
     difference,
 )
-from nativenn.check._kernels.case import KernelCase
+from nativenn.check._kernels.case import FIRST_LONG, KernelCase
 from nativenn.check._kernels.example import Example, Unsuitable
 from nativenn.check._kernels.guards import Allocations, Guarded, poison_value, strides_for
 from nativenn.check._kernels.library import Tensor
@@ -53,6 +53,8 @@ class KernelVerdict(Verdict):
     """The processor time of one call of the kernel and one of the reference."""
     probing_seconds: float = 0.0
     """The processor time that it took to measure the bounds."""
+    inner_elements: int = 0
+    """At the first long length, the size of a step that is larger than inputs and results."""
     trivial: tuple[str, ...] = ()
     """The answers that need no work and would pass, such as ``"zeros"``."""
     constants: tuple[float, float] = (np.inf, -np.inf)
@@ -280,8 +282,10 @@ class _Trial:
             return Verdict(skipped="outside the reference's domain, or the type's range")
         seconds = self._reference_seconds + self._kernel_seconds
         probing = time.thread_time() - start
-        trivial = self._trivial(tolerances)
-        return KernelVerdict(share, seconds=seconds, probing_seconds=probing, **trivial)
+        verdict = KernelVerdict(share, seconds=seconds, probing_seconds=probing)
+        if any(length in FIRST_LONG for shape in self._case.shapes for length in shape):
+            verdict = replace(verdict, inner_elements=self._expected.inner_elements())
+        return replace(verdict, **self._trivial(tolerances))
 
     def _trivial(self, tolerances: dict[str, Tolerance]) -> dict[str, Any]:
         """Find the answers that would pass for the first result, and take no work."""

@@ -16,10 +16,13 @@ from nativenn.check._running.runner import Runner
 # glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. With these, large blocks are reused,
 # so they hold leftovers as they would in a long run, and cost no page faults.
 _MALLOC_OPTIONS = {-1: 2**28, -2: 2**26, -3: 2**25}
+_parent: Connection | None = None
 
 
 def serve(runner: Runner, pipe: Connection) -> None:
     """Answer requests for as long as the parent lives. The parent handles Ctrl-C, and crashes."""
+    global _parent
+    _parent = pipe
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.disable()
     gc.freeze()  # Otherwise a collection would copy every page of the parent's objects.
@@ -31,6 +34,12 @@ def serve(runner: Runner, pipe: Connection) -> None:
             for reply in runner.run(*pipe.recv()):
                 flush()
                 pipe.send(reply)
+
+
+def report_progress() -> None:
+    """In a child, start the parent's wait for a hang afresh."""
+    if _parent is not None:
+        _parent.send(None)
 
 
 def flush() -> None:

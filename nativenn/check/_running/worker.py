@@ -148,8 +148,10 @@ class _Worker:
 
     def _receive(self, seconds: float) -> Any:
         try:
-            if self._pipe.poll(seconds):
-                return self._pipe.recv()
+            while self._pipe.poll(seconds):
+                reply = self._pipe.recv()
+                if reply is not None:  # `None` only reports progress.
+                    return reply
         except (EOFError, ConnectionError):
             child = self._child
             self.kill()
