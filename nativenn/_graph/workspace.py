@@ -33,7 +33,9 @@ class Workspace:
     """
 
     def __init__(self, backend: Backend, finders: Finders, plans: PlanCache | None = None) -> None:
-        self._backend, self._finders = backend, finders
+        self._backend = backend
+        # Any plan may call a model. The name of each of that one's ports is what finds its tensor.
+        self._finders = {"called": lambda find: find(), **finders}
         self._plans = plans or PlanCache(backend)
         self._replays: dict[tuple[Hashable, Shapes], Replay] = {}
         self._latest: dict[CachedPlan, Replay] = {}

@@ -45,15 +45,20 @@ class Tracer:
         backward: bool = False,
         frozen: Collection[str] = (),
         rng: np.random.Generator | None = None,
+        runtime: Tensor | None = None,
     ) -> None:
         self.training, self.backward, self.frozen = training, backward, frozen
         self.building = rng is not None
         self._rng = rng
-        self.runtime = current().input(("runtime", 0), Spec((), PYTHON), external=True)
+        if runtime is None:
+            runtime = current().input(("runtime", 0), Spec((), PYTHON), external=True)
+        self.runtime = runtime
         """The input that gives random seeds, and the contexts of custom layers."""
         self.outputs: dict[str, Any] = {}
         """What each layer returned last, by its name."""
         self.draws: Counter[int] = Counter()
+        self.key_prefix: DrawKey = ()
+        """What tells its draws from those of a model that calls this one."""
         self.mutations = MutationGuard(thorough=self.building)
         self.attributes: dict[str, tuple[dict[str, Any], str]] = {}
         """For each buffer, the `vars` of the stand-in that shows its value, and the key there."""
@@ -213,7 +218,7 @@ class Scope:
         index = self.info.index
         earlier = self.tracer.draws[index]
         self.tracer.draws[index] += 1
-        return index, earlier
+        return *self.tracer.key_prefix, index, earlier
 
     def declare(self, sizes: Shape = ()) -> None:
         """Let the layer declare its tensors, or make sure that those it has suit these sizes."""

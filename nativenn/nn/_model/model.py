@@ -15,6 +15,7 @@ from nativenn._files import Path
 from nativenn._graph.lower import allocate
 from nativenn._graph.replay import Replay
 from nativenn._graph.tensor import Spec
+from nativenn._graph.trace import ACTIVE
 from nativenn._graph.workspace import Workspaces
 from nativenn.nn._checkpoint import file
 from nativenn.nn._checkpoint.quantized import StoredWeight, describe_encodings
@@ -22,6 +23,7 @@ from nativenn.nn._checkpoint.settings import Encoder
 from nativenn.nn._layers.builtin import BuiltInLayer
 from nativenn.nn._layers.containers import LayerLike, Sequential, as_layer
 from nativenn.nn._layers.custom import Layer
+from nativenn.nn._model.called import trace_call
 from nativenn.nn._model.columns import Columns
 from nativenn.nn._model.data import as_batch
 from nativenn.nn._model.inputs import Input, Inputs
@@ -128,6 +130,14 @@ class Model:
 
     def __repr__(self) -> str:
         return summary(self._root, self._store, self.input_shape)
+
+    def __call__(self, x: Any) -> Any:
+        """Return what `predict` does, also within a module, a loss or a compiled function.
+
+        There it reads the weights that the model has on each run. Gradients pass through it to
+        ``x``, and the model itself does not change.
+        """
+        return self.predict(x) if ACTIVE.get() is None else trace_call(self._network, x)
 
     def predict(self, x: Any, batch_size: int | None = None) -> Any:
         """Return the outputs for the samples ``x``, without dropout and with running statistics.

@@ -62,6 +62,14 @@ class PackedWeights(Mapping[str, Encoding]):
         arrays = unpack_weight(packed, scales, encoding.format, encoding.kernel_shape)
         return StoredWeight(encoding, *arrays)
 
+    def parts(self, name: str) -> dict[str, Tensor]:
+        """Return a new value of a trace for each of a weight's `tensors`."""
+        packed, scales = self[name].packed_shapes()
+        parts = {name: Tensor(packed, np.dtype(np.uint8))}
+        if scales is not None:
+            parts[scales_name(name)] = Tensor(scales, FLOAT32)
+        return parts
+
     def widened_in(self, graph: Graph) -> Graph:
         """Return a traced graph in which each of these weights is a `widen` of its tensors.
 
@@ -75,10 +83,7 @@ class PackedWeights(Mapping[str, Encoding]):
             if group != "tensor" or name not in self:
                 changed.append(node)
                 continue
-            packed, scales = self[name].packed_shapes()
-            parts = {name: Tensor(packed, np.dtype(np.uint8))}
-            if scales is not None:
-                parts[scales_name(name)] = Tensor(scales, FLOAT32)
+            parts = self.parts(name)
             for key, t in parts.items():
                 options = {"port": (group, key), "external": True}
                 changed.append(replace(node, outputs=(t,), options=options))

@@ -203,6 +203,11 @@ def _step_of(node: Node) -> Step:
             f"export: {layer} runs Python of its own, which an ONNX file cannot hold; write it as "
             "an nn.Module with nativenn.ops"
         )
+    if node.op is INPUT and node.options["port"][0] == "called":
+        raise TypeError(
+            f"export: {layer} belongs to another model, which this one calls; make its layers "
+            "attributes of this model, and load their weights"
+        )
     if name not in RULES and node.op is not INPUT:
         raise ValueError(f"export: the operation {name}, in {layer}, has no ONNX form")
     inputs, options = node.inputs, dict(node.options)
