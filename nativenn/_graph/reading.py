@@ -134,7 +134,10 @@ def _lower_read(
     is_trial: bool,
 ) -> Calls:
     if is_trial:
-        raise ValueError("a length cannot come from values in the body of a branch or a loop")
+        raise ValueError(
+            "a length comes from values, so the graph cannot run in pieces, as check_gradients "
+            "needs; check the parts before and after that length, or mask with ops.where"
+        )
 
     def measure_on_host() -> None:
         pairs = zip(inputs, types, strict=True)

@@ -12,6 +12,7 @@ import pytest
 import nativenn
 from nativenn import nn, ops, optim
 from nativenn._graph import segments
+from nativenn.check import check_gradients
 from tests.bounds import assert_exact, assert_rounded
 from tests.graph.backends import BACKENDS
 from tests.graph.test_many_lengths import Counted
@@ -226,6 +227,11 @@ def test_a_forward_pass_keeps_neither_its_data_nor_its_model():
         assert store() is None
     finally:
         gc.enable()
+
+
+def test_the_checker_of_gradients_says_why_it_refuses():
+    with pytest.raises(ValueError, match="cannot run in pieces"):
+        check_gradients(lambda x: ops.sin(x[x > 0]), with_positives(4, 2))
 
 
 def test_the_limit_counts_what_is_needed_now_and_leaves_the_function_usable(monkeypatch):

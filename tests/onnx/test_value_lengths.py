@@ -162,6 +162,40 @@ def test_boxes_are_suppressed_as_in_onnx_runtime_and_none_may_be_left(centered):
         assert (found[0].shape == (0, 3)) == (least == 2 or count == 0)
 
 
+@pytest.mark.parametrize(("most", "size"), [(10**9, 0.1), (70, 0.3), (10**9, 2), (0, 0.1), (-1, 1)])
+def test_hundreds_of_boxes_are_suppressed_as_in_onnx_runtime(most, size):
+    corners, sides = np.random.default_rng(0).random((2, 1, 400, 2), "float32")
+    sides[:, ::9] = 0
+    boxes = np.concatenate([corners, corners + size * sides], -1)
+    inputs = [boxes, normal(1, 2, 400), ints(most), np.array([0.3], "float32")]
+    assert_runs_alike(*one_node("NonMaxSuppression", inputs))
+
+
+def test_the_steps_of_a_loop_are_not_traced_for_each_wrong_guess(traces):
+    text = """(float[n] sizes, float[40] x) => (y) {
+        count = Size(sizes)
+        y = Loop(count, , x) <body = step(int64 i, bool go, float[] given) => (bool on, float[] z) {
+            on = Identity(go) size = Gather(sizes, i) whole = Cast<to=7>(size)
+            shape = Unsqueeze(whole, nought) all = Concat<axis=0>(shape, minus)
+            rows = Reshape(given, all) turned = Transpose(rows) z = Reshape(turned, minus)
+        }>
+    }"""
+    feed = {"sizes": np.full(12, 5, "float32"), "x": normal(40)}
+    assert_runs_alike(from_text(text, **CONSTANTS), feed)
+    assert len(traces) == 2
+
+
+def test_a_shape_that_a_tensor_computes_from_lengths_is_not_traced_for_each(traces):
+    text = """(float[n] x) => (y) {
+        s = Shape(x) f = Cast<to=1>(s) l = Log(f) k = Cast<to=7>(l) y = Tile(x, k)
+    }"""
+    model = from_text(text)
+    session = InferenceSession(model)
+    for n in (9, 10, 30, 100, 9, 500):
+        assert_alike(session.run(None, {"x": normal(n)}), theirs(model, {"x": normal(n)}))
+    assert len(traces) == 2
+
+
 class Applying(nn.Module):
     def __init__(self, f):
         self.f = f

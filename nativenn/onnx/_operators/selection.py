@@ -14,6 +14,9 @@ from nativenn.onnx._operators.context import RUN
 from nativenn.onnx._operators.table import Flag, Frozen, Value, operator
 from nativenn.ops._selection import nonzero_places
 
+# Boxes are compared this many at a time, since a call of NumPy for each would take longer.
+_BLOCK = 64
+
 
 @operator()
 def NonZero(x: Value) -> Any:
@@ -85,7 +88,8 @@ def _suppress(boxes: NDArray[Any], scores: NDArray[Any], *rest: Any) -> Measured
         low, high = first - second / 2, first + second / 2
     else:
         low, high = np.minimum(first, second), np.maximum(first, second)
-    corners = np.concatenate([low, high], -1).transpose(0, 2, 1)
+    areas = (high - low).prod(-1, keepdims=True)
+    columns = np.concatenate([low, high, areas], -1).transpose(0, 2, 1)
     is_candidate = np.ones(scores.shape, bool)
     if "least_score" in settings:
         is_candidate = scores > settings["least_score"]
@@ -93,26 +97,34 @@ def _suppress(boxes: NDArray[Any], scores: NDArray[Any], *rest: Any) -> Measured
     for image, label in np.argwhere(is_candidate.any(-1)).tolist():
         candidates = np.flatnonzero(is_candidate[image, label])
         order = candidates[np.argsort(-scores[image, label, candidates], kind="stable")]
-        chosen = order[_greedy_choice(corners[image][:, order], overlap, most)]
+        chosen = order[_greedy_choice(columns[image][:, order], overlap, most)]
         kept += [(image, label, box) for box in chosen.tolist()]
     return Measured([len(kept)], np.array(kept, INT64).reshape(-1, 3))
 
 
-def _greedy_choice(corners: NDArray[Any], overlap: Any, most: int) -> list[int]:
+def _greedy_choice(boxes: NDArray[Any], overlap: Any, most: int) -> list[int]:
     """Take boxes in order, but none that overlaps a taken one by more than ``overlap``."""
-    low, high = np.ascontiguousarray(corners).reshape(2, 2, -1)
-    areas = (high - low).prod(0)
-    is_left = np.ones(len(areas), bool)
     chosen: list[int] = []
-    while len(chosen) < most:
-        best = int(is_left.argmax())
-        if not is_left[best]:
+    for start in range(0, boxes.shape[1], _BLOCK):
+        if len(chosen) >= most:
             break
-        chosen.append(best)
-        is_left[best] = False
-        sides = np.minimum(high[:, best:], high[:, best, None])
-        sides -= np.maximum(low[:, best:], low[:, best, None])
-        np.maximum(sides, 0, out=sides)
-        shared = sides[0] * sides[1]
-        is_left[best:] &= ~(shared / (areas[best] + areas[best:] - shared) > overlap)
-    return chosen
+        block = boxes[:, start : start + _BLOCK]
+        left = np.flatnonzero(~_overlapping(block, boxes.take(chosen, 1), overlap).any(1))
+        rivals = np.packbits(_overlapping(block[:, left], block[:, left], overlap), 1, "little")
+        suppressed = 0  # a bit for each box that is left
+        for i, place in enumerate(left.tolist()):
+            if not suppressed >> i & 1:
+                chosen.append(start + place)
+                suppressed |= int.from_bytes(rivals[i].tobytes(), "little")
+    return chosen[: max(most, 0)]
+
+
+def _overlapping(first: NDArray[Any], second: NDArray[Any], overlap: Any) -> NDArray[Any]:
+    """Compare each pair of boxes, which are columns of two low and two high ends and an area."""
+    a, b = np.ascontiguousarray(first)[:, :, None], np.ascontiguousarray(second)[:, None]
+    found: NDArray[Any] = (a[0] < b[2]) & (b[0] < a[2]) & (a[1] < b[3]) & (b[1] < a[3])
+    touching = np.flatnonzero(found)
+    a, b = first.take(touching // found.shape[1], 1), second.take(touching % found.shape[1], 1)
+    shared = (np.minimum(a[2:4], b[2:4]) - np.maximum(a[:2], b[:2])).prod(0)
+    found.flat[touching] = shared / (a[4] + b[4] - shared) > overlap
+    return found
