@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._arguments import FLOAT32, describe, integer
+from nativenn._arguments import FLOAT32, describe, flag, integer
 from nativenn._dispatch.registry import get_backend
 from nativenn._graph.compiled import Runner, is_array
 from nativenn._graph.gradients import gradients
@@ -56,8 +56,11 @@ class _Compiled:
 class _Gradient(_Compiled):
     """The gradient of a function, with its value if ``op`` is ``"value_and_grad"``."""
 
-    def __init__(self, op: str, f: Function, argnums: int | Sequence[int], backend: Any) -> None:
+    def __init__(
+        self, op: str, f: Function, argnums: int | Sequence[int], has_aux: bool, backend: Any
+    ) -> None:
         super().__init__(op, f, backend)
+        self._has_aux = flag(op, "has_aux", has_aux)
         self._several = isinstance(argnums, (tuple, list))
         given = argnums if isinstance(argnums, (tuple, list)) else [argnums]
         self._argnums = [integer(op, "argnums", n) for n in given]
@@ -82,12 +85,21 @@ class _Gradient(_Compiled):
         start, given = len(current().graph), list(args)
         for i in set(self._argnums):
             given[i] = mapped(self._variable, args[i])
-        value = scalar(self._op, "f", self._f(*given, **kwargs))
+        result, aux = self._f(*given, **kwargs), None
+        if self._has_aux:
+            if not (isinstance(result, (tuple, list)) and len(result) == 2):
+                raise TypeError(
+                    f"{self._op}: with has_aux, f must return (value, aux), not {describe(result)}"
+                )
+            result, aux = result
+        value = scalar(self._op, "f", result)
         variables, structure = flatten(tuple(given[i] for i in self._argnums))
         found = gradients([(value, filled(value.shape, 1, value.dtype))], variables, start)
         pairs = zip(found, variables, strict=True)
         grads = unflatten(structure, (zeros_like(x) if g is None else g for g, x in pairs))
         grads = grads if self._several else grads[0]
+        if self._has_aux:
+            return (grads, aux) if self._op == "grad" else ((value, aux), grads)
         return grads if self._op == "grad" else (value, grads)
 
     def _variable(self, x: object) -> Any:
@@ -135,16 +147,19 @@ def compile(f: Function, *, backend: Any = "native") -> Function:
     return _Compiled("compile", f, backend)
 
 
-def grad(f: Function, argnums: int | Sequence[int] = 0, *, backend: Any = "native") -> Function:
+def grad(
+    f: Function, argnums: int | Sequence[int] = 0, *, has_aux: bool = False, backend: Any = "native"
+) -> Function:
     """Return the compiled gradient of ``f``, which returns a scalar.
 
     The gradient has the structure of argument ``argnums``. For several, it is a tuple of those.
+    With ``has_aux``, ``f`` returns ``(scalar, aux)``, and the result is ``(gradient, aux)``.
     """
-    return _Gradient("grad", f, argnums, backend)
+    return _Gradient("grad", f, argnums, has_aux, backend)
 
 
 def value_and_grad(
-    f: Function, argnums: int | Sequence[int] = 0, *, backend: Any = "native"
+    f: Function, argnums: int | Sequence[int] = 0, *, has_aux: bool = False, backend: Any = "native"
 ) -> Function:
-    """As `grad`, but the function returns ``(value, gradient)``."""
-    return _Gradient("value_and_grad", f, argnums, backend)
+    """As `grad`, but the result is ``(value, gradient)``, or ``((value, aux), gradient)``."""
+    return _Gradient("value_and_grad", f, argnums, has_aux, backend)

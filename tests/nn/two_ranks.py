@@ -233,6 +233,16 @@ def buffers_stay_alike(comm, backend):
     assert found[0]["mean"] == pytest.approx(found[1]["mean"])
 
 
+def parts_of_a_loss_are_those_of_the_joined_batch(comm, backend):
+    x = np.arange(7.0)[:, None]
+    loss = nn.loss(lambda output: {"loss": (output**2).mean(), "mean": output.mean()})
+    histories = []
+    for ranks in (comm, None):
+        model = nn.Model(nn.Linear(1), 1, backend=backend, dtype="float64")
+        histories.append(nn.Trainer(model, loss, optim.Sgd(), comm=ranks).fit(x, batch_size=3))
+    assert histories[0]["mean"] == pytest.approx(histories[1]["mean"])
+
+
 def main(backend, folder):
     from mpi4py import MPI
 
@@ -249,6 +259,7 @@ def main(backend, folder):
     a_gradient_that_is_not_finite_stops_both(comm, backend)
     a_resume_is_exact_between_updates_and_with_patience(comm, backend, Path(folder))
     buffers_stay_alike(comm, backend)
+    parts_of_a_loss_are_those_of_the_joined_batch(comm, backend)
     print("passed")
 
 

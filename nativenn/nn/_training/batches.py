@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from nativenn._arguments import describe
+from nativenn._graph.tensor import Shaped
 from nativenn.nn._model.columns import Columns
-from nativenn.nn._model.data import Batch, Rows, as_batch, paired_batch, paired_rows
+from nativenn.nn._model.data import Batch, Rows, Table, as_batch, paired_batch, paired_rows
 from nativenn.nn._training.losses.base import Array, checked_weights
+from nativenn.nn._training.losses.traced import FunctionLoss, Loss
 from nativenn.nn._training.ranks import Ranks
 
 CheckedBatch = tuple[Batch, Batch, Array | None, int]
@@ -23,6 +25,21 @@ EMPTY_BATCH: RawBatch = (np.empty(0), np.empty(0), None)
 
 # Shuffled rows are gathered in blocks of this size, which stay in the L2 cache.
 _BLOCK_BYTES = 2**17
+
+
+def no_targets(op: str, x: Any) -> Array:
+    """Return what stands for the targets of samples that have none: rows without elements."""
+    return np.empty((Table(f"{op}: x", x).count, 0))
+
+
+def is_no_targets(y: Shaped) -> bool:
+    """Say whether an array comes from `no_targets`."""
+    return len(y.shape) == 2 and y.shape[1] == 0
+
+
+def holds_samples(x: Any) -> bool:
+    """Tell an array-like, or a dict of them, from a stream or a pair."""
+    return hasattr(x, "shape") or isinstance(x, Mapping)
 
 
 def checked_batch(op: str, x: Any, y: Any, sample_weight: Any) -> CheckedBatch:
@@ -97,14 +114,11 @@ class DataSet:
 
 def check_stream(op: str, batches: Any, sample_weight: Any, passes: int) -> None:
     """Require batches that can be read ``passes`` times."""
-    if (
-        hasattr(batches, "shape")
-        or isinstance(batches, Mapping)
-        or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__"))
-    ):
+    is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    if holds_samples(batches) or not is_iterable:
         raise TypeError(
             f"{op}: y is missing, so x must be an iterable of (x, y) batches, "
-            f"not {describe(batches)}"
+            f"not {describe(batches)}; only a loss of @nn.loss needs no targets"
         )
     if sample_weight is not None:
         raise TypeError(f"{op}: a stream carries its own weights, as (x, y, sample_weight) batches")
@@ -115,9 +129,11 @@ def check_stream(op: str, batches: Any, sample_weight: Any, passes: int) -> None
         )
 
 
-def stream(op: str, batches: Iterable[Any], columns: Columns) -> Iterator[RawBatch]:
-    """Yield the items of a stream, each of which must be a pair or a triple."""
+def stream(op: str, batches: Iterable[Any], columns: Columns, loss: Loss) -> Iterator[RawBatch]:
+    """Yield the items of a stream: pairs, triples, or for a `FunctionLoss` the inputs alone."""
     for batch in batches:
+        if isinstance(loss, FunctionLoss) and holds_samples(batch):
+            batch = batch, no_targets(op, batch)
         if not (isinstance(batch, (tuple, list)) and len(batch) in (2, 3)):
             raise TypeError(
                 f"{op}: each batch must be a pair (x, y), or (x, y, sample_weight), "
@@ -128,10 +144,10 @@ def stream(op: str, batches: Iterable[Any], columns: Columns) -> Iterator[RawBat
 
 
 def training_stream(
-    batches: Iterable[Any], columns: Columns, ranks: Ranks | None
+    batches: Iterable[Any], columns: Columns, loss: Loss, ranks: Ranks | None
 ) -> Iterator[RawBatch]:
     """Yield a stream's batches, and then empty ones while another rank may still have some."""
-    for x, y, sample_weight in stream("fit", batches, columns):
+    for x, y, sample_weight in stream("fit", batches, columns, loss):
         columns.learn(x)
         x, samples = as_batch("fit: x", x)
         if samples:

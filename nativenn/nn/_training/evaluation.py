@@ -15,6 +15,7 @@ from nativenn.nn._training.batches import CheckedBatch, DataSet, check_stream, c
 from nativenn.nn._training.losses.base import Array, BuiltInLoss, per_sample
 from nativenn.nn._training.losses.traced import Loss
 from nativenn.nn._training.objective import load_batch
+from nativenn.nn._training.parts import PartSums
 
 Metrics = Mapping[str, Callable[[Any, Any], Any]]
 
@@ -46,7 +47,7 @@ class Evaluator:
         """By the shape of a sample, how many rows are known to run as one batch."""
 
     def batches(
-        self, x: Any, y: Any, sample_weight: Any, size: int | None
+        self, loss: Loss, x: Any, y: Any, sample_weight: Any, size: int | None
     ) -> Iterable[CheckedBatch]:
         """Return the data of a call of `Trainer.evaluate`, a batch at a time."""
         plain = size is None and type(x) is np.ndarray and type(y) is np.ndarray and x.ndim > 0
@@ -54,7 +55,7 @@ class Evaluator:
             return [checked_batch(_OP, x, y, sample_weight)]
         if y is None:
             check_stream(_OP, x, sample_weight, 1)
-            given = stream(_OP, x, self._model._columns)
+            given = stream(_OP, x, self._model._columns, loss)
         else:
             x = self._model._columns.aligned(_OP, x)
             data = DataSet(_OP, x, y, sample_weight)
@@ -73,7 +74,7 @@ class Evaluator:
         model = self._model
         classifier = loss if isinstance(loss, BuiltInLoss) and loss._classifies else None
         total = weights = right = answers = 0.0
-        seen, kept = 0, []
+        seen, kept, parts = 0, [], PartSums()
         workspace = model._idle.take()
         try:
             for number, batch in enumerate(batches):
@@ -87,6 +88,7 @@ class Evaluator:
                 replay.run(0)
                 if divisor:
                     total += replay.ports["loss"][0].value * divisor
+                    parts.add(replay, divisor)
                 seen += samples
                 weights += weight
                 if classifier is not None:
@@ -100,7 +102,9 @@ class Evaluator:
             model._idle.append(workspace)
         if not seen:
             raise ValueError(f"{_OP}: the batches hold no samples")
-        results = {"loss": total / weights if weights else math.nan}
+        results = {"loss": total / weights if weights else math.nan, **parts.means()}
+        for name in results.keys() & metrics.keys():
+            raise ValueError(f"{_OP}: a metric and a part of the loss are both named {name!r}")
         if classifier is not None:
             results["accuracy"] = right / answers if answers else math.nan
         # Each metric gets arrays of its own, which it may change.

@@ -22,10 +22,16 @@ from nativenn.nn._model.network import (
     only_output,
     spec_of,
 )
-from nativenn.nn._training.batches import CheckedBatch, DataSet, RawBatch, check_stream
+from nativenn.nn._training.batches import (
+    CheckedBatch,
+    DataSet,
+    RawBatch,
+    check_stream,
+    is_no_targets,
+)
 from nativenn.nn._training.losses.base import Array, BuiltInLoss
 from nativenn.nn._training.losses.opaque import call_loss
-from nativenn.nn._training.losses.traced import Loss, TracedLoss
+from nativenn.nn._training.losses.traced import FunctionLoss, Loss, TracedLoss
 from nativenn.ops._base import filled
 from nativenn.ops._losses import as_number
 from nativenn.ops._transforms import deliver_gradients
@@ -90,6 +96,8 @@ class Objective:
 
     def trace_targets(self) -> Any:
         """Add those inputs to the current trace, and return them as the loss takes them."""
+        if self._structure is None and is_no_targets(self._targets[0]):
+            return None
         tensors = [
             _target_input(i, shape, dtype.kind in "iu")
             for i, (shape, dtype) in enumerate(self._targets)
@@ -239,7 +247,13 @@ def _trace_loss(
 ) -> tuple[Tensor, Seeds]:
     """Return the loss as a Python float of the trace, and where its backward pass starts."""
     if isinstance(loss, TracedLoss) and _is_traced(loss):
-        value = loss._value(traced.output, target)
+        if isinstance(loss, FunctionLoss):
+            parts = loss._parts(traced.output, target)
+            value = parts.pop("loss")
+            for name, part in parts.items():
+                current().output(("part", name), as_number(part))
+        else:
+            value = loss._value(traced.output, target)
         return as_number(value), [(value, filled((), 1, value.dtype))]
     outputs = flatten(traced.output)[0] if training else []
     leaves, structure = flatten((traced.output, target))

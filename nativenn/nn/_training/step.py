@@ -12,6 +12,7 @@ from nativenn.nn._training.batches import AnyBatch, checked_batch
 from nativenn.nn._training.gradients import Accumulator, LiveGradients, clipping_factor
 from nativenn.nn._training.losses import Loss
 from nativenn.nn._training.objective import load_batch
+from nativenn.nn._training.parts import PartSums
 from nativenn.nn._training.ranks import Ranks
 from nativenn.optim import Optimizer
 
@@ -60,6 +61,8 @@ class Stepper:
         self.clip_norm: float | None = None
         self.accumulate = 1
         self.accumulator = Accumulator()
+        self.parts: PartSums | None = None
+        """If set, it gets the parts of the loss for this rank's batches."""
         # These hold bound calls, so they are made on first need and never pickled.
         self._backup: Backup | None = None
         self._gradients: LiveGradients | None = None
@@ -151,6 +154,8 @@ class Stepper:
             return math.nan, 0, 0, samples
         replay.run(0)
         value = replay.ports["loss"][0].value
+        if self.parts is not None:
+            self.parts.add(replay, divisor)
         if math.isfinite(value):
             spoiled = self._backup and self._backup.spoiled_variance()
             if spoiled:

@@ -22,12 +22,16 @@ from nativenn.nn._training.batches import (
     EMPTY_BATCH,
     AnyBatch,
     DataSet,
+    holds_samples,
+    no_targets,
     training_stream,
     validation_data,
 )
 from nativenn.nn._training.evaluation import Evaluator, Metrics, checked_metrics
 from nativenn.nn._training.losses import BuiltInLoss, Loss
+from nativenn.nn._training.losses.traced import FunctionLoss
 from nativenn.nn._training.objective import checked_data
+from nativenn.nn._training.parts import PartSums
 from nativenn.nn._training.progress import Progress
 from nativenn.nn._training.ranks import Ranks
 from nativenn.nn._training.step import Stepper, require
@@ -109,7 +113,7 @@ class Trainer:
     def accumulate(self, batches: int) -> None:
         self._stepper.configure(self._stepper.clip_norm, batches)
 
-    def step(self, x: Any, y: Any, *, sample_weight: Any = None) -> float:
+    def step(self, x: Any, y: Any = None, *, sample_weight: Any = None) -> float:
         """Update the model from one batch, or gather it for an update. Return its loss before.
 
         An error, `NonFiniteLoss` among them, leaves everything as it was. A batch that is empty or
@@ -118,6 +122,8 @@ class Trainer:
         may_have_columns = type(x) is not np.ndarray
         if may_have_columns:
             x = self._model._columns.aligned("step", x)
+        if y is None and isinstance(self.loss, FunctionLoss):
+            y = no_targets("step", x)
         batch = x, y, sample_weight
         loss, divisor, weight, _ = self._stepper.step(self.loss, self.optimizer, batch, False)
         if may_have_columns:
@@ -145,6 +151,8 @@ class Trainer:
         batches. ``validation`` is one such tuple, or such batches. ``history`` gets ``"loss"``, and
         `evaluate`'s results with ``val_`` in front. Then ``on_epoch(trainer)`` is called.
 
+        A loss of ``@nn.loss`` may do without targets, and ``history`` gets the parts of its dict.
+
         With ``patience``, it stops once that many epochs in a row have not lowered the validation
         loss, and whenever it ends, the model gets the tensors of the best epoch back.
 
@@ -161,11 +169,13 @@ class Trainer:
             patience = integer(op, "patience", patience, 1)
             if validation is None:
                 raise ValueError(f"{op}: patience watches the validation loss; pass validation=")
+        y = self._targets(op, x, y)
         if y is not None:
             x = model._columns.aligned(op, x)
         data = checked_data(op, model._network, self.loss, (x, y, sample_weight), epochs)
         held_out = None if validation is None else validation_data(validation)
         if held_out:
+            held_out = held_out[0], self._targets("fit: validation", *held_out[:2]), held_out[2]
             checked_data("fit: validation", model._network, self.loss, held_out, epochs)
         if data is not None:
             model._columns.learn(x)
@@ -178,7 +188,7 @@ class Trainer:
                 break
             batches, count = self._epoch_batches(x if data is None else data, size, shuffle)
             with closing(Progress(f"epoch {self.epoch + 1}", count, shown)) as bar:
-                results = {"loss": expecting_updates(self._train, batches, bar)}
+                results = expecting_updates(self._train, batches, bar)
                 if held_out:
                     results |= self._validate(*held_out)
                 bar.show(results)
@@ -190,21 +200,28 @@ class Trainer:
         self._best = None
         return {name: list(values) for name, values in self.history.items()}
 
+    def _targets(self, op: str, x: Any, y: Any) -> Any:
+        """Return ``y``, or what stands for it if the loss may do without. A stream has ``None``."""
+        if y is None and isinstance(self.loss, FunctionLoss) and holds_samples(x):
+            return no_targets(op, x)
+        return y
+
     def _epoch_batches(
         self, data: DataSet | Iterable[Any], size: int, shuffle: bool
     ) -> tuple[Iterable[AnyBatch], int | None]:
         """Return the batches of the next epoch, and their number if it is known."""
         if not isinstance(data, DataSet):
-            batches = training_stream(data, self._model._columns, self._ranks)
+            batches = training_stream(data, self._model._columns, self.loss, self._ranks)
             return batches, operator.length_hint(data) or None
         seed = None
         if shuffle:
             seed = np.random.SeedSequence(self._model._store.seed, spawn_key=(self.epoch,))
         return data.x.ahead(data.epoch(size, seed, self._ranks)), math.ceil(data.count / size)
 
-    def _train(self, batches: Iterable[AnyBatch], bar: Progress) -> float:
-        """Return the mean loss of an epoch, which leaves no batch waiting for an update."""
+    def _train(self, batches: Iterable[AnyBatch], bar: Progress) -> dict[str, float]:
+        """Return the mean loss of an epoch and its parts. No batch is left to wait."""
         stepper, total, weights, seen = self._stepper, 0.0, 0.0, 0
+        parts = stepper.parts = PartSums() if isinstance(self.loss, FunctionLoss) else None
         try:
             for batch in batches:
                 loss, divisor, weight, samples = stepper.step(
@@ -221,11 +238,16 @@ class Trainer:
                 stepper.step(self.loss, self.optimizer, EMPTY_BATCH, True, flush=True)
         finally:
             stepper.accumulator.clear()
+            stepper.parts = None
         if not seen:
             raise ValueError("fit: the batches hold no samples; an iterator serves only one epoch")
         if not weights:
             raise ValueError("fit: no sample counts: each has a weight of 0, or is ignored")
-        return total / weights
+        if parts is None:
+            return {"loss": total / weights}
+        if self._ranks is not None:
+            parts = PartSums.joined(self._ranks.comm.allgather(parts))
+        return {"loss": total / weights, **parts.means()}
 
     def _validate(self, x: Any, y: Any, sample_weight: Any) -> dict[str, float]:
         results = self.evaluate(x, y, sample_weight=sample_weight)
@@ -248,7 +270,8 @@ class Trainer:
 
         The data is given as to `fit`, and run as in `Model.predict`. No other rank takes part.
         """
-        batches = self._evaluator.batches(x, y, sample_weight, batch_size)
+        y = self._targets("evaluate", x, y)
+        batches = self._evaluator.batches(self.loss, x, y, sample_weight, batch_size)
         return self._evaluator.score(self.loss, self._metrics, batches)
 
     def _is_first_rank(self) -> bool:

@@ -20,7 +20,7 @@ from nativenn._arguments import (
 )
 from nativenn._graph.tensor import Shaped, Spec, Tensor
 from nativenn._lengths import larger
-from nativenn.nn._training.losses.traced import TracedLoss
+from nativenn.nn._training.losses.traced import MISSING, TracedLoss
 
 Array = NDArray[Any]
 
@@ -114,8 +114,13 @@ class BuiltInLoss(TracedLoss):
     def __hash__(self) -> int:
         return hash(self._identity())
 
-    def __call__(self, backend: Any, output: Any, target: Any) -> tuple[float, Any]:
-        """Return the mean loss, and its gradient with respect to ``output``."""
+    def __call__(self, backend: Any, output: Any, target: Any = MISSING) -> Any:
+        """Return the mean loss, and its gradient with respect to ``output``.
+
+        Within another loss, ``loss(output, target)`` returns the mean loss as a tensor.
+        """
+        if target is MISSING:
+            return self._called_in_trace(backend, output)
         output = backend.asarray(output)
         y = backend.to_numpy(backend.asarray(target))
         y = self._target_check(y, output.shape).apply(y)

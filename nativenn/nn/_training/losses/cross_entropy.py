@@ -21,6 +21,8 @@ from nativenn.nn._training.losses.base import (
     per_sample,
     times,
 )
+from nativenn.ops._base import floats, tensor
+from nativenn.ops._indexing import positions
 from nativenn.ops._losses import unchecked_cross_entropy, with_gradient
 
 _OP = "CrossEntropyLoss"
@@ -178,6 +180,33 @@ class CrossEntropyLoss(BuiltInLoss):
                 total = total + spread * float(np.broadcast_to(weight, class_shape).sum())
         # A derived gradient would be NaN where an ignored position has logits that are not finite.
         return with_gradient(value, output, times(total, ops.exp(logs)) - factors)
+
+    def _of_tensors(self, output: Any, target: Any) -> Tensor:
+        (logits,), y = floats(_OP, output), tensor(_OP, target)
+        spec, axis = self._target_check(y, logits.shape).spec, self._axis(logits.shape)
+        classes, smoothing = logits.shape[axis], self.label_smoothing
+        if not self._is_labels(spec):
+            # These gradients are derived, since the probabilities may learn too.
+            factors = y.astype(logits.dtype) * (1 - smoothing) + smoothing / classes
+            if self.weight is not None:
+                factors = factors * self.weight.reshape(classes, *[1] * (y.ndim - axis - 1))
+            total: Tensor = ops.sum(times(factors, ops.log_softmax(logits, axis)))
+            return -total / math.prod(self._positions(spec))
+        if y.dtype.kind == "f":
+            raise TypeError(f"{_OP}: within another loss, labels must be integers, not {y.dtype}")
+        y, shares = y.reshape(spec.shape).astype(INT64), ops.ones(spec.shape, logits.dtype)
+        if self.ignore_index is not None:
+            counted = y != self.ignore_index
+            y, shares = y * counted, counted.astype(logits.dtype)
+        labels = positions(_OP, y, classes, lowest=0)
+        if self._is_fused():
+            return self._value(logits, [labels])
+        weighted = shares
+        if self.weight is not None:
+            weighted = shares * ops.take(floats(_OP, self.weight, logits)[0], labels, 0)
+        divisor = ops.sum(weighted)
+        divisor = ops.where(divisor == 0, ops.maximum(ops.sum(shares), 1), divisor)
+        return self._value(logits, [labels, weighted / divisor, shares / divisor])
 
     def _hits(self, output: Array, y: Array) -> tuple[Array, Array | None]:
         axis, are_labels = self.axis, self._is_labels(y)

@@ -21,6 +21,7 @@ from nativenn.nn._training.losses.base import (
     times,
 )
 from nativenn.nn._training.losses.traced import is_column_of
+from nativenn.ops._base import floats, passing
 from nativenn.ops._losses import mean_squared_error, with_gradient
 
 
@@ -67,6 +68,20 @@ class _ElementwiseLoss(BuiltInLoss):
             return with_gradient(ops.sum(terms / output.size), output, slopes / output.size)
         factors = target[1]
         return with_gradient(ops.sum(times(factors, terms)), output, times(factors, slopes))
+
+    def _of_tensors(self, output: Any, target: Any) -> Tensor:
+        output, target = floats(self._name, output, target)
+        if not target.ndim:
+            target = ops.broadcast_to(target, output.shape)
+        target = target.reshape(self._target_check(target, output.shape).spec.shape)
+        # Here the target may learn too, so its gradient is derived.
+        terms, _ = self._terms(ops.stop_gradient(output), target)
+        _, slopes = self._terms(output, target)
+
+        def backward(dy: Tensor, output: Tensor, slopes: Tensor) -> list[Tensor]:
+            return [dy, slopes * (dy / output.size)]
+
+        return passing(ops.mean(terms), output, slopes, backward=backward)
 
 
 class MseLoss(_ElementwiseLoss):
