@@ -55,7 +55,8 @@ def check_files(args: argparse.Namespace) -> Any:
     except (ValueError, TypeError) as error:
         raise ValueError(f"--case must be a case as a failure prints it: {error}") from None
     task = _load(args, _CHECK_ELEMENTS)
-    options = _options(args) | {"gradients": args.gradients, "seed": args.seed, "case": case}
+    options = _options(args)
+    options.update(gradients=args.gradients, seed=args.seed, case=case)
     report = check_kernel(task.kernel, task.reference, task.example, **options)
     command = ["nativenn", "check"]
     for name in _REPEATED:

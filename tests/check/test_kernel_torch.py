@@ -84,7 +84,7 @@ def test_a_wrong_solution_comes_with_a_command_that_reproduces_it(solve, capsys)
     solve("x")
     assert main(["check", *FILES, "--dtype", "float16", "--json"]) == 1
     out, err = capsys.readouterr()
-    assert "its sizes shrank" in err
+    assert "its sizes shrank: 524288 to 8, 1048576 to 32" in err
     (failure,) = json.loads(out)["operations"]["ModelNew"]["failures"]
     assert main(shlex.split(failure["reproducer"])[1:]) == 1
     assert "FAILED in 1 of 1 case" in capsys.readouterr().out

@@ -166,7 +166,8 @@ def check_function(
     op = "check_function"
     _require_functions(op, f=f, oracle=oracle)
     rng, types = np.random.default_rng(seed_of(op, seed)), _type_names(dtypes)
-    examples, cases = [], []
+    examples: list[Example] = []
+    cases = []
     for entry, dtype in product(shapes, types):
         own = _shapes_in(entry)
         kinds = [*product(["normal"], _FUNCTION_LAYOUTS)]

@@ -86,7 +86,7 @@ class Reference:
         for label, values in first.items():
             margin = 1e-9 * typical_size(values.astype(np.float64))
             if not np.allclose(values, second[label], 1e-9, margin, equal_nan=True):
-                raise ValueError("it gives other results each time, as dropout does in training")
+                raise ValueError("it gives other results each time, so it is random or keeps state")
         if gradients:
             self._find_differentiable(given)
 

@@ -33,7 +33,7 @@ class Search:
 
     def __init__(self, example: Example, number: int, seed: int, attempt: Attempt) -> None:
         self._example, self._number, self._seed, self._attempt = example, number, seed, attempt
-        self._base = {length: length for length in example.lengths}
+        self._base: dict[int, int] = {length: length for length in example.lengths}
         self._passed: set[tuple[int, int]] = set()
         """The pairs of an example's length and another that the kernel has passed with."""
         inputs = range(min(len(example.inputs), _MOST_SINGLED_OUT))
@@ -116,9 +116,9 @@ class Search:
                         self._run(lengths, "large", only=(self._drawn[0],))
                     if other == n + 1 and self._example.on_host:
                         self._run(lengths, "in range", "fenced")
-        for lengths in self._together():
-            if 2 not in lengths.values():
-                self._try_size(lengths)
+        for together in self._together():
+            if 2 not in together.values():
+                self._try_size(together)
 
     def _together(self) -> Iterator[Lengths]:
         yield {length: n + 1 for length, n in self._base.items()}

@@ -209,9 +209,9 @@ def _shrunk_sizes(task: ModuleType, most: int, limit: int) -> dict[int, int]:
     return {old: new for old, new in sizes.items() if new != old}
 
 
-def _halvings(sizes: dict[int, int]) -> Iterator[dict[int, int]]:
+def _halvings(sizes: dict[int, int]) -> list[dict[int, int]]:
     """Halve each size, from the largest, and then all, since one may be a multiple of another."""
     large = {old: new // 2 for old, new in sizes.items() if new >= 2 * _LEAST_SIZE}
-    for old in sorted(large, key=lambda old: -large[old]):
-        yield sizes | {old: large[old]}
-    yield sizes | large
+    options = [sizes | {old: large[old]} for old in sorted(large, key=lambda old: -large[old])]
+    # Sizes that become equal can only vary together, so those that stay apart come first.
+    return sorted([*options, sizes | large], key=lambda option: -len(set(option.values())))
