@@ -93,7 +93,8 @@ INLINE words pair_dot(words sum, words w, words x) {
 
 /* byte_pairs sums two products of bytes in each int16. nibble_dot adds those to int16 sums, which
  * hold a block of int4: 16 products of at most 15 * 127. wide_pairs adds them to int32 sums, and
- * two_pairs does so for two vectors at once, times the int16 `factors`. */
+ * two_pairs does so for two vectors at once, times the int16 `factors`. `volatile` keeps them in
+ * the order of the source, which needs the fewest registers. */
 #if BYTE_PAIRS && defined(X86)
 INLINE words byte_pairs(words w, words x) {
     words sums;
@@ -102,24 +103,24 @@ INLINE words byte_pairs(words w, words x) {
 }
 INLINE words nibble_dot(words sum, words w, words x) {
     words products;
-    __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-            : "+v"(sum), "=&v"(products)
-            : "v"(w), "v"(x));
+    __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+                     : "+v"(sum), "=&v"(products)
+                     : "v"(w), "v"(x));
     return sum;
 }
 INLINE words wide_pairs(words sum, words w, words x, const words *factors) {
     words products;
-    __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-            : "+v"(sum), "=&v"(products)
-            : "v"(w), "v"(x), "m"(*factors));
+    __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+                     : "+v"(sum), "=&v"(products)
+                     : "v"(w), "v"(x), "m"(*factors));
     return sum;
 }
 INLINE words two_pairs(words sum, const words w[2], const words x[2], const words *factors) {
     words first, second;
-    __asm__("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\t"
-            "vpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0"
-            : "+v"(sum), "=&v"(first), "=&v"(second)
-            : "v"(w[0]), "v"(x[0]), "v"(w[1]), "v"(x[1]), "m"(*factors));
+    __asm__ volatile("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\t"
+                     "vpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0"
+                     : "+v"(sum), "=&v"(first), "=&v"(second)
+                     : "v"(w[0]), "v"(x[0]), "v"(w[1]), "v"(x[1]), "m"(*factors));
     return sum;
 }
 #else /* stand-ins, which saturate and wrap as the instructions do */

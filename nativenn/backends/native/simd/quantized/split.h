@@ -86,12 +86,18 @@ INLINE void split_part(const ByteTile *t, ptrdiff_t column, ptrdiff_t apart, int
     float *sums = (float *)t->sums + column;
     words held[SPLIT_ROWS][MOST_VECTORS];
     EACH_SUM held[r][v] = (words){0};
-    for (; w != end; x += 8, w += 2 * STEP_BYTES) {
-        if (rows > 1) UNROLLED for (int line = 0; line < 2 * vectors * LANES; line += 64)
-            __builtin_prefetch((const void *)(ahead + line), 0, 2);
-        ahead += 2 * vectors * LANES;
-        split_steps(held, x, x_stride, w, STEP_BYTES, w_stride, rows, vectors);
-    }
+    /* Whole tiles take four eights in a turn, since the loop's own instructions would show. */
+    UNROLLED for (int eights = rows == SPLIT_ROWS ? 4 : 1; eights; eights /= 4)
+        while (end - w >= eights * 2 * STEP_BYTES) {
+            const int fetched = eights * 2 * vectors * LANES;
+            if (rows > 1) UNROLLED for (int line = 0; line < fetched; line += 64)
+                __builtin_prefetch((const void *)(ahead + line), 0, 2);
+            ahead += fetched;
+            UNROLLED for (int i = 0; i < 2 * eights; i += 2)
+                split_steps(held, x + 4 * i, x_stride, w + i * STEP_BYTES, STEP_BYTES, w_stride, rows,
+                            vectors);
+            x += 8 * eights, w += eights * 2 * STEP_BYTES;
+        }
     if (t->steps % 2) split_steps(held, x, x_stride, w, 0, w_stride, rows, vectors);
     EACH_SUM store_words(SUM_AT, held[r][v]);
 }
