@@ -41,6 +41,15 @@ def inexact_work(backend="native"):
         be.batch_norm(x, mean, var, mean, var),
         *be.batch_norm_backward(x, x, mean, var, var),
     ]
+    # Tall products are cut into slices for slow cores, and many threads share Winograd's spectra.
+    tall, images = x.reshape(-1, 64)[:2000], x.reshape(-1, 16, 16, 32)[:2]
+    w = tall[:144].reshape(32, 32, 3, 3)
+    results += [
+        be.matmul(tall, tall[:64]),
+        be.matmul_nt(tall, tall[:200]),
+        be.winograd_conv2d(images, w, padding=1),
+        be.winograd_conv2d_backward_filter(images + 1, images + 1, w.shape, padding=1),
+    ]
     return b"".join(np.asarray(result).tobytes() for result in results)
 
 

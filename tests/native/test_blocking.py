@@ -3,6 +3,8 @@
 The inputs are small integers, so every sum is exact and the comparison can be too.
 """
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -17,6 +19,8 @@ ORACLE = nativenn.get_backend("numpy")
 # A build with sanitizers is several times slower.
 SEEDS = (0, 5, 7, 10) if "avx512_tiles" in USABLE else range(12)
 
+MANY_THREADS = (4, 12, 16, 64)
+
 pytestmark = pytest.mark.parametrize("seed", SEEDS)
 
 
@@ -24,12 +28,12 @@ pytestmark = pytest.mark.parametrize("seed", SEEDS)
 def agree(seed):
     """Assert that a call gives the oracle's result, whatever the instruction set and threads."""
 
-    def compare(op, *args, **kwargs):
+    def compare(op, *args, threads=(1, 2, 3, 5), **kwargs):
         # Winograd's transforms leave fractions, which are far too small to hide a wrong term.
         settled = np.rint if op.startswith("winograd") else lambda result: result
         expected = settled(getattr(ORACLE, op)(*args, **kwargs))
         for i, isa in enumerate(USABLE):
-            backend = NativeBackend(isa=isa, threads=(1, 2, 3, 5)[(seed + i) % 4])
+            backend = NativeBackend(isa=isa, threads=threads[(seed + i) % 4])
             several = isinstance(expected, tuple)
             out = tuple(np.full_like(t, 99) for t in (expected if several else [expected]))
             result = getattr(backend, op)(*args, **kwargs, out=out if several else out[0])
@@ -199,6 +203,31 @@ def test_winograd(agree, seed, side, most):
     w = integers(rng, "float32", filters, channels, kernel, kernel)
     padding = rng.integers(0, kernel + 1, (2, 2)).tolist() if seed % 2 else kernel // 2
     passes_with_channels_last(agree, rng, "winograd_conv2d", x, w, padding=padding)
+
+
+def test_convolution_on_many_threads(agree, seed):
+    """They share Winograd's spectra, and divide both the pixels and the filters."""
+    rng, many = np.random.default_rng(seed), partial(agree, threads=MANY_THREADS)
+    for batch, side, most in [(1, 8, 260), (1, 30, 130), (5, 24, 70)]:
+        size, (channels, filters) = side - rng.integers(4, size=2), rng.integers(most // 3, most, 2)
+        x = integers(rng, "float32", batch, *size, channels)
+        x[:, : rng.integers(side // 2)] = 0  # These tiles are summed directly.
+        w = integers(rng, "float32", filters, channels, 3, 3)
+        passes_with_channels_last(many, rng, "winograd_conv2d", x, w, padding=1)
+        w = w[..., :1, :1].copy() if seed % 2 else w
+        passes_with_channels_last(many, rng, "conv2d_nhwc", x, w, stride=1 + seed // 2 % 2)
+
+
+def test_products_on_many_threads(agree, dtype, seed):
+    """They divide both the terms and the result."""
+    rng = np.random.default_rng(seed)
+    k, m, n = rng.integers(300, 1100), *rng.integers(20, 200, 2)
+    a, b = integers(rng, dtype, k, m), integers(rng, dtype, k, n)
+    product = agree("matmul_tn", a, b, threads=MANY_THREADS)
+    out = NativeBackend(threads=16).gemm(a, b, trans_a=True, beta=2, out=product.copy())
+    assert_array_equal(out, 3 * product)
+    rows = integers(rng, dtype, 1 + seed, m)
+    agree("matmul", rows, integers(rng, dtype, m, 4 * k), threads=MANY_THREADS)
 
 
 def test_pooling_with_channels_last(agree, dtype, seed):

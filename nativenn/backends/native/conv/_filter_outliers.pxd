@@ -64,9 +64,10 @@ cdef inline bint spoils_filter_gradient(
     cdef Py_ssize_t total = round_up(sizeof(Findings), CACHE_LINE), pixels, i
     cdef Survey survey
     cdef Images* images
-    survey.at, survey.tiling, survey.parts = at, tiling, threads
+    survey.at, survey.tiling = at, tiling
     survey.band_rows = min(max(BAND_TILES // tiling.columns, BAND_ROWS), tiling.rows)
     survey.bands = ceil_div(tiling.rows, survey.band_rows)
+    survey.parts = threads = min(threads, g.batch * survey.bands)
     survey.images[0] = Images(
         at.x, g.h.size, g.w.size, g.channels, g.h.before, g.w.before,
         tiling.down + g.h.kernel - 1, tiling.across + g.w.kernel - 1, 0, 0,

@@ -25,11 +25,13 @@ cdef struct Share:
     Range units, channels, filters
 
 
-cdef inline void balance(Shares* s, int threads, Py_ssize_t cache) noexcept:
-    """Choose the batches, and make more parts until the threads have equal work."""
+cdef inline Py_ssize_t gradient_bytes(const Shares* s) noexcept:
+    return s.groups * s.filters * s.channels * s.taps * s.kernels.itemsize
+
+
+cdef inline void balance(Shares* s, int threads) noexcept:
+    """Make more parts until the threads have equal work."""
     cdef Py_ssize_t tasks = s.groups * s.channel_parts * s.filter_parts
-    cdef bint small = s.groups * s.filters * s.channels * s.taps * s.kernels.itemsize <= cache
-    s.batches = min(threads, max(s.units, 1)) if small else 1
     s.filter_parts *= balancing_parts(
         tasks * s.batches, threads, ceil_div(s.filters, s.width) // s.filter_parts
     )
@@ -69,14 +71,19 @@ cdef inline void deliver(
     s.kernels.transpose(&dw, sums, channels.size * s.taps, filters.size, add)
 
 
+cdef inline Scratch scratch_for_shares(Shares* s, int threads, Py_ssize_t own, Py_ssize_t shared):
+    """Each thread gets `own` bytes. The `shared` bytes follow the last thread's part."""
+    cdef Py_ssize_t copy = reserve(&own, gradient_bytes(s) if s.batches > 1 else 0)
+    cdef Scratch scratch = scratch_for(threads + ceil_div(shared, own), own)
+    s.copies, s.copy_stride = scratch.part(0) + copy, scratch.stride
+    return scratch
+
+
 cdef inline int run_shares(
-    Body body, Shares* s, int threads, Py_ssize_t scratch_bytes, double work
+    Body body, Shares* s, int threads, Scratch scratch, double work
 ) except -1:
     """Run `body`, which casts `s` to the larger struct whose first member it is."""
     cdef Py_ssize_t n = s.groups * s.filters * s.channels * s.taps
-    cdef Py_ssize_t copy = reserve(&scratch_bytes, n * s.kernels.itemsize if s.batches > 1 else 0)
-    cdef Scratch scratch = scratch_for(threads, scratch_bytes)
-    s.copies, s.copy_stride = scratch.part(0) + copy, scratch.stride
     cdef Py_ssize_t tasks = s.batches * s.groups * s.channel_parts * s.filter_parts
     parallel_for(body, s, tasks, threads, scratch, work)
     if s.batches == 1:

@@ -22,6 +22,10 @@ cdef enum:
     DEPTH = 256  # terms in a block of channels
     PIXELS = 256  # of a patch
     DEPTHWISE_LANES = 128
+    # What a task's reading costs: its filters as much as so many more pixels, and its inputs as
+    # much as so many more lanes.
+    FILTER_READING = 16
+    INPUT_READING = 8
 
 cdef struct Job:
     Operands at
@@ -108,16 +112,46 @@ cdef void choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
         pixels = max(min(pixels, cache // 4 // (unit * size * min(job.sweep.w.step, 4))), 16)
     # Threads share the pixels, unless there are more filters to read than inputs.
     cdef bint by_pixels = job.depthwise or cells > max(threads * 48, job.lanes * taps // 2)
-    cut(&job.sweep, pixels, threads if by_pixels else 1)
+    cdef int pixel_parts = threads if by_pixels else 1
+    if threads > 2 and not job.depthwise:
+        pixel_parts = quickest_cut(job, pixels, threads, cache)
+    cut_tasks(job, pixels, pixel_parts, threads, cache)
     lay_out(&job.sweep, unit, not job.depthwise or job.lanes % job.at.kernels.lanes == 0)
 
-    cdef Py_ssize_t panels = ceil_div(job.lanes, job.width)
-    cdef Py_ssize_t sums = min(job.sweep.pixels, cells) * job.phases * job.width * size
+
+cdef void cut_tasks(
+    Job* job, Py_ssize_t pixels, int pixel_parts, int threads, Py_ssize_t cache
+) noexcept:
+    """Cut the patches, and then the lanes, until the threads have equal work."""
+    cut(&job.sweep, pixels, pixel_parts)
+    cdef Py_ssize_t cells = job.sweep.grid.batch * job.sweep.grid.out_volume
+    cdef Py_ssize_t sums = min(job.sweep.pixels, cells) * job.phases * job.width
     job.parts = 1
     if job.channels > job.channel_step:
-        job.parts = ceil_div(panels, max(cache // 4 // sums, 1))
+        job.parts = ceil_div(
+            ceil_div(job.lanes, job.width), max(cache // 4 // (sums * job.at.kernels.itemsize), 1)
+        )
     cdef Py_ssize_t tasks = job.sweep.cuts.patches * job.groups * job.parts
-    job.parts *= balancing_parts(tasks, threads, job.lanes // BLOCK_LANES // 2 // job.parts)
+    # Tiles of two vectors run at full speed, but narrow parts read the inputs more often.
+    cdef Py_ssize_t least = 2 * (BLOCK_LANES if threads <= 2 else max(job.at.kernels.lanes, 8))
+    job.parts *= balancing_parts(tasks, threads, job.lanes // least // job.parts)
+
+
+cdef int quickest_cut(Job* job, Py_ssize_t pixels, int threads, Py_ssize_t cache) noexcept:
+    """Return how many of many threads should divide the pixels. The others divide the lanes."""
+    cdef const Sweep* s = &job.sweep
+    cdef double least = 0, cost
+    cdef int best = 1, parts
+    for parts in range(1, threads + 1):
+        if threads % parts:
+            continue
+        cut_tasks(job, pixels, parts, threads, cache)
+        cost = ceil_div(s.grid.batch, s.cuts.images) * s.h.most * s.w.most + FILTER_READING
+        cost *= part_of_lanes(job, 0).size + INPUT_READING
+        cost *= ceil_div(s.cuts.patches * job.groups * job.parts, threads)
+        if parts == 1 or cost < least:
+            best, least = parts, cost
+    return best
 
 
 cdef void sort_taps(Job* job, ptrdiff_t* room) noexcept:

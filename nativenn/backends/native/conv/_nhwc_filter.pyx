@@ -6,7 +6,10 @@ from .._geometry cimport Patch, patch_at
 from ..runtime._engine cimport PRODUCT_GRAIN
 from ..runtime._ranges cimport Range, ceil_div, elements_of, even_step, reserve, round_up
 from ..simd._kernels cimport BLOCK_LANES, Kernels, Matrix, Panel, Spacing
-from ._filter_sums cimport Share, Shares, balance, deliver, most_channels, run_shares, share_at
+from ._filter_sums cimport (
+    Share, Shares, balance, deliver, gradient_bytes, most_channels, run_shares, scratch_for_shares,
+    share_at,
+)
 from ._panels cimport SUMMED_BLOCKS, adding, blank_panel, panel_width
 from ._sweeps cimport Sweep, cut, lay_out, list_cells, sweep_of, tap_in_tile, tile_of
 
@@ -45,7 +48,8 @@ cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) e
     s.channel_parts = ceil_div(s.channels, max(min(ROWS // g.taps, CHANNELS), 1))
     job.panel_sums = most_channels(s) * g.taps * s.width * size
     s.filter_parts = ceil_div(panels, max(engine.cache // 3 // job.panel_sums, 1))
-    balance(s, threads, engine.cache)
+    s.batches = min(threads, max(s.units, 1)) if gradient_bytes(s) <= engine.cache else 1
+    balance(s, threads)
 
     cdef Py_ssize_t channels = most_channels(s), pixels = job.sweep.pixels
     # An odd number of cache lines spreads the pixels over the cache's sets.
@@ -60,7 +64,7 @@ cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) e
     job.rows = reserve(&total, channels * g.taps * sizeof(ptrdiff_t))
     job.panel = reserve(&total, (pixels + 1) * s.width * size)
     job.sums = reserve(&total, ceil_div(panels, s.filter_parts) * job.panel_sums)
-    return run_shares(run_tasks, s, threads, total, work)
+    return run_shares(run_tasks, s, threads, scratch_for_shares(s, threads, total, 0), work)
 
 
 cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:

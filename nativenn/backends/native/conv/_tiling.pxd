@@ -13,6 +13,7 @@ cdef enum:
     ITEM = 4  # bytes: there is no algorithm for float64
     MAX_SPAN = 8  # the pixels that a tile reads along one axis
     MIN_CHANNELS = 8  # with fewer, most tiles would go the direct way (_outliers.pxd)
+    OWN_TILES = 24  # for each of many threads. With fewer, they share the tiles' spectra
 
 # Times, in multiply-adds of vectors, to transform one vector for one frequency.
 cdef enum:

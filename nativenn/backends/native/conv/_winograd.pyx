@@ -6,6 +6,9 @@ size, and cost less to compute than to fetch from memory. So they are made a blo
 cache, unless all of them fit there. With few tiles even that takes too long, and they are made in
 registers, where the CPU has enough of those.
 
+Small blocks would transform the filters too often. So with few tiles for each of many threads, a
+first loop makes the spectra of all inputs, and the threads share those and divide the filters.
+
 An output that the transforms would spoil (_outliers.pxd) is summed directly (_direct_tiles.pxd).
 """
 
@@ -24,12 +27,14 @@ from ._filters cimport Filters, filters_of, place_filters, place_transposed, run
 from ._outliers cimport Weighting, weak_windows, weighting_of
 from ._panels cimport blank_panel, finish_part, panel_width, spread_over
 from ._tiling cimport (
-    BACKWARD_INPUT, FORWARD, ITEM, Corner, Outputs, aim, aim_at_taps, corner_of, count_bits, has_few
+    BACKWARD_INPUT, FILTER_COST, FORWARD, ITEM, OWN_TILES, Corner, Outputs, aim, aim_at_taps,
+    corner_of, count_bits, has_few,
 )
 
 cdef enum:
     MAX_TILES = 48  # of a block, which share the cost of transforming the filters
     KEPT_TILES = 18  # of a block, where the filters are transformed only once
+    LEAST_TILES = 8  # of a block that is cut only to give more threads work
     MAX_DEPTH = 256  # channels in a block
     ALL_OUTPUTS = 0xFFFF
 
@@ -38,7 +43,8 @@ cdef struct Tiles:
     Outputs each[MAX_TILES]
 
 cdef struct Cached:  # what a thread still has from its last task
-    Py_ssize_t block, part  # whose spectra are in its scratch memory, or -1
+    Py_ssize_t block, part  # whose spectra it has, or -1
+    char* inputs  # that block's spectra
     Tiles transformed, direct  # which outputs of that block each method computes
 
 cdef struct Job:
@@ -48,11 +54,15 @@ cdef struct Job:
     bint flipped
     bint keeps  # whether a thread keeps the spectra of its part of the filters
     bint few  # whether `few_tiles` makes them
+    bint shares  # whether a first loop makes the spectra of all inputs
     Py_ssize_t blocks, parts  # of tiles and of filters. A task is one of each
+    Py_ssize_t tiles, block_bytes  # the most tiles of a block, and the size of their spectra
     Py_ssize_t depth, width  # the channels and the filters of a panel
     Py_ssize_t input_plane, filter_plane, sum_plane  # from one frequency to the next
     Weighting weighting
     Py_ssize_t cached, inputs, panel, filters, sums, direct  # where each lies in scratch memory
+    char* shared_inputs
+    unsigned* shared_choices  # which outputs of each tile are summed directly
     ptrdiff_t rows[MAX_TILES]
     ptrdiff_t terms[MAX_DEPTH]
 
@@ -65,7 +75,7 @@ cdef int convolve(Engine engine, const Operands* at, const Tiling* tiling, bint 
     job.w = filters_of(at, filters if flipped else channels, tiling.g.taps)
     cdef double work = <double>tiling.count * tiling.frequencies * (channels + 16) * (filters + 16)
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
-    cdef Py_ssize_t tiles = choose_blocks(&job, threads, engine.cache)
+    cdef Py_ssize_t tiles = choose_blocks(&job, threads, engine.cache), shared = 0
 
     # An odd number of cache lines spreads the frequencies over the cache's sets.
     job.input_plane = round_up(tiles * job.depth, 16) | 16
@@ -73,8 +83,9 @@ cdef int convolve(Engine engine, const Operands* at, const Tiling* tiling, bint 
     cdef Py_ssize_t spectrum = tiling.frequencies * ITEM, depths = ceil_div(channels, job.depth)
     cdef Py_ssize_t panels = ceil_div(ceil_div(filters, job.width), job.parts)
     cdef Py_ssize_t kept = depths * panels if job.keeps else 1
+    job.tiles, job.block_bytes = tiles, depths * job.input_plane * spectrum
     job.cached = reserve(&total, sizeof(Cached))
-    job.inputs = reserve(&total, depths * job.input_plane * spectrum)
+    job.inputs = reserve(&total, 0 if job.shares else job.block_bytes)
     job.panel = reserve(&total, job.depth * job.w.taps * BLOCK_LANES * ITEM)
     job.filters = reserve(&total, kept * job.filter_plane * spectrum)
     job.sums = reserve(&total, job.sum_plane * spectrum)
@@ -84,12 +95,18 @@ cdef int convolve(Engine engine, const Operands* at, const Tiling* tiling, bint 
         job.rows[i] = i * job.depth
     for i in range(job.depth):
         job.terms[i] = i
-    cdef Scratch scratch = scratch_for(threads, total)
+    if job.shares:
+        shared = job.blocks * job.block_bytes + tiling.count * sizeof(unsigned)
+    cdef Scratch scratch = scratch_for(threads + ceil_div(shared, total), total)
     cdef Cached* cached
     for i in range(threads):
         cached = <Cached*>(scratch.part(i) + job.cached)
         cached.block = cached.part = -1
     job.weighting = weighting_of(&job.w, &tiling.g, flipped, <float*>(scratch.part(0) + gains))
+    if job.shares:
+        job.shared_inputs = scratch.part(threads)
+        job.shared_choices = <unsigned*>(job.shared_inputs + job.blocks * job.block_bytes)
+        parallel_for(transform_shared, &job, job.blocks * tiles, threads)
     return parallel_for(run_tasks, &job, job.blocks * job.parts, threads, scratch, work)
 
 
@@ -100,19 +117,35 @@ cdef Py_ssize_t choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
     cdef Py_ssize_t spectrum = t.frequencies * ITEM, depth = MAX_DEPTH
     job.few = has_few(t, BACKWARD_INPUT if job.flipped else FORWARD)
     job.keeps = channels * filters * spectrum <= 0.75 * cache and t.count > 32 * threads
+    job.shares = threads > 2 and t.count < OWN_TILES * threads
     job.width = min(panel_width(job.at.kernels), round_up(filters, BLOCK_LANES))
+    if job.shares and t.count * filters < OWN_TILES * threads * job.width:
+        job.width = min(job.width, max(2 * job.at.kernels.lanes, BLOCK_LANES))
     if not job.keeps:  # a block of the filters' spectra takes under a third of the cache
         depth = min(max(cache * 3 // 10 // (spectrum * job.width) // 16 * 16, 32), MAX_DEPTH)
     job.depth = round_up(even_step(channels, depth, BLOCK_LANES), job.at.kernels.lanes)
     job.blocks = ceil_div(t.count, KEPT_TILES if job.keeps else MAX_TILES)
     if job.few:
         job.width, job.depth, job.blocks = BLOCK_LANES, FEW_DEPTH, 1
+    elif job.shares:
+        job.blocks = quickest_blocks(t.count, ceil_div(filters, job.width), threads)
     elif job.keeps or 3 * t.count > filters:  # then the inputs cost more than the filters
         job.blocks = min(round_up(job.blocks, threads), t.count)
     job.parts = ceil_div(filters, job.width)
     if job.keeps:
         job.parts = balancing_parts(job.blocks, threads, job.parts)
     return round_up(ceil_div(t.count, job.blocks), FEW_TILES if job.few else 1)
+
+
+cdef Py_ssize_t quickest_blocks(Py_ssize_t tiles, Py_ssize_t panels, int threads) noexcept:
+    """The count of blocks with which the busiest thread has the least to do."""
+    cdef Py_ssize_t fewest = ceil_div(tiles, MAX_TILES), best = fewest, least = 0, blocks, cost
+    for blocks in range(fewest, max(min(tiles // LEAST_TILES, threads), fewest) + 1):
+        cost = FILTER_COST + round_up(ceil_div(tiles, blocks), 2)
+        cost *= ceil_div(blocks * panels, threads)
+        if blocks == fewest or cost < least:
+            best, least = blocks, cost
+    return best
 
 
 cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:
@@ -124,16 +157,16 @@ cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept no
         block, part = task // job.parts, task % job.parts
         filters = aligned_share(job.tiling.g.out_channels, job.parts, part, job.width)
         if cached.block != block:
-            transform_inputs(job, share(job.tiling.count, job.blocks, block), cached, scratch)
+            take_block(job, block, cached, scratch)
             cached.block = block
         sum_tiles_directly(job, &cached.direct, filters, scratch)
         if not cached.transformed.count:
             continue
         for i in range(ceil_div(filters.size, job.width)):
             if job.few:
-                sum_few(job, cached.transformed.count, filters, i, scratch)
+                sum_few(job, cached, filters, i, scratch)
             else:
-                sum_panel(job, cached.transformed.count, filters, i, cached.part == part, scratch)
+                sum_panel(job, cached, filters, i, cached.part == part, scratch)
             transform_outputs(job, &cached.transformed, panel_at(job, filters, i), scratch)
         cached.part = part if job.keeps else -1
 
@@ -157,40 +190,70 @@ cdef inline Range panel_at(const Job* job, Range filters, Py_ssize_t index) noex
     return Range(filters.start + own.start, own.size)
 
 
-cdef void transform_inputs(
-    const Job* job, Range tiles, Cached* cached, char* scratch
+cdef void take_block(
+    const Job* job, Py_ssize_t block, Cached* cached, char* scratch
 ) noexcept nogil:
-    """Transform a block of tiles, and choose the method of each output.
+    """Find or make the spectra of a block of tiles, and list each method's outputs.
 
-    Each block of channels gets a matrix for each frequency, with a row for each tile that is kept.
+    Each block of channels has a matrix for each frequency, with a row for each tile. A thread's own
+    spectra leave out the tiles that are summed directly as a whole.
     """
-    cdef const Tiling* tiling = &job.tiling
-    cdef Py_ssize_t channels = tiling.g.channels, i, j
-    cdef char* spectra = scratch + job.inputs
+    cdef Range tiles = share(job.tiling.count, job.blocks, block)
+    cdef Py_ssize_t i
     cdef Corner corner
-    cdef Transform t
-    cdef double peak
-    cdef unsigned weak
-    if job.few and tiles.size % FEW_TILES:  # spare tiles may be subnormal, and slow
-        memset(spectra, 0, job.panel - job.inputs)
-    t.plane, t.tile_block, t.spectrum_block = job.input_plane, BLOCK_LANES, BLOCK_LANES
+    cdef unsigned direct
+    cached.inputs = scratch + job.inputs
+    if job.shares:
+        cached.inputs = job.shared_inputs + block * job.block_bytes
+    elif job.few and tiles.size % FEW_TILES:  # spare tiles may be subnormal, and slow
+        memset(cached.inputs, 0, job.block_bytes)
     cached.transformed.count = cached.direct.count = 0
     for i in range(tiles.start, tiles.start + tiles.size):
-        corner, peak = corner_of(tiling, i), 0
-        aim(&t, tiling, corner, True)
-        for j in range(ceil_div(channels, job.depth)):
-            t.tile = job.at.x + j * job.depth * ITEM
-            t.length = min(job.depth, channels - j * job.depth)
-            t.spectrum = spectra + j * tiling.frequencies * t.plane * ITEM
-            peak += tiling.algorithm.input(&t)
-        weak = weak_windows(&job.at, tiling, &job.weighting, corner, peak)
-        if weak and is_quicker_directly(tiling, weak):
-            append(&cached.direct, corner, ALL_OUTPUTS)
-            continue
-        if weak:
-            append(&cached.direct, corner, weak)
-        append(&cached.transformed, corner, ~weak)
-        spectra += job.depth * ITEM
+        corner = corner_of(&job.tiling, i)
+        if job.shares:
+            direct = job.shared_choices[i]
+        else:
+            direct = transform_tile(job, corner, cached.inputs, cached.transformed.count)
+        if direct:
+            append(&cached.direct, corner, direct)
+        if job.shares or direct != ALL_OUTPUTS:
+            append(&cached.transformed, corner, ~direct)
+
+
+cdef void transform_shared(const void* context, Range rows, char* _) noexcept nogil:
+    """A task is one row of a block's spectra. `few_tiles` reads the spare ones too."""
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t i, row
+    cdef char* spectra
+    cdef Range tiles
+    for i in range(rows.start, rows.start + rows.size):
+        tiles, row = share(job.tiling.count, job.blocks, i // job.tiles), i % job.tiles
+        spectra = job.shared_inputs + i // job.tiles * job.block_bytes
+        if row < tiles.size:
+            job.shared_choices[tiles.start + row] = transform_tile(
+                job, corner_of(&job.tiling, tiles.start + row), spectra, row
+            )
+        elif job.few:
+            transform_tile(job, corner_of(&job.tiling, 0), spectra, row)
+
+
+cdef inline unsigned transform_tile(
+    const Job* job, Corner corner, char* spectra, Py_ssize_t row
+) noexcept nogil:
+    """Fill a row of a block's spectra, and return the outputs that must be summed directly."""
+    cdef const Tiling* tiling = &job.tiling
+    cdef Py_ssize_t channels = tiling.g.channels, j
+    cdef double peak = 0
+    cdef Transform t
+    t.plane, t.tile_block, t.spectrum_block = job.input_plane, BLOCK_LANES, BLOCK_LANES
+    aim(&t, tiling, corner, True)
+    for j in range(ceil_div(channels, job.depth)):
+        t.tile = job.at.x + j * job.depth * ITEM
+        t.length = min(job.depth, channels - j * job.depth)
+        t.spectrum = spectra + (j * tiling.frequencies * t.plane + row * job.depth) * ITEM
+        peak += tiling.algorithm.input(&t)
+    cdef unsigned weak = weak_windows(&job.at, tiling, &job.weighting, corner, peak)
+    return ALL_OUTPUTS if weak and is_quicker_directly(tiling, weak) else weak
 
 
 cdef inline bint is_quicker_directly(const Tiling* tiling, unsigned weak) noexcept nogil:
@@ -220,7 +283,7 @@ cdef void transform_filters(
 
 
 cdef void sum_panel(
-    const Job* job, Py_ssize_t tiles, Range filters, Py_ssize_t index, bint ready, char* scratch
+    const Job* job, const Cached* cached, Range filters, Py_ssize_t index, bint ready, char* scratch
 ) noexcept nogil:
     """Sum the products at every frequency. With `ready`, the filters' spectra are still there."""
     cdef Py_ssize_t frequencies = job.tiling.frequencies, channels = job.tiling.g.channels
@@ -229,7 +292,7 @@ cdef void sum_panel(
     cdef char* spectra = scratch + job.filters
     cdef Ahead runs
     cdef Panel p = blank_panel()
-    p.rows, p.terms, p.count = &job.rows[0], &job.terms[0], tiles
+    p.rows, p.terms, p.count = &job.rows[0], &job.terms[0], cached.transformed.count
     p.columns = round_up(own.size, job.at.kernels.lanes)
     p.b_block, p.c.stride = job.depth * BLOCK_LANES, job.width
     for j in range(depths):
@@ -241,7 +304,7 @@ cdef void sum_panel(
         p.depth = block.size
         runs = next_filters(job, filters, index + (j + 1) // depths, (j + 1) % depths)
         for f in range(frequencies):
-            p.a = scratch + job.inputs + (j * frequencies + f) * job.input_plane * ITEM
+            p.a = cached.inputs + (j * frequencies + f) * job.input_plane * ITEM
             p.b = spectra + f * plane
             p.c.data = scratch + job.sums + f * job.sum_plane * ITEM
             p.finish.addend = p.c.data if j else NULL
@@ -253,10 +316,11 @@ cdef void sum_panel(
 
 
 cdef void sum_few(
-    const Job* job, Py_ssize_t tiles, Range filters, Py_ssize_t index, char* scratch
+    const Job* job, const Cached* cached, Range filters, Py_ssize_t index, char* scratch
 ) noexcept nogil:
     cdef Py_ssize_t depths = ceil_div(job.tiling.g.channels, FEW_DEPTH), j, _
-    cdef Py_ssize_t groups = ceil_div(tiles, FEW_TILES), terms = (job.tiling.down + 2) * FEW_DEPTH
+    cdef Py_ssize_t groups = ceil_div(cached.transformed.count, FEW_TILES)
+    cdef Py_ssize_t terms = (job.tiling.down + 2) * FEW_DEPTH
     cdef Py_ssize_t step = FEW_DEPTH * job.w.taps * BLOCK_LANES * ITEM // (groups * terms)
     cdef Range block
     cdef Panel p
@@ -266,7 +330,7 @@ cdef void sum_few(
         block = elements_of(Range(j, 1), FEW_DEPTH, job.tiling.g.channels)
         place_filters(&p, &job.w, panel_at(job, filters, index), block, scratch + job.panel)
         s.filters, s.channels, s.add = p.b, block.size, j > 0
-        s.inputs = scratch + job.inputs + j * job.tiling.frequencies * s.input_plane * ITEM
+        s.inputs = cached.inputs + j * job.tiling.frequencies * s.input_plane * ITEM
         s.sums = scratch + job.sums
         # The next packed filters follow these.
         s.ahead = Ahead(p.b + block.size * job.w.taps * BLOCK_LANES * ITEM, 1, 0, step)
