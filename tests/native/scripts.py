@@ -41,12 +41,14 @@ def inexact_work(backend="native"):
         be.batch_norm(x, mean, var, mean, var),
         *be.batch_norm_backward(x, x, mean, var, var),
     ]
-    # Tall products are cut into slices for slow cores, and many threads share Winograd's spectra.
+    # Tall products are cut into slices for slow cores. Many threads share spectra and weights.
     tall, images = x.reshape(-1, 64)[:2000], x.reshape(-1, 16, 16, 32)[:2]
-    w = tall[:144].reshape(32, 32, 3, 3)
+    w, wide = tall[:144].reshape(32, 32, 3, 3), x.reshape(-1, 256)
     results += [
         be.matmul(tall, tall[:64]),
         be.matmul_nt(tall, tall[:200]),
+        be.matmul_nt(np.tile(wide, (2, 1)), wide[:256]),
+        be.lstm(tall[:384].reshape(16, 6, 256), tall[:256] / 64, tall[:6], tall[:6])[0],
         be.winograd_conv2d(images, w, padding=1),
         be.winograd_conv2d_backward_filter(images + 1, images + 1, w.shape, padding=1),
     ]

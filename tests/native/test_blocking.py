@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 import nativenn
 from nativenn.backends.native import NativeBackend
 from nativenn.traits._formats import FORMATS, pack_integers, pack_weight, quantize_weight
+from tests.bounds import assert_rounded
 
 USABLE = NativeBackend().info()["usable instruction sets"].split(", ")
 ORACLE = nativenn.get_backend("numpy")
@@ -228,6 +229,33 @@ def test_products_on_many_threads(agree, dtype, seed):
     assert_array_equal(out, 3 * product)
     rows = integers(rng, dtype, 1 + seed, m)
     agree("matmul", rows, integers(rng, dtype, m, 4 * k), threads=MANY_THREADS)
+
+
+@pytest.mark.parametrize("op", ["lstm", "gru"])
+def test_recurrent_layers_with_a_sample_or_two_for_each_thread(op, dtype, seed):
+    """These sums are not exact. Their terms are about 1 in size, and the layers forget errors."""
+    rng = np.random.default_rng(seed)
+    gates, samples, hidden = 4 if op == "lstm" else 3, rng.integers(5, 9), rng.integers(30, 100)
+    x, dy, weight, bias, states = (
+        rng.uniform(-1, 1, shape).astype(dtype)
+        for shape in [
+            *((17, samples, gates * hidden), (17, samples, hidden), (gates * hidden, hidden)),
+            *((4 - gates, gates * hidden), (gates - 2, samples, hidden)),
+        ]
+    )
+    weight /= np.sqrt(hidden)
+    options = {"lengths": rng.integers(10, 18, samples), "reverse": seed % 2 == 1}
+
+    def both_passes(backend):
+        saved = np.empty((gates + 2, *dy.shape), dtype)
+        results = getattr(backend, op)(x, weight, *bias, *states, saved=saved, **options)
+        return results + getattr(backend, f"{op}_backward")(dy, *states, saved, weight, **options)
+
+    expected = both_passes(ORACLE)
+    for i, isa in enumerate(USABLE):
+        results = both_passes(NativeBackend(isa=isa, threads=(4, 16)[(seed // 2 + i) % 2]))
+        for result, right in zip(results, expected, strict=True):
+            assert_rounded(result, right, scale=1)
 
 
 def test_pooling_with_channels_last(agree, dtype, seed):

@@ -15,6 +15,7 @@ from ._sweeps cimport Sweep, cut, lay_out, list_cells, sweep_of, tap_in_tile, ti
 
 cdef enum:
     PIXELS = 256  # of a patch
+    STRIDED_PIXELS = 96  # A stride leaves a patch's inputs only some of the L1 cache's sets.
     ROWS = 576  # of a panel's sums: channels times taps
     CHANNELS = 256
     DEPTHWISE_LANES = 128
@@ -43,15 +44,20 @@ cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) e
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
 
     cdef Py_ssize_t steps = min(g.h.stride * g.w.stride, g.taps), panels
-    cut(&job.sweep, max(PIXELS // (steps if job.depthwise else 1), 16), threads)
+    cdef int batches = batches_for(s, g, threads, engine.cache)
+    cdef Py_ssize_t pixels = max(PIXELS // (steps if job.depthwise else 1), 16)
+    if steps > 1 and s.channels >= BLOCK_LANES:
+        pixels = STRIDED_PIXELS
+    cut(&job.sweep, pixels, threads if threads <= 2 else batches)
     s.units, panels = job.sweep.cuts.patches, ceil_div(s.filters, s.width)
     s.channel_parts = ceil_div(s.channels, max(min(ROWS // g.taps, CHANNELS), 1))
     job.panel_sums = most_channels(s) * g.taps * s.width * size
     s.filter_parts = ceil_div(panels, max(engine.cache // 3 // job.panel_sums, 1))
-    s.batches = min(threads, max(s.units, 1)) if gradient_bytes(s) <= engine.cache else 1
+    s.batches = min(batches, max(s.units, 1))
     balance(s, threads)
 
-    cdef Py_ssize_t channels = most_channels(s), pixels = job.sweep.pixels
+    cdef Py_ssize_t channels = most_channels(s)
+    pixels = job.sweep.pixels
     # An odd number of cache lines spreads the pixels over the cache's sets.
     cdef Py_ssize_t unit = channels if channels % 32 else channels + 16
     if job.depthwise:
@@ -65,6 +71,18 @@ cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) e
     job.panel = reserve(&total, (pixels + 1) * s.width * size)
     job.sums = reserve(&total, ceil_div(panels, s.filter_parts) * job.panel_sums)
     return run_shares(run_tasks, s, threads, scratch_for_shares(s, threads, total, 0), work)
+
+
+cdef int batches_for(const Shares* s, const Geometry* g, int threads, Py_ssize_t cache) noexcept:
+    """Each batch sums into a copy of the gradient. Many take no more memory than x and dy do."""
+    if gradient_bytes(s) > cache:
+        return 1
+    cdef double elements = <double>g.batch * g.out_volume * (g.channels + g.out_channels)
+    cdef double most = max(elements * s.kernels.itemsize / gradient_bytes(s), 2.0)
+    cdef int batches = <int>min(most, <double>threads)
+    while threads % batches:
+        batches -= 1
+    return batches
 
 
 cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept nogil:

@@ -15,7 +15,7 @@ from libc.math cimport fabsf, sqrt
 
 from .._geometry cimport Geometry, Operands
 from ..runtime._ranges cimport Range
-from ..simd._kernels cimport BLOCK_LANES, Pixels
+from ..simd._kernels cimport BLOCK_LANES, Pixels, prefetch
 from ._filters cimport Filters
 from ._tiling cimport Corner, Tiling, input_pixels, output_bit
 
@@ -43,6 +43,8 @@ cdef inline Weighting weighting_of(
     cdef Py_ssize_t row = found.rows.start + found.rows.size // 2, c
     cdef Py_ssize_t tap = row * g.w.kernel + found.columns.start + found.columns.size // 2
     cdef double squares = 0, typical
+    for c in range(g.channels):  # The other threads wait for this, and the filters are not cached.
+        prefetch(sample.first + c * sample.channel_step + tap * sample.tap_step)
     for c in range(g.channels):
         gains[c] = absolute_sum(&sample, c, tap)
         squares += <double>gains[c] * gains[c]

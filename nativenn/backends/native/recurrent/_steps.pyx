@@ -3,6 +3,9 @@
 Each part of the work packs its weights once. If all of them fit a core's cache, a part is some
 samples, and runs through all steps alone. Otherwise it is some hidden units, and the threads meet
 after each step. Samples that have ended are left out of the products.
+
+Many threads may get only a sample or two each. Such products wait for the L2 cache, and need wider
+tiles than packed panels allow. So they share one copy of the weights, in wide *strips*.
 """
 
 cimport numpy as np
@@ -12,11 +15,11 @@ from libc.string cimport memcpy, memset
 from .._arrays cimport data_of
 from ..gemm._product cimport Product, Workspace, multiply, multiply_packed, packed_size
 from ..runtime._engine cimport PRODUCT_GRAIN, Engine
-from ..runtime._ranges cimport Range, aligned_share, ceil_div, reserve, share
+from ..runtime._ranges cimport Range, aligned_share, ceil_div, elements_of, reserve, share
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport (
-    DOT_ROWS, Epilogue, Kernels, Matrix, Span, Step, flush_subnormals, restore_subnormals
+    DOT_ROWS, Epilogue, Kernels, Matrix, Span, Step, TileRow, flush_subnormals, restore_subnormals
 )
 
 cdef enum:
@@ -24,6 +27,8 @@ cdef enum:
     MANY_SAMPLES = 48  # per thread, which hide the wait for weights that are not cached
     CELL_COST = 64  # of a gate's activation, in multiply-adds
     FEW_STEPS = 3  # so few steps do not repay packing the weights
+    STRIP_STEPS = 16  # so many repay making strips
+    STRIP_SUMS = 8  # vectors in a tile of a strip, which hide the latency of adding
     BAND = 96  # samples whose products are made at once
 
 cdef struct Job:
@@ -43,6 +48,9 @@ cdef struct Job:
     Range turns  # the steps to take now, counted in the order in which they are taken
     char* memory  # each part has a `Part`, and then its products and its panels at these offsets
     Py_ssize_t stride, products, panels, gate_bytes
+    Py_ssize_t strip  # the columns of each, or 0 if there are none
+    char* strips
+    ptrdiff_t* terms  # where each row lies in a strip
 
 cdef struct Part:
     Workspace space
@@ -78,12 +86,21 @@ def run(
         engine.kernels(np.PyArray_TYPE(x)), x.data, data_of(dp), y.data, h.data, data_of(c),
         data_of(saved), weight.data, data_of(bias), <int64_t*>data_of(lengths),
         y.shape[0], y.shape[1], y.shape[2], 3 if c is None else 4,
-        reverse, dp is not None, False, False, 0, Range(0, 0), NULL, 0, 0, 0, 0,
+        reverse, dp is not None, False, False, 0, Range(0, 0), NULL, 0, 0, 0, 0, 0, NULL, NULL,
     )
     share_out(&job, engine)
-    cdef Scratch scratch = scratch_for(job.parts, lay_out(&job))
-    cdef Py_ssize_t turn
+    cdef Py_ssize_t size = lay_out(&job), shared = 0, depth = terms_of(&job), turn, i
+    cdef Py_ssize_t strips = ceil_div(columns_of(&job), job.strip) if job.strip else 0
+    reserve(&shared, strips * depth * job.strip * job.kernels.itemsize)
+    cdef Py_ssize_t terms = reserve(&shared, depth * sizeof(ptrdiff_t) if strips else 0)
+    cdef Scratch scratch = scratch_for(job.parts + ceil_div(shared, size), size)
     job.memory, job.stride = scratch.part(0), scratch.stride
+    if strips:
+        job.strips = scratch.part(job.parts)
+        job.terms = <ptrdiff_t*>(job.strips + terms)
+        for i in range(depth):
+            job.terms[i] = i * job.strip
+        parallel_for(make_strips, &job, strips, job.parts)
     # One more turn finishes the states: it has the last product going back, and a copy forward.
     for turn in range(job.steps + 1 if job.by_units else 1):
         job.turns = Range(turn, 1 if job.by_units else job.steps + 1)
@@ -102,7 +119,54 @@ cdef int share_out(Job* job, Engine engine) except -1:
     job.parts = by_units if job.by_units else min(by_samples, job.samples)
     cdef Py_ssize_t rows = job.samples if job.by_units else job.samples // job.parts
     job.packs = rows > DOT_ROWS and job.steps > FEW_STEPS
+    if cached and not job.by_units and job.parts > 2 and job.steps >= STRIP_STEPS:
+        rows = ceil_div(job.samples, job.parts)
+        job.strip = STRIP_SUMS // rows * job.kernels.lanes if rows <= 2 else 0
     return 0
+
+
+cdef inline Py_ssize_t terms_of(const Job* job) noexcept nogil:
+    return job.gates * job.hidden if job.backward else job.hidden
+
+
+cdef inline Py_ssize_t columns_of(const Job* job) noexcept nogil:
+    return job.hidden if job.backward else job.gates * job.hidden
+
+
+cdef void make_strips(const void* context, Range strips, char* _) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Py_ssize_t size = job.kernels.itemsize, depth = terms_of(job), i, k
+    cdef Matrix strip, source
+    cdef Range columns
+    for i in range(strips.start, strips.start + strips.size):
+        columns = elements_of(Range(i, 1), job.strip, columns_of(job))
+        strip = Matrix(job.strips + columns.start * depth * size, job.strip, NULL)
+        if job.backward:
+            for k in range(depth):
+                memcpy(
+                    strip.data + k * job.strip * size,
+                    job.weight + (k * job.hidden + columns.start) * size, columns.size * size,
+                )
+        else:
+            source = Matrix(job.weight + columns.start * job.hidden * size, job.hidden, NULL)
+            job.kernels.transpose(&strip, &source, columns.size, depth, 0)
+
+
+cdef void times_strips(const Job* job, const Product* p) noexcept nogil:
+    """Run a product for all gates at once, with the strips in place of its b."""
+    cdef Py_ssize_t size = job.kernels.itemsize, left = columns_of(job)
+    cdef TileRow s
+    s.a, s.b, s.c = p.a, Matrix(job.strips, job.strip, job.terms), p.c
+    s.rows, s.depth, s.epilogue, s.ahead = p.m, p.k, p.epilogue, p.ahead
+    s.term_stride, s.panel_stride = 1, job.kernels.tile_columns
+    while left > 0:
+        s.columns = min(left, job.strip)
+        job.kernels.tile_row(&s)
+        left -= job.strip
+        s.b.data += job.strip * p.k * size
+        s.c.data += job.strip * size
+        if s.epilogue.column_bias:
+            s.epilogue.column_bias += job.strip * size
 
 
 cdef Py_ssize_t lay_out(Job* job) noexcept:
@@ -195,7 +259,9 @@ cdef void clear(
 cdef void times_weight(const Job* job, Part* part, const Product* p, Py_ssize_t i) noexcept nogil:
     """The part keeps its i-th block of weights packed."""
     cdef char* panels = <char*>part + job.panels + i * job.gate_bytes
-    if job.packs:
+    if job.strip:
+        times_strips(job, p)
+    elif job.packs:
         multiply_packed(p, &part.space, panels, part.packed)
     else:
         multiply(p, &part.space)
@@ -227,7 +293,7 @@ cdef void step_forward(const Job* job, Part* part, Py_ssize_t turn, Range band) 
             part.rows[i] = (before * job.samples + sample) * job.hidden
         else:
             part.rows[i] = (job.h - job.y) // size + sample * job.hidden
-    for i in range(job.gates):
+    for i in range(1 if job.strip else job.gates):
         p = Product(
             job.kernels, Matrix(job.y, 0, &part.rows[0]),
             Matrix(job.weight + (i * job.hidden + part.units.start) * row_bytes, job.hidden, NULL),
