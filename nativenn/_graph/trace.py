@@ -49,6 +49,8 @@ class Trace:
         """The trace that was going on when this one started."""
         self.graph = Graph()
         self.producers: dict[Tensor, Node] = {}
+        self.factored: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
+        """For a matrix that is ``base + left @ right``, those three."""
         self.stage = 0
         self.origin = Origin()
         self.winograd = False

@@ -47,6 +47,7 @@ from nativenn.nn._layers.recurrent import GRU, LSTM
 from nativenn.nn._layers.shape import Flatten, Interpolate, Reshape, Transpose, ZeroPadding2d
 from nativenn.nn._model.inputs import Input
 from nativenn.nn._model.load import load
+from nativenn.nn._model.lora import lora, merge_lora
 from nativenn.nn._model.model import Model
 from nativenn.nn._model.quantize import quantize
 from nativenn.nn._training.losses import (
@@ -126,7 +127,9 @@ __all__ = [
     "Transpose",
     "ZeroPadding2d",
     "load",
+    "lora",
     "loss",
+    "merge_lora",
     "quantize",
     "read_metadata",
 ]

@@ -1,5 +1,7 @@
 """The names of layers and tensors."""
 
+import fnmatch
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -21,6 +23,14 @@ def check_name(op: str, name: Any) -> str:
 def join(prefix: str, name: str) -> str:
     """Return the full name of something within ``prefix``. Either may be empty."""
     return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def covered(prefix: str, names: Iterable[str]) -> set[str]:
+    """Return the names that equal ``prefix`` or lie under it. A ``*`` stands for any characters."""
+    start = prefix.removesuffix(".") + "." if prefix else ""
+    # The names of an imported graph may hold the other characters that are special to `fnmatch`.
+    pattern = re.compile(fnmatch.translate(re.sub(r"[?\[]", r"[\g<0>]", start) + "*"))
+    return {name for name in names if pattern.match(f"{name}.")}
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._arguments import FLOAT64
+from nativenn._arguments import FLOAT64, integer
 from nativenn._dispatch.kernel_call import Cell, KernelCall
 from nativenn._graph.lower import Backend, BackendTensor
 from nativenn._graph.node import CONSTANT, Calls
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import current, operation
 from nativenn._lengths import larger
-from nativenn.ops._base import Operand, floats, passing, public
-from nativenn.ops._indexing import positions
+from nativenn.ops._arithmetic import where
+from nativenn.ops._base import Operand, floats, passing, public, tensor
+from nativenn.ops._indexing import positions, take_along_axis
+from nativenn.ops._softmax import log_softmax
 
 
 def _chain_rule(dy: Tensor, slopes: Tensor) -> Tensor:
@@ -108,20 +110,29 @@ def unchecked_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 @public
-def cross_entropy(logits: Operand, labels: Operand) -> Tensor:
+def cross_entropy(logits: Operand, labels: Operand, *, ignore_index: int | None = None) -> Tensor:
     """Return the mean of ``-log_softmax(logits, axis=1)`` at the labels.
 
     ``logits`` is ``(N, C, *spatial)``, and ``labels`` holds integers of shape ``(N, *spatial)``.
+    Labels equal to ``ignore_index`` do not count. If none counts, the mean is NaN.
     """
     op = "cross_entropy"
     (logits,) = floats(op, logits)
+    counted = None
+    if ignore_index is not None:
+        labels = tensor(op, labels)
+        counted = labels != integer(op, "ignore_index", ignore_index, -(2**63), 2**63 - 1)
+        labels = where(counted, labels, 0)
     labels = positions(op, labels, logits.shape[1] if logits.ndim > 1 else 0, lowest=0)
     if logits.ndim < 2 or labels.shape != logits.shape[:1] + logits.shape[2:]:
         raise ValueError(
             f"{op}: logits has shape {logits.shape} and labels has {labels.shape}, but they must "
             "be (N, C, *spatial) and (N, *spatial)"
         )
-    return unchecked_cross_entropy(logits, labels)
+    if counted is None:
+        return unchecked_cross_entropy(logits, labels)
+    terms = take_along_axis(log_softmax(logits, 1), labels[:, None], 1)[:, 0]
+    return -where(counted, terms, 0).sum() / counted.astype(logits.dtype).sum()
 
 
 @operation()

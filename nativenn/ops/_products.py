@@ -8,7 +8,7 @@ from nativenn._dispatch.kernel_call import KernelCall
 from nativenn._graph.lower import Backend, BackendTensor, copy_call
 from nativenn._graph.node import Calls, Gradients
 from nativenn._graph.tensor import Spec, Tensor
-from nativenn._graph.trace import operation
+from nativenn._graph.trace import current, operation
 from nativenn.ops._base import Operand, floats, public
 from nativenn.ops._elementwise import relu
 from nativenn.ops._movement import broadcast_to, transposed_from
@@ -116,6 +116,9 @@ def matmul(a: Operand, b: Operand) -> Tensor:
             f"matmul: shapes {left.shape} and {right.shape} do not fit; the first needs as many "
             "columns as the second has rows"
         )
+    if right in current().factored:
+        base, first, second = current().factored[right]
+        return left @ base + left @ first @ second
     if left.ndim > right.ndim == 2:
         right, trans_b = _untransposed(right)
         return _product(left, right, False, trans_b)
@@ -174,7 +177,21 @@ def _linear_in_steps(x: Tensor, w: Tensor, bias: Tensor | None, clip: Clip = NO_
 @public
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
     """Return ``x @ weight.T + bias``. ``weight`` is ``(out, in)``, and ``bias`` is ``(out,)``."""
-    return linear_op(*with_bias("linear", x, weight, bias))
+    x, weight, bias = with_bias("linear", x, weight, bias)
+    if weight in current().factored:
+        base, left, right = current().factored[weight]
+        return linear_op(x, base, bias) + linear_op(linear_op(x, right, None), left, None)
+    return linear_op(x, weight, bias)
+
+
+def plus_product(base: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Return ``base + left @ right``, which `linear` and `matmul` apply part by part.
+
+    So they never form the sum or its gradient, and a quantized ``base`` keeps its kernels.
+    """
+    total = base + left @ right
+    current().factored[total] = base, left, right
+    return total
 
 
 def activation_of(clip: Clip) -> str | None:

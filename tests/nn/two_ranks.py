@@ -243,6 +243,17 @@ def parts_of_a_loss_are_those_of_the_joined_batch(comm, backend):
     assert histories[0]["mean"] == pytest.approx(histories[1]["mean"])
 
 
+def adapters_match_one_process(comm, backend):
+    (x, y), found = labelled(11), []
+    for ranks in (comm, None):
+        model = nn.lora(plain(backend, seed=comm.rank if ranks else 0).model, rank=2)
+        trainer = nn.Trainer(model, nn.CrossEntropyLoss(), optim.Adam(0.05), comm=ranks)
+        trainer.fit(x, y, batch_size=4)
+        found.append(model.state_dict())
+    assert found[0]["0.lora_B"].any()
+    assert_same_state(*found, SAME_FORMULA)
+
+
 def main(backend, folder):
     from mpi4py import MPI
 
@@ -260,6 +271,7 @@ def main(backend, folder):
     a_resume_is_exact_between_updates_and_with_patience(comm, backend, Path(folder))
     buffers_stay_alike(comm, backend)
     parts_of_a_loss_are_those_of_the_joined_batch(comm, backend)
+    adapters_match_one_process(comm, backend)
     print("passed")
 
 

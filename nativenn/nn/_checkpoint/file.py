@@ -29,7 +29,7 @@ from nativenn.nn._names import mismatch
 from nativenn.ops._quantized import Encoding
 
 VERSION = 3
-# A model without quantized weights needs no more, and so opens in earlier releases too.
+# A model without quantized weights or adapters needs no more, and opens in earlier releases too.
 _PLAIN_VERSION = 2
 KEY = "nativenn"
 MAX_DESCRIPTION = 2**24
@@ -59,7 +59,7 @@ def save(
         )
         warnings.warn(message, stacklevel=4)
     encodings = read_encodings(sections["model"].get("quantized", {}))
-    version = VERSION if encodings else _PLAIN_VERSION
+    version = VERSION if encodings or "adapters" in sections["model"] else _PLAIN_VERSION
     description = {"version": version, **sections, "metadata": dict(metadata or {})}
     try:
         description = json.loads(json.dumps(description, default=_json_value))

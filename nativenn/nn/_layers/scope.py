@@ -207,7 +207,11 @@ class Scope:
     def tensor(self, name: str) -> Any:
         """Return one of the layer's own tensors, or ``None`` if it has none of that name."""
         spec = self.info.params.get(name) or self.info.state.get(name)
-        return None if spec is None else self.tracer.tensor(self.info.qualify(name), spec)
+        if spec is None:
+            return None
+        value = self.tracer.tensor(self.info.qualify(name), spec)
+        adapter = self.info.adapted.get(name)
+        return value if adapter is None else adapter.applied(name, value, self.tensor)
 
     def update(self, name: str, value: Tensor) -> None:
         """Give some of the layer's state a new value."""
@@ -239,7 +243,8 @@ class Scope:
         """Return the tensor of a module's `Parameter`, which building the model declares."""
         wanted = Declared(shape, current().dtype, fill)
         self._require(self.info.params, {name: wanted}, may_add=self.tracer.building)
-        return self.tracer.tensor(self.info.qualify(name), wanted)
+        value: Tensor = self.tensor(name)
+        return value
 
     def buffer(self, name: str, wanted: Declared) -> Tensor:
         """Return the tensor of a module's `Buffer`, which building the model declares."""

@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any
 
 from nativenn._arguments import Shape, shape_of
+from nativenn.nn._layers.adapter import Adapter
 from nativenn.nn._layers.base import MAX_LAYERS, Part, check_depth
 from nativenn.nn._layers.context import Declared
 from nativenn.nn._names import join
@@ -25,6 +26,8 @@ class LayerInfo:
     state: dict[str, Declared] = field(default_factory=dict)
     buffers: set[str] = field(default_factory=set)
     """The names of the state that a module declares as a `Buffer`."""
+    adapted: dict[str, Adapter] = field(default_factory=dict)
+    """The adapters of its own weights. Their matrices are among the ``params``."""
     sizes: Shape | None = None
     """The input's lengths that it declared its tensors for, once it has done so."""
     output_shape: Any = None
@@ -63,6 +66,10 @@ class LayerInfo:
     def parameters(self) -> dict[str, Declared]:
         """Return the parameters of this layer and all within it, by full name."""
         return {info.qualify(n): p for info in self.walk() for n, p in info.params.items()}
+
+    def adapters(self) -> dict[str, Adapter]:
+        """Return the adapters of this layer and all within it, by their weights' full names."""
+        return {info.qualify(n): a for info in self.walk() for n, a in info.adapted.items()}
 
     def buffer_names(self) -> list[str]:
         """Return the full names of the `Buffer`s within it."""

@@ -52,6 +52,7 @@ def read_model(
     dtype = saved["dtype"] if dtype is None else dtype
     winograd = saved.get("winograd", True) if winograd is None else winograd
     model._build(layers, Inputs.decode(saved["input_shape"]), backend, dtype, seed, winograd)
+    model._network.adapt(saved.get("adapters", {}))
     encodings, declared = file.encodings(), model._root.tensors()
     quantizable = model._network.quantizable() if encodings else {}
     for name, encoding in encodings.items():

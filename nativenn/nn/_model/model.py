@@ -299,6 +299,7 @@ class Model:
 
         They get no update and no decay, their statistics stay fixed, and the backward pass stops
         at the lowest layer that still learns. ``"1"`` covers ``"1.weight"``, not ``"10.weight"``.
+        A ``*`` stands for any characters, so ``"*.bias"`` covers every layer's bias.
         """
         self._set_frozen(self._store.frozen | self._store.matching("freeze", prefixes))
 
@@ -353,6 +354,9 @@ class Model:
             section["winograd"] = False
         if store.packed:
             section["quantized"] = describe_encodings(store.packed)
+        adapters = self._root.adapters()
+        if adapters:
+            section["adapters"] = {name: adapter._asdict() for name, adapter in adapters.items()}
         if self._columns:
             section["columns"] = dict(self._columns)
         return section
@@ -398,6 +402,7 @@ class Model:
     def __setstate__(self, saved: dict[str, Any]) -> None:
         keys = "layers", "input_shape", "backend", "dtype", "seed", "winograd"
         self._build(*(saved[key] for key in keys))
+        self._network.adapt(saved.get("adapters", {}))
         self._restore(
             saved,
             lambda backend, name, t: backend.load(t, saved["tensors"][name]),

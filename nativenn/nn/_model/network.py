@@ -3,7 +3,7 @@
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -25,8 +25,10 @@ from nativenn._graph.trace import Port, current, tracing
 from nativenn._graph.trees import Structure, flatten, leaves_like, unflatten
 from nativenn._graph.watching import watch, watching
 from nativenn._graph.workspace import Workspace
+from nativenn.nn._layers.adapter import Adapter, factor_names
 from nativenn.nn._layers.base import Part, is_library_class
 from nativenn.nn._layers.builtin import BuiltInLayer
+from nativenn.nn._layers.context import Declared
 from nativenn.nn._layers.custom import Layer
 from nativenn.nn._layers.module import SEALED, Module
 from nativenn.nn._layers.scope import Scope, Tracer
@@ -282,6 +284,24 @@ class Network:
         """Return the shapes of the parameters that only traced operations read."""
         parameters = self.root.parameters()
         return {name: t.shape for name, t in parameters.items() if name not in self._volatile}
+
+    def adapt(self, saved: Mapping[str, Any]) -> None:
+        """Declare the adapters of these weights, before any tensor is allocated."""
+        if not saved:
+            return
+        shapes, taken = self.quantizable(), self.root.tensors()
+        owners = {info.qualify(n): (info, n) for info in self.root.walk() for n in info.params}
+        for full_name, settings in dict(saved).items():
+            op = f"the adapter of {full_name[:60]!r}"
+            if len(shapes.get(full_name, ())) != 2:
+                raise ValueError(f"{op} needs a matrix of that name, which the model lacks")
+            if not taken.keys().isdisjoint(factor_names(full_name)):
+                raise ValueError(f"{op} needs the names {listed(factor_names(full_name))}")
+            info, name = owners[full_name]
+            info.adapted[name] = Adapter.checked(op, settings)
+            sizes = info.adapted[name].shapes(shapes[full_name])
+            for factor, shape in zip(factor_names(name), sizes, strict=True):
+                info.params[factor] = Declared(shape, self.store.dtype, 0.0)
 
     def learning(self, traced: ForwardTrace) -> dict[Port, Tensor]:
         """Return the parameters that are not frozen, by the ports of their gradients."""

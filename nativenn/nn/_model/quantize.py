@@ -61,8 +61,10 @@ def quantize(model: Model, format: str = "int8", *, skip: Iterable[str] | str = 
             return store.packed.read(name)
         return StoredWeight.of(op, name, store.array(name), encodings[name])
 
+    saved = model._describe(layers, inputs)
+    twin._network.adapt(saved.get("adapters", {}))
     twin._restore(
-        model._describe(layers, inputs),
+        saved,
         lambda backend, name, tensor: backend.load(tensor, store.array(name)),
         encodings,
         narrowed,
@@ -119,7 +121,7 @@ class _Use(NamedTuple):
 def _encodings(network: Network, format: str) -> dict[str, Encoding]:
     """Encode each weight that only such kernels read, and all along the same axis."""
     shapes = network.quantizable()
-    graph, uses = _traced_uses(network)
+    graph, uses = traced_uses(network)
     layers = {use.node for each in uses.values() for use in each if use}
     last = _last_layers(graph, layers)
     is_language_model = _scores_its_tokens(layers, last)
@@ -182,7 +184,7 @@ def _last_layers(graph: Graph, layers: set[Node]) -> set[Node]:
     return {node for node in layers if feeding.isdisjoint(node.outputs)}
 
 
-def _traced_uses(network: Network) -> tuple[Graph, dict[str, list[_Use | None]]]:
+def traced_uses(network: Network) -> tuple[Graph, dict[str, list[_Use | None]]]:
     """Trace a prediction, at the first lengths that the network takes."""
     *others, last = dict.fromkeys(map(network.inputs.trial_shapes, _TRIAL_LENGTHS))
     for shapes in others:
@@ -192,8 +194,8 @@ def _traced_uses(network: Network) -> tuple[Graph, dict[str, list[_Use | None]]]
         return _uses_at(network, last)
     except (ValueError, IndexError) as error:
         raise ValueError(
-            "quantize: found no lengths at which this graph runs; put load_module's graph in an "
-            f"nn.Model with an input_shape, and quantize that ({error})"
+            "found no lengths at which this graph runs; put load_module's graph in an nn.Model "
+            f"with an input_shape, and quantize or adapt that ({error})"
         ) from error
 
 

@@ -17,7 +17,7 @@ from nativenn.nn._checkpoint.quantized import NarrowWeight, StoredWeight
 from nativenn.nn._layers.tree import LayerInfo
 from nativenn.nn._model.loans import Loans
 from nativenn.nn._model.packed import PackedWeights
-from nativenn.nn._names import listed, mismatch, prefix_remedy
+from nativenn.nn._names import covered, listed, mismatch, prefix_remedy
 
 
 class Store:
@@ -187,8 +187,7 @@ class Store:
         for prefix in prefixes:
             if not isinstance(prefix, str):
                 raise TypeError(f"{op}: a prefix must be a string, not {describe(prefix)}")
-            start = prefix.removesuffix(".") + "." if prefix else ""
-            names = {name for name in self.names if f"{name}.".startswith(start)}
+            names = covered(prefix, self.names)
             if not names:
                 tops = dict.fromkeys(name.partition(".")[0] for name in self.names)
                 raise ValueError(

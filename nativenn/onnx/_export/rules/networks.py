@@ -44,8 +44,11 @@ def linear(b: Builder, x: Any, weight: Any, bias: Any) -> str:
 
 
 @rule
-def cross_entropy(b: Builder, logits: Any, labels: Any) -> str:
+def cross_entropy(b: Builder, logits: Any, labels: Any, ignore_index: int | None) -> str:
     logs = b("LogSoftmax", b.typed(logits), axis=1)
+    if ignore_index is not None:
+        targets = b.typed(labels, INT64)
+        return b("NegativeLogLikelihoodLoss", logs, targets, ignore_index=int(ignore_index))
     places = b("Unsqueeze", b.typed(labels, INT64), [1])
     return b("Neg", b("ReduceMean", b("GatherElements", logs, places, axis=1), keepdims=0))
 
