@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 import nativenn
 from benchmarks import (
+    adapters,
     callers,
     contention,
     embeddings,
@@ -113,6 +114,7 @@ MODULES = {
     "qaccuracy": quantized_accuracy,
     "qfiles": quantized_files,
     "embeddings": embeddings,
+    "lora": adapters,
     "optimized": optimized_files,
     "generation": generation,
     "process": process,

@@ -34,6 +34,17 @@ def test_fine_tuning_learns_a_head_and_leaves_the_body_alone(download):
         assert_array_equal(tuned[name], pretrained[name], err_msg=name)
 
 
+def test_adapters_over_int8_weights_learn_what_holds_for_new_words(download):
+    pytest.importorskip("transformers")
+    script = example("finetune_lora.py")
+    download(script["NAME"], "model.safetensors")
+    model, accuracy = script["main"]()
+    assert accuracy > 0.9  # Guessing gives 0.5.
+    layer, live = "bert.encoder.layer.0.attention.self.query", model.parameters()
+    assert f"{layer}.weight" not in live
+    assert live[f"{layer}.lora_B"].any()
+
+
 VERSE = "Ein Café, zwei Cafés \N{EN DASH} und drei?\n"
 
 
