@@ -10,6 +10,7 @@ from nativenn.ops._base import stop_gradient
 from nativenn.ops._control import cond, scan, while_loop
 from nativenn.ops._conv import conv, conv_transpose
 from nativenn.ops._creation import arange, eye, full, ones, tril, triu, zeros
+from nativenn.ops._debug import debug
 from nativenn.ops._einsum import einsum
 from nativenn.ops._elementwise import (
     ceil,
@@ -115,6 +116,7 @@ __all__ = [
     "cosh",
     "cross_entropy",
     "cumsum",
+    "debug",
     "dft",
     "dropout",
     "einsum",

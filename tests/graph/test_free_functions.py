@@ -155,7 +155,7 @@ def _score(t):
 
 
 def test_every_function_has_a_case():
-    assert set(ops.__all__) <= {*CASES, *RANDOM, "nonzero"}
+    assert set(ops.__all__) <= {*CASES, *RANDOM, "nonzero", "debug"}
 
 
 def assert_one_trace_serves_all(name, backend):

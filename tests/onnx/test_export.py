@@ -232,6 +232,12 @@ def test_every_function_is_among_those():
     assert [name for name in ops.__all__ if f"ops.{name}" not in source] == []
 
 
+def test_debug_is_left_out(path):
+    seen = []
+    model = nn.Model(Applying(lambda x: [ops.debug(seen.append, x * 3) or x * 2]), 4)
+    assert_exports(model, path, [normal(3, 4)])
+
+
 def test_random_draws(path):
     draw = Applying(lambda x: [x + ops.random_normal(x.shape), x + ops.random_uniform(x.shape)])
     export(nn.Model(draw, 100), path)

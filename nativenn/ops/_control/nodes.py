@@ -12,6 +12,7 @@ from nativenn._graph.lower import Backend
 from nativenn._graph.node import Calls, Node
 from nativenn._graph.tensor import PYTHON, Shaped, Spec, Tensor
 from nativenn._graph.trace import current, operation
+from nativenn.ops._debug import debug_op
 
 STEP = Spec((), PYTHON)
 
@@ -107,6 +108,11 @@ def body_trace(op: str) -> Iterator[Traced]:
             with scope.tracer.within_body() as updates:
                 yield Traced(nodes, updates)
     for node in nodes:
+        if node.op is debug_op:
+            raise TypeError(
+                f"{op}: a branch or a loop cannot hold debug ({node.origin.line}); return the "
+                "value, and look at it afterwards"
+            )
         if node.op.effect:
             raise TypeError(
                 f"{op}: {node.origin.layer} runs Python of its own, which a branch or a loop "
