@@ -1,6 +1,7 @@
 """A model and a loss as one graph."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,9 @@ _CHECKED_AT_ONCE = 2**16
 
 Seeds = list[tuple[Tensor, Tensor]]
 """Where the backward pass starts: values, each with its gradient."""
+
+_Evaluate = Callable[[Any], Any]
+"""Gives a length of the trace as it is for the present batch."""
 
 _Prepared = tuple[Any, list[Array], float, float]
 
@@ -89,9 +93,9 @@ class Objective:
         self._samples = targets[0].shape[0]
         self._structure, self._targets = flatten(y)[1], targets
 
-    def prepare(self, replay: Replay, y: Any, weights: Array | None) -> _Prepared:
+    def prepare(self, evaluated: _Evaluate, y: Any, weights: Array | None) -> _Prepared:
         """Return the checked targets, the plan's ``target`` inputs, the divisor and the weight."""
-        samples = replay.evaluated(self._samples)
+        samples = evaluated(self._samples)
         return y, list(y.values()) if isinstance(y, dict) else [y], samples, samples
 
     def trace_targets(self) -> Any:
@@ -119,10 +123,10 @@ class _BuiltInObjective(Objective):
         self._factor_shapes = loss._factor_shapes(self._target, is_weighted)
         self._count = None if self._factor_shapes else loss._count(self._target)
 
-    def prepare(self, replay: Replay, y: Any, weights: Array | None) -> _Prepared:
+    def prepare(self, evaluated: _Evaluate, y: Any, weights: Array | None) -> _Prepared:
         y = self._check(y)
         if self._count is not None:
-            count = replay.evaluated(self._count)
+            count = evaluated(self._count)
             return y, [y], count, count
         arrays, divisor, weight = self.loss._with_factors(y, weights)
         return y, arrays if self._is_traced else [y], divisor, weight
@@ -203,7 +207,7 @@ def load_batch(
             replay.feed("x", inputs)
             replay.feed("target", flatten(y)[0])
             replay.complete()
-    y, targets, divisor, weight = replay.interface.prepare(replay, y, weights)
+    y, targets, divisor, weight = replay.interface.prepare(replay.evaluated, y, weights)
     replay.feed("x", inputs)
     replay.feed("target", targets)
     return replay, y, divisor, weight
@@ -212,7 +216,21 @@ def load_batch(
 def _plan(
     op: str, network: Network, loss: Loss, batch: CheckedBatch, training: bool, shapes: Shapes
 ) -> Plan:
-    """``shapes`` has those of the inputs, and then those of the targets."""
+    with traced_objective(op, network, loss, batch, training, shapes) as objective:
+        graph, store = current().graph, network.store
+        if training:
+            return Plan(store.packed.widened_in(graph), store.backend, objective)
+        return network.preparation.plan(graph, objective)
+
+
+@contextmanager
+def traced_objective(
+    op: str, network: Network, loss: Loss, batch: CheckedBatch, training: bool, shapes: Shapes
+) -> Iterator[Objective]:
+    """Trace the loss, and in training its gradients, and leave the trace open.
+
+    ``shapes`` has those of the inputs, and then those of the targets.
+    """
     _, y, weights, _ = batch
     if weights is not None:
         _check_takes_weights(op, loss)
@@ -236,10 +254,9 @@ def _plan(
             params = network.learning(traced)
             trace.stage = 1
             deliver_gradients(seeds, params)
-            graph = network.store.packed.widened_in(trace.graph)
-            return Plan(graph, network.store.backend, objective)
-        objective.outputs = Outputs.deliver(traced.output)
-        return network.preparation.plan(trace.graph, objective)
+        else:
+            objective.outputs = Outputs.deliver(traced.output)
+        yield objective
 
 
 def _trace_loss(

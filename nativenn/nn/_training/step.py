@@ -8,7 +8,8 @@ from nativenn._arguments import integer, numpy_type, real
 from nativenn._interrupts import uninterrupted
 from nativenn.nn._model.model import Model
 from nativenn.nn._training.backup import Backup
-from nativenn.nn._training.batches import AnyBatch, checked_batch
+from nativenn.nn._training.batches import AnyBatch, CheckedBatch, checked_batch
+from nativenn.nn._training.diagnosis import diagnose
 from nativenn.nn._training.gradients import Accumulator, LiveGradients, clipping_factor
 from nativenn.nn._training.losses import Loss
 from nativenn.nn._training.objective import load_batch
@@ -23,7 +24,8 @@ BatchResult = tuple[float, float, float, int]
 class NonFiniteLoss(FloatingPointError, ValueError):
     """A training loss, a gradient or a running variance was not finite.
 
-    The model is as it was before that batch.
+    The message names the operation, the layer and the line that made the first such value. The
+    model is as it was before that batch.
     """
 
 
@@ -125,10 +127,12 @@ class Stepper:
                 uninterrupted(accumulator.add, gradients, divisor, weight, local_divisor)
             return result
         except _NotFinite as why:
-            raise NonFiniteLoss(
+            message = (
                 f"{why} at step {optimizer.steps + 1}, so training stopped before that update; "
                 "look for NaN or infinity in the data, scale the inputs, or lower the learning rate"
-            ) from None
+            )
+            cause = self._cause(loss, batch)
+            raise NonFiniteLoss(f"{message}. {cause}" if cause else message) from None
         finally:
             # An interrupt during the update is raised after all of it, which the counters show.
             took_effect = updated or optimizer.steps != steps or accumulator.count != count
@@ -138,11 +142,21 @@ class Stepper:
                     uninterrupted(self._backup.restore)
             store.touch()
 
+    def _cause(self, loss: Loss, batch: AnyBatch) -> str:
+        """Run a failed batch again, to say what first made a value that is not finite."""
+        if self._backup is not None:
+            self._backup.restore()
+        try:
+            checked = _checked(batch)
+            return diagnose(self.model._network, loss, checked) if checked[3] else ""
+        except Exception as error:  # Such as a lack of memory, which must not hide the failure.
+            return f"The search for its cause failed: {error!r}"
+
     def _run_passes(self, loss: Loss, batch: AnyBatch) -> BatchResult:
         """Run the forward and the backward pass on this rank's samples, unless none counts."""
         model = self.model
         # A raw batch is checked here, so that the other ranks learn of its errors.
-        checked = batch if len(batch) == 4 else checked_batch("step", batch[0], batch[1], batch[2])
+        checked = _checked(batch)
         samples = checked[3]
         if not samples:
             return math.nan, 0, 0, 0
@@ -230,6 +244,10 @@ class Stepper:
     def _apply_accumulated(self, optimizer: Optimizer) -> None:
         optimizer.step(self.model)
         self.accumulator.clear()
+
+
+def _checked(batch: AnyBatch) -> CheckedBatch:
+    return batch if len(batch) == 4 else checked_batch("step", batch[0], batch[1], batch[2])
 
 
 def _require_finite(gradients: LiveGradients) -> None:
