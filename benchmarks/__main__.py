@@ -15,6 +15,7 @@ from benchmarks import (
     contention,
     embeddings,
     estimators,
+    gan,
     generation,
     layering,
     lengths,
@@ -61,6 +62,10 @@ def module_targets(title, rows):
     return [Figure(f"{row.name} against PyTorch", row.ratio(), least=2) for row in rows]
 
 
+def gan_targets(title, rows):
+    return [Figure(f"{row.name}, against PyTorch", row.ratio(), least=1.5) for row in rows]
+
+
 def sequence_targets(title, rows):
     for row, target in zip(rows, (2.5, 1.3, 3), strict=False):
         yield Figure(f"{row.name}, against PyTorch", row.ratio(), least=target)
@@ -87,6 +92,7 @@ GROUPS = {
     "prediction": ("Prediction at batch 1", networks.prediction, prediction_targets),
     "relatives": ("Other convolutional networks", relatives.workloads, spread()),
     "modules": ("Training the examples of modules", modules.training, module_targets),
+    "gan": ("Training a GAN", gan.training, gan_targets),
     "sequences": ("Training on sequences", sequences.training, sequence_targets),
     "sklearn": ("Fitting estimators", estimators.workloads, estimators.targets),
     "transformers": ("Attention, norms and GELU", transformers.kernels, spread(1.2, 0.85)),

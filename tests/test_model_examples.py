@@ -22,6 +22,11 @@ def test_the_unet_segments_larger_volumes_than_it_trained_on():
     assert scores["U-Net"] > 0.85
 
 
+def test_the_gan_learns_the_mean_image():
+    made, real = example("gan.py")["main"](steps=150)
+    assert abs(made.mean(0) - real.mean(0)).mean() < 0.08  # It starts at 0.24.
+
+
 def test_fine_tuning_learns_a_head_and_leaves_the_body_alone(download):
     download("timm/resnet18.a1_in1k", "model.safetensors")  # or skip; the script finds it cached
     script = example("finetune_resnet18.py")
