@@ -20,6 +20,7 @@ from nativenn.ops._creation import arange
 from nativenn.ops._indexing import in_range
 from nativenn.ops._movement import transposed_from
 from nativenn.ops._random import dropout_seed, seeded_dropout
+from nativenn.ops._second_order import differentiate_as, pullback
 from nativenn.ops._softmax import softmax
 from nativenn.ops._table import padded, sum_to
 from nativenn.traits._call import require_shape
@@ -136,6 +137,14 @@ def _attention_in_steps(
     seen = _by_group(stop_gradient(weights), (~_is_finite(v)).astype(v.dtype)) != 0
     y = where(seen, stop_gradient(_by_group(weights, v)), _by_group(weights, _finite_part(v)))
     return _ordered(y, heads), None
+
+
+@differentiate_as(_attention_grad)
+def _attention_grad_in_steps(
+    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor | None, heads: Heads
+) -> Gradients:
+    *_, mask, seed = rest  # The two results are computed again, and so need no gradient.
+    return pullback(_attention_in_steps, (q, k, v, mask, seed), [dy], heads=heads)[:3]
 
 
 def _is_finite(t: Tensor) -> Tensor:

@@ -10,14 +10,14 @@ import numpy as np
 from nativenn._arguments import FLOAT64, integer
 from nativenn._dispatch.kernel_call import Cell, KernelCall
 from nativenn._graph.lower import Backend, BackendTensor
-from nativenn._graph.node import CONSTANT, Calls
+from nativenn._graph.node import CONSTANT, Calls, Gradients
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import current, operation
 from nativenn._lengths import larger
 from nativenn.ops._arithmetic import where
 from nativenn.ops._base import Operand, floats, passing, public, tensor
 from nativenn.ops._indexing import positions, take_along_axis
-from nativenn.ops._softmax import log_softmax
+from nativenn.ops._softmax import log_softmax, softmax, softmax_backward
 
 
 def _chain_rule(dy: Tensor, slopes: Tensor) -> Tensor:
@@ -89,11 +89,14 @@ def cross_entropy_op(logits: Tensor, labels: Tensor) -> list[Spec | Tensor]:
 
 @cross_entropy_op.gradient
 def _cross_entropy_gradient(
-    dy: tuple[Tensor, Tensor | None], y: tuple[Tensor, Tensor], logits: Tensor, labels: Tensor
-) -> list[Tensor]:
-    if dy[1] is not None:
-        raise NotImplementedError("cross_entropy has no second derivative")
-    return [_chain_rule(dy[0], y[1])]
+    dy: Gradients, y: tuple[Tensor, Tensor], logits: Tensor, labels: Tensor
+) -> Gradients:
+    dloss, dslopes = dy
+    first = None if dloss is None else _chain_rule(dloss, y[1])
+    if dslopes is None:
+        return [first]
+    second = softmax_backward(softmax(logits, 1), dslopes, 1) / larger(labels.size, 1)
+    return [second if first is None else first + second]
 
 
 @cross_entropy_op.lowering

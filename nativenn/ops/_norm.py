@@ -5,6 +5,8 @@ from nativenn._graph.lower import Backend, BackendTensor, copy_call
 from nativenn._graph.node import Calls, Gradients
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
+from nativenn.ops._elementwise import sqrt
+from nativenn.ops._second_order import differentiate_as
 from nativenn.traits._epilogue import Clip
 from nativenn.traits.norm import channel_shape
 
@@ -41,6 +43,21 @@ def _batch_norm_gradients(
     mean, var, weight, _ = vectors
     dx, dweight, dbias = batch_norm_grad(dy, x, mean, var, weight, eps=eps, training=training)
     return dx, None, None, dweight, dbias
+
+
+@differentiate_as(batch_norm_grad)
+def _batch_norm_grad_in_steps(
+    dy: Tensor, x: Tensor, mean: Tensor, var: Tensor, weight: Tensor, eps: float, training: bool
+) -> Gradients:
+    axes, column = (0, *range(2, x.ndim)), x.shape[1:2] + (1,) * (x.ndim - 2)
+    if training:  # The statistics follow from `x`, and gradients must pass through them.
+        mean = x.mean(axes)
+        var = ((x - mean.reshape(column)) ** 2).mean(axes)
+    deviation = sqrt(var.reshape(column) + eps)
+    normed, dx = (x - mean.reshape(column)) / deviation, dy
+    if training:
+        dx = dy - dy.mean(axes, keepdims=True) - normed * (dy * normed).mean(axes, keepdims=True)
+    return dx * (weight.reshape(column) / deviation), (dy * normed).sum(axes), dy.sum(axes)
 
 
 # Only the graph's passes make the two with channels last.

@@ -9,6 +9,7 @@ from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import operation
 from nativenn.ops._base import Operand, filled, floats, public
 from nativenn.ops._elementwise import sqrt
+from nativenn.ops._second_order import differentiate_as, pullback
 from nativenn.traits.norm import channel_shape
 from nativenn.traits.sample_norm import check_groups, feature_shape
 
@@ -79,6 +80,24 @@ def _group_norm_in_steps(
     sets = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
     column = x.shape[1:2] + (1,) * (x.ndim - 2)
     return _standardised(sets, eps).reshape(x.shape) * weight.reshape(column) + bias.reshape(column)
+
+
+# The bias has no part in any gradient, so the weight stands in for it.
+
+
+@differentiate_as(_layer_norm_grad)
+def _layer_norm_grad_in_steps(dy: Tensor, x: Tensor, weight: Tensor, eps: float) -> Gradients:
+    return pullback(_layer_norm_in_steps, (x, weight, weight), dy, eps=eps)
+
+
+@differentiate_as(_group_norm_grad)
+def _group_norm_grad_in_steps(dy: Tensor, x: Tensor, weight: Tensor, **options: float) -> Gradients:
+    return pullback(_group_norm_in_steps, (x, weight, weight), dy, **options)
+
+
+@differentiate_as(_rms_norm_grad)
+def _rms_norm_grad_in_steps(dy: Tensor, x: Tensor, weight: Tensor, eps: float) -> Gradients:
+    return pullback(_rms_norm_in_steps, (x, weight), dy, eps=eps)
 
 
 def _operands(op: str, x: Operand, shape_rule: Rule, **vectors: Operand | None) -> list[Tensor]:

@@ -105,9 +105,7 @@ def test_an_inner_gradient_does_not_see_the_outer_argument():
 @pytest.mark.parametrize(
     ("f", "name"),
     [
-        (ops.softmax, "softmax"),
         (lambda x: ops.max_pool(x, 2), "max_pool"),
-        (lambda x: ops.cross_entropy(x[0], [0, 1]), "cross_entropy"),
     ],
 )
 def test_an_operation_says_that_it_has_no_second_derivative(f, name):

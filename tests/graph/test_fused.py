@@ -165,21 +165,6 @@ def test_transposes_compose(rng):
     assert kernels(lambda x: ops.exp(f(f(x))), x.shape) == ["exp"]
 
 
-@pytest.mark.parametrize(
-    ("name", "f"),
-    [
-        ("layer_norm", ops.layer_norm),
-        ("rms_norm", ops.rms_norm),
-        ("group_norm", lambda x: ops.group_norm(x, 1)),
-        ("attention", lambda x: ops.attention(x, x, x)),
-    ],
-)
-def test_there_is_no_second_derivative(name, f):
-    slope = nativenn.grad(lambda x: ops.sin(f(x)).sum())
-    with pytest.raises(NotImplementedError, match=f"{name} has no second derivative"):
-        nativenn.grad(lambda x: slope(x).sum(), backend="numpy")(np.ones((1, 2, 2, 2)))
-
-
 X = np.ones((2, 4, 3, 5))
 
 
