@@ -168,3 +168,39 @@ def test_without_scikit_learn_it_says_what_to_install():
     code = "import sys, nativenn; sys.modules['sklearn'] = None; nativenn.sklearn"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install 'nativenn[sklearn]'" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "y", "first"), [(Classifier, WORDS, {"classes": WORDS}), (Regressor, X[:, :2], {})]
+)
+def test_partial_fits_are_the_epochs_of_one_fit(tmp_path, kind, y, first):
+    settings = QUICK | {"epochs": 3}
+    whole, stepwise = kind(**settings).fit(X, y), kind(**settings).partial_fit(X, y, **first)
+    joblib.dump(stepwise, tmp_path / "estimator")
+    stepwise = joblib.load(tmp_path / "estimator").partial_fit(X, y).partial_fit(X, y)
+    assert stepwise.loss_curve_ == whole.loss_curve_
+    assert_exact(stepwise.predict(X), whole.predict(X))
+    assert whole.partial_fit(X[:1], y[:1]).n_iter_ == 4
+
+
+def test_partial_fit_keeps_to_its_classes():
+    with pytest.raises(ValueError, match="needs classes"):
+        Classifier().partial_fit(X, WORDS)
+    network = Classifier(class_weight={"b": 2}).partial_fit(X[:2], ["b", "b"], ["c", "b", "a"])
+    assert network.predict_proba(X).shape == (200, 3)
+    with pytest.raises(ValueError, match="label d, which is not in classes"):
+        network.partial_fit(X[:1], ["d"])
+    with pytest.raises(ValueError, match="before"):
+        network.partial_fit(X[:1], ["a"], ["a", "b"])
+    with pytest.raises(ValueError, match="one label for a sample"):
+        network.partial_fit(X, X[:, :3] > 0)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
+def test_several_labels_for_a_sample(form):
+    y = (X[:, :3] > 0).astype(int)
+    network = Classifier(**QUICK, early_stopping=True).fit(X, form(y))
+    assert network.score(X, y) > 0.9
+    assert_exact(network.predict_proba(X) > 0.5, network.predict(X))
+    with pytest.raises(ValueError, match="only 0 and 1"):
+        network.fit(X, 2 * y)

@@ -72,13 +72,7 @@ class NetworkEstimator(BaseEstimator):  # type: ignore[misc]
         """Fit a new model. Early stopping holds out the same share of each of ``strata``."""
         op, rng = type(self).__name__, check_random_state(self.random_state)
         epochs = integer(op, "epochs", self.epochs, 1)
-        model = nn.Model(
-            self._layers(outputs),
-            (x.shape[1],),
-            backend=self.backend,
-            dtype=x.dtype if self.dtype is None else self.dtype,
-            seed=int(rng.randint(2**31)),
-        )
+        model = self._new_model(x, outputs, rng)
         validation, patience = None, None
         if flag(op, "early_stopping", self.early_stopping):
             training, held_out = self._split(strata, weights, rng)
@@ -100,6 +94,43 @@ class NetworkEstimator(BaseEstimator):  # type: ignore[misc]
         self.n_iter_ = trainer.epoch
         self.loss_curve_ = history["loss"]
         self.validation_loss_curve_ = history.get("val_loss")
+        self._trainer: nn.Trainer | None = None
+
+    def _train_one_epoch(
+        self, x: Any, y: Array, weights: Array | None, loss: Any, outputs: int
+    ) -> None:
+        """Go on with the model and the optimizer of the last such call, or make what is missing."""
+        op = type(self).__name__
+        if flag(op, "early_stopping", self.early_stopping):
+            raise ValueError(f"{op}: partial_fit holds no samples out; set early_stopping=False")
+        is_first = not self.__sklearn_is_fitted__()
+        if is_first:
+            model = self._new_model(x, outputs, check_random_state(self.random_state))
+            trainer, curve = None, []
+        else:
+            model, trainer, curve = self.model_, self._trainer, self.loss_curve_
+            if model.output_shape != (outputs,):
+                raise ValueError(
+                    f"{op}: y has {outputs} columns, but had {model.output_shape[0]} before"
+                )
+        trainer = trainer or nn.Trainer(model, loss, self._optimizer())
+        trainer.optimizer.lr = self.lr
+        history = trainer.fit(
+            x, y, batch_size=self.batch_size, progress=bool(self.verbose), sample_weight=weights
+        )
+        self.model_, self._trainer = model, trainer
+        self.loss_curve_ = [*curve, history["loss"][-1]]
+        self.n_iter_ = len(self.loss_curve_)
+        self.validation_loss_curve_ = None
+
+    def _new_model(self, x: Any, outputs: int, rng: np.random.RandomState) -> nn.Model:
+        return nn.Model(
+            self._layers(outputs),
+            (x.shape[1],),
+            backend=self.backend,
+            dtype=x.dtype if self.dtype is None else self.dtype,
+            seed=int(rng.randint(2**31)),
+        )
 
     def _split(
         self, strata: Array, weights: Array | None, rng: np.random.RandomState
