@@ -17,7 +17,7 @@ from nativenn.nn._layers.activation import (
     Softplus,
     Tanh,
 )
-from nativenn.nn._layers.attention import MultiheadAttention, TransformerEncoderLayer
+from nativenn.nn._layers.attention import MultiheadAttention
 from nativenn.nn._layers.containers import Concat, Residual, Sequential
 from nativenn.nn._layers.context import Context, InitContext
 from nativenn.nn._layers.conv import (
@@ -44,7 +44,15 @@ from nativenn.nn._layers.pool import (
     MaxPool3d,
 )
 from nativenn.nn._layers.recurrent import GRU, LSTM
-from nativenn.nn._layers.shape import Flatten, Interpolate, Reshape, Transpose, ZeroPadding2d
+from nativenn.nn._layers.shape import (
+    Flatten,
+    Identity,
+    Interpolate,
+    Reshape,
+    Transpose,
+    ZeroPadding2d,
+)
+from nativenn.nn._layers.transformer import TransformerDecoderLayer, TransformerEncoderLayer
 from nativenn.nn._model.inputs import Input
 from nativenn.nn._model.load import load
 from nativenn.nn._model.lora import lora, merge_lora
@@ -53,6 +61,7 @@ from nativenn.nn._model.quantize import quantize
 from nativenn.nn._training.losses import (
     BCEWithLogitsLoss,
     CrossEntropyLoss,
+    CTCLoss,
     HuberLoss,
     L1Loss,
     MseLoss,
@@ -75,6 +84,7 @@ __all__ = [
     "BCEWithLogitsLoss",
     "BatchNorm",
     "Buffer",
+    "CTCLoss",
     "Concat",
     "Context",
     "Conv1d",
@@ -92,6 +102,7 @@ __all__ = [
     "Hardsigmoid",
     "Hardswish",
     "HuberLoss",
+    "Identity",
     "InitContext",
     "Input",
     "Interpolate",
@@ -123,6 +134,7 @@ __all__ = [
     "Softplus",
     "Tanh",
     "Trainer",
+    "TransformerDecoderLayer",
     "TransformerEncoderLayer",
     "Transpose",
     "ZeroPadding2d",

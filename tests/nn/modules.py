@@ -70,3 +70,11 @@ def samples(count=10):
     a, b = rng.normal(size=(2, count, 4))
     x = {"a": a, "b": b, "ids": rng.integers(5, size=(count, 3))}
     return x, {"label": rng.integers(3, size=count), "a": a}
+
+
+class Decoding(nn.Module):
+    def __init__(self, layer):
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x, x * x, causal=True)

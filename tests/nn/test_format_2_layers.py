@@ -42,6 +42,7 @@ def trainer_of(model):
 def test_they_are_all_here_and_are_frozen_values():
     model, names = everything(), vars(nn)
     layers = [info.layer for info in model._root.walk() if type(info.layer).__name__ in names]
+    layers += [nn.Identity(), nn.TransformerDecoderLayer(2, 5)]  # They are saved further down.
     others = [info.layer for info in nn.Model(every_layer(), (2, 6, 6))._root.walk()]
     assert {type(layer).__name__ for layer in layers + others} == BUILT_IN.keys() & names
     for layer in layers:
@@ -262,3 +263,19 @@ def test_a_recurrent_layer_has_no_second_derivative():
 
     with pytest.raises(NotImplementedError, match="gru has no second derivative"):
         nn.Model(Slope(), (2, 1), backend="numpy").forward(np.ones((1, 2, 1)))
+
+
+def test_a_decoder_layer_and_an_identity_are_saved(tmp_path):
+    class Translate(nn.Module):
+        def __init__(self, decode, after):
+            self.decode, self.after = decode, after
+
+        def forward(self, x):
+            return self.after(self.decode(x, x[:, 1:], causal=True))
+
+    module = Translate(nn.TransformerDecoderLayer(2, 5, norm_first=True), nn.Identity())
+    model, x = nn.Model(module, (3, 4)), np.linspace(-1, 1, 40).reshape(2, 5, 4) ** 3
+    model.save(tmp_path / "model")
+    loaded = nn.load(tmp_path / "model", custom=[Translate])
+    assert (loaded.layers.decode, loaded.layers.after) == (module.decode, nn.Identity())
+    np.testing.assert_array_equal(loaded.predict(x), model.predict(x))

@@ -12,6 +12,7 @@ from nativenn._graph.trees import flatten
 from nativenn.nn._layers.base import BUILT_IN
 from nativenn.nn._model.network import Network
 from tests.bounds import assert_exact, assert_within
+from tests.nn.modules import Decoding
 from tests.nn.support import SAME_FORMULA, Gain, Noise, assert_same_state
 
 # The first two make every axis free. All of the others must be served by the second's plan.
@@ -111,6 +112,7 @@ LAYERS = [
     (2, [nn.AdaptiveAvgPool2d((4, 25))]),
 ]
 SEQUENCE_LAYERS = [
+    [Decoding(nn.TransformerDecoderLayer(2, 8)), nn.Identity()],
     [nn.Linear(3), nn.LayerNorm(), nn.RMSNorm(), nn.Transpose((1, 0))],
     [nn.MultiheadAttention(2, dropout=0.1)],
     [nn.TransformerEncoderLayer(2, 8), nn.TransformerEncoderLayer(1, 8, norm_first=True)],
@@ -127,7 +129,8 @@ def names(value):
 
 def test_every_layer_is_among_those():
     lists = [layers for _, layers in LAYERS] + SEQUENCE_LAYERS
-    tested = {type(layer).__name__ for layers in lists for layer in layers}
+    layers = [getattr(layer, "layer", layer) for each in lists for layer in each]
+    tested = {type(layer).__name__ for layer in layers}
     assert {name for name in BUILT_IN if hasattr(nn, name)} - tested == {"Embedding", "Sequential"}
 
 

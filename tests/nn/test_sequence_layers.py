@@ -122,6 +122,19 @@ def encoder(options, constants=None, **batch):
     )
 
 
+def decoder(options, **masks):
+    def call(torch, twin, x, memory, key_mask=None, memory_mask=None, memory_key_mask=None):
+        own = _torch_mask(torch, 2, L, L, key_mask=key_mask, causal=True)
+        return twin(x, memory, own, _torch_mask(torch, 2, L, S, memory_mask, memory_key_mask))
+
+    return Case(
+        Calling(nn.TransformerDecoderLayer(2, 7, dropout=0.0, **options), causal=True),
+        {"x": _floats(L, E), "memory": _floats(S, E), **masks},
+        lambda t: t.TransformerDecoderLayer(E, 2, 7, 0.0, batch_first=True, **options),
+        call,
+    )
+
+
 def recurrent(kind, *, lengths=None, start=False, last_only=False, return_state=False, **options):
     directions = 1 + options.get("bidirectional", False)
     batch = {"x": _floats(L, 2)} | ({} if lengths is None else {"lengths": np.array(lengths)})
@@ -164,6 +177,8 @@ CASES = {
     "encoder": encoder({}),
     "encoder-gelu": encoder({"activation": "gelu"}, key_mask=_mask(L), mask=_floats(L, L)),
     "encoder-norm-first": encoder({"norm_first": True}, CAUSAL, key_mask=_mask(L)),
+    "decoder": decoder({}, key_mask=_mask(L), memory_key_mask=_mask(S)),
+    "decoder-norm-first": decoder({"norm_first": True}, memory_mask=_mask(L, S)),
 }
 for kind in ("LSTM", "GRU"):
     CASES |= {

@@ -13,6 +13,7 @@ from nativenn.onnx import InferenceSession, export, load, load_module
 from tests.bounds import assert_within
 from tests.graph.convnets import RandomNet
 from tests.graph.programs import Program
+from tests.nn.modules import Decoding
 from tests.nn.support import Gain, assert_same_state, every_layer
 from tests.onnx.support import assert_exports, from_text, normal, onnx, ort
 
@@ -266,6 +267,7 @@ IMAGE_LAYERS = [
     ),
 ]
 SEQUENCE_LAYERS = [
+    nn.Sequential([Decoding(nn.TransformerDecoderLayer(2, 8)), nn.Identity()]),
     *(nn.LayerNorm(), nn.RMSNorm(), nn.MultiheadAttention(2)),
     *(nn.TransformerEncoderLayer(2, 8, activation="gelu", norm_first=True),),
     *(nn.LSTM(3, num_layers=2, bidirectional=True), nn.GRU(3, bidirectional=True, last_only=True)),
@@ -290,11 +292,7 @@ def test_the_other_layers(path):
         shaken(nn.Model(every_layer(), (2, 6, 6))), path, [normal(1, 2, 6, 6), normal(9, 2, 6, 6)]
     )
     shown = repr([every_layer(), IMAGE_LAYERS, SEQUENCE_LAYERS])
-    assert {name for name in BUILT_IN if f"{name}(" not in shown} == {
-        "Embedding",
-        "GPT",
-        "OnnxGraph",
-    }
+    assert {name for name in BUILT_IN.keys() & vars(nn) if f"{name}(" not in shown} == {"Embedding"}
 
 
 @pytest.mark.parametrize("mode", ["cubic", "lanczos3"])

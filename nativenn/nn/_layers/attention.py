@@ -1,13 +1,13 @@
-"""Multi-head attention, and the transformer layer around it. Sequences are ``(N, T, C)``."""
+"""Multi-head attention. Sequences are ``(N, T, C)``."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from nativenn import ops
-from nativenn._arguments import Shape, choice, flag, integer
+from nativenn._arguments import Shape, flag, integer
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn.nn._layers.base import Part, built_in
@@ -20,15 +20,12 @@ from nativenn.nn._layers.builtin import (
     sequence_width,
 )
 from nativenn.nn._layers.context import InitContext
-from nativenn.nn._layers.linear import Linear
 from nativenn.nn._layers.module import broadcasts_to
-from nativenn.nn._layers.norm import LayerNorm
 from nativenn.nn._layers.scope import Scope
 from nativenn.ops._attention import SWAP, additive
 from nativenn.ops._base import tensor
 from nativenn.ops._random import fraction
 
-_ACTIVATIONS = {"relu": ops.relu, "gelu": ops.gelu}
 _SEPARATE_WEIGHTS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
@@ -132,9 +129,9 @@ class MultiheadAttention(AttentionLayer):
         scope.declare((width, key.shape[2], value.shape[2]))
         real = None
         if key_mask is not None:
-            real = _real_keys(scope.info.label, key_mask, key)
+            real = real_keys(scope.info.label, key_mask, key)
             # Equal arguments stay one tensor, so that one product still projects them all.
-            cleaned = {t: _with_finite_padding(t, real) for t in dict.fromkeys((key, value))}
+            cleaned = {t: with_finite_padding(t, real) for t in dict.fromkeys((key, value))}
             query, key, value = cleaned.get(query, query), cleaned[key], cleaned[value]
         heads = self._heads(query, key, value)
         if mask is not None:
@@ -194,7 +191,8 @@ def _score_mask(scope: Scope, given: Any, scores: Shape) -> Tensor:
     return mask.reshape(shape)
 
 
-def _real_keys(op: str, given: Any, key: Tensor) -> Tensor:
+def real_keys(op: str, given: Any, key: Tensor) -> Tensor:
+    """Return a checked ``key_mask`` as booleans."""
     key_mask = tensor(op, given)
     if key_mask.dtype.kind == "f":
         raise TypeError(
@@ -208,62 +206,6 @@ def _real_keys(op: str, given: Any, key: Tensor) -> Tensor:
     return key_mask.astype(bool)
 
 
-def _with_finite_padding(x: Tensor, real: Tensor) -> Tensor:
+def with_finite_padding(x: Tensor, real: Tensor) -> Tensor:
     """Replace NaN and infinities in the padding, which would pass through a weight of zero."""
     return ops.where(abs(x) < math.inf, x, ops.where(real[:, :, None], x, 0))
-
-
-@built_in
-@dataclass(frozen=True)
-class TransformerEncoderLayer(AttentionLayer):
-    """Self-attention and then a perceptron, each with dropout, a shortcut and a `LayerNorm`.
-
-    It is called as ``(x, *, mask=None, key_mask=None, causal=False)``, with the masks of
-    `MultiheadAttention`. A norm follows each sum, or with ``norm_first`` starts each branch.
-    """
-
-    dim_feedforward: int
-    _: KW_ONLY
-    dropout: float = 0.1
-    activation: str = "relu"
-    norm_first: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_setting("dim_feedforward", integer, 1)
-        choice(type(self).__name__, "activation", self.activation, _ACTIVATIONS)
-        self._check_setting("norm_first", flag)
-
-    def _parts(self) -> list[tuple[str, Part]]:
-        return [
-            ("self_attn", MultiheadAttention(self.num_heads, dropout=self.dropout)),
-            ("linear1", Linear(self.dim_feedforward)),
-            ("linear2", OutProjection()),
-            ("norm1", LayerNorm()),
-            ("norm2", LayerNorm()),
-            *super()._parts(),
-        ]
-
-    @checks_input
-    def forward(
-        self, x: Tensor, *, mask: Any = None, key_mask: Any = None, causal: bool = False
-    ) -> Tensor:
-        self._checked_width(x.shape[1:])
-        if key_mask is not None:  # The norms and the shortcuts see the padding too.
-            x = _with_finite_padding(x, _real_keys(scope_of(self).info.label, key_mask, x))
-
-        def attend(x: Tensor) -> Tensor:
-            y: Tensor = self.self_attn(x, mask=mask, key_mask=key_mask, causal=causal)
-            return ops.dropout(y, self.dropout)
-
-        def feed_forward(x: Tensor) -> Tensor:
-            hidden = _ACTIVATIONS[self.activation](self.linear1(x))
-            y: Tensor = self.linear2(ops.dropout(hidden, self.dropout))
-            return ops.dropout(y, self.dropout)
-
-        if self.norm_first:
-            x = x + attend(self.norm1(x))
-            return x + feed_forward(self.norm2(x))
-        x = self.norm1(x + attend(x))
-        output: Tensor = self.norm2(x + feed_forward(x))
-        return output

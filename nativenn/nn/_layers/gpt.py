@@ -6,7 +6,7 @@ from functools import partial
 from nativenn import ops
 from nativenn._arguments import Shape, integer
 from nativenn._graph.tensor import Tensor
-from nativenn.nn._layers.attention import MultiheadAttention, OutProjection, TransformerEncoderLayer
+from nativenn.nn._layers.attention import MultiheadAttention, OutProjection
 from nativenn.nn._layers.base import Part, built_in
 from nativenn.nn._layers.builtin import checks_input, scope_of
 from nativenn.nn._layers.cache import Cache, causal_attention, positions
@@ -14,6 +14,7 @@ from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.embedding import Embedding
 from nativenn.nn._layers.module import Module
 from nativenn.nn._layers.norm import LayerNorm
+from nativenn.nn._layers.transformer import TransformerEncoderLayer
 from nativenn.ops._attention import SWAP
 from nativenn.ops._random import fraction
 

@@ -25,6 +25,18 @@ from nativenn.traits.window import Padding, PerAxis, padding_pairs
 
 @built_in
 @dataclass(frozen=True)
+class Identity(BuiltInLayer):
+    """Return the input as it is, where a layer is wanted but has nothing to do."""
+
+    _keeps_integers = True
+
+    @checks_input
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+
+@built_in
+@dataclass(frozen=True)
 class Flatten(BuiltInLayer):
     """Make each sample a vector. Nothing is copied."""
 

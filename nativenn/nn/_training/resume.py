@@ -13,7 +13,7 @@ from nativenn.nn._checkpoint.file import Checkpoint
 from nativenn.nn._model.model import Model
 from nativenn.nn._names import listed
 from nativenn.nn._training.evaluation import Metrics
-from nativenn.nn._training.losses import LOSSES, BuiltInLoss, Loss
+from nativenn.nn._training.losses import LOSSES, BuiltInLoss, CTCLoss, Loss
 from nativenn.nn._training.step import Stepper
 from nativenn.nn._training.stopping import Best
 from nativenn.optim._schedules import Cosine
@@ -65,7 +65,7 @@ def to_section(
     if optimizer.groups:
         groups = checked_groups(optimizer, optimizer.groups)
         section["groups"] = {prefix: _encoded(settings) for prefix, settings in groups.items()}
-    if section["loss"] and isinstance(loss, BuiltInLoss) and loss._options:
+    if section["loss"] and isinstance(loss, (BuiltInLoss, CTCLoss)) and loss._options:
         arrays = {name: v for name, v in loss._options.items() if isinstance(v, np.ndarray)}
         references = {name: {"array": f"loss/{name}"} for name in arrays}
         section["loss_settings"] = {**loss._options, **references}

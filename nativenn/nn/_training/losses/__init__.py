@@ -6,6 +6,7 @@ is one opaque node there.
 
 from nativenn.nn._training.losses.base import BuiltInLoss
 from nativenn.nn._training.losses.cross_entropy import CrossEntropyLoss
+from nativenn.nn._training.losses.ctc import CTCLoss
 from nativenn.nn._training.losses.elementwise import BCEWithLogitsLoss, HuberLoss, L1Loss, MseLoss
 from nativenn.nn._training.losses.traced import Loss, loss
 
@@ -13,6 +14,7 @@ __all__ = [
     "LOSSES",
     "BCEWithLogitsLoss",
     "BuiltInLoss",
+    "CTCLoss",
     "CrossEntropyLoss",
     "HuberLoss",
     "L1Loss",
@@ -21,6 +23,7 @@ __all__ = [
     "loss",
 ]
 
-LOSSES: dict[str, type[BuiltInLoss]] = {
-    cls.__name__: cls for cls in (BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MseLoss)
+LOSSES: dict[str, type] = {
+    cls.__name__: cls
+    for cls in (BCEWithLogitsLoss, CrossEntropyLoss, CTCLoss, HuberLoss, L1Loss, MseLoss)
 }
