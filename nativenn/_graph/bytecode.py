@@ -21,7 +21,7 @@ _CONTAINER_METHODS = {*dir(dict), *dir(list), *dir(set)}
 
 
 @dataclass
-class Names:
+class CodeNames:
     """What code may read and assign. Only names are known, and not the objects that have them."""
 
     variables: set[str] = field(default_factory=set)
@@ -38,7 +38,7 @@ class Names:
     used_whole: set[str] = field(default_factory=set)
     """The variables and attributes that are used in another way, which may read any item."""
 
-    def include(self, other: "Names") -> None:
+    def include(self, other: "CodeNames") -> None:
         """Add the names of more code."""
         self.variables |= other.variables
         self.attributes |= other.attributes
@@ -52,9 +52,9 @@ class Names:
 
 
 @lru_cache(maxsize=1024)
-def names_in(code: CodeType) -> Names:
+def names_in(code: CodeType) -> CodeNames:
     """Return the names of a function's code, and of the functions that are defined within it."""
-    names = Names()
+    names = CodeNames()
     instructions = [step for step in dis.get_instructions(code) if step.opname not in _IGNORED]
     for position, instruction in enumerate(instructions):
         opname, argument = instruction.opname, instruction.argval
@@ -90,7 +90,7 @@ def _is_increment(name: str, following: Sequence[dis.Instruction]) -> bool:
     )
 
 
-def _note_lookup(names: Names, arguments: Sequence[dis.Instruction]) -> None:
+def _note_lookup(names: CodeNames, arguments: Sequence[dis.Instruction]) -> None:
     """Note the attribute in ``getattr(config.model, "beta")``, given what follows ``getattr``."""
     after_owner = dropwhile(lambda step: step.opname == "LOAD_ATTR", arguments[1:])
     name = next(after_owner, None)
@@ -106,7 +106,7 @@ def _note_lookup(names: Names, arguments: Sequence[dis.Instruction]) -> None:
         names.reads_any_attribute = True
 
 
-def _note_items(names: Names, name: str, following: Sequence[dis.Instruction]) -> None:
+def _note_items(names: CodeNames, name: str, following: Sequence[dis.Instruction]) -> None:
     """Note which items the next instructions read, should ``name`` hold a list or a dict."""
     if len(following) < 2:
         names.used_whole.add(name)

@@ -16,7 +16,7 @@ from types import CodeType, FunctionType, MemberDescriptorType, MethodType, Modu
 
 import numpy as np
 
-from nativenn._graph.bytecode import Names, names_in
+from nativenn._graph.bytecode import CodeNames, names_in
 from nativenn._graph.tensor import Tensor
 
 # Every call compares all that was found, so these limits keep a call cheap.
@@ -68,11 +68,11 @@ def _is_library(namespace: Mapping[str, object]) -> bool:
     return str(namespace.get("__name__")).partition(".")[0] in _LIBRARIES
 
 
-class Search:
+class CaptureSearch:
     """The captures of a function, and of the constants that it is called with."""
 
     def __init__(self, function: object, arguments: Sequence[object]) -> None:
-        self.names = Names()
+        self.names = CodeNames()
         self._codes: set[CodeType] = set()
         # Each function that is found names more attributes, also of objects that were seen before.
         known_codes = -1

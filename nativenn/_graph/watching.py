@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from nativenn._graph.captures import MISSING, Capture, Place, Search, is_library_code, is_same
+from nativenn._graph.captures import (
+    MISSING,
+    Capture,
+    CaptureSearch,
+    Place,
+    is_library_code,
+    is_same,
+)
 
 
 class Watchlist:
@@ -14,7 +21,7 @@ class Watchlist:
         self.captures: dict[Place, Capture] = {}
         self._assigned: set[str] = set()
 
-    def add(self, search: Search) -> None:
+    def add(self, search: CaptureSearch) -> None:
         """Add what a search has found. A value that is known keeps its first reading."""
         self._assigned |= search.names.assigned
         for place, capture in search.captures.items():
@@ -74,4 +81,4 @@ def watch(function: object, *arguments: object) -> None:
     """
     watchlist = _ACTIVE.get()
     if watchlist is not None and not is_library_code(getattr(function, "__func__", None)):
-        watchlist.add(Search(function, arguments))
+        watchlist.add(CaptureSearch(function, arguments))

@@ -14,7 +14,7 @@ _Number = TypeVar("_Number", int, float)
 _BY_FORMULA = ContextVar("by_formula", default=False)
 
 
-class Scope(Protocol):
+class LengthOwner(Protocol):
     """What a length asks of the trace that it belongs to."""
 
     def compute(self, op: str, a: Any, b: Any) -> Any: ...
@@ -79,7 +79,7 @@ class Length:
     __slots__ = ("_index", "_symbols", "formula", "scope", "value")
 
     def __init__(
-        self, scope: Scope, index: int, value: Any, formula: tuple[Any, ...], symbols: int
+        self, scope: LengthOwner, index: int, value: Any, formula: tuple[Any, ...], symbols: int
     ) -> None:
         self.scope, self.value = scope, value
         self.formula = formula

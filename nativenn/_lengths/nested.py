@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nativenn._lengths.length import Length, Scope, WholeLength
+from nativenn._lengths.length import Length, LengthOwner, WholeLength
 
 _Nested = TypeVar("_Nested")
 
@@ -60,7 +60,7 @@ def fixed(value: _Nested) -> _Nested:
     return _replaced(value, lambda length: length.scope.fix(length))  # type: ignore[no-any-return]
 
 
-def require_scope(scope: Scope, value: object) -> None:
+def require_scope(scope: LengthOwner, value: object) -> None:
     """Refuse a length in ``value`` that belongs to another trace."""
     if isinstance(value, Length) and value.scope is not scope:
         raise RuntimeError(

@@ -102,7 +102,7 @@ def image_input(path: str, shape: Any) -> ImageInput:
     raise ValueError(f"{path} takes samples of shape {shape}, which are no grey or colour images")
 
 
-class Prepared:
+class PreparedImages:
     """Images with a model's channels and normalisation, made a batch at a time.
 
     With a ``seed``, each is also flipped and shifted at random: alike whatever batch it is in.

@@ -14,7 +14,7 @@ from nativenn._graph.trees import flatten
 from nativenn.cli._class_names import read_class_names
 from nativenn.cli._metadata import SETTINGS_KEY, metadata_of
 from nativenn.cli._model_file import open_model
-from nativenn.cli._pixels import AS_IS, USUAL_SIDE, Prepared, image_input, recorded
+from nativenn.cli._pixels import AS_IS, USUAL_SIDE, PreparedImages, image_input, recorded
 from nativenn.cli._probabilities import ends_in_probabilities, probabilities
 from nativenn.cli._terminal import warn
 from nativenn.datasets import ScaledImages
@@ -97,9 +97,9 @@ class Predictor:
             return images
         channels, _, channels_last = image_input(self._path, shape)
         if self._takes_integers:  # Such a graph does its own scaling.
-            x = np.rint(Prepared(images, channels, AS_IS)[:] * 255)
+            x = np.rint(PreparedImages(images, channels, AS_IS)[:] * 255)
         else:
-            x = Prepared(images, channels, self._normalisation)[:]
+            x = PreparedImages(images, channels, self._normalisation)[:]
         return np.moveaxis(x, 1, 3) if channels_last else x
 
     @property

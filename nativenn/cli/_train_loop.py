@@ -17,7 +17,7 @@ from nativenn.cli._head import fit_head
 from nativenn.cli._pixels import AS_IS
 from nativenn.cli._process_group import FailedElsewhere, ProcessGroup
 from nativenn.cli._terminal import printable
-from nativenn.cli._train_setup import Setup
+from nativenn.cli._train_setup import TrainingSetup
 from nativenn.datasets._layout import Layout
 from nativenn.nn._names import listed
 
@@ -48,7 +48,7 @@ def train(args: Namespace, defaults: Mapping[str, Any]) -> int:
     return 0
 
 
-class _Run(Setup):
+class _Run(TrainingSetup):
     """One training run."""
 
     def join_ranks(self) -> None:

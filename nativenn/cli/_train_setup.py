@@ -15,7 +15,7 @@ from nativenn.cli._hub import LocalWeights, find_weights
 from nativenn.cli._metadata import SETTINGS_KEY, metadata_of
 from nativenn.cli._model_file import MODELS, is_onnx
 from nativenn.cli._outputs import Inputs, backend_files, check_outputs
-from nativenn.cli._pixels import AS_IS, IMAGENET, Normalisation, Prepared, Scaling, recorded
+from nativenn.cli._pixels import AS_IS, IMAGENET, Normalisation, PreparedImages, Scaling, recorded
 from nativenn.cli._pretrained import open_pretrained
 from nativenn.cli._process_group import ProcessGroup
 from nativenn.datasets._dataset import SAMPLE, files_of, locate, read
@@ -28,7 +28,7 @@ _BODY_SLOWDOWN = 10
 _ORDINARY_WEIGHT = 0.3
 
 
-class Setup:
+class TrainingSetup:
     """Creating one finds everything that can be wrong with the options."""
 
     def __init__(self, args: Namespace, defaults: Mapping[str, Any], group: ProcessGroup) -> None:
@@ -107,7 +107,7 @@ class Setup:
         if images.shape[1:] == model.input_shape and not augment and self.normalisation == AS_IS:
             return images
         seed = (model._store.seed, self.trainer.epoch) if augment else None
-        return Prepared(images, model.input_shape[0], self.normalisation, seed)
+        return PreparedImages(images, model.input_shape[0], self.normalisation, seed)
 
     def _start(self, backend: Any) -> nn.Trainer:
         self._load(None, AS_IS)

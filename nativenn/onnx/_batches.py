@@ -13,7 +13,7 @@ from nativenn._graph.trace import current, recorded, tracing
 from nativenn._lengths import Length, fixed, present
 from nativenn.nn._model.row_axes import by_row
 from nativenn.nn._model.rows import PROVING, Traced, keeps_rows_apart, reads_no_other_row
-from nativenn.onnx._description import Description, Node, Port, rewritten, walk
+from nativenn.onnx._description import Description, OnnxNode, ValueInfo, rewritten, walk
 from nativenn.onnx._interpreter import Program
 from nativenn.onnx._operators.table import map_on_host
 from nativenn.ops._base import tensor
@@ -55,7 +55,7 @@ def with_free_batch(description: Description) -> Description:
     batch, names = fixed_batch(description), description.names()
     constants = dict(description.constants)
 
-    def freed(node: Node) -> list[Node]:
+    def freed(node: OnnxNode) -> list[OnnxNode]:
         shape = constants.get(node.inputs[1]) if node.op == "Reshape" else None
         if shape is None or shape.ndim != 1 or list(shape[:1]) != [batch] or not shape.all():
             return [node]
@@ -75,7 +75,7 @@ def with_free_batch(description: Description) -> Description:
     return replace(description, inputs=inputs, outputs=outputs, nodes=nodes, constants=constants)
 
 
-def _with_free_first_axis(port: Port) -> Port:
+def _with_free_first_axis(port: ValueInfo) -> ValueInfo:
     return port._replace(shape=("batch", *port.shape[1:])) if port.shape else port
 
 

@@ -20,8 +20,8 @@ from nativenn.onnx._description import (
     ContainerPort,
     Description,
     Names,
-    Node,
-    Port,
+    OnnxNode,
+    ValueInfo,
     declared_type,
     rewritten,
 )
@@ -76,7 +76,7 @@ def with_containers_as_tensors(
     description: Description,
     graph: Any,
     names: Names,
-    port_of: Callable[[Any], Port],
+    port_of: Callable[[Any], ValueInfo],
 ) -> Description:
     """Give each input and output that a ``GraphProto`` declares as a container its two tensors."""
     ports = {port.name for port in (*description.inputs, *description.outputs)}
@@ -90,16 +90,16 @@ def with_containers_as_tensors(
     for name, (element, layout, is_sequence, _) in containers.items():
         attributes = {"is_sequence": int(is_sequence)}
         if name in fed:
-            before.append(Node(f"{OURS}Unpack", (name, layout), (inner[name],), attributes))
+            before.append(OnnxNode(f"{OURS}Unpack", (name, layout), (inner[name],), attributes))
         else:
             attributes["dtype"] = CODES[element.dtype]
-            after.append(Node(f"{OURS}Pack", (inner[name],), (name, layout), attributes))
+            after.append(OnnxNode(f"{OURS}Pack", (inner[name],), (name, layout), attributes))
 
-    def as_tensors(ports: Sequence[Port]) -> Iterator[Port]:
+    def as_tensors(ports: Sequence[ValueInfo]) -> Iterator[ValueInfo]:
         for port in ports:
             if port.name in containers:
-                yield Port(port.name, containers[port.name].element.dtype, (None,))
-                yield Port(containers[port.name].layout, "int64", (None,))
+                yield ValueInfo(port.name, containers[port.name].element.dtype, (None,))
+                yield ValueInfo(containers[port.name].layout, "int64", (None,))
             else:
                 yield port
 
@@ -113,7 +113,9 @@ def with_containers_as_tensors(
     )
 
 
-def _declared(value: Any, names: Names, port_of: Callable[[Any], Port]) -> ContainerPort | None:
+def _declared(
+    value: Any, names: Names, port_of: Callable[[Any], ValueInfo]
+) -> ContainerPort | None:
     """Describe a ``ValueInfoProto``, if it is a sequence of tensors, or an optional of either."""
     kind = value.type
     is_optional = kind.HasField("optional_type")

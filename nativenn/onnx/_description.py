@@ -48,7 +48,7 @@ def declared_type(dtype: str) -> np.dtype[Any]:
     return np.dtype(dtype)
 
 
-class Port(NamedTuple):
+class ValueInfo(NamedTuple):
     """An input, an output or a weight. A free length is its name or ``None``."""
 
     name: str
@@ -63,13 +63,13 @@ class Port(NamedTuple):
 class ContainerPort(NamedTuple):
     """An input or an output that is a sequence or an optional. `_containers.py` has its layout."""
 
-    element: Port
+    element: ValueInfo
     layout: str
     is_sequence: bool
     is_optional: bool
 
 
-class Node(NamedTuple):
+class OnnxNode(NamedTuple):
     """One use of an operator. An input or an output that is absent has the name ``""``."""
 
     op: str
@@ -87,7 +87,7 @@ class Node(NamedTuple):
         """Return the graphs among its attributes."""
         return {key: value for key, value in self.attributes.items() if type(value) is Branch}
 
-    def renamed(self, name_for: Callable[[str], str]) -> "Node":
+    def renamed(self, name_for: Callable[[str], str]) -> "OnnxNode":
         """Return the node with its operands and results renamed. Inner nodes keep their names."""
         inner = {
             key: Branch(
@@ -98,7 +98,7 @@ class Node(NamedTuple):
             for key, branch in self.branches().items()
         }
         inputs, outputs = tuple(map(name_for, self.inputs)), tuple(map(name_for, self.outputs))
-        return Node(self.op, inputs, outputs, self.attributes | inner, self.name)
+        return OnnxNode(self.op, inputs, outputs, self.attributes | inner, self.name)
 
     def defines(self) -> list[str]:
         """Name the values that it makes: its outputs, and the inputs of its graphs."""
@@ -114,9 +114,9 @@ class Node(NamedTuple):
 class Branch(NamedTuple):
     """A graph within a node. It sees the values around it, and no name is used twice anywhere."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[OnnxNode, ...]
     outputs: tuple[str, ...]
-    inputs: tuple[Port, ...] = ()
+    inputs: tuple[ValueInfo, ...] = ()
     """What each step of a loop is given."""
 
 
@@ -128,7 +128,7 @@ def trimmed(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(names[:end])
 
 
-def walk(nodes: Sequence[Node]) -> Iterator[Node]:
+def walk(nodes: Sequence[OnnxNode]) -> Iterator[OnnxNode]:
     """Yield each node after those within it."""
     for node in nodes:
         for branch in node.branches().values():
@@ -136,9 +136,11 @@ def walk(nodes: Sequence[Node]) -> Iterator[Node]:
         yield node
 
 
-def rewritten(nodes: Sequence[Node], rewrite: Callable[[Node], Iterable[Node]]) -> tuple[Node, ...]:
+def rewritten(
+    nodes: Sequence[OnnxNode], rewrite: Callable[[OnnxNode], Iterable[OnnxNode]]
+) -> tuple[OnnxNode, ...]:
     """Replace each node, in branches too, by those that ``rewrite(node)`` lists."""
-    found: list[Node] = []
+    found: list[OnnxNode] = []
     for node in nodes:
         inner = {
             k: b._replace(nodes=rewritten(b.nodes, rewrite)) for k, b in node.branches().items()
@@ -162,17 +164,17 @@ class Names(set[str]):
 class Description:
     """A graph with its constants. The values of its weights and statistics lie elsewhere."""
 
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    nodes: tuple[Node, ...]
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
+    nodes: tuple[OnnxNode, ...]
     constants: dict[str, NDArray[Any]]
-    weights: tuple[Port, ...] = ()
-    statistics: tuple[Port, ...] = ()
+    weights: tuple[ValueInfo, ...] = ()
+    statistics: tuple[ValueInfo, ...] = ()
     """The means and variances of batch norms. They are saved like weights, but not trained."""
     opset: int = OPSET
     about: dict[str, Any] = field(default_factory=dict)
     """What `InferenceSession.get_modelmeta` gives."""
-    overridable: tuple[Port, ...] = ()
+    overridable: tuple[ValueInfo, ...] = ()
     """The inputs that have an initializer. Each is a weight or a constant unless it is fed."""
     halves: dict[str, str] = field(default_factory=dict)
     """The type of each tensor that the file stored in half precision, and that is widened here."""
@@ -183,7 +185,7 @@ class Description:
     containers: dict[str, ContainerPort] = field(default_factory=dict)
     """The inputs and outputs that are no tensors in the file, by name. Only a session has any."""
 
-    def given(self) -> tuple[Port, ...]:
+    def given(self) -> tuple[ValueInfo, ...]:
         """Return the values that a trace is given."""
         return *self.inputs, *self.weights, *self.statistics
 
@@ -238,15 +240,15 @@ def check_nesting(depth: int) -> None:
         raise ValueError(f"its graphs are nested more than {MAX_NESTING} deep")
 
 
-def _encoded(nodes: Sequence[Node]) -> list[Any]:
-    def branches(node: Node) -> dict[str, Any]:
+def _encoded(nodes: Sequence[OnnxNode]) -> list[Any]:
+    def branches(node: OnnxNode) -> dict[str, Any]:
         found = node.branches().items()
         return {key: b._asdict() | {"nodes": _encoded(b.nodes)} for key, b in found}
 
     return [node._replace(attributes=node.attributes | branches(node)) for node in nodes]
 
 
-def _decoded(entries: Any, depth: int) -> tuple[Node, ...]:
+def _decoded(entries: Any, depth: int) -> tuple[OnnxNode, ...]:
     def attribute(value: Any) -> Any:
         if isinstance(value, dict):
             inputs = tuple(_port(*entry) for entry in value.get("inputs", ()))
@@ -255,7 +257,7 @@ def _decoded(entries: Any, depth: int) -> tuple[Node, ...]:
 
     check_nesting(depth)
     return tuple(
-        Node(
+        OnnxNode(
             op,
             tuple(inputs),
             tuple(outputs),
@@ -266,7 +268,7 @@ def _decoded(entries: Any, depth: int) -> tuple[Node, ...]:
     )
 
 
-def _port(name: str, dtype: Any, shape: Any) -> Port:
+def _port(name: str, dtype: Any, shape: Any) -> ValueInfo:
     if not isinstance(name, str) or not (dtype is None or dtype in CODES):
         raise ValueError(f"its graph has a value {name!r} of type {dtype!r}")
-    return Port(name, dtype, None if shape is None else tuple(shape))
+    return ValueInfo(name, dtype, None if shape is None else tuple(shape))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nativenn.onnx._description import CODES, HALVES, TYPES, Description, Node, rewritten, walk
+from nativenn.onnx._description import CODES, HALVES, TYPES, Description, OnnxNode, rewritten, walk
 from nativenn.onnx._ordering import ordered
 
 # The input whose type an operator's first result has, where that is not the first.
@@ -21,7 +21,7 @@ def with_explicit_casts(description: Description) -> Description:
         return description
     halves = _half_types(description)
 
-    def explicit(node: Node) -> list[Node]:
+    def explicit(node: OnnxNode) -> list[OnnxNode]:
         if not _may_round(node):
             return [node]
         kind = TYPES[node.attributes["to"]] if node.op == "Cast" else halves.get(node.inputs[1])
@@ -37,7 +37,7 @@ def with_explicit_casts(description: Description) -> Description:
     return replace(description, nodes=ordered(nodes, outputs, description.sources()).nodes)
 
 
-def _may_round(node: Node) -> bool:
+def _may_round(node: OnnxNode) -> bool:
     return node.op == "CastLike" or (node.op == "Cast" and TYPES[node.attributes["to"]] in HALVES)
 
 
@@ -52,7 +52,7 @@ def _half_types(description: Description) -> dict[str, str]:
     return halves
 
 
-def _result_types(node: Node, halves: dict[str, str]) -> list[str | None]:
+def _result_types(node: OnnxNode, halves: dict[str, str]) -> list[str | None]:
     """Return the types of a node's first results. Only those of half precision need be right."""
     if node.op in _NOT_FLOAT:
         return []

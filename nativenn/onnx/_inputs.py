@@ -12,7 +12,7 @@ from nativenn._graph.trace import current
 from nativenn._lengths import Length, present
 from nativenn.nn._model.inputs import Inputs
 from nativenn.onnx._batches import fixed_batch, is_batched
-from nativenn.onnx._description import Port, widened
+from nativenn.onnx._description import ValueInfo, widened
 from nativenn.onnx._errors import InvalidArgument
 from nativenn.onnx._interpreter import Program
 from nativenn.onnx._operators.context import MAX_DECIDING
@@ -36,7 +36,7 @@ class Decided(Shape):
         return hash(self.key)
 
 
-def check_names(op: str, given: Collection[str], ports: Sequence[Port]) -> None:
+def check_names(op: str, given: Collection[str], ports: Sequence[ValueInfo]) -> None:
     """Require the names of all inputs, and no others."""
     names = [port.name for port in ports]
     problems = [f"there is no input {name!r}" for name in given if name not in names]
@@ -45,12 +45,12 @@ def check_names(op: str, given: Collection[str], ports: Sequence[Port]) -> None:
         raise InvalidArgument(f"{op}: {problems[0]}; the model takes {expected(ports)}")
 
 
-def expected(ports: Sequence[Port]) -> str:
+def expected(ports: Sequence[ValueInfo]) -> str:
     """List inputs with their types and shapes."""
     return "; ".join(f"{port.name!r}, {port}" for port in ports) or "nothing"
 
 
-def check_shape(op: str, port: Port, shape: Shape, first: int = 0) -> None:
+def check_shape(op: str, port: ValueInfo, shape: Shape, first: int = 0) -> None:
     """Require the lengths that the graph fixes, from axis ``first`` on."""
     if port.shape is None:
         return
@@ -59,14 +59,14 @@ def check_shape(op: str, port: Port, shape: Shape, first: int = 0) -> None:
         raise InvalidArgument(f"{op}: {port.name!r} has shape {shape}, but the model takes {port}")
 
 
-def unwrap_scalar(port: Port, value: _Value) -> _Value:
+def unwrap_scalar(port: ValueInfo, value: _Value) -> _Value:
     """Take one element of any shape as the scalar that a port declares. Clients often wrap it."""
     if port.shape == () and value.shape != () and value.size == 1:
         return value.reshape(())
     return value
 
 
-def sample_shape(port: Port, batched: bool) -> tuple[int | None, ...] | None:
+def sample_shape(port: ValueInfo, batched: bool) -> tuple[int | None, ...] | None:
     """Return a port's shape after any batch axis, with ``None`` for what is not fixed."""
     if port.shape is None:
         return None
@@ -74,7 +74,7 @@ def sample_shape(port: Port, batched: bool) -> tuple[int | None, ...] | None:
     return tuple(length if type(length) is int else None for length in lengths)
 
 
-def _shared(port: Port, shape: Shape, named: dict[str, int]) -> Shape:
+def _shared(port: ValueInfo, shape: Shape, named: dict[str, int]) -> Shape:
     """Give free axes of one name one `Length` for as long as they are equal.
 
     Their formulas then match, as those of a decoder's keys and values do in all its layers.
@@ -88,7 +88,7 @@ def _shared(port: Port, shape: Shape, named: dict[str, int]) -> Shape:
     return tuple(lengths)
 
 
-def trial_shape(port: Port, length: int) -> Shape:
+def trial_shape(port: ValueInfo, length: int) -> Shape:
     """Return a shape that a port may take. Free axes get ``length``, unless their names hint."""
 
     def guess(name: str) -> int:
@@ -163,7 +163,7 @@ class GraphInputs(Inputs):
             shapes.append(self.shape_of(port, arrays[-1]))
         return arrays, tuple(shapes)
 
-    def shape_of(self, port: Port, array: NDArray[Any]) -> Shape:
+    def shape_of(self, port: ValueInfo, array: NDArray[Any]) -> Shape:
         """Return an input's part of a plan's key."""
         if port.name not in self._deciders or array.size > MAX_DECIDING:
             return array.shape

@@ -15,7 +15,7 @@ from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn._lengths import larger
 from nativenn.onnx import _patterns
-from nativenn.onnx._description import Description, Node, Port, walk, widened
+from nativenn.onnx._description import Description, OnnxNode, ValueInfo, walk, widened
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._matching import Match, Matcher
 from nativenn.onnx._operators import OPERATORS
@@ -53,11 +53,11 @@ def deciding(description: Description) -> set[str]:
     return needed
 
 
-def _is_switch(port: Port) -> bool:
+def _is_switch(port: ValueInfo) -> bool:
     return widened(port.dtype).kind != "f" and all(n == 1 for n in port.shape or ())
 
 
-def _following(nodes: Sequence[Node], inputs: Sequence[Port]) -> set[str]:
+def _following(nodes: Sequence[OnnxNode], inputs: Sequence[ValueInfo]) -> set[str]:
     """Name the values that follow from the elements of these inputs."""
     names = {port.name for port in inputs}
     for node in nodes:
@@ -66,7 +66,7 @@ def _following(nodes: Sequence[Node], inputs: Sequence[Port]) -> set[str]:
     return names
 
 
-def _read(node: Node) -> list[str]:
+def _read(node: OnnxNode) -> list[str]:
     """Name the operands whose elements matter, and not just their shapes."""
     roles = dict(enumerate(OPERATORS[node.op].roles))
     return [name for i, name in enumerate(node.operands()) if roles.get(i) != "outline"]
@@ -113,7 +113,7 @@ class Program:
 class _Step(NamedTuple):
     """A node or a match, with all that does not depend on shapes."""
 
-    what: Node | Match
+    what: OnnxNode | Match
     origin: Origin
     inner: dict[str, list["_Step"]]
     """The steps of each branch, or under ``""`` those of a match's own nodes."""
@@ -123,7 +123,7 @@ class _Step(NamedTuple):
     """The places of the inputs that become tensors, unless the operator runs at once."""
 
 
-def _steps(nodes: Sequence[Node], matcher: Matcher | None) -> list[_Step]:
+def _steps(nodes: Sequence[OnnxNode], matcher: Matcher | None) -> list[_Step]:
     steps = []
     grouped = with_repeats(matcher.grouped(nodes), matcher.description) if matcher else nodes
     for what in grouped:
@@ -162,7 +162,7 @@ def _run(steps: list[_Step], values: dict[str, Any], run: Run) -> None:
             raise kind(f"{what.label}, with inputs of shapes {shapes}: {error}") from error
 
 
-def _apply(node: Node, step: _Step, values: dict[str, Any], run: Run) -> None:
+def _apply(node: OnnxNode, step: _Step, values: dict[str, Any], run: Run) -> None:
     """Give an operator tensors, unless it can run at once on arrays."""
     operator, operands = OPERATORS[node.op], [values[name] for name in node.inputs]
     for i in step.known:
@@ -196,7 +196,7 @@ def _is_like_a_shape(x: Any) -> bool:
     return x.dtype.kind != "f" and type(x.size) is int and x.size <= _SHAPE_ENTRIES
 
 
-def _from_known(node: Node, step: _Step, operands: list[Any], name: str) -> Any:
+def _from_known(node: OnnxNode, step: _Step, operands: list[Any], name: str) -> Any:
     """Return the result of this name again, from operands that are all known."""
     run = RUN.get()
     known = [run.known(x) if i in step.data else x for i, x in enumerate(operands)]
@@ -205,7 +205,9 @@ def _from_known(node: Node, step: _Step, operands: list[Any], name: str) -> Any:
     return values[name]
 
 
-def _call(node: Node, step: _Step, operands: list[Any], values: dict[str, Any], run: Run) -> Any:
+def _call(
+    node: OnnxNode, step: _Step, operands: list[Any], values: dict[str, Any], run: Run
+) -> Any:
     """Return the results of the operator's own function."""
 
     def trace_inner(key: str, inputs: dict[str, Any]) -> list[Any]:

@@ -11,7 +11,7 @@ from nativenn.onnx._description import (
     NARROW_INTEGERS,
     TYPES,
     Description,
-    Node,
+    OnnxNode,
     rewritten,
 )
 from nativenn.onnx._errors import UnsupportedModel
@@ -26,7 +26,7 @@ def with_explicit_levels(description: Description) -> Description:
     narrow = {p.name: p.dtype for p in description.inputs if p.dtype in NARROW_INTEGERS}
     narrow |= description.narrow_integers
 
-    def explicit(node: Node) -> list[Node]:
+    def explicit(node: OnnxNode) -> list[OnnxNode]:
         node = node._replace(op=_STANDARD.get(node.op, node.op))
         kinds = [narrow.get(name) for name in node.inputs] + [None] * 3
         if node.op == "CastLike" and kinds[1]:

@@ -18,7 +18,7 @@ from nativenn._graph.tensor import Spec
 from nativenn._graph.trace import tracing
 from nativenn.nn._checkpoint.quantized import StoredWeight
 from nativenn.nn._names import listed
-from nativenn.onnx._description import Description, Port, widened
+from nativenn.onnx._description import Description, ValueInfo, widened
 from nativenn.onnx._errors import InvalidGraph, InvalidProtobuf, UnsupportedModel
 from nativenn.onnx._inputs import trial_shape
 from nativenn.onnx._interpreter import Program
@@ -170,13 +170,13 @@ def _with_outputs_described(description: Description) -> Description:
         if len(trials) == 2:
             break
 
-    def described(port: Port) -> Port:
+    def described(port: ValueInfo) -> ValueInfo:
         if port.shape is not None or not trials:
             return port
         first, last = trials[0][port.name], trials[-1][port.name]
         pairs = zip(first.shape, last.shape, strict=False)
         lengths = (n if n == m and len(trials) == 2 else None for n, m in pairs)
-        return Port(port.name, port.dtype or first.dtype.name, tuple(lengths))
+        return ValueInfo(port.name, port.dtype or first.dtype.name, tuple(lengths))
 
     return replace(description, outputs=tuple(map(described, description.outputs)))
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn.onnx._description import Description, Node, walk
+from nativenn.onnx._description import Description, OnnxNode, walk
 
 Pattern = Any
 """A name for any value, a number, ``(operator, *operands)``, a list of choices, or a `Named`.
@@ -17,7 +17,7 @@ The values of names that start with ``_`` are not passed to the match's function
 """
 Patterns = list[tuple[Pattern, Callable[..., Any]]]
 """Each pattern comes with the function of its `Match`."""
-Found = tuple[dict[str, str], tuple[Node, ...]]
+Found = tuple[dict[str, str], tuple[OnnxNode, ...]]
 """The value behind each name of a pattern, and the nodes that it covers."""
 
 # Exporters write a constant such as the root of 2 with a digit less than its type holds.
@@ -37,7 +37,7 @@ class Match(NamedTuple):
 
     function: Callable[..., Any]
     operands: dict[str, str]
-    nodes: tuple[Node, ...]
+    nodes: tuple[OnnxNode, ...]
 
 
 class Matcher:
@@ -46,7 +46,7 @@ class Matcher:
     def __init__(self, description: Description, patterns: Patterns) -> None:
         self.description = description
         self._constants, self._patterns = description.constants, patterns
-        self._producers: dict[str, Node] = {}
+        self._producers: dict[str, OnnxNode] = {}
         self._readers: dict[str, set[int]] = defaultdict(set)
         for node in walk(description.nodes):
             for name in node.operands():
@@ -54,11 +54,11 @@ class Matcher:
         for port in description.outputs:
             self._readers[port.name].add(id(port))
 
-    def grouped(self, nodes: Sequence[Node]) -> list[Node | Match]:
+    def grouped(self, nodes: Sequence[OnnxNode]) -> list[OnnxNode | Match]:
         """Return the nodes of one graph, with each match in the place of its last node."""
         self._producers = {node.outputs[0]: node for node in nodes if node.outputs[0]}
         places = {id(node): i for i, node in enumerate(nodes)}
-        steps: list[Node | Match] = []
+        steps: list[OnnxNode | Match] = []
         for node in reversed(nodes):
             if node.outputs[0] and node.outputs[0] not in self._producers:
                 continue  # A later node's match covers it.
@@ -72,7 +72,7 @@ class Matcher:
                 del self._producers[covered.outputs[0]]
         return steps[::-1]
 
-    def _at(self, last: Node) -> Match | None:
+    def _at(self, last: OnnxNode) -> Match | None:
         """Return a match that ends in this node, and whose other values nothing else reads."""
         for pattern, function in self._patterns:
             if pattern[0] != last.op:

@@ -23,7 +23,7 @@ from nativenn.onnx._batches import (
     takes_any_batch,
     with_free_batch,
 )
-from nativenn.onnx._description import Description, Port, widened
+from nativenn.onnx._description import Description, ValueInfo, widened
 from nativenn.onnx._halves import with_explicit_casts
 from nativenn.onnx._inputs import (
     GraphInputs,
@@ -148,7 +148,7 @@ class OnnxGraph(Module):
             return self._named(onnx_graph(graph.freed, given))
         return self._named(in_batches(graph, given))
 
-    def _input(self, port: Port, value: Any) -> Any:
+    def _input(self, port: ValueInfo, value: Any) -> Any:
         """Return an input as a tensor, or as an array if it is constant and decides a shape."""
         dtype = widened(port.dtype)
         if not isinstance(value, Tensor):

@@ -13,8 +13,8 @@ from nativenn.onnx._description import (
     TYPES,
     Branch,
     Names,
-    Node,
-    Port,
+    OnnxNode,
+    ValueInfo,
     check_nesting,
     trimmed,
 )
@@ -95,10 +95,10 @@ class NodeReader:
         inputs = [self._input(scope, value) for value in graph.input]
         return Branch(tuple(nodes), outputs, tuple(p for p in inputs if p.name not in self.stored))
 
-    def _input(self, scope: _Scope, value: Any) -> Port:
+    def _input(self, scope: _Scope, value: Any) -> ValueInfo:
         """Return an input of a graph. Only an export needs its type, and only a tensor's."""
         name, port = self._value(scope, value.name), port_of(value)
-        return port._replace(name=name) if port.dtype in CODES else Port(name)
+        return port._replace(name=name) if port.dtype in CODES else ValueInfo(name)
 
     def _define(self, scope: _Scope, names: Iterable[str]) -> None:
         """Give each value that a scope makes a name that no other value has."""
@@ -120,7 +120,7 @@ class NodeReader:
             raise ValueError(f"more than one of its values is named {name!r}")
         self.stored[name] = tensor
 
-    def _node(self, node: Any, scope: _Scope) -> list[Node]:
+    def _node(self, node: Any, scope: _Scope) -> list[OnnxNode]:
         """Return what a node becomes: itself, a function's nodes, or nothing if it is constant."""
         inputs = trimmed([self._value(scope, name) for name in node.input])
         outputs = trimmed([self._value(scope, name) for name in node.output])
@@ -139,7 +139,7 @@ class NodeReader:
         self.opsets[outputs] = scope.opset
         values = {key: self._attribute(*entry) for key, entry in attributes.items()}
         name = f"{scope.prefix}{node.name}" if node.name else ""
-        return [Node(op, inputs, outputs, values, name)]
+        return [OnnxNode(op, inputs, outputs, values, name)]
 
     def _attributes(self, node: Any, scope: _Scope) -> _Attributes:
         """Return a node's attributes. One that refers to an attribute that is absent is absent."""
@@ -163,7 +163,7 @@ class NodeReader:
 
     def _inline(
         self, function: Any, call: _Scope, inputs: tuple[str, ...], outputs: tuple[str, ...]
-    ) -> list[Node]:
+    ) -> list[OnnxNode]:
         """Return the nodes of one call of a function."""
         if self._call_depth == MAX_CALL_DEPTH:
             raise ValueError(
@@ -195,7 +195,7 @@ class NodeReader:
         for inner, outer in results:
             source = self._value(scope, inner)
             if source != outer:
-                nodes.append(Node("Identity", (source,), (outer,), {}))
+                nodes.append(OnnxNode("Identity", (source,), (outer,), {}))
         return nodes
 
     def _count_inlined(self, nodes: int, size: int) -> None:

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from nativenn.nn._names import listed
-from nativenn.onnx._description import MAX_NODES, Branch, Node, walk
+from nativenn.onnx._description import MAX_NODES, Branch, OnnxNode, walk
 
 
-def ordered(nodes: Sequence[Node], outputs: Sequence[str], sources: Collection[str]) -> Branch:
+def ordered(nodes: Sequence[OnnxNode], outputs: Sequence[str], sources: Collection[str]) -> Branch:
     """Return the nodes that ``outputs`` need, in order. ``sources`` are given, and not made."""
     everything = list(walk(nodes))
     if len(everything) > MAX_NODES:
@@ -53,7 +53,7 @@ def _reachable(roots: list[int], depends_on: list[list[int]]) -> set[int]:
 
 
 def _topological_order(
-    nodes: Sequence[Node], needed: set[int], depends_on: list[list[int]]
+    nodes: Sequence[OnnxNode], needed: set[int], depends_on: list[list[int]]
 ) -> list[int]:
     """Sort by a depth-first search, so that nodes which are in order already stay so."""
     done: dict[int, None] = {}

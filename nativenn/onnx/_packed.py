@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn.nn._checkpoint.quantized import StoredWeight
-from nativenn.onnx._description import Description, Node, Port
+from nativenn.onnx._description import Description, OnnxNode, ValueInfo
 from nativenn.onnx._weights import PACKED_ROLES, Origins
 from nativenn.ops._quantized import Encoding, int4_values
 from nativenn.traits._formats import BLOCK
@@ -32,7 +32,7 @@ def with_packed_weights(
             packed[node.outputs[0]] = weight
     if not packed:
         return description, {}
-    ports = (Port(name, "float32", weight.shape) for name, weight in packed.items())
+    ports = (ValueInfo(name, "float32", weight.shape) for name, weight in packed.items())
     description = replace(description, nodes=tuple(nodes), weights=(*description.weights, *ports))
     used = description.used()
     constants = {name: t for name, t in description.constants.items() if name in used}
@@ -54,7 +54,9 @@ def _encoding(format: str, array: NDArray[Any], role: str | None) -> Encoding | 
     return encoding if encoding.has_kernel else None
 
 
-def _packed_integers(description: Description, origins: Origins, node: Node) -> StoredWeight | None:
+def _packed_integers(
+    description: Description, origins: Origins, node: OnnxNode
+) -> StoredWeight | None:
     """A node that another tool has changed stays as it is."""
     if node.op != "DequantizeLinear" or len(node.inputs) != 2:
         return None

@@ -15,7 +15,7 @@ from nativenn import ops
 from nativenn._arguments import INT64, broadcast_shape
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
-from nativenn.onnx._description import HALVES, TYPES, Node
+from nativenn.onnx._description import HALVES, TYPES, OnnxNode
 from nativenn.onnx._matching import Named, Pattern, Patterns
 from nativenn.onnx._operators.activations import LogSoftmax
 from nativenn.onnx._operators.attention import plain_mask
@@ -43,7 +43,7 @@ def _is_movable(factor: float) -> bool:
 
 
 def _layer_norm(
-    nodes: Sequence[Node], x: Value, eps: Value, axes: Value, same_axes: Value, **vectors: Value
+    nodes: Sequence[OnnxNode], x: Value, eps: Value, axes: Value, same_axes: Value, **vectors: Value
 ) -> Tensor | None:
     run = RUN.get()
     over_last_axis = all(integers(run.known(a)) in ([-1], [x.ndim - 1]) for a in (axes, same_axes))
@@ -60,7 +60,7 @@ def _layer_norm(
 
 
 def _rms_norm(
-    nodes: Sequence[Node], x: Value, eps: Value, axes: Value, weight: Value = None
+    nodes: Sequence[OnnxNode], x: Value, eps: Value, axes: Value, weight: Value = None
 ) -> Tensor | None:
     run = RUN.get()
     over_last_axis = integers(run.known(axes)) in ([-1], [x.ndim - 1])
@@ -78,7 +78,7 @@ def _rms_norm(
     return y if is_vector else y * weight
 
 
-def _gelu(nodes: Sequence[Node], x: Value, approximate: str = "none") -> Tensor | None:
+def _gelu(nodes: Sequence[OnnxNode], x: Value, approximate: str = "none") -> Tensor | None:
     # A constant of shape (1,) would give a scalar an axis.
     if not (x.ndim and is_float(x)):
         return None
@@ -86,7 +86,7 @@ def _gelu(nodes: Sequence[Node], x: Value, approximate: str = "none") -> Tensor 
     return y
 
 
-def _hard_swish(nodes: Sequence[Node], x: Value) -> Tensor | None:
+def _hard_swish(nodes: Sequence[OnnxNode], x: Value) -> Tensor | None:
     """A division would take as long as all the other steps together."""
     if not (x.ndim and is_float(x)):
         return None
@@ -95,7 +95,9 @@ def _hard_swish(nodes: Sequence[Node], x: Value) -> Tensor | None:
     return y
 
 
-def _log_softmax(nodes: Sequence[Node], x: Value, axes: Value, same_axes: Value) -> Tensor | None:
+def _log_softmax(
+    nodes: Sequence[OnnxNode], x: Value, axes: Value, same_axes: Value
+) -> Tensor | None:
     """The logarithm of a rounded sum would lose the largest class's distance from 0."""
     run = RUN.get()
     over, summed = integers(run.known(axes)), integers(run.known(same_axes))
@@ -107,7 +109,7 @@ def _log_softmax(nodes: Sequence[Node], x: Value, axes: Value, same_axes: Value)
 
 
 def _attention(
-    nodes: Sequence[Node], q: Value, keys: Value, v: Value, mask: Value = None, **scaling: Value
+    nodes: Sequence[OnnxNode], q: Value, keys: Value, v: Value, mask: Value = None, **scaling: Value
 ) -> Tensor | None:
     """``keys`` is transposed, and ``scaling`` may hold a ``factor`` or a ``divisor``."""
     run, attributes = RUN.get(), {node.op: node.attributes for node in nodes}
@@ -186,7 +188,9 @@ def _with_nan_where_blind(mask: Tensor) -> Tensor:
     return marked
 
 
-def _embedding(nodes: Sequence[Node], ids: Value, classes: Value, table: Value) -> Tensor | None:
+def _embedding(
+    nodes: Sequence[OnnxNode], ids: Value, classes: Value, table: Value
+) -> Tensor | None:
     """The product of one-hot rows and a table, where an id outside the table gives zeros."""
     classes, count = literal(classes), table.shape[0]
     if classes is None or not classes.shape[-1:] == (classes.size,) == (count,):
@@ -202,7 +206,7 @@ def _embedding(nodes: Sequence[Node], ids: Value, classes: Value, table: Value) 
     return rows
 
 
-def _length(nodes: Sequence[Node], x: Value, axis: Value, added: Value) -> Value:
+def _length(nodes: Sequence[OnnxNode], x: Value, axis: Value, added: Value) -> Value:
     """One entry of a shape, as a vector."""
     if not are_arrays(axis, added) or axis.ndim or added.tolist() != [0]:
         return None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nativenn.nn._names import listed
 from nativenn.onnx._containers import with_containers_as_tensors
-from nativenn.onnx._description import HALVES, NARROW_INTEGERS, OPSET, TYPES, Description, Port
+from nativenn.onnx._description import HALVES, NARROW_INTEGERS, OPSET, TYPES, Description, ValueInfo
 from nativenn.onnx._errors import InvalidProtobuf
 from nativenn.onnx._external import files_named_in
 from nativenn.onnx._levels import with_explicit_levels
@@ -95,7 +95,7 @@ def _graph(model: Any, reader: NodeReader, outputs: Sequence[str] | None) -> Des
     whole = whole._replace(nodes=unfused(whole.nodes, reader))
     declared = {value.name: port_of(value) for value in (*graph.input, *graph.output)}
     for name, labels in zipped_labels(whole.nodes).items():
-        declared[name] = Port(name, "float32", (None, len(labels)))
+        declared[name] = ValueInfo(name, "float32", (None, len(labels)))
     initialized = {tensor.name for tensor in graph.initializer}
     inputs = tuple(port_of(value) for value in graph.input if value.name not in initialized)
     overridable = tuple(port_of(value) for value in graph.input if value.name in initialized)
@@ -106,7 +106,7 @@ def _graph(model: Any, reader: NodeReader, outputs: Sequence[str] | None) -> Des
     constants: dict[str, NDArray[Any]] = {}
     return Description(
         inputs,
-        tuple(declared.get(name, Port(name)) for name in names),
+        tuple(declared.get(name, ValueInfo(name)) for name in names),
         upgraded(nodes, reader.opsets, reader.names, constants),
         constants,
         opset=max(OPSET, opset, *reader.opsets.values()),
@@ -152,19 +152,19 @@ def _with_outputs_inferred(description: Description, model: Any, is_cut: bool) -
         return description
     inferred = _inferred_ports(model)
 
-    def completed(port: Port) -> Port:
+    def completed(port: ValueInfo) -> ValueInfo:
         found = inferred.get(port.name, port)
         shape = found.shape if port.shape is None and not is_cut else port.shape
         # NumPy has no bfloat16, so such a result stays float32.
         dtype = None if found.dtype == "bfloat16" else found.dtype
-        return Port(port.name, port.dtype or dtype, shape)
+        return ValueInfo(port.name, port.dtype or dtype, shape)
 
     description = replace(description, outputs=tuple(map(completed, description.outputs)))
     check_support(description)
     return description
 
 
-def _inferred_ports(model: Any) -> dict[str, Port]:
+def _inferred_ports(model: Any) -> dict[str, ValueInfo]:
     from onnx import checker, shape_inference  # slow to import, and seldom needed
 
     try:

@@ -11,7 +11,7 @@ from typing import Any
 
 from nativenn import ops
 from nativenn._graph.tensor import Tensor
-from nativenn.onnx._description import Description, Node, walk
+from nativenn.onnx._description import Description, OnnxNode, walk
 from nativenn.onnx._matching import Match, Matcher
 from nativenn.onnx._operators.context import RUN
 from nativenn.onnx._operators.table import Value, integers
@@ -24,9 +24,11 @@ _STEP = ("SequenceInsert", "joined", ("Reshape", _EXPANDED, "target"))
 _CONSTANTS = ("before", "after", "axes", "target")
 
 
-def with_repeats(steps: Sequence[Node | Match], description: Description) -> list[Node | Match]:
+def with_repeats(
+    steps: Sequence[OnnxNode | Match], description: Description
+) -> list[OnnxNode | Match]:
     """Return the steps of one graph, with a match in the place of each such loop and its parts."""
-    producers = {step.outputs[0]: step for step in steps if type(step) is Node}
+    producers = {step.outputs[0]: step for step in steps if type(step) is OnnxNode}
     matches: dict[int, Match | None] = {}
     for last in producers.values():
         match = _match_at(last, producers, description) if last.op == "ConcatFromSequence" else None
@@ -36,8 +38,10 @@ def with_repeats(steps: Sequence[Node | Match], description: Description) -> lis
     return [step for step in found if step is not None]
 
 
-def _match_at(last: Node, producers: dict[str, Node], description: Description) -> Match | None:
-    def made_by(op: str, name: str) -> Node | None:
+def _match_at(
+    last: OnnxNode, producers: dict[str, OnnxNode], description: Description
+) -> Match | None:
+    def made_by(op: str, name: str) -> OnnxNode | None:
         node = producers.get(name)
         return node if node is not None and node.op == op else None
 
@@ -71,11 +75,11 @@ def _match_at(last: Node, producers: dict[str, Node], description: Description) 
     return Match(partial(_repeat, axis), operands, (counts, slices, loop, last))
 
 
-def _fills_with_ones(node: Node | None) -> bool:
+def _fills_with_ones(node: OnnxNode | None) -> bool:
     return node is not None and node.attributes.get("value", ())[1:] == (1,)
 
 
-def _names_in_step(loop: Node, description: Description) -> dict[str, str] | None:
+def _names_in_step(loop: OnnxNode, description: Description) -> dict[str, str] | None:
     """Return what `_STEP` has matched, if the body does that alone and never ends the loop."""
     body = loop.attributes["body"]
     if (len(body.inputs), len(body.outputs)) != (3, 2):
@@ -85,7 +89,11 @@ def _names_in_step(loop: Node, description: Description) -> dict[str, str] | Non
     for step in Matcher(description, [(_STEP, _repeat)]).grouped(body.nodes):
         if type(step) is Match and step.nodes[-1].outputs[0] == body.outputs[1]:
             match = step
-        elif type(step) is Node and step.op in ("Cast", "Identity") and step.outputs == (goes_on,):
+        elif (
+            type(step) is OnnxNode
+            and step.op in ("Cast", "Identity")
+            and step.outputs == (goes_on,)
+        ):
             goes_on = step.inputs[0]
     if match is None or goes_on not in (loop.inputs[1], body.inputs[1].name):
         return None
@@ -100,7 +108,7 @@ def _names_in_step(loop: Node, description: Description) -> dict[str, str] | Non
 
 
 def _repeat(
-    axis: int, nodes: Sequence[Node], x: Value, counts: Value, steps: Value, **constants: Any
+    axis: int, nodes: Sequence[OnnxNode], x: Value, counts: Value, steps: Value, **constants: Any
 ) -> Tensor | None:
     """In the shape to expand to, -1 keeps a length. In the target, 0 does so before the axis."""
     run = RUN.get()

@@ -19,7 +19,7 @@ from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import Trace, current
 from nativenn._lengths import Length
 from nativenn.nn._model.network import Shapes
-from nativenn.onnx._description import Description, Port, declared_type, widened
+from nativenn.onnx._description import Description, ValueInfo, declared_type, widened
 from nativenn.onnx._errors import Fail, InvalidArgument, UnsupportedModel
 from nativenn.onnx._inputs import GraphInputs, check_names, check_shape, unwrap_scalar
 from nativenn.onnx._values import OrtValue
@@ -27,7 +27,7 @@ from nativenn.onnx._values import OrtValue
 _LARGE = 2**18  # elements, whose copy costs more than binding a kernel to another array
 
 
-class Runner:
+class SessionRunner:
     """Plans and runs any of a model's outputs. ``lengths`` fixes free lengths by their names."""
 
     def __init__(self, model: nn.Model, lengths: Mapping[str, int]) -> None:
@@ -41,7 +41,7 @@ class Runner:
         self._is_heavy = weights >= _LARGE * (len(self.inputs) + len(self.outputs))
         self._runs = count()  # Random draws differ from one run to the next.
 
-    def with_lengths(self, port: Port) -> Port:
+    def with_lengths(self, port: ValueInfo) -> ValueInfo:
         """Return a port with the lengths that have been fixed."""
         if port.shape is None:
             return port
@@ -122,7 +122,7 @@ def _answer(replay: Replay, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
             replay.release()
 
 
-def fed_array(port: Port, given: object) -> NDArray[Any]:
+def fed_array(port: ValueInfo, given: object) -> NDArray[Any]:
     """Return an input as an array of its port's type."""
     if isinstance(given, OrtValue):
         given = given.numpy()

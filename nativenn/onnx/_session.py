@@ -15,12 +15,12 @@ from nativenn._files import Path
 from nativenn._threads import MAX_THREADS, scoped_count
 from nativenn.nn._names import listed
 from nativenn.onnx._containers import run_with_containers
-from nativenn.onnx._description import Port
+from nativenn.onnx._description import ValueInfo
 from nativenn.onnx._errors import Fail, InvalidArgument
 from nativenn.onnx._loading import model_in, model_of
 from nativenn.onnx._operators.learning import zipped_labels
 from nativenn.onnx._options import RunOptions, SessionOptions
-from nativenn.onnx._runner import Runner
+from nativenn.onnx._runner import SessionRunner
 from nativenn.onnx._runtime import CPU_PROVIDER, Providers, check_providers
 from nativenn.onnx._support import check_support
 from nativenn.onnx._values import IOBinding, OrtValue, tensor_type
@@ -79,11 +79,11 @@ class InferenceSession:
         if isinstance(path_or_bytes, (bytearray, memoryview)):
             path_or_bytes = bytes(path_or_bytes)
         model = model_in(path_or_bytes, get_backend(backend))
-        self._runner = Runner(model, self._sess_options._lengths)
+        self._runner = SessionRunner(model, self._sess_options._lengths)
         self._description = self._runner.description
         self._zipped = zipped_labels(self._description.nodes)
         self._all_outputs = tuple(argument.name for argument in self.get_outputs())
-        self._variants: dict[tuple[Port, ...], Runner] = {}
+        self._variants: dict[tuple[ValueInfo, ...], SessionRunner] = {}
 
     def get_inputs(self) -> list[NodeArg]:
         """List the inputs that must be fed."""
@@ -213,7 +213,7 @@ class InferenceSession:
             return y
         return [dict(zip(self._zipped[name], row, strict=True)) for row in y.tolist()]
 
-    def _variant(self, fed: tuple[Port, ...]) -> Runner:
+    def _variant(self, fed: tuple[ValueInfo, ...]) -> SessionRunner:
         runner = self._variants.get(fed)
         if runner is None:
             if len(self._variants) >= _MAX_VARIANTS:
@@ -221,12 +221,12 @@ class InferenceSession:
             runner = self._variants[fed] = _with_initializers_fed(self._runner, fed)
         return runner
 
-    def _arguments(self, ports: Sequence[Port]) -> list[NodeArg]:
+    def _arguments(self, ports: Sequence[ValueInfo]) -> list[NodeArg]:
         containers = self._description.containers
         layouts = {container.layout for container in containers.values()}
         return [self._argument(port) for port in ports if port.name not in layouts]
 
-    def _argument(self, port: Port) -> NodeArg:
+    def _argument(self, port: ValueInfo) -> NodeArg:
         if port.name in self._zipped:
             return NodeArg(port.name, "seq(map(int64,tensor(float)))", [])
         kind, container = tensor_type(port.dtype), self._description.containers.get(port.name)
@@ -267,7 +267,7 @@ def _own_options(given: object) -> SessionOptions:
     return options
 
 
-def _with_initializers_fed(runner: Runner, fed: tuple[Port, ...]) -> Runner:
+def _with_initializers_fed(runner: SessionRunner, fed: tuple[ValueInfo, ...]) -> SessionRunner:
     """Return a runner of the same graph, in which these initializers are inputs."""
     whole, names = runner.description, {port.name for port in fed}
     description = replace(
@@ -279,4 +279,4 @@ def _with_initializers_fed(runner: Runner, fed: tuple[Port, ...]) -> Runner:
     )
     check_support(description)
     model = model_of(description, runner.model._store.arrays(), runner.model.backend)
-    return Runner(model, runner.lengths)
+    return SessionRunner(model, runner.lengths)

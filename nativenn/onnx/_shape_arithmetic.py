@@ -14,7 +14,7 @@ import numpy as np
 
 from nativenn._arguments import FLOAT32
 from nativenn._lengths import larger, present, smaller
-from nativenn.onnx._description import HALVES, TYPES, Node
+from nativenn.onnx._description import HALVES, TYPES, OnnxNode
 from nativenn.onnx._operators import OPERATORS
 from nativenn.onnx._operators.context import Run
 from nativenn.onnx._operators.length_arrays import (
@@ -111,7 +111,7 @@ _EXTREMES: dict[str, _Rule] = {"ReduceMax": larger, "ReduceMin": smaller}
 _REDUCING: dict[str, _Rule] = {**_EXTREMES, "ReduceProd": operator.mul, "ReduceSum": operator.add}
 
 
-def on_lengths(node: Node, operands: Sequence[Any], run: Run) -> list[Any] | None:
+def on_lengths(node: OnnxNode, operands: Sequence[Any], run: Run) -> list[Any] | None:
     """Return a node's results for small operands of which some hold lengths, if it has a rule."""
     if node.op in _MOVING:
         return _moved(node, operands, run)
@@ -124,7 +124,7 @@ def on_lengths(node: Node, operands: Sequence[Any], run: Run) -> list[Any] | Non
     return None if result is None else [result]
 
 
-def _moved(node: Node, operands: Sequence[Any], run: Run) -> list[Any] | None:
+def _moved(node: OnnxNode, operands: Sequence[Any], run: Run) -> list[Any] | None:
     """Run the operator on the numbers of the entries, to see where each goes."""
     given = list(operands)
     entries: list[Any] = []
@@ -145,7 +145,7 @@ def _moved(node: Node, operands: Sequence[Any], run: Run) -> list[Any] | None:
     return [array_of([entries[i] for i in places.flat], places.shape, dtype) for places in found]
 
 
-def _cast(node: Node, operands: Sequence[Any], run: Run) -> Any:
+def _cast(node: OnnxNode, operands: Sequence[Any], run: Run) -> Any:
     x = operands[0]
     if node.op == "CastLike":
         dtype = operands[1].dtype
@@ -158,7 +158,7 @@ def _cast(node: Node, operands: Sequence[Any], run: Run) -> Any:
     return array_of([held_by(dtype, entry) for entry in entries_of(x)], x.shape, dtype)
 
 
-def _reduced(node: Node, operands: Sequence[Any]) -> Any:
+def _reduced(node: OnnxNode, operands: Sequence[Any]) -> Any:
     """Only all of a value is reduced. Floats are not summed, since the order of that is open."""
     x, *axes = operands
     is_exact = x.dtype.kind in "iu" or (x.dtype.kind == "f" and node.op in _EXTREMES)
@@ -172,7 +172,7 @@ def _reduced(node: Node, operands: Sequence[Any]) -> Any:
     return array_of([held_by(x.dtype, reduce(_REDUCING[node.op], x.entries))], like.shape, x.dtype)
 
 
-def _element_by_element(node: Node, operands: Sequence[Any]) -> Any:
+def _element_by_element(node: OnnxNode, operands: Sequence[Any]) -> Any:
     present_operands = [x for x in operands if x is not None]
     shape = np.broadcast_shapes(*(x.shape for x in present_operands))
     dtype = np.result_type(*(x.dtype for x in present_operands))
@@ -193,7 +193,7 @@ def _element_by_element(node: Node, operands: Sequence[Any]) -> Any:
     return array_of(results, shape, dtype)
 
 
-def _rule_for(node: Node, operands: Sequence[Any], dtype: np.dtype[Any]) -> _Rule | None:
+def _rule_for(node: OnnxNode, operands: Sequence[Any], dtype: np.dtype[Any]) -> _Rule | None:
     if node.op == "Pow":
         return _power_rule(*operands) if operands[0].dtype == dtype else None
     if node.op == "Sqrt":

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from nativenn.onnx._description import CODES, Description, Node, walk
+from nativenn.onnx._description import CODES, Description, OnnxNode, walk
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators import OPERATORS
 
@@ -36,7 +36,7 @@ def _operators_named(counts: Counter[str]) -> str:
     return text
 
 
-def _needs(node: Node, read: Collection[str]) -> Iterator[str]:
+def _needs(node: OnnxNode, read: Collection[str]) -> Iterator[str]:
     operator = OPERATORS[node.op]
     for key, value in node.attributes.items():
         if key not in operator.attributes:
@@ -52,7 +52,7 @@ def _needs(node: Node, read: Collection[str]) -> Iterator[str]:
             yield f"output {i + 1} of {node.op}"
 
 
-def _check_operands(node: Node) -> None:
+def _check_operands(node: OnnxNode) -> None:
     operator, inputs = OPERATORS[node.op], node.inputs
     for key in operator.required:
         if key not in node.attributes:

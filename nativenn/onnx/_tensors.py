@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._arguments import shape_of
-from nativenn.onnx._description import HALVES, NARROW_INTEGERS, TYPES, Port
+from nativenn.onnx._description import HALVES, NARROW_INTEGERS, TYPES, ValueInfo
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._external import external_data
 from nativenn.onnx._protobuf import proto
@@ -35,14 +35,14 @@ def type_name(code: int) -> str:
     return f"code {code}"
 
 
-def port_of(value: Any) -> Port:
+def port_of(value: Any) -> ValueInfo:
     """Return the name, the type and the shape in a ``ValueInfoProto``."""
     kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
     if kind != "tensor_type":
-        return Port(value.name, kind and kind.removesuffix("_type"))
+        return ValueInfo(value.name, kind and kind.removesuffix("_type"))
     dtype = type_name(tensor.elem_type) if tensor.elem_type else None
     shape = tuple(map(_length, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return Port(value.name, dtype, shape)
+    return ValueInfo(value.name, dtype, shape)
 
 
 def _length(dim: Any) -> int | str | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nativenn.onnx._description import CODES, MICROSOFT, OPSET, Node, rewritten, trimmed
+from nativenn.onnx._description import CODES, MICROSOFT, OPSET, OnnxNode, rewritten, trimmed
 from nativenn.onnx._nodes import NodeReader
 
 _FIRST_OPSETS = {"RMSNormalization": 23}
@@ -24,9 +24,9 @@ _SWAPS = {
 class _Parts:
     """The nodes that take the place of one."""
 
-    def __init__(self, fused: Node, reader: NodeReader) -> None:
+    def __init__(self, fused: OnnxNode, reader: NodeReader) -> None:
         self._fused, self._reader = fused, reader
-        self.nodes: list[Node] = []
+        self.nodes: list[OnnxNode] = []
 
     def __call__(self, op: str, *inputs: str, **attributes: Any) -> str:
         """Add a node, and return the name of its result."""
@@ -34,7 +34,7 @@ class _Parts:
 
     def several(self, count: int, op: str, *inputs: str, **attributes: Any) -> tuple[str, ...]:
         outputs = tuple(self._name(op) for _ in range(count))
-        self.nodes.append(Node(op, trimmed(inputs), outputs, attributes, self._fused.name))
+        self.nodes.append(OnnxNode(op, trimmed(inputs), outputs, attributes, self._fused.name))
         return outputs
 
     def _name(self, suffix: str) -> str:
@@ -180,10 +180,10 @@ FUSED = {MICROSOFT + op: function for op, function in _IN_MICROSOFTS_DOMAIN.item
 FUSED["SimplifiedLayerNormalization"] = _rms_norm
 
 
-def unfused(nodes: Sequence[Node], reader: NodeReader) -> tuple[Node, ...]:
+def unfused(nodes: Sequence[OnnxNode], reader: NodeReader) -> tuple[OnnxNode, ...]:
     """Return the nodes with each fused one taken apart. The reader gains their names and opsets."""
 
-    def parts_of(node: Node) -> list[Node]:
+    def parts_of(node: OnnxNode) -> list[OnnxNode]:
         if node.op not in FUSED:
             return [node]
         function, add = FUSED[node.op], _Parts(node, reader)

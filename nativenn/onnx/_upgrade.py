@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn.onnx._description import Branch, Names, Node, Port, rewritten, trimmed
+from nativenn.onnx._description import Branch, Names, OnnxNode, ValueInfo, rewritten, trimmed
 from nativenn.onnx._errors import UnsupportedModel
 
 _REDUCTIONS = ("Max", "Min", "Mean", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
@@ -15,13 +15,15 @@ _REDUCTIONS = ("Max", "Min", "Mean", "Prod", "L1", "L2", "LogSum", "LogSumExp", 
 class _Rewrite:
     """One node's replacement. Its methods change the node, and may add others before it."""
 
-    def __init__(self, node: Node, names: Names, constants: dict[str, NDArray[Any]]) -> None:
+    def __init__(self, node: OnnxNode, names: Names, constants: dict[str, NDArray[Any]]) -> None:
         self._node, self._names, self._constants = node, names, constants
         self.op, self.inputs, self.outputs = node.op, list(node.inputs) or [""], node.outputs
-        self.attributes, self._before = dict(node.attributes), list[Node]()
+        self.attributes, self._before = dict(node.attributes), list[OnnxNode]()
 
-    def nodes(self) -> list[Node]:
-        last = Node(self.op, trimmed(self.inputs), self.outputs, self.attributes, self._node.name)
+    def nodes(self) -> list[OnnxNode]:
+        last = OnnxNode(
+            self.op, trimmed(self.inputs), self.outputs, self.attributes, self._node.name
+        )
         return [*self._before, last]
 
     def _name(self, suffix: str) -> str:
@@ -34,7 +36,7 @@ class _Rewrite:
 
     def _add(self, op: str, *inputs: str, **attributes: Any) -> str:
         name = self._name(op)
-        self._before.append(Node(op, inputs, (name,), attributes))
+        self._before.append(OnnxNode(op, inputs, (name,), attributes))
         return name
 
     def as_inputs(self, *keys: str) -> None:
@@ -126,8 +128,8 @@ class _Rewrite:
             self.attributes["scan_input_directions"] = self.attributes.pop("directions")
         rows = tuple(self._name("sample") for _ in given)
         results = tuple(self._name("result") for _ in self.outputs)
-        inner = Node("Scan", rows, results, self.attributes)
-        body = Branch((inner,), results, tuple(map(Port, rows)))
+        inner = OnnxNode("Scan", rows, results, self.attributes)
+        body = Branch((inner,), results, tuple(map(ValueInfo, rows)))
         self.inputs, self.attributes = given, {"body": body, "num_scan_inputs": len(given)}
 
     def scatter(self) -> None:
@@ -168,17 +170,17 @@ CHANGES: dict[str, tuple[int, Callable[[_Rewrite], None]]] = {
 
 
 def upgraded(
-    nodes: Sequence[Node],
+    nodes: Sequence[OnnxNode],
     opsets: Mapping[tuple[str, ...], int],
     names: Names,
     constants: dict[str, NDArray[Any]],
-) -> tuple[Node, ...]:
+) -> tuple[OnnxNode, ...]:
     """Return the nodes in today's form, given the opset of each by its outputs.
 
     Attributes that have become inputs are added to ``constants``.
     """
 
-    def upgrade(node: Node) -> list[Node]:
+    def upgrade(node: OnnxNode) -> list[OnnxNode]:
         if node.op not in CHANGES:
             return [node]
         since, change = CHANGES[node.op]

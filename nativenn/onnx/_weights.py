@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nativenn.onnx._description import Description, Node, Port, rewritten, walk
+from nativenn.onnx._description import Description, OnnxNode, ValueInfo, rewritten, walk
 from nativenn.onnx._interpreter import deciding
 from nativenn.onnx._operators import OPERATORS
 
@@ -54,7 +54,7 @@ def with_weights(
             likely = (role == "bias" and array.ndim) or (is_stored_like_weights and array.size > 1)
         return "weight" if likely and not _is_mask(array) else "constant"
 
-    def untie(node: Node) -> list[Node]:
+    def untie(node: OnnxNode) -> list[OnnxNode]:
         """PyTorch stores equal weights once, and names the others by `Identity` nodes."""
         if node.op != "Identity" or node.inputs[0] not in stored or origins.marked:
             return [node]
@@ -71,7 +71,7 @@ def with_weights(
     nodes = rewritten(nodes, untie)
     roles = {name: role_of(name, name) for name in tensors}
     weights, statistics = (
-        tuple(Port(n, a.dtype.name, a.shape) for n, a in tensors.items() if roles[n] == role)
+        tuple(ValueInfo(n, a.dtype.name, a.shape) for n, a in tensors.items() if roles[n] == role)
         for role in ("weight", "statistic")
     )
     values = {port.name: tensors.pop(port.name) for port in weights + statistics}
@@ -96,7 +96,7 @@ def _uses(description: Description) -> dict[str, str]:
     return uses
 
 
-def _scales_of_integer_sums(nodes: list[Node]) -> list[str]:
+def _scales_of_integer_sums(nodes: list[OnnxNode]) -> list[str]:
     """Name what turns the results of integer products into floats, and the factors of that."""
     sums = {n.outputs[0] for n in nodes if n.op in ("MatMulInteger", "ConvInteger")}
     sums |= {n.outputs[0] for n in nodes if n.op == "Cast" and n.inputs[0] in sums}

@@ -15,8 +15,8 @@ from nativenn.onnx._description import (
     Branch,
     Description,
     Names,
-    Node,
-    Port,
+    OnnxNode,
+    ValueInfo,
     rewritten,
     walk,
     widened,
@@ -125,7 +125,7 @@ def _narrowed(array: NDArray[Any], half: str | None) -> tuple[NDArray[Any], str]
     return array, array.dtype.name
 
 
-def _in_float32(description: Description, types: Mapping[str, str], names: Names) -> list[Node]:
+def _in_float32(description: Description, types: Mapping[str, str], names: Names) -> list[OnnxNode]:
     """Return the nodes as they are computed here: in float32, wherever the file has half precision.
 
     ``types`` has those of the inputs and of the stored tensors. They and the outputs keep their
@@ -135,10 +135,10 @@ def _in_float32(description: Description, types: Mapping[str, str], names: Names
     results = {port.name: port.dtype for port in description.outputs if port.dtype in HALVES}
     wide = {name: names.fresh(f"{name}/float32") for name in dict.fromkeys([*sources, *results])}
 
-    def cast(source: str, result: str, dtype: str) -> Node:
-        return Node("Cast", (source,), (result,), {"to": CODES[dtype]})
+    def cast(source: str, result: str, dtype: str) -> OnnxNode:
+        return OnnxNode("Cast", (source,), (result,), {"to": CODES[dtype]})
 
-    def in_float32(node: Node) -> list[Node]:
+    def in_float32(node: OnnxNode) -> list[OnnxNode]:
         node = node.renamed(lambda name: wide.get(name, name))
         if node.op != "Cast" or TYPES[node.attributes["to"]] not in HALVES:
             return [node]
@@ -152,7 +152,7 @@ def _in_float32(description: Description, types: Mapping[str, str], names: Names
     ]
 
 
-def _value_info(port: Port) -> onnx.ValueInfoProto:
+def _value_info(port: ValueInfo) -> onnx.ValueInfoProto:
     if port.dtype is None or port.shape is None:
         raise ValueError(
             f"export: the number of axes of {port.name!r} is not known; put load_module's graph in "
@@ -166,10 +166,10 @@ class _Writer:
         self._opset, self.names = description.opset, description.names()
         self._labels = {""}
 
-    def nodes(self, nodes: Sequence[Node]) -> list[onnx.NodeProto]:
+    def nodes(self, nodes: Sequence[OnnxNode]) -> list[onnx.NodeProto]:
         return [self._node(node) for node in nodes]
 
-    def _node(self, node: Node) -> onnx.NodeProto:
+    def _node(self, node: OnnxNode) -> onnx.NodeProto:
         # ONNX Runtime refuses two nodes of one name.
         name = None if node.name in self._labels else node.name
         self._labels.add(node.name)
@@ -198,7 +198,7 @@ class _Writer:
         for output in branch.outputs:
             if output not in own:
                 name = self.names.fresh(output)
-                nodes.append(Node("Identity", (output,), (name,), {}))
+                nodes.append(OnnxNode("Identity", (output,), (name,), {}))
             else:
                 name = output
                 own.discard(output)
@@ -207,7 +207,7 @@ class _Writer:
         return helper.make_graph(self.nodes(nodes), key, inputs, outputs)
 
 
-def _inner_value_info(port: Port) -> onnx.ValueInfoProto:
+def _inner_value_info(port: ValueInfo) -> onnx.ValueInfoProto:
     """A runtime infers what is left out. Half precision is float32 within a graph."""
     if port.dtype is None:
         return helper.make_empty_tensor_value_info(port.name)

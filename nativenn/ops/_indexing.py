@@ -25,7 +25,7 @@ from nativenn.ops._arithmetic import where
 from nativenn.ops._base import Operand, numpy, passing, present_array, public, tensor
 from nativenn.ops._movement import axes_of
 from nativenn.ops._quantized import quantized_take
-from nativenn.ops._slices import Part, from_front, part_of
+from nativenn.ops._slices import AxisSlice, from_front, part_of
 from nativenn.traits.movement import taken_shape
 
 
@@ -56,7 +56,7 @@ def _place_in_numpy(x: NDArray[Any], shape: Shape, starts: Shape, steps: Shape) 
     return whole
 
 
-def _sliced(x: Tensor, parts: list[Part]) -> Tensor:
+def _sliced(x: Tensor, parts: list[AxisSlice]) -> Tensor:
     shape, steps = tuple(part.length for part in parts), tuple(part.step for part in parts)
     if same_shape(shape, x.shape) and all(same(step, 1) for step in steps):
         return x
@@ -259,7 +259,7 @@ def _is_integer(entry: Any) -> bool:
 @recorded
 def _subscripted(x: Tensor, entries: list[Any]) -> Tensor:
     """Return ``x[entries]``, for an integer or a slice for each axis, and any ``None``s."""
-    parts: list[Part] = []
+    parts: list[AxisSlice] = []
     shape: list[int] = []
     for entry in entries:
         if entry is None:
@@ -273,7 +273,7 @@ def _subscripted(x: Tensor, entries: list[Any]) -> Tensor:
         at: Any = entry if isinstance(entry, Length) else int(entry)
         if not -length <= at < length:
             raise OutOfRange(f"index: {entry} is outside axis {len(parts)} of shape {x.shape}")
-        parts.append(Part(from_front(at, length), 1))
+        parts.append(AxisSlice(from_front(at, length), 1))
     return _sliced(x, parts).reshape(shape)
 
 

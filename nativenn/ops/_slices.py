@@ -10,7 +10,7 @@ from nativenn._lengths import Length, larger, smaller, symbols_in
 _LONG_STEP = 2**20
 
 
-class Part(NamedTuple):
+class AxisSlice(NamedTuple):
     """Evenly spaced places of an axis. ``start`` is never negative, even if there are none."""
 
     start: int
@@ -18,12 +18,14 @@ class Part(NamedTuple):
     step: int = 1
 
 
-def part_of(length: int, entry: slice) -> Part:
+def part_of(length: int, entry: slice) -> AxisSlice:
     """Return what Python's ``entry`` selects of an axis. Any of the numbers may be a `Length`."""
     start, stop, step = map(_limit, (entry.start, entry.stop, entry.step))
     if not symbols_in((length, start, stop, step)):
         places = range(length)[start:stop:step]
-        return Part(places.start if places else 0, len(places), places.step if places[1:] else 1)
+        return AxisSlice(
+            places.start if places else 0, len(places), places.step if places[1:] else 1
+        )
     if step is None:
         step = 1
     if step > 0:
@@ -57,23 +59,23 @@ def _limit(limit: Any) -> Any:
 # such as `x[1:]` and `x[:-1]`, get one formula.
 
 
-def _ascending(length: int, start: int | None, stop: int | None, step: int) -> Part:
+def _ascending(length: int, start: int | None, stop: int | None, step: int) -> AxisSlice:
     first = 0 if start is None else from_front(start, length)
     if start is not None and _may_be_negative(start):
         first = length - smaller(length - first, length)
     end = length if stop is None or _is_past_any_axis(stop) else from_front(stop, length)
     count = _count(smaller(end, length) - first, step)
-    return Part(smaller(first, length), count, _bounded(step, length))
+    return AxisSlice(smaller(first, length), count, _bounded(step, length))
 
 
-def _descending(length: int, start: int | None, stop: int | None, step: int) -> Part:
+def _descending(length: int, start: int | None, stop: int | None, step: int) -> AxisSlice:
     first = length - 1
     if start is not None and not _is_past_any_axis(start):
         first = smaller(from_front(start, length), first)
     end = -1
     if stop is not None and not _is_past_any_axis(-stop):
         end = larger(from_front(stop, length), end)
-    return Part(larger(first, 0), _count(first - end, step), -_bounded(step, length))
+    return AxisSlice(larger(first, 0), _count(first - end, step), -_bounded(step, length))
 
 
 def _is_past_any_axis(limit: int) -> bool:

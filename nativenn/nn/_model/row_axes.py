@@ -25,7 +25,7 @@ _NOT_SETTINGS = ("shape", "spec", "array", "backward", "owner", "specs")
 _ELEMENTWISE = ("astype", "copy", "map_on_host", "requantize")
 
 
-class Step(NamedTuple):
+class RowStep(NamedTuple):
     """A node, with the values that its results are made of."""
 
     node: Node
@@ -45,16 +45,16 @@ def by_row(*inputs: Tensor, specs: Sequence[Spec], condition: Hashable) -> Seque
     return specs
 
 
-def step_of(node: Node, producers: Mapping[Tensor, Node]) -> Step:
+def step_of(node: Node, producers: Mapping[Tensor, Node]) -> RowStep:
     """Describe a node of a trace."""
     name = node.op.name
     settings = {key: value for key, value in node.options.items() if key not in _NOT_SETTINGS}
     if name == "passing":  # Its other inputs serve its gradient.
-        return Step(node, node.inputs[:1], {}, *_broadcasting(node))
+        return RowStep(node, node.inputs[:1], {}, *_broadcasting(node))
     if _is_elementwise(node):
         if settings.get("function") is np.broadcast_to:
             settings = {}
-        return Step(node, node.inputs, settings, *_broadcasting(node), broadcasts=True)
+        return RowStep(node, node.inputs, settings, *_broadcasting(node), broadcasts=True)
     if name == "take":
         positions = producers[node.inputs[1]]
         if positions.options.get("function") is _flat_positions:
@@ -62,7 +62,7 @@ def step_of(node: Node, producers: Mapping[Tensor, Node]) -> Step:
     if name in ("attention", "ragged_attention"):
         heads = settings["heads"]
         settings = {"heads": (heads.scale, heads.causal, heads.dropout, heads.interleaved)}
-    return Step(node, node.inputs, settings, *_LABELLINGS.get(name, _unknown)(node))
+    return RowStep(node, node.inputs, settings, *_LABELLINGS.get(name, _unknown)(node))
 
 
 def _is_elementwise(node: Node) -> bool:
@@ -74,14 +74,14 @@ def _is_elementwise(node: Node) -> bool:
     return function in (np.where, np.broadcast_to, _checked)
 
 
-def _take_along_axis(node: Node, positions: Node, producers: Mapping[Tensor, Node]) -> Step:
+def _take_along_axis(node: Node, positions: Node, producers: Mapping[Tensor, Node]) -> RowStep:
     """`ops.take_along_axis` flattens its data and its indices. This step sees through both."""
     shape, axis = positions.options["options"]
     x, indices = node.inputs[0], positions.inputs[0]
     if x.shape != shape:
         x = producers[x].inputs[0]
     every = range(len(shape))
-    return Step(node, (x, indices), {"axis": axis}, [_but(every, axis), every], [every])
+    return RowStep(node, (x, indices), {"axis": axis}, [_but(every, axis), every], [every])
 
 
 def _but(labels: Labels, axis: int) -> Labels:

@@ -28,7 +28,7 @@ from nativenn._graph.passes.constant_folding import known_value
 from nativenn._graph.tensor import Tensor
 from nativenn._lengths import larger, symbols_in
 from nativenn.nn._model.findings import Findings
-from nativenn.nn._model.row_axes import Step, step_of
+from nativenn.nn._model.row_axes import RowStep, step_of
 from nativenn.nn._model.row_bodies import written_out
 
 _MAX_INDICES = 2**26  # of one `take`, to be computed for a proof
@@ -149,7 +149,7 @@ class _Proof:
         # `==` would trace a comparison of the tensors.
         return [id(self._twins[t]) for t in values] == [id(t) for t in others]
 
-    def _follow(self, step: Step, other: Step) -> None:
+    def _follow(self, step: RowStep, other: RowStep) -> None:
         """Find the rows of a step's results, and require its twin to do the same."""
         node, twin = step.node, other.node
         _require(node.op is twin.op and len(node.outputs) == len(twin.outputs))
@@ -166,7 +166,7 @@ class _Proof:
             _require(t.dtype == u.dtype)
             _require(_row_shape(t, rows, self._counts[0]) == _row_shape(u, rows, self._counts[1]))
 
-    def _rows_of_results(self, step: Step, other: Step) -> dict[Tensor | None, _Rows]:
+    def _rows_of_results(self, step: RowStep, other: RowStep) -> dict[Tensor | None, _Rows]:
         given = [self._rows.get(t) for t in step.inputs]
         found, picked = self._moved(step, given, self._counts[0])
         other_found, other_picked = self._moved(other, given, self._counts[1])
@@ -176,7 +176,7 @@ class _Proof:
         return dict(zip(step.node.outputs, found, strict=False))
 
     def _moved(
-        self, step: Step, given: list[_Rows | None], count: int
+        self, step: RowStep, given: list[_Rows | None], count: int
     ) -> tuple[list[_Rows], NDArray[Any] | None]:
         """Return the rows of each result, and the constant indices that each row is read at."""
         node, rows = step.node, given[0]
@@ -195,7 +195,7 @@ class _Proof:
             array, other = _repeated_part(array, axis), _repeated_part(other, axis)
         _require(array is other or _are_equal(array, other))
 
-    def _follow_shared(self, step: Step, twin: Node) -> None:
+    def _follow_shared(self, step: RowStep, twin: Node) -> None:
         """A value that no row decides may be broadcast to the rows, or be drawn for each."""
         if step.node.op.name == "random":
             # Pieces draw numbers of their own, so they cannot share a draw.
@@ -215,7 +215,7 @@ class _Proof:
         return None
 
 
-def _needed_steps(traced: Traced) -> list[Step]:
+def _needed_steps(traced: Traced) -> list[RowStep]:
     """Return the steps that the outputs depend on, in order."""
     graph = written_out(traced.graph)
     producers = graph.producers()
@@ -271,7 +271,7 @@ def _outline(traced: Traced) -> list[Any]:
     return outline
 
 
-def _carried(step: Step, given: list[_Rows | None], by_position: bool) -> list[_Rows]:
+def _carried(step: RowStep, given: list[_Rows | None], by_position: bool) -> list[_Rows]:
     """Return the rows of each result, given those of the inputs."""
     labels = step.input_labels
     found = []

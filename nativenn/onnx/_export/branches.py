@@ -13,7 +13,7 @@ from nativenn._frames import line_that_raised
 from nativenn._graph.reading import reading_into
 from nativenn._graph.trees import flatten
 from nativenn._lengths import present
-from nativenn.onnx._description import Branch, Description, Node, Port
+from nativenn.onnx._description import Branch, Description, OnnxNode, ValueInfo
 from nativenn.onnx._export.axes import FreeAxes
 from nativenn.onnx._export.builder import Builder, NoFormula, Symbol
 from nativenn.onnx._export.graph import GraphWriter
@@ -56,7 +56,7 @@ def described(axes: FreeAxes) -> Description:
     graph = explorer.joined_below(first, {})
     assert graph is not None
 
-    def named(ports: Sequence[Port]) -> tuple[Port, ...]:
+    def named(ports: Sequence[ValueInfo]) -> tuple[ValueInfo, ...]:
         return tuple(p._replace(shape=tuple(names.get(n, n) for n in p.shape)) for p in ports)
 
     return replace(graph, inputs=named(graph.inputs), outputs=named(graph.outputs))
@@ -177,7 +177,7 @@ class _Explorer:
         return Description(
             yes.inputs,
             tuple(map(_either_output, yes.outputs, no.outputs)),
-            (*b.nodes, Node("If", (condition,), names, sides)),
+            (*b.nodes, OnnxNode("If", (condition,), names, sides)),
             b.constants,
             tuple(dict.fromkeys(yes.weights + no.weights)),
             tuple(dict.fromkeys(yes.statistics + no.statistics)),
@@ -205,6 +205,6 @@ def _branch(b: Builder, side: Description) -> Branch:
     return Branch(nodes, tuple(names[port.name] for port in side.outputs))
 
 
-def _either_output(a: Port, b: Port) -> Port:
+def _either_output(a: ValueInfo, b: ValueInfo) -> ValueInfo:
     pairs = enumerate(zip(a.shape, b.shape, strict=True))
     return a._replace(shape=tuple(n if n == m else f"{a.name}_{i}" for i, (n, m) in pairs))

@@ -17,7 +17,7 @@ from nativenn.onnx._description import (
     Branch,
     Description,
     Names,
-    Node,
+    OnnxNode,
     rewritten,
     trimmed,
 )
@@ -63,7 +63,7 @@ class Builder:
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self.dtype, self.opset = dtype, OPSET
-        self.nodes: list[Node] = []
+        self.nodes: list[OnnxNode] = []
         self.constants: dict[str, NDArray[Any]] = {}
         self.names = Names()
         self._stored: dict[Any, str] = {}
@@ -91,11 +91,11 @@ class Builder:
             key: v if type(v) is Branch else fixed(tuple(v) if isinstance(v, list) else v)
             for key, v in attributes.items()
         }
-        self.nodes.append(Node(op, trimmed(names), tuple(outputs), settings, outputs[0]))
+        self.nodes.append(OnnxNode(op, trimmed(names), tuple(outputs), settings, outputs[0]))
         return outputs
 
     @contextmanager
-    def inner_graph(self) -> Iterator[list[Node]]:
+    def inner_graph(self) -> Iterator[list[OnnxNode]]:
         """Collect the block's nodes apart. What they tell about lengths is lost afterwards."""
         outer = self.nodes, self._axes, self._computed
         self.nodes, self._axes, self._computed = [], dict(self._axes), dict(self._computed)
@@ -114,7 +114,7 @@ class Builder:
 
     def copied(
         self, graph: Description, given: dict[str, str]
-    ) -> tuple[tuple[Node, ...], dict[str, str]]:
+    ) -> tuple[tuple[OnnxNode, ...], dict[str, str]]:
         """Return another graph's nodes with new names, and those names. Store its constants."""
         constants = graph.typed_constants()
         names = given | {name: self.constant(array) for name, array in constants.items()}

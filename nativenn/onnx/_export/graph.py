@@ -8,11 +8,11 @@ from nativenn._graph.bodies import Body
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trees import Structure, flatten
 from nativenn._lengths import Length
-from nativenn.onnx._description import Branch, Description, Node, Port, rewritten
+from nativenn.onnx._description import Branch, Description, OnnxNode, ValueInfo, rewritten
 from nativenn.onnx._export.axes import FreeAxes, input_names
 from nativenn.onnx._export.builder import Builder, Symbol
 from nativenn.onnx._export.lengths import ExportScope
-from nativenn.onnx._export.recorder import Step
+from nativenn.onnx._export.recorder import RecordedCall
 from nativenn.onnx._export.rules import RULES
 from nativenn.onnx._ordering import ordered
 
@@ -25,7 +25,7 @@ class GraphWriter:
     ) -> None:
         self._axes, self._aliases, model = axes, aliases, axes.model
         self._symbols: dict[Tensor, Symbol] = {}
-        self._weights: dict[str, Port] = {}
+        self._weights: dict[str, ValueInfo] = {}
         b = self._b = Builder(model.dtype)
         b.names.update(model._store.names)
         both = set(model._store.names) & set(input_names(model))
@@ -39,13 +39,13 @@ class GraphWriter:
         self._b.note_lengths(symbol)
         return symbol
 
-    def _port(self, symbol: Symbol) -> Port:
+    def _port(self, symbol: Symbol) -> ValueInfo:
         shape: list[Any] = list(symbol.shape)
         for i, n in enumerate(symbol.shape):
             if isinstance(n, Length):
                 op, number, *_ = n.formula
                 shape[i] = self._axes.names[number] if op == "axis" else f"{symbol.name}_{i}"
-        return Port(symbol.name, symbol.dtype.name, tuple(shape))
+        return ValueInfo(symbol.name, symbol.dtype.name, tuple(shape))
 
     def _argument(self, value: Any) -> Any:
         """Return an argument with symbols for tensors, and tuples for lists."""
@@ -55,7 +55,7 @@ class GraphWriter:
             return {key: self._argument(entry) for key, entry in value.items()}
         return tuple(map(self._argument, value)) if isinstance(value, (tuple, list)) else value
 
-    def write(self, step: Step, lengths: ExportScope) -> None:
+    def write(self, step: RecordedCall, lengths: ExportScope) -> None:
         """Add the nodes of a step. A rule that fixes a length needs it as an attribute."""
         b, first = self._b, step.results[0]
         if step.name == "input":
@@ -75,14 +75,14 @@ class GraphWriter:
         for name, t in zip(each, step.results, strict=True):
             self._define(getattr(name, "name", name), t)
 
-    def _branch(self, body: Body, steps: Sequence[Step], lengths: ExportScope) -> Branch:
+    def _branch(self, body: Body, steps: Sequence[RecordedCall], lengths: ExportScope) -> Branch:
         b = self._b
         with b.inner_graph() as nodes:
             given = [self._define(b.names.fresh("/step"), t) for t in (*body.carry, *body.xs)]
             for step in steps:
                 self.write(step, lengths)
         outputs = [self._argument(t).name for t in body.results()]
-        inputs = [Port(x.name, x.dtype.name, (None,) * x.ndim) for x in given]
+        inputs = [ValueInfo(x.name, x.dtype.name, (None,) * x.ndim) for x in given]
         return Branch(tuple(nodes), tuple(outputs), tuple(inputs))
 
     def finished(self, output: Any) -> Description:
@@ -97,7 +97,7 @@ class GraphWriter:
             if symbol.name in made and symbol.name not in renamed:
                 renamed[symbol.name] = name
             else:
-                b.nodes.append(Node("Identity", (symbol.name,), (name,), {}))
+                b.nodes.append(OnnxNode("Identity", (symbol.name,), (name,), {}))
             ports.append(self._port(replace(symbol, name=name)))
         params = self._axes.model._store.params
         description = Description(

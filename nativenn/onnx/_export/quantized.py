@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nativenn.nn._checkpoint.quantized import StoredWeight, scales_name
 from nativenn.nn._model.store import Store
-from nativenn.onnx._description import HALVES, Description, Node, declared_type
+from nativenn.onnx._description import HALVES, Description, OnnxNode, declared_type
 from nativenn.onnx._packed import dequantize_attributes
 from nativenn.onnx._weights import PACKED_ROLES
 from nativenn.traits._formats import FORMATS
@@ -22,7 +22,7 @@ def with_values(
     """Return a graph as it is to be written, its tensors' values, and the packed ones' roles."""
     values, names, packed = store.plain_arrays(), description.names(), store.packed
     constants, halves = dict(description.constants), dict(description.halves)
-    nodes: list[Node] = []
+    nodes: list[OnnxNode] = []
     roles = {}
     for port in description.given():
         name = port.name
@@ -41,7 +41,7 @@ def with_values(
             inputs = names.fresh(f"quantized/{name}"), names.fresh(scales_name(name))
             constants.update(zip(inputs, _levels_and_scales(weight), strict=True))
             roles[inputs[0]], attributes = role, dequantize_attributes(weight.encoding)
-            nodes.append(Node("DequantizeLinear", inputs, (name,), attributes))
+            nodes.append(OnnxNode("DequantizeLinear", inputs, (name,), attributes))
     made = {node.outputs[0] for node in nodes}
     ports = *description.weights, *(p for p in description.statistics if p.name in packed)
     description = replace(

@@ -26,7 +26,7 @@ from nativenn.ops._base import passing
 
 
 @dataclass(eq=False)
-class Step:
+class RecordedCall:
     """A call that has a rule, or else a node of the trace."""
 
     name: str
@@ -34,7 +34,7 @@ class Step:
     kwargs: Any
     results: list[Tensor]
     layer: str
-    bodies: list[tuple[Body, list["Step"]]] = field(default_factory=list)
+    bodies: list[tuple[Body, list["RecordedCall"]]] = field(default_factory=list)
     """The steps within a loop, or within each branch."""
 
 
@@ -61,7 +61,7 @@ class Recorder:
 
     def __init__(self, lengths: ExportScope) -> None:
         self._lengths = lengths
-        self._steps: dict[Tensor, Step] = {}
+        self._steps: dict[Tensor, RecordedCall] = {}
         self._measured: list[Tensor] = []
         self.aliases: dict[Tensor, Tensor] = {}
         """The result of a step that stands for each value of its last nodes."""
@@ -95,7 +95,7 @@ class Recorder:
                 if lengths.fixes[fixes:] or reads or branches:
                     del lengths.fixes[fixes:]
                     self._measure(results, program.description, tensors)
-        step = Step(name, given, {}, results, trace.origin.layer)
+        step = RecordedCall(name, given, {}, results, trace.origin.layer)
         self._steps |= dict.fromkeys(results, step)
         pairs = zip(flatten(result)[0], results, strict=True)
         self.aliases |= {inner: outer for inner, outer in pairs if inner in made}
@@ -120,10 +120,10 @@ class Recorder:
             t.shape = tuple(shape)
         self._measured += results
 
-    def needed(self, outputs: list[Tensor]) -> list[Step]:
+    def needed(self, outputs: list[Tensor]) -> list[RecordedCall]:
         """Return the steps that the outputs depend on."""
         places = dict(_places(current().graph))
-        found: set[Step] = set()
+        found: set[RecordedCall] = set()
         waiting = [*outputs, *self._measured]
         while waiting:
             t = waiting.pop()
@@ -138,7 +138,7 @@ class Recorder:
                 found.add(step)
                 waiting += (leaf for leaf in flatten(step.args)[0] if isinstance(leaf, Tensor))
                 waiting += (t for body, _ in step.bodies for t in body.results())
-        within: dict[Body | None, list[Step]] = {None: []}
+        within: dict[Body | None, list[RecordedCall]] = {None: []}
         within.update(pair for step in found for pair in step.bodies)
         for step in sorted(found, key=lambda step: places[step.results[-1]].number):
             within[places[step.results[-1]].body].append(step)
@@ -196,7 +196,7 @@ def _is_start_of(part: Any, whole: Any) -> bool:
     return op == "min" and len(limits) == 1 and type(limits[0]) is int and limits[0] > 0
 
 
-def _step_of(node: Node) -> Step:
+def _step_of(node: Node) -> RecordedCall:
     name, layer = node.op.name, node.origin.layer
     if node.op.effect:
         raise TypeError(
@@ -216,4 +216,6 @@ def _step_of(node: Node) -> Step:
     bodies = bodies_of(node)
     if bodies:  # An inner graph sees the values around it.
         inputs, options = inputs[: len(inputs) - len(bodies[0].free)], {}
-    return Step(name, inputs, options, list(node.outputs), layer, [(body, []) for body in bodies])
+    return RecordedCall(
+        name, inputs, options, list(node.outputs), layer, [(body, []) for body in bodies]
+    )

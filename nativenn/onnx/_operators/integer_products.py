@@ -13,7 +13,7 @@ from nativenn import ops
 from nativenn._arguments import FLOAT32, FLOAT64, INT64
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
-from nativenn.onnx._description import CODES, Node
+from nativenn.onnx._description import CODES, OnnxNode
 from nativenn.onnx._matching import Patterns
 from nativenn.onnx._operators.arithmetic import Round
 from nativenn.onnx._operators.context import RUN, literal
@@ -263,7 +263,7 @@ def QLinearConv(
     return rounded(_convolution(x, w, x_zero, w_zero, bias, scales, settings), y_zero)
 
 
-def _scaled_product(nodes: Sequence[Node], **values: Value) -> Tensor | None:
+def _scaled_product(nodes: Sequence[OnnxNode], **values: Value) -> Tensor | None:
     """An integer product and its scales as one kernel, which also does dynamic quantising."""
     run = RUN.get()
     names = "levels", "scale", "zero", "w", "w_scale", "w_zero"

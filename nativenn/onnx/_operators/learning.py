@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nativenn import ops
-from nativenn.onnx._description import MACHINE_LEARNING, Node
+from nativenn.onnx._description import MACHINE_LEARNING, OnnxNode
 from nativenn.onnx._errors import UnsupportedModel
 from nativenn.onnx._operators.context import RUN
 from nativenn.onnx._operators.table import Ints, Value, is_float, operator
@@ -67,7 +67,7 @@ def ZipMap(scores: Value, *, classlabels_int64s: Ints) -> Any:
     return scores if scores.ndim > 1 else scores[None]
 
 
-def zipped_labels(nodes: Sequence[Node]) -> dict[str, Ints]:
+def zipped_labels(nodes: Sequence[OnnxNode]) -> dict[str, Ints]:
     """Return the class labels of each result of a `ZipMap`."""
     zipping = (node for node in nodes if node.op == MACHINE_LEARNING + "ZipMap" and node.outputs)
     return {node.outputs[0]: node.attributes.get("classlabels_int64s", ()) for node in zipping}

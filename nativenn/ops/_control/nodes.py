@@ -89,7 +89,7 @@ def _lower_at_step(backend: Backend, out: Cell, runtime: Cell, step: Cell) -> Ca
 
 
 @dataclass
-class Traced:
+class TracedBody:
     """What `body_trace` has found."""
 
     nodes: list[Node]
@@ -98,15 +98,15 @@ class Traced:
 
 
 @contextmanager
-def body_trace(op: str) -> Iterator[Traced]:
+def body_trace(op: str) -> Iterator[TracedBody]:
     """Cut out the nodes of a user's function, and undo what it does to the model's pass."""
     scope = current().scope
     with cut_out() as nodes:
         if scope is None:
-            yield Traced(nodes)
+            yield TracedBody(nodes)
         else:
             with scope.tracer.within_body() as updates:
-                yield Traced(nodes, updates)
+                yield TracedBody(nodes, updates)
     for node in nodes:
         if node.op is debug_op:
             raise TypeError(

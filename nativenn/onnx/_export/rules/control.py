@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nativenn.onnx._description import Branch, Port
+from nativenn.onnx._description import Branch, ValueInfo
 from nativenn.onnx._export.builder import Builder, Symbol
 from nativenn.onnx._export.rules.table import rule
 
@@ -24,7 +24,7 @@ def scan(b: Builder, body: Branch, *given: Symbol) -> list[str]:
 
 @rule
 def while_loop(b: Builder, body: Branch, goes_on: Symbol, *carry: Symbol) -> list[str]:
-    counter = Port(b.names.fresh("/step"), "int64", ())
+    counter = ValueInfo(b.names.fresh("/step"), "int64", ())
     body = body._replace(inputs=(counter, *body.inputs))
     last = b.several(len(carry), "Loop", None, goes_on, *carry, body=body)
     return [b.constant(np.array(False)), *last]
