@@ -17,6 +17,7 @@ from benchmarks import (
     estimators,
     gan,
     generation,
+    headline,
     layering,
     lengths,
     lengths_training,
@@ -31,6 +32,7 @@ from benchmarks import (
     quantized,
     quantized_accuracy,
     quantized_files,
+    quantized_kernels,
     relatives,
     report,
     scaling,
@@ -119,6 +121,7 @@ MODULES = {
     "quantized": quantized,
     "qaccuracy": quantized_accuracy,
     "qfiles": quantized_files,
+    "qkernels": quantized_kernels,
     "embeddings": embeddings,
     "lora": adapters,
     "optimized": optimized_files,
@@ -154,6 +157,7 @@ def main():
     )
     parser.add_argument("--rounds", type=int, default=5, help="turns of each side (default: 5)")
     parser.add_argument("--chart", metavar="FILE", help="also draw the ratios")
+    parser.add_argument("--headline", metavar="FILE", help="also draw the README's dozen ratios")
     args = parser.parse_args()
     if len(args.threads) > 1 and not set(args.only or ()) <= GROUPS.keys():
         parser.error(f"with several counts of threads, --only takes {', '.join(GROUPS)}")
@@ -193,14 +197,14 @@ def race_at_one_count(chosen, args, hardware):
         for workload in workloads():
             rows.append(race(workload, args.rounds))
             print(report.row_line(rows[-1]), flush=True)
-        figures += targets(title, rows)
-    for module in (MODULES[name] for name in MODULES if name in chosen):
-        figures += module.figures(args.rounds)
-    print(report.heading("Summary", "Measure", "Ratio", "Target", ""))
-    for figure in figures:
-        print(report.line(*figure.cells()))
+        figures += report.print_figures(f"{title}: targets", targets(title, rows))
+    for name in (name for name in MODULES if name in chosen):
+        figures += report.print_figures(name, MODULES[name].figures(args.rounds))
+    report.print_figures("Missed targets", (figure for figure in figures if not figure.met))
     if args.chart:
         report.chart(groups, hardware, args.chart)
+    if args.headline:
+        headline.draw(figures, hardware, args.headline)
 
 
 if __name__ == "__main__":

@@ -13,14 +13,28 @@ class Figure:
     least: float | None = None
     most: float | None = None
 
-    def cells(self):
+    @property
+    def met(self):
         shown = round(self.value, 2)
-        target, met = "", True
+        is_enough = self.least is None or shown >= self.least
+        return is_enough and (self.most is None or shown <= self.most)
+
+    def cells(self):
+        target = ""
         if self.least is not None:
-            target, met = f"at least {self.least:g}", shown >= self.least
+            target = f"at least {self.least:g}"
         if self.most is not None:
-            target, met = f"at most {self.most:g}", shown <= self.most
-        return self.name, f"{shown:.2f}", target, "" if met else "**missed**"
+            target = f"at most {self.most:g}"
+        return self.name, f"{self.value:.2f}", target, "" if self.met else "**missed**"
+
+
+def print_figures(title, figures):
+    """Print a table of the figures, and return them as a list."""
+    figures = list(figures)
+    print(heading(title, "Measure", "Ratio", "Target", ""))
+    for figure in figures:
+        print(line(*figure.cells()), flush=True)
+    return figures
 
 
 def spread_of(name, rows, mean, lowest):
