@@ -3,18 +3,20 @@
 import importlib
 import inspect
 import pkgutil
+import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import nativenn
 from nativenn.traits import Backend
+from nativenn.traits._kernel import TRAITS
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 INTRODUCTION = """# Reference
 
-Every public name, from its docstring; `python -m tests.reference` writes this page. The traits'
-methods are in [operations.md](operations.md).
+This page lists every public name, by module. The traits' operations and their contracts are in
+[operations.md](operations.md). `python -m tests.reference` writes the page from the docstrings.
 """
 # Only a model or a trace creates these, so their constructors are free to change.
 HANDED_OUT = (nativenn.nn.Context, nativenn.nn.InitContext, nativenn.Tensor)
@@ -48,7 +50,7 @@ def own_doc(value):
 
 
 def call(function):
-    return signature(function).replace("(self, ", "(").replace("(self)", "()")
+    return re.sub(r"^\(self(, /)?(, |(?=\)))", "(", signature(function))
 
 
 def members(cls):
@@ -74,6 +76,9 @@ def is_inherited(cls, name):
 def entry(name, value):
     if inspect.isfunction(value):
         return [f"### `{name}{call(value)}`", own_doc(value)]
+    if value in TRAITS:
+        # Only the first sentence, since operations.md has the contract.
+        return [f"### `{name}`", re.split(r"(?<=\.)\s", own_doc(value))[0]]
     made = inspect.isfunction(value.__init__) and value not in HANDED_OUT
     made = made and value.__init__.__module__.startswith("nativenn")
     methods = () if issubclass(value, Backend) else members(value)
@@ -84,13 +89,21 @@ def entry(name, value):
     ]
 
 
+def names_of(module):
+    """Return a module's names in alphabetical order, with the aliases last."""
+
+    def order(name):
+        is_alias = getattr(getattr(module, name), "__name__", name) != name
+        return is_alias, name.lower()
+
+    return sorted(module.__all__, key=order)
+
+
 def page():
     parts, homes = [INTRODUCTION.strip()], {}
     for module in public_modules():
         entries = []
-        for name in sorted(
-            module.__all__, key=lambda n: getattr(getattr(module, n), "__name__", n) != n
-        ):
+        for name in names_of(module):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if not (inspect.isclass(value) or inspect.isfunction(value)):
                 continue

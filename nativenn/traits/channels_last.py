@@ -178,7 +178,7 @@ class ChannelsLastConv(Backend[T]):
 
 
 class Winograd(ChannelsLastConv[T]):
-    """The same passes at stride 1, under a wider bound of their own.
+    """The passes of `ChannelsLastConv` at stride 1, under the wider bound of Winograd's method.
 
     The filters are 3x3 or 5x5, or one row or column of those. A backend may use the direct sum, or
     Winograd's algorithm with tiles of at most 4 outputs along each axis that has several taps. That

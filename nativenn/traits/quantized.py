@@ -35,7 +35,7 @@ def _table_shape(out: Tensor, w: Tensor, **_: object) -> Arguments:
 
 
 class Quantized(Backend[T]):
-    """Weights in a ``format`` of `FORMATS`: packed bytes ``w``, and ``scales`` if it has any.
+    """Products with weights of 16, 8 or 4 bits. These come as packed bytes ``w`` and ``scales``.
 
     The arithmetic is float32's in either float type. A 16-bit weight is widened. For int8 and int4,
     each 32 terms of a row of ``x`` are quantised, or with ``by_row`` all of them. Their ``peak`` is

@@ -17,7 +17,7 @@ from nativenn.traits.norm import channel_shape
 
 
 class LayerNorm(Backend[T]):
-    """The sets are the lines along the last axis, whose length ``weight`` and ``bias`` have."""
+    """Normalisation along the last axis, whose length ``weight`` and ``bias`` have."""
 
     @kernel()
     def layer_norm(self, x: T, weight: T, bias: T, *, eps: float = 1e-5, out: T | None = None) -> T:
@@ -52,7 +52,7 @@ class LayerNorm(Backend[T]):
 
 
 class RmsNorm(Backend[T]):
-    """As `LayerNorm` with a mean of 0 and no bias, so ``dx`` lacks the term ``sum(g) / n``."""
+    """As `LayerNorm`, with a mean of 0 and no bias. So ``dx`` lacks the term ``sum(g) / n``."""
 
     @kernel()
     def rms_norm(self, x: T, weight: T, *, eps: float = 1e-5, out: T | None = None) -> T:
@@ -85,7 +85,7 @@ class RmsNorm(Backend[T]):
 
 
 class GroupNorm(Backend[T]):
-    """A set is one sample's ``C / groups`` neighbouring channels of ``(N, C, *spatial)``.
+    """Normalisation of each sample's ``C / groups`` neighbouring channels of ``(N, C, *spatial)``.
 
     ``weight`` and ``bias`` have an entry for each channel.
     """

@@ -1,9 +1,24 @@
+import pytest
+
+import nativenn
 from nativenn.traits._functions import FUNCTIONS
-from tests.ops.examples import NAMES
+from tests.ops.examples import NAMES, example, run
 from tests.ops.support import PAGE, START, fresh_page
 
 
-def test_support_table_is_current_on_reference_numpy_and_native():
+@pytest.mark.parametrize("name", ["reference", "numpy", "native"])
+def test_a_built_in_backend_has_every_operation_in_both_types(name):
+    backend, unsupported = nativenn.get_backend(name), []
+    for op in NAMES:
+        for dtype in ("float32", "float64"):
+            try:
+                run(backend, op, example(op, dtype))
+            except nativenn.Unsupported:
+                unsupported.append((op, dtype))
+    assert unsupported == []
+
+
+def test_the_table_of_hooks_is_current():
     stale = "docs/operations.md is stale: run `python -m tests.ops.support` to regenerate its table"
     assert PAGE.read_text() == fresh_page(), stale
 
