@@ -97,6 +97,22 @@ def test_an_adapted_model_exports(tmp_path):
     np.testing.assert_allclose(found, model.predict(X), **SAME_AS_TRANSFORMERS)
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_imported_graph_exports_with_its_adapters(tmp_path, is_nested):
+    pytest.importorskip("onnx")
+    from nativenn import onnx
+
+    first, second = tmp_path / "first.onnx", tmp_path / "second.onnx"
+    onnx.export(nn.Model([nn.Linear(8), nn.Tanh(), nn.Linear(3)], (5, 32)), first)
+    base = nn.Model([onnx.load_module(first)], (5, 32)) if is_nested else onnx.load(first)
+    model = moved(nn.lora(base, rank=2))
+    onnx.export(model, second)
+    np.testing.assert_allclose(
+        onnx.load(second).predict(X), model.predict(X), **SAME_AS_TRANSFORMERS
+    )
+    assert np.abs(model.predict(X) - base.predict(X)).max() > 0.01
+
+
 @pytest.mark.parametrize(("family", "weights"), [("gpt2", "float32"), ("llama", "int8")])
 def test_a_published_family_learns_and_generates(tmp_path, family, weights):
     tiny(tmp_path, family, "ForCausalLM")

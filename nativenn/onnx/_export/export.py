@@ -41,6 +41,8 @@ def export(
     metadata = _checked_metadata(metadata)
     _check_target(model, path)
     if model._inputs.declared:
+        if model._root.adapters():  # The file's own nodes are written, and they read no adapters.
+            model = nn.merge_lora(model)
         graph = model.layers._graph
         ranks = {port.name: len(port.shape or ()) for port in graph.description.inputs}
         description = _imported(model, graph, _free_axes(dynamic_axes, ranks))
