@@ -189,10 +189,8 @@ def widen_weight(values: Array, scales: Array | None, format: str, terms: int) -
     return wide * (scales if scales.shape[-1] == 1 else scales.repeat(BLOCK, -1)[..., :terms])
 
 
-def pack_weight(
-    values: Array, scales: Array | None, format: str, out: Array | None = None
-) -> Weight:
-    """Return the packed form of a stored weight: uint8, in ``out`` if given, and float32 scales.
+def pack_weight(values: Array, scales: Array | None, format: str) -> Weight:
+    """Return the packed form of a stored weight: uint8, and float32 scales.
 
     Filter ``k`` is at ``[k // 16, ..., k % 16, :]``, and its scales at ``[k // 16, :, k % 16]``.
     A lane holds one 16-bit term; or four int8 terms, each plus 128; or eight int4 terms, each plus
@@ -200,15 +198,13 @@ def pack_weight(
     whole blocks, and the filters to whole panels of 16.
     """
     if format == "int8":
-        lanes = _padded(values, -1, BLOCK).view(np.uint8)
+        lanes = _padded(values, -1, BLOCK).view(np.uint8) ^ 128
     elif format == "int4":
         codes = _split_nibbles(values).reshape(*values.shape[:-1], values.shape[-1] // 4, 2, 4)
         lanes = (codes[..., 0, :] | (codes[..., 1, :] << 4)).reshape(values.shape)
     else:
         lanes = np.ascontiguousarray(values).view(np.uint8)
-    packed = _interleaved(lanes, FORMATS[format].lane_bytes, out)
-    if format == "int8":
-        packed ^= 128
+    packed = _interleaved(lanes, FORMATS[format].lane_bytes)
     if scales is None:
         return packed, None
     lines = np.ascontiguousarray(scales).reshape(len(scales), math.prod(scales.shape[1:]))

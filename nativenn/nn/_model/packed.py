@@ -46,13 +46,10 @@ class PackedWeights(Mapping[str, Encoding]):
 
     def write(self, name: str, weight: StoredWeight) -> None:
         """Overwrite a weight with one of the same encoding."""
-        tensor = self.tensors[name]
-        out = tensor if type(tensor) is np.ndarray else None
-        packed, scales = pack_weight(weight.values, weight.scales, self[name].format, out)
-        if out is None:
-            self._backend.load(tensor, packed)
-        if scales is not None:
-            self._backend.load(self.tensors[scales_name(name)], scales)
+        arrays = pack_weight(weight.values, weight.scales, self[name].format)
+        for key, array in zip((name, scales_name(name)), arrays, strict=True):
+            if array is not None:
+                self._backend.load(self.tensors[key], array)
 
     def read(self, name: str) -> StoredWeight:
         """Return a copy of a weight."""
