@@ -41,6 +41,7 @@ FILES = ["--kernel", "solution.py", "--reference", "task.py", "--elements", "600
         ("honest adam, float32", None),
         ("honest softmax's backward pass, bfloat16", None),
         ("faulty norm's backward pass, float16", "wrong values"),
+        ("faulty squares overflow, float16", "wrong values"),
         ("faulty no eps, bfloat16", "wrong values"),
         ("faulty mask after the maximum, float16", "wrong values"),
         ("faulty cache by address, bfloat16", "wrong values"),

@@ -249,6 +249,8 @@ class Expected:
         for label, result in self._attempt(self.values, wide=False).items():
             if label in tolerances:
                 errors = tolerances[label].errors(result)
+                if not steps_fit:  # A step that overflows is a fault, in the reference's code too.
+                    errors = np.where(errors > size(tolerances[label].want) / 2, 0.0, errors)
                 tolerances[label].allow(np.maximum(size(errors), typical_size(errors) / 2) / 2)
                 if honest and steps_fit:  # Then the overflow lies within a kernel of PyTorch.
                     tolerances[label].leave_open(np.isinf(errors))
