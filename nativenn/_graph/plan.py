@@ -3,12 +3,12 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from nativenn._graph.invariants import InvariantWork
 from nativenn._graph.lower import Backend
 from nativenn._graph.memory import Memory
 from nativenn._graph.node import OUTPUT, READ, Graph
 from nativenn._graph.passes import optimise
 from nativenn._graph.passes.target import Target
-from nativenn._graph.steady import SteadyWork
 from nativenn._graph.trace import Port
 from nativenn._lengths import hashing_by_formula
 
@@ -32,11 +32,11 @@ class Plan:
     ) -> None:
         with hashing_by_formula():
             graph = graph if optimised else optimise(graph, Target(backend))
-            self.steady = SteadyWork(graph, weights)
-            self.memory = Memory(graph, repeatable, self.steady.kept)
+            self.invariant = InvariantWork(graph, weights)
+            self.memory = Memory(graph, repeatable, self.invariant.kept)
         self.interface = interface
         self.version: Callable[[], object] = lambda: True
-        """Returns the same object for as long as the weights of the steady work stay the same."""
+        """Returns the same object until a weight that the invariant work reads has changed."""
         self.conditions: list[Callable[[], bool]] = []
         """The plan is right only for as long as each of these holds."""
         self.opaque = any(node.op.effect and node.op not in (OUTPUT, READ) for node in graph)

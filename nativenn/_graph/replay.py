@@ -43,7 +43,7 @@ class Placement:
     """The caller's tensors for the external ports that have no finder, for the present run."""
     bound_to_borrowed: dict[Node, tuple[list[Any], list[BoundCall]]] = field(default_factory=dict)
     interruptions: int = 0
-    """How often steady work has been left half done, in results that replays may share."""
+    """How often invariant work has been left half done, in results that replays may share."""
 
 
 class Binder:
@@ -176,10 +176,10 @@ class Replay:
         else:
             self._bind_changes(backend, previous)
         self._stages = self._by_stage(skipped=())
-        self._steady = self.plan.steady.nodes
+        self._invariant = self.plan.invariant.nodes
         self._other_work: dict[int, list[BoundCall]] | None = None
         self._versions: dict[int, object] = {}
-        """For each stage that has done its steady work, the version of the weights at that time."""
+        """For each stage whose invariant work is done, the version of the weights that it read."""
         kept = (buffer.value for buffer in self.plan.memory.kept)
         self.kept_bytes = sum(evaluated(t.size, values) * t.dtype.itemsize for t in kept)
         self.ports: dict[str, dict[Any, Any]] = defaultdict(dict)
@@ -213,8 +213,8 @@ class Replay:
     def kernels(self) -> list[tuple[Node, list[BoundCall]]]:
         """Each node that does work on every run, with its calls."""
         steps = zip(self.placement.cached.schedule.steps, self._calls, strict=True)
-        steady = self.plan.steady.nodes
-        return [(step.node, calls) for step, calls in steps if calls and step.node not in steady]
+        skipped = self._invariant
+        return [(step.node, calls) for step, calls in steps if calls and step.node not in skipped]
 
     def evaluated(self, value: _Nested) -> _Nested:
         """Return a shape of the trace, or anything else with lengths, as it is in this replay."""
@@ -248,16 +248,16 @@ class Replay:
 
     def run(self, stage: int = 0) -> None:
         """Make the calls of a stage."""
-        if self._steady:
-            self._run_with_steady_work(stage)
+        if self._invariant:
+            self._run_with_invariant_work(stage)
             return
         for call in self._stages[stage]:
             call()
 
-    def _run_with_steady_work(self, stage: int) -> None:
+    def _run_with_invariant_work(self, stage: int) -> None:
         version = self.plan.version(), self.placement.interruptions
         if self._versions.get(stage) == version:
-            self._other_work = self._other_work or self._by_stage(skipped=self._steady)
+            self._other_work = self._other_work or self._by_stage(skipped=self._invariant)
             for call in self._other_work[stage]:
                 call()
             return

@@ -142,9 +142,9 @@ class Preparation:
         with hashing_by_formula():
             graph = self._with_prepared_inputs(optimise(graph, target), target)
         ports = (node.options["port"] for node in graph if node.op is INPUT)
-        steady = {port for port in ports if port in weights or port[0] == "prepared"}
-        plan = Plan(graph, store.backend, interface, optimised=True, weights=steady)
-        if plan.steady.reads_weights:
+        unchanging = {port for port in ports if port in weights or port[0] == "prepared"}
+        plan = Plan(graph, store.backend, interface, optimised=True, weights=unchanging)
+        if plan.invariant.reads_weights:
             plan.version = _Version(store, [name for _, name in weights])
         if assumptions.tests:
             assumptions.confirm(version)

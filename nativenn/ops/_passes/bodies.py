@@ -66,12 +66,12 @@ def _optimised(
     for body in bodies_of(node):
         ys = [t if y in needed else None for t, y in zip(body.ys, results, strict=True)]
         body, around = _with_producers(replace(body, ys=ys), node.inputs[start:], producers)
-        steady = {
+        invariant = {
             t: _reader(weight_only, around[t])
             for t in body.free
             if node.op is not cond_op or around[t] in weight_only
         }
-        body, moved = _rewritten(body, steady, target)
+        body, moved = _rewritten(body, invariant, target)
         for each in moved:
             # Two bodies may have had the same node, so its results are new values out here.
             copies = tuple(Tensor(t.shape, t.dtype) for t in each.outputs)
@@ -122,10 +122,12 @@ def _reader(weight_only: WeightOnly, t: Tensor) -> Reader:
     return None if read is None else lambda: read()[0]
 
 
-def _rewritten(body: Body, steady: dict[Tensor, Reader], target: Target) -> tuple[Body, list[Node]]:
-    """Apply the passes, and take out the nodes that depend only on the ``steady`` values."""
-    known = set(steady)
-    weights = {("free", i): steady[t] for i, t in enumerate(body.free) if t in known}
+def _rewritten(
+    body: Body, invariant: dict[Tensor, Reader], target: Target
+) -> tuple[Body, list[Node]]:
+    """Apply the passes, and take out the nodes that depend only on ``invariant`` values."""
+    known = set(invariant)
+    weights = {("free", i): invariant[t] for i, t in enumerate(body.free) if t in known}
     inner = replace(target, weights=weights, may_not_run=True)
     body = body.with_graph(optimise(body.graph(), inner))
     moved, kept = [], []

@@ -59,7 +59,7 @@ class Positions(nn.Module):
         return x + ops.cumsum(self.table[: x.shape[1]])
 
 
-def test_steady_work_follows_its_weights():
+def test_invariant_work_follows_its_weights():
     backend = Watched()
     model = nn.Model(Positions(), 9, dtype="float64", backend=backend)
 

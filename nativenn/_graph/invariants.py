@@ -1,6 +1,7 @@
-"""The work that depends on lengths and not on data, such as a mask or a resized table of positions.
+"""Invariant work: nodes that depend on lengths and not on data, such as those that make a mask.
 
-Its results stay with each bound shape, so it runs once there, and again if a weight in it changes.
+A replay keeps their results. So they run once for a shape, and again if a weight that they read
+changes.
 """
 
 from collections.abc import Collection
@@ -12,8 +13,8 @@ from nativenn._graph.trace import Port
 from nativenn._lengths import symbols_in
 
 
-class SteadyWork:
-    """Finds that work in a graph. ``weights`` are the inputs that seldom change."""
+class InvariantWork:
+    """The invariant nodes of a graph. ``weights`` are the inputs that seldom change."""
 
     def __init__(self, graph: Graph, weights: Collection[Port] = ()) -> None:
         self.nodes: set[Node] = set()
