@@ -92,12 +92,13 @@ def in_range(what: str, values: Tensor, length: int, owner: str, lowest: int = 0
     ``owner`` may have the fields ``{length}`` and ``{last}``, which are filled in if it is raised.
     """
     options = (what, length, owner, lowest)
-    return numpy(values, function=_checked, spec=Spec(values.shape, INT64), options=options)
+    return numpy(values, function=checked_indices, spec=Spec(values.shape, INT64), options=options)
 
 
-def _checked(
+def checked_indices(
     indices: NDArray[Any], what: str, length: int, owner: str, lowest: int
 ) -> NDArray[Any]:
+    """Return the indices as int64, counted from the front, or refuse one that is out of range."""
     wide = indices.astype(INT64, copy=False)
     if first_outside(wide, length) is None:
         return wide
@@ -183,11 +184,12 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
         raise ValueError(f"{op}: shapes {x.shape} and {indices.shape} need equally many axes")
     lines = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     spec = Spec(broadcast_shape(op, lines, indices.shape), INT64)
-    flat = numpy(indices, function=_flat_positions, spec=spec, options=(x.shape, axis))
+    flat = numpy(indices, function=flat_positions, spec=spec, options=(x.shape, axis))
     return take_op(x.reshape(x.size), flat, axis=0)
 
 
-def _flat_positions(indices: NDArray[Any], shape: Shape, axis: int) -> NDArray[Any]:
+def flat_positions(indices: NDArray[Any], shape: Shape, axis: int) -> NDArray[Any]:
+    """Turn indices along ``axis`` of ``shape`` into positions in the flattened tensor."""
     lines = np.indices((*shape[:axis], 1, *shape[axis + 1 :]), sparse=True)
     subscripts = (indices if i == axis else line for i, line in enumerate(lines))
     return np.asarray(sum(at * math.prod(shape[i + 1 :]) for i, at in enumerate(subscripts)))

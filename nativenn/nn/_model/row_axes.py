@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nativenn._graph.node import Node
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import operation
-from nativenn.ops._indexing import _checked, _flat_positions
+from nativenn.ops._indexing import checked_indices, flat_positions
 
 Labels = Sequence[Hashable]
 Labelling = tuple[Sequence[Labels], Sequence[Labels]]
@@ -57,7 +57,7 @@ def step_of(node: Node, producers: Mapping[Tensor, Node]) -> RowStep:
         return RowStep(node, node.inputs, settings, *_broadcasting(node), broadcasts=True)
     if name == "take":
         positions = producers[node.inputs[1]]
-        if positions.options.get("function") is _flat_positions:
+        if positions.options.get("function") is flat_positions:
             return _take_along_axis(node, positions, producers)
     if name in ("attention", "ragged_attention"):
         heads = settings["heads"]
@@ -71,7 +71,7 @@ def _is_elementwise(node: Node) -> bool:
     function = node.options["function"]
     if isinstance(function, np.ufunc):
         return function.signature is None
-    return function in (np.where, np.broadcast_to, _checked)
+    return function in (np.where, np.broadcast_to, checked_indices)
 
 
 def _take_along_axis(node: Node, positions: Node, producers: Mapping[Tensor, Node]) -> RowStep:

@@ -11,7 +11,7 @@ from nativenn._graph.trace import Primitive, current
 from nativenn._lengths.sameness import same, same_shape
 from nativenn.ops._arithmetic import add_op
 from nativenn.ops._base import numpy
-from nativenn.ops._indexing import _checked, take_grad, take_op
+from nativenn.ops._indexing import checked_indices, take_grad, take_op
 from nativenn.ops._movement import reshape_op, transpose_op
 from nativenn.ops._products import bias_grad, linear_op, matmul_op
 from nativenn.ops._table import padded
@@ -45,7 +45,7 @@ def _is_elementwise(node: Node) -> bool:
         return node.op.elementwise or node.op.name == "astype"
     function = node.options["function"]
     is_ufunc = isinstance(function, np.ufunc) and function.signature is None
-    return is_ufunc or function in (np.where, _checked)
+    return is_ufunc or function in (np.where, checked_indices)
 
 
 def stacked(node: Node, stacks: Mapping[Tensor, Tensor], steps: int) -> dict[Tensor, Tensor]:
