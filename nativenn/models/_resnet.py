@@ -6,7 +6,7 @@ from typing import Any
 from nativenn import nn
 from nativenn._arguments import Shape
 
-Body = Callable[[int, int], list[nn.Conv2d]]
+BlockConvolutions = Callable[[int, int], list[nn.Conv2d]]
 """Gives a block's convolutions, for its stage's width and its stride."""
 
 
@@ -36,7 +36,7 @@ def _bottleneck(width: int, stride: int) -> list[nn.Conv2d]:
     return [_conv(width, 1), _conv(width, 3, stride), _conv(4 * width, 1)]
 
 
-def _layers(body: Body, depths: Shape, num_classes: int) -> dict[str, Any]:
+def _layers(convolutions_for: BlockConvolutions, depths: Shape, num_classes: int) -> dict[str, Any]:
     channels = 64
     layers: dict[str, Any] = {
         "conv1": _conv(channels, 7, 2),
@@ -49,7 +49,7 @@ def _layers(body: Body, depths: Shape, num_classes: int) -> dict[str, Any]:
         layers[f"layer{stage + 1}"] = blocks
         for i in range(depth):
             stride = 2 if stage > 0 and i == 0 else 1
-            convolutions = body(64 * 2**stage, stride)
+            convolutions = convolutions_for(64 * 2**stage, stride)
             blocks |= {str(i): _block(convolutions, channels, stride), f"relu{i}": nn.ReLU()}
             channels = convolutions[-1].out_channels
     return layers | {"avgpool": nn.GlobalAvgPool(), "fc": nn.Linear(num_classes)}

@@ -36,8 +36,8 @@ class Embedder:
         files = Files("Embedder", module)
         architecture = str((module.config.get("architectures") or [""])[0])
         self._pool = Pooling(files, is_language_model=architecture.endswith("ForCausalLM"))
-        body = module.body if isinstance(module, WithHead) else module
-        self.dimension: int = body.width * len(self._pool.modes)
+        backbone = module.backbone if isinstance(module, WithHead) else module
+        self.dimension: int = backbone.width * len(self._pool.modes)
         """The length of a vector."""
 
         own, tokenizing = files.settings("sentence_bert_config.json"), files.tokenizer_settings()

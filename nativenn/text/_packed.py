@@ -52,14 +52,16 @@ def _plan(network: Network, shapes: Shapes) -> Plan:
         scope = Scope(Tracer(frozen=store.frozen), network.root)
         with scope.entered():
             top = stand_in(scope)
-            vectors = _states(top.body if isinstance(top, WithHead) else top, *inputs)
+            vectors = _states(top.backbone if isinstance(top, WithHead) else top, *inputs)
         return network.preparation.plan(trace.graph, Outputs.deliver(vectors))
 
 
-def _states(body: Any, ids: Tensor, place_of: Tensor, token_at: Tensor, lengths: Tensor) -> Any:
+def _states(backbone: Any, ids: Tensor, place_of: Tensor, token_at: Tensor, lengths: Tensor) -> Any:
     """``place_of`` has each token's flat index in the grid of texts. ``token_at`` undoes it."""
-    # A decoder's tokens see nothing after them, and so no padding.
-    attention = body.attention(None) if body.causal else partial(ops.attention, key_lengths=lengths)
+    if backbone.causal:  # A decoder's tokens see nothing after them, and so no padding.
+        attention = backbone.attention(None)
+    else:
+        attention = partial(ops.attention, key_lengths=lengths)
 
     def to_grid(x: Tensor) -> Tensor:
         return ops.take(x.transpose(0, 2, 1, 3)[0], token_at, 0).transpose(0, 2, 1, 3)
@@ -71,5 +73,5 @@ def _states(body: Any, ids: Tensor, place_of: Tensor, token_at: Tensor, lengths:
         heads = attention(to_grid(q), to_grid(k), to_grid(v), **options)
         return to_row(heads.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
 
-    positions = ops.broadcast_to(body.positions(ops.take(ids, token_at)), token_at.shape)
-    return body.states(ids[None], to_row(positions), attend)[0]
+    positions = ops.broadcast_to(backbone.positions(ops.take(ids, token_at)), token_at.shape)
+    return backbone.states(ids[None], to_row(positions), attend)[0]

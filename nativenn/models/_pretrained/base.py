@@ -94,7 +94,7 @@ def from_heads(x: Tensor) -> Tensor:
     return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * width)
 
 
-class Body(Pretrained):
+class Backbone(Pretrained):
     """A family's network without a head. It gives a vector for each token."""
 
     prefix: ClassVar[str]
@@ -144,8 +144,8 @@ def real_keys(attention_mask: Tensor | None) -> Tensor | None:
     return None if attention_mask is None else (attention_mask != 0)[:, None, None]
 
 
-class CausalBody(Body):
-    """A body whose tokens see only those before them."""
+class CausalBackbone(Backbone):
+    """A backbone whose tokens see only those before them."""
 
     causal = True
     table_name: ClassVar[str]

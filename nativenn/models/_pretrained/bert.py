@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nativenn import Tensor, nn, ops
-from nativenn.models._pretrained.base import Attend, Body, from_heads, real_keys, to_heads
+from nativenn.models._pretrained.base import Attend, Backbone, from_heads, real_keys, to_heads
 from nativenn.models._pretrained.config import ACTIVATIONS, Config
 from nativenn.nn._layers.base import built_in
 
@@ -46,7 +46,7 @@ class BertBlock(nn.Module):
 
 
 @built_in
-class BertModel(Body):
+class BertModel(Backbone):
     """Learned positions and types of tokens, and blocks that end each half with a layer norm."""
 
     prefix, causal = "bert", False
@@ -139,7 +139,7 @@ class DistilBertBlock(nn.Module):
 
 
 @built_in
-class DistilBertModel(Body):
+class DistilBertModel(Backbone):
     """BERT without types of tokens and without a pooler."""
 
     prefix, causal = "distilbert", False

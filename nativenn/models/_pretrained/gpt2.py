@@ -1,7 +1,7 @@
 """GPT-2."""
 
 from nativenn import Tensor, nn, ops
-from nativenn.models._pretrained.base import Attend, CausalBody, from_heads, to_heads
+from nativenn.models._pretrained.base import Attend, CausalBackbone, from_heads, to_heads
 from nativenn.models._pretrained.config import ACTIVATIONS, Config
 from nativenn.nn._layers.base import built_in
 
@@ -40,7 +40,7 @@ class GPT2Block(nn.Module):
 
 
 @built_in
-class GPT2Model(CausalBody):
+class GPT2Model(CausalBackbone):
     """Learned positions, and blocks that start each branch with a layer norm."""
 
     prefix, table_name, ties_by_default = "transformer", "wte", True

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nativenn import Tensor, nn, ops
-from nativenn.models._pretrained.base import Body, CausalBody, Pretrained
+from nativenn.models._pretrained.base import Backbone, CausalBackbone, Pretrained
 from nativenn.models._pretrained.bert import BertModel, DistilBertModel, RobertaModel
 from nativenn.models._pretrained.config import Config
 from nativenn.models._pretrained.gpt2 import GPT2Model
@@ -11,7 +11,7 @@ from nativenn.models._pretrained.llama import LlamaModel
 from nativenn.nn._layers.base import built_in
 from nativenn.nn._layers.cache import Cache, positions
 
-FAMILIES: dict[str, type[Body]] = {
+FAMILIES: dict[str, type[Backbone]] = {
     "bert": BertModel,
     "roberta": RobertaModel,
     "xlm-roberta": RobertaModel,
@@ -23,8 +23,8 @@ FAMILIES: dict[str, type[Body]] = {
 }
 
 
-def family_of(settings: Config) -> type[Body]:
-    """Return the class of a model's body."""
+def family_of(settings: Config) -> type[Backbone]:
+    """Return the class of a model's backbone."""
     return FAMILIES[settings.choice("model_type", None, FAMILIES)]
 
 
@@ -35,18 +35,18 @@ def label_count(settings: Config) -> int:
 
 
 class WithHead(Pretrained):
-    """A body, under its family's prefix, and the layers that make ``logits`` of its vectors."""
+    """A backbone, under its family's prefix, and the layers that make ``logits`` of its vectors."""
 
-    def add_body(self, settings: Config, pooled: bool = False) -> Body:
-        """Make the body. BERT's has a pooler if it is ``pooled``."""
-        body = family_of(settings)(config=self.config | {"add_pooling_layer": pooled})
-        self.prefix = body.prefix
-        self.input_names, self.max_length = body.input_names, body.max_length
-        setattr(self, body.prefix, body)
-        return body
+    def add_backbone(self, settings: Config, pooled: bool = False) -> Backbone:
+        """Make the backbone. BERT's has a pooler if it is ``pooled``."""
+        backbone = family_of(settings)(config=self.config | {"add_pooling_layer": pooled})
+        self.prefix = backbone.prefix
+        self.input_names, self.max_length = backbone.input_names, backbone.max_length
+        setattr(self, backbone.prefix, backbone)
+        return backbone
 
     @property
-    def body(self) -> Any:
+    def backbone(self) -> Any:
         """The network below the head."""
         return getattr(self, self.prefix)
 
@@ -56,25 +56,25 @@ class CausalLM(WithHead):
     """Gives logits ``(N, T, vocabulary)`` for the token that follows each."""
 
     def set_up(self, settings: Config) -> None:
-        body = self.add_body(settings)
-        if not isinstance(body, CausalBody):
+        backbone = self.add_backbone(settings)
+        if not isinstance(backbone, CausalBackbone):
             raise ValueError(f"a {self.config['model_type']} model does not predict next tokens")
         self.vocab_size = settings.count("vocab_size")
-        is_tied = settings.flag("tie_word_embeddings", body.ties_by_default)
+        is_tied = settings.flag("tie_word_embeddings", backbone.ties_by_default)
         self.lm_head = None if is_tied else nn.Linear(self.vocab_size, bias=False)
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, *, cache: Cache | None = None
     ) -> dict[str, Tensor]:
         """With a ``cache``, the ids follow those that it holds, and only the last gets logits."""
-        body = self.body
+        backbone = self.backbone
         if cache is None:
-            x = body(input_ids, attention_mask)["last_hidden_state"]
+            x = backbone(input_ids, attention_mask)["last_hidden_state"]
         else:
-            attend = body.attention(None, cache)
-            x = body.states(input_ids, positions(input_ids, cache), attend)[:, -1:]
+            attend = backbone.attention(None, cache)
+            x = backbone.states(input_ids, positions(input_ids, cache), attend)[:, -1:]
         if self.lm_head is None:
-            return {"logits": ops.linear(x, getattr(body, body.table_name).weight)}
+            return {"logits": ops.linear(x, getattr(backbone, backbone.table_name).weight)}
         return {"logits": self.lm_head(x)}
 
 
@@ -83,15 +83,15 @@ class TokenClassifier(WithHead):
     """Gives logits ``(N, T, labels)``."""
 
     def set_up(self, settings: Config) -> None:
-        body = self.add_body(settings)
-        usual = settings.dropout("hidden_dropout", 0.1) if body.causal else body.dropout
+        backbone = self.add_backbone(settings)
+        usual = settings.dropout("hidden_dropout", 0.1) if backbone.causal else backbone.dropout
         self.dropout = settings.dropout("classifier_dropout", usual)
-        self.last = "score" if isinstance(body, LlamaModel) else "classifier"
+        self.last = "score" if isinstance(backbone, LlamaModel) else "classifier"
         bias = settings.flag("token_classification_bias", True)
         setattr(self, self.last, nn.Linear(label_count(settings), bias=bias))
 
     def forward(self, *args: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
-        x = self.body(*args, **inputs)["last_hidden_state"]
+        x = self.backbone(*args, **inputs)["last_hidden_state"]
         return {"logits": getattr(self, self.last)(ops.dropout(x, self.dropout))}
 
 
@@ -102,28 +102,29 @@ class SequenceClassifier(WithHead):
     classifier: Any
 
     def set_up(self, settings: Config) -> None:
-        body = self.add_body(settings, pooled=settings.get("model_type") == "bert")
-        hidden, last = nn.Linear(body.width), nn.Linear(label_count(settings), bias=not body.causal)
-        if body.causal:
+        backbone = self.add_backbone(settings, pooled=settings.get("model_type") == "bert")
+        hidden = nn.Linear(backbone.width)
+        last = nn.Linear(label_count(settings), bias=not backbone.causal)
+        if backbone.causal:
             self.score, self.padding_id = last, settings.padding_id()
-        elif isinstance(body, DistilBertModel):
+        elif isinstance(backbone, DistilBertModel):
             self.pre_classifier, self.classifier = hidden, last
             self.dropout = settings.dropout("seq_classif_dropout", 0.2)
         else:
-            self.dropout = settings.dropout("classifier_dropout", body.dropout)
-            is_roberta = isinstance(body, RobertaModel)
+            self.dropout = settings.dropout("classifier_dropout", backbone.dropout)
+            is_roberta = isinstance(backbone, RobertaModel)
             self.classifier = {"dense": hidden, "out_proj": last} if is_roberta else last
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **types: Tensor
     ) -> dict[str, Tensor]:
-        outputs = self.body(input_ids, attention_mask, **types)
+        outputs = self.backbone(input_ids, attention_mask, **types)
         x = outputs["last_hidden_state"]
-        if self.body.causal:
+        if self.backbone.causal:
             return {"logits": self.score(self._last_token(x, input_ids, attention_mask))}
-        if isinstance(self.body, DistilBertModel):
+        if isinstance(self.backbone, DistilBertModel):
             pooled, last = ops.relu(self.pre_classifier(x[:, 0])), self.classifier
-        elif isinstance(self.body, RobertaModel):
+        elif isinstance(self.backbone, RobertaModel):
             hidden, last = self.classifier.values()
             pooled = ops.tanh(hidden(ops.dropout(x[:, 0], self.dropout)))
         else:

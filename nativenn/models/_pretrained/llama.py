@@ -1,7 +1,7 @@
 """Llama, and Qwen2 and Qwen3, which add biases, sliding windows and norms of the heads."""
 
 from nativenn import Tensor, nn
-from nativenn.models._pretrained.base import Attend, CausalBody, from_heads, to_heads
+from nativenn.models._pretrained.base import Attend, CausalBackbone, from_heads, to_heads
 from nativenn.models._pretrained.config import ACTIVATIONS, Config
 from nativenn.models._pretrained.rope import Rope, rotated
 from nativenn.nn._layers.base import built_in
@@ -56,7 +56,7 @@ class LlamaBlock(nn.Module):
 
 
 @built_in
-class LlamaModel(CausalBody):
+class LlamaModel(CausalBackbone):
     """Blocks with rotary positions, grouped heads, a gated perceptron and RMS norms."""
 
     prefix, table_name, ties_by_default = "model", "embed_tokens", False

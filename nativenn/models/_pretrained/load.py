@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nativenn import nn
 from nativenn._arguments import choice, describe, integer, seed_of
 from nativenn._files import Path
-from nativenn.models._pretrained.base import CausalBody, packed_files
+from nativenn.models._pretrained.base import CausalBackbone, packed_files
 from nativenn.models._pretrained.config import Config
 from nativenn.models._pretrained.folder import Folder
 from nativenn.models._pretrained.heads import (
@@ -89,7 +89,7 @@ def from_pretrained(
         tensors = _Tensors(found, family.prefix)
         if head == "none":
             config["add_pooling_layer"] = "pooler.dense.weight" in tensors
-        if head == "next_token" and issubclass(family, CausalBody) and unfilled.lm_head is None:
+        if head == "next_token" and issubclass(family, CausalBackbone) and unfilled.lm_head is None:
             config["tie_word_embeddings"] = tensors.tie(f"{family.table_name}.weight")
         module = network(config=config, files=files)
         drawn = _new_head(module, tensors, seed) if is_new else {}
@@ -119,7 +119,7 @@ def _folders_head(config: dict[str, Any]) -> str | None:
 
 
 class _Tensors:
-    """A folder's tensors. Those of the body are found with or without their family's prefix."""
+    """A folder's tensors. Those of the backbone are found with or without their family's prefix."""
 
     def __init__(self, files: Mapping[str, TensorFile], prefix: str) -> None:
         self._files, self.prefix = files, f"{prefix}."
@@ -167,13 +167,13 @@ class _Tensors:
 
 
 def _new_head(module: WithHead, tensors: _Tensors, seed: int) -> dict[str, NDArray[Any]]:
-    """Draw the layers above the body, and BERT's pooler if the folder has none."""
+    """Draw the layers above the backbone, and BERT's pooler if the folder has none."""
     rng, drawn = np.random.default_rng(seed), {}
     for info in layer_tree(module).walk():
         is_lacking = ".pooler." in info.name and f"{info.name}.weight" not in tensors
         is_head = is_lacking or not info.name.startswith(tensors.prefix)
         if is_head and isinstance(info.layer, nn.Linear):
             outputs = info.layer.out_features
-            drawn[f"{info.name}.weight"] = rng.normal(0, 0.02, (outputs, module.body.width))
+            drawn[f"{info.name}.weight"] = rng.normal(0, 0.02, (outputs, module.backbone.width))
             drawn[f"{info.name}.bias"] = np.zeros(outputs)
     return drawn

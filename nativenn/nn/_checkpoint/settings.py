@@ -33,7 +33,7 @@ _PACKAGES = {
 }
 
 
-class Encoder:
+class LayerEncoder:
     """Writes layers as JSON values, and collects the arrays that modules were given."""
 
     def __init__(self) -> None:
@@ -151,8 +151,8 @@ def custom_classes(custom: Iterable[type[Part]]) -> dict[str, type[Part]]:
     return classes
 
 
-class Decoder:
-    """Undoes `Encoder`, with the classes of custom layers and modules by name."""
+class LayerDecoder:
+    """Undoes `LayerEncoder`, with the classes of custom layers and modules by name."""
 
     def __init__(self, file: Checkpoint, custom: dict[str, type[Part]]) -> None:
         self._file, self._custom = file, custom

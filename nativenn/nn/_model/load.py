@@ -9,7 +9,7 @@ from nativenn._arguments import choice, flag, integer, storage_type
 from nativenn._dispatch.registry import get_backend
 from nativenn._files import Path
 from nativenn.nn._checkpoint.file import Checkpoint, read
-from nativenn.nn._checkpoint.settings import Decoder, custom_classes
+from nativenn.nn._checkpoint.settings import LayerDecoder, custom_classes
 from nativenn.nn._layers.base import Part
 from nativenn.nn._model.inputs import Inputs
 from nativenn.nn._model.model import Model
@@ -45,7 +45,7 @@ def read_model(
 ) -> Model:
     """Return a checkpoint's model. Nothing is allocated until its tensors are known to fit."""
     saved = file.section("model")
-    layers = Decoder(file, classes).layers(saved["layers"])
+    layers = LayerDecoder(file, classes).layers(saved["layers"])
     model = Model.__new__(Model)
     seed = integer("model", "seed", saved["seed"], 0, 2**64 - 1)
     choice("model", "dtype", saved["dtype"], ("float32", "float64"))

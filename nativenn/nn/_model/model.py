@@ -19,7 +19,7 @@ from nativenn._graph.trace import ACTIVE
 from nativenn._graph.workspace import Workspaces
 from nativenn.nn._checkpoint import file
 from nativenn.nn._checkpoint.quantized import StoredWeight, describe_encodings
-from nativenn.nn._checkpoint.settings import Encoder
+from nativenn.nn._checkpoint.settings import LayerEncoder
 from nativenn.nn._layers.builtin import BuiltInLayer
 from nativenn.nn._layers.containers import LayerLike, Sequential, as_layer
 from nativenn.nn._layers.custom import Layer
@@ -334,7 +334,7 @@ class Model:
         metadata: Mapping[str, Any] | None,
     ) -> None:
         """Save the model beside other sections and tensors."""
-        encoder = Encoder()
+        encoder = LayerEncoder()
         saved = self._describe(encoder.encode(self._root.layer), self._inputs.encode())
         tensors = self._store.plain_arrays() | encoder.arrays | tensors
         file.save(path, {"model": saved, **sections}, tensors, metadata, self._store.packed.read)
