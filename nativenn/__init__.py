@@ -22,7 +22,7 @@ __all__ = [
     "value_and_grad",
 ]
 
-# These load on first use, which keeps ``import nativenn`` nearly as quick as ``import numpy``.
+# These load on first use, which keeps ``import nativenn`` quick.
 _SUBPACKAGES = (
     "bench",
     "check",

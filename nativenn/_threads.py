@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from contextvars import ContextVar
 
-from nativenn._arguments import integer
 from nativenn._cpus import allowed_cores, quotas, usable_cpus
 
 MAX_THREADS = 1024
@@ -23,6 +22,9 @@ def set_num_threads(count: int) -> None:
 
     NumPy's BLAS and OpenMP libraries keep their own counts.
     """
+    # `import nativenn` loads this module, and need not wait for the checks and what they import.
+    from nativenn._arguments import integer
+
     global _count, _chosen, limit
     _count = integer("set_num_threads", "count", count, 1, MAX_THREADS)
     _chosen = True
