@@ -56,6 +56,8 @@ class Run:
         self._free_counts = Counter[int]()
         self._counted = len(self._trace.graph)
         self._known: dict[Tensor, NDArray[Any]] = {}
+        self._from_inputs: set[Tensor] = set()
+        """Values that a search has traced back to an input, so that later ones stop there."""
         self.recipes: dict[Tensor, Callable[[], Any]] = {}
         """For a tensor of a few integers, what computes it again from `known` operands."""
         self._made: dict[object, dict[Tensor, Any]] = {}
@@ -85,7 +87,7 @@ class Run:
 
     def constant(self, value: Any) -> NDArray[Any] | None:
         """Return a value as an array, if it depends on no input, weight or free length."""
-        if type(value) is LengthArray or self._follows_from(value, _varies):
+        if type(value) is LengthArray or self._follows_from(value, Node.depends_on_lengths):
             return None
         return self._computed(value)  # type: ignore[no-any-return]
 
@@ -94,18 +96,28 @@ class Run:
 
         The lengths that a tensor follows from are fixed.
         """
-        return None if self._follows_from(value, _is_input) else self._computed(value)
+        return None if self._follows_from(value, _has_lengths_from_values) else self._computed(value)
 
     def _follows_from(self, value: Any, test: Callable[[Node], bool]) -> bool:
-        """Say whether a value comes of a node that passes the test."""
-        waiting, seen = [value] if type(value) is Tensor else [], set[Node]()
+        """Say whether a value depends on an input, a `read`, or a node that passes the test."""
+        if type(value) is not Tensor:
+            return False
+        waiting = [value]
+        reached_from: dict[Tensor, Tensor] = {}
         while waiting:
-            node = self._trace.producers[waiting.pop()]
-            if node not in seen:
-                if test(node):
-                    return True
-                seen.add(node)
-                waiting += [t for t in node.reads() if t not in self._known]
+            t = waiting.pop()
+            node = self._trace.producers[t]
+            if t in self._from_inputs or node.op in (INPUT, READ):
+                while t in reached_from:
+                    t = reached_from[t]
+                    self._from_inputs.add(t)
+                return True
+            if test(node):
+                return True
+            for operand in node.reads():
+                if operand not in self._known and operand not in reached_from:
+                    reached_from[operand] = t
+                    waiting.append(operand)
         return False
 
     def _computed(self, value: Any) -> Any:
@@ -210,12 +222,8 @@ def _entries(array: NDArray[Any]) -> Measured:
     return Measured((array.astype(int) if array.dtype == bool else array).reshape(-1).tolist())
 
 
-def _is_input(node: Node) -> bool:
-    return node.op in (INPUT, READ) or comes_from_values(node.options)
-
-
-def _varies(node: Node) -> bool:
-    return node.op in (INPUT, READ) or node.depends_on_lengths()
+def _has_lengths_from_values(node: Node) -> bool:
+    return comes_from_values(node.options)
 
 
 RUN: ContextVar[Run] = ContextVar("run")
