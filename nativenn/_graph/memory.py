@@ -103,7 +103,8 @@ class Memory:
     def _share_equal_sizes(self) -> None:
         """Reuse the buffer of that size which was freed last.
 
-        It is likely in cache, and since threads split equal tensors alike, in the right core's.
+        That one is likely to be cached. Threads split equal tensors alike, so each core finds its
+        own part in its cache.
         """
         free: dict[Hashable, list[Buffer]] = defaultdict(list)
         ending: dict[int, list[Buffer]] = defaultdict(list)

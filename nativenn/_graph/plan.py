@@ -16,9 +16,9 @@ from nativenn._lengths import hashing_by_formula
 class Plan:
     """A graph after the passes, with its memory planned. It serves every thread.
 
-    ``interface`` tells whoever traced it how its ports stand for their inputs and outputs. If the
-    stages after the first are ``repeatable``, they leave what the first made as it is. The
-    inputs ``weights`` seldom change.
+    ``interface`` is the caller's own record of which ports hold its inputs and outputs. If the
+    later stages must be ``repeatable``, they never overwrite a value of the first. ``weights`` are
+    the inputs that seldom change.
     """
 
     def __init__(

@@ -22,7 +22,7 @@ from nativenn._graph.watching import watching
 from nativenn._lengths import LengthScope, hashing_by_formula, require_scope
 
 MAX_BYTES = 32 * 2**20
-"""What the plans may take together, with their constants. The few that were used last all stay."""
+"""The memory for all plans and their constants. The `_ALWAYS_KEPT` latest stay even past it."""
 _ALWAYS_KEPT = 4
 _BYTES_PER_NODE = 1500
 # Plans share a constant of this size if its values are equal. A smaller one is not worth a search.
@@ -79,7 +79,7 @@ class _Family(Family[CachedPlan]):
     refused_by: str | None = None
     """The line that failed on a `Length`, if one did. Every shape is then traced by itself."""
     earlier: Found = MappingProxyType({})
-    """The lengths from values that its latest traces were told."""
+    """The lengths that runs had read from values when its latest plans were traced."""
 
 
 class PlanCache:
@@ -164,7 +164,7 @@ class PlanCache:
                 plan = self._partial_plan(reader.guessing)
         if watchlist.captures:
             plan.conditions.append(lambda: not watchlist.has_changed())
-        # The plan would take another trace's length for the one of its own at that place.
+        # Lengths are evaluated by number, so one of another trace would get a wrong value.
         require_scope(lengths, plan.interface)
         for node in plan.memory.graph:
             if node.op is not CONSTANT:
@@ -200,7 +200,7 @@ class PlanCache:
         for age, cached in enumerate(reversed(list(self._by_last_use))):
             new = set(cached.constants.values()) - counted
             counted |= new
-            # Any other constant is there twice: as an array, and as the backend's tensor.
+            # A constant that is not shared is stored twice: as an array, and as a backend's tensor.
             total += sum(each.array.nbytes * (1 if each.is_shared else 2) for each in new)
             total += _BYTES_PER_NODE * (len(cached.plan.memory.graph) + 10)
             if total > MAX_BYTES and age >= _ALWAYS_KEPT:

@@ -43,7 +43,7 @@ class Placement:
     """The caller's tensors for the external ports that have no finder, for the present run."""
     bound_to_borrowed: dict[Node, tuple[list[Any], list[BoundCall]]] = field(default_factory=dict)
     interruptions: int = 0
-    """How often invariant work has been left half done, in results that replays may share."""
+    """How often invariant work was interrupted. Replays share its results, so all redo it."""
 
 
 class Binder:
@@ -114,8 +114,9 @@ class Binder:
     def _bind_templates(
         self, templates: list[CallTemplate], needed: tuple[int, ...]
     ) -> list[BoundCall]:
-        """Only the tensors that `find` keeps stay in their slots."""
-        slots, operands, passing = self.slots, self._schedule.operands, []
+        """Fill the ``needed`` slots, and bind calls to them. Only what `find` kept stays there."""
+        slots, operands = self.slots, self._schedule.operands
+        temporary = []
         try:
             for i in needed:
                 if slots[i] is not None:
@@ -128,15 +129,15 @@ class Binder:
                 else:
                     value = evaluated(operand, self.values)
                 if slots[i] is None:
-                    passing.append(i)
+                    temporary.append(i)
                     slots[i] = value
             return [bind(*pick(slots)) for bind, pick in templates]
         finally:
-            for i in passing:
+            for i in temporary:
                 slots[i] = None
 
     def _run_on_borrowed(self, step: Step, ports: Sequence[Port]) -> None:
-        """The step is bound anew if one of these ports has another tensor than last time."""
+        """Run a step, and bind it again first if one of these ports has a new tensor."""
         placement = self.placement
         tensors = [placement.borrowed[port] for port in ports]
         known = placement.bound_to_borrowed.get(step.node)
@@ -227,9 +228,9 @@ class Replay:
             self.borrowed[group, name] = allocate(self._backend, spec)
 
     def feed(self, group: str, arrays: Sequence[NDArray[np.generic]]) -> None:
-        """Copy arrays of this replay's shapes to the numbered inputs of a group that are read.
+        """Copy arrays, which have this replay's shapes, to the numbered inputs of a group.
 
-        An external input borrows its array.
+        An external input borrows its array instead. An input that nothing reads is skipped.
         """
         for number, tensor in self.ports[group].items():
             self._load(tensor, arrays[number])
@@ -239,7 +240,7 @@ class Replay:
             self.borrowed[group, number] = self._backend.asarray(x if is_plain else x.copy())
 
     def complete(self) -> None:
-        """Make sure that there is an interface. Only a plan that reads lengths may lack one."""
+        """Do nothing. A `ResumingReplay` runs here until its plan has an interface."""
 
     def release(self) -> None:
         """Let go of the borrowed tensors."""

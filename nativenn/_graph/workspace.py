@@ -20,7 +20,7 @@ MAX_UNSHARED = 8
 MAX_IDLE_BYTES = 256 * 2**20
 """An arena above this size is let go when another shape comes."""
 
-# The bound calls of all replays, and what they keep. One that is dropped needs no new trace.
+# The limit for all replays' calls and kept results. A dropped replay is bound again, not traced.
 _MAX_BOUND_BYTES = 8 * 2**20
 _BYTES_PER_BOUND_STEP, _BYTES_PER_STEP, _BYTES_PER_REPLAY = 700, 40, 4000
 
@@ -34,7 +34,7 @@ class Workspace:
 
     def __init__(self, backend: Backend, finders: Finders, plans: PlanCache | None = None) -> None:
         self._backend = backend
-        # Any plan may call a model. The name of each of that one's ports is what finds its tensor.
+        # A called model's tensors are ports, each named by the function that returns its tensor.
         self._finders = {"called": lambda find: find(), **finders}
         self._plans = plans or PlanCache(backend)
         self._replays: dict[tuple[Hashable, Shapes], Replay] = {}
@@ -58,8 +58,8 @@ class Workspace:
     ) -> Replay:
         """Return a new replay. If no plan for ``key`` serves these shapes, ``make`` traces one.
 
-        It gets the shapes with lengths in them, as `PlanCache.find` says. If the plan reads lengths
-        from values, the replay serves one call, and `get` never has it.
+        ``make`` gets the shapes with lengths in them, as `PlanCache.find` says. If the plan reads
+        lengths from values, the replay serves one call, and `get` never returns it.
         """
         cached, values = self._plans.find(key, shapes, make, batched, {})
         if cached.lengths.readings:

@@ -181,7 +181,7 @@ class Generator:
         top_p: float | None,
         repetition_penalty: float | None,
     ) -> dict[str, Any]:
-        """Fill in the folder's values. It is greedy unless it or the caller asks for sampling."""
+        """Fill in the folder's values. Unless it or the caller asks to sample, choose greedily."""
 
         def chosen(value: Any, name: str, usual: Any) -> Any:
             return self._defaults.get(name, usual) if value is None else value

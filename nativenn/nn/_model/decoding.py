@@ -25,7 +25,7 @@ SPARE = 128
 
 
 class _Tensors:
-    """The keys and values of a cache, for ``capacity`` tokens. A trace tells their heads."""
+    """The keys and values of a cache, for ``capacity`` tokens. The first trace declares them."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -64,7 +64,7 @@ class _CacheWorkspace(ModelWorkspace):
 class CachedSequence:
     """The tokens that a decoder has read last. One caller uses it at a time.
 
-    ``_ids`` never lists a token whose keys and values are not whole, so any call may be cut off.
+    ``_ids`` lists a token only once its keys and values are stored, so an interrupt does no harm.
     """
 
     def __init__(self, network: Network, max_length: int) -> None:
@@ -77,14 +77,14 @@ class CachedSequence:
         self._weights_were_held = False
 
     def begin(self) -> None:
-        """Forget the tokens if a user may have written to a weight since the last such call."""
+        """Start a text. Forget the last one if a user held a weight, and so may have changed it."""
         store = self._store
         if self._weights_were_held:
             self._ids = []
         self._weights_were_held = store.exposed and any(map(store.loans.is_held, store.names))
 
     def logits(self, ids: list[int]) -> NDArray[Any]:
-        """Return the logits of the token after ``ids``. Only those not read before are computed."""
+        """Return the logits of the token after ``ids``. A cached prefix is not computed again."""
         if self._version is not self._store.version:
             self._ids = []
             self._version = self._store.version

@@ -80,7 +80,7 @@ def _one_array(loss: BuiltInLoss, y: Batch) -> Array:
 
 
 class Objective:
-    """What a plan that ends in a custom loss knows of it. ``targets`` has their traced shapes.
+    """How a plan gets the targets of a custom loss. ``targets`` has their traced shapes.
 
     The plan's key has the loss's ``id``, which no other object can get while this holds the loss.
     """
@@ -99,7 +99,7 @@ class Objective:
         return y, list(y.values()) if isinstance(y, dict) else [y], samples, samples
 
     def trace_targets(self) -> Any:
-        """Add those inputs to the current trace, and return them as the loss takes them."""
+        """Add the ``target`` inputs to the current trace, and return them as the loss takes them."""
         if self._structure is None and is_no_targets(self._targets[0]):
             return None
         tensors = [
@@ -110,7 +110,7 @@ class Objective:
 
 
 class _BuiltInObjective(Objective):
-    """The same for a built-in loss, which checks and weighs each batch's targets."""
+    """How a plan gets the targets of a built-in loss, which checks and weighs each batch's."""
 
     loss: BuiltInLoss
 

@@ -153,7 +153,7 @@ class Stepper:
             return f"The search for its cause failed: {error!r}"
 
     def _run_passes(self, loss: Loss, batch: AnyBatch) -> BatchResult:
-        """Run the forward and the backward pass on this rank's samples, unless none counts."""
+        """Run the forward and the backward pass on this rank's samples, if any has a weight."""
         model = self.model
         # A raw batch is checked here, so that the other ranks learn of its errors.
         checked = _checked(batch)
@@ -219,7 +219,7 @@ class Stepper:
     def _update(
         self, optimizer: Optimizer, gradients: LiveGradients, divisor: float, weight: float
     ) -> bool:
-        """Check, clip and apply the gradients, unless they weigh nothing. Say whether it did."""
+        """Check, clip and apply the gradients. Return false if their batches had no weight."""
         accumulator = self.accumulator
         weight += accumulator.weight
         if not weight:

@@ -201,7 +201,7 @@ class Trainer:
         return {name: list(values) for name, values in self.history.items()}
 
     def _targets(self, op: str, x: Any, y: Any) -> Any:
-        """Return ``y``, or what stands for it if the loss may do without. A stream has ``None``."""
+        """Return ``y``, or empty targets if the loss needs none. For a stream, it stays ``None``."""
         if y is None and isinstance(self.loss, FunctionLoss) and holds_samples(x):
             return no_targets(op, x)
         return y
@@ -219,13 +219,14 @@ class Trainer:
         return data.x.ahead(data.epoch(size, seed, self._ranks)), math.ceil(data.count / size)
 
     def _train(self, batches: Iterable[AnyBatch], bar: Progress) -> dict[str, float]:
-        """Return the mean loss of an epoch and its parts. No batch is left to wait."""
-        stepper, total, weights, seen = self._stepper, 0.0, 0.0, 0
+        """Return an epoch's mean loss and its parts. Accumulated gradients are applied last."""
+        stepper = self._stepper
+        total, weights, seen = 0.0, 0.0, 0
         parts = stepper.parts = PartSums() if isinstance(self.loss, FunctionLoss) else None
         try:
             for batch in batches:
                 loss, divisor, weight, samples = stepper.step(
-                    self.loss, self.optimizer, batch, True
+                    self.loss, self.optimizer, batch, in_fit=True
                 )
                 if not samples:
                     break
@@ -235,7 +236,7 @@ class Trainer:
                 seen += samples
                 bar.advance(total, weights)
             if stepper.accumulator.count:
-                stepper.step(self.loss, self.optimizer, EMPTY_BATCH, True, flush=True)
+                stepper.step(self.loss, self.optimizer, EMPTY_BATCH, in_fit=True, flush=True)
         finally:
             stepper.accumulator.clear()
             stepper.parts = None

@@ -96,7 +96,9 @@ class Run:
 
         The lengths that a tensor follows from are fixed.
         """
-        return None if self._follows_from(value, _has_lengths_from_values) else self._computed(value)
+        return (
+            None if self._follows_from(value, _has_lengths_from_values) else self._computed(value)
+        )
 
     def _follows_from(self, value: Any, test: Callable[[Node], bool]) -> bool:
         """Say whether a value depends on an input, a `read`, or a node that passes the test."""

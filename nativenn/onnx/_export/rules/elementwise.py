@@ -19,7 +19,7 @@ def _work_type(b: Builder) -> np.dtype[Any]:
     return b.result.dtype if b.result.dtype.kind == "f" else INT64
 
 
-def _plain(op: str, b: Builder, *operands: Any, trait_op: str = "", **attributes: Any) -> str:
+def _plain(op: str, b: Builder, *operands: Any, **attributes: Any) -> str:
     work = _work_type(b)
     return b.cast(b(op, *(b.typed(x, work) for x in operands), **attributes), work, b.result.dtype)
 
