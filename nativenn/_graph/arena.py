@@ -25,7 +25,7 @@ class ArenaLayout:
         self,
         buffers: Sequence[Buffer],
         sizes: Sequence[int],
-        values: Sequence[Any] = (),
+        values: Sequence[float] = (),
         outgrown: "ArenaLayout | None" = None,
     ) -> None:
         """``values`` are those of the lengths in ``sizes``. All that ``outgrown`` took will fit."""
@@ -43,7 +43,7 @@ class ArenaLayout:
         self._place(buffers)
         self.bytes: int = sum(size * dtype.itemsize for dtype, size in self.sizes.items())
 
-    def fits(self, values: Sequence[Any]) -> bool:
+    def fits(self, values: Sequence[float]) -> bool:
         """Say whether every buffer has room at these values of the lengths."""
         return all(evaluated(size, values) <= capacity for size, capacity in self._limits)
 

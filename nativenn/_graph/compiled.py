@@ -49,7 +49,7 @@ class Runner:
         self._backend = backend
         self._idle = Workspaces(backend, partial(Workspace, backend, {}))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Runner, (self._backend,)
 
     def run(

@@ -30,7 +30,7 @@ class FreeShapes:
             for i, shape in enumerate(shapes)
         )
 
-    def values_for(self, shapes: Shapes) -> list[Any] | None:
+    def values_for(self, shapes: Shapes) -> list[float] | None:
         """Return the values of its lengths for other shapes, if the trace serves them."""
         values = self.lengths.evaluate([shapes[i][axis] for i, axis in self._free])
         return values if values is not None and evaluated(self.shapes, values) == shapes else None
@@ -50,7 +50,7 @@ class Family(Generic[_Member]):
         self.members: dict[_Member, FreeShapes] = {}
         """It is replaced and never changed, since another thread may be searching it."""
 
-    def serving(self, shapes: Shapes) -> Iterator[tuple[_Member, list[Any]]]:
+    def serving(self, shapes: Shapes) -> Iterator[tuple[_Member, list[float]]]:
         """Yield the members for these shapes, with their lengths' values, from the latest on."""
         for member, traced in reversed(self.members.items()):
             values = traced.values_for(shapes)

@@ -19,14 +19,22 @@ from numpy.typing import NDArray
 from nativenn._arguments import Shape
 from nativenn._dispatch.kernel_call import BoundCall, Cell, KernelCall
 from nativenn._graph.bodies import Body
-from nativenn._graph.lower import Backend, allocate, bound_calls, calls_of, copier, upload
+from nativenn._graph.lower import (
+    Backend,
+    BackendTensor,
+    allocate,
+    bound_calls,
+    calls_of,
+    copier,
+    upload,
+)
 from nativenn._graph.memory import Buffer
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Node
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import Port
 from nativenn._lengths import evaluated
 
-Lengths = Sequence[tuple[int, Any]]
+Lengths = Sequence[tuple[int, float]]
 """The number of each `Length` in a body, with its value."""
 
 
@@ -47,13 +55,13 @@ class BoundBody:
         self,
         backend: Backend,
         body: Body,
-        ports: Mapping[Port, Any],
+        ports: Mapping[Port, BackendTensor],
         scratch: Sequence[Any],
         lengths: Lengths,
     ) -> None:
         self._backend, self._memory, self._ports = backend, body.memory, ports
         self._varying = body.nodes_with_lengths
-        self._values = cast("Sequence[Any]", dict(lengths))  # `evaluated` only indexes them.
+        self._values = cast("Sequence[float]", dict(lengths))  # `evaluated` only indexes them.
         self._whole = dict(zip(body.memory.scratch, scratch, strict=False))
         self._views: dict[tuple[Buffer, Any], Any] = {}
         self.kernels: list[tuple[Node, list[BoundCall]]] = []

@@ -55,7 +55,7 @@ class CachedPlan:
         """The lines of the user's code that fixed a free length."""
         self.is_dropped = False
 
-    def accepts(self, values: Sequence[Any], found: Found) -> bool:
+    def accepts(self, values: Sequence[float], found: Found) -> bool:
         """Say whether its conditions hold for as many of its readings as have been made."""
         values = list(values)
         for reading in self.lengths.readings:
@@ -102,7 +102,7 @@ class PlanCache:
         make: Callable[[Shapes], Plan],
         batched: bool,
         found: Found,
-    ) -> tuple[CachedPlan, Sequence[Any]]:
+    ) -> tuple[CachedPlan, Sequence[float]]:
         """Return a plan for these shapes, and the values that its lengths have for them.
 
         ``make`` gets the shapes with a `Length` for each axis that has been seen to differ, and if

@@ -21,14 +21,14 @@ from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import ACTIVE, Trace, current, operation
 from nativenn._lengths import LengthScope, present
 
-Found = Mapping[Hashable, Sequence[Any]]
+Found = Mapping[Hashable, Sequence[float]]
 """The numbers that a run has read so far, by the keys of the readings."""
 
 
 class Measured(NamedTuple):
     """What the function of a `READ` node returns."""
 
-    numbers: Sequence[Any]
+    numbers: Sequence[float]
     """They become lengths, so they are Python's integers or floats."""
     result: Any = None
     """Anything else that it has computed, for `unpack`."""
@@ -49,7 +49,7 @@ class Reader:
         """Say whether this is the trace that it was made for."""
         return trace.outer is self._outer
 
-    def lengths(self, name: str, guesses: Sequence[Any], signed: bool) -> list[Any]:
+    def lengths(self, name: str, guesses: Sequence[float], signed: bool) -> list[Any]:
         """Return the lengths of the current trace's next reading.
 
         What an earlier run or the last step of a loop has read there is a better guess.
@@ -95,7 +95,7 @@ def read(
     name: str,
     measure: Callable[..., Measured],
     inputs: Sequence[Tensor],
-    guesses: Sequence[Any],
+    guesses: Sequence[float],
     options: tuple[Any, ...] = (),
     signed: bool = False,
 ) -> tuple[list[Any], Tensor]:

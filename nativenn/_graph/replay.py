@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from nativenn._dispatch.kernel_call import BoundCall
 from nativenn._graph.arena import ArenaLayout
-from nativenn._graph.lower import Backend, allocate, copier, lower
+from nativenn._graph.lower import Backend, BackendTensor, allocate, copier, lower
 from nativenn._graph.memory import Buffer
 from nativenn._graph.node import INPUT, OUTPUT, Node
 from nativenn._graph.plan_cache import CachedPlan
@@ -25,7 +25,7 @@ from nativenn._lengths import evaluated, evaluated_shape
 LARGE = 2**14
 """From this many elements, binding a node to the caller's tensor costs less than copying that."""
 
-Finders = Mapping[str, Callable[[Any], Any]]
+Finders = Mapping[str, Callable[[Any], BackendTensor]]
 """For each group of external ports whose tensors stay the same, the function that finds them."""
 
 _Nested = TypeVar("_Nested")
@@ -39,7 +39,7 @@ class Placement:
     layout: ArenaLayout
     arena: Mapping[np.dtype[Any], Any]
     finders: Finders
-    borrowed: dict[Port, Any] = field(default_factory=dict)
+    borrowed: dict[Port, BackendTensor] = field(default_factory=dict)
     """The caller's tensors for the external ports that have no finder, for the present run."""
     bound_to_borrowed: dict[Node, tuple[list[Any], list[BoundCall]]] = field(default_factory=dict)
     interruptions: int = 0
@@ -50,7 +50,7 @@ class Binder:
     """Gives the backend's tensor for each view, and each step's calls, at one set of lengths."""
 
     def __init__(
-        self, backend: Backend, placement: Placement, values: Sequence[Any], slots: list[Any]
+        self, backend: Backend, placement: Placement, values: Sequence[float], slots: list[Any]
     ) -> None:
         self._backend, self.placement, self.values = backend, placement, values
         self._schedule = placement.cached.schedule
@@ -92,7 +92,7 @@ class Binder:
         ports = [port for port in step.ports if port[0] not in finders] if step.ports else ()
         return [partial(self._run_on_borrowed, step, ports)] if ports else self._bind(step)
 
-    def _at(self, port: Port) -> Any:
+    def _at(self, port: Port) -> BackendTensor:
         finder = self.placement.finders.get(port[0])
         return self.placement.borrowed[port] if finder is None else finder(port[1])
 
@@ -158,14 +158,14 @@ class Replay:
         self,
         backend: Backend,
         placement: Placement,
-        values: Sequence[Any],
+        values: Sequence[float],
         previous: "Replay | None" = None,
     ) -> None:
         self.placement, self._values = placement, values
         self.plan, self.borrowed = placement.cached.plan, placement.borrowed
         self.interface = self.plan.interface
         self._backend, self._load = backend, backend._load
-        self.to_numpy: Callable[[Any], NDArray[Any]] = backend._to_numpy
+        self.to_numpy: Callable[[BackendTensor], NDArray[Any]] = backend._to_numpy
 
         schedule = placement.cached.schedule
         self._external = schedule.external
@@ -214,7 +214,7 @@ class Replay:
     def kernels(self) -> list[tuple[Node, list[BoundCall]]]:
         """Each node that does work on every run, with its calls."""
         steps = zip(self.placement.cached.schedule.steps, self._calls, strict=True)
-        skipped = self._invariant
+        skipped = self.plan.invariant.nodes
         return [(step.node, calls) for step, calls in steps if calls and step.node not in skipped]
 
     def evaluated(self, value: _Nested) -> _Nested:

@@ -1,7 +1,6 @@
 """One call of a function that reads lengths from values, which may take several plans."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,7 @@ from nativenn._graph.reading import Found
 from nativenn._graph.replay import Finders, Replay
 from nativenn._graph.segments import Arenas, SegmentedPlan
 
-Chosen = tuple[CachedPlan, Sequence[Any]]
+Chosen = tuple[CachedPlan, Sequence[float]]
 
 # A plan is chosen by what the last one read, so only numbers that keep changing can fail it.
 _MAX_VAIN_ATTEMPTS = 8
@@ -82,7 +81,7 @@ class ResumingReplay(Replay):
     def _attempt_while(self, is_needed: Callable[[], bool]) -> None:
         assert self._rerun is not None
         choose, save_state = self._rerun
-        found: dict[Hashable, Sequence[Any]] = {}
+        found: dict[Hashable, Sequence[float]] = {}
         vain_attempts = 0
         while is_needed():
             restore, known = save_state() if self.plan.opaque else None, len(found)

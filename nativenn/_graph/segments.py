@@ -76,7 +76,7 @@ class _Segment:
     buffers: list[Buffer] = field(default_factory=list)
     views: list[View] = field(default_factory=list)
     ports: list[OwnPort] = field(default_factory=list)
-    numbers: Sequence[Any] = ()
+    numbers: Sequence[float] = ()
     """The free axes, or the numbers of the reading before it, that it was last bound for."""
     stages: dict[int, list[BoundCall]] = field(default_factory=dict)
     """Its calls. The last segment also has those of the later stages."""
@@ -108,13 +108,13 @@ class SegmentedPlan:
         for port in schedule.own_ports:
             segments[lengths.readings_before(port.view.symbols)].ports.append(port)
 
-    def start(self, arenas: Arenas, values: Sequence[Any]) -> list[Any]:
+    def start(self, arenas: Arenas, values: Sequence[float]) -> list[Any]:
         """Bind the first segment. Return the lengths' values, which a run goes on to fill in."""
         self.binder.values = self._values = list(values)
         self._bind_segment(arenas, 0, values[: len(self._lengths.axes)], first_bit=1)
         return self._values
 
-    def run_first_stage(self, arenas: Arenas, found: dict[Hashable, Sequence[Any]]) -> bool:
+    def run_first_stage(self, arenas: Arenas, found: dict[Hashable, Sequence[float]]) -> bool:
         """Run, and note the readings in ``found``. Return false once one breaks a condition."""
         for number, reading in enumerate(self._lengths.readings):
             for call in self._segments[number].stages[0]:
@@ -137,7 +137,7 @@ class SegmentedPlan:
         return self._schedule.steps[self._segments[number].steps[-1]].node
 
     def _bind_segment(
-        self, arenas: Arenas, number: int, numbers: Sequence[Any], first_bit: int
+        self, arenas: Arenas, number: int, numbers: Sequence[float], first_bit: int
     ) -> None:
         segment, steps, binder = self._segments[number], self._schedule.steps, self.binder
         for i, (new, old) in enumerate(zip(numbers, segment.numbers, strict=False)):

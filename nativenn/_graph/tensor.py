@@ -177,7 +177,7 @@ class Tensor:
             "ops.where(condition, a, b) or ops.cond, and & | ~ for and, or and not"
         )
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
             f"np.asarray(t): {_NO_VALUES}, so NumPy cannot read it; use the functions of "
             "nativenn.ops, such as ops.stack, or return the tensor to get an array"
@@ -186,5 +186,5 @@ class Tensor:
     def __float__(self) -> NoReturn:
         raise TypeError(f"float(t): {_NO_VALUES}; use nativenn.ops, or return the tensor")
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+    def __setitem__(self, index: object, value: object) -> NoReturn:
         raise TypeError("a Tensor cannot be changed; make a new one with ops.where or ops.concat")

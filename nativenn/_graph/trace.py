@@ -57,7 +57,7 @@ class Trace:
         """Whether convolutions may use Winograd's method, which rounds more than the direct sum."""
         self.scope: Any = None
         """The layer or module that is running, if the trace is a model's."""
-        self.planner: Callable[[Graph, Any], Any] | None = None
+        self.planner: Callable[[Graph, object], Any] | None = None
         """Makes a plan of a graph and an interface, if the graph has a model's weights."""
         self.depth = 0
         """How many bodies of loops and branches are being traced, one within the other."""

@@ -94,7 +94,7 @@ class Workspace:
         """Return a function that undoes what a user's Python in a plan changes from now on."""
         return lambda: None
 
-    def _placement(self, cached: CachedPlan, values: Sequence[Any]) -> Placement:
+    def _placement(self, cached: CachedPlan, values: Sequence[float]) -> Placement:
         latest = self._latest.get(cached)
         outgrown = latest.placement.layout if latest is not None and self._has_arena else None
         if latest is not None and outgrown is not None:

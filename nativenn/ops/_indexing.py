@@ -226,7 +226,7 @@ def index(x: Tensor, key: Any) -> Tensor:
     return result.transpose([*own, *(i for i in range(result.ndim) if i not in own)])
 
 
-def _is_mask(entry: Any) -> bool:
+def _is_mask(entry: object) -> bool:
     if isinstance(entry, (list, tuple)):
         entry = present_array("index", entry)
     return isinstance(entry, bool) or getattr(entry, "dtype", None) == np.dtype(bool)
@@ -254,7 +254,7 @@ def _with_mask_as_indices(
     return joined, (*before, indices, *after)
 
 
-def _is_integer(entry: Any) -> bool:
+def _is_integer(entry: object) -> bool:
     return isinstance(entry, numbers.Integral) and not isinstance(entry, bool)
 
 

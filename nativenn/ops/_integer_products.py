@@ -43,9 +43,9 @@ def kept(make: Callable[..., _Made], constant: Array, *settings: Any) -> _Made:
     return result
 
 
-def _fingerprint(setting: Any) -> Hashable:
+def _fingerprint(setting: object) -> Hashable:
     if not isinstance(setting, np.ndarray):
-        return setting  # type: ignore[no-any-return]
+        return setting
     return setting.shape, setting.dtype, hashlib.sha1(setting.tobytes()).digest()
 
 

@@ -99,7 +99,7 @@ class Objective:
         return y, list(y.values()) if isinstance(y, dict) else [y], samples, samples
 
     def trace_targets(self) -> Any:
-        """Add the ``target`` inputs to the current trace, and return them as the loss takes them."""
+        """Add the ``target`` inputs to the trace, and return them as the loss takes them."""
         if self._structure is None and is_no_targets(self._targets[0]):
             return None
         tensors = [

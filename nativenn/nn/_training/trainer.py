@@ -201,7 +201,7 @@ class Trainer:
         return {name: list(values) for name, values in self.history.items()}
 
     def _targets(self, op: str, x: Any, y: Any) -> Any:
-        """Return ``y``, or empty targets if the loss needs none. For a stream, it stays ``None``."""
+        """Return ``y``, or empty targets if the loss needs none. A stream keeps ``None``."""
         if y is None and isinstance(self.loss, FunctionLoss) and holds_samples(x):
             return no_targets(op, x)
         return y

@@ -12,7 +12,7 @@ from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import ACTIVE, current
 from nativenn._graph.trees import flatten, leaves_like, unflatten
 from nativenn._graph.watching import watch
-from nativenn.ops._base import BOOL, public, tensor
+from nativenn.ops._base import BOOL, Operand, public, tensor
 from nativenn.ops._control.hoisting import loop_over, loop_while
 from nativenn.ops._control.nodes import (
     StepFunction,
@@ -86,7 +86,7 @@ class _Tree:
         return _outline(unflatten(self._structure, self._leaves))
 
 
-def _outline(tree: Any) -> str:
+def _outline(tree: object) -> str:
     leaves, structure = flatten(tree)
     words = [None if leaf is None else ... for leaf in leaves]
     return repr(unflatten(structure, words)).replace("Ellipsis", "tensor")
@@ -98,7 +98,7 @@ def _require_functions(op: str, **functions: object) -> None:
             raise TypeError(f"{op}: {name} must be a function, not {describe(f)}")
 
 
-def _truth(op: str, what: str, value: Any) -> Tensor:
+def _truth(op: str, what: str, value: Operand) -> Tensor:
     t = tensor(op, value)
     if t.dtype != BOOL or t.size != 1:
         raise TypeError(

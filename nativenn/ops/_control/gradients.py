@@ -10,6 +10,7 @@ from typing import Any
 
 from nativenn._graph.bodies import Body, body_options, cut_out, parameter, reopen
 from nativenn._graph.gradients import downstream, gradients
+from nativenn._graph.loops import Lengths
 from nativenn._graph.node import CONSTANT, Gradients, Node
 from nativenn._graph.tensor import PYTHON, Tensor
 from nativenn._graph.trace import current
@@ -50,7 +51,7 @@ def _cond_gradients(
     *free: Tensor,
     bodies: Sequence[Body],
     wanted: Sequence[bool],
-    lengths: Any,
+    lengths: Lengths,
 ) -> Gradients:
     node = current().producers[y[0]]
     sources = [t for t, is_wanted in zip(free, wanted[1:], strict=True) if is_wanted]

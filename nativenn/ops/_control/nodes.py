@@ -7,7 +7,7 @@ from typing import Any
 
 from nativenn._dispatch.kernel_call import Cell
 from nativenn._graph.bodies import Body, body_options, cut_out, parameter
-from nativenn._graph.loops import Branches, Loop
+from nativenn._graph.loops import Branches, Lengths, Loop
 from nativenn._graph.lower import Backend
 from nativenn._graph.node import Calls, Node
 from nativenn._graph.tensor import PYTHON, Shaped, Spec, Tensor
@@ -18,7 +18,7 @@ STEP = Spec((), PYTHON)
 
 
 @operation(several=True, selective=True)
-def cond_op(*inputs: Tensor, bodies: Sequence[Body], lengths: Any) -> list[Shaped]:
+def cond_op(*inputs: Tensor, bodies: Sequence[Body], lengths: Lengths) -> list[Shaped]:
     """The inputs are a boolean and the free values. Either body may leave a result unwritten."""
     pairs = zip(bodies[0].ys, bodies[1].ys, strict=True)
     return [a for pair in pairs for a in [t for t in pair if t is not None][:1]]
