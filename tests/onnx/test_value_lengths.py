@@ -3,8 +3,12 @@
 import numpy as np
 import pytest
 
-from nativenn import nn, ops
+from nativenn import get_backend, nn, ops
+from nativenn._graph.node import Node
+from nativenn._graph.tensor import Spec
+from nativenn._graph.trace import tracing
 from nativenn.onnx import InferenceSession, export, load
+from nativenn.onnx._operators.context import Run
 from tests.bounds import assert_exact
 from tests.onnx.support import (
     assert_alike,
@@ -239,3 +243,15 @@ def test_an_export_is_right_for_any_count(f, tmp_path):
 def test_an_export_that_fixes_a_count_or_branches_on_it_is_refused(f, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         export(nn.Model(Applying(f), 3), tmp_path / "model.onnx")
+
+
+def test_asking_about_each_value_of_a_chain_takes_linear_work(monkeypatch):
+    visited, count = [], 200
+    monkeypatch.setattr(Node, "depends_on_lengths", lambda node: visited.append(node))
+    dtype = np.dtype("float32")
+    with tracing(dtype, get_backend("numpy")) as trace:
+        run, x = Run(dtype, 2, 2), trace.input(("x", 0), Spec((2,), dtype))
+        for _ in range(count):
+            x = ops.tanh(x)
+            assert run.constant(ops.relu(x)) is None
+    assert count <= len(visited) <= 2 * count
