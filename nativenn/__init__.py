@@ -1,8 +1,8 @@
 """A small, fast neural-network library for CPUs, on NumPy arrays."""
 
-import importlib
 from typing import TYPE_CHECKING
 
+from nativenn._lazy import lazy_names
 from nativenn._threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -37,6 +37,7 @@ _SUBPACKAGES = (
     "traits",
 )
 _LAZY_NAMES = {
+    **{name: name for name in _SUBPACKAGES},
     "Chain": "_dispatch.chain",
     "Tensor": "ops._transforms",
     "Length": "_lengths",
@@ -57,15 +58,4 @@ if TYPE_CHECKING:
     from nativenn.ops._transforms import compile, grad, value_and_grad
     from nativenn.traits import Unsupported
 else:
-
-    def __getattr__(name: str) -> object:
-        if name in _SUBPACKAGES:
-            return importlib.import_module(f"{__name__}.{name}")
-        if name not in _LAZY_NAMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}")
-        globals()[name] = getattr(module, name)
-        return globals()[name]
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+    __getattr__, __dir__ = lazy_names(__name__, _LAZY_NAMES)

@@ -1,5 +1,8 @@
 """Layers, modules, models, losses, training and checkpoints, on any backend."""
 
+from typing import TYPE_CHECKING
+
+from nativenn._lazy import lazy_names
 from nativenn.nn._checkpoint.file import read_metadata
 from nativenn.nn._layers.activation import (
     ELU,
@@ -58,19 +61,30 @@ from nativenn.nn._model.load import load
 from nativenn.nn._model.lora import lora, merge_lora
 from nativenn.nn._model.model import Model
 from nativenn.nn._model.quantize import quantize
-from nativenn.nn._training.losses import (
-    BCEWithLogitsLoss,
-    CrossEntropyLoss,
-    CTCLoss,
-    HuberLoss,
-    L1Loss,
-    MseLoss,
-    loss,
-)
-from nativenn.nn._training.step import NonFiniteLoss
-from nativenn.nn._training.trainer import Trainer
 
-MSELoss = MseLoss
+# A process that only predicts needs none of these, and so they load on first use.
+_LOSSES = "BCEWithLogitsLoss CrossEntropyLoss CTCLoss HuberLoss L1Loss MSELoss MseLoss loss"
+_LAZY_NAMES = {
+    **dict.fromkeys(_LOSSES.split(), "_training.losses"),
+    "NonFiniteLoss": "_training.step",
+    "Trainer": "_training.trainer",
+}
+
+if TYPE_CHECKING:
+    from nativenn.nn._training.losses import (
+        BCEWithLogitsLoss,
+        CrossEntropyLoss,
+        CTCLoss,
+        HuberLoss,
+        L1Loss,
+        MSELoss,
+        MseLoss,
+        loss,
+    )
+    from nativenn.nn._training.step import NonFiniteLoss
+    from nativenn.nn._training.trainer import Trainer
+else:
+    __getattr__, __dir__ = lazy_names(__name__, _LAZY_NAMES)
 
 __all__ = [
     "ELU",

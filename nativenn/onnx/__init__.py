@@ -3,8 +3,10 @@
 This module can take the place of the module ``onnxruntime``.
 """
 
+from typing import TYPE_CHECKING
+
+from nativenn._lazy import lazy_names
 from nativenn.onnx import capi as capi
-from nativenn.onnx._export.export import export
 from nativenn.onnx._loading import load, load_module
 from nativenn.onnx._options import (
     ExecutionMode,
@@ -26,6 +28,11 @@ from nativenn.onnx._runtime import (
 )
 from nativenn.onnx._session import InferenceSession, ModelMetadata, NodeArg
 from nativenn.onnx._values import IOBinding, OrtValue
+
+if TYPE_CHECKING:
+    from nativenn.onnx._export.export import export
+else:
+    __getattr__, __dir__ = lazy_names(__name__, {"export": "_export.export"})
 
 __version__ = RUNTIME_VERSION
 

@@ -1,6 +1,5 @@
 """Where the time of a pass goes."""
 
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -164,7 +163,7 @@ class _Timed:
         if not (self._runs and self._calls):
             return []
         inner = [row for kernel in self._inner() for row in kernel.rows(replay)]
-        seconds = max(statistics.median(self._seconds) - sum(row.seconds for row in inner), 0)
+        seconds = max(float(np.median(self._seconds)) - sum(row.seconds for row in inner), 0)
         row = _row(self._backend, _at_present_lengths(self.node, replay), self._calls, seconds)
         if self._bodies:
             return [replace(row, inputs=(), outputs=(), bytes=0), *inner]

@@ -10,6 +10,8 @@ from nativenn.nn._training.losses.ctc import CTCLoss
 from nativenn.nn._training.losses.elementwise import BCEWithLogitsLoss, HuberLoss, L1Loss, MseLoss
 from nativenn.nn._training.losses.traced import Loss, loss
 
+MSELoss = MseLoss  # PyTorch's spelling
+
 __all__ = [
     "LOSSES",
     "BCEWithLogitsLoss",
@@ -19,6 +21,7 @@ __all__ = [
     "HuberLoss",
     "L1Loss",
     "Loss",
+    "MSELoss",
     "MseLoss",
     "loss",
 ]
