@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nativenn.check import check_kernel
+from nativenn.check import KernelCase, check_kernel
 from nativenn.cli import main
 
 torch = pytest.importorskip("torch")
@@ -66,6 +66,13 @@ def test_an_axis_stops_growing_before_the_scores_of_a_fused_reference_are_huge(m
         return torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
 
     assert check_kernel(attention, attention, (torch.linspace(-1, 1, 20),)).longest == 259
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_stored_scores_that_nearly_tie_may_round_apart(seed):
+    example = (torch.rand(2, 64, 32, generator=torch.Generator().manual_seed(0)).half(),) * 3
+    case = KernelCase([(2, 259, 8)] * 3, "raised", only=(0,), seed=seed)
+    assert check_kernel(tuning.eager_attention, tuning.attention, example, case=case).ok
 
 
 @pytest.fixture

@@ -105,6 +105,21 @@ class Grid:
         return np.asarray(np.maximum(rounded, 0.0) * np.sign(values))
 
 
+class Noise(Grid):
+    """Moves each value by itself, about as far as a grid does.
+
+    A grid seldom parts two values that lie close together, and a kernel's finer one does so more
+    often. Scores that nearly tie then get other weights.
+    """
+
+    def __init__(self, precision: Precision, unit: float, rng: np.random.Generator) -> None:
+        super().__init__(precision, unit, rng)
+        self._rng = rng
+
+    def _round(self, values: Array) -> Array:
+        return np.asarray(values * (1 + self._step * self._rng.uniform(-0.75, 0.75, values.size)))
+
+
 def typical_size(values: Array) -> float:
     """Return a magnitude that nine in ten of the finite elements other than zero stay below."""
     sizes = size(values.reshape(-1)[:: values.size // 8192 | 1])

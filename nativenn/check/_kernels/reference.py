@@ -14,7 +14,14 @@ from nativenn._arguments import describe
 from nativenn._graph.trees import flatten
 from nativenn.check._cases._operation import Outputs
 from nativenn.check._judging.rounding import Array, size
-from nativenn.check._judging.tolerance import PRECISIONS, Grid, Tolerance, settle, typical_size
+from nativenn.check._judging.tolerance import (
+    PRECISIONS,
+    Grid,
+    Noise,
+    Tolerance,
+    settle,
+    typical_size,
+)
 from nativenn.check._kernels.case import KernelCase
 from nativenn.check._kernels.example import Example
 from nativenn.check._kernels.library import Steps, Tensor
@@ -233,6 +240,9 @@ class Expected:
         while True:
             yield
             self._probe(tolerances, Grid(rounding, unit, rng))
+            if rounding.low:
+                noisy = Steps(Noise(rounding, unit, rng))
+                _add_probe(floats, self._attempt(self.values, steps=noisy))
             # A grid keeps ties, but a sort and a gradient may break them in any way.
             untied = {k: t for k, t in tolerances.items() if steps.sorts or k.startswith(GRADIENT)}
             if untied:
