@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from nativenn import datasets, nn
-from nativenn.cli._pixels import AS_IS, Prepared
+from nativenn.cli._pixels import AS_IS, PreparedImages
 from tests.bounds import PRINTED, assert_exact, assert_within
 from tests.cli.helpers import TINY, table
 from tests.datasets.files import write_classes
@@ -100,7 +100,7 @@ def test_names_from_a_file_as_windows_saves_it(cli, pics):
 
 def test_flips_and_crops_keep_the_pixels_and_resume_exactly(cli, pics):
     ramp = np.tile(np.arange(16.0), (200, 1, 16, 1))
-    rows = Prepared(ramp, 1, AS_IS, (0, 0))[np.arange(200)][:, 0, 0]
+    rows = PreparedImages(ramp, 1, AS_IS, (0, 0))[np.arange(200)][:, 0, 0]
     assert {(row[0], row[-1]) for row in rows} == {
         ends[::way] for ends in [(0, 13), (0, 14), (0, 15), (1, 15), (2, 15)] for way in (1, -1)
     }

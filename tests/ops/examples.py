@@ -187,7 +187,6 @@ def _fewer_bits(op, rng, dtype, n, c):
 
     is_conv = "conv" in op
     x, y = (t(n, 4, 5, c), (n, 2, 3, 20)) if is_conv else (t(n, 5, c), (n, 5, 20))
-    x[..., :1] = 127 / 128
     values = rng.integers(1, 8, (20, 3, 3, c) if is_conv else (20, c)).astype("int8")
     scales = np.float32(2.0 ** rng.integers(-5, -2, 20))
     options = {"bias": t(20), "residual": t(*y), **CLIP}
@@ -197,6 +196,9 @@ def _fewer_bits(op, rng, dtype, n, c):
         weight = {"w": w, "offsets": offsets, "scales": scales.astype(dtype), "signed": False}
         options |= {"kernel_size": 3} if is_conv else {}
         return {"x": x, "quantizer": np.array([1 / 64, 100], dtype), **weight, **options}
+    # With 126 / 128 as the peak of all terms and pairs of terms, the inputs' scale is 1 / 128.
+    x = np.trunc(x * 64) / 128
+    x[..., :1], x[..., 1:2] = 126 / 128, 0
     w, scales = pack_weight(values, scales[:, None], "int8")
     weight = {"w": w, "scales": scales.astype(dtype), "format": "int8"}
     if op == "quantized_take":

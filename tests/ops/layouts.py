@@ -10,11 +10,11 @@ def strided(t):
 
 
 def backwards(t):
-    return np.flip(np.flip(t).copy())
+    return np.flip(np.flip(t).copy()) if t.ndim else t
 
 
 def broadcast(t):
-    return np.broadcast_to(t[..., :1], t.shape)
+    return np.broadcast_to(t[..., :1] if t.ndim else t, t.shape)
 
 
 def read_only(t):

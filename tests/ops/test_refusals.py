@@ -82,7 +82,7 @@ def test_tensor_of_another_shape_is_never_broadcast(backend, op):
     """Only the entries of ``inputs`` are, and then not beyond the shape of ``out``."""
     args = with_out(op)
     for name, t in tensors(args).items():
-        others = [np.stack([t, t]), t.ravel()[:1].reshape(())]
+        others = [np.stack([t, t]), t.ravel()[:1].reshape(()) if t.ndim else t[None]]
         for wrong in [np.ones((2, 1, 1, 1))] if name.startswith("inputs") else others:
             assert_refused(backend, op, replaced(args, name, wrong), ValueError)
 

@@ -97,7 +97,8 @@ def near_misses(arguments):
     """Yield calls that differ from this one in a single respect."""
     found = tensors(arguments)
     for label, t in found.items():
-        others = [t.astype("f2"), t.astype(t.dtype.newbyteorder()), t[None], t[:1], t.tolist()]
+        others = [t.astype("f2"), t.astype(t.dtype.newbyteorder()), t[None], t.tolist()]
+        others += [t[:1]] if t.ndim else []
         others += [layout(t) for layout in LAYOUTS.values()]
         others += [np.ma.masked_array(t), None, *found.values(), *(u[...] for u in found.values())]
         if t.dtype.kind == "i":

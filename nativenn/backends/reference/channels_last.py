@@ -41,7 +41,7 @@ class ChannelsLast(Winograd[Array]):
         residual: Array | None,
         clip: Clip,
         window: Window,
-        groups: int = 1,
+        groups: int,
     ) -> None:
         if w.ndim == 5:
             w = channels_first(w).reshape(len(w) * LANES, *w.shape[1:4])[: out.shape[3]]
@@ -56,18 +56,37 @@ class ChannelsLast(Winograd[Array]):
         w: Array,
         residual: Array | None,
         window: Window,
-        groups: int = 1,
+        groups: int,
     ) -> None:
         dx = np.empty(out.shape)
         input_gradient(channels_first(dx), channels_first(dy), w, window, groups)
         finish(out, dx, residual, NO_CLIP)
 
     def _conv2d_nhwc_backward_filter(
-        self, out: Array, x: Array, dy: Array, window: Window, groups: int = 1
+        self, out: Array, x: Array, dy: Array, window: Window, groups: int
     ) -> None:
         filter_gradient(out, channels_first(x), channels_first(dy), window, groups)
 
-    # Winograd's hooks have no argument for the groups.
-    _winograd_conv2d = _conv2d_nhwc
-    _winograd_conv2d_backward_input = _conv2d_nhwc_backward_input
-    _winograd_conv2d_backward_filter = _conv2d_nhwc_backward_filter
+    # These call this class's own hooks, so that a subclass's override changes one operation.
+
+    def _winograd_conv2d(
+        self,
+        out: Array,
+        x: Array,
+        w: Array,
+        bias: Array | None,
+        residual: Array | None,
+        clip: Clip,
+        window: Window,
+    ) -> None:
+        ChannelsLast._conv2d_nhwc(self, out, x, w, bias, residual, clip, window, 1)
+
+    def _winograd_conv2d_backward_input(
+        self, out: Array, dy: Array, w: Array, residual: Array | None, window: Window
+    ) -> None:
+        ChannelsLast._conv2d_nhwc_backward_input(self, out, dy, w, residual, window, 1)
+
+    def _winograd_conv2d_backward_filter(
+        self, out: Array, x: Array, dy: Array, window: Window
+    ) -> None:
+        ChannelsLast._conv2d_nhwc_backward_filter(self, out, x, dy, window, 1)

@@ -35,7 +35,7 @@ class ChannelsLast(Winograd[Tensor]):
         residual: Tensor | None,
         clip: Clip,
         window: Window,
-        groups: int = 1,
+        groups: int,
     ) -> None:
         plain = w if w.ndim == 4 else _first(w).flatten(0, 1)[: out.shape[3]]
         y = torch.empty_like(out) if out is residual else out
@@ -49,21 +49,40 @@ class ChannelsLast(Winograd[Tensor]):
         w: Tensor,
         residual: Tensor | None,
         window: Window,
-        groups: int = 1,
+        groups: int,
     ) -> None:
         dx = torch.empty_like(out) if out is residual else out
         input_gradient(_first(dx), _first(dy), w, window, groups)
         finish(out, dx, residual, NO_CLIP)
 
     def _conv2d_nhwc_backward_filter(
-        self, out: Tensor, x: Tensor, dy: Tensor, window: Window, groups: int = 1
+        self, out: Tensor, x: Tensor, dy: Tensor, window: Window, groups: int
     ) -> None:
         filter_gradient(out, _first(x), _first(dy), window, groups)
 
-    # Winograd's hooks have no argument for the groups.
-    _winograd_conv2d = _conv2d_nhwc
-    _winograd_conv2d_backward_input = _conv2d_nhwc_backward_input
-    _winograd_conv2d_backward_filter = _conv2d_nhwc_backward_filter
+    # These call this class's own hooks, so that a subclass's override changes one operation.
+
+    def _winograd_conv2d(
+        self,
+        out: Tensor,
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        clip: Clip,
+        window: Window,
+    ) -> None:
+        ChannelsLast._conv2d_nhwc(self, out, x, w, bias, residual, clip, window, 1)
+
+    def _winograd_conv2d_backward_input(
+        self, out: Tensor, dy: Tensor, w: Tensor, residual: Tensor | None, window: Window
+    ) -> None:
+        ChannelsLast._conv2d_nhwc_backward_input(self, out, dy, w, residual, window, 1)
+
+    def _winograd_conv2d_backward_filter(
+        self, out: Tensor, x: Tensor, dy: Tensor, window: Window
+    ) -> None:
+        ChannelsLast._conv2d_nhwc_backward_filter(self, out, x, dy, window, 1)
 
 
 def _first(t: Tensor) -> Tensor:
