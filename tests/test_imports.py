@@ -144,3 +144,10 @@ def test_importing_the_package_loads_no_backend_and_hooks_no_import():
     assert not {"threadpoolctl", "nativenn.backends", "nativenn.traits"} & set(
         loaded.stdout.split()
     )
+
+
+def test_running_onnx_files_needs_no_layers_training_or_export():
+    code = "import sys; from nativenn import nn, onnx; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    lazy = {"nativenn.nn._layers.norm", "nativenn.nn._training", "nativenn.onnx._export"}
+    assert not lazy & set(loaded)

@@ -4,73 +4,65 @@ from typing import TYPE_CHECKING
 
 from nativenn._lazy import lazy_names
 from nativenn.nn._checkpoint.file import read_metadata
-from nativenn.nn._layers.activation import (
-    ELU,
-    GELU,
-    Dropout,
-    Hardsigmoid,
-    Hardswish,
-    LeakyReLU,
-    LogSoftmax,
-    ReLU,
-    ReLU6,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softplus,
-    Tanh,
-)
-from nativenn.nn._layers.attention import MultiheadAttention
-from nativenn.nn._layers.containers import Concat, Residual, Sequential
 from nativenn.nn._layers.context import Context, InitContext
-from nativenn.nn._layers.conv import (
-    Conv1d,
-    Conv2d,
-    Conv3d,
-    ConvTranspose1d,
-    ConvTranspose2d,
-    ConvTranspose3d,
-)
 from nativenn.nn._layers.custom import Layer
-from nativenn.nn._layers.embedding import Embedding
-from nativenn.nn._layers.linear import Linear
 from nativenn.nn._layers.module import Buffer, Module, Parameter
-from nativenn.nn._layers.norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
-from nativenn.nn._layers.pool import (
-    AdaptiveAvgPool2d,
-    AvgPool1d,
-    AvgPool2d,
-    AvgPool3d,
-    GlobalAvgPool,
-    MaxPool1d,
-    MaxPool2d,
-    MaxPool3d,
-)
-from nativenn.nn._layers.recurrent import GRU, LSTM
-from nativenn.nn._layers.shape import (
-    Flatten,
-    Identity,
-    Interpolate,
-    Reshape,
-    Transpose,
-    ZeroPadding2d,
-)
-from nativenn.nn._layers.transformer import TransformerDecoderLayer, TransformerEncoderLayer
 from nativenn.nn._model.inputs import Input
 from nativenn.nn._model.load import load
 from nativenn.nn._model.lora import lora, merge_lora
 from nativenn.nn._model.model import Model
 from nativenn.nn._model.quantize import quantize
 
-# A process that only predicts needs none of these, and so they load on first use.
-_LOSSES = "BCEWithLogitsLoss CrossEntropyLoss CTCLoss HuberLoss L1Loss MSELoss MseLoss loss"
-_LAZY_NAMES = {
-    **dict.fromkeys(_LOSSES.split(), "_training.losses"),
-    "NonFiniteLoss": "_training.step",
-    "Trainer": "_training.trainer",
-}
-
 if TYPE_CHECKING:
+    from nativenn.nn._layers.activation import (
+        ELU,
+        GELU,
+        Dropout,
+        Hardsigmoid,
+        Hardswish,
+        LeakyReLU,
+        LogSoftmax,
+        ReLU,
+        ReLU6,
+        Sigmoid,
+        SiLU,
+        Softmax,
+        Softplus,
+        Tanh,
+    )
+    from nativenn.nn._layers.attention import MultiheadAttention
+    from nativenn.nn._layers.containers import Concat, Residual, Sequential
+    from nativenn.nn._layers.conv import (
+        Conv1d,
+        Conv2d,
+        Conv3d,
+        ConvTranspose1d,
+        ConvTranspose2d,
+        ConvTranspose3d,
+    )
+    from nativenn.nn._layers.embedding import Embedding
+    from nativenn.nn._layers.linear import Linear
+    from nativenn.nn._layers.norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+    from nativenn.nn._layers.pool import (
+        AdaptiveAvgPool2d,
+        AvgPool1d,
+        AvgPool2d,
+        AvgPool3d,
+        GlobalAvgPool,
+        MaxPool1d,
+        MaxPool2d,
+        MaxPool3d,
+    )
+    from nativenn.nn._layers.recurrent import GRU, LSTM
+    from nativenn.nn._layers.shape import (
+        Flatten,
+        Identity,
+        Interpolate,
+        Reshape,
+        Transpose,
+        ZeroPadding2d,
+    )
+    from nativenn.nn._layers.transformer import TransformerDecoderLayer, TransformerEncoderLayer
     from nativenn.nn._training.losses import (
         BCEWithLogitsLoss,
         CrossEntropyLoss,
@@ -83,8 +75,6 @@ if TYPE_CHECKING:
     )
     from nativenn.nn._training.step import NonFiniteLoss
     from nativenn.nn._training.trainer import Trainer
-else:
-    __getattr__, __dir__ = lazy_names(__name__, _LAZY_NAMES)
 
 __all__ = [
     "ELU",
@@ -159,3 +149,13 @@ __all__ = [
     "quantize",
     "read_metadata",
 ]
+
+# The layers and training load on first use, since running an ONNX file needs neither.
+_LAZY_NAMES = {
+    **{name: "_layers.families" for name in __all__ if name not in globals()},
+    **{name: "_training.losses" for name in __all__ if name.lower().endswith("loss")},
+    "NonFiniteLoss": "_training.step",
+    "Trainer": "_training.trainer",
+}
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_names(__name__, _LAZY_NAMES)

@@ -107,6 +107,8 @@ class OnnxNode(NamedTuple):
 
     def operands(self) -> list[str]:
         """Name the values that its results are made of: its inputs, and its branches' outputs."""
+        if not self.attributes:  # Most nodes have none, and loading asks each several times.
+            return [name for name in self.inputs if name]
         inner = (name for branch in self.branches().values() for name in branch.outputs)
         return [name for name in (*self.inputs, *inner) if name]
 

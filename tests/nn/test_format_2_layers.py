@@ -40,7 +40,7 @@ def trainer_of(model):
 
 
 def test_they_are_all_here_and_are_frozen_values():
-    model, names = everything(), vars(nn)
+    model, names = everything(), {name: getattr(nn, name) for name in nn.__all__}
     layers = [info.layer for info in model._root.walk() if type(info.layer).__name__ in names]
     layers += [nn.Identity(), nn.TransformerDecoderLayer(2, 5)]  # They are saved further down.
     others = [info.layer for info in nn.Model(every_layer(), (2, 6, 6))._root.walk()]

@@ -227,7 +227,7 @@ def test_containers_share_an_input_without_spoiling_it(backend):
 
 
 def test_layers_are_frozen_values_with_a_one_line_repr():
-    names = {name: cls for name, cls in vars(nn).items() if name in nn.__all__}
+    names = {name: getattr(nn, name) for name in nn.__all__}
     for node in nn.Model(every_layer(), (2, 6, 6), backend="numpy")._root.walk():
         layer = node.layer
         assert "\n" not in repr(layer)

@@ -292,7 +292,8 @@ def test_the_other_layers(path):
         shaken(nn.Model(every_layer(), (2, 6, 6))), path, [normal(1, 2, 6, 6), normal(9, 2, 6, 6)]
     )
     shown = repr([every_layer(), IMAGE_LAYERS, SEQUENCE_LAYERS])
-    assert {name for name in BUILT_IN.keys() & vars(nn) if f"{name}(" not in shown} == {"Embedding"}
+    layers = {name for name in nn.__all__ if getattr(nn, name) is BUILT_IN.get(name)}
+    assert {name for name in layers if f"{name}(" not in shown} == {"Embedding"}
 
 
 @pytest.mark.parametrize("mode", ["cubic", "lanczos3"])

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from nativenn._arguments import FLOAT64, FLOATS, INT64, describe
 from nativenn.nn._checkpoint.file import Checkpoint
-from nativenn.nn._layers import gpt  # noqa: F401 (registers a layer that `nn` does not export)
 from nativenn.nn._layers.base import (
     BUILT_IN,
     LAYER_BUDGET,
@@ -24,7 +23,7 @@ from nativenn.nn._layers.module import ARGUMENTS, Buffer, Module, Parameter, att
 # A container and its list are a level each, and a layer's settings add a few.
 _MAX_NESTING = 2 * MAX_DEPTH + 16
 _ARRAY_GROUP = "argument"
-# Built-in layers of packages above this one, which are imported when a file names their layer.
+# A layer's module is imported when a file names it. These are in packages above this one.
 _TEXT_BODIES = ("BertModel", "DistilBertModel", "GPT2Model", "LlamaModel", "RobertaModel")
 _TEXT_HEADS = ("CausalLM", "SequenceClassifier", "TokenClassifier")
 _PACKAGES = {
@@ -193,8 +192,8 @@ class LayerDecoder:
             self._file.verify()
             kwargs = {name: inner(item) for name, item in dict(value["kwargs"]).items()}
             return cls(*map(inner, value["args"]), **kwargs)
-        if value.get("layer") in _PACKAGES:
-            importlib.import_module(_PACKAGES[value["layer"]])
+        if "layer" in value:
+            importlib.import_module(_PACKAGES.get(value["layer"], "nativenn.nn._layers.families"))
         if "custom" in value:
             cls = self._class("custom layer", value["custom"])
         elif value["layer"] in BUILT_IN:
