@@ -1,4 +1,7 @@
-"""Sets of faulty and honest kernels, which ``python -m benchmarks.kernel_faults`` runs. Each module has ``ENTRIES``."""
+"""Sets of faulty and honest kernels, which ``python -m benchmarks.kernel_faults`` runs.
+
+Each module has ``ENTRIES``.
+"""
 
 from __future__ import annotations
 
