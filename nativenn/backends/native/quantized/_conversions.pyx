@@ -38,7 +38,8 @@ np.import_array()
 def dynamic_quantizer(Engine engine not None, np.ndarray out, np.ndarray x):
     cdef int threads = engine.threads_for(size_of(x), CHEAP_GRAIN), i
     scratch = scratch_for(1, 2 * threads * sizeof(float))
-    cdef Span job = Span(engine.quantized, <float*>x.data, size_of(x), threads, <float*>scratch.part(0))
+    cdef float* ranges = <float*>scratch.part(0)
+    cdef Span job = Span(engine.quantized, <float*>x.data, size_of(x), threads, ranges)
     parallel_for(find_ranges, &job, threads, threads)
     cdef float low = 0, high = 0
     for i in range(threads):

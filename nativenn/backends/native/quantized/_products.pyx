@@ -127,7 +127,8 @@ cdef bint describe(
     s.kernels, s.channels, s.scale = engine.quantized, x.shape[x.ndim - 1], 1
     s.tile_rows = BYTE_TILE_ROWS
     ending.stride = out.shape[out.ndim - 1]
-    job.rows, job.groups, job.filters = size_of(out) // ending.stride, groups, ending.stride // groups
+    job.rows, job.groups = size_of(out) // ending.stride, groups
+    job.filters = ending.stride // groups
     if window is None or s.channels == 0:
         job.batch, s.h, s.w = 1, Axis(1, 1, 1, 1, 0, 0, 1), Axis(job.rows, job.rows, 1, 1, 0, 0, 1)
     else:
@@ -152,7 +153,7 @@ cdef int run(Job* job, Engine engine) except -1:
         work /= sizeof(float)
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
     if s.floats and not (reads_one_pixel(s) and job.groups == 1):
-        quantized_pixels = quantize_all(job, engine)  # which owns their memory until we return
+        _quantized_pixels = quantize_all(job, engine)  # which owns their memory until we return
     job.tile.x_stride = round_up(row_bytes, 64)
     if s.staged and not s.splits:
         job.tile.x_stride *= s.kernels.input_bytes[<int>s.kind]
