@@ -20,6 +20,7 @@ import numpy as np
 import nativenn
 from benchmarks import onnx_files as files
 from benchmarks import report
+from benchmarks.generation import MODEL as SMOLLM2
 from benchmarks.networks import batches, our_step
 from benchmarks.onnx_models import tokens
 from benchmarks.race import paired_ratio
@@ -41,6 +42,14 @@ LONG = 0.015
 def predicting(path, x, backend, weights=None):
     model = onnx.load(path(), backend=backend)
     return partial((nn.quantize(model, weights) if weights else model).predict, x)
+
+
+def writing(backend):
+    """Return a function that reads one new token after a prompt of 256."""
+    decoder = models.Decoder(models.from_pretrained(SMOLLM2, backend=backend, weights="int8"))
+    prompts = itertools.cycle([[*range(256), last] for last in (1, 2)])
+    decoder.logits(next(prompts))
+    return lambda: decoder.logits(next(prompts))
 
 
 def stepping_on_images(make, batch, backend):
@@ -66,6 +75,7 @@ def workloads():
         "MiniLM": partial(predicting, files.minilm, sentences),
         "MiniLM in int8": partial(predicting, files.minilm, sentences, weights="int8"),
         "MiniLM, 32 tokens": partial(predicting, files.minilm, tokens(rng, [32])),
+        "SmolLM2 in int8, a token": writing,
         "convnet step": partial(stepping_on_images, models.convnet, 64),
         "ResNet-18 step": partial(stepping_on_images, resnet18, 16),
         "encoder step": partial(
