@@ -303,7 +303,7 @@ def test_features_are_the_outputs_of_the_layers_named(rng):
 def test_a_profile_counts_only_the_rows_that_a_lookup_reads():
     model = nn.Model([nn.Embedding(1000, 8)], nn.Input((3,), "int64"))
     rows = {row.kernel: row for row in model.profile([[1, 2, 3]]).rows}
-    assert rows.keys() == {"numpy.checked", "take"}
+    assert rows.keys() == {"numpy.checked_indices", "take"}
     assert rows["take"].bytes == 2 * 3 * 8 * 4
 
 
