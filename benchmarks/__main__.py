@@ -198,11 +198,11 @@ def race_at_one_count(chosen, args, hardware):
             rows.append(race(workload, args.rounds))
             print(report.row_line(rows[-1]), flush=True)
         figures += report.print_figures(f"{title}: targets", targets(title, rows))
+    if args.chart:
+        report.chart(groups, hardware, args.chart)
     for name in (name for name in MODULES if name in chosen):
         figures += report.print_figures(name, MODULES[name].figures(args.rounds))
     report.print_figures("Missed targets", (figure for figure in figures if not figure.met))
-    if args.chart:
-        report.chart(groups, hardware, args.chart)
     if args.headline:
         headline.draw(figures, hardware, args.headline)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nativenn.check._cases import CATALOG
 from nativenn.check._cases._case import Case
 from nativenn.check._cases._operation import Outputs
 from nativenn.check._judging.compare import Expectation, Verdict, collect, evaluate, overwrites
@@ -43,6 +44,9 @@ class Trial:
         # A tensor that is passed twice has one slot, so the dictionaries go by its identity.
         written = {id(a) for label, a in given.items() if self._kernel.is_written(label)}
         self._read = {id(a) for n, a in given.items() if not overwrites(self._op, n, arguments)}
+        # Packed weights and their sums must agree, so only the data of such a call is varied.
+        tied = [a for n, a in given.items() if n != "x" and a.dtype.kind != "f"]
+        self._tied = set(map(id, tied)) if CATALOG[self._op].derived else set()
         self._slots = {
             id(a): Slot(a, case.layout, written=id(a) in written) for a in given.values()
         }
@@ -106,7 +110,7 @@ class Trial:
         contents = {}
         for key, slot in self._slots.items():
             if key in self._read:
-                contents[key] = _decoy(slot.array) if decoy else slot.array
+                contents[key] = self._decoy(slot.array) if decoy else slot.array
             slot.fill(turn, contents.get(key))
         placed = {key: backend.asarray(view) for key, view in self._views.items()}
         call = self._kernel.map_tensors(self._arguments, lambda _, array: placed[id(array)])
@@ -187,9 +191,16 @@ class Trial:
             self._expectation.judge(first).pattern,
         )
 
+    def _decoy(self, array: Array) -> Array:
+        """Return other values that are as valid: the same signs, or labels in a new order."""
+        if id(array) in self._tied:
+            return array
+        other = array * 0.75 if array.dtype.kind == "f" else np.roll(array, 1)
+        return np.asarray(other, array.dtype)
+
     def _race(self, backend: Backend[Any]) -> None:
         """Make calls from several threads, with different values so that shared scratch shows."""
-        other = self._kernel.map_tensors(self._arguments, lambda _, array: _decoy(array))
+        other = self._kernel.map_tensors(self._arguments, lambda _, array: self._decoy(array))
         calls = [self._arguments, other] * _THREADS
         alone = [evaluate(backend, self._op, call) for call in calls[:2]]
 
@@ -223,11 +234,6 @@ def _duplicate(value: Any) -> Any:
         return copy.deepcopy(value)
     backward = tuple(axis for axis, stride in enumerate(value.strides) if stride < 0)
     return np.flip(np.flip(value, backward).copy("K"), backward) if backward else value.copy("K")
-
-
-def _decoy(array: Array) -> Array:
-    """Return other values that are as valid: the same signs, or the same labels in a new order."""
-    return np.asarray(array * 0.75 if array.dtype.kind == "f" else np.roll(array, 1), array.dtype)
 
 
 def _identical(a: Outputs, b: Outputs) -> bool:
