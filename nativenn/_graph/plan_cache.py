@@ -1,4 +1,10 @@
-"""The plans of a model or a function, which all threads share. Each serves many shapes."""
+"""The plans of a model or a function, which all threads share. Each serves many shapes.
+
+The batch axis is free from the first plan of a module or a training step. Any other axis becomes
+free once it has differed. So does the batch axis of an imported graph or of built-in layers alone,
+which often answer only once. If a trace with free lengths raises an error, as code that insists on
+an ``int`` does, each shape is traced by itself.
+"""
 
 import zlib
 from collections.abc import Callable, Hashable, Sequence

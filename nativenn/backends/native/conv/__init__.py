@@ -1,4 +1,27 @@
-"""Convolution."""
+"""Convolution.
+
+`_conv` picks one of these methods for each pass. With channels first:
+
+- Implicit GEMM (`_implicit_gemm`) has pixels in a vector's lanes. It runs any shape, and is the
+  quickest for few channels or filters, and for 1x1 kernels.
+- The direct method (`_direct`, `_direct_filter`) has filters in the lanes, and suits wide layers.
+- The depthwise method (`_depthwise`, `_depthwise_input`) has channels in the lanes.
+- `_small_images` takes many images of a few pixels.
+
+With channels last:
+
+- The direct method (`_nhwc`, `_nhwc_filter`) runs any shape.
+- `_sliding` takes depthwise 3x3 layers.
+- Winograd's F(2, 3), F(4, 3) and F(4, 5) (`_winograd`, `_winograd_filter`) take 3x3 and 5x5
+  filters, and lines of 3 or 5 taps, at stride 1 and from about 16 channels.
+
+The direct methods and Winograd's products share one micro-kernel (``simd/panel.h``), and one way to
+give it filters (`_filters`). Its register tile is six rows by two vectors, or by four where there
+are 32 registers. Few filters, and depthwise layers, get nine rows by one vector.
+
+The backend keeps no filters between calls. It transposes plain ones a block at a time, which costs
+a few percent when there are many pixels.
+"""
 
 import math
 

@@ -1,4 +1,13 @@
-"""Weights of fewer bits, and exact integer products. The kernels take float32 alone."""
+"""Weights of fewer bits, and exact integer products. The kernels take float32 alone.
+
+Every instruction set gives the same integer sums. With VNNI or NEON's dot product, four pairs of
+bytes go into an int32, which cannot saturate. ``baseline`` widens both factors to int16.
+
+``avx2`` and ``avx512`` add two pairs of bytes into an int16, which can. So `Quantized` scales its
+inputs until two neighbours sum to at most 127. `IntegerProduct` centres a file's inputs, and splits
+the few large ones in two (``simd/quantized/split.h``). If many are large, a task widens them all,
+which is slower.
+"""
 
 from collections.abc import Callable
 
