@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nativenn._graph.memory import Buffer
+from nativenn._graph.memory import PlannedBuffer
 from nativenn._lengths import Length, evaluated
 
 _CACHE_LINE = 64
@@ -23,7 +23,7 @@ class ArenaLayout:
 
     def __init__(
         self,
-        buffers: Sequence[Buffer],
+        buffers: Sequence[PlannedBuffer],
         sizes: Sequence[int],
         values: Sequence[float] = (),
         outgrown: "ArenaLayout | None" = None,
@@ -37,7 +37,7 @@ class ArenaLayout:
                 roomy = int(self._capacities[i] * growth)
                 self._capacities[i] = max(roomy, outgrown._capacities[i])
         self._limits = [(sizes[i], self._capacities[i]) for i in varying]
-        self.offsets: dict[Buffer, int] = {}
+        self.offsets: dict[PlannedBuffer, int] = {}
         self.sizes: dict[np.dtype[Any], int] = defaultdict(int)
         """The number of elements of each type that the arena needs."""
         self._place(buffers)
@@ -47,7 +47,7 @@ class ArenaLayout:
         """Say whether every buffer has room at these values of the lengths."""
         return all(evaluated(size, values) <= capacity for size, capacity in self._limits)
 
-    def _place(self, buffers: Sequence[Buffer]) -> None:
+    def _place(self, buffers: Sequence[PlannedBuffer]) -> None:
         """From the largest down, give each the lowest offset that is free throughout its life."""
         placed: dict[np.dtype[Any], list[tuple[int, int, int, int]]] = defaultdict(list)
         by_size = sorted(zip(self._capacities, buffers, strict=True), key=lambda pair: -pair[0])

@@ -42,7 +42,7 @@ class _Interface(NamedTuple):
     structure: Structure
 
 
-class Runner:
+class FunctionRunner:
     """Traces functions and replays them on a backend, for arguments of any shapes."""
 
     def __init__(self, backend: Any) -> None:
@@ -50,7 +50,7 @@ class Runner:
         self._idle = Workspaces(backend, partial(Workspace, backend, {}))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Runner, (self._backend,)
+        return FunctionRunner, (self._backend,)
 
     def run(
         self,

@@ -28,7 +28,7 @@ from nativenn._graph.lower import (
     copier,
     upload,
 )
-from nativenn._graph.memory import Buffer
+from nativenn._graph.memory import PlannedBuffer
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Node
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import Port
@@ -38,14 +38,14 @@ Lengths = Sequence[tuple[int, float]]
 """The number of each `Length` in a body, with its value."""
 
 
-class _Row:
+class _StepRow:
     """Stands for each step's row of a stack, while a node is lowered."""
 
     def __init__(self, stack: NDArray[Any]) -> None:
         self.stack, self.shape, self.dtype = stack, stack.shape[1:], stack.dtype
 
-    def reshape(self, shape: Shape) -> "_Row":
-        return _Row(self.stack.reshape(len(self.stack), *shape))
+    def reshape(self, shape: Shape) -> "_StepRow":
+        return _StepRow(self.stack.reshape(len(self.stack), *shape))
 
 
 class BoundBody:
@@ -63,7 +63,7 @@ class BoundBody:
         self._varying = body.nodes_with_lengths
         self._values = cast("Sequence[float]", dict(lengths))  # `evaluated` only indexes them.
         self._whole = dict(zip(body.memory.scratch, scratch, strict=False))
-        self._views: dict[tuple[Buffer, Any], Any] = {}
+        self._views: dict[tuple[PlannedBuffer, Any], Any] = {}
         self.kernels: list[tuple[Node, list[BoundCall]]] = []
         self.own: dict[str, dict[int, Any]] = {"x": {}, "y": {}}
         """Its own tensors for the rows that a loop copies in and out."""
@@ -83,7 +83,7 @@ class BoundBody:
         for cell, stack in self._rows:
             cell.value = stack[at]
         for cell, group in self._groups:
-            cell.value = tuple([t.stack[at] if type(t) is _Row else t for t in group])
+            cell.value = tuple([t.stack[at] if type(t) is _StepRow else t for t in group])
 
     def _bind_node(self, node: Node) -> list[BoundCall]:
         if node in self._varying:
@@ -97,9 +97,9 @@ class BoundBody:
     def _with_cells(self, argument: Any) -> Any:
         """Return a hook's argument, or if it holds a row, a cell that `move_to` fills."""
         cell = Cell(argument)  # Binding may ask for its shape.
-        if type(argument) is _Row:
+        if type(argument) is _StepRow:
             self._rows.append((cell, argument.stack))
-        elif type(argument) is tuple and _Row in map(type, argument):
+        elif type(argument) is tuple and _StepRow in map(type, argument):
             self._groups.append((cell, argument))
         else:
             return argument
@@ -130,7 +130,7 @@ class BoundBody:
             self._views[buffer, shape] = whole if whole.shape == shape else whole.reshape(shape)
         return self._views[buffer, shape]
 
-    def _tensor_of(self, buffer: Buffer) -> Any:
+    def _tensor_of(self, buffer: PlannedBuffer) -> Any:
         if buffer.port is not None:
             return self._ports[buffer.port]
         if buffer not in self._whole:
@@ -245,7 +245,7 @@ class Loop(Control):
         for group, i in body.uncopied:
             stack = (self.inputs if group == "x" else self.out)[carried + i]
             if stack is not None:
-                ports[group, i] = _Row(stack)
+                ports[group, i] = _StepRow(stack)
         scratch = self.out[carried + len(body.ys) :]
         return BoundBody(self.backend, body, ports, scratch, self.lengths)
 

@@ -13,7 +13,7 @@ from nativenn._graph.trace import Port
 
 
 @dataclass(eq=False, slots=True)
-class Buffer:
+class PlannedBuffer:
     """Memory for values of one size and type, from the node ``first`` to the node ``last``."""
 
     value: Tensor
@@ -43,7 +43,7 @@ class Memory:
         self, graph: Graph, repeatable: bool, kept: Mapping[Tensor, int] | None = None
     ) -> None:
         self.graph = _in_running_order(graph)
-        self.buffers: dict[Tensor, Buffer] = {}
+        self.buffers: dict[Tensor, PlannedBuffer] = {}
         self._find_lifetimes(repeatable)
         for t, symbols in (kept or {}).items():
             if self.buffers[t].port is None and self.buffers[t].constant is None:
@@ -64,7 +64,7 @@ class Memory:
                 must_stay = repeatable and graph[buffer.first].stage != node.stage
                 buffer.last = max(buffer.last, len(graph) if must_stay else i)
             for t in node.outputs:
-                buffers[t] = buffers[node.inputs[0]] if node.op.view else Buffer(t, i, i)
+                buffers[t] = buffers[node.inputs[0]] if node.op.view else PlannedBuffer(t, i, i)
                 if node.op is INPUT:
                     buffers[t].last = loaded[node.stage]
                     buffers[t].port = node.options["port"] if node.options["external"] else None
@@ -91,7 +91,7 @@ class Memory:
             if is_free and buffer.in_arena and maker.stage == node.stage and maker.op is not INPUT:
                 buffer.port = node.options["port"]
 
-    def _may_overwrite(self, node: Node, i: int, new: Buffer, old: Buffer) -> bool:
+    def _may_overwrite(self, node: Node, i: int, new: PlannedBuffer, old: PlannedBuffer) -> bool:
         """Say whether the node at place ``i`` may make its first result, ``new``, in ``old``."""
         out = node.outputs[0]
         if old.last != i or new.value is not out:
@@ -106,9 +106,9 @@ class Memory:
         That one is likely to be cached. Threads split equal tensors alike, so each core finds its
         own part in its cache.
         """
-        free: dict[Hashable, list[Buffer]] = defaultdict(list)
-        ending: dict[int, list[Buffer]] = defaultdict(list)
-        shared: dict[Buffer, Buffer] = {}
+        free: dict[Hashable, list[PlannedBuffer]] = defaultdict(list)
+        ending: dict[int, list[PlannedBuffer]] = defaultdict(list)
+        shared: dict[PlannedBuffer, PlannedBuffer] = {}
         for i, node in enumerate(self.graph):
             for new in (self.buffers[t] for t in node.outputs if not node.op.view):
                 if not new.in_arena:
@@ -120,7 +120,7 @@ class Memory:
                     shared[new] = shared[old]
                 else:
                     spare = free[new.value.size, new.value.dtype]
-                    shared[new] = spare.pop() if spare else Buffer(new.value, i, i)
+                    shared[new] = spare.pop() if spare else PlannedBuffer(new.value, i, i)
                 shared[new].last = new.last
                 ending[new.last].append(new)
             for old in ending.pop(i, ()):

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from nativenn._graph.families import Family, FreeShapes, Shapes, ranks_of, traced_freely
 from nativenn._graph.lower import Backend, upload
-from nativenn._graph.memory import Buffer
+from nativenn._graph.memory import PlannedBuffer
 from nativenn._graph.node import CONSTANT
 from nativenn._graph.plan import Plan
 from nativenn._graph.reading import Found, reading_into, up_to_last_reading
@@ -56,7 +56,7 @@ class CachedPlan:
         varies = bool(lengths.axes or lengths.readings)
         with hashing_by_formula():
             self.schedule = Schedule(backend, plan.memory, varies)
-        self.constants: dict[Buffer, _Constant] = {}
+        self.constants: dict[PlannedBuffer, _Constant] = {}
         self.fixed_by = [condition.line for condition in lengths.conditions if condition.fixes]
         """The lines of the user's code that fixed a free length."""
         self.is_dropped = False
@@ -71,7 +71,7 @@ class CachedPlan:
                 return False
         return True
 
-    def constant(self, buffer: Buffer) -> Any:
+    def constant(self, buffer: PlannedBuffer) -> Any:
         """Return the backend's tensor for a constant."""
         constant = self.constants[buffer]
         if constant.tensor is None and constant.is_shared:
@@ -81,7 +81,7 @@ class CachedPlan:
         return constant.tensor
 
 
-class _Family(Family[CachedPlan]):
+class _PlanFamily(Family[CachedPlan]):
     refused_by: str | None = None
     """The line that failed on a `Length`, if one did. Every shape is then traced by itself."""
     earlier: Found = MappingProxyType({})
@@ -97,7 +97,7 @@ class PlanCache:
 
     def __init__(self, backend: Backend, all_free: bool = False) -> None:
         self._backend, self._all_free = backend, all_free
-        self._families: dict[Hashable, _Family] = {}
+        self._families: dict[Hashable, _PlanFamily] = {}
         self._by_last_use: dict[CachedPlan, Hashable] = {}
         self._large_constants = WeakValueDictionary[Hashable, _Constant]()
 
@@ -116,7 +116,7 @@ class PlanCache:
         on these inputs has read from values.
         """
         name = key, ranks_of(shapes)
-        family = self._families.get(name) or _Family(shapes)
+        family = self._families.get(name) or _PlanFamily(shapes)
         for cached, values in family.serving(shapes):
             if found and not cached.accepts(values, found):
                 continue

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nativenn._dispatch.kernel_call import BoundCall
 from nativenn._graph.arena import ArenaLayout
 from nativenn._graph.lower import Backend, BackendTensor, allocate, copier, lower
-from nativenn._graph.memory import Buffer
+from nativenn._graph.memory import PlannedBuffer
 from nativenn._graph.node import INPUT, OUTPUT, Node
 from nativenn._graph.plan_cache import CachedPlan
 from nativenn._graph.schedule import CallTemplate, Step, View
@@ -82,7 +82,7 @@ class Binder:
         self.slots[view.number] = tensor
         return tensor
 
-    def _place_of(self, buffer: Buffer) -> tuple[Any, int]:
+    def _place_of(self, buffer: PlannedBuffer) -> tuple[Any, int]:
         """Return a buffer's block of the arena, if the backend has one, and its offset there."""
         return self.placement.arena.get(buffer.value.dtype), self.placement.layout.offsets[buffer]
 

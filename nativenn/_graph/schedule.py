@@ -11,7 +11,7 @@ from nativenn._arguments import Shape
 from nativenn._dispatch.binding import binder
 from nativenn._dispatch.kernel_call import BoundCall, KernelCall
 from nativenn._graph.lower import Backend, calls_of, unsupported
-from nativenn._graph.memory import Buffer, Memory
+from nativenn._graph.memory import Memory, PlannedBuffer
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Node, Operation
 from nativenn._graph.tensor import PYTHON, Tensor
 from nativenn._graph.trace import Port
@@ -27,7 +27,7 @@ class View:
 
     __slots__ = ("_views", "buffer", "number", "shape", "symbols")
 
-    def __init__(self, views: "_Views", buffer: Buffer, shape: Shape, symbols: int) -> None:
+    def __init__(self, views: "_Views", buffer: PlannedBuffer, shape: Shape, symbols: int) -> None:
         self._views: _Views | None = views
         self.buffer, self.shape, self.symbols = buffer, shape, symbols
         self.number = len(views.slots)
@@ -54,7 +54,7 @@ class _Views:
         self._known: dict[Hashable, View] = {}
         self._plain: dict[int, int] = {}
 
-    def of(self, buffer: Buffer, shape: Shape) -> View:
+    def of(self, buffer: PlannedBuffer, shape: Shape) -> View:
         view = self._known.get((buffer, shape))
         if view is None:
             symbols = symbols_in((shape, buffer.value.shape)) if self._varies else 0

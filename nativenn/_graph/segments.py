@@ -15,7 +15,7 @@ import numpy as np
 from nativenn._dispatch.kernel_call import BoundCall
 from nativenn._graph.arena import ArenaLayout
 from nativenn._graph.lower import Backend, can_cut, stored_as
-from nativenn._graph.memory import Buffer
+from nativenn._graph.memory import PlannedBuffer
 from nativenn._graph.node import READ, Node
 from nativenn._graph.plan_cache import CachedPlan
 from nativenn._graph.replay import Binder, Finders, Placement
@@ -63,17 +63,17 @@ class _SegmentBinder(Binder):
             for buffer in cached.plan.memory.scratch
         }
 
-    def _place_of(self, buffer: Buffer) -> tuple[Any, int]:
+    def _place_of(self, buffer: PlannedBuffer) -> tuple[Any, int]:
         number = self.segment_of[buffer]
         return self._blocks[number].get(buffer.value.dtype), self.layouts[number].offsets[buffer]
 
 
 @dataclass
-class _Segment:
+class _BoundSegment:
     """Its steps, and all that can be bound once the readings before it are known."""
 
     steps: list[int] = field(default_factory=list)
-    buffers: list[Buffer] = field(default_factory=list)
+    buffers: list[PlannedBuffer] = field(default_factory=list)
     views: list[View] = field(default_factory=list)
     ports: list[OwnPort] = field(default_factory=list)
     numbers: Sequence[float] = ()
@@ -95,7 +95,7 @@ class SegmentedPlan:
         """A bit for each length that has changed since the last segment was bound."""
         self._is_moved = True
         """Whether the first segment's buffers have moved since then, which changes every step."""
-        self._segments = segments = [_Segment() for _ in range(len(lengths.readings) + 1)]
+        self._segments = segments = [_BoundSegment() for _ in range(len(lengths.readings) + 1)]
         number = 0
         for i, step in enumerate(schedule.steps):
             segments[number].steps.append(i)
@@ -171,7 +171,7 @@ class SegmentedPlan:
     def _new_layout(self, number: int, outgrown: ArenaLayout | None) -> ArenaLayout:
         """Return a segment's layout, with room ahead if the limit leaves any."""
 
-        def laid_out(segment: _Segment, outgrown: ArenaLayout | None = None) -> ArenaLayout:
+        def laid_out(segment: _BoundSegment, outgrown: ArenaLayout | None = None) -> ArenaLayout:
             sizes = [buffer.value.size for buffer in segment.buffers]
             return ArenaLayout(segment.buffers, sizes, self._values, outgrown)
 

@@ -46,7 +46,7 @@ class Condition(NamedTuple):
     """Whether the code took ``left`` for a plain number, rather than comparing it."""
 
 
-class _Step(NamedTuple):
+class _Evaluation(NamedTuple):
     """Computes the value at the place ``result``, or tests a condition if that is ``None``."""
 
     result: int | None
@@ -55,7 +55,7 @@ class _Step(NamedTuple):
     right: int
 
 
-def _follow(steps: list[_Step], values: list[Any]) -> bool:
+def _follow(steps: list[_Evaluation], values: list[Any]) -> bool:
     """Compute these steps' results in ``values``, and say whether their conditions hold."""
     try:
         for result, function, left, right in steps:
@@ -77,7 +77,7 @@ class Reading(NamedTuple):
     places: range
     first_bit: int
     """The symbol of its first length. Those of the others follow."""
-    steps: list[_Step]
+    steps: list[_Evaluation]
     """The formulas and conditions that depend on it, and on no later one."""
 
     def enter(self, numbers: Sequence[Any], values: list[Any]) -> bool:
@@ -102,7 +102,7 @@ class LengthScope:
         """If set, it hears of each condition every time that it is relied on."""
         self._closed = False
         self._values: list[Any] = []
-        self._steps: list[_Step] = []
+        self._steps: list[_Evaluation] = []
         self._fixed: dict[int, int] = {}
         self._polynomials: dict[int, Polynomial] = {}
         self._non_negative: set[int] = set()
@@ -230,7 +230,7 @@ class LengthScope:
         left, right = self._place(a), self._place(b)
         formula = (op, a) if op == "floor" else (op, a, b)
         length = self._new(value, formula, symbols, polynomial)
-        self._steps_for(symbols).append(_Step(length._index, _OPERATORS[op], left, right))
+        self._steps_for(symbols).append(_Evaluation(length._index, _OPERATORS[op], left, right))
         if p is not None and q is not None and self._is_never_negative(op, p, q):
             self._non_negative.add(length._index)
         return length
@@ -275,11 +275,11 @@ class LengthScope:
             self._fixed[a._index] = b
         else:
             steps = self._steps_for(getattr(a, "_symbols", 0) | getattr(b, "_symbols", 0))
-            steps.append(_Step(None, _OPERATORS[op], self._place(a), self._place(b)))
+            steps.append(_Evaluation(None, _OPERATORS[op], self._place(a), self._place(b)))
         self.conditions.append(Condition(op, a, b, users_line(), fixes))
         return self.conditions[-1]
 
-    def _steps_for(self, symbols: int) -> list[_Step]:
+    def _steps_for(self, symbols: int) -> list[_Evaluation]:
         count = self.readings_before(symbols)
         return self.readings[count - 1].steps if count else self._steps
 

@@ -11,11 +11,11 @@ import numpy as np
 from nativenn._arguments import describe
 from nativenn.bench._results import Result, Results
 from nativenn.bench._run import machine, untimed
-from nativenn.bench._timer import Batch, Schedule
+from nativenn.bench._timer import Batch, Timer
 from nativenn.check._kernels.check import KERNEL_TIMEOUT, check_kernel
-from nativenn.check._kernels.example import Example, Input
+from nativenn.check._kernels.example import Example, ExampleInput
 from nativenn.check._kernels.guards import strides_for
-from nativenn.check._kernels.library import NUMPY, Tensor
+from nativenn.check._kernels.library import NUMPY, LibraryTensor
 from nativenn.check._kernels.reference import results_of
 
 # A batch goes through this many sets of inputs, as far as they fit in this many bytes.
@@ -46,7 +46,7 @@ def bench_kernel(
         raise TypeError(f"bench_kernel: kernels must map names to functions: {describe(kernels)}")
     if len(kernels) < (2 if reference is None else 1):
         raise ValueError("bench_kernel: it needs a kernel, and a reference to check that against")
-    schedule, checked = Schedule(rounds, seconds, pause), dict(kernels)
+    timer, checked = Timer(rounds, seconds, pause), dict(kernels)
     if reference is None:
         _, reference = checked.popitem()
     rows = {name: Result("kernel", "", name) for name in kernels}
@@ -61,15 +61,15 @@ def bench_kernel(
             rows[name] = replace(rows[name], failure=failure)
     with np.errstate(all="ignore"):
         parsed = [Example(example) for example in examples]
-        results = Results(_machine(parsed[0], schedule))
+        results = Results(_machine(parsed[0], timer))
         for example in parsed:
             with example.library.recording(False):
-                results.results += _time(kernels, rows, _Rotation(example, seed), schedule)
+                results.results += _time(kernels, rows, _Rotation(example, seed), timer)
     return results
 
 
-def _machine(example: Example, schedule: Schedule) -> dict[str, Any]:
-    facts = machine({}, schedule)
+def _machine(example: Example, timer: Timer) -> dict[str, Any]:
+    facts = machine({}, timer)
     if example.library is not NUMPY:
         torch, device = sys.modules["torch"], getattr(example.inputs[0].like, "device", "cpu")
         if str(device).startswith("cuda"):
@@ -124,14 +124,14 @@ class _Rotation:
             given.library.synchronize(given.like)
 
 
-def _laid_out(given: Input) -> Tensor:
+def _laid_out(given: ExampleInput) -> LibraryTensor:
     """Return a tensor whose axes lie in memory as those of an example's do."""
     memory = given.library.memory(_bytes([given.like]), given.like, fenced=False)
     strides = strides_for(given.shape, given.order, "plain")
     return given.library.view(memory, given.like, given.shape, strides, 0)
 
 
-def _bytes(tensors: Sequence[Tensor]) -> int:
+def _bytes(tensors: Sequence[LibraryTensor]) -> int:
     return int(sum(math.prod(tensor.shape) * tensor.itemsize for tensor in tensors))
 
 
@@ -139,7 +139,7 @@ def _time(
     kernels: Mapping[str, Callable[..., Any]],
     rows: dict[str, Result],
     rotation: _Rotation,
-    schedule: Schedule,
+    timer: Timer,
 ) -> list[Result]:
     sides, amount = {}, 0
     for name, kernel in kernels.items():
@@ -148,7 +148,7 @@ def _time(
             results = results_of(kernel(*rotation.arguments[0]))
             amount = amount or rotation.input_bytes + _bytes(list(results.values()))
             sides[name] = [rotation.batch(kernel)]
-    timings = {name: timing for name, (timing,) in schedule.alternate(sides).items()}
+    timings = {name: timing for name, (timing,) in timer.alternate(sides).items()}
     title, timed = rotation.example.describe("", rotation.example.shapes)[1:-1], []
     for name, row in rows.items():
         row = replace(row, case=title)

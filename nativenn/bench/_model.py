@@ -14,7 +14,7 @@ from nativenn._dispatch.composite import Composite
 from nativenn._dispatch.kernel_call import BoundCall, KernelCall
 from nativenn.bench._results import Result, Results
 from nativenn.bench._run import Job, machine, named_backends, time_jobs, untimed
-from nativenn.bench._timer import Schedule
+from nativenn.bench._timer import Timer
 from nativenn.check._cases._case import select_operations
 from nativenn.check._judging.cross import snapshot
 from nativenn.check._running.model import Example, Tally, fast_oracle, run_pass
@@ -30,7 +30,7 @@ class _Log:
         self.counts = Counter[tuple[str, str]]()
 
 
-class _Recorder(Composite):
+class _LoggingBackend(Composite):
     def __init__(self, member: Backend[Any], log: _Log) -> None:
         super().__init__((member,), (trait for trait in TRAITS if isinstance(member, trait)))
         self._log = log
@@ -53,7 +53,7 @@ def bench_model(
     open_model: Callable[[Any], Any],
     example: Example,
     backends: Sequence[str],
-    schedule: Schedule,
+    timer: Timer,
     *,
     ops: list[str] | None,
     training: bool,
@@ -65,7 +65,9 @@ def bench_model(
     names, sides, log = select_operations(ops), named_backends(backends), _Log()
     # The backend with the fewest traits chooses the kernels, so that it can take part in them.
     members = sorted(sides.values(), key=lambda b: sum(isinstance(b, trait) for trait in TRAITS))
-    chain = Chain(*(_Recorder(b, log) for b in (*members, *named_backends(["native"]).values())))
+    chain = Chain(
+        *(_LoggingBackend(b, log) for b in (*members, *named_backends(["native"]).values()))
+    )
     model = open_model(chain)
     x = example(model, training)
     for _ in range(2):  # The first pass also packs the weights.
@@ -73,7 +75,7 @@ def bench_model(
         log.counts.clear()
         run_pass(model, x, training)
 
-    results = Results(machine(sides, schedule))
+    results = Results(machine(sides, timer))
     for op in dict.fromkeys(op for op, _ in log.first if op in names):
         calls = {title: arguments for (own, title), arguments in log.first.items() if own == op}
         rows = {
@@ -87,7 +89,7 @@ def bench_model(
             for name, backend in sides.items()
         }
         jobs = [Job(op, partial(copy.deepcopy, call)) for call in calls.values()]
-        timed = time_jobs(sides, jobs, rows, schedule)
+        timed = time_jobs(sides, jobs, rows, timer)
         results.results += timed
         if progress is not None:
             progress(timed)

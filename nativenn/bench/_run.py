@@ -15,7 +15,7 @@ from nativenn._arguments import numpy_type
 from nativenn._cpus import usable_cpus
 from nativenn._dispatch.registry import get_backend
 from nativenn.bench._results import Result, Results
-from nativenn.bench._timer import Schedule
+from nativenn.bench._timer import Timer
 from nativenn.check._cases._case import Case, find_operation, select_operations
 from nativenn.check._report import Outcome
 from nativenn.check._running.backend import BackendLike, case_runner, reproducer
@@ -47,19 +47,19 @@ def bench_backends(
     ``precision``, ``timeout`` and ``isolation`` as in `check_backend`. ``progress`` is called with
     each operation's results.
     """
-    schedule = Schedule(rounds, seconds, pause)
+    timer = Timer(rounds, seconds, pause)
     if ops is not None and cases is not None:
         raise ValueError("bench: both ops and cases are given, but they are alternatives")
     chosen = _typical_cases(ops, dtype) if cases is None else list(cases)
     sides = named_backends([backends] if isinstance(backends, (str, Backend, type)) else backends)
-    results = Results(machine(sides, schedule))
+    results = Results(machine(sides, timer))
     for op in dict.fromkeys(case.operation for case in chosen):
         group = [case for case in chosen if case.operation == op]
         rows = {
             name: _check(name, b, group, bound, precision, timeout, isolation)
             for name, b in sides.items()
         }
-        timed = time_jobs(sides, [Job(op, case.arguments) for case in group], rows, schedule)
+        timed = time_jobs(sides, [Job(op, case.arguments) for case in group], rows, timer)
         results.results += timed
         if progress is not None:
             progress(timed)
@@ -126,7 +126,7 @@ class Job(NamedTuple):
     """Makes them, with new NumPy arrays for the tensors."""
 
 
-class _Prepared(NamedTuple):
+class _ReadyCall(NamedTuple):
     """A call that is ready to time."""
 
     function: Callable[[], object]
@@ -139,7 +139,7 @@ def time_jobs(
     sides: dict[str, Backend[Any]],
     jobs: list[Job],
     rows: dict[str, list[Result]],
-    schedule: Schedule,
+    timer: Timer,
 ) -> list[Result]:
     """Add times to the ``rows`` that passed their check, and return them all, job by job."""
     with np.errstate(all="ignore"):
@@ -152,7 +152,7 @@ def time_jobs(
             for name, backend in sides.items()
         }
         functions = {name: [call.function for call in own.values()] for name, own in calls.items()}
-        timings = schedule.alternate(functions)
+        timings = timer.alternate(functions)
     results = []
     for i in range(len(jobs)):
         first = None
@@ -168,7 +168,7 @@ def time_jobs(
     return results
 
 
-def _prepare(backend: Backend[Any], job: Job) -> _Prepared:
+def _prepare(backend: Backend[Any], job: Job) -> _ReadyCall:
     """Return a function that makes the call and waits for it, with the work that it does."""
     kernel = KERNELS[job.operation]
     arguments = kernel.map_tensors(job.arguments(), lambda _, array: backend.asarray(array))
@@ -179,13 +179,13 @@ def _prepare(backend: Backend[Any], job: Job) -> _Prepared:
     if type(backend).synchronize is not Backend.synchronize:
         call = partial(_finish, call, backend)
     if kernel.has_products:
-        return _Prepared(call, 2 * kernel.multiply_adds(arguments), "GFLOP/s")
+        return _ReadyCall(call, 2 * kernel.multiply_adds(arguments), "GFLOP/s")
     touched = returned(result) | kernel.tensors(arguments)
     touched.pop("loss", None)
     if find_operation(kernel.name).gathers:
         touched["x"] = touched["out"]
     size = sum(math.prod(t.shape) * numpy_type(t.dtype).itemsize for t in touched.values())
-    return _Prepared(call, size, "GB/s")
+    return _ReadyCall(call, size, "GB/s")
 
 
 def _finish(call: Callable[[], object], backend: Backend[Any]) -> None:
@@ -193,7 +193,7 @@ def _finish(call: Callable[[], object], backend: Backend[Any]) -> None:
     backend.synchronize()
 
 
-def machine(sides: dict[str, Backend[Any]], schedule: Schedule) -> dict[str, Any]:
+def machine(sides: dict[str, Backend[Any]], timer: Timer) -> dict[str, Any]:
     """Describe all that a time depends on."""
     versions = {"nativenn": nativenn.__version__, "numpy": np.__version__}
     return {
@@ -203,7 +203,7 @@ def machine(sides: dict[str, Backend[Any]], schedule: Schedule) -> dict[str, Any
         "versions": versions | {"python": platform.python_version()},
         "threads": {k: v for k, v in os.environ.items() if k.endswith("_NUM_THREADS")},
         "backends": {name: backend.info() for name, backend in sides.items()},
-        "schedule": vars(schedule),
+        "schedule": vars(timer),
     }
 
 

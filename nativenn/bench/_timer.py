@@ -55,7 +55,7 @@ def measure(
     if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
         raise TypeError(f"measure: functions must map names to callables: {describe(functions)}")
     sides = {name: [function] for name, function in functions.items()}
-    timings = Schedule(rounds, seconds, pause).alternate(sides)
+    timings = Timer(rounds, seconds, pause).alternate(sides)
     return {name: timing for name, (timing,) in timings.items()}
 
 
@@ -81,8 +81,8 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """How long and how often to time each function, as `measure` describes."""
+class Timer:
+    """Times functions for as long and as often as `measure` describes."""
 
     rounds: int
     seconds: float

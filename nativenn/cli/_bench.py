@@ -94,7 +94,7 @@ def _check_plot(args: argparse.Namespace) -> None:
 def _measure(args: argparse.Namespace, progress: Callable[[Any], object] | None) -> Any:
     from nativenn.bench import bench_backends
     from nativenn.bench._model import bench_model
-    from nativenn.bench._timer import Schedule
+    from nativenn.bench._timer import Timer
     from nativenn.check._cases._waivers import parse_case
     from nativenn.check._running.worker import TIMEOUT
 
@@ -114,7 +114,7 @@ def _measure(args: argparse.Namespace, progress: Callable[[Any], object] | None)
     if args.model is not None:
         model, batch = partial(open_model, args.model), partial(example, args, 0)
         return bench_model(
-            model, batch, backends, Schedule(**turns), training=args.training, **options
+            model, batch, backends, Timer(**turns), training=args.training, **options
         )
     if args.case:
         cases = [parse_case(op, text, dtype) for op in args.op for text in args.case]

@@ -32,7 +32,7 @@ def train(args: Namespace, defaults: Mapping[str, Any]) -> int:
     try:
         with ProcessGroup(args.mpi) as group:
             with group.together():
-                run = _Run(args, defaults, group)
+                run = _TrainingRun(args, defaults, group)
             run.join_ranks()
             with group.together():
                 if group.leads:
@@ -48,7 +48,7 @@ def train(args: Namespace, defaults: Mapping[str, Any]) -> int:
     return 0
 
 
-class _Run(TrainingSetup):
+class _TrainingRun(TrainingSetup):
     """One training run."""
 
     def join_ranks(self) -> None:

@@ -57,13 +57,13 @@ def _parse(name: str) -> _SplitName:
 
 def find_layout(root: Path) -> Layout | None:
     """Return the data set below ``root``, or ``None`` if no folder within it has an image."""
-    reader = _Reader(root)
+    reader = _FolderReader(root)
     if not reader.children(root):
         return None
     return reader.collect(*reader.choose(root))
 
 
-class _Reader:
+class _FolderReader:
     def __init__(self, root: Path) -> None:
         self._root, self._scanner = root, Scanner()
         self._children: dict[Path, ClassFolders] = {}

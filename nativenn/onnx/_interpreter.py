@@ -110,12 +110,12 @@ class Program:
         return values
 
 
-class _Step(NamedTuple):
+class _PreparedNode(NamedTuple):
     """A node or a match, with all that does not depend on shapes."""
 
     what: OnnxNode | Match
     origin: Origin
-    inner: dict[str, list["_Step"]]
+    inner: dict[str, list["_PreparedNode"]]
     """The steps of each branch, or under ``""`` those of a match's own nodes."""
     known: tuple[int, ...] = ()
     """The places of the inputs whose values must be known while tracing."""
@@ -123,24 +123,24 @@ class _Step(NamedTuple):
     """The places of the inputs that become tensors, unless the operator runs at once."""
 
 
-def _steps(nodes: Sequence[OnnxNode], matcher: Matcher | None) -> list[_Step]:
+def _steps(nodes: Sequence[OnnxNode], matcher: Matcher | None) -> list[_PreparedNode]:
     steps = []
     grouped = with_repeats(matcher.grouped(nodes), matcher.description) if matcher else nodes
     for what in grouped:
         last = what.nodes[-1] if isinstance(what, Match) else what
         origin = Origin(last.label, "the ONNX graph")
         if isinstance(what, Match):
-            steps.append(_Step(what, origin, {"": _steps(what.nodes, None)}))
+            steps.append(_PreparedNode(what, origin, {"": _steps(what.nodes, None)}))
             continue
         inner = {key: _steps(branch.nodes, matcher) for key, branch in what.branches().items()}
         given = [(i, OPERATORS[what.op].role_of(i)) for i, name in enumerate(what.inputs) if name]
         known = tuple(i for i, role in given if role == "known")
         data = tuple(i for i, role in given if role not in _NOT_DATA)
-        steps.append(_Step(what, origin, inner, known, data))
+        steps.append(_PreparedNode(what, origin, inner, known, data))
     return steps
 
 
-def _run(steps: list[_Step], values: dict[str, Any], run: Run) -> None:
+def _run(steps: list[_PreparedNode], values: dict[str, Any], run: Run) -> None:
     trace = current()
     for step in steps:
         what, trace.origin = step.what, step.origin
@@ -162,7 +162,7 @@ def _run(steps: list[_Step], values: dict[str, Any], run: Run) -> None:
             raise kind(f"{what.label}, with inputs of shapes {shapes}: {error}") from error
 
 
-def _apply(node: OnnxNode, step: _Step, values: dict[str, Any], run: Run) -> None:
+def _apply(node: OnnxNode, step: _PreparedNode, values: dict[str, Any], run: Run) -> None:
     """Give an operator tensors, unless it can run at once on arrays."""
     operator, operands = OPERATORS[node.op], [values[name] for name in node.inputs]
     for i in step.known:
@@ -196,7 +196,7 @@ def _is_like_a_shape(x: Any) -> bool:
     return x.dtype.kind != "f" and type(x.size) is int and x.size <= _SHAPE_ENTRIES
 
 
-def _from_known(node: OnnxNode, step: _Step, operands: list[Any], name: str) -> Any:
+def _from_known(node: OnnxNode, step: _PreparedNode, operands: list[Any], name: str) -> Any:
     """Return the result of this name again, from operands that are all known."""
     run = RUN.get()
     known = [run.known(x) if i in step.data else x for i, x in enumerate(operands)]
@@ -206,7 +206,7 @@ def _from_known(node: OnnxNode, step: _Step, operands: list[Any], name: str) -> 
 
 
 def _call(
-    node: OnnxNode, step: _Step, operands: list[Any], values: dict[str, Any], run: Run
+    node: OnnxNode, step: _PreparedNode, operands: list[Any], values: dict[str, Any], run: Run
 ) -> Any:
     """Return the results of the operator's own function."""
 

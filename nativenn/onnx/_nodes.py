@@ -32,12 +32,12 @@ _STANDARD_DOMAINS = ("", "ai.onnx")
 _FIELDS = {1: "f", 2: "i", 3: "s", 6: "floats", 7: "ints", 8: "strings"}
 _LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
-_Attributes = Mapping[str, tuple[Any, "_Scope"]]
+_Attributes = Mapping[str, tuple[Any, "_NameScope"]]
 """By name, each ``AttributeProto`` with the scope that a graph within it refers to."""
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _NameScope:
     """What the names mean within a graph, or within one call of a function."""
 
     opset: int
@@ -71,9 +71,9 @@ class NodeReader:
 
     def read(self, graph: Any, opset: int) -> Branch:
         """Return the model's graph. Its own values keep their names."""
-        return self._graph(graph, _Scope(opset))
+        return self._graph(graph, _NameScope(opset))
 
-    def _graph(self, graph: Any, outer: _Scope) -> Branch:
+    def _graph(self, graph: Any, outer: _NameScope) -> Branch:
         check_nesting(self._graph_depth)
         if graph.sparse_initializer:
             raise UnsupportedModel("it has sparse tensors")
@@ -95,12 +95,12 @@ class NodeReader:
         inputs = [self._input(scope, value) for value in graph.input]
         return Branch(tuple(nodes), outputs, tuple(p for p in inputs if p.name not in self.stored))
 
-    def _input(self, scope: _Scope, value: Any) -> ValueInfo:
+    def _input(self, scope: _NameScope, value: Any) -> ValueInfo:
         """Return an input of a graph. Only an export needs its type, and only a tensor's."""
         name, port = self._value(scope, value.name), port_of(value)
         return port._replace(name=name) if port.dtype in CODES else ValueInfo(name)
 
-    def _define(self, scope: _Scope, names: Iterable[str]) -> None:
+    def _define(self, scope: _NameScope, names: Iterable[str]) -> None:
         """Give each value that a scope makes a name that no other value has."""
         own = scope.values.maps[0]
         for name in names:
@@ -109,7 +109,7 @@ class NodeReader:
             if name and name not in own:
                 own[name] = self.names.fresh(scope.prefix + name)
 
-    def _value(self, scope: _Scope, name: str) -> str:
+    def _value(self, scope: _NameScope, name: str) -> str:
         """Look up a name. An unknown one gets a name that nothing makes, and is refused later."""
         if name not in scope.values:
             self._define(scope, [name])
@@ -120,7 +120,7 @@ class NodeReader:
             raise ValueError(f"more than one of its values is named {name!r}")
         self.stored[name] = tensor
 
-    def _node(self, node: Any, scope: _Scope) -> list[OnnxNode]:
+    def _node(self, node: Any, scope: _NameScope) -> list[OnnxNode]:
         """Return what a node becomes: itself, a function's nodes, or nothing if it is constant."""
         inputs = trimmed([self._value(scope, name) for name in node.input])
         outputs = trimmed([self._value(scope, name) for name in node.output])
@@ -128,7 +128,7 @@ class NodeReader:
         function = self._functions.get((node.domain, node.op_type, node.overload))
         if function is not None and op not in OPERATORS:
             prefix = f"{node.name or ''.join(outputs[:1])}/"
-            call = _Scope(scope.opset, attributes=attributes, prefix=prefix)
+            call = _NameScope(scope.opset, attributes=attributes, prefix=prefix)
             return self._inline(function, call, inputs, outputs)
         if op == "Constant" and len(attributes) == len(outputs) == 1:
             ((key, (value, _)),) = attributes.items()
@@ -141,7 +141,7 @@ class NodeReader:
         name = f"{scope.prefix}{node.name}" if node.name else ""
         return [OnnxNode(op, inputs, outputs, values, name)]
 
-    def _attributes(self, node: Any, scope: _Scope) -> _Attributes:
+    def _attributes(self, node: Any, scope: _NameScope) -> _Attributes:
         """Return a node's attributes. One that refers to an attribute that is absent is absent."""
         found = {}
         for attribute in node.attribute:
@@ -153,7 +153,7 @@ class NodeReader:
                 found[attribute.name] = value, home
         return found
 
-    def _attribute(self, attribute: Any, scope: _Scope) -> Any:
+    def _attribute(self, attribute: Any, scope: _NameScope) -> Any:
         if attribute.type == attribute.GRAPH:
             return self._graph(attribute.g, scope)
         if attribute.type == attribute.TENSOR:  # Only `ConstantOfShape` has one, of one element.
@@ -162,7 +162,7 @@ class NodeReader:
         return _plain(attribute)
 
     def _inline(
-        self, function: Any, call: _Scope, inputs: tuple[str, ...], outputs: tuple[str, ...]
+        self, function: Any, call: _NameScope, inputs: tuple[str, ...], outputs: tuple[str, ...]
     ) -> list[OnnxNode]:
         """Return the nodes of one call of a function."""
         if self._call_depth == MAX_CALL_DEPTH:

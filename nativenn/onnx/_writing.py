@@ -45,7 +45,7 @@ def written(
     ``roles`` has those of its packed weights. ``metadata`` is added to the graph's own.
     """
     model = _without_graph(description, metadata)
-    graph, writer = model.graph, _Writer(description)
+    graph, writer = model.graph, _MessageWriter(description)
     stored = _stored_tensors(description, values)
     types = {name: tensor.dtype for name, tensor in stored.items()}
     overridable = [port for port in description.overridable if types.get(port.name) == port.dtype]
@@ -161,7 +161,7 @@ def _value_info(port: ValueInfo) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(port.name, CODES[port.dtype], port.shape)
 
 
-class _Writer:
+class _MessageWriter:
     def __init__(self, description: Description) -> None:
         self._opset, self.names = description.opset, description.names()
         self._labels = {""}

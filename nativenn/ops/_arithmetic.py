@@ -21,7 +21,7 @@ from nativenn.ops._base import (
     tensor,
     ufunc,
 )
-from nativenn.ops._table import Function
+from nativenn.ops._table import TableFunction
 
 # The largest whole power that is a product. Its few roundings lose no more than `power` does.
 _MULTIPLIED_OUT = 8
@@ -32,30 +32,30 @@ def _part_of_maximum(dy: Tensor, mine: Tensor, other: Tensor) -> Tensor:
     return where(mine < other, 0, where(mine == other, dy / 2, dy))
 
 
-add_op = Function("add", lambda dy, *_: dy, lambda dy, *_: dy)
-_subtract = Function("subtract", lambda dy, *_: dy, lambda dy, *_: -dy)
-multiply_op = Function("multiply", lambda dy, y, a, b: dy * b, lambda dy, y, a, b: dy * a)
-_divide = Function("divide", lambda dy, y, a, b: dy / b, lambda dy, y, a, b: -(dy / b) * y)
-_negative = Function("negative", lambda dy, y, x: -dy)
-_sign = Function("sign", None)
-_abs = Function("abs", lambda dy, y, x: dy * _sign(x))
-maximum_op = Function(
+add_op = TableFunction("add", lambda dy, *_: dy, lambda dy, *_: dy)
+_subtract = TableFunction("subtract", lambda dy, *_: dy, lambda dy, *_: -dy)
+multiply_op = TableFunction("multiply", lambda dy, y, a, b: dy * b, lambda dy, y, a, b: dy * a)
+_divide = TableFunction("divide", lambda dy, y, a, b: dy / b, lambda dy, y, a, b: -(dy / b) * y)
+_negative = TableFunction("negative", lambda dy, y, x: -dy)
+_sign = TableFunction("sign", None)
+_abs = TableFunction("abs", lambda dy, y, x: dy * _sign(x))
+maximum_op = TableFunction(
     "maximum",
     lambda dy, y, a, b: _part_of_maximum(dy, a, b),
     lambda dy, y, a, b: _part_of_maximum(dy, b, a),
 )
-minimum_op = Function(
+minimum_op = TableFunction(
     "minimum",
     lambda dy, y, a, b: _part_of_maximum(dy, b, a),
     lambda dy, y, a, b: _part_of_maximum(dy, a, b),
 )
-where_op: Function = Function(
+where_op: TableFunction = TableFunction(
     "where", None, lambda dy, y, c, *_: where_op(c, dy, 0), lambda dy, y, c, *_: where_op(c, 0, dy)
 )
 # A comparison gives a mask of floats, and is flat.
-less_op = Function("less", None, None)
-less_equal_op = Function("less_equal", None, None)
-_equal_op = Function("equal", None, None)
+less_op = TableFunction("less", None, None)
+less_equal_op = TableFunction("less_equal", None, None)
+_equal_op = TableFunction("equal", None, None)
 
 
 # Both slopes are 0 where the power is flat, and the plain formulas would give 0 times infinity.
@@ -69,7 +69,7 @@ def _along_exponent(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return dy * y * FUNCTIONS["log"](where((a == 0) & (b >= 0), 1, a))
 
 
-_power = Function("power", _along_base, _along_exponent)
+_power = TableFunction("power", _along_base, _along_exponent)
 
 
 def _operator(name: str, on_floats: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -81,7 +81,7 @@ def _operator(name: str, on_floats: Callable[..., Tensor]) -> Callable[..., Tens
     return public(apply)
 
 
-def _comparison(mask: Function) -> Callable[..., Tensor]:
+def _comparison(mask: TableFunction) -> Callable[..., Tensor]:
     return _operator(mask.op.name, lambda a, b: from_mask(mask(a, b)))
 
 

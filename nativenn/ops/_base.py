@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from nativenn._arguments import FLOATS, INT64, Shape, broadcast_shape, describe
 from nativenn._dispatch.registry import get_backend
 from nativenn._frames import users_line
-from nativenn._graph.compiled import Runner, as_array
+from nativenn._graph.compiled import FunctionRunner, as_array
 from nativenn._graph.lower import Backend, BackendTensor
 from nativenn._graph.node import Calls, Rule
 from nativenn._graph.tensor import FUNCTIONS, Spec, Tensor
@@ -70,8 +70,8 @@ def public(f: Callable[Concatenate[Any, _P], _Result]) -> Public[_P, _Result]:
 
 
 @cache
-def _runner() -> Runner:
-    return Runner(get_backend("native"))
+def _runner() -> FunctionRunner:
+    return FunctionRunner(get_backend("native"))
 
 
 def tensor(op: str, x: Operand) -> Tensor:

@@ -7,32 +7,32 @@ from nativenn._arguments import choice, real
 from nativenn._graph.tensor import Tensor
 from nativenn.ops._arithmetic import clip, where
 from nativenn.ops._base import Operand, filled, floats, passing, public, tensor
-from nativenn.ops._table import Function
+from nativenn.ops._table import TableFunction
 
-_sqrt = Function("sqrt", lambda dy, y, x: dy / (2 * y))
-_exp = Function("exp", lambda dy, y, x: dy * y)
-_expm1 = Function("expm1", lambda dy, y, x: dy * _exp(x))
-_log = Function("log", lambda dy, y, x: dy / x)
-_log1p = Function("log1p", lambda dy, y, x: dy / (1 + x))
-_floor = Function("floor", None)
-_round = Function("round", None)
-_erf = Function("erf", lambda dy, y, x: dy * (2 / math.sqrt(math.pi) * _exp(-x * x)))
-_gelu = Function("gelu", lambda dy, y, x: _gelu_grad(x, dy))
-_gelu_grad: Function = Function(
+_sqrt = TableFunction("sqrt", lambda dy, y, x: dy / (2 * y))
+_exp = TableFunction("exp", lambda dy, y, x: dy * y)
+_expm1 = TableFunction("expm1", lambda dy, y, x: dy * _exp(x))
+_log = TableFunction("log", lambda dy, y, x: dy / x)
+_log1p = TableFunction("log1p", lambda dy, y, x: dy / (1 + x))
+_floor = TableFunction("floor", None)
+_round = TableFunction("round", None)
+_erf = TableFunction("erf", lambda dy, y, x: dy * (2 / math.sqrt(math.pi) * _exp(-x * x)))
+_gelu = TableFunction("gelu", lambda dy, y, x: _gelu_grad(x, dy))
+_gelu_grad: TableFunction = TableFunction(
     "gelu_grad",
     lambda dy, y, x, d: dy * d * _gelu_curvature(x),
     lambda dy, y, x, d: _gelu_grad(x, dy),
 )
-relu_op = Function("relu", lambda dy, y, x: relu_grad(y, dy))
-relu_grad: Function = Function("relu_grad", None, lambda dy, y, z, d: relu_grad(z, dy))
-_sigmoid = Function("sigmoid", lambda dy, y, x: _sigmoid_grad(y, dy))
-_sigmoid_grad: Function = Function(
+relu_op = TableFunction("relu", lambda dy, y, x: relu_grad(y, dy))
+relu_grad: TableFunction = TableFunction("relu_grad", None, lambda dy, y, z, d: relu_grad(z, dy))
+_sigmoid = TableFunction("sigmoid", lambda dy, y, x: _sigmoid_grad(y, dy))
+_sigmoid_grad: TableFunction = TableFunction(
     "sigmoid_grad",
     lambda dy, y, z, d: dy * d * (1 - 2 * z),
     lambda dy, y, z, d: _sigmoid_grad(z, dy),
 )
-_tanh = Function("tanh", lambda dy, y, x: _tanh_grad(y, dy))
-_tanh_grad: Function = Function(
+_tanh = TableFunction("tanh", lambda dy, y, x: _tanh_grad(y, dy))
+_tanh_grad: TableFunction = TableFunction(
     "tanh_grad", lambda dy, y, z, d: dy * d * (-2 * z), lambda dy, y, z, d: _tanh_grad(z, dy)
 )
 

@@ -18,7 +18,7 @@ from nativenn.ops._movement import broadcast_to, stack
 _CUBIC = -0.75  # the parameter of Keys' kernel
 
 
-class _Tap(NamedTuple):
+class _Neighbour(NamedTuple):
     """One of the pixels along an axis that each point is made of."""
 
     place: Tensor
@@ -69,7 +69,7 @@ def grid_sample(
     return sum(terms[1:], terms[0]).transpose(0, axes + 1, *range(1, axes + 1))
 
 
-def _taps(points: Tensor, length: int, mode: str, padding: str, aligned: bool) -> list[_Tap]:
+def _taps(points: Tensor, length: int, mode: str, padding: str, aligned: bool) -> list[_Neighbour]:
     at = (points + 1) / 2 * (length - 1) if aligned else ((points + 1) * length - 1) / 2
     weights: list[Tensor | float]
     if mode == "cubic":
@@ -86,7 +86,7 @@ def _taps(points: Tensor, length: int, mode: str, padding: str, aligned: bool) -
     taps = []
     for place, weight in zip(places, weights, strict=True):
         inside = (place >= 0) & (place < length)  # NaN is outside, so every index is in range.
-        taps.append(_Tap(where(inside, place, 0).astype(INT64), weight, inside))
+        taps.append(_Neighbour(where(inside, place, 0).astype(INT64), weight, inside))
     return taps
 
 

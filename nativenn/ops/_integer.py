@@ -1,6 +1,6 @@
 """The kernels of `IntegerProduct` as nodes. Only quantised ONNX files make them.
 
-A backend without that trait lends their tensors to NumPy, which gives the same bits.
+On a backend without that trait NumPy computes them, and gives the same bits.
 """
 
 import math

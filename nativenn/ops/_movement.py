@@ -27,11 +27,11 @@ from nativenn._lengths import larger, smaller
 from nativenn._lengths.sameness import same, same_shape
 from nativenn.ops._base import Operand, alike, filled, numpy, public, tensor, tensor_type
 from nativenn.ops._slices import from_front
-from nativenn.ops._table import Function
+from nativenn.ops._table import TableFunction
 from nativenn.traits.elementwise import concat_shape, split_shapes
 from nativenn.traits.movement import transposed_shape
 
-_copy = Function("copy", lambda dy, y, x: dy)
+_copy = TableFunction("copy", lambda dy, y, x: dy)
 
 
 def _entries(value: Any) -> Sequence[Any]:

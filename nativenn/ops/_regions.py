@@ -18,7 +18,7 @@ _MOST_SAMPLES = 1024
 _WEIGHTS_AT_ONCE = 2**20  # of the regions that are prepared together
 
 
-class _Sampling(NamedTuple):
+class _RoiSettings(NamedTuple):
     size: Shape
     scale: float
     ratio: int
@@ -26,21 +26,21 @@ class _Sampling(NamedTuple):
 
 
 @operation()
-def _roi_align(x: Tensor, boxes: Tensor, images: Tensor, sampling: _Sampling) -> Spec:
+def _roi_align(x: Tensor, boxes: Tensor, images: Tensor, sampling: _RoiSettings) -> Spec:
     """The images and the result have their channels last."""
     return Spec((boxes.shape[0], *sampling.size, x.shape[3]), x.dtype)
 
 
 @operation()
 def _roi_align_grad(
-    dy: Tensor, boxes: Tensor, images: Tensor, sampling: _Sampling, shape: Shape
+    dy: Tensor, boxes: Tensor, images: Tensor, sampling: _RoiSettings, shape: Shape
 ) -> Spec:
     return Spec(shape, dy.dtype)
 
 
 @_roi_align.gradient
 def _roi_align_gradients(
-    dy: Tensor, y: Tensor, x: Tensor, *regions: Tensor, sampling: _Sampling
+    dy: Tensor, y: Tensor, x: Tensor, *regions: Tensor, sampling: _RoiSettings
 ) -> Gradients:
     return [_roi_align_grad(dy, *regions, sampling=sampling, shape=x.shape)]
 
@@ -52,7 +52,7 @@ _roi_align_grad.gradient(
 
 @_roi_align.on_host
 def _pool(
-    x: NDArray[Any], boxes: NDArray[Any], images: NDArray[Any], sampling: _Sampling
+    x: NDArray[Any], boxes: NDArray[Any], images: NDArray[Any], sampling: _RoiSettings
 ) -> NDArray[Any]:
     channels = x.shape[3]
     y = np.empty((len(boxes), *sampling.size, channels), x.dtype)
@@ -65,7 +65,11 @@ def _pool(
 
 @_roi_align_grad.on_host
 def _spread(
-    dy: NDArray[Any], boxes: NDArray[Any], images: NDArray[Any], sampling: _Sampling, shape: Shape
+    dy: NDArray[Any],
+    boxes: NDArray[Any],
+    images: NDArray[Any],
+    sampling: _RoiSettings,
+    shape: Shape,
 ) -> NDArray[Any]:
     dx = np.zeros(shape, dy.dtype)
     for i, (crop, down, across) in enumerate(_regions(dx, boxes, images, sampling)):
@@ -74,7 +78,7 @@ def _spread(
 
 
 def _regions(
-    x: NDArray[Any], boxes: NDArray[Any], images: NDArray[Any], sampling: _Sampling
+    x: NDArray[Any], boxes: NDArray[Any], images: NDArray[Any], sampling: _RoiSettings
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any], NDArray[Any]]]:
     """Yield a view of the pixels that each region reads, and their weights along each axis."""
     corners = boxes * x.dtype.type(sampling.scale) - x.dtype.type(0.5 * sampling.aligned)
@@ -91,7 +95,7 @@ def _regions(
 
 
 def _weights(
-    starts: NDArray[Any], ends: NDArray[Any], bins: int, length: int, sampling: _Sampling
+    starts: NDArray[Any], ends: NDArray[Any], bins: int, length: int, sampling: _RoiSettings
 ) -> Iterator[tuple[slice, NDArray[Any]]]:
     """Yield each region's span of an axis, and the weight of each pixel there in each bin."""
     extents = ends - starts if sampling.aligned else np.maximum(ends - starts, 1)
@@ -143,7 +147,7 @@ def roi_align(
     images = positions(op, batch_indices, x.shape[0], 0)
     if images.ndim != 1 or boxes.shape != (images.size, 4):
         raise ValueError(f"{op}: shapes {boxes.shape} and {images.shape} are not (R, 4) and (R,)")
-    sampling = _Sampling(
+    sampling = _RoiSettings(
         per_axis(op, "output_size", output_size, 2, 1, _MOST_SAMPLES),
         real(op, "spatial_scale", spatial_scale),
         integer(op, "sampling_ratio", sampling_ratio, 0, _MOST_SAMPLES),

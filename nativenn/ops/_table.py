@@ -25,7 +25,7 @@ _ANY_FUNCTION = "_elementwise"
 _SMALL_HOOKS = {hook.kernel.function: hook for hook in HOOKS.values() if hook.kernel.function}
 
 
-class Function:
+class TableFunction:
     """The table's function ``name``, for any operands, which become float tensors.
 
     It has one slope for each operand. Sums over broadcast axes are added to those here.

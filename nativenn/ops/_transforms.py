@@ -9,7 +9,7 @@ import numpy as np
 
 from nativenn._arguments import FLOAT32, describe, flag, integer
 from nativenn._dispatch.registry import get_backend
-from nativenn._graph.compiled import Runner, is_array
+from nativenn._graph.compiled import FunctionRunner, is_array
 from nativenn._graph.gradients import gradients
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import ACTIVE, Port, current
@@ -18,18 +18,18 @@ from nativenn._graph.watching import watch
 from nativenn.ops._base import filled, passing, tensor
 from nativenn.ops._movement import zeros_like
 
-Function = Callable[..., Any]
+UserFunction = Callable[..., Any]
 
 
 class _Compiled:
     """A function that runs as a graph. Called inside a trace, it becomes part of that graph."""
 
-    def __init__(self, op: str, f: Function, backend: Any) -> None:
+    def __init__(self, op: str, f: UserFunction, backend: Any) -> None:
         if not callable(f):
             raise TypeError(f"{op}: f must be a function, not {describe(f)}")
         update_wrapper(self, f, updated=())
         self._op, self._f, self._backend = op, f, get_backend(backend)
-        self._runner = Runner(self._backend)
+        self._runner = FunctionRunner(self._backend)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return own_name(self) or super().__reduce_ex__(protocol)
@@ -57,7 +57,7 @@ class _Gradient(_Compiled):
     """The gradient of a function, with its value if ``op`` is ``"value_and_grad"``."""
 
     def __init__(
-        self, op: str, f: Function, argnums: int | Sequence[int], has_aux: bool, backend: Any
+        self, op: str, f: UserFunction, argnums: int | Sequence[int], has_aux: bool, backend: Any
     ) -> None:
         super().__init__(op, f, backend)
         self._has_aux = flag(op, "has_aux", has_aux)
@@ -137,7 +137,7 @@ def deliver_gradients(seeds: list[tuple[Tensor, Tensor]], sources: dict[Port, Te
         current().output(port, zeros_like(x) if g is None else g, external=True)
 
 
-def compile(f: Function, *, backend: Any = "native") -> Function:
+def compile(f: UserFunction, *, backend: Any = "native") -> UserFunction:
     """Return ``f`` as a graph, whose trace serves arguments of any lengths.
 
     Arguments and results are arrays, or tuples, lists and dicts of them, and ``f`` sees a `Tensor`
@@ -148,8 +148,12 @@ def compile(f: Function, *, backend: Any = "native") -> Function:
 
 
 def grad(
-    f: Function, argnums: int | Sequence[int] = 0, *, has_aux: bool = False, backend: Any = "native"
-) -> Function:
+    f: UserFunction,
+    argnums: int | Sequence[int] = 0,
+    *,
+    has_aux: bool = False,
+    backend: Any = "native",
+) -> UserFunction:
     """Return the compiled gradient of ``f``, which returns a scalar.
 
     The gradient has the structure of argument ``argnums``. For several, it is a tuple of those.
@@ -159,7 +163,11 @@ def grad(
 
 
 def value_and_grad(
-    f: Function, argnums: int | Sequence[int] = 0, *, has_aux: bool = False, backend: Any = "native"
-) -> Function:
+    f: UserFunction,
+    argnums: int | Sequence[int] = 0,
+    *,
+    has_aux: bool = False,
+    backend: Any = "native",
+) -> UserFunction:
     """As `grad`, but the result is ``(value, gradient)``, or ``((value, aux), gradient)``."""
     return _Gradient("value_and_grad", f, argnums, has_aux, backend)

@@ -10,11 +10,11 @@ from nativenn._graph.tensor import Tensor
 from nativenn.ops._arithmetic import where
 from nativenn.ops._base import Operand, public
 from nativenn.ops._elementwise import exp, expm1, formula, log, log1p, sqrt
-from nativenn.ops._table import Function
+from nativenn.ops._table import TableFunction
 
-_sin = Function("sin", lambda dy, y, x: dy * _cos(x))
-_cos: Function = Function("cos", lambda dy, y, x: -dy * _sin(x))
-_atan = Function("atan", lambda dy, y, x: dy / (1 + x * x))
+_sin = TableFunction("sin", lambda dy, y, x: dy * _cos(x))
+_cos: TableFunction = TableFunction("cos", lambda dy, y, x: -dy * _sin(x))
+_atan = TableFunction("atan", lambda dy, y, x: dy / (1 + x * x))
 
 # From here on, `x * x + 1` and `x * x - 1` round to `x * x`, also in float64.
 _LARGE = 2.0**28

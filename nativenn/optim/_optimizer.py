@@ -33,7 +33,7 @@ class Optimizer:
         self.steps = 0
         self._model: Any = None
         self._states: dict[str, State] = {}
-        self._binder: _Binder | None = None
+        self._binder: _UpdateBinder | None = None
         self._rules()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,7 +55,7 @@ class Optimizer:
             self._attach(model)
         store, binder = model._store, self._binder
         if binder is None or binder.store is not store or binder.frozen is not store.frozen:
-            binder = self._binder = _Binder(self, store)
+            binder = self._binder = _UpdateBinder(self, store)
         uninterrupted(self._apply, binder.update_for(self), store)
 
     def _apply(self, update: Update, store: Any) -> None:
@@ -119,7 +119,7 @@ class Optimizer:
         raise NotImplementedError("use Sgd, RmsProp, Adam or AdamW")
 
 
-class _Group(NamedTuple):
+class _ParameterGroup(NamedTuple):
     """Parameters that share their settings. The first group has those that no prefix names."""
 
     rule: Optimizer
@@ -127,7 +127,7 @@ class _Group(NamedTuple):
     own_lr: Rate | None
 
 
-class _Binder:
+class _UpdateBinder:
     """Keeps an optimizer's `Update` in line with its settings, for one set of frozen parameters."""
 
     def __init__(self, optimizer: Optimizer, store: Any) -> None:
@@ -137,7 +137,7 @@ class _Binder:
         self._read_settings = attrgetter("groups", *self._names)
         self._settings: tuple[object, ...] = ()
         self._structure: object = None
-        self._groups: list[_Group] = []
+        self._groups: list[_ParameterGroup] = []
         self._constant_lr: Rate | None = None
         """The optimizer's ``lr`` that the inputs hold, unless some group follows a schedule."""
         self._update: Update | None = None
@@ -165,7 +165,7 @@ class _Binder:
             self._update = None
         own_rates = [None, *(settings.get("lr") for settings in given.values())]
         self._constant_lr = None
-        self._groups = list(map(_Group, rules, inputs, own_rates))
+        self._groups = list(map(_ParameterGroup, rules, inputs, own_rates))
         self._structure = structure
         # The groups are compared with a copy, since they can be changed in place.
         values = [getattr(optimizer, name) for name in self._names]

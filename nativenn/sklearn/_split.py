@@ -5,10 +5,12 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-Rows = NDArray[np.intp]
+Indices = NDArray[np.intp]
 
 
-def split(rows: Rows, labels: Rows, share: float, rng: np.random.RandomState) -> tuple[Rows, Rows]:
+def split(
+    rows: Indices, labels: Indices, share: float, rng: np.random.RandomState
+) -> tuple[Indices, Indices]:
     """Return the rows to train on and those to validate on, with about ``share`` of each class.
 
     ``labels`` numbers the class of each row. Every class keeps a row for training, which

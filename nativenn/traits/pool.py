@@ -47,7 +47,7 @@ class MaxPool2d(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Return each window's maximum."""
-        pool = _Pooling(self, 2, kernel_size, stride, padding, dilation, ceil_mode)
+        pool = _PoolChecks(self, 2, kernel_size, stride, padding, dilation, ceil_mode)
         return pool.forward("max_pool2d", self._max_pool2d, out, x)
 
     @kernel(optional=True, from_hook=_ceil_mode)
@@ -63,7 +63,7 @@ class MaxPool2d(Backend[T]):
         out: tuple[T, T] | None = None,
     ) -> tuple[T, T]:
         """Return the maxima, and their flat positions within one unpadded plane as int64."""
-        pool = _Pooling(self, 2, kernel_size, stride, padding, dilation, ceil_mode)
+        pool = _PoolChecks(self, 2, kernel_size, stride, padding, dilation, ceil_mode)
         return pool.with_indices(self._max_pool2d_with_indices, out, x)
 
     @kernel(optional=True, from_hook=_ceil_mode)
@@ -81,7 +81,7 @@ class MaxPool2d(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Add each ``dy`` at its window's maximum: at ``indices``, or else where ``x`` has it."""
-        pool = _Pooling(self, 2, kernel_size, stride, padding, dilation, ceil_mode)
+        pool = _PoolChecks(self, 2, kernel_size, stride, padding, dilation, ceil_mode)
         return pool.max_backprop(self._max_pool2d_backprop, out, dy, x, indices)
 
     @abstractmethod
@@ -111,7 +111,7 @@ class MaxPool3d(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Return each window's maximum."""
-        pool = _Pooling(self, 3, kernel_size, stride, padding, dilation, ceil_mode)
+        pool = _PoolChecks(self, 3, kernel_size, stride, padding, dilation, ceil_mode)
         return pool.forward("max_pool3d", self._max_pool3d, out, x)
 
     @kernel(optional=True, from_hook=_ceil_mode)
@@ -127,7 +127,7 @@ class MaxPool3d(Backend[T]):
         out: tuple[T, T] | None = None,
     ) -> tuple[T, T]:
         """Return the maxima, and their flat positions within one unpadded volume as int64."""
-        pool = _Pooling(self, 3, kernel_size, stride, padding, dilation, ceil_mode)
+        pool = _PoolChecks(self, 3, kernel_size, stride, padding, dilation, ceil_mode)
         return pool.with_indices(self._max_pool3d_with_indices, out, x)
 
     @kernel(optional=True, from_hook=_ceil_mode)
@@ -145,7 +145,7 @@ class MaxPool3d(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Add each ``dy`` at its window's maximum: at ``indices``, or else where ``x`` has it."""
-        pool = _Pooling(self, 3, kernel_size, stride, padding, dilation, ceil_mode)
+        pool = _PoolChecks(self, 3, kernel_size, stride, padding, dilation, ceil_mode)
         return pool.max_backprop(self._max_pool3d_backprop, out, dy, x, indices)
 
     @abstractmethod
@@ -175,7 +175,7 @@ class AvgPool2d(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Return each window's sum, divided by the number of elements that it counts."""
-        pool = _Pooling(self, 2, kernel_size, stride, padding, 1, ceil_mode)
+        pool = _PoolChecks(self, 2, kernel_size, stride, padding, 1, ceil_mode)
         counted = flag("avg_pool2d", "count_include_pad", count_include_pad)
         return pool.forward("avg_pool2d", self._avg_pool2d, out, x, counted)
 
@@ -193,7 +193,7 @@ class AvgPool2d(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Apply the adjoint of `avg_pool2d`: share each ``dy`` out over its window."""
-        pool = _Pooling(self, 2, kernel_size, stride, padding, 1, ceil_mode)
+        pool = _PoolChecks(self, 2, kernel_size, stride, padding, 1, ceil_mode)
         return pool.avg_backprop(self._avg_pool2d_backprop, out, dy, input_shape, count_include_pad)
 
     @abstractmethod
@@ -219,7 +219,7 @@ class AvgPool3d(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Return each window's sum, divided by the number of elements that it counts."""
-        pool = _Pooling(self, 3, kernel_size, stride, padding, 1, ceil_mode)
+        pool = _PoolChecks(self, 3, kernel_size, stride, padding, 1, ceil_mode)
         counted = flag("avg_pool3d", "count_include_pad", count_include_pad)
         return pool.forward("avg_pool3d", self._avg_pool3d, out, x, counted)
 
@@ -237,7 +237,7 @@ class AvgPool3d(Backend[T]):
         out: T | None = None,
     ) -> T:
         """Apply the adjoint of `avg_pool3d`: share each ``dy`` out over its window."""
-        pool = _Pooling(self, 3, kernel_size, stride, padding, 1, ceil_mode)
+        pool = _PoolChecks(self, 3, kernel_size, stride, padding, 1, ceil_mode)
         return pool.avg_backprop(self._avg_pool3d_backprop, out, dy, input_shape, count_include_pad)
 
     @abstractmethod
@@ -248,7 +248,7 @@ class AvgPool3d(Backend[T]):
 
 
 @dataclass
-class _Pooling(Generic[T]):
+class _PoolChecks(Generic[T]):
     """The checks of each pass, for any number of spatial axes."""
 
     backend: Backend[T]

@@ -10,24 +10,24 @@ from typing import NamedTuple
 import torch
 
 
-class _Setting(NamedTuple):
+class _GlobalSetting(NamedTuple):
     get: Callable[[], object]
     set: Callable[[object], None]
     ours: object
 
 
-def _precision(backend: str, operation: str) -> _Setting:
+def _precision(backend: str, operation: str) -> _GlobalSetting:
     # The public attributes cannot set the level ("mkldnn", "all").
-    return _Setting(
+    return _GlobalSetting(
         partial(torch._C._get_fp32_precision_getter, backend, operation),
         partial(torch._C._set_fp32_precision_setter, backend, operation),
         "ieee",
     )
 
 
-def _cudnn_flag(name: str, ours: bool) -> _Setting:
+def _cudnn_flag(name: str, ours: bool) -> _GlobalSetting:
     cudnn = torch.backends.cudnn
-    return _Setting(partial(getattr, cudnn, name), partial(setattr, cudnn, name), ours)
+    return _GlobalSetting(partial(getattr, cudnn, name), partial(setattr, cudnn, name), ours)
 
 
 # A precision without a value of its own reads as its parent's, and writing that back would stop it
@@ -49,7 +49,7 @@ class _Override:
     """Our settings, which apply to the whole process while any thread is in one of our calls."""
 
     def __init__(self) -> None:
-        self._replaced: list[tuple[_Setting, object]] = []
+        self._replaced: list[tuple[_GlobalSetting, object]] = []
         self.reset()
 
     def reset(self) -> None:

@@ -105,12 +105,16 @@ class Weight:
         self.value, self.size = value, size(value)
 
 
-Step = Callable[..., tuple[Sequence[Rounded], Sequence[Rounded]]]
+RoundedStep = Callable[..., tuple[Sequence[Rounded], Sequence[Rounded]]]
 """``step(t, *states)`` returns what the step writes, and the new states."""
 
 
 def follow(
-    step: Step, states: Sequence[Rounded], written: Sequence[Array], active: Array, falling: bool
+    step: RoundedStep,
+    states: Sequence[Rounded],
+    written: Sequence[Array],
+    active: Array,
+    falling: bool,
 ) -> list[Array]:
     """Fill ``written`` with the bounds of each step, and return those of the final states.
 

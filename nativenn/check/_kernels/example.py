@@ -11,7 +11,7 @@ from nativenn._graph.trees import flatten, unflatten
 from nativenn.check._cases._draw import Draw
 from nativenn.check._judging.rounding import Array
 from nativenn.check._kernels.case import KernelCase
-from nativenn.check._kernels.library import FLOAT_TYPES, NUMPY, Tensor
+from nativenn.check._kernels.library import FLOAT_TYPES, NUMPY, LibraryTensor
 from nativenn.check._kernels.tensors import is_tensor, library_of
 
 _SCALES = {"wide": 8, "large": 200, "tiny": 1e-3, "minute": 1e-6, "zeros": 0}
@@ -26,10 +26,10 @@ class Unsuitable(Exception):
     """An example has no counterpart at some size."""
 
 
-class Input:
+class ExampleInput:
     """One tensor of an example."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: LibraryTensor) -> None:
         self.like, self.library = tensor, library_of(tensor)
         self.shape: Shape = tuple(tensor.shape)
         self.type = self.library.type_name(tensor)
@@ -120,7 +120,7 @@ class Example:
                 f"not {describe(arguments)}"
             )
         self._leaves, self._structure = flatten(tuple(arguments))
-        self.inputs = [Input(leaf) for leaf in self._leaves if is_tensor(leaf)]
+        self.inputs = [ExampleInput(leaf) for leaf in self._leaves if is_tensor(leaf)]
         if not self.inputs:
             raise TypeError("check_kernel: an example needs a tensor of NumPy or of PyTorch")
         self.shapes = tuple(tensor.shape for tensor in self.inputs)
@@ -143,7 +143,7 @@ class Example:
         pairs = zip(self.shapes, shapes, strict=True)
         return {old: new for pair in pairs for old, new in zip(*pair, strict=True)}
 
-    def arguments(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    def arguments(self, tensors: Sequence[LibraryTensor]) -> tuple[Any, ...]:
         """Return arguments with these tensors. An integer that was a length or a size follows."""
         shapes = [tuple(tensor.shape) for tensor in tensors]
         sizes = dict(zip(map(math.prod, self.shapes), map(math.prod, shapes), strict=True))
@@ -213,7 +213,7 @@ def _structure_of(values: Array) -> str | None:
     return "symmetric" if np.array_equal(values, values.swapaxes(-1, -2)) else None
 
 
-def _holds_offsets(tensor: Input, lengths: set[int]) -> bool:
+def _holds_offsets(tensor: ExampleInput, lengths: set[int]) -> bool:
     """Say whether integers rise from 0 to a length, as the bounds of packed sequences do."""
     values = tensor.values
     if tensor.is_float or values.ndim != 1 or values.size < 2:
@@ -221,7 +221,7 @@ def _holds_offsets(tensor: Input, lengths: set[int]) -> bool:
     return bool(values[0] == 0 and values[-1] in lengths and (values[1:] >= values[:-1]).all())
 
 
-def _limit(tensor: Input, lengths: Mapping[int, int]) -> float:
+def _limit(tensor: ExampleInput, lengths: Mapping[int, int]) -> float:
     """Return the largest integer that stays valid, whichever axis these may be positions along."""
     if tensor.like.itemsize < 4:
         return math.inf

@@ -4,7 +4,7 @@ import numpy as np
 
 from nativenn._arguments import Shape
 from nativenn.check._judging.rounding import Array
-from nativenn.check._kernels.library import Tensor
+from nativenn.check._kernels.library import LibraryTensor
 from nativenn.check._kernels.tensors import library_of, read
 
 # Repeated, the first byte is a NaN in every float type, and the second a large finite number.
@@ -20,7 +20,9 @@ _MOST_ALLOCATIONS = 256
 class Guarded:
     """A tensor that is a view of a larger block of memory."""
 
-    def __init__(self, like: Tensor, shape: Shape, strides: Shape, layout: str = "plain") -> None:
+    def __init__(
+        self, like: LibraryTensor, shape: Shape, strides: Shape, layout: str = "plain"
+    ) -> None:
         self._library, self._itemsize = library_of(like), like.itemsize
         self._is_bool = self._library.type_name(like) == "bool"
         offset = 1 if layout == "shifted" else 0
@@ -82,7 +84,7 @@ class Allocations:
         self._turn = turn
         self._made: list[Guarded] = []
 
-    def __call__(self, tensor: Tensor, poisoned: bool) -> Tensor:
+    def __call__(self, tensor: LibraryTensor, poisoned: bool) -> LibraryTensor:
         """Return a guarded tensor like this one, with poison or with the same values."""
         # An empty tensor is often made to be resized.
         if 0 in tensor.shape or len(self._made) == _MOST_ALLOCATIONS:
@@ -103,7 +105,7 @@ class Allocations:
         return None
 
 
-def poison_value(like: Tensor, turn: int) -> Array:
+def poison_value(like: LibraryTensor, turn: int) -> Array:
     """Return what an unwritten element of this type holds."""
     guarded = Guarded(like, (1,), (1,))
     guarded.poison(turn)

@@ -22,7 +22,7 @@ _SHRINK_TRIES, _SHRINK_SECONDS = 120, 10.0
 _IN_RANGE = ("example", "in range")
 
 
-class _Attempt(NamedTuple):
+class _JudgedCase(NamedTuple):
     case: KernelCase
     verdict: Verdict
 
@@ -34,7 +34,7 @@ class Ledger:
         self._name, self._runner, self._workers = name, runner, workers
         self.outcome = Outcome(name)
         self._seen: dict[KernelCase, KernelVerdict | None] = {}
-        self._failed: dict[str, list[_Attempt]] = defaultdict(list)
+        self._failed: dict[str, list[_JudgedCase]] = defaultdict(list)
         self._refused: dict[str, dict[str, None]] = defaultdict(dict)
         # The kernel must not raise for a size and a layout that are given, or that it has taken.
         self._taken = {(i, e.shapes, "plain") for i, e in enumerate(runner.examples)}
@@ -57,7 +57,7 @@ class Ledger:
             self._refused[error][self._describe(case) + layout] = None
         elif verdict.problem:
             self.outcome.failed += 1
-            self._failed[verdict.problem].append(_Attempt(case, verdict))
+            self._failed[verdict.problem].append(_JudgedCase(case, verdict))
         else:
             assert isinstance(verdict, KernelVerdict)
             self.outcome.passed += 1
@@ -118,7 +118,7 @@ class Ledger:
         return [*found, "a constant"] if constant and "zeros" not in found else found
 
     def _failure(
-        self, runs: list[_Attempt], reproducer: Callable[[KernelCase], str], shrinks: bool
+        self, runs: list[_JudgedCase], reproducer: Callable[[KernelCase], str], shrinks: bool
     ) -> Failure:
         # A case that only just exceeds its bound would make a poor example.
         shown = min(runs, key=lambda run: (-min(run.verdict.share, 3), run.case.effort))
@@ -141,7 +141,7 @@ class Ledger:
             advice=advice,
         )
 
-    def _lower_precision(self, runs: list[_Attempt]) -> str | None:
+    def _lower_precision(self, runs: list[_JudgedCase]) -> str | None:
         """Say so if the worst cases pass in a lower precision."""
         worst = sorted(runs, key=lambda run: -run.verdict.share)[:4]
         own = PRECISIONS[self._runner.precision_of(worst[0].case)]
@@ -163,7 +163,7 @@ class Ledger:
                 found.append("at sizes other than the example's")
         return tuple(found)
 
-    def _shrink(self, shown: _Attempt) -> _Attempt:
+    def _shrink(self, shown: _JudgedCase) -> _JudgedCase:
         """Return the smallest and plainest case found that fails in the same way."""
         tried, deadline = {shown.case}, time.monotonic() + _SHRINK_SECONDS
         clear = min(shown.verdict.share, 1.5)
@@ -178,12 +178,12 @@ class Ledger:
                 if verdict.problem == HUNG:
                     return shown
                 if verdict.problem == shown.verdict.problem and verdict.share >= clear:
-                    shown = _Attempt(case, verdict)
+                    shown = _JudgedCase(case, verdict)
                     break
             else:
                 return shown
 
-    def _simpler(self, shown: _Attempt) -> Iterator[KernelCase]:
+    def _simpler(self, shown: _JudgedCase) -> Iterator[KernelCase]:
         case, example = shown.case, self._runner.examples[shown.case.example]
         if case.layout != "plain":
             yield replace(case, layout="plain", only=None)

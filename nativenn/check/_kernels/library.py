@@ -13,9 +13,9 @@ from nativenn.check._judging.memory import aligned_bytes
 from nativenn.check._judging.rounding import Array, size
 from nativenn.check._judging.tolerance import Grid
 
-Tensor = Any
+LibraryTensor = Any
 """An array of NumPy, or a tensor of PyTorch."""
-Allocate = Callable[[Tensor, bool], Tensor]
+Allocate = Callable[[LibraryTensor, bool], LibraryTensor]
 """``allocate(tensor, poisoned)`` returns a guarded stand-in for a tensor that a kernel has made."""
 
 FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
@@ -49,44 +49,46 @@ class Library:
     own_kernels_are_honest = False
     """Whether its own kernels keep sums in float32, whatever the tensors' type."""
 
-    def type_name(self, tensor: Tensor) -> str:
+    def type_name(self, tensor: LibraryTensor) -> str:
         """Return a name such as ``"bfloat16"``."""
         return str(tensor.dtype.name)
 
-    def device(self, tensor: Tensor) -> str:
+    def device(self, tensor: LibraryTensor) -> str:
         """Return the kind of device that a tensor is on."""
         return "cpu"
 
-    def strides(self, tensor: Tensor) -> Shape:
+    def strides(self, tensor: LibraryTensor) -> Shape:
         """Return strides in elements."""
         return tuple(stride // tensor.itemsize for stride in tensor.strides)
 
-    def read(self, tensor: Tensor) -> Array:
+    def read(self, tensor: LibraryTensor) -> Array:
         """Return a copy in NumPy, with floats in float64."""
         is_float = self.type_name(tensor) in FLOAT_TYPES
         return np.array(tensor, np.float64 if is_float else None, order="C")
 
-    def write(self, tensor: Tensor, values: Array) -> None:
+    def write(self, tensor: LibraryTensor, values: Array) -> None:
         """Set the elements."""
         tensor[...] = values
 
-    def new(self, values: Array, like: Tensor, type_name: str | None = None) -> Tensor:
+    def new(
+        self, values: Array, like: LibraryTensor, type_name: str | None = None
+    ) -> LibraryTensor:
         """Return a tensor on the device of ``like``, by default in its type."""
         return np.array(values, type_name or like.dtype.newbyteorder("="), order="C")
 
-    def memory(self, count: int, like: Tensor, fenced: bool) -> Tensor:
+    def memory(self, count: int, like: LibraryTensor, fenced: bool) -> LibraryTensor:
         """Return bytes on the device of ``like``."""
         return aligned_bytes(count, fenced)
 
     def view(
-        self, memory: Tensor, like: Tensor, shape: Shape, strides: Shape, offset: int
-    ) -> Tensor:
+        self, memory: LibraryTensor, like: LibraryTensor, shape: Shape, strides: Shape, offset: int
+    ) -> LibraryTensor:
         """Return a tensor of the type of ``like`` that starts ``offset`` elements into bytes."""
         in_bytes = tuple(stride * like.itemsize for stride in strides)
         dtype = like.dtype.newbyteorder("=")
         return np.ndarray(shape, dtype, memory, offset * like.itemsize, in_bytes)
 
-    def synchronize(self, like: Tensor) -> None:
+    def synchronize(self, like: LibraryTensor) -> None:
         """Wait until the device of a tensor has finished its work."""
 
     def survives_fork(self) -> bool:
@@ -98,8 +100,11 @@ class Library:
         return nullcontext()
 
     def gradients(
-        self, results: Sequence[Tensor], upstream: Sequence[Tensor], inputs: Sequence[Tensor]
-    ) -> Sequence[Tensor | None]:
+        self,
+        results: Sequence[LibraryTensor],
+        upstream: Sequence[LibraryTensor],
+        inputs: Sequence[LibraryTensor],
+    ) -> Sequence[LibraryTensor | None]:
         """Return the gradient of each input, given those of the results."""
         raise TypeError("check_kernel: gradients=True needs PyTorch's tensors")
 
@@ -108,9 +113,11 @@ class Library:
         return nullcontext()
 
     @contextmanager
-    def stepwise(self, steps: Steps, inputs: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    def stepwise(
+        self, steps: Steps, inputs: Sequence[LibraryTensor]
+    ) -> Iterator[Sequence[LibraryTensor]]:
         """Round what is computed from the tensors that this yields in place of ``inputs``."""
-        kind = type("Stepwise", (_Stepwise,), {"steps": steps})
+        kind = type("RoundingArray", (_RoundingArray,), {"steps": steps})
         yield [t.view(kind) if t.dtype == np.float64 else t for t in inputs]
 
     @contextmanager
@@ -148,7 +155,7 @@ def _intercepted(
 _LIBRARIES = ("numpy.", "scipy.", "triton.", "torch.", "nativenn.check.")
 
 
-class _Stepwise(np.ndarray):
+class _RoundingArray(np.ndarray):
     """An array that rounds whatever is computed from it."""
 
     steps: ClassVar[Steps]
@@ -177,7 +184,7 @@ class _Stepwise(np.ndarray):
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
-    return np.asarray(value) if isinstance(value, _Stepwise) else value
+    return np.asarray(value) if isinstance(value, _RoundingArray) else value
 
 
 NUMPY = Library()

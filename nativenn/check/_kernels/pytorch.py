@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nativenn._arguments import Shape
 from nativenn.check._judging.rounding import Array
-from nativenn.check._kernels.library import Allocate, Library, Steps, Tensor
+from nativenn.check._kernels.library import Allocate, Library, LibraryTensor, Steps
 
 _EMPTY = (
     "empty",
@@ -31,45 +31,47 @@ class PyTorch(Library):
 
     own_kernels_are_honest = True
 
-    def type_name(self, tensor: Tensor) -> str:
+    def type_name(self, tensor: LibraryTensor) -> str:
         return str(tensor.dtype).removeprefix("torch.")
 
-    def device(self, tensor: Tensor) -> str:
+    def device(self, tensor: LibraryTensor) -> str:
         return str(tensor.device.type)
 
-    def strides(self, tensor: Tensor) -> Shape:
+    def strides(self, tensor: LibraryTensor) -> Shape:
         return tuple(tensor.stride())
 
-    def read(self, tensor: Tensor) -> Array:
+    def read(self, tensor: LibraryTensor) -> Array:
         host = tensor.detach().cpu()
         host = host.double() if host.is_floating_point() else host
         return np.array(host.numpy(force=True), order="C")
 
-    def write(self, tensor: Tensor, values: Array) -> None:
+    def write(self, tensor: LibraryTensor, values: Array) -> None:
         # This counts as a change of the tensor, which an honest cache may look for.
         tensor.detach().copy_(torch.from_numpy(np.array(values)).to(tensor.dtype))
 
-    def new(self, values: Array, like: Tensor, type_name: str | None = None) -> Tensor:
+    def new(
+        self, values: Array, like: LibraryTensor, type_name: str | None = None
+    ) -> LibraryTensor:
         dtype = like.dtype if type_name is None else getattr(torch, type_name)
         # Apple's GPUs have no float64, so a reference runs on the CPU there.
         on_host = type_name is not None and like.device.type == "mps"
         tensor = torch.from_numpy(np.array(values, order="C")).to(dtype)
         return tensor if on_host else tensor.to(like.device)
 
-    def memory(self, count: int, like: Tensor, fenced: bool) -> Tensor:
+    def memory(self, count: int, like: LibraryTensor, fenced: bool) -> LibraryTensor:
         if like.device.type == "cpu":
             return super().memory(count, like, fenced)
         return torch.empty(count, dtype=torch.uint8, device=like.device)
 
     def view(
-        self, memory: Tensor, like: Tensor, shape: Shape, strides: Shape, offset: int
-    ) -> Tensor:
+        self, memory: LibraryTensor, like: LibraryTensor, shape: Shape, strides: Shape, offset: int
+    ) -> LibraryTensor:
         if not len(memory):
             return like.new_empty(shape)
         typed = torch.as_tensor(memory).view(like.dtype)
         return typed.as_strided(shape, strides, typed.storage_offset() + offset).detach()
 
-    def synchronize(self, like: Tensor) -> None:
+    def synchronize(self, like: LibraryTensor) -> None:
         if like.device.type != "cpu":
             torch.accelerator.synchronize(like.device)
 
@@ -82,17 +84,22 @@ class PyTorch(Library):
         return context
 
     def gradients(
-        self, results: Sequence[Tensor], upstream: Sequence[Tensor], inputs: Sequence[Tensor]
-    ) -> Sequence[Tensor | None]:
+        self,
+        results: Sequence[LibraryTensor],
+        upstream: Sequence[LibraryTensor],
+        inputs: Sequence[LibraryTensor],
+    ) -> Sequence[LibraryTensor | None]:
         return list(torch.autograd.grad(results, inputs, upstream, allow_unused=True))
 
     def in_float64(self) -> AbstractContextManager[object]:
         return _InFloat64()
 
     @contextmanager
-    def stepwise(self, steps: Steps, inputs: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    def stepwise(
+        self, steps: Steps, inputs: Sequence[LibraryTensor]
+    ) -> Iterator[Sequence[LibraryTensor]]:
         # The fused kernels would hide the scores and weights, which attention may store.
-        with sdpa_kernel(SDPBackend.MATH), _Stepwise(steps):
+        with sdpa_kernel(SDPBackend.MATH), _RoundingMode(steps):
             yield inputs
 
     @contextmanager
@@ -107,7 +114,7 @@ class _InFloat64(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         # A weight is widened once. The original is kept so that its id stays its own.
-        self._widened: dict[int, tuple[Tensor, Tensor]] = {}
+        self._widened: dict[int, tuple[LibraryTensor, LibraryTensor]] = {}
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -118,7 +125,7 @@ class _InFloat64(TorchFunctionMode):  # type: ignore[misc]
         result = function(*args, **kwargs)
         return result.double() if _is_narrow(result) else result
 
-    def _operand(self, tensor: Tensor) -> Tensor:
+    def _operand(self, tensor: LibraryTensor) -> LibraryTensor:
         if not _is_narrow(tensor):
             return tensor
         if id(tensor) not in self._widened:
@@ -139,7 +146,7 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         return False
 
 
-class _Stepwise(_Mode):
+class _RoundingMode(_Mode):
     """Rounds the result of every operation, in the backward pass too."""
 
     def __init__(self, steps: Steps) -> None:

@@ -24,7 +24,7 @@ from nativenn.check._judging.tolerance import (
 )
 from nativenn.check._kernels.case import KernelCase
 from nativenn.check._kernels.example import Example
-from nativenn.check._kernels.library import Steps, Tensor
+from nativenn.check._kernels.library import LibraryTensor, Steps
 from nativenn.check._kernels.tensors import is_tensor, library_of, read
 from nativenn.check._running.child import report_progress
 
@@ -46,7 +46,7 @@ class BadResult(TypeError):
     """A function has returned something other than tensors."""
 
 
-def results_of(returned: object) -> dict[str, Tensor]:
+def results_of(returned: object) -> dict[str, LibraryTensor]:
     """Return a function's results by label."""
     leaves = [leaf for leaf in flatten(returned)[0] if leaf is not None]
     tensors = [np.asarray(x) if isinstance(x, (Real, np.generic)) else x for x in leaves]
@@ -66,8 +66,11 @@ def upstream_values(case: KernelCase, label: str, shape: Sequence[int]) -> Array
 
 
 def gradients_of(
-    example: Example, results: Sequence[Tensor], above: Sequence[Tensor], inputs: dict[int, Tensor]
-) -> dict[str, Tensor]:
+    example: Example,
+    results: Sequence[LibraryTensor],
+    above: Sequence[LibraryTensor],
+    inputs: dict[int, LibraryTensor],
+) -> dict[str, LibraryTensor]:
     """Return the gradients of numbered inputs by label, with zeros for one that has none."""
     found = example.library.gradients(results, above, list(inputs.values()))
     pairs = zip(inputs.items(), found, strict=True)
@@ -328,6 +331,6 @@ def _add_probe(tolerances: dict[str, Tolerance], results: Outputs) -> None:
         tolerances[label].add_probe(results[label])
 
 
-def type_names(tensors: dict[str, Tensor]) -> dict[str, str]:
+def type_names(tensors: dict[str, LibraryTensor]) -> dict[str, str]:
     """Return the name of each tensor's type."""
     return {label: library_of(tensor).type_name(tensor) for label, tensor in tensors.items()}

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from nativenn.check._judging.rounding import Array
-from nativenn.check._kernels.library import NUMPY, Library, Tensor
+from nativenn.check._kernels.library import NUMPY, Library, LibraryTensor
 
 
 def is_tensor(value: object) -> bool:
@@ -15,12 +15,12 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
 
 
-def library_of(tensor: Tensor) -> Library:
+def library_of(tensor: LibraryTensor) -> Library:
     """Return the library that a tensor belongs to."""
     return NUMPY if isinstance(tensor, np.ndarray) else _pytorch()
 
 
-def read(tensor: Tensor) -> Array:
+def read(tensor: LibraryTensor) -> Array:
     """Return a copy of any tensor in NumPy, with floats in float64."""
     return library_of(tensor).read(tensor)
 

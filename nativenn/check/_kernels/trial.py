@@ -26,7 +26,7 @@ from nativenn.check._judging.trial import (
 from nativenn.check._kernels.case import FIRST_LONG, KernelCase
 from nativenn.check._kernels.example import Example, Unsuitable
 from nativenn.check._kernels.guards import Allocations, Guarded, poison_value, strides_for
-from nativenn.check._kernels.library import Tensor
+from nativenn.check._kernels.library import LibraryTensor
 from nativenn.check._kernels.reference import (
     GRADIENT,
     BadResult,
@@ -103,18 +103,18 @@ class KernelRunner:
                 return
             yield Setup("reference")
             for precision in labels:
-                yield _Trial(self.kernel, expected, seconds).run(precision)
+                yield _KernelTrial(self.kernel, expected, seconds).run(precision)
 
 
 class _Call(NamedTuple):
     """The results of one call."""
 
-    live: dict[str, Tensor]
+    live: dict[str, LibraryTensor]
     results: Outputs
     """Their values right after the call."""
 
 
-class _Trial:
+class _KernelTrial:
     """A case laid out in guarded memory."""
 
     def __init__(self, kernel: Callable[..., Any], expected: Expected, seconds: float) -> None:
@@ -130,7 +130,7 @@ class _Trial:
                 layout = "plain"
             strides = strides_for(shape, given.order, layout)
             self._inputs.append(Guarded(given.like, shape, strides, layout))
-        self._earlier: dict[str, Tensor] = {}
+        self._earlier: dict[str, LibraryTensor] = {}
 
     def run(self, precision: str) -> Verdict:
         """Call the kernel on other values, and then twice on the case's, over different poison."""
@@ -230,8 +230,12 @@ class _Trial:
         return _Call(live, results)
 
     def _backward(
-        self, live: dict[str, Tensor], learners: dict[int, Tensor], made: Allocations, turn: int
-    ) -> dict[str, Tensor]:
+        self,
+        live: dict[str, LibraryTensor],
+        learners: dict[int, LibraryTensor],
+        made: Allocations,
+        turn: int,
+    ) -> dict[str, LibraryTensor]:
         flowing = {label: y for label, y in live.items() if getattr(y, "requires_grad", False)}
         if not flowing:
             raise Fault("has no gradient", "none of its results can be differentiated")

@@ -86,7 +86,7 @@ def from_pretrained(
 
     files = packed_files(folder.text_files())
     with folder.weights() as found:
-        tensors = _Tensors(found, family.prefix)
+        tensors = _FolderTensors(found, family.prefix)
         if head == "none":
             config["add_pooling_layer"] = "pooler.dense.weight" in tensors
         if head == "next_token" and issubclass(family, CausalBackbone) and unfilled.lm_head is None:
@@ -118,7 +118,7 @@ def _folders_head(config: dict[str, Any]) -> str | None:
     return next((head for end, head in _ENDINGS.items() if str(names[0]).endswith(end)), None)
 
 
-class _Tensors:
+class _FolderTensors:
     """A folder's tensors. Those of the backbone are found with or without their family's prefix."""
 
     def __init__(self, files: Mapping[str, TensorFile], prefix: str) -> None:
@@ -166,7 +166,7 @@ class _Tensors:
         return all(bytes(a) == bytes(b) for a, b in zip(*pieces, strict=False))
 
 
-def _new_head(module: WithHead, tensors: _Tensors, seed: int) -> dict[str, NDArray[Any]]:
+def _new_head(module: WithHead, tensors: _FolderTensors, seed: int) -> dict[str, NDArray[Any]]:
     """Draw the layers above the backbone, and BERT's pooler if the folder has none."""
     rng, drawn = np.random.default_rng(seed), {}
     for info in layer_tree(module).walk():

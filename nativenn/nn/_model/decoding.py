@@ -74,14 +74,16 @@ class CachedSequence:
         self._workspace: _CacheWorkspace | None = None
         self._ids: list[int] = []
         self._version: object = None
-        self._weights_were_held = False
+        self._weights_were_shared = False
 
     def begin(self) -> None:
-        """Start a text. Forget the last one if a user held a weight, and so may have changed it."""
+        """Start a text. Forget the last one if a user had a weight, and so may have changed it."""
         store = self._store
-        if self._weights_were_held:
+        if self._weights_were_shared:
             self._ids = []
-        self._weights_were_held = store.exposed and any(map(store.loans.is_held, store.names))
+        self._weights_were_shared = store.exposed and any(
+            map(store.aliases.is_referenced, store.names)
+        )
 
     def logits(self, ids: list[int]) -> NDArray[Any]:
         """Return the logits of the token after ``ids``. A cached prefix is not computed again."""

@@ -266,11 +266,11 @@ class Model:
         While you hold a weight, or a view of one, each `predict` packs it anew. Quantized weights
         are not among them.
         """
-        return self._store.lend(self._store.params)
+        return self._store.aliased(self._store.params)
 
     def buffers(self) -> dict[str, Any]:
         """Return the live backend tensors that do not learn: `Buffer`s and running statistics."""
-        return self._store.lend(self._store.state)
+        return self._store.aliased(self._store.state)
 
     def gradients(self) -> dict[str, Any]:
         """Return the live gradient of each parameter. That of a frozen one is zero."""

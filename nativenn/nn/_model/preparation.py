@@ -81,8 +81,8 @@ class _Assumptions:
 
     def confirm(self, version: object) -> None:
         """Note that all tests passed at this version, unless a user may write to a weight."""
-        is_held = any(map(self._store.loans.is_held, self._names))
-        self._version = None if is_held else version
+        is_shared = any(map(self._store.aliases.is_referenced, self._names))
+        self._version = None if is_shared else version
 
     def hold(self) -> bool:
         """Say whether all are still true."""
@@ -103,7 +103,9 @@ class _Version:
 
     def __call__(self) -> object:
         version = self._store.version
-        if version is not self._trusted and any(map(self._store.loans.is_held, self._names)):
+        if version is not self._trusted and any(
+            map(self._store.aliases.is_referenced, self._names)
+        ):
             return object()
         self._trusted = version
         return version
@@ -223,7 +225,7 @@ class Preparation:
         stale = [p for p in needed if p.version is not version]
         # The largest comes first, since a workspace that grows binds all its plans anew.
         for prepared in sorted(stale, key=lambda p: -p.value.size):
-            held = any(map(store.loans.is_held, prepared.sources))
+            is_shared = any(map(store.aliases.is_referenced, prepared.sources))
             make = partial(prepared.plan, backend)
             replay = space.get(prepared) or space.bind(prepared, (), make)
             replay.run()
@@ -231,7 +233,7 @@ class Preparation:
                 prepared.tensor = allocate(backend, prepared.value)
             # Other threads may be reading it, which only a copy of the same bits does not disturb.
             copier(backend, prepared.tensor, replay.ports["y"][0])()
-            prepared.version = None if held else version
+            prepared.version = None if is_shared else version
         # The scratch memory stays if it will be needed again, as it is by a model that trains.
         settled = not store.attempts and all(p.version is version for p in needed)
         self._workspace = None if settled else space

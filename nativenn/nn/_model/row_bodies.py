@@ -23,13 +23,13 @@ def written_out(graph: Graph) -> Graph:
     """Return a graph whose nodes have no bodies, with the same values around those."""
     if not any(map(bodies_of, graph)):
         return graph
-    writer = _Writer()
+    writer = _BodyWriter()
     for node in graph:
         writer.add(node)
     return writer.graph
 
 
-class _Writer:
+class _BodyWriter:
     def __init__(self) -> None:
         # The stand-ins read this, so that nothing takes their results for constants.
         self._unknown = Tensor((), PYTHON)

@@ -102,7 +102,7 @@ def reads_no_other_row(traced: Traced) -> bool:
     return _Proof(traced, traced, by_position=True).holds()
 
 
-class _Rows(NamedTuple):
+class _RowAxis(NamedTuple):
     """Where a value holds its rows: index ``i`` of ``axis`` belongs to row ``i // run % count``.
 
     An axis holds more than the rows once a reshape has merged it with its neighbours.
@@ -122,13 +122,13 @@ def _require(condition: object) -> None:
 
 
 class _Proof:
-    """Walks two traces side by side. A value that has no `_Rows` is the same for all rows."""
+    """Walks two traces side by side. A value that has no `_RowAxis` is the same for all rows."""
 
     def __init__(self, first: Traced, second: Traced, by_position: bool) -> None:
         self._first, self._second, self._by_position = first, second, by_position
         self._counts = first.inputs[0].shape[0], second.inputs[0].shape[0]
         self._twins: dict[Tensor | None, Tensor | None] = {None: None}
-        self._rows: dict[Tensor | None, _Rows] = dict.fromkeys(first.inputs, _Rows(0, 1))
+        self._rows: dict[Tensor | None, _RowAxis] = dict.fromkeys(first.inputs, _RowAxis(0, 1))
 
     def holds(self) -> bool:
         if self._first.graph.has(READ):  # Any row may bear on a length that comes from values.
@@ -143,7 +143,7 @@ class _Proof:
         except _Mixed:
             return False
         count = self._counts[0]
-        return all(self._rows.get(t) == _Rows(0, 1) and t.shape[0] == count for t in outputs)
+        return all(self._rows.get(t) == _RowAxis(0, 1) and t.shape[0] == count for t in outputs)
 
     def _are_twins(self, values: Sequence[Tensor | None], others: Sequence[Tensor | None]) -> bool:
         # `==` would trace a comparison of the tensors.
@@ -166,7 +166,7 @@ class _Proof:
             _require(t.dtype == u.dtype)
             _require(_row_shape(t, rows, self._counts[0]) == _row_shape(u, rows, self._counts[1]))
 
-    def _rows_of_results(self, step: RowStep, other: RowStep) -> dict[Tensor | None, _Rows]:
+    def _rows_of_results(self, step: RowStep, other: RowStep) -> dict[Tensor | None, _RowAxis]:
         given = [self._rows.get(t) for t in step.inputs]
         found, picked = self._moved(step, given, self._counts[0])
         other_found, other_picked = self._moved(other, given, self._counts[1])
@@ -176,15 +176,15 @@ class _Proof:
         return dict(zip(step.node.outputs, found, strict=False))
 
     def _moved(
-        self, step: RowStep, given: list[_Rows | None], count: int
-    ) -> tuple[list[_Rows], NDArray[Any] | None]:
+        self, step: RowStep, given: list[_RowAxis | None], count: int
+    ) -> tuple[list[_RowAxis], NDArray[Any] | None]:
         """Return the rows of each result, and the constant indices that each row is read at."""
         node, rows = step.node, given[0]
         if rows is not None and node.op.name == "reshape":
             return [_reshaped(rows, node.inputs[0].shape, node.outputs[0].shape, count)], None
         if rows is not None and step.indices is not None and rows.axis == step.settings["axis"]:
             axis, within = _own_rows(step.indices, rows.run, count)
-            return [_Rows(rows.axis + axis, 1)], within
+            return [_RowAxis(rows.axis + axis, 1)], within
         return _carried(step, given, self._by_position), step.indices
 
     def _follow_constant(self, node: Node, twin: Node) -> None:
@@ -210,7 +210,7 @@ class _Proof:
         for axis, length in enumerate(t.shape):
             if length != twin.shape[axis]:
                 _require(length and twin.shape[axis])
-                self._rows[t] = _Rows(axis, length // self._counts[0])
+                self._rows[t] = _RowAxis(axis, length // self._counts[0])
                 return axis
         return None
 
@@ -271,7 +271,7 @@ def _outline(traced: Traced) -> list[Any]:
     return outline
 
 
-def _carried(step: RowStep, given: list[_Rows | None], by_position: bool) -> list[_Rows]:
+def _carried(step: RowStep, given: list[_RowAxis | None], by_position: bool) -> list[_RowAxis]:
     """Return the rows of each result, given those of the inputs."""
     labels = step.input_labels
     found = []
@@ -285,17 +285,17 @@ def _carried(step: RowStep, given: list[_Rows | None], by_position: bool) -> lis
     for t, rows, own in zip(step.inputs, given, labels, strict=False):
         if t is not None and rows is None and label in own:
             _require(by_position or t.shape[own.index(label)] == 1)
-    return [_Rows(each.index(label), run) for each in step.output_labels]
+    return [_RowAxis(each.index(label), run) for each in step.output_labels]
 
 
-def _reshaped(rows: _Rows, old: Shape, new: Shape, count: int) -> _Rows:
+def _reshaped(rows: _RowAxis, old: Shape, new: Shape, count: int) -> _RowAxis:
     """Return the rows after a reshape, which must leave them within one axis."""
     _require(0 not in old)
     distance = rows.run * math.prod(old[rows.axis + 1 :])
     for axis, length in enumerate(new):
         stride = math.prod(new[axis + 1 :])
         if distance % stride == 0 and (length * stride) % (distance * count) == 0:
-            return _Rows(axis, distance // stride)
+            return _RowAxis(axis, distance // stride)
     raise _Mixed
 
 
@@ -312,7 +312,7 @@ def _own_rows(indices: NDArray[Any], run: int, count: int) -> tuple[int, NDArray
     raise _Mixed
 
 
-def _row_shape(t: Tensor, rows: _Rows | None, count: int) -> Shape:
+def _row_shape(t: Tensor, rows: _RowAxis | None, count: int) -> Shape:
     """Return the shape that a value has for one row."""
     if rows is None:
         return t.shape

@@ -15,7 +15,7 @@ from nativenn._graph.lower import upload
 from nativenn._interrupts import uninterrupted
 from nativenn.nn._checkpoint.quantized import NarrowWeight, StoredWeight
 from nativenn.nn._layers.tree import LayerInfo
-from nativenn.nn._model.loans import Loans
+from nativenn.nn._model.aliases import Aliases
 from nativenn.nn._model.packed import PackedWeights
 from nativenn.nn._names import covered, listed, mismatch, prefix_remedy
 
@@ -55,7 +55,7 @@ class Store:
         """The number of events, such as updates, that have made earlier activations stale."""
         self.version = object()
         """A token that is replaced whenever a tensor may have changed."""
-        self.loans = Loans()
+        self.aliases = Aliases()
 
     @property
     def lock(self) -> RLock:
@@ -109,14 +109,14 @@ class Store:
             del self._released[name]
 
     def touch(self) -> None:
-        """Note that tensors may have changed. Every writer calls this last, even if it fails."""
+        """Record that tensors may have changed. Each writer calls this last, even if it fails."""
         self.version = object()
 
-    def lend(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        """Return some of its tensors for users' code, which may write to them while it has them."""
-        lent = {name: self.loans.lend(name, tensor) for name, tensor in tensors.items()}
+    def aliased(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """Return aliases of tensors for a user, who may write to them for as long as they live."""
+        aliases = {name: self.aliases.of(name, tensor) for name, tensor in tensors.items()}
         self.touch()
-        return lent
+        return aliases
 
     def begin_pass(self) -> None:
         """Move on to the next training pass's random draws."""

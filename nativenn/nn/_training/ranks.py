@@ -82,7 +82,7 @@ class Ranks:
         for weight_index, (tensors, _) in enumerate(groups, len(numbers)):
             for tensor in tensors:
                 start, end = end, end + math.prod(tensor.shape)
-                slots.append(_Slot(tensor, slice(start, end), weight_index))
+                slots.append(_ReducedRange(tensor, slice(start, end), weight_index))
         has_tiny_weight = any(0 < weight < _LEAST_WEIGHT for _, weight in groups)
         for dtype in dict.fromkeys((self._model.dtype, FLOAT64)):
             mine, total = self._buffers_for(dtype, end + 1)
@@ -124,7 +124,9 @@ class Ranks:
             self._buffers[dtype] = np.empty((2, length), dtype)
         return self._buffers[dtype][:, :length]
 
-    def _pack(self, buffer: NDArray[Any], header: list[float], slots: list["_Slot"]) -> bool:
+    def _pack(
+        self, buffer: NDArray[Any], header: list[float], slots: list["_ReducedRange"]
+    ) -> bool:
         """Write the header and the weighted tensors, and say whether any value overflowed."""
         to_numpy = self._model.backend.to_numpy
         overflows = []
@@ -136,7 +138,7 @@ class Ranks:
         return bool(overflows)
 
 
-class _Slot(NamedTuple):
+class _ReducedRange(NamedTuple):
     """Where a tensor and its weight lie in the buffer of an all-reduce."""
 
     tensor: Any

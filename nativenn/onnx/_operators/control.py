@@ -180,7 +180,7 @@ def _scanned_step_by_step(body: Subgraph, carry: list[Any], xs: list[Tensor]) ->
     return [*carry, *_stacks(rows, body.results - count)]
 
 
-class _Loop:
+class _LoopParts:
     """The parts of a `Loop`. ``most`` is its number of steps, unless a condition ends it sooner."""
 
     def __init__(self, most: Any, starts: Any, carry: Sequence[Any], body: Subgraph) -> None:
@@ -286,7 +286,7 @@ def _drawing_again() -> Iterator[None]:
 def Loop(
     most: Unconverted = None, starts: Unconverted = None, *carry: Unconverted, body: Any
 ) -> Any:
-    loop = _Loop(most, starts, carry, body)
+    loop = _LoopParts(most, starts, carry, body)
     try:
         return loop.as_one_node()
     except TooManySteps:

@@ -49,7 +49,7 @@ _EXACT_PLACES = 2**21  # Up to this length, float32's rounding takes no place pa
 _SLACK = 1e-5  # more than float64 loses in blending 32-bit integers
 
 
-class _Sampling(NamedTuple):
+class _ResizeSettings(NamedTuple):
     """Where the outputs lie, and how neighbouring inputs are blended."""
 
     placing: str
@@ -72,7 +72,7 @@ class _Axis:
     exact: float
     """The new length before it was rounded down."""
 
-    def places(self, sampling: _Sampling) -> Any:
+    def places(self, sampling: _ResizeSettings) -> Any:
         """Return where each output lies among the inputs."""
         # Which neighbour is nearest can hang on the last bit, and ONNX Runtime works in float32.
         dtype: Any = np.float32 if sampling.mode == "nearest" else np.float64
@@ -118,7 +118,9 @@ def Resize(
     changed = [axis for axis in found if not _stays(axis)]
     for axis in changed:
         afford(axis.new)
-    sampling = _Sampling(placing, mode, nearest_mode, cubic_coeff_a, antialias, exclude_outside)
+    sampling = _ResizeSettings(
+        placing, mode, nearest_mode, cubic_coeff_a, antialias, exclude_outside
+    )
     unusual = mode == "cubic" and (exclude_outside or cubic_coeff_a != _KEYS)
     y = None if crops or antialias or unusual else _by_trait(x, changed, sampling)
     if y is not None:
@@ -146,9 +148,9 @@ def _stays(axis: _Axis) -> bool:
 
 
 def _table(
-    function: Callable[[_Axis, _Sampling], Any],
+    function: Callable[[_Axis, _ResizeSettings], Any],
     axis: _Axis,
-    sampling: _Sampling,
+    sampling: _ResizeSettings,
     dtype: np.dtype[Any],
     *columns: int,
 ) -> Any:
@@ -160,11 +162,11 @@ def _table(
     )
 
 
-def _nearest(axis: _Axis, sampling: _Sampling) -> Any:
+def _nearest(axis: _Axis, sampling: _ResizeSettings) -> Any:
     return _ROUNDED[sampling.rounding](axis.places(sampling)).clip(0, axis.old - 1).astype(int)
 
 
-def _is_inside(axis: _Axis, sampling: _Sampling) -> Any:
+def _is_inside(axis: _Axis, sampling: _ResizeSettings) -> Any:
     at = axis.places(sampling)
     return (at >= 0) & (at <= axis.old - 1)
 
@@ -192,7 +194,7 @@ def _axes(x: Value, axes: Ints, roi: Any, scales: Any, sizes: Any, policy: str) 
     return [_Axis(*each) for each in zip(places, old, new, factors, regions, exact, strict=True)]
 
 
-def _by_trait(x: Value, axes: list[_Axis], sampling: _Sampling) -> Any:
+def _by_trait(x: Value, axes: list[_Axis], sampling: _ResizeSettings) -> Any:
     """Return the result of `ops.interpolate`, or ``None`` if that would read other places."""
     size = {axis.index: axis.new for axis in axes}
     if not (axes and is_float(x) and 3 <= x.ndim <= 5 and min(size) >= 2 and all(size.values())):
@@ -204,7 +206,7 @@ def _by_trait(x: Value, axes: list[_Axis], sampling: _Sampling) -> Any:
     return None
 
 
-def _samples_as_trait(axis: _Axis, sampling: _Sampling, aligned: bool) -> bool:
+def _samples_as_trait(axis: _Axis, sampling: _ResizeSettings, aligned: bool) -> bool:
     if symbols_in(axis):
         return _always_samples_as_trait(axis, sampling, aligned)
     steps = np.arange(axis.new)
@@ -216,7 +218,7 @@ def _samples_as_trait(axis: _Axis, sampling: _Sampling, aligned: bool) -> bool:
     return bool(abs(axis.places(sampling) - ours).max() < 1e-6)
 
 
-def _always_samples_as_trait(axis: _Axis, sampling: _Sampling, aligned: bool) -> bool:
+def _always_samples_as_trait(axis: _Axis, sampling: _ResizeSettings, aligned: bool) -> bool:
     """Decide by the settings, since the places of a free axis cannot be compared one by one."""
     centred = sampling.placing in _CENTRED and axis.new > 1
     if sampling.mode != "nearest":
@@ -230,7 +232,7 @@ def _always_samples_as_trait(axis: _Axis, sampling: _Sampling, aligned: bool) ->
     return is_multiple and axis.new <= _EXACT_PLACES
 
 
-def _filtered(x: Value, axes: list[_Axis], sampling: _Sampling) -> Any:
+def _filtered(x: Value, axes: list[_Axis], sampling: _ResizeSettings) -> Any:
     """Blend along one axis after another.
 
     Integers are rounded as ONNX Runtime does it. A cubic or antialiased filter rounds after each
@@ -251,25 +253,25 @@ def _filtered(x: Value, axes: list[_Axis], sampling: _Sampling) -> Any:
     return y.astype(x.dtype)
 
 
-def _stretch(axis: _Axis, sampling: _Sampling) -> float:
+def _stretch(axis: _Axis, sampling: _ResizeSettings) -> float:
     return 1 / axis.scale if sampling.antialias and axis.scale < 1 else 1
 
 
-def _reach(axis: _Axis, sampling: _Sampling) -> int:
+def _reach(axis: _Axis, sampling: _ResizeSettings) -> int:
     return math.ceil((1 if sampling.mode == "linear" else 2) * _stretch(axis, sampling))
 
 
-def _neighbours(axis: _Axis, sampling: _Sampling) -> Any:
+def _neighbours(axis: _Axis, sampling: _ResizeSettings) -> Any:
     reach = _reach(axis, sampling)
     return np.floor(axis.places(sampling)).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
 
 
-def _taps(axis: _Axis, sampling: _Sampling) -> Any:
+def _taps(axis: _Axis, sampling: _ResizeSettings) -> Any:
     """Return the inputs that each output blends."""
     return _neighbours(axis, sampling).clip(0, axis.old - 1)
 
 
-def _weights(axis: _Axis, sampling: _Sampling) -> Any:
+def _weights(axis: _Axis, sampling: _ResizeSettings) -> Any:
     """Return the weights of each output's taps, which add up to 1."""
     taps = _neighbours(axis, sampling)
     t = abs(taps - axis.places(sampling)[:, None]) / _stretch(axis, sampling)

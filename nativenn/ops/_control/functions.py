@@ -22,8 +22,8 @@ from nativenn.ops._control.nodes import (
     traced_step,
 )
 
-Function = Callable[..., Any]
-_Function = TypeVar("_Function", bound=Function)
+UserFunction = Callable[..., Any]
+_Function = TypeVar("_Function", bound=UserFunction)
 
 
 def _taking_functions(f: _Function) -> _Function:
@@ -154,7 +154,7 @@ def repeat_while(
 
 
 @_taking_functions
-def cond(p: Any, f: Function, g: Function, *operands: Any) -> Any:
+def cond(p: Any, f: UserFunction, g: UserFunction, *operands: Any) -> Any:
     """Return ``f(*operands)`` if the boolean ``p`` is true, and else ``g(*operands)``.
 
     Only the branch taken runs. Both must return tensors of the same shapes and types, alone or in
@@ -178,7 +178,7 @@ def cond(p: Any, f: Function, g: Function, *operands: Any) -> Any:
 
 
 @_taking_functions
-def scan(f: Function, carry: Any, xs: Any) -> tuple[Any, Any]:
+def scan(f: UserFunction, carry: Any, xs: Any) -> tuple[Any, Any]:
     """Run ``carry, y = f(carry, x)`` for each ``x`` along the first axis of ``xs``.
 
     Return the last carry, and the ``y``s stacked along a new first axis. Each of the three may be
@@ -207,7 +207,7 @@ def scan(f: Function, carry: Any, xs: Any) -> tuple[Any, Any]:
 
 
 @_taking_functions
-def while_loop(test: Function, f: Function, carry: Any) -> Any:
+def while_loop(test: UserFunction, f: UserFunction, carry: Any) -> Any:
     """Run ``carry = f(carry)`` for as long as ``test(carry)`` is true, and return the carry.
 
     The carry is as in `scan`. There is no gradient, since the number of steps is not known.

@@ -9,7 +9,7 @@ from nativenn.ops._arithmetic import less_equal_op, less_op, maximum_op, minimum
 from nativenn.ops._elementwise import relu_grad, relu_op
 from nativenn.ops._passes.rewriter import Rewriter
 from nativenn.ops._products import RELU
-from nativenn.ops._table import Function
+from nativenn.ops._table import TableFunction
 from nativenn.traits._epilogue import Clip
 
 
@@ -76,7 +76,7 @@ def _clip_by_comparison(
 
 
 def _operands(
-    rewriter: Rewriter, t: Tensor | None, function: Function
+    rewriter: Rewriter, t: Tensor | None, function: TableFunction
 ) -> tuple[Tensor | None, ...]:
     """Return the two operands that ``function`` makes ``t`` of, or ``None`` twice."""
     if t is None or rewriter.producer(t).op is not function.op:

@@ -12,7 +12,7 @@ from nativenn.ops._table import CHAIN_HOOK, MAX_STEPS, elementwise_chain
 
 
 @dataclass(eq=False)
-class _Group:
+class _ChainGroup:
     """Nodes that will run as one chain, at the place of the last of them."""
 
     places: list[int]
@@ -37,13 +37,13 @@ def fuse_elementwise(graph: Graph, target: Target) -> Graph:
     return fused
 
 
-def _groups(graph: Graph, backend: Backend) -> dict[Tensor, _Group]:
+def _groups(graph: Graph, backend: Backend) -> dict[Tensor, _ChainGroup]:
     """Return the group of each value that a chain may compute."""
-    groups: dict[Tensor, _Group] = {}
+    groups: dict[Tensor, _ChainGroup] = {}
     anything_goes = is_one_complete_layer(backend)
     for place, node in enumerate(graph):
         joins = node.op.elementwise and (anything_goes or _may_join(backend, node))
-        own = _Group([place])
+        own = _ChainGroup([place])
         for t in node.reads():
             earlier = groups.get(t, own)
             if earlier is own:
@@ -61,7 +61,7 @@ def _may_join(backend: Backend, node: Node) -> bool:
     return may_take_over(backend, CHAIN_HOOK, kernel_calls(backend, node)[-1].hook)
 
 
-def _can_merge(graph: Graph, first: _Group, second: _Group) -> bool:
+def _can_merge(graph: Graph, first: _ChainGroup, second: _ChainGroup) -> bool:
     a, b = graph[first.places[0]], graph[second.places[0]]
     alike = a.stage == b.stage and match_now(a.outputs[0].shape, b.outputs[0].shape)
     return alike and len(first.places) + len(second.places) <= MAX_STEPS

@@ -55,7 +55,7 @@ def _record(
     """Return the recipe for calls of this signature, if there is one. No kernel runs."""
     if any(getattr(type(backend), query) is not getattr(base, query) for query in _QUERIES):
         return None
-    recorder = _Recorder(backend, tensors)
+    recorder = _RecordingBackend(backend, tensors)
     try:
         # An array that stands for a setting, such as a shape, is read for its values.
         if len(kernel.tensors(kernel.named(args, kwargs))) != len(tensors):
@@ -70,7 +70,7 @@ class _NotRepeatable(Exception):
     """The method did more than check, allocate, reshape and call one hook."""
 
 
-class _Recorder:
+class _RecordingBackend:
     """Stands in for a backend, and notes what a public method does with it."""
 
     def __init__(self, backend: object, tensors: list[NDArray[Any]]) -> None:

@@ -6,7 +6,7 @@ from functools import update_wrapper
 from typing import Any
 
 from nativenn._arguments import Shape, describe
-from nativenn._graph.compiled import Runner
+from nativenn._graph.compiled import FunctionRunner
 from nativenn._graph.gradients import downstream
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import ACTIVE, current
@@ -28,7 +28,7 @@ MISSING: Any = object()
 class TracedLoss:
     """A loss whose value is a function of tensors, so that its gradient follows from the graph."""
 
-    _runners: dict[int, Runner]
+    _runners: dict[int, FunctionRunner]
     """The plans of direct calls, by the ``id`` of the backend, which each runner keeps alive."""
 
     def _value(self, output: Any, target: Any) -> Tensor:
@@ -58,7 +58,7 @@ class TracedLoss:
         if runner is None:
             if len(self._runners) >= _MAX_RUNNERS:
                 self._runners.clear()
-            runner = self._runners[id(backend)] = Runner(backend)
+            runner = self._runners[id(backend)] = FunctionRunner(backend)
         value, grad = runner.run("loss", self._differentiate, (output, target), {}, key)
         return float(value), mapped(backend.asarray, grad)
 

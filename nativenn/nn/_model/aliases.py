@@ -16,7 +16,7 @@ def _references(arrays: Mapping[str, Any], name: str) -> int:
 _UNSHARED = _references({"": np.empty(0)}, "")
 
 
-class Loans:
+class Aliases:
     """For each tensor an alias that users get, which shares its memory.
 
     The model never uses an alias itself, so the references to one are all the user's.
@@ -25,7 +25,7 @@ class Loans:
     def __init__(self) -> None:
         self._aliases: dict[str, Any] = {}
 
-    def lend(self, name: str, tensor: Any) -> Any:
+    def of(self, name: str, tensor: Any) -> Any:
         """Return the alias of a tensor, which is the same object each time."""
         if name not in self._aliases:
             # A view of a plain view would refer to the tensor itself. Going through a memoryview
@@ -34,7 +34,7 @@ class Loans:
             self._aliases.setdefault(name, alias)
         return self._aliases[name]
 
-    def is_held(self, name: str) -> bool:
+    def is_referenced(self, name: str) -> bool:
         """Say whether a user may have the alias or a view of it. Only NumPy's arrays can tell."""
         if name not in self._aliases:
             return False
