@@ -132,12 +132,14 @@ def _add_residual(rewriter: Rewriter, node: Node) -> Replacement:
 
 @fuse_epilogue.on(add_op.op)
 def _add_in_product(rewriter: Rewriter, node: Node) -> Replacement:
-    """A plain product adds to the earlier term, as where the gradients of branches meet."""
+    """A plain product adds to the earlier term, as an adapter or a branch's gradient does."""
     total, later = sorted(node.inputs, key=rewriter.place)
     product = rewriter.exclusive_source(later)
-    if product is None or product.op is not matmul_op or not match_now(total.shape, later.shape):
+    if product is None or not _is_plain_product(product) or not match_now(total.shape, later.shape):
         return None
     current().origin = product.origin
+    if product.op is linear_op:
+        return matmul_add(total, *product.inputs[:2], trans_a=False, trans_b=True)
     return matmul_add(total, *product.inputs, **product.options)
 
 
@@ -186,6 +188,13 @@ def _has_residual(kernel: Node) -> bool:
 
 def _ends_with_bias(kernel: Node) -> bool:
     return not fused_steps(kernel)
+
+
+def _is_plain_product(node: Node) -> bool:
+    if node.op is linear_op:
+        x, _, bias = node.inputs
+        return x.ndim > 1 and bias is None and _ends_with_bias(node)
+    return node.op is matmul_op
 
 
 def _per_channel(rewriter: Rewriter, node: Node) -> tuple[Node, Tensor] | None:
