@@ -174,13 +174,23 @@ def test_a_new_head_learns_and_is_saved(tmp_path, rng, family, head):
         assert_exact(twin.predict(x)["logits"], model.predict(x)["logits"])
 
 
-def test_gradients_are_those_of_transformers(tmp_path, torch):
-    theirs = tiny(tmp_path, "qwen3", "ForCausalLM", tie_word_embeddings=True)
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [
+        ("qwen3", "ForCausalLM"),
+        ("bert", "ForSequenceClassification"),
+        ("distilbert", "ForSequenceClassification"),
+    ],
+)
+def test_gradients_are_those_of_transformers(tmp_path, torch, family, head):
+    theirs = tiny(tmp_path, family, head, tie_word_embeddings=True)
     theirs(input_ids=torch.tensor(IDS)).logits.mean().backward()
     model = models.from_pretrained(tmp_path)
     shape = model.forward(IDS)["logits"].shape
     model.backward({"logits": np.full(shape, 1 / np.prod(shape))})
     for name, param in theirs.named_parameters():
+        if name.endswith(("key.bias", "k_lin.bias")):  # Softmax cancels it, so it gets only noise.
+            continue
         scale = param.grad.abs().max().item()
         found, wanted = model.gradients()[name] / scale, param.grad.numpy() / scale
         np.testing.assert_allclose(found, wanted, **SAME_AS_TRANSFORMERS)
@@ -188,7 +198,12 @@ def test_gradients_are_those_of_transformers(tmp_path, torch):
 
 @pytest.mark.parametrize(
     ("family", "head"),
-    [("roberta", ""), ("gpt2", "ForSequenceClassification"), ("qwen3", "ForCausalLM")],
+    [
+        ("roberta", ""),
+        ("bert", "ForSequenceClassification"),
+        ("gpt2", "ForSequenceClassification"),
+        ("qwen3", "ForCausalLM"),
+    ],
 )
 def test_export_and_float64(tmp_path, family, head):
     ort = pytest.importorskip("onnxruntime")

@@ -1,6 +1,6 @@
 """BERT; RoBERTa, which numbers its tokens differently; and DistilBERT, which has other names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,21 @@ from nativenn.nn._layers.base import built_in
 
 
 def _self_attention(
-    x: Tensor, projections: Iterable[nn.Linear], heads: int, attend: Attend
+    x: Tensor, wanted: Tensor, projections: Iterable[nn.Linear], heads: int, attend: Attend
 ) -> Tensor:
-    q, k, v = (to_heads(project(x), heads) for project in projections)
+    """Let the ``wanted`` tokens of ``x`` attend to all of them."""
+    query, key, value = projections
+    q, k, v = (to_heads(t, heads) for t in (query(wanted), key(x), value(x)))
     return from_heads(attend(q, k, v))
+
+
+def _encoded(x: Tensor, blocks: Sequence[nn.Module], attend: Attend, first_only: bool) -> Tensor:
+    """Run the blocks. With ``first_only``, the last one computes only each text's first token."""
+    *earlier, last = blocks
+    for block in earlier:
+        x = block(x, x, attend)
+    states: Tensor = last(x, x[:, 0, None] if first_only else x, attend)
+    return states
 
 
 class BertOutput(nn.Module):
@@ -39,9 +50,9 @@ class BertBlock(nn.Module):
         self.heads = settings.divisor("num_attention_heads", width)
         self.activation = settings.choice("hidden_act", "gelu", ACTIVATIONS)
 
-    def forward(self, x: Tensor, attend: Attend) -> Any:
-        mixed = _self_attention(x, self.attention["self"].values(), self.heads, attend)
-        x = self.attention["output"](mixed, x)
+    def forward(self, x: Tensor, wanted: Tensor, attend: Attend) -> Any:
+        mixed = _self_attention(x, wanted, self.attention["self"].values(), self.heads, attend)
+        x = self.attention["output"](mixed, wanted)
         return self.output(ACTIVATIONS[self.activation](self.intermediate["dense"](x)), x)
 
 
@@ -80,10 +91,8 @@ class BertModel(Backbone):
     ) -> Tensor:
         words, places, kinds, norm = self.embeddings.values()
         summed = words(ids) + kinds(np.array([0]) if types is None else types) + places(positions)
-        x: Tensor = ops.dropout(norm(summed), self.dropout)
-        for block in self.encoder["layer"]:
-            x = block(x, attend)
-        return x
+        x = ops.dropout(norm(summed), self.dropout)
+        return _encoded(x, self.encoder["layer"], attend, self.first_token_only)
 
     def forward(
         self,
@@ -130,10 +139,10 @@ class DistilBertBlock(nn.Module):
         self.heads, self.dropout = settings.divisor("n_heads", width), dropout
         self.activation = settings.choice("activation", "gelu", ACTIVATIONS)
 
-    def forward(self, x: Tensor, attend: Attend) -> Any:
+    def forward(self, x: Tensor, wanted: Tensor, attend: Attend) -> Any:
         *projections, project_out = self.attention.values()
-        mixed = _self_attention(x, projections, self.heads, attend)
-        x = self.sa_layer_norm(project_out(mixed) + x)
+        mixed = _self_attention(x, wanted, projections, self.heads, attend)
+        x = self.sa_layer_norm(project_out(mixed) + wanted)
         hidden = ACTIVATIONS[self.activation](self.ffn["lin1"](x))
         return self.output_layer_norm(ops.dropout(self.ffn["lin2"](hidden), self.dropout) + x)
 
@@ -162,7 +171,5 @@ class DistilBertModel(Backbone):
 
     def states(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         words, places, norm = self.embeddings.values()
-        x: Tensor = ops.dropout(norm(words(ids) + places(positions)), self.dropout)
-        for block in self.transformer["layer"]:
-            x = block(x, attend)
-        return x
+        x = ops.dropout(norm(words(ids) + places(positions)), self.dropout)
+        return _encoded(x, self.transformer["layer"], attend, self.first_token_only)

@@ -103,6 +103,7 @@ class SequenceClassifier(WithHead):
 
     def set_up(self, settings: Config) -> None:
         backbone = self.add_backbone(settings, pooled=settings.get("model_type") == "bert")
+        backbone.first_token_only = not backbone.causal
         hidden = nn.Linear(backbone.width)
         last = nn.Linear(label_count(settings), bias=not backbone.causal)
         if backbone.causal:
