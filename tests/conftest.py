@@ -9,6 +9,10 @@ from hypothesis import HealthCheck, settings
 
 import nativenn
 
+# PyTorch reads this when it loads. Its idle threads would otherwise spin after each tiny call, on
+# the cores that the other workers need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
