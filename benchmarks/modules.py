@@ -1,4 +1,4 @@
-"""A training step of each example in docs/modules.md, beside the same network in PyTorch."""
+"""A training step of the networks that docs/modules.md shows or links to, beside PyTorch's."""
 
 import itertools
 from functools import partial

@@ -27,6 +27,14 @@ def test_the_gan_learns_the_mean_image():
     assert abs(made.mean(0) - real.mean(0)).mean() < 0.08  # It starts at 0.24.
 
 
+def test_the_siamese_network_tells_pairs_of_one_class():
+    assert example("siamese.py")["main"]() > 0.8
+
+
+def test_the_oscillator_finds_the_sine():
+    assert example("oscillator.py")["main"]() < 0.01
+
+
 def test_fine_tuning_learns_a_head_and_leaves_the_body_alone(download):
     download("timm/resnet18.a1_in1k", "model.safetensors")  # or skip; the script finds it cached
     script = example("finetune_resnet18.py")

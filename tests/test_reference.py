@@ -16,9 +16,17 @@ def test_the_manual_imports_from_public_modules_only():
 
 
 @pytest.mark.usefixtures("torch")
-def test_the_reference_is_current_and_every_name_has_a_docstring():
+def test_the_reference_is_current():
     """``python -m tests.reference`` rewrites it."""
     pytest.importorskip("sklearn")
-    page = reference.page()
-    assert reference.PAGE.read_text(encoding="utf-8") == page
-    assert re.findall(r"^### (.*)\n\n[#-]", page, re.MULTILINE) == []
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page()
+
+
+def test_every_public_name_and_method_has_a_docstring():
+    lacking = []
+    for module in reference.public_modules():
+        for name, value in reference.public_names(module):
+            for method, function in [("", value), *reference.members(value)]:
+                if not reference.own_doc(function):
+                    lacking.append((module.__name__, name, method))
+    assert lacking == []

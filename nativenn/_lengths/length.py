@@ -131,7 +131,10 @@ class Length:
     __xor__, __rxor__ = _fixing_both_ways(operator.xor)
     __lshift__, __rlshift__ = _fixing_both_ways(operator.lshift)
     __rshift__, __rrshift__ = _fixing_both_ways(operator.rshift)
-    bit_length = _fixing(int.bit_length)
+
+    def bit_length(self) -> int:
+        """As ``int.bit_length``, which fixes the length."""
+        return int.bit_length(self.scope.fix(self))
 
     def __hash__(self) -> int:
         return id(self) if _BY_FORMULA.get() else hash(self.scope.fix(self))

@@ -26,14 +26,17 @@ class ScaledImages:
 
     @property
     def shape(self) -> Shape:
+        """The shape of ``pixels``."""
         return self.pixels.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self.pixels.ndim
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type that indexing returns, which is float32."""
         return FLOAT32
 
     def __len__(self) -> int:

@@ -1,6 +1,7 @@
 """Traits: groups of operations that a backend may have. All argument checks live here."""
 
 from nativenn.traits._call import Tensor
+from nativenn.traits._formats import pack_integers, pack_weight, quantize_weight
 from nativenn.traits.activation import ReLU, Sigmoid, Softmax, Tanh
 from nativenn.traits.attention import Attention, Heads
 from nativenn.traits.backend import Backend, Unsupported
@@ -88,4 +89,7 @@ __all__ = [
     "Unsupported",
     "Window",
     "Winograd",
+    "pack_integers",
+    "pack_weight",
+    "quantize_weight",
 ]

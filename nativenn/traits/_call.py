@@ -18,7 +18,8 @@ class Tensor(Protocol):
     """All that code above the traits asks of a backend's tensors."""
 
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
 
     @property
     def dtype(self) -> Any:

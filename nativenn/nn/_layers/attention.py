@@ -74,8 +74,9 @@ class AttentionLayer(BuiltInLayer):
 @built_in
 @dataclass(frozen=True, kw_only=True)
 class MultiheadAttention(AttentionLayer):
-    """Called as ``(query, key=None, value=None, *, mask=None, key_mask=None, causal=False)``.
+    """Attention with ``num_heads`` heads, and projections into and out of them.
 
+    It is called as ``(query, key=None, value=None, *, mask=None, key_mask=None, causal=False)``.
     ``query`` is ``(N, L, E)``, and so is the result. ``key`` defaults to it, and ``value`` to
     ``key``; both have ``S`` steps of any width. ``mask`` is ``(L, S)``, ``(N, L, S)`` or
     ``(N, heads, L, S)``: ``True`` means attend, and floats are added to the scores. ``key_mask`` is
