@@ -3,6 +3,7 @@
 from nativenn._arguments import flag
 from nativenn._graph.tensor import Tensor
 from nativenn.ops._base import Operand, floats, public
+from nativenn.ops._indexing import flip
 from nativenn.ops._movement import concat, stack
 
 
@@ -28,5 +29,17 @@ def rotary_embedding(
         a, b = x[..., : 2 * count : 2], x[..., 1 : 2 * count : 2]
         pairs = stack([a * cos - b * sin, b * cos + a * sin], -1)
         return concat([pairs.reshape(*pairs.shape[:-2], 2 * count), *rest], -1)
-    a, b = x[..., :count], x[..., count : 2 * count]
-    return concat([a * cos - b * sin, b * cos + a * sin, *rest], -1)
+    # Calls that share their angles share these two tables, as common subexpressions.
+    cos, sin = concat([cos, cos], -1), concat([-sin, sin], -1)
+    if not rest:
+        return rotate_halves(x, cos, sin)
+    return concat([rotate_halves(x[..., : 2 * count], cos, sin), *rest], -1)
+
+
+def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn the pairs of elements that lie half of the last axis apart, in one copy and one chain.
+
+    The tables have an angle for each element. That of a pair's first element is negated.
+    """
+    halves = x.reshape(*x.shape[:-1], 2, x.shape[-1] // 2)
+    return x * cos + flip(halves, -2).reshape(x.shape) * sin

@@ -131,6 +131,8 @@ FUNCTIONS = {
         ops.fold(x.reshape(*x.shape[:2], -1), (x.shape[2] + 1, x.shape[3] - 1), 2, 1, (0, 1)),
         ops.max_pool_indices(x, 3, 2, 1),
         ops.rotary_embedding(x.transpose(0, 2, 3, 1), V[:2], V[2:], interleaved=True),
+        ops.rotary_embedding(x.transpose(0, 2, 3, 1), V[:2], V[2:]),
+        ops.rotary_embedding(x.transpose(0, 2, 3, 1), V[:1], V[3:]),
     ],
     "padding": lambda x: [
         ops.pad(x, 1, constant_values=2),

@@ -3,8 +3,9 @@
 from nativenn import Tensor, nn
 from nativenn.models._pretrained.base import Attend, CausalBackbone, from_heads, to_heads
 from nativenn.models._pretrained.config import ACTIVATIONS, Config
-from nativenn.models._pretrained.rope import Rope, rotated
+from nativenn.models._pretrained.rope import Rope
 from nativenn.nn._layers.base import built_in
+from nativenn.ops._rotary import rotate_halves
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
@@ -29,7 +30,7 @@ class LlamaAttention(nn.Module):
         k = self.k_proj(x).reshape(*x.shape[:2], self.key_heads, self.head_width)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = (rotated(t, *angles).transpose(0, 2, 1, 3) for t in (q, k))
+        q, k = (rotate_halves(t, *angles).transpose(0, 2, 1, 3) for t in (q, k))
         return q, k, to_heads(self.v_proj(x), self.key_heads)
 
 

@@ -47,17 +47,11 @@ class Rope:
         self.frequencies = (self.frequencies * (kept + (1 - kept) / factor)).astype(np.float32)
 
     def tables(self, positions: Tensor, dtype: np.dtype[np.floating]) -> tuple[Tensor, Tensor]:
-        """Return what `rotated` needs for positions ``(T,)`` or ``(N, T)``."""
+        """Return what `rotate_halves` needs for positions ``(T,)`` or ``(N, T)``."""
         # The first channel of a pair is in the first half of a head, and turns the other way.
         signed = np.concatenate([-self.frequencies, self.frequencies])
         angles = positions.astype(dtype)[..., None, None] * signed
         return ops.cos(angles) * self.amplitude, ops.sin(angles) * self.amplitude
-
-
-def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn the heads ``(N, T, heads, width)``."""
-    halves = x.reshape(*x.shape[:-1], 2, x.shape[-1] // 2)
-    return x * cos + ops.flip(halves, -2).reshape(x.shape) * sin
 
 
 def _kept_by_yarn(rope: Config, width: int, theta: float, length: int) -> NDArray[np.float64]:
