@@ -124,7 +124,7 @@ def only_calls_hooks(backend: Backend, node: Node) -> bool:
     return all(isinstance(call, KernelCall) for call in calls_of(backend, node, _placeholder))
 
 
-def check_supported(graph: Iterable[Node], backend: Backend, op: str = "Model") -> None:
+def check_supported(graph: Iterable[Node], backend: Backend) -> None:
     """Name each trait that the backend lacks, with the first layer or line that needs it."""
     if is_one_complete_layer(backend):
         return
@@ -137,7 +137,7 @@ def check_supported(graph: Iterable[Node], backend: Backend, op: str = "Model") 
         noun = "traits" if len(missing) > 1 else "trait"
         needs = "; ".join(f"{trait}, which {user} needs" for trait, user in missing.items())
         raise traits.Unsupported(
-            f"{op}: the {backend.name} backend lacks the {noun} {needs}. {_REMEDY}"
+            f"Model: the {backend.name} backend lacks the {noun} {needs}. {_REMEDY}"
         )
 
 

@@ -55,6 +55,6 @@ def channels(t: Array, axis: int = 1) -> list[list[Any]]:
     return [values(channel) for channel in np.moveaxis(t, axis, 0)]
 
 
-def store_channels(t: Array, vectors: Iterable[Vector], axis: int = 1) -> None:
-    """Overwrite the elements that `channels` returns."""
-    store(np.moveaxis(t, axis, 0), (v for vector in vectors for v in vector))
+def store_channels(t: Array, vectors: Iterable[Vector]) -> None:
+    """Overwrite the elements that `channels` returns for axis 1."""
+    store(np.moveaxis(t, 1, 0), (v for vector in vectors for v in vector))

@@ -26,6 +26,7 @@ from nativenn.traits import Backend, Unsupported
 from nativenn.traits._kernel import KERNELS, Arguments, returned
 
 WRONG = "wrong values"
+WRONG_KIND = "wrong kind of result"
 LOOKS_LIKE_ROUNDING = (
     "the difference looks like rounding in a transform, as in Winograd's or Fourier's method; "
     "if the kernel uses one, check it with --bound normwise"
@@ -146,13 +147,13 @@ class Expectation:
         """Compare a backend's results with the oracle's."""
         if results.keys() != self.want.keys():
             detail = f"its results are {sorted(results)}, but must be {sorted(self.want)}"
-            return Verdict(problem="wrong kind of result", detail=detail)
+            return Verdict(problem=WRONG_KIND, detail=detail)
         share = 0.0
         for label, want in self.want.items():
             got, dtype = results[label], self.types[label]
             if got.shape != want.shape or got.dtype != dtype:
                 detail = f"{label} is {got.dtype}{got.shape}, but must be {dtype}{want.shape}"
-                return Verdict(problem="wrong kind of result", detail=detail)
+                return Verdict(problem=WRONG_KIND, detail=detail)
             if self._operation.name == "empty":
                 continue
             with np.errstate(all="ignore"):

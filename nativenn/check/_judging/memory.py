@@ -14,7 +14,7 @@ _LINE = 64
 # Repeated, the first byte makes a NaN of either float type or the integer -1, and the second a
 # large finite number. Guards round an output are finite, since adding to NaN would not change it.
 STALE = (0xFF, 0x4B)
-_OUTPUT_GUARDS = (0x3F, 0xC1)
+OUTPUT_GUARDS = (0x3F, 0xC1)
 
 
 class Slot:
@@ -54,26 +54,31 @@ class Slot:
 
     def fill(self, turn: int, values: Array | None) -> None:
         """Set the guards for ``turn``, 0 or 1, and the elements: ``values``, or else stale ones."""
-        self._guard = (_OUTPUT_GUARDS if self.written else STALE)[turn]
+        self._guard = (OUTPUT_GUARDS if self.written else STALE)[turn]
         self._buffer[: self._start] = self._buffer[self._stop :] = self._guard
         if values is None or self._stop - self._start > self.array.nbytes:
             self._buffer[self._start : self._stop] = STALE[turn]
         if values is not None:
             self._target[...] = values
 
-    def trespass(self) -> str | None:
+    def stray_write(self) -> str | None:
         """Say where a guard has been written to."""
         before, after = self._buffer[: self._start], self._buffer[self._stop :]
         guard = bytes([self._guard])
         if before.tobytes() + after.tobytes() == guard * (before.size + after.size):
             return None
-        for side, hits in (("past the end", after), ("before the start", before[::-1])):
-            found = np.flatnonzero(hits != self._guard) // self.array.itemsize + 1
-            if found.size and found[0] == found[-1]:
-                return f"element {found[0]} {side}"
-            if found.size:
-                return f"elements {found[0]} to {found[-1]} {side}"
-        return None
+        return place_in_guards(before != self._guard, after != self._guard, self.array.itemsize)
+
+
+def place_in_guards(before: Array, after: Array, itemsize: int) -> str | None:
+    """Say which elements were written, from masks of the changed bytes on each side of a tensor."""
+    for side, changed in (("past the end", after), ("before the start", before[::-1])):
+        found = np.flatnonzero(changed) // itemsize + 1
+        if found.size and found[0] == found[-1]:
+            return f"element {found[0]} {side}"
+        if found.size:
+            return f"elements {found[0]} to {found[-1]} {side}"
+    return None
 
 
 def bits(array: Array) -> Array:

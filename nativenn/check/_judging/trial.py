@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -12,25 +11,32 @@ import numpy as np
 from nativenn.check._cases import CATALOG
 from nativenn.check._cases._case import Case
 from nativenn.check._cases._operation import Outputs
-from nativenn.check._judging.compare import Expectation, Verdict, collect, evaluate, overwrites
+from nativenn.check._judging.compare import (
+    WRONG_KIND,
+    Expectation,
+    Verdict,
+    collect,
+    evaluate,
+    overwrites,
+)
 from nativenn.check._judging.derivative import check_gradient
+from nativenn.check._judging.faults import (
+    CHANGED_INPUT,
+    NOT_REPEATABLE,
+    SHARES_MEMORY,
+    STALE_READ,
+    STRAY_WRITE,
+    Fault,
+    difference,
+    raised,
+    require_written,
+)
 from nativenn.check._judging.memory import STALE, Slot, bits, is_stale, same_bits
-from nativenn.check._judging.patterns import find_pattern
 from nativenn.check._judging.rounding import Array
 from nativenn.traits import Backend, Unsupported
 from nativenn.traits._kernel import KERNELS, Arguments, returned
 
 _THREADS = 3
-NOT_REPEATABLE = "results differ between runs"
-RAISED = "raised an exception"
-UNWRITTEN, STALE_READ = "left output unwritten", "read stale memory"
-
-
-class Fault(Exception):
-    """Ends a trial early, with its verdict."""
-
-    def __init__(self, problem: str, detail: str, pattern: str | None = None) -> None:
-        self.verdict = Verdict(problem=problem, detail=detail, pattern=pattern)
 
 
 class Trial:
@@ -74,9 +80,7 @@ class Trial:
         except (Exception, SystemExit) as error:
             if self._overlapped and isinstance(error, ValueError):
                 return Verdict()
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            detail = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
-            return Verdict(problem=RAISED, detail=detail)
+            return raised(error)
         if _keeps_subnormals() != subnormals:
             detail = "the thread's flush-to-zero setting is not what it was before the call"
             return Verdict(problem="changed the FPU mode", detail=detail)
@@ -123,15 +127,15 @@ class Trial:
             raise
         live = collect(backend, self._op, call, result)
         for label, array in self._given.items():
-            where = self._slots[id(array)].trespass() if id(array) in self._slots else None
+            where = self._slots[id(array)].stray_write() if id(array) in self._slots else None
             if where:
-                raise Fault("wrote outside a tensor", f"it wrote {where} of {label}")
+                raise Fault(STRAY_WRITE, f"it wrote {where} of {label}")
         inputs = {key: values for key, values in contents.items() if not self._slots[key].written}
-        self._require_unchanged(backend, placed, inputs, "changed an input")
+        self._require_unchanged(backend, placed, inputs, CHANGED_INPUT)
         if isinstance(call.get("data"), np.ndarray) and difference(
             {"data": call["data"]}, {"data": self._arguments["data"]}
         ):
-            raise Fault("changed an input", "data has other values after the call")
+            raise Fault(CHANGED_INPUT, "data has other values after the call")
         results = {label: np.array(array) for label, array in live.items()}
         self._check_returned(backend, call, result, live)
         return results
@@ -154,17 +158,17 @@ class Trial:
         back = returned(result)
         for label in given:
             if label.startswith("out") and back.get(label) is not given[label]:
-                raise Fault("wrong kind of result", f"it did not return the {label} it was given")
+                raise Fault(WRONG_KIND, f"it did not return the {label} it was given")
         if self._op in ("asarray", "to_numpy"):
             return
         for label in back.keys() - given.keys() - {"loss"}:
             if not (backend._is_contiguous(back[label]) and backend._is_writable(back[label])):
-                raise Fault("wrong kind of result", f"{label} is not contiguous and writable")
+                raise Fault(WRONG_KIND, f"{label} is not contiguous and writable")
             for name, array in self._given.items():
                 if np.may_share_memory(live[label], self._views[id(array)]):
-                    raise Fault("result shares memory", f"{label} is a view of {name}")
+                    raise Fault(SHARES_MEMORY, f"{label} is a view of {name}")
             if np.may_share_memory(live[label], self._earlier.get(label, np.empty(0))):
-                raise Fault("result shares memory", f"{label} is the previous call's result too")
+                raise Fault(SHARES_MEMORY, f"{label} is the previous call's result too")
             # This memory is handed out again, and a kernel must not find the answer in it.
             if live[label].flags.writeable:
                 bits(live[label])[...] = STALE[1]
@@ -174,12 +178,7 @@ class Trial:
         """Find out why two runs differ: by what was left in memory, or for no such reason."""
         for label in first.keys() & second.keys() & self._given.keys():
             unwritten = is_stale(first[label], 0) & is_stale(second[label], 1)
-            if unwritten.any():
-                index = tuple(map(int, np.argwhere(unwritten)[0]))
-                count = f"{int(unwritten.sum())} of {unwritten.size} elements of {label}"
-                blank = np.zeros(unwritten.shape)
-                pattern = find_pattern(blank, blank, unwritten)
-                raise Fault(UNWRITTEN, f"{count}, first at {index}", pattern)
+            require_written(label, unwritten)
         detail = difference(second, first) or ""
         for turn, earlier in ((1, second), (0, first), (0, first)):
             change = difference(earlier, self._call(backend, turn))
@@ -238,24 +237,6 @@ def _duplicate(value: Any) -> Any:
 
 def _identical(a: Outputs, b: Outputs) -> bool:
     return a.keys() == b.keys() and all(same_bits(a[label], b[label]) for label in a)
-
-
-def difference(before: Outputs, after: Outputs) -> str | None:
-    """Describe the first element whose bits differ, unless both are NaN."""
-    if before.keys() != after.keys():
-        return f"the results were {sorted(before)}, then {sorted(after)}"
-    for label, a in before.items():
-        b = after[label]
-        if same_bits(a, b):
-            continue
-        if a.shape != b.shape or a.dtype != b.dtype:
-            return f"{label} was {a.dtype}{a.shape}, then {b.dtype}{b.shape}"
-        changed = (bits(a) != bits(b)) & ((a == a) | (b == b))
-        if changed.any():
-            index = tuple(np.argwhere(changed)[0])
-            name = f"{label}[{', '.join(map(str, index))}]" if index else label
-            return f"{name} changed from {a[index]!s} to {b[index]!s}"
-    return None
 
 
 def _keeps_subnormals() -> bool:

@@ -3,14 +3,13 @@
 import numpy as np
 
 from nativenn._arguments import Shape
+from nativenn.check._judging.memory import OUTPUT_GUARDS, place_in_guards
 from nativenn.check._judging.rounding import Array
 from nativenn.check._kernels.library import LibraryTensor
 from nativenn.check._kernels.tensors import library_of, read
 
 # Repeated, the first byte is a NaN in every float type, and the second a large finite number.
 _POISON = (0xFF, 0x7B)
-# Guards round a result are finite, since adding to NaN would not change it.
-_RESULT_GUARDS = (0x3F, 0xC1)
 # A guard holds a whole block of a typical GPU kernel, and more for a large tensor.
 _GUARD_BYTES, _MOST_GUARD_BYTES = 8192, 65536
 # A kernel written as a loop may allocate without end, so only this many tensors are watched.
@@ -47,14 +46,14 @@ class Guarded:
 
     def poison(self, turn: int) -> None:
         """Become a result that is yet to be written."""
-        self._memory[:] = _RESULT_GUARDS[turn]
+        self._memory[:] = OUTPUT_GUARDS[turn]
         self._memory[self._start : self._stop] = 1 - turn if self._is_bool else _POISON[turn]
 
     def stray_write(self, turn: int | None = None) -> str | None:
         """Say where memory outside the elements has changed. Give ``turn`` after `poison`."""
         now = read(self._memory)
         if turn is not None:
-            changed = now != _RESULT_GUARDS[turn]
+            changed = now != OUTPUT_GUARDS[turn]
             changed[self._start : self._stop] = False
         elif np.array_equal(now, self._before):
             return None
@@ -63,15 +62,8 @@ class Guarded:
             changed = read(self._memory) != self._before
         if not changed.any():
             return None
-        places = np.flatnonzero(changed)
-        past = (places[places >= self._stop] - self._stop) // self._itemsize + 1
-        ahead = (self._start - 1 - places[places < self._start][::-1]) // self._itemsize + 1
-        for side, found in (("past the end", past), ("before the start", ahead)):
-            if found.size and found[0] == found[-1]:
-                return f"element {found[0]} {side}"
-            if found.size:
-                return f"elements {found[0]} to {found[-1]} {side}"
-        return "between the elements"
+        before, after = changed[: self._start], changed[self._stop :]
+        return place_in_guards(before, after, self._itemsize) or "between the elements"
 
     def _restore(self) -> None:
         self._library.write(self.tensor[(*self._distinct, ...)], self._values[self._distinct])

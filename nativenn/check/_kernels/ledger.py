@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nativenn.check._judging.compare import WRONG, Verdict
+from nativenn.check._judging.faults import RAISED
 from nativenn.check._judging.tolerance import PRECISIONS, lower_precision_advice
-from nativenn.check._judging.trial import RAISED
 from nativenn.check._kernels.case import KernelCase
 from nativenn.check._kernels.report import KernelReport
 from nativenn.check._kernels.trial import KernelRunner, KernelVerdict

@@ -1,7 +1,6 @@
 """Putting one case to a kernel, and watching for all that can go wrong short of a crash."""
 
 import time
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -11,18 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nativenn.check._cases._operation import Outputs
-from nativenn.check._judging.compare import WRONG, Verdict, explain_tolerances
-from nativenn.check._judging.patterns import find_pattern
-from nativenn.check._judging.rounding import Array
-from nativenn.check._judging.tolerance import PRECISIONS, Tolerance
-from nativenn.check._judging.trial import (
+from nativenn.check._judging.compare import WRONG, WRONG_KIND, Verdict, explain_tolerances
+from nativenn.check._judging.faults import (
+    CHANGED_INPUT,
     NOT_REPEATABLE,
-    RAISED,
+    SHARES_MEMORY,
     STALE_READ,
-    UNWRITTEN,
+    STRAY_WRITE,
     Fault,
     difference,
+    raised,
+    require_written,
 )
+from nativenn.check._judging.rounding import Array
+from nativenn.check._judging.tolerance import PRECISIONS, Tolerance
 from nativenn.check._kernels.case import FIRST_LONG, KernelCase
 from nativenn.check._kernels.example import Example, Unsuitable
 from nativenn.check._kernels.guards import Allocations, Guarded, poison_value, strides_for
@@ -40,7 +41,6 @@ from nativenn.check._kernels.reference import (
 from nativenn.check._kernels.tensors import read
 from nativenn.check._running.runner import Setup
 
-_WRONG_KIND = "wrong kind of result"
 # A case with a longer axis than this is called only once, unless it fails.
 _LONG = 1000
 
@@ -139,11 +139,9 @@ class _KernelTrial:
         except Fault as fault:
             return fault.verdict
         except BadResult as error:
-            return Verdict(problem=_WRONG_KIND, detail=str(error))
+            return Verdict(problem=WRONG_KIND, detail=str(error))
         except (Exception, SystemExit) as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            detail = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
-            return Verdict(problem=RAISED, detail=detail)
+            return raised(error)
 
     def _examine(self, precision: str) -> Verdict:
         values, decoy = self._expected.values, None
@@ -225,7 +223,7 @@ class _KernelTrial:
         if not self._reference.written:
             change = difference(earlier, {label: read(t) for label, t in self._earlier.items()})
             if change:
-                raise Fault("result shares memory", f"in the previous call's results, {change}")
+                raise Fault(SHARES_MEMORY, f"in the previous call's results, {change}")
         self._earlier = live
         return _Call(live, results)
 
@@ -256,26 +254,26 @@ class _KernelTrial:
     def _check_memory(self, values: Sequence[Array], allocations: Allocations) -> None:
         where = allocations.stray_write()
         if where:
-            raise Fault("wrote outside a tensor", f"it wrote {where}")
+            raise Fault(STRAY_WRITE, f"it wrote {where}")
         for i, guarded in enumerate(self._inputs):
             label, now = f"input {i}", read(guarded.tensor)
             if i not in self._reference.written and not np.array_equal(now, values[i], True):
                 change = difference({label: np.array(values[i], order="C")}, {label: now})
-                raise Fault("changed an input", change or label)
+                raise Fault(CHANGED_INPUT, change or label)
             # Looking for a stray write restores an input's values, which may be a result.
             where = guarded.stray_write()
             if where:
-                raise Fault("wrote outside a tensor", f"it wrote {where} of {label}")
+                raise Fault(STRAY_WRITE, f"it wrote {where} of {label}")
 
     def _judge(self, call: _Call, precision: str) -> Verdict:
         want, results = self._expected.want, call.results
         if results.keys() != want.keys():
             detail = f"it gives {', '.join(results) or 'nothing'}, but must give {', '.join(want)}"
-            return Verdict(problem=_WRONG_KIND, detail=detail)
+            return Verdict(problem=WRONG_KIND, detail=detail)
         for label, got in results.items():
             if got.shape != want[label].shape:
                 detail = f"{label} has the shape {got.shape}, but must have {want[label].shape}"
-                return Verdict(problem=_WRONG_KIND, detail=detail)
+                return Verdict(problem=WRONG_KIND, detail=detail)
         start = time.thread_time()
         share, tolerances = self._expected.judge(results, type_names(call.live), precision)
         if share > 1:
@@ -311,9 +309,4 @@ class _KernelTrial:
             for turn, call in enumerate((first, second)):
                 got, poison = call.results[label], poison_value(tensor, turn)
                 unwritten &= (got == poison) | (np.isnan(got) & np.isnan(poison))
-            if unwritten.any():
-                index = tuple(map(int, np.argwhere(unwritten)[0]))
-                count = f"{int(unwritten.sum())} of {unwritten.size} elements of {label}"
-                blank = np.zeros(unwritten.shape)
-                pattern = find_pattern(blank, blank, unwritten)
-                raise Fault(UNWRITTEN, f"{count}, first at {index}", pattern)
+            require_written(label, unwritten)

@@ -12,6 +12,7 @@ from nativenn._graph.trees import mapped
 from nativenn.check._cases._case import select_operations
 from nativenn.check._judging.compare import LOOKS_LIKE_ROUNDING, Verdict
 from nativenn.check._judging.cross import CrossCheck, snapshot
+from nativenn.check._judging.faults import RAISED
 from nativenn.check._report import Failure, Outcome, Report
 from nativenn.check._running.outcome import SKIPPED
 from nativenn.traits import Backend, Unsupported
@@ -56,7 +57,7 @@ class Tally(CrossCheck):
                 verdict = Verdict(skipped=reason)
         except Exception as error:
             detail = f"{type(error).__name__}: {error}"
-            verdict = Verdict(problem="raised an exception", detail=detail)
+            verdict = Verdict(problem=RAISED, detail=detail)
         self._note(op, snapshot(self, op, arguments), verdict)
         raise Unsupported(verdict.skipped or verdict.detail)
 

@@ -9,7 +9,7 @@ from nativenn._dispatch.owners import owner
 from nativenn.check._cases._case import Case
 from nativenn.check._cases._waivers import Waiver, waiver_for
 from nativenn.check._judging.compare import LOOKS_LIKE_ROUNDING, Verdict
-from nativenn.check._judging.trial import STALE_READ, UNWRITTEN
+from nativenn.check._judging.faults import STALE_READ, UNWRITTEN
 from nativenn.check._report import Failure, Outcome
 from nativenn.check._running.runner import CaseRunner
 from nativenn.check._running.shrink import common_conditions, shrink
