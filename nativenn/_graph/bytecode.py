@@ -63,9 +63,9 @@ def names_in(code: CodeType) -> CodeNames:
             if not _is_increment(argument, following):
                 read = names.variables if opname in _VARIABLE_LOADS else names.attributes
                 read.add(argument)
-                _note_items(names, argument, following)
+                _record_items(names, argument, following)
             if argument in ("getattr", "hasattr"):
-                _note_lookup(names, instructions[position + 1 :])
+                _record_lookup(names, instructions[position + 1 :])
             elif argument in _REFLECTION:
                 names.reads_any_attribute = True
         elif opname in _STORES:
@@ -90,8 +90,8 @@ def _is_increment(name: str, following: Sequence[dis.Instruction]) -> bool:
     )
 
 
-def _note_lookup(names: CodeNames, arguments: Sequence[dis.Instruction]) -> None:
-    """Note the attribute in ``getattr(config.model, "beta")``, given what follows ``getattr``."""
+def _record_lookup(names: CodeNames, arguments: Sequence[dis.Instruction]) -> None:
+    """Record the attribute in ``getattr(config.model, "beta")``, given what follows ``getattr``."""
     after_owner = dropwhile(lambda step: step.opname == "LOAD_ATTR", arguments[1:])
     name = next(after_owner, None)
     # In `f"layer{i}"` and `"layer" + suffix`, the constant is only the start of the name.
@@ -106,8 +106,8 @@ def _note_lookup(names: CodeNames, arguments: Sequence[dis.Instruction]) -> None
         names.reads_any_attribute = True
 
 
-def _note_items(names: CodeNames, name: str, following: Sequence[dis.Instruction]) -> None:
-    """Note which items the next instructions read, should ``name`` hold a list or a dict."""
+def _record_items(names: CodeNames, name: str, following: Sequence[dis.Instruction]) -> None:
+    """Record which items the next instructions read, should ``name`` hold a list or a dict."""
     if len(following) < 2:
         names.used_whole.add(name)
         return

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from nativenn._arguments import FLOAT32, FLOAT64, FLOATS, Shape, describe, real_array
 from nativenn._graph.families import Shapes
+from nativenn._graph.lower import Backend
 from nativenn._graph.node import READ
 from nativenn._graph.plan import Plan
 from nativenn._graph.replay import LARGE, Replay
@@ -37,7 +38,7 @@ def as_array(op: str, value: object) -> NDArray[Any]:
 class _Interface(NamedTuple):
     """How a plan's ports stand for a function's arguments and results, which are numbered."""
 
-    results: list[Any]
+    results: list[object]
     """A `Tensor` for each result that is an array, and the value of any other."""
     structure: Structure
 
@@ -45,7 +46,7 @@ class _Interface(NamedTuple):
 class FunctionRunner:
     """Traces functions and replays them on a backend, for arguments of any shapes."""
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._idle = Workspaces(backend, partial(Workspace, backend, {}))
 

@@ -56,21 +56,21 @@ class BoundBody:
         backend: Backend,
         body: Body,
         ports: Mapping[Port, BackendTensor],
-        scratch: Sequence[Any],
+        scratch: Sequence[BackendTensor],
         lengths: Lengths,
     ) -> None:
         self._backend, self._memory, self._ports = backend, body.memory, ports
         self._varying = body.nodes_with_lengths
         self._values = cast("Sequence[float]", dict(lengths))  # `evaluated` only indexes them.
         self._whole = dict(zip(body.memory.scratch, scratch, strict=False))
-        self._views: dict[tuple[PlannedBuffer, Any], Any] = {}
+        self._views: dict[tuple[PlannedBuffer, Shape], BackendTensor] = {}
         self.kernels: list[tuple[Node, list[BoundCall]]] = []
-        self.own: dict[str, dict[int, Any]] = {"x": {}, "y": {}}
+        self.own: dict[str, dict[int, BackendTensor]] = {"x": {}, "y": {}}
         """Its own tensors for the rows that a loop copies in and out."""
         self.deliveries: list[BoundCall] = []
         """The copies of those results that were not computed in their places."""
         self._rows: list[tuple[Cell, NDArray[Any]]] = []
-        self._groups: list[tuple[Cell, tuple[Any, ...]]] = []
+        self._groups: list[tuple[Cell, tuple[object, ...]]] = []
         for node in body.memory.graph:
             if node.op in (INPUT, OUTPUT):
                 self._bind_port(node)
@@ -94,7 +94,7 @@ class BoundBody:
                 call.args = tuple(map(self._with_cells, call.args))
         return bound_calls(self._backend, node, calls)
 
-    def _with_cells(self, argument: Any) -> Any:
+    def _with_cells(self, argument: object) -> object:
         """Return a hook's argument, or if it holds a row, a cell that `move_to` fills."""
         cell = Cell(argument)  # Binding may ask for its shape.
         if type(argument) is _StepRow:
@@ -121,7 +121,7 @@ class BoundBody:
     def _spec(self, t: Tensor) -> Spec:
         return Spec(evaluated(t.shape, self._values), t.dtype)
 
-    def _find(self, t: Tensor) -> Any:
+    def _find(self, t: Tensor) -> BackendTensor:
         """Equal views of a buffer are one object, as work in place requires."""
         buffer, values = self._memory.buffers[t], self._values
         shape = tuple([n if type(n) is int else evaluated(n, values) for n in t.shape])
@@ -130,7 +130,7 @@ class BoundBody:
             self._views[buffer, shape] = whole if whole.shape == shape else whole.reshape(shape)
         return self._views[buffer, shape]
 
-    def _tensor_of(self, buffer: PlannedBuffer) -> Any:
+    def _tensor_of(self, buffer: PlannedBuffer) -> BackendTensor:
         if buffer.port is not None:
             return self._ports[buffer.port]
         if buffer not in self._whole:
@@ -296,7 +296,7 @@ class Loop(Control):
             number += 1
 
     @contextmanager
-    def _stacks(self, carried: int) -> Iterator[list[tuple[Any, Any]]]:
+    def _stacks(self, carried: int) -> Iterator[list[tuple[BackendTensor, NDArray[Any]]]]:
         """Pair each result's row with an array to stack it in, which is the result if it is one."""
         rows, backend = self._body.own["y"], self.backend
         stacks = {i: self.out[carried + i] for i in rows}

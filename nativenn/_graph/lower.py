@@ -1,6 +1,6 @@
 """Turning a node into calls on a backend's tensors."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -12,13 +12,15 @@ from nativenn._arguments import Shape, numpy_type
 from nativenn._dispatch.binding import bind
 from nativenn._dispatch.kernel_call import BoundCall, Cell, KernelCall
 from nativenn._dispatch.owners import is_one_complete_layer
-from nativenn._graph.node import CONSTANT, Node
+from nativenn._graph.node import CONSTANT, Node, Rule
 from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._lengths import fixed
 
 Backend: TypeAlias = traits.Backend[Any]
 BackendTensor: TypeAlias = traits.Tensor
 """A tensor with values, as a lowering gets it. A value that is a Python object is a `Cell`."""
+Find: TypeAlias = Callable[[Tensor], object]
+"""Gives what a lowering gets for a value: a backend's tensor, a `Cell`, or a placeholder."""
 
 _REMEDY = "nativenn.Chain completes a partial backend"
 
@@ -52,9 +54,9 @@ def can_cut(backend: Backend, tensor: BackendTensor) -> bool:
     return type(tensor) is np.ndarray or backend._slices_are_views
 
 
-def upload(backend: Backend, array: NDArray[Any]) -> Any:
+def upload(backend: Backend, array: NDArray[Any]) -> BackendTensor:
     """Return a backend's tensor with the values of a constant."""
-    tensor = backend.empty(array.shape, stored_as(array.dtype))
+    tensor: BackendTensor = backend.empty(array.shape, stored_as(array.dtype))
     backend.load(tensor, array)
     return tensor
 
@@ -71,7 +73,7 @@ def copier(backend: Backend, dst: BackendTensor, src: BackendTensor) -> BoundCal
     return _bound(backend, copy_call(backend, dst, src))
 
 
-def lower(backend: Backend, node: Node, find: Callable[[Tensor], Any]) -> list[BoundCall]:
+def lower(backend: Backend, node: Node, find: Find) -> list[BoundCall]:
     """Return the calls that compute a node, on the tensors that ``find`` gives for its values."""
     return bound_calls(backend, node, calls_of(backend, node, find))
 
@@ -153,9 +155,7 @@ def _bound(backend: Backend, call: KernelCall | BoundCall) -> BoundCall:
     return bind(backend, call) if isinstance(call, KernelCall) else call
 
 
-def calls_of(
-    backend: Backend, node: Node, find: Callable[[Tensor], Any]
-) -> Iterable[KernelCall | BoundCall]:
+def calls_of(backend: Backend, node: Node, find: Find) -> Iterable[KernelCall | BoundCall]:
     """Return what a node's lowering yields, given the tensors that ``find`` has for its values."""
     op, out = node.op, node.result(map(find, node.outputs))
     inputs = [None if t is None else find(t) for t in node.inputs]
@@ -169,7 +169,7 @@ def calls_of(
 
 
 def _on_host(
-    backend: Backend, node: Node, rule: Callable[..., Any], out: Any, inputs: list[Any]
+    backend: Backend, node: Node, rule: Rule, out: object, inputs: Sequence[object]
 ) -> BoundCall:
     dtype = node.outputs[0].dtype
     typed = [(tensor, t.dtype) for tensor, t in zip(inputs, node.inputs, strict=True)]

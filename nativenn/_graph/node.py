@@ -90,8 +90,12 @@ class Node:
     """One use of an operation. It makes values, and changes nothing."""
 
     op: Operation
-    inputs: tuple[Any, ...]
-    """Tensors, with ``None`` for an optional one that is absent."""
+    inputs: tuple[Tensor | Any, ...]
+    """Tensors, with ``None`` for an optional one that is absent.
+
+    Which may be absent depends on the operation. `Any` stands for ``None``, so that mypy checks
+    each use as a tensor's, and does not ask for a test before every one.
+    """
     outputs: tuple[Tensor, ...]
     options: Mapping[str, Any]
     origin: Origin

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nativenn._graph.families import Family, FreeShapes, Shapes, ranks_of, traced_freely
-from nativenn._graph.lower import Backend, upload
+from nativenn._graph.lower import Backend, BackendTensor, upload
 from nativenn._graph.memory import PlannedBuffer
 from nativenn._graph.node import CONSTANT
 from nativenn._graph.plan import Plan
@@ -41,7 +41,7 @@ class _Constant:
 
     def __init__(self, array: NDArray[Any]) -> None:
         self.array = array
-        self.tensor: Any = None
+        self.tensor: BackendTensor | None = None
         is_plain = array.flags.c_contiguous and array.flags.writeable and array.dtype.kind != "b"
         is_large = array.nbytes >= _LARGE_CONSTANT_BYTES
         self.is_shared = is_plain and is_large and not array.ctypes.data % _CACHE_LINE
@@ -71,7 +71,7 @@ class CachedPlan:
                 return False
         return True
 
-    def constant(self, buffer: PlannedBuffer) -> Any:
+    def constant(self, buffer: PlannedBuffer) -> BackendTensor:
         """Return the backend's tensor for a constant."""
         constant = self.constants[buffer]
         if constant.tensor is None and constant.is_shared:

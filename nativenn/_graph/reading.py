@@ -1,7 +1,7 @@
 """Lengths that come from values. A plan runs up to a `READ` node, and goes on with what it finds.
 
 A trace needs a present value for each such length. It takes the one that a run has found, or else
-a guess. Either way the plan notes its conditions, so a wrong guess costs a trace and no result.
+a guess. Either way the plan records its conditions, so a wrong guess only costs a trace.
 """
 
 from collections import Counter
@@ -96,7 +96,7 @@ def read(
     measure: Callable[..., Measured],
     inputs: Sequence[Tensor],
     guesses: Sequence[float],
-    options: tuple[Any, ...] = (),
+    options: tuple[object, ...] = (),
     signed: bool = False,
 ) -> tuple[list[Any], Tensor]:
     """Return the numbers of ``measure(*arrays, *options)`` as lengths, and a tensor for `unpack`.
@@ -129,7 +129,7 @@ def _lower_read(
     out: Cell,
     *inputs: BackendTensor,
     measure: Callable[..., Measured],
-    options: tuple[Any, ...],
+    options: tuple[object, ...],
     types: tuple[np.dtype[Any], ...],
     is_trial: bool,
 ) -> Calls:

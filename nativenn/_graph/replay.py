@@ -41,7 +41,9 @@ class Placement:
     finders: Finders
     borrowed: dict[Port, BackendTensor] = field(default_factory=dict)
     """The caller's tensors for the external ports that have no finder, for the present run."""
-    bound_to_borrowed: dict[Node, tuple[list[Any], list[BoundCall]]] = field(default_factory=dict)
+    bound_to_borrowed: dict[Node, tuple[list[BackendTensor], list[BoundCall]]] = field(
+        default_factory=dict
+    )
     interruptions: int = 0
     """How often invariant work was interrupted. Replays share its results, so all redo it."""
 

@@ -48,7 +48,7 @@ class _Views:
 
     def __init__(self, varies: bool) -> None:
         self.all: list[View] = []
-        self.operands: list[Any] = []
+        self.operands: list[object] = []
         self.slots: list[Any] = []
         self._varies = varies
         self._known: dict[Hashable, View] = {}
@@ -64,7 +64,7 @@ class _Views:
             self._add(view, None)
         return view
 
-    def slot_of(self, arg: Any, needed: dict[int, None]) -> int:
+    def slot_of(self, arg: object, needed: dict[int, None]) -> int:
         """Also add the slots that a binding has to fill for it to ``needed``, in order."""
         if isinstance(arg, View):
             needed[arg.number] = None
@@ -78,7 +78,7 @@ class _Views:
             self._plain[id(arg)] = self._add(None, arg)
         return self._plain[id(arg)]
 
-    def _add(self, operand: Any, value: Any) -> int:
+    def _add(self, operand: object, value: object) -> int:
         self.operands.append(operand)
         self.slots.append(value)
         return len(self.slots) - 1

@@ -108,14 +108,14 @@ class SegmentedPlan:
         for port in schedule.own_ports:
             segments[lengths.readings_before(port.view.symbols)].ports.append(port)
 
-    def start(self, arenas: Arenas, values: Sequence[float]) -> list[Any]:
+    def start(self, arenas: Arenas, values: Sequence[float]) -> list[float]:
         """Bind the first segment. Return the lengths' values, which a run goes on to fill in."""
         self.binder.values = self._values = list(values)
         self._bind_segment(arenas, 0, values[: len(self._lengths.axes)], first_bit=1)
         return self._values
 
     def run_first_stage(self, arenas: Arenas, found: dict[Hashable, Sequence[float]]) -> bool:
-        """Run, and note the readings in ``found``. Return false once one breaks a condition."""
+        """Run, and put the readings in ``found``. Return false once one breaks a condition."""
         for number, reading in enumerate(self._lengths.readings):
             for call in self._segments[number].stages[0]:
                 call()

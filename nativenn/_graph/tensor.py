@@ -47,8 +47,8 @@ def _size_of(shape: Shape) -> int:
     return math.prod(free, start=size) if free else size
 
 
-def _operator(name: str, *, swapped: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
-    def method(self: "Tensor", other: Any) -> Any:
+def _operator(name: str, *, swapped: bool = False) -> Callable[["Tensor", object], "Tensor"]:
+    def method(self: "Tensor", other: object) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
         return FUNCTIONS[name](other, self) if swapped else FUNCTIONS[name](self, other)
@@ -56,7 +56,7 @@ def _operator(name: str, *, swapped: bool = False) -> Callable[["Tensor", Any], 
     return method
 
 
-def _both_ways(name: str) -> tuple[Callable[["Tensor", Any], "Tensor"], ...]:
+def _both_ways(name: str) -> tuple[Callable[["Tensor", object], "Tensor"], ...]:
     return _operator(name), _operator(name, swapped=True)
 
 
@@ -151,7 +151,7 @@ class Tensor:
     def __invert__(self) -> "Tensor":
         return FUNCTIONS["invert"](self)
 
-    def __getitem__(self, index: Any) -> "Tensor":
+    def __getitem__(self, index: object) -> "Tensor":
         return FUNCTIONS["index"](self, index)
 
     def __len__(self) -> int:
@@ -162,7 +162,9 @@ class Tensor:
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[i] for i in range(len(self)))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **options: object
+    ) -> Any:
         """Serve an operator whose left side is an array."""
         if method != "__call__" or options or ufunc.__name__ not in FUNCTIONS:
             raise TypeError(

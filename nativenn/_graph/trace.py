@@ -1,12 +1,12 @@
-"""Tracing: running a function on tensors, and noting the operations that it applies."""
+"""Tracing: running a function on tensors, and recording the operations that it applies."""
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, Generic, Literal, ParamSpec, TypeVar, cast, overload
+from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,20 @@ _Result = TypeVar("_Result")
 ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
+class LayerScope(Protocol):
+    """What operations ask of the layer that is being traced. `nn` has the class."""
+
+    runtime: Tensor
+    training: bool
+
+    @property
+    def tracer(self) -> Any:
+        """What the layers of one trace share."""
+
+    def next_key(self) -> tuple[int, ...]:
+        """Return the name of the layer's next random draw."""
+
+
 class Trace:
     """The graph so far. ``dtype`` is the float type for work that has no float tensor to follow."""
 
@@ -55,13 +69,13 @@ class Trace:
         self.origin = Origin()
         self.winograd = False
         """Whether convolutions may use Winograd's method, which rounds more than the direct sum."""
-        self.scope: Any = None
+        self.scope: LayerScope | None = None
         """The layer or module that is running, if the trace is a model's."""
         self.planner: Callable[[Graph, object], Any] | None = None
         """Makes a plan of a graph and an interface, if the graph has a model's weights."""
         self.depth = 0
         """How many bodies of loops and branches are being traced, one within the other."""
-        self.recorder: Any = None
+        self.recorder: Callable[[Rule, tuple[Any, ...], dict[str, Any]], Any] | None = None
         """If set, ``recorder(f, args, kwargs)`` calls each public or `recorded` function."""
 
     def add(
@@ -69,7 +83,7 @@ class Trace:
         op: Operation,
         inputs: tuple[Tensor | None, ...],
         specs: Iterable[Shaped],
-        options: dict[str, Any],
+        options: Mapping[str, object],
     ) -> tuple[Tensor, ...]:
         """Append a node, and return its outputs."""
         for t in inputs:
@@ -111,7 +125,7 @@ class Trace:
 def tracing(
     dtype: np.dtype[Any], backend: Backend, most_nodes: int = sys.maxsize, *, winograd: bool = False
 ) -> Iterator[Trace]:
-    """Note the operations of this thread in a new trace."""
+    """Record the operations of this thread in a new trace."""
     trace = Trace(dtype, backend, most_nodes)
     trace.winograd = winograd
     token = ACTIVE.set(trace)
@@ -154,7 +168,7 @@ class Primitive(Operation, Generic[_Result]):
 
     shape_rule: Rule
 
-    def __call__(self, *inputs: Tensor | None, **options: Any) -> _Result:
+    def __call__(self, *inputs: Tensor | None, **options: object) -> _Result:
         results = self.whole(*inputs, **options)
         if self.decomposition_rule is not None:
             trace = current()
@@ -163,7 +177,7 @@ class Primitive(Operation, Generic[_Result]):
                 results = self.decomposition_rule(*inputs, **options)
         return results
 
-    def whole(self, *inputs: Tensor | None, **options: Any) -> _Result:
+    def whole(self, *inputs: Tensor | None, **options: object) -> _Result:
         """Add a node, and never its decomposition."""
         specs = self.shape_rule(*inputs, **options)
         outputs = current().add(self, inputs, specs if self.several else [specs], options)
@@ -177,7 +191,7 @@ class Primitive(Operation, Generic[_Result]):
         code = self.shape_rule.__code__
         names = code.co_varnames[: code.co_argcount]
 
-        def call_by_names(backend: Backend, out: Any, *inputs: Any, **options: Any) -> Calls:
+        def call_by_names(backend: Backend, out: Any, *inputs: object, **options: object) -> Calls:
             hook = HOOKS[hook_name]
             results = list(out) if len(hook.writes) > 1 else [out]
             # An optional result that nothing reads may have been dropped.

@@ -6,24 +6,24 @@ from typing import Any
 Structure = tuple[Any, Any, tuple[Any, ...]] | None
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(tree: object) -> tuple[list[Any], Structure]:
     """Return the leaves in order, and what `unflatten` needs to put them back."""
     leaves: list[Any] = []
     return leaves, _take_apart(tree, leaves)
 
 
-def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+def unflatten(structure: Structure, leaves: Iterable[object]) -> Any:
     """Return a tree with other leaves."""
     return _put_together(structure, iter(leaves))
 
 
-def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+def mapped(change: Callable[[Any], object], tree: object) -> Any:
     """Return the tree with each leaf changed."""
     leaves, structure = flatten(tree)
     return unflatten(structure, map(change, leaves))
 
 
-def leaves_like(what: str, structure: Structure, tree: Any) -> list[Any]:
+def leaves_like(what: str, structure: Structure, tree: object) -> list[Any]:
     """Return what ``tree`` has at each leaf of ``structure``, whatever the order of its dicts."""
     if structure is None:
         return [tree]
@@ -37,7 +37,7 @@ def leaves_like(what: str, structure: Structure, tree: Any) -> list[Any]:
     return [leaf for pair in zip(parts, tree, strict=True) for leaf in leaves_like(what, *pair)]
 
 
-def _take_apart(tree: Any, leaves: list[Any]) -> Structure:
+def _take_apart(tree: object, leaves: list[object]) -> Structure:
     if isinstance(tree, (tuple, list)):
         return type(tree), None, tuple([_take_apart(part, leaves) for part in tree])
     if isinstance(tree, Mapping):
@@ -46,7 +46,7 @@ def _take_apart(tree: Any, leaves: list[Any]) -> Structure:
     return None
 
 
-def _put_together(structure: Structure, leaves: Iterator[Any]) -> Any:
+def _put_together(structure: Structure, leaves: Iterator[object]) -> object:
     if structure is None:
         return next(leaves)
     kind, keys, parts = structure

@@ -11,6 +11,7 @@ from nativenn._graph.gradients import downstream
 from nativenn._graph.tensor import Spec, Tensor
 from nativenn._graph.trace import current, recorded, tracing
 from nativenn._lengths import Length, fixed, present
+from nativenn.nn._layers.scope import Scope
 from nativenn.nn._model.row_axes import by_row
 from nativenn.nn._model.rows import PROVING, Traced, keeps_rows_apart, reads_no_other_row
 from nativenn.onnx._description import Description, OnnxNode, ValueInfo, rewritten, walk
@@ -136,6 +137,7 @@ def onnx_graph(program: Program, given: dict[str, Any]) -> list[Tensor]:
     """Return the outputs of a graph. An export takes its nodes over as they are."""
     values = program.trace(given)
     scope = current().scope
+    assert isinstance(scope, Scope)
     for name, value in values.items():
         if type(value) is Tensor:
             scope.tracer.outputs[scope.info.qualify(name)] = value

@@ -23,7 +23,7 @@ from nativenn._dispatch.registry import get_backend
 from nativenn._frames import users_line
 from nativenn._graph.compiled import FunctionRunner, as_array
 from nativenn._graph.lower import Backend, BackendTensor
-from nativenn._graph.node import Calls, Rule
+from nativenn._graph.node import Calls, Gradients, Rule
 from nativenn._graph.tensor import FUNCTIONS, Spec, Tensor
 from nativenn._graph.trace import ACTIVE, current, operation
 from nativenn._lengths import Length, present, symbols_in
@@ -127,7 +127,7 @@ def present_array(op: str, x: object) -> NDArray[Any]:
     return as_array(op, _present_values(x) if symbols_in(x) else x)
 
 
-def _present_values(x: Any) -> Any:
+def _present_values(x: Any) -> object:
     return list(map(_present_values, x)) if isinstance(x, (tuple, list)) else present(x)
 
 
@@ -160,7 +160,7 @@ def lengths_op(values: tuple[float, ...], shape: Shape, dtype: np.dtype[Any]) ->
 def made_by(make: Callable[..., NDArray[Any]]) -> Rule:
     """Return the lowering of an operation without inputs, whose result is ``make(**options)``."""
 
-    def lower(backend: Backend, out: BackendTensor, **options: Any) -> Calls:
+    def lower(backend: Backend, out: BackendTensor, **options: object) -> Calls:
         yield lambda: backend._load(out, make(**options))
 
     return lower
@@ -233,7 +233,9 @@ def mask_behind(x: Operand) -> Tensor | None:
 
 
 @operation()
-def numpy(*inputs: Tensor, function: Callable[..., Any], spec: Spec, options: Any = ()) -> Spec:
+def numpy(
+    *inputs: Tensor, function: Callable[..., ArrayLike], spec: Spec, options: Sequence[object] = ()
+) -> Spec:
     """Integer or boolean work."""
     return spec
 
@@ -252,7 +254,7 @@ def ufunc(name: str, *inputs: Tensor) -> Tensor:
 
 
 @operation(view=True)
-def passing(x: Tensor, *others: Tensor, backward: Callable[..., Any]) -> Tensor:
+def passing(x: Tensor, *others: Tensor, backward: Callable[..., Gradients]) -> Tensor:
     """``x`` itself, with ``backward(dy, *others)`` as its rule for the gradient."""
     return x
 

@@ -47,7 +47,7 @@ def _type_or_float(op: str, dtype: DTypeLike | None) -> np.dtype[Any]:
     return FLOAT64 if trace is None else trace.dtype
 
 
-def _known(array: NDArray[Any]) -> Any:
+def _known(array: NDArray[Any]) -> Tensor | NDArray[Any]:
     return array if ACTIVE.get() is None else current().constant(array)
 
 
@@ -69,7 +69,7 @@ def _arange_in_numpy(start: float, step: float, count: int, dtype: np.dtype[Any]
 arange_op.lowering(made_by(_arange_in_numpy))
 
 
-def _finite(name: str, value: Any) -> Any:
+def _finite(name: str, value: object) -> float:
     if isinstance(value, numbers.Integral):
         return integer("arange", name, value, -(2**63), 2**63 - 1)
     if not isinstance(value, numbers.Real):
@@ -94,6 +94,7 @@ def arange(
     start, stop, step = _finite("start", start), _finite("stop", stop), _finite("step", step)
     if step == 0:
         raise ValueError("arange: step is 0, so it would never reach stop")
+    count: float
     if not all(isinstance(n, numbers.Integral) for n in (start, stop, step)):
         count = math.ceil((stop - start) / step)
     else:
@@ -106,7 +107,9 @@ def arange(
     return _known(_arange_in_numpy(start, step, count, wanted))
 
 
-def _full(op: str, shape: int | Sequence[int], value: Operand, dtype: np.dtype[Any]) -> Any:
+def _full(
+    op: str, shape: int | Sequence[int], value: Operand, dtype: np.dtype[Any]
+) -> Tensor | NDArray[Any]:
     shape = shape_of(op, "shape", shape)
     if ACTIVE.get() is None:
         return np.full(shape, value, dtype)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nativenn._arguments import describe
 from nativenn._graph.lower import Backend, BackendTensor
@@ -14,7 +15,7 @@ from nativenn._graph.trees import flatten, unflatten
 from nativenn._lengths import Length
 from nativenn.ops._base import tensor
 
-_Show = Callable[[list[Any]], None]
+_Show = Callable[[list[NDArray[Any]]], None]
 
 
 @operation(name="debug", several=True, effect=True)
@@ -28,7 +29,7 @@ def _lower_debug(backend: Backend, out: tuple[()], *tensors: BackendTensor, show
     yield lambda: show([backend._to_numpy(t) for t in tensors])
 
 
-def debug(f: Callable[..., object], *tensors: Any) -> None:
+def debug(f: Callable[..., object], *tensors: object) -> None:
     """Call ``f`` on each run, with a NumPy copy of each tensor, as in ``debug(print, "h", h)``.
 
     Tensors may lie in tuples, lists and dicts. Any other argument is passed as it is.
@@ -42,7 +43,7 @@ def debug(f: Callable[..., object], *tensors: Any) -> None:
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, (Tensor, Length))]
     inputs = [tensor("debug", leaves[i]) for i in places]
 
-    def show(arrays: list[Any]) -> None:
+    def show(arrays: list[NDArray[Any]]) -> None:
         values = list(leaves)
         for i, t, array in zip(places, inputs, arrays, strict=True):
             values[i] = array.item() if isinstance(leaves[i], Length) else np.array(array, t.dtype)

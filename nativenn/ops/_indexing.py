@@ -196,7 +196,7 @@ def flat_positions(indices: NDArray[Any], shape: Shape, axis: int) -> NDArray[An
 
 
 @public
-def index(x: Tensor, key: Any) -> Tensor:
+def index(x: Tensor, key: object) -> Tensor:
     """Return ``x[key]``, for integers, slices, ``None``, ``...`` and one tensor or mask."""
     given = key if isinstance(key, tuple) else (key,)
     masks = [i for i, entry in enumerate(given) if _is_mask(entry)]
@@ -233,10 +233,11 @@ def _is_mask(entry: object) -> bool:
 
 
 def _with_mask_as_indices(
-    x: Tensor, key: tuple[Any, ...], place: int
-) -> tuple[Tensor, tuple[Any, ...]]:
+    x: Tensor, key: tuple[object, ...], place: int
+) -> tuple[Tensor, tuple[object, ...]]:
     """Join the axes that the mask at ``place`` covers, and index them where it is true."""
-    mask = key[place] if isinstance(key[place], Tensor) else np.asarray(key[place])
+    given = key[place]
+    mask = given if isinstance(given, Tensor) else np.asarray(given)
     before, after = key[:place], key[place + 1 :]
     if any(entry is ... for entry in before):
         first = x.ndim - mask.ndim - sum(entry is not None for entry in after)
@@ -279,7 +280,7 @@ def _subscripted(x: Tensor, entries: list[Any]) -> Tensor:
     return _sliced(x, parts).reshape(shape)
 
 
-def _spelled_out(key: tuple[Any, ...], shape: Shape) -> list[Any]:
+def _spelled_out(key: tuple[object, ...], shape: Shape) -> list[Any]:
     """Return the entries with slices for the axes that ``...`` stands for, or that are left."""
     dots = [i for i, entry in enumerate(key) if entry is ...] or [len(key)]
     left = len(shape) - sum(entry is not None and entry is not ... for entry in key)

@@ -34,7 +34,7 @@ def _call_of(op: Operation) -> Callable[[_CallMaker], _CallMaker]:
 
     def enter(make: _CallMaker) -> _CallMaker:
         def lower(
-            backend: Backend, out: BackendTensor, *inputs: BackendTensor | None, **options: Any
+            backend: Backend, out: BackendTensor, *inputs: BackendTensor | None, **options: object
         ) -> Calls:
             call = make(out, *inputs, **options)
             if owner(backend, call.hook) is None:

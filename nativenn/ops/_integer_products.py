@@ -25,7 +25,7 @@ _Made = TypeVar("_Made")
 _MADE_OF: dict[int, dict[Hashable, Any]] = {}
 
 
-def kept(make: Callable[..., _Made], constant: Array, *settings: Any) -> _Made:
+def kept(make: Callable[..., _Made], constant: Array, *settings: object) -> _Made:
     """Return ``make(constant, *settings)``, which is kept for as long as the constant lives.
 
     The result must not be a view of the constant, which would then live for ever.
@@ -82,7 +82,7 @@ def _operands(
     return None, x, quantizer, packed, offsets, constant(each)
 
 
-def _epilogue(quantizer: Tensor, scales: Array | None) -> dict[str, Any]:
+def _epilogue(quantizer: Tensor, scales: Array | None) -> dict[str, object]:
     return {"clip": NO_CLIP, "out_zero": 0, "dtype": _INT32 if scales is None else quantizer.dtype}
 
 

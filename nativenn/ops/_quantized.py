@@ -33,7 +33,7 @@ Array = NDArray[Any]
 
 
 class Encoding(NamedTuple):
-    """How a weight of ``shape`` is held: a matrix, or the filters of a 1-D or 2-D convolution."""
+    """How a weight of ``shape`` is stored: a matrix, or the filters of a 1-D or 2-D convolution."""
 
     format: str
     shape: Shape

@@ -1,7 +1,6 @@
 """Random draws inside a model. They come from its seed, so a resumed run makes the same."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from nativenn._dispatch.owners import may_take_over
 from nativenn._graph.lower import Backend, BackendTensor
 from nativenn._graph.node import Calls, Gradients
 from nativenn._graph.tensor import PYTHON, Shaped, Spec, Tensor
-from nativenn._graph.trace import current, operation
+from nativenn._graph.trace import LayerScope, current, operation
 from nativenn.ops._base import Operand, floats, public
 from nativenn.traits.elementwise import MASK_TYPE, mask_shape
 
@@ -24,7 +23,7 @@ def fraction(op: str, name: str, value: object) -> float:
     return number
 
 
-def _scope(op: str) -> Any:
+def _scope(op: str) -> LayerScope:
     scope = current().scope
     if scope is None:
         raise ValueError(

@@ -10,7 +10,9 @@ from nativenn._graph.trace import current
 from nativenn.ops._base import passing
 
 
-def pullback(f: Callable[..., Any], inputs: Sequence[Any], dy: Any, **options: Any) -> Gradients:
+def pullback(
+    f: Callable[..., Any], inputs: Sequence[Tensor | None], dy: Any, **options: object
+) -> Gradients:
     """Trace ``f(*inputs)``, and return the inputs' gradients for those of its results."""
     start = len(current().graph)
     # One tensor may be several of the inputs, so each gets a value of its own.

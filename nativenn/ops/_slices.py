@@ -1,7 +1,7 @@
 """What a slice selects of an axis, in formulas that hold at every length."""
 
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nativenn._arguments import MAX_ELEMENTS, describe
 from nativenn._lengths import Length, larger, smaller, symbols_in
@@ -44,7 +44,7 @@ def _may_be_negative(index: int) -> bool:
     return larger(index, 0) is not index if isinstance(index, Length) else index < 0
 
 
-def _limit(limit: Any) -> Any:
+def _limit(limit: object) -> int | None:
     if not (limit is None or isinstance(limit, numbers.Integral)):
         raise TypeError(
             f"index: a slice's limits decide a shape, so they must be integers, not "

@@ -22,7 +22,7 @@ def _sorted_positions(keys: Tensor, axis: int, count: int, descending: bool) -> 
 
 
 @_sorted_positions.on_host
-def _sort_in_numpy(keys: NDArray[Any], axis: int, count: int, descending: bool) -> Any:
+def _sort_in_numpy(keys: NDArray[Any], axis: int, count: int, descending: bool) -> NDArray[np.intp]:
     lines = np.moveaxis(keys, axis, -1)
     if 0 < count < _FEW * lines.shape[-1] and not np.isnan(lines).any():
         chosen = _first_positions(lines, count, descending)
@@ -31,22 +31,24 @@ def _sort_in_numpy(keys: NDArray[Any], axis: int, count: int, descending: bool) 
     return np.moveaxis(_stable_order(lines, descending)[..., :count], -1, axis)
 
 
-def _stable_order(lines: NDArray[Any], descending: bool) -> Any:
+def _stable_order(lines: NDArray[Any], descending: bool) -> NDArray[np.intp]:
     if not descending:
         return lines.argsort(kind="stable")
-    return lines.shape[-1] - 1 - lines[..., ::-1].argsort(kind="stable")[..., ::-1]
+    last: int = lines.shape[-1] - 1
+    return last - lines[..., ::-1].argsort(kind="stable")[..., ::-1]
 
 
-def _first_positions(lines: NDArray[Any], count: int, descending: bool) -> Any:
+def _first_positions(lines: NDArray[Any], count: int, descending: bool) -> NDArray[np.intp]:
     """Return the positions of the keys that would be sorted first, in the order of the line."""
-    place = lines.shape[-1] - count if descending else count - 1
+    length: int = lines.shape[-1]
+    place = length - count if descending else count - 1
     last = np.partition(lines, place)[..., place, None]
     chosen = lines >= last if descending else lines <= last
     excess = np.count_nonzero(chosen, -1, keepdims=True) - count
     if excess.any():
         ties = lines == last
         chosen &= ~ties | (ties[..., ::-1].cumsum(-1)[..., ::-1] > excess)
-    return np.flatnonzero(chosen).reshape(*lines.shape[:-1], count) % lines.shape[-1]
+    return np.flatnonzero(chosen).reshape(*lines.shape[:-1], count) % length
 
 
 def _order(op: str, x: Tensor, axis: int, descending: bool) -> Tensor:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import update_wrapper
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class _Compiled:
         self._op, self._f, self._backend = op, f, get_backend(backend)
         self._runner = FunctionRunner(self._backend)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return own_name(self) or super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
@@ -43,7 +43,7 @@ class _Compiled:
         args, kwargs = mapped(lambda x: tensor(self._op, x) if is_array(x) else x, (args, kwargs))
         return self._trace(*args, **kwargs)
 
-    def _trace_outermost(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _trace_outermost(self, /, *args: object, **kwargs: object) -> object:
         """Trace a plan of its own. What nested functions read is found from this one."""
         leaves, _ = flatten((args, kwargs))
         watch(self._f, *leaves)
@@ -102,7 +102,7 @@ class _Gradient(_Compiled):
             return (grads, aux) if self._op == "grad" else ((value, aux), grads)
         return grads if self._op == "grad" else (value, grads)
 
-    def _variable(self, x: object) -> Any:
+    def _variable(self, x: object) -> Tensor:
         """Return a value of its own, so that other uses of ``x`` do not count as this argument."""
         if not (isinstance(x, Tensor) and x.dtype.kind == "f"):
             found = f"{x.dtype} values" if isinstance(x, Tensor) else describe(x)

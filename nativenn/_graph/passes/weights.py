@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from numpy.typing import NDArray
+
 from nativenn._graph.node import INPUT, Graph, Node
 from nativenn._graph.passes.constant_folding import known_value
 from nativenn._graph.passes.target import Target
@@ -47,16 +49,17 @@ class WeightOnly:
                 waiting += self._nodes[place].reads()
         return [self._nodes[place] for place in sorted(places)]
 
-    def reader(self, *tensors: Tensor) -> Callable[[], list[Any]] | None:
+    def reader(self, *tensors: Tensor) -> Callable[[], list[NDArray[Any] | None]] | None:
         """Return a function that computes these values from the weights, if those can be read."""
         if not all(map(self.__contains__, tensors)):
             return None
         target, nodes = self._target, Graph(self.ancestry(*tensors))
         producers = nodes.producers()
         ports = {node.outputs[0]: node.options["port"] for node in nodes if node.op is INPUT}
-        readers = {t: read for t, port in ports.items() if (read := target.weights[port])}
+        found = {t: target.weights[port] for t, port in ports.items()}
+        readers = {t: read for t, read in found.items() if read is not None}
 
-        def compute() -> list[Any]:
+        def compute() -> list[NDArray[Any] | None]:
             known = {t: read() for t, read in readers.items()}
             return [known_value(t, producers, known, target.backend) for t in tensors]
 

@@ -80,6 +80,7 @@ def trace_call(network: Network, x: Any) -> Any:
     outer = trace.dtype, trace.winograd
     trace.dtype, trace.winograd = store.dtype, trace.winograd and store.winograd
     try:
+        assert trace.scope is None or isinstance(trace.scope, Scope)
         tracer = _CalledTracer(network, trace.scope)
         scope, given = Scope(tracer, network.root), _arguments(inputs, x)
         output = scope(**inputs.named(given)) if inputs.names else scope(*given)

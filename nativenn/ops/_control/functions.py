@@ -29,7 +29,7 @@ _Function = TypeVar("_Function", bound=UserFunction)
 def _taking_functions(f: _Function) -> _Function:
     """As `public`. A call on arrays is traced anew once what its functions read has changed."""
 
-    def outermost(*args: Any, **kwargs: Any) -> Any:
+    def outermost(*args: object, **kwargs: object) -> Any:
         for argument in (*args, *kwargs.values()):
             if callable(argument):
                 watch(argument)
@@ -38,7 +38,7 @@ def _taking_functions(f: _Function) -> _Function:
     on_arrays, in_trace = public(wraps(f)(outermost)), public(f)
 
     @wraps(f)
-    def function(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: object, **kwargs: object) -> Any:
         return (on_arrays if ACTIVE.get() is None else in_trace)(*args, **kwargs)
 
     return cast(_Function, function)
@@ -47,7 +47,7 @@ def _taking_functions(f: _Function) -> _Function:
 class _Tree:
     """Tensors in tuples, lists and dicts. Numbers and arrays become tensors, and ``None`` stays."""
 
-    def __init__(self, op: str, tree: Any) -> None:
+    def __init__(self, op: str, tree: object) -> None:
         self._op = op
         self._leaves, self._structure = flatten(tree)
         self.tensors = [tensor(op, leaf) for leaf in self._leaves if leaf is not None]
@@ -59,7 +59,7 @@ class _Tree:
             self._structure, [None if t is None else next(given) for t in self._leaves]
         )
 
-    def matched(self, other: Any, what: str, first: str) -> list[Tensor]:
+    def matched(self, other: object, what: str, first: str) -> list[Tensor]:
         """Return the tensors of another tree, which must be like this one."""
         op = self._op
         try:
@@ -134,7 +134,7 @@ def repeat_over(
     carry: Sequence[Tensor],
     xs: Sequence[Tensor],
     steps: int,
-    **options: Any,
+    **options: object,
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """As `scan`, on lists of tensors. ``options`` are those of `Loop`."""
     body, first, state = traced_step(op, step, carry, xs)
@@ -144,7 +144,7 @@ def repeat_over(
 
 
 def repeat_while(
-    op: str, step: StepFunction, carry: Sequence[Tensor], **options: Any
+    op: str, step: StepFunction, carry: Sequence[Tensor], **options: object
 ) -> Sequence[Tensor]:
     """Take steps for as long as the first tensor of the carry is true, and return the carry."""
     body, first, state = traced_step(op, step, carry, [])

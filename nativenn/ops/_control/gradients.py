@@ -6,7 +6,6 @@ further results, so a pass without gradients saves nothing.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from nativenn._graph.bodies import Body, body_options, cut_out, parameter, reopen
 from nativenn._graph.gradients import downstream, gradients
@@ -95,7 +94,7 @@ def _scan_gradients(
     wanted: Sequence[bool],
     steps: int,
     reverse: bool = False,
-    **options: Any,
+    **options: object,
 ) -> Gradients:
     body = bodies[0].reading(inputs)
     given = [*body.carry, *body.xs, *body.free]

@@ -7,7 +7,6 @@ traced, so the gradients of those products are single products too.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from nativenn._graph.bodies import Body, needed_for
 from nativenn._graph.gradients import downstream
@@ -24,7 +23,7 @@ def may_fail(node: Node) -> bool:
     return node.op.lowering_rule is None and node.op.host_rule is not None
 
 
-def loop_while(body: Body, carry: Sequence[Tensor], **options: Any) -> Sequence[Tensor]:
+def loop_while(body: Body, carry: Sequence[Tensor], **options: object) -> Sequence[Tensor]:
     """Add a loop that runs for as long as its first carry is true, and return the last carry."""
     if current().recorder is None:
         body = body.without_dead_code()
@@ -34,7 +33,7 @@ def loop_while(body: Body, carry: Sequence[Tensor], **options: Any) -> Sequence[
 
 
 def loop_over(
-    body: Body, carry: Sequence[Tensor], xs: Sequence[Tensor], steps: int, **options: Any
+    body: Body, carry: Sequence[Tensor], xs: Sequence[Tensor], steps: int, **options: object
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """Add a loop over the rows of ``xs``, and return its last carry and the stacks of its ys."""
     if current().recorder is not None:  # An export writes the body as it was called.

@@ -1,13 +1,13 @@
 """The operations that run bodies, and tracing a body within a model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from nativenn._dispatch.kernel_call import Cell
 from nativenn._graph.bodies import Body, body_options, cut_out, parameter
-from nativenn._graph.loops import Branches, Lengths, Loop
+from nativenn._graph.loops import Branches, Control, Lengths, Loop
 from nativenn._graph.lower import Backend
 from nativenn._graph.node import Calls, Node
 from nativenn._graph.tensor import PYTHON, Shaped, Spec, Tensor
@@ -25,20 +25,22 @@ def cond_op(*inputs: Tensor, bodies: Sequence[Body], lengths: Lengths) -> list[S
 
 
 @operation(several=True, selective=True)
-def scan_op(*inputs: Tensor, bodies: Sequence[Body], steps: int, **options: Any) -> list[Shaped]:
+def scan_op(*inputs: Tensor, bodies: Sequence[Body], steps: int, **options: object) -> list[Shaped]:
     """`Loop` has the order of the inputs and the results."""
     stacks = [Spec((steps, *t.shape), t.dtype) for t in bodies[0].ys if t is not None]
     return [*bodies[0].carry, *stacks]
 
 
 @operation(several=True)
-def while_loop_op(*inputs: Tensor, bodies: Sequence[Body], **options: Any) -> Sequence[Shaped]:
+def while_loop_op(*inputs: Tensor, bodies: Sequence[Body], **options: object) -> Sequence[Shaped]:
     """The first carry says whether to go on."""
     return bodies[0].carry
 
 
-def _lowering_to(control: Callable[..., Any]) -> Callable[..., Calls]:
-    def lower_control(backend: Backend, out: Any, *inputs: Any, **options: Any) -> Calls:
+def _lowering_to(control: type[Control]) -> Callable[..., Calls]:
+    def lower_control(
+        backend: Backend, out: Sequence[object], *inputs: object, **options: Any
+    ) -> Calls:
         yield control(backend, out, inputs, **options)
 
     return lower_control
@@ -55,23 +57,31 @@ def add_cond(p: Tensor, bodies: Sequence[Body]) -> tuple[Tensor, ...]:
     return cond_op(p, *free, **body_options([replace(body, free=free) for body in bodies]))
 
 
-def add_loop(body: Body, given: Sequence[Tensor], **options: Any) -> tuple[Tensor, ...]:
+def add_loop(body: Body, given: Sequence[Tensor], **options: object) -> tuple[Tensor, ...]:
     """Add the node of a loop, ``given`` its first carry and its stacks."""
     body = replace(body, free=body.captured())
     op = scan_op if "steps" in options else while_loop_op
     return op(*given, *body.free, **body_options([body]), **options)
 
 
+class _Draws(Protocol):
+    """What random operations ask of a model's runtime."""
+
+    def seed(self, key: tuple[int, ...]) -> int: ...
+
+    def state(self, key: tuple[int, ...]) -> Mapping[str, object]: ...
+
+
 class _StepRuntime:
     """A model's runtime, whose draws are those of one step of a loop."""
 
-    def __init__(self, runtime: Any, step: int) -> None:
+    def __init__(self, runtime: _Draws, step: int) -> None:
         self._runtime, self._step = runtime, step
 
-    def seed(self, key: tuple[int, ...]) -> Any:
+    def seed(self, key: tuple[int, ...]) -> int:
         return self._runtime.seed((*key, self._step))
 
-    def state(self, key: tuple[int, ...]) -> Any:
+    def state(self, key: tuple[int, ...]) -> Mapping[str, object]:
         return self._runtime.state((*key, self._step))
 
 
@@ -122,8 +132,10 @@ def body_trace(op: str) -> Iterator[TracedBody]:
 
 def store_updates(names: Sequence[str], values: Sequence[Tensor]) -> None:
     """Give state the values that a loop or a branch leaves it with."""
+    scope = current().scope
     for name, value in zip(names, values, strict=True):
-        current().scope.tracer.update(name, value)
+        assert scope is not None
+        scope.tracer.update(name, value)
 
 
 StepFunction = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]

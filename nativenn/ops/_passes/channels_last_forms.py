@@ -217,7 +217,7 @@ def _take(node: Node) -> Replacement:
     x, indices = node.inputs
     if indices.ndim != 1:
         return None
-    options: dict[str, Any] = {"axis": moved_axis(node.options["axis"], x)}
+    options: dict[str, object] = {"axis": moved_axis(node.options["axis"], x)}
     if node.op is _indexing.take_grad:
         options["shape"] = moved(node.options["shape"])
     return from_last(retrace(node, to_last(x), indices, **options))

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any
 
 from nativenn._arguments import FLOAT64
 from nativenn._dispatch.owners import is_one_complete_layer, may_take_over, owner
@@ -53,7 +52,7 @@ def rewrite(graph: Graph, target: Target, rules: dict[Operation, list[RewriteRul
     return remove_dead_code(trace.graph, target) if rewriter.replaced else graph
 
 
-def retrace(node: Node, *inputs: Tensor | None, **options: Any) -> Tensor:
+def retrace(node: Node, *inputs: Tensor | None, **options: object) -> Tensor:
     """Trace the operation of ``node`` again, with other inputs and these options changed."""
     assert isinstance(node.op, Primitive)
     current().origin = node.origin
