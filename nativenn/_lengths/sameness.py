@@ -1,4 +1,4 @@
-"""Tests whose "no" notes no condition, for choices that only save work.
+"""Tests whose "no" records no condition, for choices that only save work.
 
 A "no" means "not at every length", so the code that follows it must be right for equal values too.
 """

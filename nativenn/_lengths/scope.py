@@ -158,7 +158,7 @@ class LengthScope:
         return self._lengths[key]
 
     def compare(self, op: str, a: Number, b: Number) -> bool:
-        """Answer ``a op b`` for the present values, and note that as a condition."""
+        """Answer ``a op b`` for the present values, and record that as a condition."""
         if not self._owns(a, b):
             return bool(self._apply_outside(op, a, b, self.compare))
         key = op, _key(a), _key(b)
@@ -206,7 +206,7 @@ class LengthScope:
             )
 
     def _keep_type_of_power(self, base: Number, exponent: Number) -> None:
-        """Note the signs that decide whether a power is whole, a float or complex."""
+        """Record the signs that decide whether a power is whole, a float or complex."""
         if type(_value(exponent)) is int and isinstance(exponent, Length):
             self.compare(">=", exponent, 0)
         elif type(_value(exponent)) is float and isinstance(base, Length):

@@ -36,8 +36,8 @@ def read_npz(path: Path, keys: Sequence[str]) -> list[NDArray[Any]]:
         members = {name.lower(): info for name, info in exact.items()} | exact
         members = {key: members[old] for key, old in _MEDMNIST.items() if old in members} | members
         if missing := [key for key in keys if key not in members]:
-            held = ", ".join(map(repr, list(exact)[:8])) or "nothing"
-            message = f"{path} lacks {', '.join(missing)}; it holds {held}"
+            contents = ", ".join(map(repr, list(exact)[:8])) or "nothing"
+            message = f"{path} lacks {', '.join(missing)}; it holds {contents}"
             if path.suffix.lower() == ".zip":
                 message += ". Unpack an archive of images, and give its folder"
             raise ValueError(message)

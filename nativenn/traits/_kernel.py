@@ -301,7 +301,7 @@ class Hook:
 
 
 class _PartsRecorder:
-    """Stands in for a backend, and notes which of its methods are called."""
+    """Stands in for a backend, and records which of its methods are called."""
 
     def __init__(self) -> None:
         self.called: dict[str, None] = {}

@@ -47,7 +47,7 @@ class IntegerProduct(Backend[T]):
     """Products of bytes, and the steps between bytes and floats. All backends agree to the bit.
 
     Floats are rounded to float32 when they are read, and after each step. A float becomes a byte
-    as ``rint(x / scale) + zero``, with ties to even, held within the byte's range. NaN becomes the
+    as ``rint(x / scale) + zero``, with ties to even, clipped to the byte's range. NaN becomes the
     zero point. A ``dtype`` of ``None`` is the call's float type.
     """
 

@@ -105,7 +105,7 @@ class ChannelsLastBatchNorm(Backend[T]):
         eps: float = 1e-5,
         out: T | None = None,
     ) -> T:
-        """Return ``(x - mean) / sqrt(var + eps) * weight + bias + residual``, held within ``clip``.
+        """Return ``(x - mean) / sqrt(var + eps) * weight + bias + residual``, clipped to ``clip``.
 
         ``clip`` is ``(low, high)``, and keeps NaN.
         """

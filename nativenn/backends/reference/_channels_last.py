@@ -18,7 +18,7 @@ def channels_first(t: Array) -> Array:
 
 
 def finish(out: Array, y: Array, residual: Array | None, clip: Clip) -> None:
-    """Store ``y + residual``, held within ``clip``. ``y`` is float64, and is overwritten."""
+    """Store ``y + residual``, clipped to ``clip``. ``y`` is float64, and is overwritten."""
     if residual is not None:
         apply(y, lambda v, r: v + r, y, residual)
     apply(out, lambda v: minimum(maximum(v, clip[0]), clip[1]), y)

@@ -144,6 +144,8 @@ def _added(y: Iterable[float], terms: Iterable[float]) -> list[float]:
 
 def _store(out: Array, y: Iterable[float], clip: Clip, quantizer: Quantizer) -> None:
     low, high = map(single, clip)
-    held = (minimum(maximum(v, low), high) for v in y)
+    clipped = (minimum(maximum(v, low), high) for v in y)
     lowest = -128 if out.dtype.kind == "i" else 0
-    store(out, held if out.dtype.kind == "f" else (_to_byte(v, quantizer, lowest) for v in held))
+    store(
+        out, clipped if out.dtype.kind == "f" else (_to_byte(v, quantizer, lowest) for v in clipped)
+    )

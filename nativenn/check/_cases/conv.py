@@ -165,13 +165,13 @@ def pass_bound(which: str, axes: int, r: Rounding, call: SimpleNamespace, want: 
     # Padding times infinity is unspecified, so any value passes where such a product occurs.
     met = operation(np.ones_like(padded), special, *shape)
     if which == "forward":
-        held = special.sum(tuple(range(1, axes + 2))).reshape((-1, *spatial))
+        specials = special.sum(tuple(range(1, axes + 2))).reshape((-1, *spatial))
     elif which == "backward_input":
         by_group = special.reshape(call.groups, -1, special.shape[1], math.prod(special.shape[2:]))
-        held = by_group.sum((1, 3)).reshape((-1, *spatial))
+        specials = by_group.sum((1, 3)).reshape((-1, *spatial))
     else:
-        held = special.sum((0, *range(2, axes + 2))).reshape((-1, 1, *spatial))
-    return np.where(met < held, np.inf, bound)
+        specials = special.sum((0, *range(2, axes + 2))).reshape((-1, 1, *spatial))
+    return np.where(met < specials, np.inf, bound)
 
 
 def work(params: Params) -> int:

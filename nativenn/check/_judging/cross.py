@@ -72,10 +72,12 @@ class CrossCheck(Composite):
         result = KERNELS[op].invoke(primary, arguments)
         got, want = collect(primary, op, arguments, result), evaluate(oracle, op, before)
         expectation = Expectation(CATALOG[op], before, want, False, self._normwise, self._precision)
-        self._note(op, before, self._changed_input(op, arguments, before) or expectation.judge(got))
+        self._record(
+            op, before, self._changed_input(op, arguments, before) or expectation.judge(got)
+        )
         return result
 
-    def _note(self, op: str, arguments: Arguments, verdict: Verdict) -> None:
+    def _record(self, op: str, arguments: Arguments, verdict: Verdict) -> None:
         if verdict.problem:
             primary, oracle = self._members
             lines = [

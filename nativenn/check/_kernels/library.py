@@ -22,7 +22,7 @@ FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
 
 
 class Steps:
-    """Rounds the steps of one run of the reference, and notes what they were like."""
+    """Rounds the steps of one run of the reference, and records what they were like."""
 
     def __init__(self, grid: Grid) -> None:
         self.grid = grid

@@ -37,7 +37,7 @@ def run_pass(model: Any, x: Any, training: bool) -> None:
 
 
 class Tally(CrossCheck):
-    """Notes how each call went, and goes on. One that does not finish counts as unsupported."""
+    """Records how each call went, and goes on. One that does not finish counts as unsupported."""
 
     def __init__(
         self, primary: Any, oracle: Any, bound: str, precision: str | None, strict: bool = False
@@ -58,10 +58,10 @@ class Tally(CrossCheck):
         except Exception as error:
             detail = f"{type(error).__name__}: {error}"
             verdict = Verdict(problem=RAISED, detail=detail)
-        self._note(op, snapshot(self, op, arguments), verdict)
+        self._record(op, snapshot(self, op, arguments), verdict)
         raise Unsupported(verdict.skipped or verdict.detail)
 
-    def _note(self, op: str, arguments: Arguments, verdict: Verdict) -> None:
+    def _record(self, op: str, arguments: Arguments, verdict: Verdict) -> None:
         outcome = self.outcomes.setdefault(op, Outcome(op))
         if verdict.skipped:
             outcome.skipped[verdict.skipped] += 1

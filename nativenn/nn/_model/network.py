@@ -166,7 +166,7 @@ class Network:
                 vars(info.layer)[SEALED] = True
 
     def _forget_traces(self) -> None:
-        """Drop what has been learned from traces, and note the globals that new ones will read."""
+        """Drop what has been learned from traces, and watch the globals that new ones will read."""
         self._trial_samples: Shapes | None = None
         self._outputs = Findings[Spec | None]()
         # A circle of references would keep the tensors of a dropped model until a collection.

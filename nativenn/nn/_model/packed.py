@@ -1,4 +1,4 @@
-"""A model's weights of fewer bits. Each is held once, packed as the kernels read it."""
+"""A model's weights of fewer bits. Each is stored once, packed as the kernels read it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

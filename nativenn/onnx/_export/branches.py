@@ -164,7 +164,7 @@ class _Explorer:
         b = Builder(self._axes.model.dtype)
         b.names.update(port.name for port in (*yes.given(), *no.given(), *yes.outputs))
         for port, shape in zip(yes.inputs, self._axes.shapes(lengths.axes), strict=True):
-            b.note_lengths(Symbol(port.name, np.dtype(port.dtype), shape))
+            b.record_lengths(Symbol(port.name, np.dtype(port.dtype), shape))
         try:
             condition = b.comparison(decision.op, decision.left, decision.right)
         except NoFormula:

@@ -163,7 +163,7 @@ class Builder:
         """Return such int64 values."""
         return self("Range", *(self.typed(n, INT64) for n in (start, stop, 1)))
 
-    def note_lengths(self, symbol: Symbol) -> None:
+    def record_lengths(self, symbol: Symbol) -> None:
         """Let a value's shape give its lengths, which takes fewer nodes than their formulas."""
         for axis, length in enumerate(symbol.shape):
             if isinstance(length, Length):

@@ -36,7 +36,7 @@ class GraphWriter:
 
     def _define(self, name: str, t: Tensor) -> Symbol:
         symbol = self._symbols[t] = Symbol(name, t.dtype, t.shape)
-        self._b.note_lengths(symbol)
+        self._b.record_lengths(symbol)
         return symbol
 
     def _port(self, symbol: Symbol) -> ValueInfo:

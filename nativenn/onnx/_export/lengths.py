@@ -1,4 +1,4 @@
-"""The lengths of an export's trace. Their comparisons are noted, and can be given other answers."""
+"""The lengths of an export's trace. Their comparisons are recorded, and can get other answers."""
 
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Noting the steps of a trace that have an ONNX form."""
+"""Recording the steps of a trace that have an ONNX form."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -57,7 +57,7 @@ _signature = cache(inspect.signature)
 
 
 class Recorder:
-    """Notes each outermost call that has a rule. The nodes stay too, since gradients read them."""
+    """Records each outermost call that has a rule. The nodes stay too, as gradients read them."""
 
     def __init__(self, lengths: ExportScope) -> None:
         self._lengths = lengths

@@ -160,7 +160,7 @@ class Run:
             )
 
     def count_nodes(self, count: int) -> None:
-        """Note that this many nodes of an inner graph are about to be traced."""
+        """Count this many nodes of an inner graph, which are about to be traced."""
         self.expect_nodes(count)
         self._inner_nodes += count
 
