@@ -65,6 +65,7 @@ class CaseRunner:
         # An oracle that the backend inherits from shares its faults, and is the last resort.
         oracles = (against, reference, get_backend("numpy"))
         self._oracles = sorted(oracles, key=lambda oracle: isinstance(backend, type(oracle)))
+        _blas()  # Each forked child would otherwise search the loaded libraries again.
 
     def lacks_trait(self, op: str) -> str | None:
         """Name the trait of ``op``, if the backend lacks it."""
