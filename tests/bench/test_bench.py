@@ -11,6 +11,7 @@ from nativenn.backends.numpy import NumpyBackend
 from nativenn.bench import Result, Results, Timing, _timer, bench_backends, measure, plot
 from nativenn.check import Case, list_operations
 from nativenn.check._cases import CATALOG
+from nativenn.check._running.backend import case_runner
 from nativenn.cli import main
 
 BRIEF = {"rounds": 2, "seconds": 0, "pause": 0}
@@ -58,7 +59,10 @@ def test_every_operation_has_a_timed_case_that_the_reference_can_finish():
         Case(op, {k: v for k, v in CATALOG[op].timed[0].items() if k != "values"})
         for op in list_operations()
     ]
-    results = bench_backends(["reference"], cases=smallest, **BRIEF | {"rounds": 1})
+    # The checker decides what the reference can finish before it runs the case.
+    runner = case_runner("reference", "reference", "elementwise", None)
+    assert [case.operation for case in smallest if next(runner.run(case, [])).skipped] == []
+    results = bench_backends(["native"], cases=smallest, isolation="none", **BRIEF)
     assert [result.operation for result in results.results if not result.timing] == []
 
 

@@ -9,8 +9,8 @@ import pytest
 import nativenn
 from nativenn import Chain, Unsupported, nn, optim, traits
 from nativenn.backends.numpy import NumpyBackend
-from nativenn.check import CrossCheck, Mismatch, check_backend
-from nativenn.traits._kernel import TRAITS
+from nativenn.check import CrossCheck, Mismatch, check_backend, list_cases
+from nativenn.traits._kernel import KERNELS, TRAITS
 
 base = NumpyBackend()
 
@@ -125,7 +125,7 @@ def test_chain_says_why_no_member_can_run_a_call():
 @pytest.mark.parametrize("first", [Parts, Boxed])
 def test_chain_passes_the_checker(first):
     ops = ["load", "linear", "conv2d_forward", "adam_step", "split", "cross_entropy", "relu"]
-    report = check_backend(Chain(first, "numpy"), ops=ops, quick=True)
+    report = check_backend(Chain(first, "numpy"), against="numpy", ops=ops, quick=True, jobs=1)
     assert report.ok, str(report)
 
 
@@ -173,8 +173,21 @@ def test_cross_check_sees_a_changed_input_and_refuses_as_the_primary_does():
         both.relu([1.0])
 
 
-def test_cross_check_raises_no_false_alarm_on_the_checkers_cases():
-    report = check_backend(CrossCheck("native", "numpy"), against="numpy", quick=True, seed=5)
+@pytest.mark.parametrize("op", [op for op, kernel in KERNELS.items() if not kernel.storage])
+def test_cross_check_raises_no_false_alarm_on_the_checkers_cases(op):
+    both, cases = CrossCheck("native", "numpy"), list_cases(op, quick=True, seed=5)
+    with np.errstate(all="ignore"):
+        for case in cases:
+            getattr(both, op)(**case.arguments())
+    assert both.calls > len(cases) / 2  # A call on empty tensors may reach no hook.
+
+
+def test_cross_check_passes_the_checker():
+    """Its handling of layouts, outputs and threads is the same for every kernel."""
+    storage = [op for op, kernel in KERNELS.items() if kernel.storage]
+    ops = [*storage, "relu", "gemm", "adam_step", "split", "cross_entropy"]
+    both = CrossCheck("native", "numpy")
+    report = check_backend(both, against="numpy", ops=ops, quick=True, seed=5, jobs=1)
     assert report.ok, str(report)
 
 

@@ -16,7 +16,7 @@ def test_fault_is_caught(name, monkeypatch):
     monkeypatch.setattr("nativenn.check._cases._case.fixed_cases", lambda op: ())
     backend, op, problem = FAULTS[name]
     # A quick check runs some of the same cases, and is enough for most faults.
-    report = check_backend(backend(), ops=op, quick=True)
+    report = check_backend(backend(), ops=op, quick=True, jobs=1)
     if not any(problem in (None, failure.problem) for failure in report.failures):
         report = check_backend(backend(), ops=op)
     assert not report.ok

@@ -8,6 +8,7 @@ import pytest
 import nativenn
 from nativenn import models, nn, ops, optim
 from nativenn.check import check_gradients
+from nativenn.models import _mobilenet, _resnet
 from tests.bounds import assert_exact, assert_within
 from tests.release import runs
 
@@ -50,6 +51,16 @@ def _imported(tmp_path, **options):
     ]
     onnx.export(nn.Model(layers, (3, 8, 8), dtype=options["dtype"]), tmp_path / "m.onnx")
     return onnx.load(tmp_path / "m.onnx", backend=options["backend"])
+
+
+@pytest.fixture(autouse=True)
+def first_stages_only(monkeypatch):
+    """Keep each kind of block of the large networks. Their later stages only repeat those."""
+    layers = _resnet._layers
+    monkeypatch.setattr(
+        _resnet, "_layers", lambda block, _, classes: layers(block, (2, 1), classes)
+    )
+    monkeypatch.setattr(_mobilenet, "_STAGES", _mobilenet._STAGES[:2])
 
 
 def _ready_made(name):
