@@ -15,9 +15,10 @@ demo: build
 
 # NumPy's idle BLAS threads spin, and would take a third of the checker's time. The tests start
 # hundreds of processes, which need cached bytecode.
+# `make test SLOW=1` also runs the few tests that are marked `slow`.
 test: build $(VENV)/.test
 	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest \
-		--numprocesses $(JOBS) --maxprocesses 8 --dist worksteal $(ARGS)
+		--numprocesses $(JOBS) --maxprocesses 8 --dist worksteal $(if $(SLOW),,-m "not slow") $(ARGS)
 
 lint: build $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -24,6 +24,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make test`, unless SLOW=1")
+
+
 def pytest_collection_finish():
     """Each full collection of garbage would otherwise walk over every test."""
     gc.freeze()

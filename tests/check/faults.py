@@ -28,9 +28,9 @@ def fault(op, hook=None, problem="wrong values"):
     return register
 
 
-def first_problem(backend, cases):
+def first_problem(backend, cases, normwise=False):
     """Run cases in this process until one fails."""
-    runner = CaseRunner(backend, base)
+    runner = CaseRunner(backend, base, normwise=normwise)
     replies = (runner.run(case, list(runner.variants)) for case in cases)
     problems = (verdict.problem for _, *verdicts in replies for verdict in verdicts)
     return next(filter(None, problems), None)

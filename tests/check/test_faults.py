@@ -123,7 +123,8 @@ class Approximate(NumpyBackend):
         (RoundsAtTheEnd, ["elementwise_chain"]),
     ],
 )
-def test_other_rounding_passes(backend, ops):
-    report = check_backend(backend, ops=ops)
+@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_other_rounding_passes(backend, ops, quick):
+    report = check_backend(backend, ops=ops, quick=quick)
     assert report.ok, str(report)
     assert all(0 < outcome.share <= 1 for outcome in report.outcomes.values())

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from nativenn.check import Case, CrossCheck, Mismatch, check_backend, check_case
+from nativenn.check import Case, CrossCheck, Mismatch, check_backend, check_case, list_cases
+from tests.check.faults import first_problem
 from tests.check.transforms import Fourier, Winograd
 from tests.check.winograd import Tiled
 
@@ -11,7 +12,7 @@ PASSES = ["conv2d_forward", "conv2d_backward_input", "conv2d_backward_filter"]
 QUICK = {"against": "numpy", "quick": True}
 
 
-@pytest.mark.parametrize("backend", [Winograd, Fourier])
+@pytest.mark.parametrize("backend", [pytest.param(Winograd, marks=pytest.mark.slow), Fourier])
 def test_a_right_transform_is_told_of_the_bound_under_which_it_passes(backend):
     (failure,) = check_backend(backend, ops=PASSES[0], **QUICK).failures
     assert failure.problem == "wrong values"
@@ -85,14 +86,15 @@ class HiddenNan(Fourier):
     ],
 )
 def test_a_fault_in_a_transform_is_caught(backend):
-    report = check_backend(backend, ops=PASSES[0], bound="normwise", **QUICK)
-    assert "wrong values" in [failure.problem for failure in report.failures]
-    assert "bound='normwise'" in report.failures[0].reproducer
+    cases = list_cases(PASSES[0], quick=True)
+    assert first_problem(backend(), cases, normwise=True) == "wrong values"
 
 
 def test_a_real_fault_is_not_put_down_to_rounding():
     (failure,) = check_backend(EvenPadding, ops=PASSES[0], **QUICK).failures
     assert failure.advice is None
+    with pytest.raises(Mismatch, match="bound='normwise'"):  # in the line that reproduces it
+        check_case(EvenPadding, failure.case, bound="normwise")
 
 
 def test_other_checks_take_the_bound_too():

@@ -86,7 +86,9 @@ def test_every_public_method_has_seeded_cases_in_both_types():
         assert cases == list_cases(op, seed=3) != list_cases(op, seed=4)
 
 
-@pytest.mark.parametrize("name", ["native", "numpy", "reference"])
+@pytest.mark.parametrize(
+    "name", ["native", *(pytest.param(n, marks=pytest.mark.slow) for n in ("numpy", "reference"))]
+)
 def test_built_in_backends_pass(name):
     report = check_backend(name, quick=True)
     assert report.ok, str(report)
