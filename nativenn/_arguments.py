@@ -70,6 +70,13 @@ def probability(op: str, name: str, value: Any) -> float:
     return number
 
 
+def require_functions(op: str, **functions: object) -> None:
+    """Require each of these arguments to be callable."""
+    for name, f in functions.items():
+        if not callable(f):
+            raise TypeError(f"{op}: {name} must be a function, not {describe(f)}")
+
+
 def seed_of(op: str, value: Any) -> int:
     """Return ``value`` as a seed of 64 bits."""
     return integer(op, "seed", value, 0, 2**64 - 1)

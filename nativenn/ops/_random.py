@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from nativenn._arguments import Shape, numpy_type, real, shape_of
+from nativenn._arguments import Shape, numpy_type, probability, shape_of
 from nativenn._dispatch.kernel_call import Cell
 from nativenn._dispatch.owners import may_take_over
 from nativenn._graph.lower import Backend, BackendTensor
@@ -13,14 +13,6 @@ from nativenn._graph.tensor import PYTHON, Shaped, Spec, Tensor
 from nativenn._graph.trace import LayerScope, current, operation
 from nativenn.ops._base import Operand, floats, public
 from nativenn.traits.elementwise import MASK_TYPE, mask_shape
-
-
-def fraction(op: str, name: str, value: object) -> float:
-    """Return ``value``, such as a rate of dropout, as a ``float`` from 0 to 1."""
-    number = real(op, name, value)
-    if not 0 <= number <= 1:
-        raise ValueError(f"{op}: {name} is {number}, but must be from 0 to 1")
-    return number
 
 
 def _scope(op: str) -> LayerScope:
@@ -97,7 +89,7 @@ def seeded_dropout(x: Tensor, seed: Tensor | None, rate: float) -> Tensor:
 def dropout(x: Operand, rate: float = 0.5) -> Tensor:
     """In training, zero each element with probability ``rate``, and divide by ``1 - rate``."""
     (x,) = floats("dropout", x)
-    rate = fraction("dropout", "rate", rate)
+    rate = probability("dropout", "rate", rate)
     return seeded_dropout(x, dropout_seed("dropout", rate), rate)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nativenn._arguments import describe, flag, non_negative, real, sequence
+from nativenn._arguments import describe, flag, non_negative, probability, sequence
 
 Rate = float | Callable[[int], float]
 Groups = Mapping[str, Mapping[str, Any]]
@@ -17,17 +17,10 @@ def _betas(op: str, name: str, value: Any) -> tuple[float, ...]:
     return tuple(non_negative(op, name, beta, 1.0) for beta in sequence(op, name, value, 2))
 
 
-def _fraction(op: str, name: str, value: Any) -> float:
-    number = real(op, name, value)
-    if not 0 <= number <= 1:
-        raise ValueError(f"{op}: {name} is {number}, but must be from 0 to 1")
-    return number
-
-
 CHECKS: dict[str, Callable[[str, str, Any], Any]] = {
     "lr": _rate,
     "betas": _betas,
-    "alpha": _fraction,
+    "alpha": probability,
     **dict.fromkeys(("eps", "momentum", "weight_decay"), non_negative),
     **dict.fromkeys(("amsgrad", "centered", "nesterov"), flag),
 }

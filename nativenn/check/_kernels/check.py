@@ -17,6 +17,7 @@ from nativenn._arguments import (
     flag,
     is_sequence,
     non_negative,
+    require_functions,
     seed_of,
     shape_of,
     storage_type,
@@ -64,7 +65,7 @@ def check_kernel(
     on standard error if that is a terminal.
     """
     op = "check_kernel"
-    _require_functions(op, kernel=kernel, reference=reference)
+    require_functions(op, kernel=kernel, reference=reference)
     choice(op, "precision", precision, CHOICES)
     choice(op, "isolation", isolation, ISOLATIONS)
     if not examples:
@@ -164,7 +165,7 @@ def check_function(
     rounding would make. One that depends on ``n`` inputs gets about ``sqrt(n) / 4`` times that.
     """
     op = "check_function"
-    _require_functions(op, f=f, oracle=oracle)
+    require_functions(op, f=f, oracle=oracle)
     rng, types = np.random.default_rng(seed_of(op, seed)), _type_names(dtypes)
     examples: list[Example] = []
     cases = []
@@ -228,12 +229,6 @@ def _type_names(dtypes: Any) -> list[str]:
             f"check_function: dtypes is {dtypes!r}, but must list float32, float64 or both"
         )
     return list(dict.fromkeys(dtype.name for dtype in types))
-
-
-def _require_functions(op: str, **functions: object) -> None:
-    for name, given in functions.items():
-        if not callable(given):
-            raise TypeError(f"{op}: {name} must be a function, not {describe(given)}")
 
 
 def _name_of(function: Callable[..., Any], default: str) -> str:

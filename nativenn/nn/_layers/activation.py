@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from nativenn import ops
-from nativenn._arguments import MAX_AXES, choice, integer, real
+from nativenn._arguments import MAX_AXES, choice, integer, probability, real
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import built_in
 from nativenn.nn._layers.builtin import BuiltInLayer, checks_input
 from nativenn.ops._base import passing
-from nativenn.ops._random import fraction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,7 +190,7 @@ class Dropout(BuiltInLayer):
     rate: float = 0.5
 
     def __post_init__(self) -> None:
-        self._check_setting("rate", fraction)
+        self._check_setting("rate", probability)
 
     @checks_input
     def forward(self, x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from nativenn import ops
-from nativenn._arguments import Shape, flag, integer
+from nativenn._arguments import Shape, flag, integer, probability
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import current
 from nativenn.nn._layers.base import Part, built_in
@@ -24,7 +24,6 @@ from nativenn.nn._layers.module import broadcasts_to
 from nativenn.nn._layers.scope import Scope
 from nativenn.ops._attention import SWAP, additive
 from nativenn.ops._base import tensor
-from nativenn.ops._random import fraction
 
 _SEPARATE_WEIGHTS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 
@@ -62,7 +61,7 @@ class AttentionLayer(BuiltInLayer):
 
     def __post_init__(self) -> None:
         self._check_setting("num_heads", integer, 1)
-        self._check_setting("dropout", fraction)
+        self._check_setting("dropout", probability)
 
     def _checked_width(self, sample: Shape) -> int:
         width = sequence_width(sample)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from nativenn import ops
-from nativenn._arguments import Shape, integer
+from nativenn._arguments import Shape, integer, probability
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.attention import MultiheadAttention, OutProjection
 from nativenn.nn._layers.base import Part, built_in
@@ -16,7 +16,6 @@ from nativenn.nn._layers.module import Module
 from nativenn.nn._layers.norm import LayerNorm
 from nativenn.nn._layers.transformer import TransformerEncoderLayer
 from nativenn.ops._attention import SWAP
-from nativenn.ops._random import fraction
 
 MAX_BLOCKS = 1000
 
@@ -82,7 +81,7 @@ class GPT(Module):
         self.depth = integer("gpt", "depth", self.depth, 1, MAX_BLOCKS)
         if self.width % self.heads:
             raise ValueError(f"gpt: heads is {self.heads}, but must divide the width, {self.width}")
-        self.dropout = fraction("gpt", "dropout", self.dropout)
+        self.dropout = probability("gpt", "dropout", self.dropout)
         block = GptBlock(
             self.heads, 4 * self.width, dropout=self.dropout, activation="gelu", norm_first=True
         )

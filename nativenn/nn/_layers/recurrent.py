@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from nativenn import ops
-from nativenn._arguments import Shape, describe, flag, integer
+from nativenn._arguments import Shape, describe, flag, integer, probability
 from nativenn._graph.tensor import Tensor
 from nativenn.nn._layers.base import built_in
 from nativenn.nn._layers.builtin import BuiltInLayer, checks_input, scope_of, sequence_width
@@ -15,7 +15,6 @@ from nativenn.nn._layers.context import InitContext
 from nativenn.nn._layers.scope import Scope
 from nativenn.ops._base import filled
 from nativenn.ops._indexing import in_range
-from nativenn.ops._random import fraction
 from nativenn.ops._recurrent import gru_layer, lstm_layer, real_steps
 
 MAX_STACKED = 1000
@@ -39,7 +38,7 @@ class _Recurrent(BuiltInLayer):
         self._check_setting("hidden_size", integer, 1)
         self._check_setting("num_layers", integer, 1, MAX_STACKED)
         self._check_setting("bidirectional", flag)
-        self._check_setting("dropout", fraction)
+        self._check_setting("dropout", probability)
         self._check_setting("last_only", flag)
 
     @property

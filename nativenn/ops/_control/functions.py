@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from nativenn._arguments import describe
+from nativenn._arguments import require_functions
 from nativenn._graph.bodies import Body
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.trace import ACTIVE, current
@@ -92,12 +92,6 @@ def _outline(tree: object) -> str:
     return repr(unflatten(structure, words)).replace("Ellipsis", "tensor")
 
 
-def _require_functions(op: str, **functions: object) -> None:
-    for name, f in functions.items():
-        if not callable(f):
-            raise TypeError(f"{op}: {name} must be a function, not {describe(f)}")
-
-
 def _truth(op: str, what: str, value: Operand) -> Tensor:
     t = tensor(op, value)
     if t.dtype != BOOL or t.size != 1:
@@ -160,7 +154,7 @@ def cond(p: Any, f: UserFunction, g: UserFunction, *operands: Any) -> Any:
     Only the branch taken runs. Both must return tensors of the same shapes and types, alone or in
     tuples, lists and dicts.
     """
-    _require_functions("cond", f=f, g=g)
+    require_functions("cond", f=f, g=g)
     if isinstance(p, (bool, np.bool_)):
         tree = _Tree("cond", (f if p else g)(*operands))
         return tree.of(tree.tensors)
@@ -185,7 +179,7 @@ def scan(f: UserFunction, carry: Any, xs: Any) -> tuple[Any, Any]:
     a tensor, or tuples, lists and dicts of them, and the carry or ``y`` may be ``None``. The carry
     keeps its shapes and types. ``f`` is traced once, for any number of steps.
     """
-    _require_functions("scan", f=f)
+    require_functions("scan", f=f)
     state, stacks = _Tree("scan", carry), _Tree("scan", xs)
     shapes = [x.shape for x in stacks.tensors]
     if not shapes or not all(shapes) or any(shape[0] != shapes[0][0] for shape in shapes):
@@ -213,7 +207,7 @@ def while_loop(test: UserFunction, f: UserFunction, carry: Any) -> Any:
     The carry is as in `scan`. There is no gradient, since the number of steps is not known.
     """
     op = "while_loop"
-    _require_functions(op, test=test, f=f)
+    require_functions(op, test=test, f=f)
     state = _Tree(op, carry)
 
     def tested(tensors: list[Tensor]) -> list[Tensor]:
