@@ -15,7 +15,7 @@ demo: build
 
 # NumPy's idle BLAS threads spin, and would take a third of the checker's time. The tests start
 # hundreds of processes, which need cached bytecode.
-# `make test SLOW=1` also runs the few tests that are marked `slow`.
+# `make test SLOW=1` also runs the heaviest tests, such as those that download models.
 test: build $(VENV)/.test
 	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest \
 		--numprocesses $(JOBS) --maxprocesses 8 --dist worksteal $(if $(SLOW),,-m "not slow") $(ARGS)

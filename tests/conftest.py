@@ -28,6 +28,14 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of `make test`, unless SLOW=1")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """A published model takes seconds to load, and far longer to download."""
+    for item in items:
+        if "download" in item.fixturenames:
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     """Each full collection of garbage would otherwise walk over every test."""
     gc.freeze()

@@ -31,6 +31,7 @@ WORDS = np.where(X[:, 0] * X[:, 1] > 0, "same", "opposite")
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("kind", [Classifier, Regressor])
+@pytest.mark.slow
 def test_scikit_learns_own_checks(kind):
     results = check_estimator(kind(), on_fail=None)
     assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []

@@ -30,6 +30,7 @@ class BothTiles(Tiled):
 
 
 @pytest.mark.parametrize("op", WINOGRAD)
+@pytest.mark.slow
 def test_every_tile_passes_with_room_to_spare(op):
     runner = CaseRunner(BothTiles(), base)
     cases = [case for case in list_cases(op) if case.effort < 200_000]

@@ -28,7 +28,7 @@ def test_gemm_backend_is_found_checked_and_trains(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    assert "blocked: OK" in run("nativenn", "check", "blocked", "--op", "gemm")
+    assert "blocked: OK" in run("nativenn", "check", "blocked", "--op", "gemm", "--quick")
     output = run("blocked_gemm")
     assert set(re.findall(r"^(?:gemm|matmul|linear)\w* +(\w+)", output, re.M)) == {"blocked"}
     assert re.search(r"^adam_step +native", output, re.M)

@@ -28,6 +28,7 @@ threaded = pytest.mark.skipif(not THREADED, reason="no threads")
     ],
     ids=["torch", "sklearn"],
 )
+@pytest.mark.slow
 def test_other_openmp_libraries_work_in_either_order(python, package, use, ours_first):
     pytest.importorskip(package)
     steps = ["verify()", use][:: 1 if ours_first else -1] * 2

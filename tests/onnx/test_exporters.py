@@ -91,7 +91,14 @@ def exported(torch, make, path, dynamo, **options):
 
 @pytest.mark.parametrize(
     ("make", "opset"),
-    [(cnn, 11), (cnn, 20), (cnn, 0), (transformer, 14), (transformer, 0), (recurrent, 9)],
+    [
+        (cnn, 11),
+        (cnn, 20),
+        pytest.param(cnn, 0, marks=pytest.mark.slow),
+        (transformer, 14),
+        pytest.param(transformer, 0, marks=pytest.mark.slow),
+        (recurrent, 9),
+    ],
 )
 def test_results_at_any_length_and_the_inputs_gradient(torch, make, opset, tmp_path, traces):
     options = {"opset_version": opset} if opset else {}

@@ -338,7 +338,7 @@ def decoder(t):
     return Decoder().eval()
 
 
-@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_decoder_with_its_keys_and_values(torch, dynamo, tmp_path, traces, rng):
     path, free = tmp_path / "m.onnx", {"ids": [0, 1], "keys": [0, 2], "values": [0, 2]}
     options = {"dynamic_axes": free}

@@ -35,7 +35,7 @@ def operators_in(graph):
             yield from operators_in(attribute.g)
 
 
-@pytest.mark.parametrize("backend", ["native", "numpy"])
+@pytest.mark.parametrize("backend", ["native", pytest.param("numpy", marks=pytest.mark.slow)])
 def test_each_case_passes_or_is_refused_by_name(cases, backend):
     outcomes = Counter()
     for case in cases:

@@ -45,6 +45,7 @@ def test_minilm(optimize, download, rng, tmp_path):
     assert_alike(theirs(tmp_path / "again.onnx", feed), theirs(path, feed))
 
 
+@pytest.mark.slow
 def test_attention_of_opset_23_from_pytorch(tmp_path, traces):
     torch = pytest.importorskip("torch")
     attend = torch.nn.functional.scaled_dot_product_attention

@@ -130,7 +130,7 @@ def doubling(levels, leaf):
             ["y = own.F(x)", "F (x) => (y) { y = own.G(x) }", "G (x) => (y) { y = own.F(x) }"],
             "calls itself",
         ),
-        (doubling(60, "y = Neg(x)"), "expand to more than 100,000 nodes"),
+        (doubling(60, "y = Neg(x)"), "expand to more than 5,000 nodes"),
         (doubling(11, f'y = Neg <text = "{"a" * 2**18}"> (x)'), "more than 268,435,456 bytes"),
         (["y = own.F(x)", "F (a) => (y) { y = Add(a, x) }"], "'y/x', which nothing in it makes"),
         (["y = own.F(x, x)", "F (x) => (y) { y = Neg(x) }"], "too many inputs or outputs"),
@@ -139,7 +139,8 @@ def doubling(levels, leaf):
     ],
     ids=["itself", "each other", "nodes", "bytes", "outer value", "inputs", "operator", "absent"],
 )
-def test_a_function_that_cannot_be_inlined(parts, message):
+def test_a_function_that_cannot_be_inlined(parts, message, monkeypatch):
+    monkeypatch.setattr("nativenn.onnx._nodes.MAX_NODES", 5000)  # The real limit takes seconds.
     with pytest.raises(ValueError, match=message):
         InferenceSession(with_functions(*parts).SerializeToString())
 

@@ -193,7 +193,12 @@ def test_a_fixed_batch_that_cannot_be_freed_is_still_cut(batch, count, tmp_path,
 
 @pytest.mark.parametrize(
     ("make", "dynamo"),
-    [(cnn, False), (transformer, False), (transformer, True), (recurrent, False)],
+    [
+        (cnn, False),
+        (transformer, False),
+        pytest.param(transformer, True, marks=pytest.mark.slow),
+        (recurrent, False),
+    ],
 )
 def test_pytorchs_networks_are_cut(torch, make, dynamo, tmp_path, monkeypatch):
     _, shapes = exported(torch, make, path := tmp_path / "m.onnx", dynamo)
@@ -204,6 +209,7 @@ def test_pytorchs_networks_are_cut(torch, make, dynamo, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.slow
 def test_pytorchs_encoder_is_cut_only_if_the_batch_comes_first(
     torch, batch_first, tmp_path, monkeypatch
 ):

@@ -30,6 +30,7 @@ def python(code, **environment):
 AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_CBWR": "COMPATIBLE"}
 
 
+@pytest.mark.slow
 def test_it_has_every_trait_and_passes_the_checker(be):
     assert all(isinstance(be, trait) for trait in TRAITS)
     # A tensor that is made without naming its device would be one without values.
