@@ -76,7 +76,14 @@ def name_of(page):
     return page.relative_to(ROOT).as_posix()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if script_of(read(page))], ids=name_of)
+def pages_with_code():
+    for page in PAGES:
+        if script := script_of(read(page)):
+            downloads = {"huggingface_hub", "tokenizers"} & set(imports_of(script))
+            yield pytest.param(page, marks=pytest.mark.slow if downloads else ())
+
+
+@pytest.mark.parametrize("page", list(pages_with_code()), ids=name_of)
 def test_python_blocks_run(page, tmp_path):
     script = script_of(read(page))
     if absent := [name for name in OPTIONAL & set(imports_of(script)) if not find_spec(name)]:
