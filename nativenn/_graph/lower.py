@@ -91,7 +91,7 @@ def bound_calls(
 def run_now(backend: Backend, node: Node, tensors: dict[Tensor, Any]) -> None:
     """Compute a node from the tensors of its inputs, and add those of its results.
 
-    Any length that it depends on is fixed.
+    A result that has a tensor already is written to that. Any length that it depends on is fixed.
     """
     if node.op is CONSTANT:
         tensors[node.outputs[0]] = upload(backend, node.options["array"])
@@ -99,7 +99,8 @@ def run_now(backend: Backend, node: Node, tensors: dict[Tensor, Any]) -> None:
         tensors[node.outputs[0]] = tensors[node.inputs[0]].reshape(fixed(node.outputs[0].shape))
     else:
         for t in node.outputs:
-            tensors[t] = allocate(backend, Spec(fixed(t.shape), t.dtype))
+            if t not in tensors:
+                tensors[t] = allocate(backend, Spec(fixed(t.shape), t.dtype))
         if node.depends_on_lengths():
             node = replace(node, options=fixed(node.options))
         for call in lower(backend, node, tensors.__getitem__):

@@ -1,15 +1,16 @@
 """Keeping what a prediction computes from the weights alone, such as packed filters."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from numpy.typing import NDArray
 
 from nativenn._graph.families import Shapes
-from nativenn._graph.lower import Backend, allocate, copier, run_now
+from nativenn._graph.lower import Backend, copier, run_now
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Graph, Node, Operation, Origin
 from nativenn._graph.passes import optimise
 from nativenn._graph.passes.dead_code import remove_dead_code
@@ -19,6 +20,7 @@ from nativenn._graph.plan import Plan
 from nativenn._graph.tensor import Tensor
 from nativenn._graph.workspace import Workspace
 from nativenn._lengths import hashing_by_formula
+from nativenn.nn._model.blocks import side_by_side
 from nativenn.nn._model.store import Store
 from nativenn.ops._indexing import fetched_by
 from nativenn.ops._packing import INVERSES, pack_columns, pack_filters
@@ -46,15 +48,14 @@ class Prepared:
         output = Node(OUTPUT, (self.value,), (), options, Origin(), 0)
         return Plan(Graph([*self._nodes, output]), backend, None, optimised=True)
 
-    def compute_once(self, store: Store) -> Any:
-        """Return it as a new tensor, which is quicker than planning it."""
-        tensors: dict[Tensor, Any] = {}
+    def compute_once(self, store: Store, out: Any) -> None:
+        """Write it to a tensor, which is quicker than planning it."""
+        tensors = {self.value: out}
         for node in self._nodes:
             if node.op is INPUT:
                 tensors[node.outputs[0]] = store.peek(node.options["port"][1])
             else:
                 run_now(store.backend, node, tensors)
-        return tensors[self.value]
 
     def recover(self, backend: Backend) -> NDArray[Any]:
         """Return the weight that it is made of, if it is `reversible`."""
@@ -195,20 +196,32 @@ class Preparation:
             return found
 
     def _tensor(self, prepared: Prepared, needed: list[Prepared]) -> Any:
-        """Each is made when it is first bound, and so can take memory that the last one freed."""
         with self._store.lock:
             if prepared.tensor is None and self._store.exposed:
                 self._compute(needed)
             elif prepared.tensor is None:
-                self._replace_weight(prepared)
+                self._replace_weights(needed)
             return prepared.tensor
 
-    def _replace_weight(self, prepared: Prepared) -> None:
-        """Make a tensor in a model whose weights nobody holds, and free one that it can restore."""
+    def _new_tensors(self, needed: list[Prepared]) -> Iterator[tuple[Prepared, Any]]:
+        """Yield an empty tensor for each that lacks one, in the order that a run reads them."""
+        lacking = [prepared for prepared in dict.fromkeys(needed) if prepared.tensor is None]
+        for dtype, run in groupby(lacking, lambda prepared: prepared.value.dtype):
+            group = list(run)
+            shapes = [prepared.value.shape for prepared in group]
+            yield from zip(group, side_by_side(self._store.backend, shapes, dtype), strict=True)
+
+    def _replace_weights(self, needed: list[Prepared]) -> None:
+        """Make the tensors of a model whose weights nobody holds, and free those that they restore.
+
+        Each weight is freed at once, so that the next tensors can take its memory.
+        """
         store, backend = self._store, self._store.backend
-        prepared.tensor, prepared.version = prepared.compute_once(store), store.version
-        if prepared.reversible:
-            store.release(prepared.sources[0], partial(prepared.recover, backend))
+        for prepared, tensor in self._new_tensors(needed):
+            prepared.compute_once(store, tensor)
+            prepared.tensor, prepared.version = tensor, store.version
+            if prepared.reversible:
+                store.release(prepared.sources[0], partial(prepared.recover, backend))
 
     def _refresh(self, needed: list[Prepared]) -> None:
         version = self._store.version
@@ -223,14 +236,14 @@ class Preparation:
         store, backend, version = self._store, self._store.backend, self._store.version
         space = self._workspace or Workspace(backend, {"tensor": store.peek})
         stale = [p for p in needed if p.version is not version]
+        for prepared, tensor in self._new_tensors(needed):
+            prepared.tensor = tensor
         # The largest comes first, since a workspace that grows binds all its plans anew.
         for prepared in sorted(stale, key=lambda p: -p.value.size):
             is_shared = any(map(store.aliases.is_referenced, prepared.sources))
             make = partial(prepared.plan, backend)
             replay = space.get(prepared) or space.bind(prepared, (), make)
             replay.run()
-            if prepared.tensor is None:
-                prepared.tensor = allocate(backend, prepared.value)
             # Other threads may be reading it, which only a copy of the same bits does not disturb.
             copier(backend, prepared.tensor, replay.ports["y"][0])()
             prepared.version = None if is_shared else version
