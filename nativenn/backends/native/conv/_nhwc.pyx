@@ -13,7 +13,7 @@ from ..runtime._ranges cimport (
 )
 from ..runtime._scratch cimport Scratch, scratch_for
 from ..runtime._thread_pool cimport parallel_for
-from ..simd._kernels cimport BLOCK_LANES, Ahead, Panel
+from ..simd._kernels cimport BLOCK_LANES, FLAT_COLUMNS, FLAT_ROWS, Ahead, Panel
 from ._filters cimport Filters, TapOrder, filters_of, place_filters, place_transposed, runs_of
 from ._panels cimport SUMMED_TERMS, blank_panel, finish_part, panel_width, spread_over
 from ._sweeps cimport Sweep, cut, lay_out, list_cells, phase_of, sweep_of, tap_in_tile, tile_of
@@ -26,12 +26,14 @@ cdef enum:
     # much as so many more lanes.
     FILTER_READING = 16
     INPUT_READING = 8
+    FLAT_COST = 4  # of a multiply-add whose weight is used only once or twice
 
 cdef struct Job:
     Operands at
     Sweep sweep
     Filters w
     bint backward, depthwise
+    bint flat  # whether there are so few pixels that reading the packed filters is all the work
     const char* source
     char* target
     Py_ssize_t groups, channels, lanes  # the last two of one group
@@ -60,9 +62,12 @@ cdef int convolve(Engine engine, const Operands* at, const Geometry* g, bint bac
     if job.depthwise and backward:
         job.w.channels = job.lanes  # as if they were one filter
     job.phases = job.sweep.h.phases * job.sweep.w.phases
+    job.flat = at.packed and not job.depthwise and g.batch * g.out_volume <= FLAT_ROWS
 
     cdef double work = <double>g.batch * g.out_volume * g.out_channels
     work *= job.w.channels * g.taps + 16 if not job.depthwise else 2 * g.taps + 32
+    if job.flat:
+        work *= FLAT_COST
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
     choose_blocks(&job, threads, engine.cache)
 
@@ -105,6 +110,8 @@ cdef void choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
         unit = round_up(unit, 16) if unit > 8 else unit
         job.channel_step = min(even_step(job.channels, unit, 16 if unit > 8 else 1), unit)
         job.width = round_up(job.lanes, BLOCK_LANES) if job.lanes <= 1.5 * narrowest else narrowest
+        if job.flat:
+            job.width = FLAT_COLUMNS
         # An odd number of cache lines spreads the pixels over the cache's sets.
         unit = job.channel_step if job.channel_step % 64 else job.channel_step + 16
         # Filters that are copied for each patch need larger ones.
@@ -196,6 +203,8 @@ cdef inline Range part_of_lanes(const Job* job, Py_ssize_t part) noexcept nogil:
     """Parts are whole panels where that leaves them about equal."""
     cdef Py_ssize_t panels = ceil_div(job.lanes, job.width)
     cdef bint whole = panels >= 4 * job.parts or job.lanes % (job.parts * job.width) == 0
+    if job.flat:
+        whole = False
     return aligned_share(job.lanes, job.parts, part, job.width if whole else BLOCK_LANES)
 
 
@@ -212,6 +221,7 @@ cdef void sum_patch(
     cdef bint is_sorted = job.ends[0] < order.rows  # or else all taps have the first phase
     order.room, p.b_step = <ptrdiff_t*>(scratch + job.room), BLOCK_LANES
     p.rows, p.c.offsets = <ptrdiff_t*>(scratch + job.sources), <ptrdiff_t*>(scratch + job.targets)
+    p.consecutive = job.w.taps == 1  # Its one tap lies at the start of a tile.
     if job.phases == 1:
         select_phase(job, &p, patch, 0)
     while True:

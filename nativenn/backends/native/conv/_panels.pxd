@@ -27,6 +27,7 @@ cdef inline Finish adding(const char* addend) noexcept nogil:
 cdef inline Panel blank_panel() noexcept nogil:
     cdef Panel p
     p.c.offsets, p.finish, p.ahead = NULL, adding(NULL), Ahead(NULL, 0, 0, 0)
+    p.consecutive = False
     return p
 
 

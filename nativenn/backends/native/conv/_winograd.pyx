@@ -295,6 +295,7 @@ cdef void sum_panel(
     p.rows, p.terms, p.count = &job.rows[0], &job.terms[0], cached.transformed.count
     p.columns = round_up(own.size, job.at.kernels.lanes)
     p.b_block, p.c.stride = job.depth * BLOCK_LANES, job.width
+    p.consecutive = True
     for j in range(depths):
         block = elements_of(Range(j, 1), job.depth, channels)
         if job.keeps:

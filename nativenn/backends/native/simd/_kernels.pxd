@@ -10,6 +10,8 @@ cdef extern from "kernels.h" nogil:
         DOT_ROWS
         MAX_WINDOW_TAPS
         BLOCK_LANES
+        FLAT_ROWS
+        FLAT_COLUMNS
         FEW_TILES
         FEW_DEPTH
         SURVEYED_PIXELS
@@ -51,6 +53,7 @@ cdef extern from "kernels.h" nogil:
         const ptrdiff_t* rows
         const ptrdiff_t* terms
         Py_ssize_t count, depth, columns, b_block, b_step
+        bint consecutive
         Finish finish
         Ahead ahead
 

@@ -8,6 +8,7 @@
 
 enum { TILE_ROWS = 6, THIN_TILE_ROWS = 9, DOT_ROWS = 3, MAX_WINDOW_TAPS = 256 };
 enum { BLOCK_LANES = 16 }; /* of packed filters, and of all that is laid out like them */
+enum { FLAT_ROWS = 2, FLAT_COLUMNS = 4 * BLOCK_LANES }; /* the most of a `panel` tile for few rows */
 
 /* Contiguous rows: row i starts at offsets[i], or at i * stride if there is no such table. */
 typedef struct {
@@ -65,6 +66,7 @@ typedef struct {
     const ptrdiff_t *rows, *terms;
     ptrdiff_t count, depth, columns;
     ptrdiff_t b_block, b_step; /* only `lanewise` has a step from row to row of a block */
+    int consecutive;           /* whether terms[k] is known to be k, which is quicker */
     Finish finish;
     Ahead ahead;
 } Panel;
@@ -216,7 +218,8 @@ typedef struct {
 typedef struct {
     ptrdiff_t itemsize, lanes, tile_columns;
 
-    /* c = a @ b for up to TILE_ROWS rows. b must have offsets. Rows of c may overlap. */
+    /* c = a @ b for up to TILE_ROWS rows. Rows of c may overlap. b must have offsets, which are
+     * multiples of its stride unless that is 0. */
     void (*tile_row)(const TileRow *);
     /* c = a @ b, finished. */
     void (*panel)(const Panel *);

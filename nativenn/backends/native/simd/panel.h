@@ -29,8 +29,6 @@ static __attribute__((noinline)) void finish_ragged(const Panel *p, const Descen
     }
 }
 
-#define IN_BLOCKS(column, block) ((column) / BLOCK_LANES * (block) + (column) % BLOCK_LANES)
-
 /* A long sum leaves time to fetch what it will be added to, and where it will be stored. */
 enum { LONG_DEPTH = 128 };
 INLINE void fetch_results(const Panel *p, ptrdiff_t top, int rows, ptrdiff_t column, int vectors) {
@@ -43,6 +41,9 @@ INLINE void fetch_results(const Panel *p, ptrdiff_t top, int rows, ptrdiff_t col
         }
     }
 }
+
+/* Consecutive terms fetch ahead once for so many, if that passes over no cache line. */
+enum { TERMS_PER_FETCH = 4 };
 
 /* A last tile that has too few rows repeats one, and does not store it. */
 INLINE void descend(const Panel *p, Descent *d, int rows, int vectors, bool by_lane) {
@@ -57,16 +58,30 @@ INLINE void descend(const Panel *p, Descent *d, int rows, int vectors, bool by_l
         uintptr_t ahead = (uintptr_t)d->ahead.start + d->run * d->ahead.stride;
         if (++d->run >= d->ahead.runs) d->run = 0, d->ahead.start += p->depth * ahead_step;
 
-        vec sum[THIN_TILE_ROWS][TILE_VECTORS];
+        TileSums sum;
         EACH_SUM sum[r][v] = splat(0);
         if (!by_lane && p->depth >= LONG_DEPTH) fetch_results(p, top, last + 1, d->column, vectors);
         const ptrdiff_t *term = p->terms, *end = term + p->depth;
+        const bool unrolls = UNROLLS && !by_lane && vectors == TILE_VECTORS && rows > FLAT_ROWS;
+        if (unrolls && p->consecutive && ahead_step * TERMS_PER_FETCH <= LINE_BYTES) {
+            const ptrdiff_t count = p->depth & -UNROLLED_TERMS;
+            for (ptrdiff_t k = 0; k != count; k = hidden_index(k + UNROLLED_TERMS))
+                UNROLLED for (int i = 0; i < UNROLLED_TERMS; i++, b += BLOCK_LANES) {
+                    if (i % TERMS_PER_FETCH == 0) {
+                        __builtin_prefetch((const void *)ahead, 0, 2);
+                        ahead += ahead_step * TERMS_PER_FETCH;
+                    }
+                    add_term(sum, a, k + i, b, block, rows);
+                }
+            term += count;
+        }
         _Pragma("GCC unroll 2") for (; term != end; term++, b += b_step, ahead += ahead_step) {
             const ptrdiff_t k = *term;
-            vec part[TILE_VECTORS];
+            vec part[MOST_VECTORS];
             UNROLLED for (int v = 0; v < vectors; v++)
                 part[v] = load(b + IN_BLOCKS(v * LANES, block));
-            if (!by_lane && vectors > 1) __builtin_prefetch((const void *)ahead, 0, 2);
+            if (!by_lane && vectors > 1 && rows > FLAT_ROWS)
+                __builtin_prefetch((const void *)ahead, 0, 2);
             EACH_SUM sum[r][v] += (by_lane ? load(a[r] + k + v * LANES) : splat(a[r][k])) * part[v];
         }
 
@@ -102,6 +117,19 @@ DESCEND(descend_low_4, LOW_ROWS, 4, false)
 DESCEND(descend_lanes, THIN_TILE_ROWS, 1, true)
 DESCEND(descend_wide_lanes, TILE_ROWS, TILE_VECTORS, true)
 
+/* One or two rows wait for b, which memory delivers best as several streams, with no prefetching.
+ * So their tiles cross as many blocks as they have registers for, and narrow towards the end. */
+enum { FLAT_VECTORS = MIN(FLAT_COLUMNS / LANES, MOST_VECTORS) };
+#define FLAT(name, rows, vectors)                                                                  \
+    static __attribute__((noinline)) void name(const Panel *p, Descent *d) {                       \
+        d->columns = (vectors) * LANES;                                                            \
+        for (; d->column + d->columns <= p->columns; d->column += d->columns)                      \
+            descend(p, d, rows, vectors, false);                                                   \
+    }
+FLAT(cross_1, 1, FLAT_VECTORS)
+FLAT(cross_1_half, 1, FLAT_VECTORS / 2)
+FLAT(cross_2, 2, MIN(FLAT_VECTORS, 2 * TILE_VECTORS))
+
 static void panel(const Panel *p) {
     static void (*const descents[])(const Panel *, Descent *) = {descend_1, descend_2, descend_3,
                                                                  descend_4};
@@ -110,6 +138,9 @@ static void panel(const Panel *p) {
     const ptrdiff_t high = p->count - MIN(low_rows[p->count % TILE_ROWS], p->count);
     Descent d = {.ahead = p->ahead};
     if (!d.ahead.start) d.ahead = (Ahead){p->b};
+    d.end = p->count;
+    if (p->count == 1) cross_1(p, &d), cross_1_half(p, &d);
+    if (p->count == 2) cross_2(p, &d);
     for (ptrdiff_t left; (left = p->columns - d.column) > 0; d.column += d.columns) {
         /* Tiles of three vectors and two are quicker than of four and one. */
         const bool five = LANES == BLOCK_LANES && left > TILE_COLUMNS && left <= 5 * LANES;

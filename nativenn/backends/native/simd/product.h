@@ -4,6 +4,10 @@
 enum { TILE_COLUMNS = TILE_VECTORS * LANES, MOST_VECTORS = 8, DOT_COLUMNS = 4 };
 /* From so many terms on, a tile has time to fetch ahead, and to fetch where it will store. */
 enum { FETCHING_DEPTH = 16, STORING_DEPTH = 64, LINE_BYTES = 64 };
+/* Evenly spaced terms are taken so many at a time, at constant offsets. That saves a tenth of the
+ * instructions, which set the pace when another thread shares the core. For SSE2 and NEON, GCC
+ * would spill the sums of such a loop. */
+enum { UNROLLS = VECTOR_BYTES > 16, UNROLLED_TERMS = 8 };
 
 /* A TileRow, with its rows looked up. */
 typedef struct {
@@ -27,6 +31,7 @@ INLINE Rows rows_of(const TileRow *s, int rows) {
 #define EACH_SUM                                                                                   \
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
 #define LANES_OF(v) ((v) == vectors - 1 ? last : LANES)
+#define IN_BLOCKS(column, block) ((column) / BLOCK_LANES * (block) + (column) % BLOCK_LANES)
 
 INLINE void fetch_meanwhile(const TileRow *s, const Rows *at, size_t column, int rows,
                             int vectors) {
@@ -37,14 +42,40 @@ INLINE void fetch_meanwhile(const TileRow *s, const Rows *at, size_t column, int
         __builtin_prefetch(s->ahead.start + column / TILE_COLUMNS * s->ahead.size + i, 0, 2);
 }
 
+typedef vec TileSums[THIN_TILE_ROWS][MOST_VECTORS];
+
+/* Adds one term to a tile of whole vectors, in an unrolled loop. Its b has blocks so far apart. */
+INLINE void add_term(TileSums sum, const real *const *a, ptrdiff_t k, const real *b,
+                     ptrdiff_t block, int rows) {
+    vec part[TILE_VECTORS];
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) part[v] = load(b + IN_BLOCKS(v * LANES, block));
+    const int vectors = TILE_VECTORS;
+    EACH_SUM sum[r][v] = accumulated(sum[r][v], splat(a[r][k]), part[v]);
+}
+
+/* Adds the terms of a whole tile and a packed b, and returns how many. A few may be left. */
+INLINE ptrdiff_t add_packed_terms(TileSums sum, const Rows *at, const real *b, ptrdiff_t depth,
+                                  ptrdiff_t step) {
+    const ptrdiff_t count = depth & -UNROLLED_TERMS;
+    const real *end = b + count * TILE_COLUMNS;
+    for (ptrdiff_t k = 0; b != end; k = hidden_index(k))
+        UNROLLED for (int i = 0; i < UNROLLED_TERMS; i++, k += step, b += TILE_COLUMNS) {
+            if (!__builtin_constant_p(step)) k = hidden_index(k);
+            add_term(sum, at->a, k, b, BLOCK_LANES, TILE_ROWS);
+        }
+    return count;
+}
+
 /* One tile of `rows` by `vectors`, whose last vector has `last` lanes. */
 INLINE void tile(const TileRow *s, const Rows *at, const real *b, ptrdiff_t column, int rows,
-                 int vectors, ptrdiff_t last) {
+                 int vectors, ptrdiff_t last, ptrdiff_t step, bool packed) {
     if (s->depth >= FETCHING_DEPTH) fetch_meanwhile(s, at, column, rows, vectors);
-    const ptrdiff_t *offset = s->b.offsets, *end = offset + s->depth, step = s->term_stride;
-    vec sum[TILE_ROWS][MOST_VECTORS];
+    ptrdiff_t done = 0;
+    TileSums sum;
     EACH_SUM sum[r][v] = splat(0);
-    _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; offset != end; offset++, k += step) {
+    if (packed) done = add_packed_terms(sum, at, b, s->depth, step);
+    const ptrdiff_t *offset = s->b.offsets + done, *end = s->b.offsets + s->depth;
+    _Pragma("GCC unroll 2") for (ptrdiff_t k = done * step; offset != end; offset++, k += step) {
         const real *row = b + *offset;
         vec part[MOST_VECTORS];
         UNROLLED for (int v = 0; v < vectors; v++) part[v] = load_n(row + v * LANES, LANES_OF(v));
@@ -71,25 +102,38 @@ INLINE void tile(const TileRow *s, const Rows *at, const real *b, ptrdiff_t colu
     }
 }
 
+/* Whole tiles of a packed b. In a loop, they would lose a register to what the compiler hoists. */
+#define PACKED_TILE(name, step)                                                                    \
+    static __attribute__((noinline)) void name(const TileRow *s, const Rows *at, const real *b,    \
+                                               ptrdiff_t column) {                                 \
+        tile(s, at, b, column, TILE_ROWS, TILE_VECTORS, LANES, step, true);                        \
+    }
+PACKED_TILE(plain_tile, 1)
+PACKED_TILE(transposed_tile, s->term_stride)
+
 INLINE void sweep(const TileRow *s, int rows) {
     const Rows at = rows_of(s, rows);
     const real *b = (const real *)s->b.data;
-    const ptrdiff_t columns = s->columns;
+    const ptrdiff_t columns = s->columns, step = s->term_stride;
     ptrdiff_t j = 0;
+
+    if (UNROLLS && rows == TILE_ROWS && s->b.stride == TILE_COLUMNS)
+        for (; j + TILE_COLUMNS <= columns; j += TILE_COLUMNS, b += s->panel_stride)
+            (step == 1 ? plain_tile : transposed_tile)(s, &at, b, j);
 
     /* With one or two rows, only a wider tile has enough sums to hide the latency of adding. */
     const int wide = MOST_VECTORS / rows;
     if (wide > TILE_VECTORS && wide % TILE_VECTORS == 0 && s->panel_stride == TILE_COLUMNS)
         for (; j + wide * LANES <= columns; j += wide * LANES, b += wide * LANES)
-            tile(s, &at, b, j, rows, wide, LANES);
+            tile(s, &at, b, j, rows, wide, LANES, step, false);
 
     for (; j + TILE_COLUMNS <= columns; j += TILE_COLUMNS, b += s->panel_stride)
-        tile(s, &at, b, j, rows, TILE_VECTORS, LANES);
+        tile(s, &at, b, j, rows, TILE_VECTORS, LANES, step, false);
 
     const ptrdiff_t left = columns - j;
 #define RAGGED(vectors)                                                                            \
     if (vectors <= TILE_VECTORS && (left + LANES - 1) / LANES == vectors)                          \
-    tile(s, &at, b, j, rows, vectors, left - (vectors - 1) * LANES)
+    tile(s, &at, b, j, rows, vectors, left - (vectors - 1) * LANES, step, false)
     RAGGED(1);
     RAGGED(2);
     RAGGED(3);

@@ -87,6 +87,23 @@ INLINE vec in_register(vec v) {
     return v;
 }
 
+/* sum + a * b, in the register of the sum. GCC would often write it over a factor, and an unrolled
+ * loop would then need moves and spills to restore its registers. */
+INLINE vec accumulated(vec sum, vec a, vec b) {
+#if defined(X86) && defined(__FMA__)
+    __asm__("vfmadd231p" BY_TYPE("s", "d") " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
+/* Hides how an index was found, or the compiler would step a pointer for each array. */
+INLINE ptrdiff_t hidden_index(ptrdiff_t i) {
+    __asm__("" : "+r"(i));
+    return i;
+}
+
 /* Hides how a pointer was found, or the compiler would redo that sum for each use of it. */
 INLINE const void *hidden(const void *p) {
     __asm__("" : "+r"(p));
