@@ -102,6 +102,37 @@ def test_a_tap_that_meets_only_zeros_has_no_gradient(layer, rng):
     assert_as_direct("_backward_filter", x * inside, dy * (1 - inside), w.shape)
 
 
+def with_few_channels(t, live, rng):
+    """Return ``t`` with zeros in all but some channels, and in most of their pixels."""
+    kept = np.zeros(t.shape[3], bool)
+    kept[live] = True
+    return t * (kept & (rng.random(t.shape) < 0.3))
+
+
+@each_layer
+@pytest.mark.parametrize("live", [[], [0], [7, 17], [2, 3, -1]])
+@pytest.mark.parametrize("value", [1.0, np.inf, np.nan])
+def test_dead_channels_and_pixels_are_left_out_unless_they_make_nan(layer, live, value, rng):
+    x, w, dy = tensors(layer, rng)
+    sparse_x, sparse_dy = (with_few_channels(t, live, rng) for t in (x, dy))
+    w[5, 5, w.shape[2] // 2, w.shape[3] // 2] = value
+    assert_as_direct("", sparse_x, w)
+    assert_as_direct("_backward_input", sparse_dy, w, x.shape)
+    x[0, x.shape[1] // 2, x.shape[2] // 2, 5] = value
+    assert_as_direct("_backward_filter", x, sparse_dy, w.shape)
+
+
+@each_layer
+@pytest.mark.parametrize("isa", USABLE)
+def test_packed_filters_leave_out_dead_channels_too(layer, isa, rng):
+    x, w, _ = tensors(layer, rng)
+    x, backend = with_few_channels(x, [1, 18, -1], rng), NativeBackend(isa=isa)
+    packed = backend.pack_filters(w)
+    found = backend.winograd_conv2d(x, packed, filters=len(w), padding="same")
+    assert_exact(found, backend.winograd_conv2d(x, w, padding="same"))
+    assert_exact(packed, backend.pack_filters(w))
+
+
 @each_layer
 @pytest.mark.parametrize("large", [slice(1), slice(6, None)])
 def test_channels_of_a_larger_scale_hide_no_outlier(layer, large, rng):

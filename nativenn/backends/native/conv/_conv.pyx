@@ -119,10 +119,10 @@ def backward_filter(
     cdef Geometry g = geometry_in(family, x, dy, window)
     cdef Operands at = operands(engine, x, out, dy, groups)
     cdef Tiling tiling = tiling_in(family, &at, &g, BACKWARD_FILTER)
-    if tiling.algorithm and _winograd_filter.try_backward_filter(engine, &at, &tiling):
-        return
-    if family != NCHW:
-        _nhwc_filter.backward_filter(engine, &at, &g)
+    if tiling.algorithm:
+        _winograd_filter.backward_filter(engine, &at, &tiling)
+    elif family != NCHW:
+        _nhwc_filter.backward_filter(engine, &at, &g, False)
     elif _depthwise.suits(&at, &g):
         _depthwise.backward_filter(engine, &at, &g)
     elif not _direct_filter.try_backward_filter(

@@ -2,12 +2,16 @@
 #
 # A few tiles at a time are copied with their padding, one block of channels after another, and
 # serve as the a of a panel. The blocks are the same for any count of threads.
+#
+# An input with few channels that are not zero comes here as a whole, so the others are left out.
 
-from libc.string cimport memcpy, memset
+from libc.math cimport isfinite
+from libc.stdint cimport uint32_t
+from libc.string cimport memcpy, memmove, memset
 
 from .._geometry cimport Operands
 from ..runtime._ranges cimport Range, ceil_div, elements_of
-from ..simd._kernels cimport Panel, Transform
+from ..simd._kernels cimport BLOCK_LANES, Kernels, Panel, Transform
 from ._filters cimport Filters, place_filters, place_transposed
 from ._panels cimport blank_panel, finish_part
 from ._tiling cimport ITEM, Outputs, Tiling, aim
@@ -16,6 +20,11 @@ cdef enum:
     DIRECT_TILES = 12  # in one panel
     DIRECT_OUTPUTS = 16 * DIRECT_TILES
     DIRECT_TERMS = 400  # the most channels times taps of a block
+
+cdef struct Live:  # the channels of a block that are not zero throughout, and their terms
+    Py_ssize_t count
+    Py_ssize_t channels[DIRECT_TERMS]
+    ptrdiff_t terms[DIRECT_TERMS]
 
 
 cdef inline Py_ssize_t block_channels(const Tiling* tiling) noexcept nogil:
@@ -40,17 +49,18 @@ cdef inline void sum_directly(
     cdef char* inputs = room + DIRECT_TERMS * width * ITEM
     cdef Range some, block, lanes
     cdef Panel p = blank_panel()
+    cdef Live live
     if not count:
         return
     list_terms(tiling, flipped, terms)
-    p.a, p.rows, p.terms, p.c.offsets = inputs, &sources[0], &terms[0], &targets[0]
+    p.a, p.rows, p.c.offsets = inputs, &sources[0], &targets[0]
     for i in range(ceil_div(count, DIRECT_TILES)):
         some = elements_of(Range(i, 1), DIRECT_TILES, count)
         p.count = list_outputs(tiling, tiles + some.start, some.size, sources, targets)
         for j in range(ceil_div(channels, step) if p.count else 0):
             block = elements_of(Range(j, 1), step, channels)
             copy_tiles(at, tiling, tiles + some.start, some.size, block, inputs)
-            p.depth = block.size * w.taps
+            find_live(&live, tiling, <uint32_t*>inputs, some.size, block.size, terms)
             for k in range(ceil_div(filters.size, width)):
                 lanes = elements_of(Range(k, 1), width, filters.size)
                 lanes.start += filters.start
@@ -58,12 +68,56 @@ cdef inline void sum_directly(
                     place_transposed(&p, w, lanes, block, NULL, room)
                 else:
                     place_filters(&p, w, lanes, block, room)
+                p.terms, p.depth = &terms[0], block.size * w.taps
+                if 2 * live.count <= block.size and has_finite_filters(&p, at.kernels):
+                    keep_live(&p, &live, w.taps, room)
                 offset = lanes.start * ITEM
                 p.c.data = at.y + offset
                 p.finish = finish_part(
                     &at.finish, p.c.data, offset, offset, j == 0, (j + 1) * step >= channels
                 )
                 at.kernels.panel(&p)
+
+
+cdef inline void find_live(
+    Live* live, const Tiling* tiling, const uint32_t* inputs, Py_ssize_t tiles, Py_ssize_t channels,
+    const ptrdiff_t* terms,
+) noexcept nogil:
+    """Search the bits of the copied tiles, in which only a zero's sign can be set."""
+    cdef Py_ssize_t step = block_channels(tiling), taps = tiling.g.taps, pixel, c
+    cdef uint32_t bits[DIRECT_TERMS]
+    memset(bits, 0, channels * ITEM)
+    for pixel in range(tiles * tiling.frequencies):
+        for c in range(channels):
+            bits[c] |= inputs[pixel * step + c]
+    live.count = 0
+    for c in range(channels):
+        if <uint32_t>(bits[c] << 1):
+            memcpy(live.terms + live.count * taps, terms + c * taps, taps * sizeof(ptrdiff_t))
+            live.channels[live.count] = c
+            live.count += 1
+
+
+cdef inline bint has_finite_filters(const Panel* p, const Kernels* kernels) noexcept nogil:
+    """Zero times an infinity is NaN, so only finite weights can be left out."""
+    cdef double total = 0
+    cdef Py_ssize_t i
+    for i in range(ceil_div(p.columns, BLOCK_LANES)):
+        total += kernels.sum(p.b + i * p.b_block * ITEM, p.depth * BLOCK_LANES)
+    return isfinite(total)
+
+
+cdef inline void keep_live(Panel* p, const Live* live, Py_ssize_t taps, char* room) noexcept nogil:
+    """Move the live channels' weights together, in `room`, where they may already lie."""
+    cdef Py_ssize_t channel = taps * BLOCK_LANES * ITEM, i, j
+    for i in range(ceil_div(p.columns, BLOCK_LANES)):
+        for j in range(live.count):
+            memmove(
+                room + (i * live.count + j) * channel,
+                p.b + i * p.b_block * ITEM + live.channels[j] * channel, channel,
+            )
+    p.terms, p.depth = &live.terms[0], live.count * taps
+    p.b, p.b_block = room, p.depth * BLOCK_LANES
 
 
 cdef inline Py_ssize_t columns_of(const Tiling* tiling, Py_ssize_t side) noexcept nogil:

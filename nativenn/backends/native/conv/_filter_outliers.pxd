@@ -29,6 +29,11 @@ cdef enum:
     BAND_ROWS = 8  # the fewest rows of tiles in a band
     BAND_TILES = 64  # a band of a narrow image has more rows, up to so many tiles
 
+cdef enum Verdict:
+    EVEN  # Winograd's method may run
+    UNEVEN  # the values are finite, but need the direct sum
+    EXTREME  # there is NaN or an infinity, or a transform may overflow
+
 cdef struct Findings:  # of some bands, at the start of their part of the scratch memory
     double errors, squared_errors  # the sums of each tile's largest x times its largest dy
     double sizes  # the sum of all absolute values
@@ -57,9 +62,7 @@ cdef struct Strength:  # of the pixels of one tile
     bint full  # whether that is every pixel
 
 
-cdef inline bint spoils_filter_gradient(
-    const Operands* at, const Tiling* tiling, int threads
-) except -1:
+cdef inline Verdict survey_values(const Operands* at, const Tiling* tiling, int threads) except *:
     cdef const Geometry* g = &tiling.g
     cdef Py_ssize_t total = round_up(sizeof(Findings), CACHE_LINE), pixels, i
     cdef Survey survey
@@ -84,7 +87,12 @@ cdef inline bint spoils_filter_gradient(
     cdef Scratch scratch = scratch_for(threads, total)
     survey.scratch, survey.stride = scratch.part(0), scratch.stride
     parallel_for(survey_parts, &survey, threads, threads)
-    return errs_too_much(&survey) or has_outlier(&survey, 0) or has_outlier(&survey, 1)
+    cdef Findings found = all_findings(&survey)
+    if not (found.sizes < 1e30 and found.errors < 1e30):
+        return EXTREME
+    if errs_too_much(&found, g.taps) or has_outlier(&survey, 0) or has_outlier(&survey, 1):
+        return UNEVEN
+    return EVEN
 
 
 cdef inline Findings* findings_of(const Survey* survey, Py_ssize_t part) noexcept nogil:
@@ -100,27 +108,31 @@ cdef inline Tallies tallies_of(Findings* found, const Images* images) noexcept n
     return Tallies(start, start + tally_bytes(images), start + 2 * tally_bytes(images))
 
 
-cdef inline bint errs_too_much(const Survey* survey) noexcept nogil:
-    cdef Py_ssize_t taps = survey.tiling.g.taps, part, tap
-    cdef double errors = 0, squared_errors = 0, sizes = 0, least = INFINITY, total
+cdef inline Findings all_findings(const Survey* survey) noexcept nogil:
+    cdef Findings total = findings_of(survey, 0)[0]
     cdef const Findings* found
-    for part in range(survey.parts):
+    cdef Py_ssize_t part, tap
+    for part in range(1, survey.parts):
         found = findings_of(survey, part)
-        errors += found.errors
-        squared_errors += found.squared_errors
-        sizes += found.sizes
-    if not (sizes < 1e30 and errors < 1e30):  # There is a NaN, or a transform may overflow.
-        return True
+        total.errors += found.errors
+        total.squared_errors += found.squared_errors
+        total.sizes += found.sizes
+        total.common_sum += found.common_sum
+        for tap in range(MAX_TAPS):
+            total.tap_sums[tap] += found.tap_sums[tap]
+    return total
+
+
+cdef inline bint errs_too_much(const Findings* found, Py_ssize_t taps) noexcept nogil:
+    cdef double least = INFINITY
+    cdef Py_ssize_t tap
     for tap in range(taps):
-        total = 0
-        for part in range(survey.parts):
-            found = findings_of(survey, part)
-            total += found.tap_sums[tap] + found.common_sum
-        least = min(least, total)
+        least = min(least, found.tap_sums[tap] + found.common_sum)
     # An outlier costs up to 27 rounding units, and 110 with 5x5 filters, of the 1,678 allowed. The
     # rest is for channels that are weaker than their pixel. The tiles' errors add up as at random,
     # unless the tiles repeat.
-    return sqrt(squared_errors) > (0.5 if taps == MAX_TAPS else 2) * least or errors > 16 * least
+    cdef double limit = 0.5 if taps == MAX_TAPS else 2
+    return sqrt(found.squared_errors) > limit * least or found.errors > 16 * least
 
 
 cdef inline bint has_outlier(const Survey* survey, int tensor) noexcept nogil:

@@ -1,4 +1,6 @@
 from .._geometry cimport Geometry, Operands
 from ..runtime._engine cimport Engine
 
-cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) except -1
+cdef int backward_filter(
+    Engine engine, const Operands* at, const Geometry* g, bint skips_zeros
+) except -1

@@ -1,6 +1,6 @@
 """The direct filter gradient with channels last: _nhwc.pyx, with pixels and terms swapped."""
 
-from libc.string cimport memset
+from libc.string cimport memmove, memset
 
 from .._geometry cimport Patch, patch_at
 from ..runtime._engine cimport PRODUCT_GRAIN
@@ -24,16 +24,20 @@ cdef struct Job:
     Shares shares
     Operands at
     Sweep sweep
-    bint depthwise
+    bint depthwise, skips_zeros
     Py_ssize_t panel_sums  # the bytes of one panel's sums
-    Py_ssize_t tile, sources, targets, rows, panel, sums  # where each lies in scratch memory
+    Py_ssize_t tile, sources, kept, targets, rows, panel, sums  # where each lies in scratch memory
 
 
-cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) except -1:
+cdef int backward_filter(
+    Engine engine, const Operands* at, const Geometry* g, bint skips_zeros
+) except -1:
+    """`skips_zeros` leaves out pixels where dy is 0. It is for float32, and an x that is finite."""
     cdef Py_ssize_t size = at.kernels.itemsize, total = 0
     cdef Job job
     cdef Shares* s = &job.shares
     job.at, job.sweep = at[0], sweep_of(at.kernels, g, False)
+    job.skips_zeros = skips_zeros
     job.depthwise = at.groups == g.channels == g.out_channels > 1
     s.kernels, s.dw, s.taps, s.groups = at.kernels, at.w, g.taps, 1 if job.depthwise else at.groups
     s.channels, s.filters = g.channels // at.groups, g.out_channels // s.groups
@@ -66,6 +70,7 @@ cdef int backward_filter(Engine engine, const Operands* at, const Geometry* g) e
     job.panel_sums = channels * g.taps * s.width * size
     job.tile = reserve(&total, job.sweep.size * size)
     job.sources = reserve(&total, pixels * sizeof(ptrdiff_t))
+    job.kept = reserve(&total, pixels * sizeof(ptrdiff_t))
     job.targets = reserve(&total, pixels * sizeof(ptrdiff_t))
     job.rows = reserve(&total, channels * g.taps * sizeof(ptrdiff_t))
     job.panel = reserve(&total, (pixels + 1) * s.width * size)
@@ -102,25 +107,27 @@ cdef void run_tasks(const void* context, Range tasks, char* scratch) noexcept no
 
 cdef void sum_share(const Job* job, const Share* own, char* scratch) noexcept nogil:
     cdef const Shares* s = &job.shares
+    cdef ptrdiff_t* sources = <ptrdiff_t*>(scratch + job.sources)
     cdef ptrdiff_t* targets = <ptrdiff_t*>(scratch + job.targets)
     cdef Range inputs = Range(own.group * s.channels + own.channels.start, own.channels.size), lanes
-    cdef Py_ssize_t index, i
+    cdef Py_ssize_t pixels, index, i
     cdef Patch patch
     cdef Panel p = blank_panel()
-    p.rows, p.terms = <ptrdiff_t*>(scratch + job.rows), <ptrdiff_t*>(scratch + job.sources)
+    p.rows = <ptrdiff_t*>(scratch + job.rows)
     p.b, p.b_step, p.count = scratch + job.panel, BLOCK_LANES, own.channels.size * s.taps
     for index in range(own.units.size):
         patch = patch_at(&job.sweep.grid, &job.sweep.cuts, own.units.start + index)
-        p.depth = list_cells(
-            &job.sweep, &patch, 0, <ptrdiff_t*>p.terms, targets, s.groups * s.filters
-        )
+        pixels = list_cells(&job.sweep, &patch, 0, sources, targets, s.groups * s.filters)
         for i in range(ceil_div(own.filters.size, s.width)):
             lanes = elements_of(Range(i, 1), s.width, own.filters.size)
             lanes.start += own.filters.start
             if job.depthwise or i == 0:
                 inputs = lanes if job.depthwise else inputs
                 p.a = tile_of(&job.sweep, &patch, job.at.x, inputs, scratch + job.tile)
+            p.terms, p.depth = sources, pixels
             place_outputs(job, &p, &patch, targets, own.group * s.filters + lanes.start, lanes.size)
+            if job.skips_zeros:
+                drop_zero_rows(&p, <ptrdiff_t*>(scratch + job.kept))
             p.c = Matrix(scratch + job.sums + i * job.panel_sums, s.width, NULL)
             p.finish = adding(p.c.data if index % SUMMED_BLOCKS else NULL)
             (s.kernels.lanewise if job.depthwise else s.kernels.panel)(&p)
@@ -148,3 +155,28 @@ cdef void place_outputs(
             copy.columns = min(lanes - i * BLOCK_LANES, BLOCK_LANES)
             kernels.gather(&copy)
         start += copy.rows
+
+
+cdef void drop_zero_rows(Panel* p, ptrdiff_t* kept) noexcept nogil:
+    """Close up the rows of b that are not all zero, and list their terms in `kept`."""
+    cdef float* b = <float*>p.b
+    cdef Py_ssize_t count = 0, row, i
+    for row in range(p.depth):
+        if is_zero(b + row * BLOCK_LANES, p.columns, p.b_block):
+            continue
+        for i in range(ceil_div(p.columns, BLOCK_LANES)):
+            memmove(
+                b + i * p.b_block + count * BLOCK_LANES, b + i * p.b_block + row * BLOCK_LANES,
+                BLOCK_LANES * sizeof(float),
+            )
+        kept[count] = p.terms[row]
+        count += 1
+    p.terms, p.depth = kept, count
+
+
+cdef inline bint is_zero(const float* row, size_t columns, Py_ssize_t block) noexcept nogil:
+    cdef size_t i
+    for i in range(columns):
+        if row[i // BLOCK_LANES * block + i % BLOCK_LANES]:
+            return False
+    return True

@@ -2,4 +2,4 @@ from .._geometry cimport Operands
 from ..runtime._engine cimport Engine
 from ._tiling cimport Tiling
 
-cdef bint try_backward_filter(Engine engine, const Operands* at, const Tiling* tiling) except -1
+cdef int backward_filter(Engine engine, const Operands* at, const Tiling* tiling) except -1

@@ -16,7 +16,8 @@ from ..runtime._ranges cimport Range, ceil_div, elements_of, reserve, round_up, 
 from ..runtime._scratch cimport Scratch
 from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport BLOCK_LANES, Matrix, Panel, Transform
-from ._filter_outliers cimport spoils_filter_gradient
+from . cimport _nhwc_filter
+from ._filter_outliers cimport EVEN, UNEVEN, Verdict, survey_values
 from ._filter_sums cimport (
     Share, Shares, balance, deliver, gradient_bytes, most_channels, run_shares, scratch_for_shares,
     share_at,
@@ -51,8 +52,7 @@ cdef struct Job:
     ptrdiff_t terms[MAX_TILES]
 
 
-cdef bint try_backward_filter(Engine engine, const Operands* at, const Tiling* tiling) except -1:
-    """Return false, with nothing written, if these values need the direct sum."""
+cdef int backward_filter(Engine engine, const Operands* at, const Tiling* tiling) except -1:
     cdef const Geometry* g = &tiling.g
     cdef Py_ssize_t spectrum = tiling.frequencies * ITEM, total = 0, shared = 0, i
     cdef Job job
@@ -63,8 +63,9 @@ cdef bint try_backward_filter(Engine engine, const Operands* at, const Tiling* t
     s.width = min(panel_width(at.kernels), round_up(s.filters, BLOCK_LANES))
     cdef double work = <double>tiling.count * tiling.frequencies * s.channels * s.filters
     cdef int threads = engine.threads_for(work, PRODUCT_GRAIN)
-    if spoils_filter_gradient(at, tiling, threads):
-        return False
+    cdef Verdict verdict = survey_values(at, tiling, threads)
+    if verdict != EVEN:
+        return _nhwc_filter.backward_filter(engine, at, g, verdict == UNEVEN)
 
     choose_batches(&job, threads, engine.cache)
     choose_parts(&job, threads, engine.cache)
@@ -91,8 +92,7 @@ cdef bint try_backward_filter(Engine engine, const Operands* at, const Tiling* t
     if job.shares_spectra:
         job.spectra = scratch.part(threads)
         parallel_for(transform_shared, &job, s.units * job.tiles, threads)
-    run_shares(run_tasks, s, threads, scratch, work)
-    return True
+    return run_shares(run_tasks, s, threads, scratch, work)
 
 
 cdef void choose_batches(Job* job, int threads, Py_ssize_t cache) noexcept:
