@@ -97,7 +97,6 @@ cdef Geometry as_column(Geometry g) noexcept:
 
 cdef void choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
     cdef Py_ssize_t size = job.at.kernels.itemsize, taps = job.w.taps, pixels, unit
-    cdef Py_ssize_t cells = job.sweep.grid.batch * job.sweep.grid.out_volume
     cdef Py_ssize_t narrowest = panel_width(job.at.kernels)
     if job.depthwise:
         job.channel_step = 1
@@ -117,13 +116,23 @@ cdef void choose_blocks(Job* job, int threads, Py_ssize_t cache) noexcept:
         # Filters that are copied for each patch need larger ones.
         pixels = PIXELS if job.at.packed else 3 * PIXELS // min(job.phases, 3)
         pixels = max(min(pixels, cache // 4 // (unit * size * min(job.sweep.w.step, 4))), 16)
-    # Threads share the pixels, unless there are more filters to read than inputs.
-    cdef bint by_pixels = job.depthwise or cells > max(threads * 48, job.lanes * taps // 2)
-    cdef int pixel_parts = threads if by_pixels else 1
+    cdef int pixel_parts = threads if divides_pixels(job, threads, cache) else 1
     if threads > 2 and not job.depthwise:
         pixel_parts = quickest_cut(job, pixels, threads, cache)
     cut_tasks(job, pixels, pixel_parts, threads, cache)
     lay_out(&job.sweep, unit, not job.depthwise or job.lanes % job.at.kernels.lanes == 0)
+
+
+cdef bint divides_pixels(const Job* job, int threads, Py_ssize_t cache) noexcept:
+    """Threads divide the pixels, unless there are more filters to read than inputs.
+
+    With a packed matrix of moderate size, it pays sooner to leave each row on the core that has it.
+    """
+    cdef Py_ssize_t cells = job.sweep.grid.batch * job.sweep.grid.out_volume
+    cdef Py_ssize_t weight_bytes = job.lanes * job.channels * job.at.kernels.itemsize
+    if job.at.packed and job.w.taps == 1 and weight_bytes <= 8 * cache and cells >= 20 * threads:
+        return True
+    return job.depthwise or cells > max(threads * 48, job.lanes * job.w.taps // 2)
 
 
 cdef void cut_tasks(
