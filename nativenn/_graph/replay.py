@@ -91,8 +91,10 @@ class Binder:
     def calls(self, step: Step) -> list[BoundCall]:
         """Bind a step. One that touches a borrowed tensor is bound when it runs."""
         finders = self.placement.finders
-        ports = [port for port in step.ports if port[0] not in finders] if step.ports else ()
-        return [partial(self._run_on_borrowed, step, ports)] if ports else self._bind(step)
+        if finders.keys() >= step.groups:
+            return self._bind(step)
+        ports = [port for port in step.ports if port[0] not in finders]
+        return [partial(self._run_on_borrowed, step, ports)]
 
     def _at(self, port: Port) -> BackendTensor:
         finder = self.placement.finders.get(port[0])
@@ -109,8 +111,8 @@ class Binder:
         if node.op is OUTPUT:
             source = self.tensor_of(node.inputs[0])
             return [copier(self._backend, self._at(node.options["port"]), source)]
-        if step.symbols:
-            node = replace(node, options=evaluated(node.options, self.values))
+        if step.options is not None:
+            node = replace(node, options=step.options(self.values))
         return lower(self._backend, node, self.tensor_of)
 
     def _bind_templates(
@@ -129,7 +131,7 @@ class Binder:
                 elif type(operand) is itemgetter:
                     value = tuple(operand(slots))
                 else:
-                    value = evaluated(operand, self.values)
+                    value = operand(self.values)
                 if slots[i] is None:
                     temporary.append(i)
                     slots[i] = value

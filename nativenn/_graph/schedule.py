@@ -15,7 +15,7 @@ from nativenn._graph.memory import Memory, PlannedBuffer
 from nativenn._graph.node import CONSTANT, INPUT, OUTPUT, Node, Operation
 from nativenn._graph.tensor import PYTHON, Tensor
 from nativenn._graph.trace import Port
-from nativenn._lengths import symbols_in
+from nativenn._lengths import evaluator, lengths_in, symbols_in
 from nativenn.traits import Unsupported
 
 
@@ -48,7 +48,7 @@ class _Views:
 
     def __init__(self, varies: bool) -> None:
         self.all: list[View] = []
-        self.operands: list[object] = []
+        self.operands: list[Any] = []
         self.slots: list[Any] = []
         self._varies = varies
         self._known: dict[Hashable, View] = {}
@@ -73,7 +73,7 @@ class _Views:
             arg = _picker([self.slot_of(view, needed) for view in arg])
         if type(arg) is itemgetter or symbols_in(arg):
             needed[len(self.slots)] = None
-            return self._add(arg, None)
+            return self._add(arg if type(arg) is itemgetter else evaluator(arg), None)
         if id(arg) not in self._plain:
             self._plain[id(arg)] = self._add(None, arg)
         return self._plain[id(arg)]
@@ -101,8 +101,12 @@ class Step:
     node: Node
     ports: list[Port]
     """The ports of the caller's tensors that it touches."""
+    groups: frozenset[str]
+    """The groups of those ports."""
     symbols: int = 0
     """A bit for each free axis that it depends on."""
+    options: Callable[[Sequence[Any]], dict[str, Any]] | None = None
+    """Gives the node's options at some lengths, if they have any and there are no templates."""
     templates: list[CallTemplate] | None = None
     """Set if it varies and only calls hooks. Any other step is lowered whenever it is bound."""
     slots: tuple[int, ...] = ()
@@ -138,10 +142,12 @@ class Schedule:
         if varies:
             for step in self.steps:
                 self._prepare_for_lengths(backend, step, views)
+                if step.templates is None and lengths_in(step.node.options):
+                    step.options = evaluator(step.node.options)
         self.slots, self.operands = views.slots, views.operands
         """A binding starts from ``slots``, and fills in those that have an operand.
 
-        That is a view, a setting with lengths, or what picks a tuple of tensors from other slots.
+        That is a view, a setting's `evaluator`, or what picks a tuple of tensors from other slots.
         """
         self.varying_views = [view for view in views.all if view.symbols]
         for view in views.all:
@@ -162,7 +168,7 @@ class Schedule:
             if port in ports:
                 return
             ports.append(port)
-        self.steps.append(Step(node, ports))
+        self.steps.append(Step(node, ports, frozenset(group for group, _ in ports)))
 
     def _prepare_for_lengths(self, backend: Backend, step: Step, views: _Views) -> None:
         node = step.node

@@ -55,6 +55,23 @@ def evaluated_shape(shape: tuple[Any, ...], values: Sequence[Any]) -> tuple[int,
     return tuple([values[n._index] if type(n) is WholeLength else n for n in shape])
 
 
+def evaluator(value: object) -> Callable[[Sequence[Any]], Any]:
+    """Return `evaluated` for this one value, as a function that visits only its lengths."""
+    if isinstance(value, Length):
+        index = value._index
+        return lambda values: values[index]
+    parts = list(_parts(value))
+    varying = [(i, evaluator(part)) for i, part in enumerate(parts) if lengths_in(part)]
+
+    def evaluate(values: Sequence[Any]) -> Any:
+        numbers = parts.copy()
+        for i, evaluate_part in varying:
+            numbers[i] = evaluate_part(values)
+        return _rebuilt(value, numbers)
+
+    return evaluate
+
+
 def fixed(value: _Nested) -> _Nested:
     """Return ``value`` with each length fixed at its present value."""
     return _replaced(value, lambda length: length.scope.fix(length))  # type: ignore[no-any-return]
