@@ -150,4 +150,20 @@ def test_running_onnx_files_needs_no_layers_training_or_export():
     code = "import sys; from nativenn import nn, onnx; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     lazy = {"nativenn.nn._layers.norm", "nativenn.nn._training", "nativenn.onnx._export"}
+    lazy |= {"nativenn.nn._layers.attention", "nativenn.nn._model.quantize"}
     assert not lazy & set(loaded)
+
+
+def test_answering_from_a_checkpoint_loads_nothing_for_random_numbers():
+    """NumPy 1 imports ``numpy.random`` by itself."""
+    code = """
+import sys, numpy
+before = set(sys.modules)
+from nativenn import onnx
+onnx.InferenceSession(sys.argv[1]).run(None, {"in/put.1": [[[1, 2, 3], [4, 5, 6]]]})
+print(*sys.modules.keys() - before)
+"""
+    checkpoint = Path(__file__).parent / "onnx" / "converted.safetensors"
+    loaded = subprocess.check_output([sys.executable, "-c", code, checkpoint], text=True).split()
+    assert "nativenn.backends.native" in loaded
+    assert not {"numpy.random", "hashlib"} & set(loaded)

@@ -9,9 +9,7 @@ from nativenn.nn._layers.custom import Layer
 from nativenn.nn._layers.module import Buffer, Module, Parameter
 from nativenn.nn._model.inputs import Input
 from nativenn.nn._model.load import load
-from nativenn.nn._model.lora import lora, merge_lora
 from nativenn.nn._model.model import Model
-from nativenn.nn._model.quantize import quantize
 
 if TYPE_CHECKING:
     from nativenn.nn._layers.activation import (
@@ -63,6 +61,8 @@ if TYPE_CHECKING:
         ZeroPadding2d,
     )
     from nativenn.nn._layers.transformer import TransformerDecoderLayer, TransformerEncoderLayer
+    from nativenn.nn._model.lora import lora, merge_lora
+    from nativenn.nn._model.quantize import quantize
     from nativenn.nn._training.losses import (
         BCEWithLogitsLoss,
         CrossEntropyLoss,
@@ -156,6 +156,9 @@ _LAZY_NAMES = {
     **{name: "_training.losses" for name in __all__ if name.lower().endswith("loss")},
     "NonFiniteLoss": "_training.step",
     "Trainer": "_training.trainer",
+    "lora": "_model.lora",
+    "merge_lora": "_model.lora",
+    "quantize": "_model.quantize",
 }
 if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_names(__name__, _LAZY_NAMES)

@@ -85,6 +85,8 @@ class OnnxNode(NamedTuple):
 
     def branches(self) -> dict[str, "Branch"]:
         """Return the graphs among its attributes."""
+        if not self.attributes:  # Most nodes have none, and loading asks each several times.
+            return {}
         return {key: value for key, value in self.attributes.items() if type(value) is Branch}
 
     def renamed(self, name_for: Callable[[str], str]) -> "OnnxNode":
@@ -107,7 +109,7 @@ class OnnxNode(NamedTuple):
 
     def operands(self) -> list[str]:
         """Name the values that its results are made of: its inputs, and its branches' outputs."""
-        if not self.attributes:  # Most nodes have none, and loading asks each several times.
+        if not self.attributes:
             return [name for name in self.inputs if name]
         inner = (name for branch in self.branches().values() for name in branch.outputs)
         return [name for name in (*self.inputs, *inner) if name]

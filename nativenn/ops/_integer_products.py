@@ -1,6 +1,5 @@
 """Tracing exact products with a constant weight of bytes, which is packed once for all traces."""
 
-import hashlib
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
@@ -46,6 +45,8 @@ def kept(make: Callable[..., _Made], constant: Array, *settings: object) -> _Mad
 def _fingerprint(setting: object) -> Hashable:
     if not isinstance(setting, np.ndarray):
         return setting
+    import hashlib  # It loads OpenSSL, which a float model is spared.
+
     return setting.shape, setting.dtype, hashlib.sha1(setting.tobytes()).digest()
 
 

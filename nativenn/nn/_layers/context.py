@@ -2,12 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from nativenn._arguments import INT64, Shape, real_array, shape_of, storage_type
+
+GeneratorSource = Callable[[], "np.random.Generator"]
+"""Gives a generator on first need, since ``numpy.random`` is slow to import."""
+
+
+def seeded(seed: int) -> GeneratorSource:
+    """Return the source of one generator."""
+    return cache(lambda: np.random.default_rng(seed))
 
 
 @dataclass(frozen=True)
@@ -27,17 +36,22 @@ class Declared:
 
 
 class InitContext:
-    """What `Layer.init` gets: ``backend``, ``dtype``, a NumPy generator ``rng``, and two methods.
+    """What `Layer.init` gets: ``backend``, ``dtype``, and these members.
 
     Assigning an array to ``params[name]`` or ``state[name]`` declares it too.
     """
 
-    def __init__(self, backend: Any, dtype: np.dtype[Any], rng: np.random.Generator) -> None:
+    def __init__(self, backend: Any, dtype: np.dtype[Any], rng: GeneratorSource) -> None:
         self.backend = backend
         self.dtype = dtype
-        self.rng = rng
+        self._rng = rng
         self.params: dict[str, Any] = {}
         self.state: dict[str, Any] = {}
+
+    @property
+    def rng(self) -> "np.random.Generator":
+        """The NumPy generator of initial values."""
+        return self._rng()
 
     def add_param(self, name: str, shape: int | Shape, fill: Any = 0.0) -> None:
         """Declare a trained tensor. ``fill`` is a number, an array or a function of the shape."""
@@ -101,7 +115,7 @@ class Context:
         params: Mapping[str, Any],
         grads: Mapping[str, Any],
         state: Mapping[str, Any],
-        rng: Callable[[], np.random.Generator],
+        rng: GeneratorSource,
     ) -> None:
         self.backend = backend
         self.dtype = dtype
@@ -114,7 +128,7 @@ class Context:
         self._rng = rng
 
     @property
-    def rng(self) -> np.random.Generator:
+    def rng(self) -> "np.random.Generator":
         """A generator for this layer and this training pass. A resumed run draws the same."""
         return self._rng()
 

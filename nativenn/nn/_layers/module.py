@@ -18,7 +18,7 @@ from nativenn._graph.trace import current, tracing
 from nativenn._graph.trees import flatten
 from nativenn._graph.watching import watch
 from nativenn.nn._layers.base import BUILT_IN, Part, check_depth, is_library_class
-from nativenn.nn._layers.context import Declared
+from nativenn.nn._layers.context import Declared, seeded
 from nativenn.nn._layers.mutation import state_error
 from nativenn.nn._layers.scope import Scope, Tracer
 from nativenn.nn._layers.tree import layer_tree
@@ -158,7 +158,7 @@ def traced_output_shape(module: Module, batch: Spec) -> Shape:
     """Return the shape of one sample of what a module makes of such a batch."""
     root = layer_tree(module)
     with tracing(FLOAT32, get_backend("numpy")) as trace:
-        tracer = Tracer(rng=np.random.default_rng(0))
+        tracer = Tracer(rng=seeded(0))
         Scope(tracer, root)(trace.input(("x", 0), batch))
     shape: Shape = root.output_shape
     return shape

@@ -25,7 +25,7 @@ import numpy as np
 from nativenn.nn._layers.base import Part, is_library_class
 
 _IMMUTABLE = {type(None), bool, int, float, complex, str, bytes}
-_FINGERPRINTED = bytearray, itertools.count, Random, np.random.Generator, np.random.RandomState
+_FINGERPRINTED = bytearray, itertools.count, Random
 _MAX_DEPTH = 6
 _LARGE_ARRAY = 2**18  # bytes
 _ASSIGNMENT = re.compile(r"\bself\.(?P<attribute>[\w.]+)(\[.*?\]\s*[-+*/]?|\s*[-+*/])=(?!=)")
@@ -114,7 +114,7 @@ class MutationGuard:
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and (self._thorough or value.nbytes < _LARGE_ARRAY):
                 self._buffers.append((owner, path, value, _fingerprint(value)))
-        elif type(value) in _FINGERPRINTED:
+        elif type(value) in _FINGERPRINTED or type(value).__module__.startswith("numpy.random."):
             self._buffers.append((owner, path, value, _fingerprint(value)))
         elif _is_record(value):
             self._add_attributes(owner, f"{path}.", value, depth + 1)

@@ -14,7 +14,7 @@ from nativenn._graph.tensor import PYTHON, Spec, Tensor
 from nativenn._graph.trace import current
 from nativenn._graph.trees import mapped
 from nativenn.nn._layers.base import Part
-from nativenn.nn._layers.context import Declared, InitContext
+from nativenn.nn._layers.context import Declared, GeneratorSource, InitContext, seeded
 from nativenn.nn._layers.mutation import MutationGuard, failed_assignment, state_error
 from nativenn.nn._layers.opaque import copy_on_entry
 from nativenn.nn._layers.tree import LayerInfo, layer_tree
@@ -44,7 +44,7 @@ class Tracer:
         training: bool = False,
         backward: bool = False,
         frozen: Collection[str] = (),
-        rng: np.random.Generator | None = None,
+        rng: GeneratorSource | None = None,
         runtime: Tensor | None = None,
     ) -> None:
         self.training, self.backward, self.frozen = training, backward, frozen
@@ -66,8 +66,8 @@ class Tracer:
         self._updated: dict[str, Tensor] = {}
 
     @cached_property
-    def _spare_rng(self) -> np.random.Generator:
-        return np.random.default_rng(0)
+    def _spare_rng(self) -> GeneratorSource:
+        return seeded(0)
 
     def init_context(self, first: bool) -> InitContext:
         """Return a context for declaring tensors. Only a ``first`` declaration keeps its values."""

@@ -31,7 +31,6 @@ from nativenn.nn._model.network import ModelWorkspace, Network, Shapes
 from nativenn.nn._model.prediction import predict, prediction_replay
 from nativenn.nn._model.profile import Profile, profile
 from nativenn.nn._model.store import Store
-from nativenn.nn._model.summary import summary
 from nativenn.ops._quantized import Encoding
 
 
@@ -129,6 +128,8 @@ class Model:
         return dict(layers) if isinstance(layers, dict) else layers
 
     def __repr__(self) -> str:
+        from nativenn.nn._model.summary import summary  # It would load the layers.
+
         return summary(self._root, self._store, self.input_shape)
 
     def __call__(self, x: Any) -> Any:

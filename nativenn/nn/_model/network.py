@@ -28,7 +28,7 @@ from nativenn._graph.workspace import Workspace
 from nativenn.nn._layers.adapter import Adapter, factor_names
 from nativenn.nn._layers.base import Part, is_library_class
 from nativenn.nn._layers.builtin import BuiltInLayer
-from nativenn.nn._layers.context import Declared
+from nativenn.nn._layers.context import Declared, GeneratorSource, seeded
 from nativenn.nn._layers.custom import Layer
 from nativenn.nn._layers.module import SEALED, Module
 from nativenn.nn._layers.scope import Scope, Tracer
@@ -179,7 +179,7 @@ class Network:
     def _declare_tensors(self) -> None:
         """Let each layer declare its tensors, by a trial trace unless the inputs are declared."""
         store, inputs, root = self.store, self.inputs, self.root
-        rng = np.random.default_rng(store.seed)
+        rng = seeded(store.seed)
         if inputs.declared:
             assert isinstance(root.layer, Module)
             with tracing(store.dtype, store.backend):
@@ -192,7 +192,7 @@ class Network:
         self.measure_growth(shapes, rng=rng)
 
     def measure_growth(
-        self, shapes: Shapes, training: bool = False, rng: np.random.Generator | None = None
+        self, shapes: Shapes, training: bool = False, rng: GeneratorSource | None = None
     ) -> float:
         """Trace a trial batch, and set and return `growth`."""
         with self.tracing(shapes, training=training, rng=rng) as traced:
@@ -213,7 +213,7 @@ class Network:
         *,
         training: bool = False,
         backward: bool = False,
-        rng: np.random.Generator | None = None,
+        rng: GeneratorSource | None = None,
     ) -> Iterator[ForwardTrace]:
         """Trace the layers for a batch of these shapes, and leave the trace open for more.
 

@@ -1,6 +1,5 @@
 """What a running graph takes from its model besides tensors: random seeds, and layers' contexts."""
 
-import hashlib
 import struct
 from typing import Any
 
@@ -25,6 +24,8 @@ class Runtime:
         """Which batch of one `predict` call is running, so that each draws other numbers."""
 
     def _hash(self, key: DrawKey) -> bytes:
+        import hashlib  # It loads OpenSSL, which a model that draws nothing is spared.
+
         store = self._store
         place = store.seed, store.rank, store.passes, self.batch, *key
         return hashlib.sha256(struct.pack(f"<{len(place)}Q", *place)).digest()
@@ -39,7 +40,7 @@ class Runtime:
         position = {"state": state, "inc": increment | 1}
         return {"bit_generator": "PCG64", "state": position, "has_uint32": 0, "uinteger": 0}
 
-    def generator(self, key: DrawKey) -> np.random.Generator:
+    def generator(self, key: DrawKey) -> "np.random.Generator":
         """Return a new generator for a draw of this pass."""
         return np.random.default_rng(self.seed(key))
 
@@ -61,7 +62,7 @@ class Runtime:
                     grads[name] = store.backend.empty(param.shape, param.dtype)
         generators: dict[int, np.random.Generator] = {}
 
-        def rng() -> np.random.Generator:
+        def rng() -> "np.random.Generator":
             if store.attempts not in generators:
                 generators.clear()
                 generators[store.attempts] = self.generator(key)
