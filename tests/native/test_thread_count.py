@@ -70,6 +70,7 @@ TOPOLOGIES = {
         *hyperthreaded(4900, 4900, 4900, 4900, 5000, 5000, 4900, 4900),
         *((str(i), 1024, 3800) for i in range(16, 20)),
     ],
+    "Ryzen 7 7840U": [(f"{i},{i + 8}", None, None) for i in range(8)],
     "favoured cores": hyperthreaded(5100, 5100, 5300, 5300),
     # Its slow cores' clock is within a tenth of the fast ones'.
     "big and little Arm cores": [
@@ -83,7 +84,9 @@ TOPOLOGIES = {
 
 def write_topology(root, cores):
     for cpus, capacity, megahertz in cores:
-        files = {"topology/thread_siblings_list": cpus, "cpu_capacity": capacity}
+        files = {"topology/thread_siblings_list": cpus}
+        if capacity:
+            files["cpu_capacity"] = capacity
         if megahertz:
             files["cpufreq/cpuinfo_max_freq"] = 1000 * megahertz
         for cpu, name in itertools.product(re.findall(r"\d+", cpus), files):
@@ -101,6 +104,7 @@ def write_topology(root, cores):
         ("two Xeons", [64, 0, 65], "2 physical, 3 logical"),
         ("Core i7-12700K", range(20), "12 physical (8 fast and 4 slow), 20 logical"),
         ("Core i7-12700K", range(16, 20), "4 physical, 4 logical"),
+        ("Ryzen 7 7840U", range(16), "8 physical, 16 logical"),
         ("favoured cores", range(8), "4 physical, 8 logical"),
         ("big and little Arm cores", range(8), "8 physical (4 fast and 4 slow), 8 logical"),
         ("a virtual machine", range(2), "2 physical, 2 logical"),

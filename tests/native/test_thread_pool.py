@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from nativenn import traits
 from nativenn.backends.native import NativeBackend
 from nativenn.backends.native.runtime._engine import THREADED
+from nativenn.backends.native.runtime._thread_pool import time_loops
 from tests.native.scripts import inexact_work, verify
 
 pytestmark = pytest.mark.skipif(not THREADED, reason="no threads")
@@ -22,6 +24,25 @@ def test_any_number_of_threads_is_right_and_gives_the_same_bits_each_time(thread
     backend = NativeBackend(threads=threads)
     verify(backend)
     assert len({inexact_work(backend) for _ in range(4)}) == 1
+
+
+@pytest.mark.parametrize("threads", [19, 23, 38, 64])
+def test_one_quantized_row_is_shared_out_whatever_the_factors_of_the_count(threads, rng):
+    """Its 576 filters make 18 strips, which a prime count of threads above that does not divide."""
+    w, scales = traits.pack_weight(
+        *traits.quantize_weight(rng.random((576, 6144), "f4"), "int8"), "int8"
+    )
+    x, loops = rng.random((1, 6144), "f4"), []
+    expected = NativeBackend(threads=1).quantized_linear(x, w, scales, format="int8", filters=576)
+    time_loops(loops)
+    try:
+        found = NativeBackend(threads=threads).quantized_linear(
+            x, w, scales, format="int8", filters=576
+        )
+    finally:
+        time_loops(None)
+    assert_array_equal(found, expected)
+    assert [count >= 16 for count, _ in loops] == [True]
 
 
 def test_callers_that_compete_for_the_pool_get_the_bits_that_they_would_alone():

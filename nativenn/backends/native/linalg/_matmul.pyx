@@ -83,7 +83,7 @@ def gemm(
     cdef bint plain = stack == 1 and not p.trans_b and bias is None and not relu
     cdef int parts = term_parts(&p, threads) if plain else 1
     if parts > 1:
-        multiply_by_terms(&p, threads, parts)
+        multiply_by_terms(&p, threads - threads % parts, parts)
     else:
         multiply_stack(&p, threads, stack)
 
@@ -127,7 +127,7 @@ cdef int term_parts(const Product* p, int threads) noexcept:
     else:
         return 1
     for parts in range(min(threads, p.k // fewest), 1, -1):
-        if threads % parts == 0:
+        if 10 * (threads % parts) < threads:  # So few may stay idle, as with a prime count.
             return parts
     return 1
 

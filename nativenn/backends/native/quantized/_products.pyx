@@ -190,6 +190,8 @@ cdef void cut(Job* job, int threads, Py_ssize_t cache) noexcept:
             down *= factor
         else:
             across *= factor
+    if down > tiles:  # A large factor fitted neither way, and the columns take what they can.
+        across = min(across * down // tiles, strips)
     job.row_parts, job.column_parts = min(round_up(needed, down), tiles), across
     # Among few tasks, equal shares matter more than whole tiles.
     job.row_unit = 1 if job.row_parts <= 2 * down else tile_rows
