@@ -14,7 +14,8 @@
 from libc.math cimport fabsf, sqrt
 
 from .._geometry cimport Geometry, Operands
-from ..runtime._ranges cimport Range
+from ..runtime._ranges cimport Range, ceil_div
+from ..runtime._thread_pool cimport parallel_for
 from ..simd._kernels cimport BLOCK_LANES, Pixels, prefetch
 from ._filters cimport Filters
 from ._tiling cimport Corner, Tiling, input_pixels, output_bit
@@ -23,6 +24,7 @@ cdef enum:
     PEAK_SHARE = 16
     PEAK_SHARE_5X5 = 5  # these transforms round more, and the windows are larger
     LEAST_CHANNELS = 4
+    SAMPLED_CHANNELS = 64  # for each of many threads. Each is a miss in the cache
 
 cdef struct Weighting:  # how the values of a window count
     Range rows, columns  # of the taps that count
@@ -33,26 +35,41 @@ cdef struct Sample:  # the first filters, since reading all would take as long a
     Py_ssize_t filters, channels
     Py_ssize_t filter_step, channel_step, tap_step
 
+cdef struct Measuring:
+    Sample sample
+    Py_ssize_t tap
+    float* sums  # of the absolute weights that meet each channel at that tap
+
 
 cdef inline Weighting weighting_of(
-    const Filters* w, const Geometry* g, bint flipped, float* gains
-) noexcept nogil:
+    const Filters* w, const Geometry* g, bint flipped, float* gains, int threads
+) except *:
     """`gains` is room for a number for each channel."""
     cdef Sample sample = sample_of(w, g, flipped)
     cdef Weighting found = unmasked_taps(&sample, g)
     cdef Py_ssize_t row = found.rows.start + found.rows.size // 2, c
     cdef Py_ssize_t tap = row * g.w.kernel + found.columns.start + found.columns.size // 2
     cdef double squares = 0, typical
-    for c in range(g.channels):  # The other threads wait for this, and the filters are not cached.
-        prefetch(sample.first + c * sample.channel_step + tap * sample.tap_step)
+    cdef Measuring job = Measuring(sample, tap, gains)
+    threads = min(threads, ceil_div(g.channels, SAMPLED_CHANNELS)) if threads > 2 else 1
+    parallel_for(measure_channels, &job, g.channels, threads)
     for c in range(g.channels):
-        gains[c] = absolute_sum(&sample, c, tap)
         squares += <double>gains[c] * gains[c]
     typical = sqrt(squares / g.channels)
     for c in range(g.channels):
         gains[c] = gains[c] / <float>typical if gains[c] < typical else 1
     found.gains = gains
     return found
+
+
+cdef inline void measure_channels(const void* context, Range channels, char* _) noexcept nogil:
+    cdef const Measuring* job = <Measuring*>context
+    cdef const Sample* s = &job.sample
+    cdef Py_ssize_t c
+    for c in range(channels.start, channels.start + channels.size):
+        prefetch(s.first + c * s.channel_step + job.tap * s.tap_step)
+    for c in range(channels.start, channels.start + channels.size):
+        job.sums[c] = absolute_sum(s, c, job.tap)
 
 
 cdef inline Sample sample_of(const Filters* w, const Geometry* g, bint flipped) noexcept nogil:

@@ -102,7 +102,9 @@ cdef int convolve(Engine engine, const Operands* at, const Tiling* tiling, bint 
     for i in range(threads):
         cached = <Cached*>(scratch.part(i) + job.cached)
         cached.block = cached.part = -1
-    job.weighting = weighting_of(&job.w, &tiling.g, flipped, <float*>(scratch.part(0) + gains))
+    job.weighting = weighting_of(
+        &job.w, &tiling.g, flipped, <float*>(scratch.part(0) + gains), threads
+    )
     if job.shares:
         job.shared_inputs = scratch.part(threads)
         job.shared_choices = <unsigned*>(job.shared_inputs + job.blocks * job.block_bytes)

@@ -56,6 +56,7 @@ cdef struct Part:
     Workspace space
     Range samples, units
     bint packed
+    bint from_end  # whether its next product takes the strips in reverse
     # The samples of a band that have the step, and where the product's rows for them lie.
     Py_ssize_t count
     ptrdiff_t active[BAND]
@@ -152,21 +153,27 @@ cdef void make_strips(const void* context, Range strips, char* _) noexcept nogil
             job.kernels.transpose(&strip, &source, columns.size, depth, 0)
 
 
-cdef void times_strips(const Job* job, const Product* p) noexcept nogil:
-    """Run a product for all gates at once, with the strips in place of its b."""
-    cdef Py_ssize_t size = job.kernels.itemsize, left = columns_of(job)
+cdef void times_strips(const Job* job, Part* part, const Product* p) noexcept nogil:
+    """Run a product for all gates at once, with the strips in place of its b.
+
+    Each product starts at the end where the last one stopped, which is still in the L1 cache.
+    """
+    cdef Py_ssize_t size = job.kernels.itemsize, strips = ceil_div(columns_of(job), job.strip), i
+    cdef Range columns
     cdef TileRow s
-    s.a, s.b, s.c = p.a, Matrix(job.strips, job.strip, job.terms), p.c
+    s.a, s.b, s.c = p.a, Matrix(NULL, job.strip, job.terms), p.c
     s.rows, s.depth, s.epilogue, s.ahead = p.m, p.k, p.epilogue, p.ahead
     s.term_stride, s.panel_stride = 1, job.kernels.tile_columns
-    while left > 0:
-        s.columns = min(left, job.strip)
+    for i in range(strips):
+        columns = elements_of(
+            Range(strips - 1 - i if part.from_end else i, 1), job.strip, columns_of(job)
+        )
+        s.columns, s.b.data = columns.size, job.strips + columns.start * p.k * size
+        s.c.data = p.c.data + columns.start * size
+        if p.epilogue.column_bias:
+            s.epilogue.column_bias = p.epilogue.column_bias + columns.start * size
         job.kernels.tile_row(&s)
-        left -= job.strip
-        s.b.data += job.strip * p.k * size
-        s.c.data += job.strip * size
-        if s.epilogue.column_bias:
-            s.epilogue.column_bias += job.strip * size
+    part.from_end = not part.from_end
 
 
 cdef Py_ssize_t lay_out(Job* job) noexcept:
@@ -197,7 +204,7 @@ cdef void take_turns(const void* context, Range parts, char* _) noexcept nogil:
         part = <Part*>(job.memory + i * job.stride)
         if job.turns.start == 0:
             part.samples = share(job.samples, 1 if job.by_units else job.parts, i)
-            part.units, part.packed = units_of(job, i), False
+            part.units, part.packed, part.from_end = units_of(job, i), False, False
         for turn in range(job.turns.start, job.turns.start + job.turns.size):
             first, end = part.samples.start, part.samples.start + part.samples.size
             while first < end:
@@ -260,7 +267,7 @@ cdef void times_weight(const Job* job, Part* part, const Product* p, Py_ssize_t 
     """The part keeps its i-th block of weights packed."""
     cdef char* panels = <char*>part + job.panels + i * job.gate_bytes
     if job.strip:
-        times_strips(job, p)
+        times_strips(job, part, p)
     elif job.packs:
         multiply_packed(p, &part.space, panels, part.packed)
     else:
