@@ -4,6 +4,7 @@ import ctypes
 import platform
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -26,23 +27,38 @@ def test_any_number_of_threads_is_right_and_gives_the_same_bits_each_time(thread
     assert len({inexact_work(backend) for _ in range(4)}) == 1
 
 
-@pytest.mark.parametrize("threads", [19, 23, 38, 64])
-def test_one_quantized_row_is_shared_out_whatever_the_factors_of_the_count(threads, rng):
-    """Its 576 filters make 18 strips, which a prime count of threads above that does not divide."""
-    w, scales = traits.pack_weight(
-        *traits.quantize_weight(rng.random((576, 6144), "f4"), "int8"), "int8"
-    )
-    x, loops = rng.random((1, 6144), "f4"), []
-    expected = NativeBackend(threads=1).quantized_linear(x, w, scales, format="int8", filters=576)
+@contextmanager
+def threads_of_loops():
+    """Afterwards, the list has the count of threads that each loop was cut for."""
+    loops, counts = [], []
     time_loops(loops)
     try:
-        found = NativeBackend(threads=threads).quantized_linear(
-            x, w, scales, format="int8", filters=576
-        )
+        yield counts
     finally:
         time_loops(None)
-    assert_array_equal(found, expected)
-    assert [count >= 16 for count, _ in loops] == [True]
+    counts += [count for count, _ in loops]
+
+
+@pytest.mark.parametrize("threads", [19, 23, 38, 64])
+def test_one_quantized_row_is_shared_out_whatever_the_factors_of_the_count(threads, rng):
+    """Its 576 filters make 18 strips, which is fewer than some of those factors."""
+    stored = traits.quantize_weight(rng.random((576, 6144), "f4"), "int8")
+    tensors = rng.random((1, 6144), "f4"), *traits.pack_weight(*stored, "int8")
+    options = {"format": "int8", "filters": 576}
+    with threads_of_loops() as counts:
+        found = NativeBackend(threads=threads).quantized_linear(*tensors, **options)
+    assert_array_equal(found, NativeBackend(threads=1).quantized_linear(*tensors, **options))
+    assert 16 <= min(counts) <= threads
+
+
+@pytest.mark.parametrize("threads", [19, 31, 61])
+def test_a_weight_gradient_leaves_out_a_few_of_a_prime_count_of_threads(threads, rng):
+    """All of them could only cut the result into slivers, and each would pack all of a factor."""
+    x, dy = rng.integers(-3, 4, (2, 2048, 128)).astype("f4")
+    with threads_of_loops() as counts:
+        found = NativeBackend(threads=threads).matmul_tn(dy, x)
+    assert_array_equal(found, dy.T @ x)
+    assert 0.9 * threads < counts[0] < threads
 
 
 def test_callers_that_compete_for_the_pool_get_the_bits_that_they_would_alone():
