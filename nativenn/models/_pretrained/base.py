@@ -103,8 +103,6 @@ class Backbone(Pretrained):
     width: int
     dropout = 0.0
     attention_dropout: float
-    first_token_only = False
-    """Whether its head reads no other token's vector, so that an encoder may leave those out."""
 
     def __post_init__(self) -> None:
         Config(self.config).require(

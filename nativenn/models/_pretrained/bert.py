@@ -87,21 +87,28 @@ class BertModel(Backbone):
         )
 
     def states(
-        self, ids: Tensor, positions: Tensor, attend: Attend, types: Tensor | None = None
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        types: Tensor | None = None,
+        first_only: bool = False,
     ) -> Tensor:
         words, places, kinds, norm = self.embeddings.values()
         summed = words(ids) + kinds(np.array([0]) if types is None else types) + places(positions)
         x = ops.dropout(norm(summed), self.dropout)
-        return _encoded(x, self.encoder["layer"], attend, self.first_token_only)
+        return _encoded(x, self.encoder["layer"], attend, first_only)
 
     def forward(
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        *,
+        first_only: bool = False,
     ) -> dict[str, Tensor]:
         attend = self.attention(real_keys(attention_mask))
-        x = self.states(input_ids, self.positions(input_ids), attend, token_type_ids)
+        x = self.states(input_ids, self.positions(input_ids), attend, token_type_ids, first_only)
         outputs = {"last_hidden_state": x}
         if self.pooler:
             outputs["pooler_output"] = ops.tanh(self.pooler["dense"](x[:, 0]))
@@ -169,7 +176,16 @@ class DistilBertModel(Backbone):
         block = DistilBertBlock(settings, norm, self.dropout)
         self.transformer = {"layer": [block] * settings.depth("n_layers")}
 
-    def states(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def states(
+        self, ids: Tensor, positions: Tensor, attend: Attend, first_only: bool = False
+    ) -> Tensor:
         words, places, norm = self.embeddings.values()
         x = ops.dropout(norm(words(ids) + places(positions)), self.dropout)
-        return _encoded(x, self.transformer["layer"], attend, self.first_token_only)
+        return _encoded(x, self.transformer["layer"], attend, first_only)
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, *, first_only: bool = False
+    ) -> dict[str, Tensor]:
+        attend = self.attention(real_keys(attention_mask))
+        x = self.states(input_ids, self.positions(input_ids), attend, first_only)
+        return {"last_hidden_state": x}

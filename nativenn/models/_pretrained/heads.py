@@ -103,7 +103,6 @@ class SequenceClassifier(WithHead):
 
     def set_up(self, settings: Config) -> None:
         backbone = self.add_backbone(settings, pooled=settings.get("model_type") == "bert")
-        backbone.first_token_only = not backbone.causal
         hidden = nn.Linear(backbone.width)
         last = nn.Linear(label_count(settings), bias=not backbone.causal)
         if backbone.causal:
@@ -119,10 +118,11 @@ class SequenceClassifier(WithHead):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **types: Tensor
     ) -> dict[str, Tensor]:
-        outputs = self.backbone(input_ids, attention_mask, **types)
-        x = outputs["last_hidden_state"]
         if self.backbone.causal:
+            x = self.backbone(input_ids, attention_mask)["last_hidden_state"]
             return {"logits": self.score(self._last_token(x, input_ids, attention_mask))}
+        outputs = self.backbone(input_ids, attention_mask, first_only=True, **types)
+        x = outputs["last_hidden_state"]
         if isinstance(self.backbone, DistilBertModel):
             pooled, last = ops.relu(self.pre_classifier(x[:, 0])), self.classifier
         elif isinstance(self.backbone, RobertaModel):

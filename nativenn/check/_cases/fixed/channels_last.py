@@ -143,8 +143,8 @@ def filter_shapes() -> Iterator[Params]:
 
 def matrices() -> Iterator[Params]:
     """Cross whole and ragged tiles of a packed product with its epilogue."""
-    sizes = (1, 64, 64), (6, 32, 16), (7, 67, 19), (32, 384, 96), (67, 530, 115), (200, 24, 40)
-    sizes += (1, 530, 243), (2, 67, 243)  # One or two rows have wider tiles.
+    sizes = [(1, 64, 64), (6, 32, 16), (7, 67, 19), (32, 384, 96), (67, 530, 115), (200, 24, 40)]
+    sizes += [(1, 530, 243), (2, 67, 243)]  # One or two rows have wider tiles.
     shapes: Option = [{"m": m, "k": k, "n": n} for m, k, n in sizes]
     kinds = [{}, *each("values", "integers", "special"), *IN_FLOAT64]
     return cover({}, shapes, kinds, *EPILOGUE)
