@@ -2,7 +2,10 @@
  *
  * A step reads one lane of each filter. It takes some passes, each of which multiplies a part of
  * the lane by four bytes of each row. The sums of a block stay in registers, and are then added to
- * the tile's in memory, which leaves all the registers to the tile. */
+ * the tile's in memory, which leaves all the registers to the tile.
+ *
+ * With AVX-512's VNNI, the products are so quick that those additions would cost a fifth more. There
+ * a tile is summed in narrow parts, which leave registers for its own sums too. */
 
 enum { MOST_VECTORS = 4, PANEL_VECTORS = PANEL_FILTERS / LANES, STEP_BYTES = 4 * PANEL_FILTERS };
 /* Few rows are bound by memory, and fetch each panel this many bytes ahead. */
@@ -10,6 +13,8 @@ enum { STREAM_AHEAD = 1024 };
 
 #define IS_FLOAT(kind) ((kind) == BFLOAT16 || (kind) == FLOAT16)
 #define IS_WIDENED(kind) (!IS_FLOAT(kind) && !BYTE_DOT && (!BYTE_PAIRS || (kind) == EXACT))
+#define HAS_BLOCKS(kind) ((kind) == INT8 || (kind) == INT4)
+#define IS_NARROW(kind, rows) (HAS_BLOCKS(kind) && BYTE_DOT && VECTOR_BYTES == 64 && (rows) > 2)
 
 INLINE words weights_of(const char *p, int pass, WeightKind kind) {
     if (kind == BFLOAT16) return load_halves(p) << 16;
@@ -43,12 +48,17 @@ INLINE uintptr_t share_ahead(const ByteTile *t, ptrdiff_t column) {
 #define EACH_SUM UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
 #define SUM_AT                                                                                     \
     (sums + r * BYTE_TILE_COLUMNS + v / PANEL_VECTORS * apart * PANEL_FILTERS + v % PANEL_VECTORS * LANES)
+#define ADD_TO_SUM(a, b)                                                                           \
+    if (is_narrow) totals[r][v] = multiply_add(a, b, totals[r][v]);                                \
+    else store(SUM_AT, multiply_add(a, b, load(SUM_AT)))
 
 INLINE void tile_part(const ByteTile *t, ptrdiff_t column, ptrdiff_t apart, int rows, int vectors,
                       WeightKind kind) {
     const int lane_bytes = IS_FLOAT(kind) ? 2 : 4, step_bytes = lane_bytes * PANEL_FILTERS;
     const int passes = (kind == INT4 ? 2 : 1) * (IS_WIDENED(kind) ? 2 : 1);
-    const bool has_blocks = kind == INT8 || kind == INT4;
+    const bool has_blocks = HAS_BLOCKS(kind), is_narrow = IS_NARROW(kind, rows);
+    /* Even a block that is a whole row is padded to a multiple of BLOCK_TERMS. */
+    const int unrolled_steps = is_narrow ? BLOCK_TERMS / (4 * passes) : 1;
     const ptrdiff_t panel = column / PANEL_FILTERS, lane = column % PANEL_FILTERS;
     const ptrdiff_t x_stride = t->x_stride, w_stride = apart * t->panel_bytes;
     const ptrdiff_t per_row = t->blocks_per_row, scale_stride = apart * per_row * PANEL_FILTERS;
@@ -58,13 +68,14 @@ INLINE void tile_part(const ByteTile *t, ptrdiff_t column, ptrdiff_t apart, int 
     const Block *block = t->blocks;
     const float *scales = t->scales ? t->scales + panel * per_row * PANEL_FILTERS + lane : NULL;
     float *sums = (float *)t->sums + column;
-    if (kind != EXACT || !t->steps) EACH_SUM store(SUM_AT, (vec){0});
+    vec totals[BYTE_TILE_ROWS][MOST_VECTORS] = {0};
+    if (!is_narrow && (kind != EXACT || !t->steps)) EACH_SUM store(SUM_AT, (vec){0});
 
     for (ptrdiff_t left = t->steps; left > 0; left -= block_steps) {
         words held[BYTE_TILE_ROWS][MOST_VECTORS];
         EACH_SUM held[r][v] = all_words(has_blocks ? block[r * per_row].sum : 0);
         const char *end = w + (has_blocks ? block_steps : MIN(left, block_steps)) * step_bytes;
-        do {
+        do UNROLLED for (int step = 0; step < unrolled_steps; step++) {
             if (rows > 2) __builtin_prefetch((const void *)ahead, 0, 2);
             ahead += step_bytes * vectors * LANES / BYTE_TILE_COLUMNS;
             UNROLLED for (int pass = 0; pass < passes; pass++) {
@@ -96,7 +107,7 @@ INLINE void tile_part(const ByteTile *t, ptrdiff_t column, ptrdiff_t apart, int 
                         __builtin_prefetch((const void *)((uintptr_t)panel_scales + STREAM_AHEAD / 4));
                     const vec part = block_sum(held[r][v], kind) * scale;
                     const vec own = load(panel_scales + v % PANEL_VECTORS * LANES);
-                    store(SUM_AT, multiply_add(part, own, load(SUM_AT)));
+                    ADD_TO_SUM(part, own);
                 }
             }
             scales += PANEL_FILTERS;
@@ -104,12 +115,13 @@ INLINE void tile_part(const ByteTile *t, ptrdiff_t column, ptrdiff_t apart, int 
             const vec scale = splat(block[r * per_row].scale);
             UNROLLED for (int v = 0; v < vectors; v++) {
                 const vec part = block_sum(held[r][v], kind);
-                store(SUM_AT, multiply_add(part, scale, load(SUM_AT)));
+                ADD_TO_SUM(part, scale);
             }
         }
         if (has_blocks) block++;
         sums = (float *)hidden(sums); /* or the compiler would keep these in registers too */
     }
+    if (is_narrow) EACH_SUM store(SUM_AT, totals[r][v]);
 }
 
 /* Runs `part` on `most` vectors at a time, and on single panels for the rest. One row's parts take
@@ -127,7 +139,7 @@ INLINE void tile_part(const ByteTile *t, ptrdiff_t column, ptrdiff_t apart, int 
 
 /* One or two rows leave registers for more columns, which they need to hide their latency. */
 INLINE void tile_of(const ByteTile *t, int rows, WeightKind kind) {
-    const int most = rows <= 2 ? MOST_VECTORS : TILE_VECTORS;
+    const int most = rows <= 2 ? MOST_VECTORS : IS_NARROW(kind, rows) ? 2 : TILE_VECTORS;
     EACH_PART(tile_part, t, rows, most, kind);
 }
 
