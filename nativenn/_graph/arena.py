@@ -49,17 +49,44 @@ class ArenaLayout:
 
     def _place(self, buffers: Sequence[PlannedBuffer]) -> None:
         """From the largest down, give each the lowest offset that is free throughout its life."""
-        placed: dict[np.dtype[Any], list[tuple[int, int, int, int]]] = defaultdict(list)
+        blocks: dict[np.dtype[Any], _FirstFit] = defaultdict(_FirstFit)
         by_size = sorted(zip(self._capacities, buffers, strict=True), key=lambda pair: -pair[0])
         for size, buffer in by_size:
             dtype = buffer.value.dtype
             size += -size % (_CACHE_LINE // dtype.itemsize)
-            offset = 0
-            for start, end, first, last in placed[dtype]:
-                if start >= offset + size:
-                    break
-                if end > offset and first <= buffer.last and buffer.first <= last:
-                    offset = end
-            insort(placed[dtype], (offset, offset + size, buffer.first, buffer.last))
-            self.offsets[buffer] = offset
+            self.offsets[buffer] = offset = blocks[dtype].place(size, buffer.first, buffer.last)
             self.sizes[dtype] = max(self.sizes[dtype], offset + size)
+
+
+class _FirstFit:
+    """Finds room among the buffers of one type.
+
+    The gradient of an unrolled loop keeps thousands of equal buffers alive at once. So a search
+    resumes where the last one ended, if all that stood in that one's way stands in its own.
+    """
+
+    def __init__(self) -> None:
+        self._placed: list[tuple[int, int, int, int]] = []  # start, end, first node, last node
+        self._size = self._floor = 0  # No buffer of that size had room below the floor.
+        self._above_floor = self._placed
+        self._latest_first = self._earliest_last = 0  # of the buffers that stood in the way
+
+    def place(self, size: int, first: int, last: int) -> int:
+        """Take the lowest offset that is free from the node ``first`` to the node ``last``."""
+        if size != self._size or last < self._latest_first or first > self._earliest_last:
+            self._size, self._floor, self._above_floor = size, 0, self._placed
+            self._latest_first, self._earliest_last = first, last
+        offset = self._floor
+        firsts, lasts = [first, self._latest_first], [last, self._earliest_last]
+        for start, end, their_first, their_last in self._above_floor:
+            if start >= offset + size:
+                break
+            if end > offset and their_first <= last and first <= their_last:
+                offset = end
+                firsts.append(their_first)
+                lasts.append(their_last)
+        self._latest_first, self._earliest_last = max(firsts), min(lasts)
+        self._floor = floor = offset + size
+        self._above_floor = [entry for entry in self._above_floor if entry[1] > floor]
+        insort(self._placed, (offset, floor, first, last))
+        return offset
