@@ -61,15 +61,17 @@ class ArenaLayout:
 class _FirstFit:
     """Finds room among the buffers of one type.
 
-    The gradient of an unrolled loop keeps thousands of equal buffers alive at once. So a search
-    resumes where the last one ended, if all that stood in that one's way stands in its own.
+    The gradient of an unrolled loop keeps thousands of equal buffers alive at once, and searching
+    from offset 0 for each would take quadratic time. So a search resumes at the floor, which is the
+    end of the buffer placed last. That is exact if the new buffer has the same size, and its life
+    overlaps that of every blocker: the buffers placed or skipped since the last search from 0.
     """
 
     def __init__(self) -> None:
         self._placed: list[tuple[int, int, int, int]] = []  # start, end, first node, last node
-        self._size = self._floor = 0  # No buffer of that size had room below the floor.
+        self._size = self._floor = 0
         self._above_floor = self._placed
-        self._latest_first = self._earliest_last = 0  # of the buffers that stood in the way
+        self._latest_first = self._earliest_last = 0  # among the blockers
 
     def place(self, size: int, first: int, last: int) -> int:
         """Take the lowest offset that is free from the node ``first`` to the node ``last``."""
